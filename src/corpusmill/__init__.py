@@ -1,0 +1,22 @@
+"""corpusmill: from raw text to a pretrained transformer, on the machine you have."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from corpusmill._api import explain, open, prepare
+from corpusmill._base.errors import CorpusmillError
+
+if TYPE_CHECKING:
+    from corpusmill._corpus import Corpus
+    from corpusmill._rows.rows import Rows
+
+__version__ = "0.1.0"
+__all__ = ["Corpus", "CorpusmillError", "Rows", "explain", "open", "prepare"]
+
+_LAZY = {"Corpus": "corpusmill._corpus", "Rows": "corpusmill._rows.rows"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'corpusmill' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -1,0 +1,3 @@
+from corpusmill._cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""What every stage needs: errors, files, hashes, settings and messages."""

@@ -1,0 +1,57 @@
+"""The one error that users see. Its message gives the cause, the place and the next step."""
+
+import errno
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+
+class CorpusmillError(Exception):
+    """Something that the user can put right: bad input, a wrong setting, a full disk."""
+
+
+class DamagedError(CorpusmillError):
+    """A stored file is missing, cut short or altered."""
+
+
+class UnreachableError(CorpusmillError):
+    """A remote input gave no answer, so nothing is known of it."""
+
+
+_NEXT_STEP = {
+    errno.ENOSPC: "Free some space (`corpusmill cache prune` may help) and run the same command",
+    errno.EDQUOT: "Free some space (on Google Drive, empty the bin) and run the same command",
+    errno.EFBIG: "Use a disk that takes larger files",
+    errno.EACCES: "Check the permissions, or choose another place",
+    errno.EROFS: "Choose a place that can be written to",
+}
+
+
+@contextmanager
+def plain_os_errors(place: object) -> Iterator[None]:
+    """Turn a failure of the disk into an error that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        step = _NEXT_STEP.get(error.errno or 0, "Check the path and the disk, then try again")
+        raise CorpusmillError(
+            f"{error.filename or place}: {error.strerror or error}. Finished work is kept. {step}."
+        ) from error
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import a package that only an extra installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise CorpusmillError(
+            f"{purpose} needs the package {module} ({error}). "
+            f'In your clone of corpusmill, run: pip install ".[{extra}]"'
+        ) from error
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".")[:300] if lines else type(error).__name__

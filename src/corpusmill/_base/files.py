@@ -1,0 +1,138 @@
+"""File access that survives kills and flaky drives, with no locks, links or memory maps."""
+
+import errno
+import os
+import platform
+import re
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+# The files by which a corpus and a run are known, so that neither is ever read as input.
+CORPUS_MARKER = "corpusmill-corpus.txt"
+RUN_MARKER = "corpusmill-run.json"
+
+_PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET}
+_PAUSES = (0, 0.01, 0.05, 0.2, 0.5, 1, 2, 4)
+_HOST = f"{zlib.crc32(platform.node().encode()):08x}"
+_TEMPORARY = re.compile(r"\.([0-9a-f]{8})-(\d+)-[0-9a-f]{8}\.tmp$")
+_ABANDONED_AFTER = 3600
+
+
+def retrying(action: Callable[[], T]) -> T:
+    """Network drives fail reads at random; the same read usually works a moment later."""
+    for pause in _PAUSES:
+        try:
+            return action()
+        except OSError as error:
+            if error.errno not in _PASSING:
+                raise
+        time.sleep(pause)
+    return action()
+
+
+def read_bytes(path: Path, start: int = 0, size: int = -1) -> bytes:
+    def read() -> bytes:
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(size)
+
+    return retrying(read)
+
+
+def read_hint(path: Path, kind: type[T]) -> T | None:
+    """Read a JSON file that only saves work, so that a lost or broken one is no error."""
+    try:
+        return msgspec.json.decode(read_bytes(path), type=kind)
+    except (OSError, ValueError):
+        return None
+
+
+def temporary_name(path: Path) -> Path:
+    """The name tells which process writes it, so that others can tell when it is abandoned."""
+    return path.with_name(f"{path.name}.{_HOST}-{os.getpid()}-{os.urandom(4).hex()}.tmp")
+
+
+@dataclass
+class Pending:
+    file: BinaryIO
+    path: Path  # the writer may still choose another name in the same folder
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Pending]:
+    """Write a file that appears whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = temporary_name(path)
+    try:
+        with temporary.open("wb") as file:
+            yield (pending := Pending(file, path))
+        temporary.replace(pending.path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    """Leave a file that is already right untouched: a drive would upload it again."""
+    with suppress(OSError):
+        if path.stat().st_size == len(data) and read_bytes(path) == data:
+            return
+    with replacing(path) as pending:
+        pending.file.write(data)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_bytes(path, msgspec.json.encode(value) + b"\n")
+
+
+def is_temporary(path: Path) -> bool:
+    return bool(_TEMPORARY.search(path.name))
+
+
+def is_abandoned(path: Path) -> bool:
+    """Whether this is a temporary file of ours whose writer is gone."""
+    match = _TEMPORARY.search(path.name)
+    if not match:
+        return False
+    import psutil
+
+    try:
+        if match[1] == _HOST:
+            return bool(psutil.Process(int(match[2])).status() == psutil.STATUS_ZOMBIE)
+        return time.time() - path.stat().st_mtime > _ABANDONED_AFTER
+    except psutil.NoSuchProcess:
+        return True
+    except (OSError, psutil.Error):
+        return False
+
+
+def stamp_of(stat: os.stat_result) -> str:
+    """ctime is there because mtime can be set back after an edit."""
+    return f"{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+
+
+def is_settled(stat: os.stat_result) -> bool:
+    """Whether the clock has ticked since the last change, so that another would alter the stamp."""
+    tick = 0.02 if stat.st_ctime_ns % 10**9 else 2.0
+    return abs(time.time() - stat.st_ctime) > tick
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("CORPUSMILL_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("corpusmill")
+
+
+def shown(path: str | Path) -> str:
+    """A path as the user would type it from here."""
+    return str(path).removeprefix(os.path.join(os.getcwd(), ""))

@@ -1,0 +1,30 @@
+"""Content keys and stateless random numbers. Stored corpora and row orders rely on these values."""
+
+import msgspec
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+
+def digest(*parts: object) -> str:
+    """A 128-bit key for values that JSON can hold."""
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(parts, order="deterministic"))
+
+
+def seed_of(*parts: object) -> int:
+    """Seeds are hashed together, since added ones make neighbouring seeds share their draws."""
+    return xxhash.xxh3_64_intdigest(msgspec.json.encode(parts))
+
+
+def draws(count: int, *parts: object) -> NDArray[np.uint64]:
+    """Random words by SplitMix64. NumPy's generators may change their streams between releases."""
+    x = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    x += np.uint64(seed_of(*parts))
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    x ^= x >> np.uint64(31)
+    return x
+
+
+def permutation(count: int, *parts: object) -> NDArray[np.int64]:
+    return np.argsort(draws(count, *parts), kind="stable")

@@ -1,0 +1,67 @@
+"""Typed settings. Each field is declared once and becomes a keyword, a flag and a YAML key."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+import msgspec
+
+from corpusmill._base.errors import CorpusmillError
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """Fields are `Annotated[type, about("help text")]`."""
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def about(description: str, **limits: Any) -> msgspec.Meta:
+    return msgspec.Meta(description=description, **limits)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def suggestion(wrong: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(wrong, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def refuse_unknown(options: Iterable[str], *kinds: type[Settings]) -> None:
+    known = [name for kind in kinds for name in kind.__struct_fields__]
+    for name in options:
+        if name not in known:
+            hint = suggestion(name, known) or f" The options are {', '.join(known)}."
+            raise CorpusmillError(f"There is no option {name}.{hint}")
+
+
+def build(kind: type[S], options: Mapping[str, Any]) -> S:
+    """Check the options that belong to `kind`. None stands for the default."""
+    values = {}
+    for field in msgspec.structs.fields(kind):
+        value = options.get(field.name)
+        if value is not None:
+            values[field.name] = _checked(field.name, value, field.type)
+        elif field.required:
+            raise CorpusmillError(f"{flag(field.name)} is needed.")
+    return kind(**values)
+
+
+def _checked(name: str, value: Any, annotation: Any) -> Any:
+    bare = get_args(annotation)[0]
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    if get_origin(bare) is tuple and isinstance(value, str):
+        value = [value]
+    try:
+        return msgspec.convert(value, annotation, strict=False)
+    except msgspec.ValidationError as error:
+        step = str(error).replace("`", "")
+        if get_origin(bare) is Literal:
+            step = "Choose one of " + ", ".join(get_args(bare))
+        raise CorpusmillError(f"{flag(name)} cannot be {value!r}. {step}.") from None

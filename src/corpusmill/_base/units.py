@@ -1,0 +1,54 @@
+"""Sizes, durations and counts as people write them."""
+
+import re
+
+from corpusmill._base.errors import CorpusmillError
+
+KB, MB, GB = 10**3, 10**6, 10**9
+
+_BYTES = {"": 1, "b": 1} | {
+    letter + suffix: base**power
+    for power, letter in enumerate("kmgt", start=1)
+    for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
+}
+_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+
+def _quantity(value: object, units: dict[str, int], option: str, examples: str) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", str(value).strip().lower())
+    if not match or match[2] not in units:
+        raise CorpusmillError(f"{option} cannot be {value!r}. Write it like {examples}.")
+    return float(match[1]) * units[match[2]]
+
+
+def parse_size(value: int | str, option: str) -> int:
+    return int(_quantity(value, _BYTES, option, "500MB or 2GB"))
+
+
+def parse_duration(value: str, option: str) -> float:
+    return _quantity(value, _SECONDS, option, "90s, 10m, 3h or 30d")
+
+
+def format_size(size: float) -> str:
+    for unit, scale in (("TB", 1000 * GB), ("GB", GB), ("MB", MB), ("kB", KB)):
+        if size >= scale:
+            return f"{size / scale:.1f}".removesuffix(".0") + f" {unit}"
+    return f"{size:.0f} bytes"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    if seconds < 6000:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(names: list[str], most: int = 3) -> str:
+    """The first few of many names."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

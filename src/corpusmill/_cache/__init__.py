@@ -1,0 +1,1 @@
+"""Looking after the corpora on this machine: list, verify and prune."""

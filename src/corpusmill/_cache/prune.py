@@ -1,0 +1,103 @@
+"""Freeing space. Only files that corpusmill wrote are deleted, and never what a run still uses."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from corpusmill._base.errors import CorpusmillError, plain_os_errors
+from corpusmill._base.files import RUN_MARKER, is_abandoned, is_temporary
+from corpusmill._base.units import parse_duration, parse_size
+from corpusmill._cache.inventory import chosen, size_of
+from corpusmill._cache.settings import PruneSettings
+from corpusmill._store import registry
+from corpusmill._store.folder import Folder
+
+
+def prune(corpus: str | None, settings: PruneSettings) -> dict[str, Any]:
+    """Delete old versions everywhere. By age or size, delete whole corpora, but only those in the
+    cache or the one named: a folder given with --out is the user's own."""
+    age = settings.older_than and parse_duration(settings.older_than, "--older-than")
+    most = None if settings.max_size is None else parse_size(settings.max_size, "--max-size")
+    deleted: list[dict[str, Any]] = []
+    kept = []
+    with plain_os_errors(corpus or "the cache"):
+        folders = sorted(chosen(corpus), key=registry.last_used, reverse=True)
+        room = most
+        for folder in folders:
+            files = list(folder.own_files())
+            if any(is_temporary(path) and not is_abandoned(path) for path in files):
+                kept.append({"path": str(folder.path), "why": "it is being written"})
+                continue
+            doomed, what = _unused(folder, files), "old versions and leftovers"
+            size = size_of(set(files) - set(doomed))
+            is_old = age is not None and time.time() - registry.last_used(folder) >= float(age)
+            may_go = corpus is not None or registry.is_cached(folder)
+            if may_go and room is not None:
+                room -= size
+            if is_old or (may_go and room is not None and room < 0):
+                if runs := _live_runs(folder):
+                    kept.append({"path": str(folder.path), "why": f"the run {min(runs)} uses it"})
+                elif not may_go:
+                    why = "it was made with --out; name it to have it deleted"
+                    kept.append({"path": str(folder.path), "why": why})
+                else:
+                    doomed, what = files, "the whole corpus"
+            if doomed:
+                deleted.append({"path": str(folder.path), "what": what, "size": size_of(doomed)})
+                if not settings.dry_run:
+                    _delete(folder, doomed)
+    freed = sum(entry["size"] for entry in deleted)
+    return {"dry_run": settings.dry_run, "freed": freed, "deleted": deleted, "kept": kept}
+
+
+def _live_runs(folder: Folder) -> dict[str, str]:
+    """Runs and their versions. One whose parent folder is gone too may be on an unmounted drive."""
+    return {
+        pin.run: pin.fingerprint
+        for pin in folder.pins()
+        if Path(pin.run, RUN_MARKER).exists() or not Path(pin.run).parent.exists()
+    }
+
+
+def _unused(folder: Folder, files: list[Path]) -> list[Path]:
+    abandoned = [path for path in files if is_abandoned(path)]
+    try:
+        manifests = [folder.read(), *map(folder.read, _live_runs(folder).values())]
+    except CorpusmillError:
+        return abandoned  # with no manifest to go by, every chunk may be needed
+    used = {folder.chunk(chunk.name) for manifest in manifests for chunk in manifest.chunks()}
+    if folder.progress.exists():  # an unfinished call's chunks are work to keep
+        used |= set(map(folder.chunk, folder.chunk_names()))
+    prefixes = tuple(manifest.fingerprint for manifest in manifests)
+    tokenizers = {folder.tokenizer(manifest.tokenizer) for manifest in manifests}
+
+    def is_unused(path: Path) -> bool:
+        kind = path.relative_to(folder.path).parts[0]
+        if kind in ("versions", "plans"):
+            return not path.name.startswith(prefixes)
+        if kind == "tokenizers":
+            return path.parent not in tokenizers
+        return kind == "chunks" and path not in used
+
+    return abandoned + [path for path in files if not is_temporary(path) and is_unused(path)]
+
+
+def _delete(folder: Folder, files: list[Path]) -> None:
+    def order(path: Path) -> int:
+        """Manifests go first and the marker last, so that a kill leaves a usable folder."""
+        return (
+            0
+            if path.suffix == ".json" and "tokenizer" not in path.name
+            else 1 + (path == folder.marker)
+        )
+
+    for path in sorted(files, key=order):
+        path.unlink(missing_ok=True)
+    emptied = {up for path in files for up in path.parents if up.is_relative_to(folder.path)}
+    for path in sorted(emptied, reverse=True):
+        with suppress(OSError):  # it still holds something
+            os.rmdir(path)
+    if folder.marker in files:
+        registry.forget(folder)

@@ -1,0 +1,85 @@
+"""`corpusmill cache ...`"""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from corpusmill._base.console import Console, printable
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.files import cache_folder, shown
+from corpusmill._base.settings import build
+from corpusmill._base.units import format_size, plural, some
+from corpusmill._cache.settings import PruneSettings
+from corpusmill._cli.options import Options, command
+
+app = typer.Typer(no_args_is_help=True, help="List, verify and prune the corpora on this machine.")
+
+OneCorpus = Annotated[
+    str | None, typer.Argument(metavar="CORPUS", help="A corpus folder. By default, all known.")
+]
+
+
+@command(app)
+def list_(options: Options, as_json: bool) -> dict[str, Any]:
+    """Show each corpus with its inputs, tokenizer, size and last use."""
+    from corpusmill._cache.inventory import list_corpora
+
+    corpora = list_corpora()
+    if not as_json:
+        entries = [_entry(corpus) for corpus in corpora] or ["No corpus has been prepared yet."]
+        print(printable("\n\n".join([*entries, f"The cache is {cache_folder()}."])))
+    return {"cache": str(cache_folder()), "corpora": corpora}
+
+
+def _entry(corpus: dict[str, Any]) -> str:
+    facts = {"state": corpus["state"]}
+    if corpus["state"] == "ready":
+        facts = {
+            "inputs": some([shown(path) for path in corpus["inputs"]]),
+            "tokenizer": corpus["tokenizer"],
+            "holds": f"{plural(corpus['documents'], 'document')}, {corpus['tokens']:,} tokens",
+        }
+    versions = f" in {corpus['versions']} versions" if corpus.get("versions", 0) > 1 else ""
+    facts["size"] = format_size(corpus["size"]) + versions
+    facts["last used"] = corpus["last_used"][:16].replace("T", " ")
+    return "\n".join([shown(corpus["path"]), *(f"  {k:<10} {v}" for k, v in facts.items())])
+
+
+@command(app)
+def verify(corpus: OneCorpus, options: Options, as_json: bool) -> dict[str, Any]:
+    """Check every chunk against its checksums."""
+    from corpusmill._cache import inventory
+
+    console = Console()
+    results = [inventory.verify(folder, console) for folder in inventory.chosen(corpus)]
+    for found in results:
+        whole = f"{shown(found['path'])} is whole: {plural(found['chunks'], 'chunk')} checked."
+        console.say("\n".join(found["problems"]) or whole)
+    damaged = [shown(found["path"]) for found in results if found["problems"]]
+    result = {"ok": not damaged, "corpora": results}
+    if damaged:
+        if as_json:
+            print(json.dumps(result))
+        raise CorpusmillError(
+            f"Damage was found in {some(damaged)}. "
+            "Run the same `corpusmill prepare` again: only damaged chunks are redone."
+        )
+    if not results:
+        console.say("No corpus has been prepared yet.")
+    return result
+
+
+@command(app, PruneSettings)
+def prune(corpus: OneCorpus, options: Options, as_json: bool) -> dict[str, Any]:
+    """Delete old versions that no run uses; with a limit, also whole corpora in the cache."""
+    from corpusmill._cache.prune import prune
+
+    result, console = prune(corpus, build(PruneSettings, options)), Console()
+    verb = "Would delete" if result["dry_run"] else "Deleted"
+    for entry in result["deleted"]:
+        console.say(f"{verb} {entry['what']}, {format_size(entry['size'])}: {shown(entry['path'])}")
+    for entry in result["kept"]:
+        console.say(f"Kept {shown(entry['path'])}: {entry['why']}.")
+    console.say(f"{verb} {format_size(result['freed'])} in all.")
+    return result

@@ -1,0 +1,54 @@
+"""The `corpusmill` command."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+import corpusmill
+from corpusmill._base.console import printable
+from corpusmill._cli import cache
+from corpusmill._cli.options import Options, command, needed
+from corpusmill._prepare.settings import PREPARE_SETTINGS
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+Inputs = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="INPUT...", help="Files, folders, patterns, URLs or hf://data-sets."),
+]
+
+
+@app.callback(invoke_without_command=True)
+def _top(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """From raw text to a pretrained transformer. Any command can be killed and run again."""
+    if version:
+        print(corpusmill.__version__)
+        raise typer.Exit
+
+
+@command(app, *PREPARE_SETTINGS)
+def prepare(inputs: Inputs, options: Options, as_json: bool) -> dict[str, Any]:
+    """Tokenize text into a corpus, doing only what is not done yet."""
+    tokenizer = options.pop("tokenizer", None)
+    return corpusmill.prepare(needed(inputs, "An input"), tokenizer, **options).report or {}
+
+
+@command(app, *PREPARE_SETTINGS)
+def explain(inputs: Inputs, options: Options, as_json: bool) -> dict[str, Any]:
+    """Say what `prepare` would reuse or redo, and why. Nothing is written."""
+    tokenizer = options.pop("tokenizer", None)
+    return corpusmill.explain(needed(inputs, "An input"), tokenizer, **options)
+
+
+app.add_typer(cache.app, name="cache")
+
+
+def main() -> None:
+    try:
+        app(prog_name="corpusmill")
+    except corpusmill.CorpusmillError as error:
+        print(printable(f"Error: {error}"), file=sys.stderr)
+        sys.exit(2)

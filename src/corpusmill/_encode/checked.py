@@ -1,0 +1,171 @@
+"""A fast engine under the reference's watch.
+
+Three checks: hard strings before first use, each rare character when first met (the engines know
+newer Unicode tables than the reference), and a thousandth of all text as it passes.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+import msgspec
+import numpy as np
+import xxhash
+
+from corpusmill._base.errors import first_line
+from corpusmill._base.files import cache_folder, read_hint, write_json
+from corpusmill._base.hashing import digest
+from corpusmill._base.machine import release_freed, resident
+from corpusmill._encode.canonical import Json
+from corpusmill._encode.engines import Encoded, Engine, Reference, fast_engine_json
+from corpusmill._encode.hard_strings import hard_strings, probe
+
+WORD_CACHE = 100 << 20
+_SAMPLED = 0.001
+_COMMON = 0x800  # characters of one or two bytes are all tried beforehand, so need no search
+_MOST_WRONG = 64  # an engine that fails on more of those is simply wrong
+_UNTRIED, _RIGHT, _WRONG = 0, 1, 2
+
+
+class UnfitError(Exception):
+    """The engine cannot be used for this tokenizer."""
+
+
+class MismatchError(Exception):
+    """The engine passed the hard strings and then gave wrong ids."""
+
+
+class _Verdict(msgspec.Struct):
+    problem: str = ""
+    wrong_characters: list[int] = []
+
+
+class CheckedEngine:
+    def __init__(
+        self, kind: type[Engine], reference: Reference, spec: Json, key: str, parse_special: bool
+    ) -> None:
+        self.name = kind.name
+        self._kind, self._reference = kind, reference
+        self._json = fast_engine_json(spec, parse_special)
+        # Tokens that swallow the spaces beside them are a known weakness.
+        self._greedy = [
+            token["content"].encode()
+            for token in spec["added_tokens"]
+            if (parse_special or not token.get("special"))
+            and any(token.get(flag) for flag in ("lstrip", "rstrip", "single_word"))
+        ]
+        try:
+            self._engine = kind(self._json)
+        except Exception as error:
+            raise UnfitError(f"it does not load it ({first_line(error)})") from None
+        key = digest(key, parse_special, _build_of(kind.name), _build_of("tokenizers"))
+        self._verdict_file = cache_folder() / "verdicts" / f"{key}.json"
+        verdict = read_hint(self._verdict_file, _Verdict)
+        if verdict is None:
+            verdict = self._examine([token["content"] for token in spec["added_tokens"]])
+            self._record(verdict)
+        if verdict.problem:
+            raise UnfitError(verdict.problem)
+        self._characters = np.zeros(0x110000, np.uint8)
+        self._characters[:_COMMON] = _RIGHT
+        self._characters[verdict.wrong_characters] = _WRONG
+        lowest = min(verdict.wrong_characters, default=_COMMON)
+        self._lowest_lead = chr(lowest).encode()[0]
+        self._wrong_ascii = [bytes([c]) for c in verdict.wrong_characters if c < 0x80]
+        self.start_chunk(0)
+        self._baseline = resident()
+
+    def _record(self, verdict: _Verdict) -> None:
+        with suppress(OSError):
+            write_json(self._verdict_file, verdict)
+
+    def _differing(self, texts: Sequence[bytes]) -> list[int]:
+        ours, right = self._engine.encode(texts), self._reference.encode(texts)
+        if np.array_equal(ours.ids, right.ids) and np.array_equal(ours.lengths, right.lengths):
+            return []
+        pairs = zip(ours.split(), right.split(), strict=True)
+        return [i for i, pair in enumerate(pairs) if not np.array_equal(*pair)]
+
+    def _examine(self, added_tokens: list[str]) -> _Verdict:
+        wrong = self._differing([probe(c) for c in range(_COMMON)])
+        if len(wrong) > _MOST_WRONG:
+            return _Verdict(f"it differs from the reference on {len(wrong)} common characters")
+        avoided = self._greedy + [chr(c).encode() for c in wrong]
+        texts = [t for t in hard_strings(added_tokens) if not any(a in t for a in avoided)]
+        if differing := self._differing(texts):
+            return _Verdict(f"it differs from the reference on {_excerpt(texts[differing[0]])}")
+        return _Verdict("", wrong)
+
+    def start_chunk(self, held: int) -> None:
+        """Every chunk gets a check. `held` is memory that the caller holds, not the engine."""
+        self._owed = 0.0
+        self._held = held
+
+    def encode(self, texts: Sequence[bytes]) -> Encoded:
+        if not texts:
+            return Encoded.of([])
+        encoded = self._engine.encode(texts)
+        if doubtful := self._doubtful(texts):
+            arrays = encoded.split()
+            right = self._reference.encode([texts[i] for i in doubtful]).split()
+            for i, ids in zip(doubtful, right, strict=True):
+                arrays[i] = ids
+            encoded = Encoded.of(arrays)
+        self._sample(texts, encoded)
+        if resident() > self._baseline + self._held + WORD_CACHE:
+            self._renew()
+        return encoded
+
+    def _doubtful(self, texts: Sequence[bytes]) -> list[int]:
+        """The texts of a kind that this engine gets wrong."""
+        joined = b"".join([*texts, b"   "])
+        present = [mark for mark in self._greedy + self._wrong_ascii if mark in joined]
+        found = {i for mark in present for i, text in enumerate(texts) if mark in text}
+        data = np.frombuffer(joined, np.uint8)
+        places = np.flatnonzero(data >= max(self._lowest_lead, 0xC2))
+        lead = data[places].astype(np.int32)
+        b1, b2, b3 = (data[places + i].astype(np.int32) & 0x3F for i in (1, 2, 3))
+        codes = np.where(lead < 0xE0, (lead & 0x1F) << 6 | b1, (lead & 0xF) << 12 | b1 << 6 | b2)
+        codes = np.where(lead < 0xF0, codes, (lead & 7) << 18 | b1 << 12 | b2 << 6 | b3)
+        if untried := sorted(set(codes[self._characters[codes] == _UNTRIED].tolist())):
+            self._characters[untried] = _RIGHT
+            for i in self._differing([probe(c) for c in untried]):
+                self._characters[untried[i]] = _WRONG
+        if len(wrong := places[self._characters[codes] == _WRONG]):
+            ends = np.cumsum([len(text) for text in texts])
+            found.update(np.searchsorted(ends, wrong, "right").tolist())
+        return sorted(found)
+
+    def _sample(self, texts: Sequence[bytes], encoded: Encoded) -> None:
+        self._owed += _SAMPLED * sum(map(len, texts))
+        ends = np.cumsum(encoded.lengths)
+        draw = len(encoded.ids)
+        while self._owed > 0:
+            draw = xxhash.xxh3_64_intdigest(texts[0][:64], seed=draw)
+            i = draw % len(texts)
+            self._owed -= len(texts[i]) + 1
+            ours = encoded.ids[ends[i] - encoded.lengths[i] : ends[i]]
+            if not np.array_equal(ours, self._reference.encode([texts[i]]).ids):
+                problem = f"it differs from the reference on {_excerpt(texts[i])}"
+                self._record(_Verdict(problem))
+                raise MismatchError(problem)
+
+    def _renew(self) -> None:
+        """gigatoken's word cache has no limit and cannot be emptied."""
+        del self._engine
+        release_freed()
+        self._engine = self._kind(self._json)
+        # Memory that the host program took meanwhile must not cause a renewal at every batch.
+        now = resident() - self._held
+        self._baseline = max(self._baseline, now - WORD_CACHE // 2)
+
+
+def _build_of(package: str) -> str:
+    """Changes with every upgrade. importlib.metadata would take 40 ms to give the version."""
+    stat = os.stat(sys.modules[package].__file__ or "")
+    return f"{package}:{stat.st_size}:{stat.st_mtime_ns}"
+
+
+def _excerpt(text: bytes) -> str:
+    return repr(text[:60].decode(errors="ignore"))

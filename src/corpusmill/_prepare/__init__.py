@@ -1,0 +1,1 @@
+"""The job that drives read, shape and encode into a corpus, doing nothing twice."""

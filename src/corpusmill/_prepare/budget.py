@@ -1,0 +1,66 @@
+"""Dividing --memory among the processes. benchmarks/memory.py checks these allowances."""
+
+from corpusmill._base import machine
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.units import KB, MB, format_size, parse_size
+from corpusmill._encode.checked import WORD_CACHE
+from corpusmill._encode.engines import fast_engine_for
+from corpusmill._encode.pieces import longest_unbroken
+from corpusmill._prepare.cutting import LARGEST, Draft
+from corpusmill._prepare.request import Request
+from corpusmill._read import names
+from corpusmill._read.blocks import LENGTH
+from corpusmill._read.sources import Source
+
+_PARENT = 80 * MB
+_WORKER = 70 * MB
+_EACH_FILE = 2 * KB
+_ARROW, _DATASETS, _REMOTE, _WINDOW = 130 * MB, 500 * MB, 120 * MB, 70 * MB
+# For each byte: of tokenizer.json, of a record in the parent and in a worker, and of unbroken text.
+_TOKENIZER, _READING, _SHAPING, _REFERENCE = 40, 4, 9, 250
+
+
+class Budget:
+    def __init__(self, request: Request, sources: list[Source], is_fast: bool) -> None:
+        limit, largest_chunk = request.read.limit, LARGEST * request.chunk_size
+        self._unbroken = longest_unbroken(limit)
+        has_cache = is_fast and fast_engine_for(request.tokenizer.info.kind)
+        tokenizer = _TOKENIZER * len(request.tokenizer.json)
+        # The word cache doubles as it grows, and holds both tables meanwhile.
+        worker = _WORKER + tokenizer + (WORD_CACHE * 3 // 2 if has_cache else 0)
+        parent = _PARENT + _libraries(sources) + _EACH_FILE * len(sources) + tokenizer // 8
+        parent += largest_chunk + _READING * limit
+        costliest = largest_chunk + self._record_cost(limit)
+        least = -(-(parent + worker + costliest) // (10 * MB)) * 10 * MB
+        if request.job.memory is None:
+            total = max(machine.memory() // 4, least)
+        elif (total := parse_size(request.job.memory, "--memory")) < least:
+            raise CorpusmillError(
+                f"--memory {format_size(total)} is too small for this tokenizer and input. Give at "
+                f"least {least // MB}MB, or lower --max-record-size and --chunk-size."
+            )
+        self.wanted = request.job.workers or machine.cores()
+        fitting = min(
+            (total - parent - costliest) // worker,  # the costliest chunk can run alone
+            (total - parent) // (worker + largest_chunk),
+        )
+        self.workers = max(1, min(self.wanted, fitting))
+        self.spare = total - parent - self.workers * worker  # for the chunks in hand
+
+    def _record_cost(self, size: int) -> int:
+        return _SHAPING * size + _REFERENCE * min(size, self._unbroken)
+
+    def cost_of(self, draft: Draft) -> int:
+        largest = max(int(b.table[:, LENGTH].max()) for blocks in draft.blocks for b in blocks)
+        return draft.size + self._record_cost(largest)
+
+
+def _libraries(sources: list[Source]) -> int:
+    if any(source.tables for source in sources):
+        return _DATASETS
+    formats = {names.format_of(source.path) for source in sources}
+    return (
+        _ARROW * bool(formats & {"parquet", "arrow", *names.ARCHIVES, None})
+        + _REMOTE * any(not source.is_local for source in sources)
+        + _WINDOW * any(names.is_compressed(source.path) for source in sources)
+    )

@@ -1,0 +1,132 @@
+"""Saying in plain words how this call differs from the one that made the corpus."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from corpusmill._base.errors import DamagedError
+from corpusmill._base.files import shown
+from corpusmill._base.settings import flag
+from corpusmill._base.units import plural, some
+from corpusmill._encode.canonical import differences
+from corpusmill._encode.tokenizer import load_stored
+from corpusmill._prepare.cutting import Draft, digest_of
+from corpusmill._prepare.request import Request
+from corpusmill._store.manifest import Entry, Manifest, Segment, Stretch
+
+_NAMED = 5  # changed files that get a sentence each
+
+
+class Changes:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._old: dict[str, list[Segment]] = defaultdict(list)
+        self._new: dict[str, list[Segment]] = defaultdict(list)
+        self._kept_ends: set[str] = set()
+        for stretch in request.earlier.stretches if request.earlier else ():
+            _collect(self._old, stretch, stretch.entries)
+
+    def see_entries(self, stretch: Stretch) -> None:
+        _collect(self._new, stretch, stretch.entries)
+
+    def see_draft(self, stretch: Stretch, draft: Draft) -> None:
+        _collect(self._new, stretch, [draft])
+        for segment, blocks in zip(draft.segments, draft.blocks, strict=True):
+            file = stretch.file_of(segment)
+            if (old := self._old.get(file)) and len(old) == len(self._new[file]):
+                end = old[-1]
+                if end.digest == segment.digest or end.digest == digest_of(blocks, end.records):
+                    self._kept_ends.add(file)
+
+    def settings(self) -> list[str]:
+        request, earlier = self._request, self._request.earlier
+        if earlier is None:
+            return []
+        shaping = _options(earlier.shaping, request.shaping)
+        return self._tokenizer(earlier) + shaping + _options(earlier.reading, request.reading)
+
+    def _tokenizer(self, earlier: Manifest) -> list[str]:
+        old, new = earlier.tokenizer, self._request.tokenizer
+        if old.identity == new.info.identity:
+            return []
+        if old.digest == new.info.digest:
+            return ["the tokenizer gives the same ids, but frames or pads a text differently"]
+        found = ["its content"]
+        with suppress(DamagedError):
+            stored = load_stored(self._request.folder.tokenizer(old), old)
+            found = differences(*(msgspec.json.decode(t.json) for t in (stored, new)))
+        was = f" (it was {old.name})" if old.name != new.info.name else ""
+        return [f"the tokenizer differs: {', '.join(found)}{was}"]
+
+    def files(self) -> list[str]:
+        request, earlier = self._request, self._request.earlier
+        if earlier is None:
+            return []
+        # Read another way, the same file gives other records.
+        is_comparable = earlier.reading == request.reading and all(
+            earlier.shaping.get(way) == request.shaping.get(way)
+            for way in ("template", "hook", "ids_key")
+        )
+        old, new = (
+            {file: tuple(s.digest for s in segments) for file, segments in side.items()}
+            for side in (self._old, self._new)
+        )
+        gone = defaultdict(list)
+        for file in sorted(old.keys() - new.keys(), reverse=True):
+            gone[old[file]].append(file)
+        added, moved, changed = [], {}, []
+        for file, content in new.items():
+            if file not in old and gone.get(content):
+                moved[file] = gone[content].pop()
+            elif file not in old:
+                added.append(file)
+            elif content != old[file] and is_comparable:
+                is_longer = (
+                    file in self._kept_ends and old[file][:-1] == content[: len(old[file]) - 1]
+                )
+                changed.append(f"{shown(file)}: {self._change(file, is_longer)}")
+        reasons = changed[:_NAMED]
+        if changed[_NAMED:]:
+            reasons.append(f"{plural(len(changed) - _NAMED, 'more file')} changed")
+        removed = sorted(file for files in gone.values() for file in files)
+        for files, what in ((added, "added"), (removed, "removed"), (moved, "renamed or moved")):
+            if files:
+                names = some([shown(file) for file in files])
+                reasons.append(f"{plural(len(files), 'file')} {what}: {names}")
+        order = [was for file in new if (was := moved.get(file, file)) in old]
+        kept = set(order)
+        if order != [file for file in old if file in kept]:
+            reasons.append("the files come in another order")
+        return reasons
+
+    def _change(self, file: str, is_longer: bool) -> str:
+        more = sum(s.records for s in self._new[file]) - sum(s.records for s in self._old[file])
+        if is_longer:
+            return f"{plural(more, 'record')} added at the end"
+        if more:
+            return f"changed, with {plural(abs(more), 'record')} {'more' if more > 0 else 'fewer'}"
+        return "its content changed, with as many records as before"
+
+
+def _collect(
+    files: dict[str, list[Segment]], stretch: Stretch, holders: Iterable[Entry | Draft]
+) -> None:
+    for holder in holders:
+        for segment in holder.segments:
+            files[stretch.file_of(segment)].append(segment)
+
+
+def _options(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    reasons = []
+    for name in (old | new).keys() - {"framing"}:
+        if old.get(name) == new.get(name):
+            continue
+        if name == "hook" and old.get(name) and new.get(name):
+            reasons.append("the hook differs: its function or its source file changed")
+        else:
+            before, after = (repr(o[name]) if o.get(name) else "not given" for o in (old, new))
+            reasons.append(f"{flag(name)} differs: it was {before} and is now {after}")
+    return sorted(reasons)

@@ -1,0 +1,159 @@
+"""Running chunks in worker processes.
+
+They are plain subprocesses: forking is unsafe in a notebook, and multiprocessing's spawn runs a
+user's script again unless it has a `__main__` guard.
+"""
+
+import os
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from corpusmill._prepare.budget import Budget
+from corpusmill._prepare.cutting import Draft
+from corpusmill._prepare.mill import Batch, Setup
+from corpusmill._prepare.worker import Advanced, Failed, Made, Reply, Task, Worker, receive, send
+from corpusmill._read.blocks import BLOCK, NUMBER
+
+# Ctrl-C reaches the whole group, and the parent answers for it.
+_START = (
+    "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
+    "from corpusmill._prepare.worker import main; main()"
+)
+
+
+@dataclass(eq=False)
+class _Process:
+    popen: subprocess.Popen[bytes]
+    is_set_up: bool = False
+    key: str | None = None
+    weight: int = 0
+    cost: int = 0
+
+
+class Pool:
+    def __init__(
+        self,
+        setup: Setup,
+        budget: Budget,
+        on_advance: Callable[[float], None],
+        on_end: Callable[[str, Made | Failed], None],
+    ) -> None:
+        self._setup, self._budget = setup, budget
+        self._on_advance, self._on_end = on_advance, on_end
+        self._own = Worker(setup)
+        self._processes: list[_Process] = []
+        self._replies: queue.SimpleQueue[tuple[_Process, Reply | None]] = queue.SimpleQueue()
+
+    def start(self, count: int) -> None:
+        """Have this many processes under way, so that they start up side by side."""
+        while len(self._processes) < min(count, self._budget.workers) and self._budget.workers > 1:
+            path = os.pathsep.join(entry or os.getcwd() for entry in sys.path)
+            popen = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+            )
+            if sys.platform == "linux" and popen.stdin:
+                import fcntl
+
+                with suppress(OSError):
+                    fcntl.fcntl(popen.stdin, fcntl.F_SETPIPE_SZ, BLOCK)
+            self._processes.append(process := _Process(popen))
+            threading.Thread(target=self._listen, args=(process,), daemon=True).start()
+
+    def _listen(self, process: _Process) -> None:
+        assert process.popen.stdout
+        with process.popen.stdout as pipe, suppress(EOFError, OSError):
+            while True:
+                self._replies.put((process, receive(pipe, Reply)))
+        self._replies.put((process, None))
+
+    def submit(self, draft: Draft, is_last: bool) -> None:
+        """Wait for a worker and for memory, then hand the draft over."""
+        cost, key, weight = self._budget.cost_of(draft), draft.key, draft.weight
+        if self._budget.workers == 1 or (is_last and not self._processes):
+            batches = list(_batches(draft))
+            self._on_end(key, self._own.run(key, batches, lambda s: self._on_advance(s * weight)))
+            return
+        while True:
+            busy = [process for process in self._processes if process.key]
+            if not busy or sum(process.cost for process in busy) + cost <= self._budget.spare:
+                self.start(len(busy) + 1)
+                if len(busy) < len(self._processes):
+                    break
+            self._hear()
+        process = next(process for process in self._processes if not process.key)
+        process.key, process.weight, process.cost = key, weight, cost
+        assert process.popen.stdin
+        batches = list(_batches(draft))
+        with suppress(BrokenPipeError):  # its listener reports the death
+            if not process.is_set_up:
+                send(process.popen.stdin, self._setup)
+                process.is_set_up = True
+            for message in (Task(key, len(batches)), *batches):
+                send(process.popen.stdin, message)
+
+    def poll(self) -> None:
+        while not self._replies.empty():
+            self._hear()
+
+    def drain(self) -> None:
+        while any(process.key for process in self._processes):
+            self._hear()
+
+    def _hear(self) -> None:
+        process, reply = self._replies.get()
+        if isinstance(reply, Advanced):
+            self._on_advance(reply.share * process.weight)
+            return
+        key, process.key = process.key, None
+        if reply is None:
+            self._processes.remove(process)
+            _stop(process.popen)
+            reply = Failed(
+                f"A worker process ended with status {process.popen.returncode}; the system may "
+                "have run out of memory. Finished work is kept. Run the same command again, "
+                "with a lower --memory if this recurs."
+            )
+        if key:
+            self._on_end(key, reply)
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.popen.kill()
+        while self._processes:
+            _stop(self._processes.pop().popen)
+
+
+def _stop(popen: subprocess.Popen[bytes]) -> None:
+    assert popen.stdin
+    with suppress(OSError):
+        popen.stdin.close()
+    popen.wait()
+
+
+def _batches(draft: Draft) -> Iterator[Batch]:
+    """The draft's blocks, with small ones joined. The draft lets go of them."""
+    data: list[bytes] = []
+    tables: list[bytes] = []
+    size, key = 0, ""
+    for segment, blocks in zip(draft.segments, draft.blocks, strict=True):
+        while blocks:
+            block = blocks.pop(0)
+            if data and (size >= BLOCK // 2 or (block.file.key or "") != key):
+                yield Batch(b"".join(data), b"".join(tables), key)
+                data, tables, size = [], [], 0
+            table = np.array(block.table, np.int64)
+            table[:, NUMBER] -= segment.first_line
+            data.append(block.data)
+            tables.append(table.tobytes())
+            size, key = size + len(block.data) + table.nbytes, block.file.key or ""
+    yield Batch(b"".join(data), b"".join(tables), key)

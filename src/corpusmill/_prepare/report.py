@@ -1,0 +1,98 @@
+"""The account of a finished `prepare`: as data, as sentences, and as a list of skipped records."""
+
+from collections import defaultdict
+from typing import Any
+
+import msgspec
+
+from corpusmill._base.files import replacing, shown
+from corpusmill._base.units import format_duration, format_size, plural, some
+from corpusmill._encode.encoder import SPECIAL_TEXT
+from corpusmill._prepare.assembly import first_bad_record
+from corpusmill._prepare.mill import SURROGATES
+from corpusmill._store.chunk import read_skips
+from corpusmill._store.container import Container
+from corpusmill._store.folder import Folder
+from corpusmill._store.manifest import Manifest
+
+_NOTICES = {
+    SPECIAL_TEXT: "a special token's name, kept as ordinary text. "
+    "With --special-tokens parse it becomes that token",
+    SURROGATES: "half of a surrogate pair, replaced by U+FFFD",
+}
+
+
+def describe(
+    folder: Folder, manifest: Manifest, passed_over: list[tuple[str, str]]
+) -> dict[str, Any]:
+    inputs = [input for stretch in manifest.stretches for input in stretch.inputs]
+    files = defaultdict(list)
+    for input in inputs:
+        for note in input.notes:
+            files[note].append(shown(input.path))
+    members = [(f"{i.path}/{member}", why) for i in inputs for member, why in i.passed_over]
+    chunks = list(manifest.chunks())
+    return {
+        "corpus": str(folder.path),
+        "fingerprint": manifest.fingerprint,
+        "documents": manifest.documents,
+        "tokens": manifest.tokens,
+        "text_bytes": sum(chunk.info.text_bytes for chunk in chunks),
+        "stored_bytes": sum({chunk.name: chunk.size for chunk in chunks}.values()),
+        "files": len(inputs),
+        "chunks": len(chunks),
+        "engine": "+".join(sorted({chunk.info.engine for chunk in chunks})),
+        "skipped": manifest.counted("skipped"),
+        "noticed": manifest.counted("noticed"),
+        "passed_over": {shown(path): why for path, why in passed_over + members},
+        "notes": [f"{some(names)}: {note}" for note, names in files.items()],
+    }
+
+
+def first_bad(manifest: Manifest) -> str | None:
+    found = (first_bad_record(s, entry) for s in manifest.stretches for entry in s.entries)
+    return next(filter(None, found), None)
+
+
+def why(reasons: list[str]) -> list[str]:
+    return [f"  Why: {reason}." for reason in reasons]
+
+
+def sentences(report: dict[str, Any], folder: Folder, manifest: Manifest) -> list[str]:
+    size = f"{plural(report['documents'], 'document')}, {plural(report['tokens'], 'token')}"
+    if report["up_to_date"]:
+        lines = [f"{folder} is up to date: {size}. Nothing was tokenized."]
+    else:
+        lines = [f"Prepared {folder}: {size}, {format_size(report['stored_bytes'])} on disk."]
+        if count := report["documents_tokenized"]:
+            took = format_duration(report["seconds"])
+            lines.append(f"  Tokenized {plural(count, 'document')} in {took} ({report['engine']}).")
+    lines += why(report["reasons"])
+    lines += [f"  {note}." for note in report["notes"][:10]]
+    if report["skipped"]:
+        counts = ", ".join(f"{count:,} {reason}" for reason, count in report["skipped"].items())
+        lines.append(f"  Skipped records: {counts}. {shown(folder.skipped)} lists them.")
+    if bad := first_bad(manifest):
+        lines.append(f"  The first bad one: {bad}.")
+    for notice, count in report["noticed"].items():
+        lines.append(f"  In {plural(count, 'document')}: {_NOTICES[notice]}.")
+    by_reason = defaultdict(list)
+    for path, reason in report["passed_over"].items():
+        by_reason[reason].append(path)
+    return lines + [
+        f"  Passed over {some(paths)} ({reason})." for reason, paths in by_reason.items()
+    ]
+
+
+def list_skipped(folder: Folder, manifest: Manifest) -> None:
+    if not manifest.counted("skipped"):
+        folder.skipped.unlink(missing_ok=True)
+        return
+    with replacing(folder.skipped) as pending:
+        for stretch in manifest.stretches:
+            for entry in (entry for entry in stretch.entries if entry.chunk.info.skipped):
+                skips = read_skips(Container(folder.chunk(entry.chunk.name)))
+                for skip, (file, unit, number) in stretch.places(entry.segments, skips):
+                    line = {"file": file, unit: number, "reason": skip.reason}
+                    line |= {"detail": skip.detail} if skip.detail else {}
+                    pending.file.write(msgspec.json.encode(line) + b"\n")

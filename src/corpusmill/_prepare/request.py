@@ -1,0 +1,104 @@
+"""A call of `prepare` or `explain`, checked and resolved."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from corpusmill._base.errors import CorpusmillError, DamagedError, UnreachableError
+from corpusmill._base.files import cache_folder
+from corpusmill._base.hashing import digest
+from corpusmill._base.settings import build, refuse_unknown
+from corpusmill._base.units import KB, parse_size
+from corpusmill._encode.settings import EncodeSettings
+from corpusmill._encode.tokenizer import Tokenizer, load_stored, load_tokenizer
+from corpusmill._prepare.settings import PREPARE_SETTINGS, JobSettings
+from corpusmill._read.settings import ReadSettings
+from corpusmill._read.sources import absolute, is_url
+from corpusmill._shape.settings import ShapeSettings
+from corpusmill._shape.shaper import shaping, wanted
+from corpusmill._store.folder import Folder
+from corpusmill._store.manifest import FORMAT, Manifest
+
+Inputs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+class Request:
+    def __init__(self, inputs: Inputs, options: Mapping[str, Any]) -> None:
+        refuse_unknown(options, *PREPARE_SETTINGS)
+        self.job = build(JobSettings, options)
+        self.read = build(ReadSettings, options)
+        self.shape = build(ShapeSettings, options)
+        self.encode = build(EncodeSettings, options)
+        self.inputs = _paths(inputs)
+        self.arguments = [absolute(argument) for argument in self.inputs]
+        self.chunk_size = parse_size(self.job.chunk_size, "--chunk-size")
+        if min(self.chunk_size, self.read.limit) < KB:
+            raise CorpusmillError("--chunk-size and --max-record-size must be at least 1kB.")
+        if self.job.out and is_url(self.job.out):
+            raise CorpusmillError(
+                f"--out {self.job.out} is a URL. Name a folder; it may be mounted."
+            )
+        self.folder = Folder(self.job.out or _cached_place(self.arguments))
+        self.folder.check_usable()
+        self.earlier: Manifest | None = None
+        if self.folder.manifest.exists():
+            with suppress(DamagedError):  # it is rebuilt from the chunks
+                self.earlier = self.folder.read()
+        self.tokenizer = self._load_tokenizer()
+        self.wanted = wanted(self.shape)
+        # `reading` decides which records a file gives, `recipe` which ids a record gives.
+        self.reading = _chosen(self.read) | {"chunk_size": self.chunk_size}
+        if self.shape.text_key:
+            self.reading["text_key"] = self.shape.text_key
+        self.shaping = shaping(self.shape, self.tokenizer.info)
+        if self.encode.special_tokens != "text":
+            self.shaping["special_tokens"] = self.encode.special_tokens
+        self.recipe = recipe_of(self.tokenizer.info.digest, self.shaping)
+
+    def _load_tokenizer(self) -> Tokenizer:
+        name, added = self.encode.tokenizer, self.encode.add_token
+        try:
+            return load_tokenizer(name, added)
+        except UnreachableError:
+            stored = self.earlier and self.earlier.tokenizer
+            if not stored or (stored.name, stored.added) != (name, list(added)):
+                raise
+            return load_stored(self.folder.tokenizer(stored), stored)
+
+    def is_as_earlier(self) -> bool:
+        """Whether the earlier manifest read, shaped and encoded in the same way."""
+        old = self.earlier
+        return old is not None and (self.recipe, self.reading) == (
+            recipe_of(old.tokenizer.digest, old.shaping),
+            old.reading,
+        )
+
+
+def recipe_of(tokenizer_digest: str, shaping: dict[str, Any]) -> str:
+    return digest(FORMAT, tokenizer_digest, shaping)
+
+
+def _chosen(settings: ReadSettings) -> dict[str, Any]:
+    default = ReadSettings()
+    return {k: v for k, v in msgspec.structs.asdict(settings).items() if v != getattr(default, k)}
+
+
+def _paths(inputs: Inputs) -> list[str]:
+    paths = []
+    for item in [inputs] if isinstance(inputs, str | os.PathLike) else inputs:
+        if not isinstance(item, str | os.PathLike) or not os.fspath(item):
+            raise CorpusmillError(f"An input is a path, a pattern or a URL, not {item!r:.60}.")
+        paths.append(os.fspath(item))
+    if not paths:
+        raise CorpusmillError("No input was given. Name a file, a folder, a pattern or a URL.")
+    return paths
+
+
+def _cached_place(arguments: list[str]) -> os.PathLike[str]:
+    """The same inputs lead to the same folder, where the last call can be compared with this."""
+    name = re.sub(r"[^\w-]+", "-", os.path.basename(arguments[0].rstrip("/"))).strip("-")
+    return cache_folder() / "corpora" / f"{name[:40] or 'corpus'}-{digest(arguments)[:12]}"

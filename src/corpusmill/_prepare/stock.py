@@ -1,0 +1,133 @@
+"""The chunks that exist already, in this corpus or another, and whether they can be trusted."""
+
+import os
+import shutil
+from collections import defaultdict
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from corpusmill._base.errors import DamagedError
+from corpusmill._base.files import replacing, retrying, stamp_of, write_json
+from corpusmill._encode.engines import REFERENCE
+from corpusmill._prepare.request import Request
+from corpusmill._store import registry
+from corpusmill._store.chunk import Chunk, describe
+from corpusmill._store.folder import Folder
+
+
+def _by_key(folder: Folder) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for name in retrying(folder.chunk_names):
+        names[name.partition(".")[0]].append(name)
+    return names
+
+
+class Stock:
+    def __init__(self, request: Request, may_write: bool) -> None:
+        self._request, self._folder, self._may_write = request, request.folder, may_write
+        self._ledger = self._folder.read_ledger()
+        self._own = _by_key(self._folder)
+        self.had_chunks = bool(self._own)
+        self.damaged: set[str] = set()
+        self.passed_over_engines: set[str] = set()
+        self.borrowed: dict[str, str] = {}  # chunk name to the corpus that had it
+
+    @property
+    def allows_fast(self) -> bool:
+        digest = self._request.tokenizer.info.digest
+        caught = any(digest == entry[0] for entry in self._ledger.distrusted)
+        return self._request.encode.engine == "auto" and not caught
+
+    def distrust(self, engine: str) -> None:
+        self._ledger.distrusted.append((self._request.tokenizer.info.digest, engine))
+        self.save()
+
+    def save(self) -> None:
+        write_json(self._folder.ledger, self._ledger)
+
+    def _suits(self, name: str) -> bool:
+        engine, _, limit = name.split(".")[1].partition("-")
+        if engine != REFERENCE and not self.allows_fast:
+            self.passed_over_engines.add(engine)
+            return False
+        return limit in ("", str(self._request.read.limit))
+
+    def holds(self, chunk: Chunk) -> bool:
+        """Whether a chunk that a manifest lists is still here and whole."""
+        if not self._suits(chunk.name):
+            return False
+        with suppress(FileNotFoundError):
+            stat = retrying(self._folder.chunk(chunk.name).stat)
+            if stat.st_size == chunk.size and self._is_vouched_for(chunk.name, stat):
+                return True
+        return self._examine(chunk.name) == chunk
+
+    def _is_vouched_for(self, name: str, stat: os.stat_result) -> bool:
+        stamp = self._ledger.verified.get(name)
+        return stamp == stamp_of(stat) or (stamp is not None and self._request.job.trust_sizes)
+
+    def _examine(self, name: str) -> Chunk | None:
+        path = self._folder.chunk(name)
+        try:
+            stat = retrying(path.stat)
+            is_vouched_for = self._is_vouched_for(name, stat)
+            chunk = describe(path, verify=not is_vouched_for)
+        except (DamagedError, FileNotFoundError):
+            self.damaged.add(name)
+            return None
+        if not is_vouched_for:
+            self._ledger.verified[name] = stamp_of(stat)
+        return chunk
+
+    def find(self, key: str) -> Chunk | None:
+        for name in self._own.get(key, ()):
+            if self._suits(name) and (chunk := self._examine(name)):
+                return chunk
+        for other, names in self._others:
+            for name in filter(self._suits, names.get(key, ())):
+                if chunk := self._borrow(other, name):
+                    self.borrowed[name] = str(other)
+                    return chunk
+        return None
+
+    @cached_property
+    def _others(self) -> list[tuple[Folder, dict[str, list[str]]]]:
+        others, digest = [], self._request.tokenizer.info.digest
+        for other in registry.known():
+            is_suspect = any(digest == entry[0] for entry in other.read_ledger().distrusted)
+            if other.path != self._folder.path and not is_suspect:
+                with suppress(OSError):
+                    others.append((other, _by_key(other)))
+        return others
+
+    def _borrow(self, other: Folder, name: str) -> Chunk | None:
+        try:
+            chunk = describe(other.chunk(name), verify=True)
+        except (DamagedError, OSError):
+            return None
+        if not self._may_write:
+            return chunk
+        self._ledger.verified.pop(name, None)
+        with suppress(FileNotFoundError):  # pruned meanwhile
+            _link_or_copy(other.chunk(name), self._folder.chunk(name))
+        return self._examine(name)
+
+    def add(self, name: str) -> Chunk:
+        """Take in a chunk that a worker has just written."""
+        path = self._folder.chunk(name)
+        self._ledger.verified[name] = stamp_of(retrying(path.stat))
+        self._own[name.partition(".")[0]].append(name)
+        return describe(path, verify=False)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    def copy() -> None:
+        with source.open("rb") as original, replacing(target) as pending:
+            shutil.copyfileobj(original, pending.file, 1 << 20)
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:
+        retrying(copy)

@@ -1,0 +1,87 @@
+"""A worker process, and the messages that pass through its pipes."""
+
+import os
+import struct
+import sys
+from collections.abc import Callable
+from typing import IO, Any
+
+import msgspec
+
+from corpusmill._base.errors import CorpusmillError, plain_os_errors
+from corpusmill._encode.checked import MismatchError
+from corpusmill._prepare.mill import Batch, Mill, Setup
+
+_SIZE = struct.Struct("<Q")
+
+
+class Task(msgspec.Struct):
+    key: str
+    batches: int
+
+
+class Advanced(msgspec.Struct, tag=True):
+    share: float
+
+
+class Made(msgspec.Struct, tag=True):
+    name: str
+    note: str
+
+
+class Failed(msgspec.Struct, tag=True):
+    message: str
+    wrong_engine: str = ""
+
+
+Reply = Advanced | Made | Failed
+
+
+def send(pipe: IO[bytes], message: object) -> None:
+    data = msgspec.msgpack.encode(message)
+    pipe.write(_SIZE.pack(len(data)))
+    pipe.write(data)
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes], kind: Any) -> Any:
+    head = pipe.read(_SIZE.size)
+    if len(head) < _SIZE.size or len(data := pipe.read(size := _SIZE.unpack(head)[0])) < size:
+        raise EOFError
+    return msgspec.msgpack.decode(data, type=kind)
+
+
+class Worker:
+    """The same work in a process of its own or in the caller's."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._mill: Mill | None = None
+
+    def run(
+        self, key: str, batches: list[Batch], advance: Callable[[float], None]
+    ) -> Made | Failed:
+        try:
+            with plain_os_errors(self._setup.folder):
+                self._mill = self._mill or Mill(self._setup)
+                return Made(self._mill.make(key, batches, advance), self._mill.encoder.note)
+        except MismatchError as error:
+            assert self._mill
+            return Failed(str(error), self._mill.encoder.engine)
+        except CorpusmillError as error:
+            return Failed(str(error))
+
+
+def main() -> None:
+    """Serve until the pipes close, which they do however the parent ends."""
+    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a hook prints must not reach the pipe
+    try:
+        worker = Worker(receive(requests, Setup))
+        while True:
+            task = receive(requests, Task)
+            batches = [receive(requests, Batch) for _ in range(task.batches)]
+            send(replies, worker.run(task.key, batches, lambda s: send(replies, Advanced(s))))
+    except (EOFError, BrokenPipeError):
+        sys.stdout.flush()
+        os._exit(0)

@@ -1,0 +1,148 @@
+"""Parquet, Arrow and data sets: only the wanted columns are read, with no object a text."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from corpusmill._read import fields
+from corpusmill._read.blocks import BLOCK, JSON, TEXT, Block, File, Gatherer
+from corpusmill._read.streams import Stream, random_access
+
+_SAMPLE_ROWS = 32
+_MOST_ROWS = 4096
+
+
+def read_parquet(stream: Stream, file: File) -> Iterator[Block]:
+    import pyarrow.parquet as pq
+
+    file.unit = "row"
+    with random_access(stream) as source:
+        # Without these two settings a whole row group is held, and one can be gigabytes.
+        parquet = pq.ParquetFile(source, buffer_size=BLOCK, pre_buffer=False)
+        schema = parquet.schema_arrow
+        samples: list[Any] = []
+        if not file.wanted.keys and not file.wanted.whole and "text" not in schema.names:
+            first = next(parquet.iter_batches(_SAMPLE_ROWS, _textual(schema)), None)
+            samples = first.to_pylist() if first else []
+        columns = _columns(schema, samples, file)
+        yield from _blocks(_parquet_batches(parquet, columns, file), file)
+
+
+def _parquet_batches(parquet: Any, columns: list[str], file: File) -> Iterator[Any]:
+    before = 0
+    for number in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(number)
+        size = sum(
+            column.total_uncompressed_size
+            for column in map(group.column, range(group.num_columns))
+            if column.path_in_schema in columns or column.path_in_schema.split(".")[0] in columns
+        )
+        if size > (file.limit + BLOCK) * group.num_rows > 0:
+            raise file.error(f"{file.too_large}.", before + 1)
+        rows = min(max(BLOCK * group.num_rows // (size + 1), 1), _MOST_ROWS)
+        # A dictionary makes repeated texts look small, so the first batch is a cautious one.
+        probe = next(parquet.iter_batches(min(rows, 8), [number], columns, use_threads=False), None)
+        if probe:
+            rows = min(rows, max(BLOCK * len(probe) // (probe.nbytes + 1), 1))
+        yield from parquet.iter_batches(rows, [number], columns, use_threads=False)
+        before += group.num_rows
+
+
+def read_arrow(stream: Stream, file: File) -> Iterator[Block]:
+    is_indexed = stream.peek(6) == b"ARROW1"
+    with random_access(stream) as source:
+        if is_indexed:
+            reader = pa.ipc.open_file(source)
+            yield from read_tables(map(reader.get_batch, range(reader.num_record_batches)), file)
+        else:
+            yield from read_tables(pa.ipc.open_stream(source), file)
+
+
+def read_tables(tables: Iterable[Any], file: File) -> Iterator[Block]:
+    file.unit = "row"
+    columns: list[str] = []
+
+    def slices() -> Iterator[Any]:
+        for table in filter(len, tables):
+            if not columns:
+                samples = table.select(_textual(table.schema)).slice(0, _SAMPLE_ROWS).to_pylist()
+                columns.extend(_columns(table.schema, samples, file))
+            table = table.select(columns)
+            rows = min(max(BLOCK * len(table) // (table.nbytes + 1), 1), _MOST_ROWS)
+            yield from (table.slice(at, rows) for at in range(0, len(table), rows))
+
+    return _blocks(slices(), file)
+
+
+def _is_string(kind: Any) -> bool:
+    if pa.types.is_dictionary(kind):
+        kind = kind.value_type
+    return str(kind).removeprefix("large_").removesuffix("_view") in ("string", "binary")
+
+
+def _textual(schema: Any) -> list[str]:
+    return [
+        column.name
+        for column in schema
+        if (_is_string(column.type) and "binary" not in str(column.type))
+        or pa.types.is_struct(column.type)
+    ]
+
+
+def _columns(schema: Any, samples: list[Any], file: File) -> list[str]:
+    keys = file.wanted.keys
+    if not keys and file.wanted.whole:
+        return list(schema.names)
+    if not keys:
+        textual = _textual(schema)
+        others = {name: 0 for name in schema.names if name not in textual}
+        samples = [record | others for record in samples or [dict.fromkeys(textual)]]
+        file.key = fields.find_text(samples, file)
+        keys = (file.key,)
+    columns = []
+    for key in keys:
+        name = fields.match(schema.names, key) or fields.match(schema.names, key.split(".")[0])
+        if name is None:
+            raise file.error(f"{fields.refusal(key, schema.names)}.")
+        columns.append(name)
+    if file.wanted.whole and (mask := fields.match(schema.names, "attention_mask")):
+        columns.append(mask)  # it tells padding from text in data that is already tokenized
+    return list(dict.fromkeys(columns))
+
+
+def _blocks(batches: Iterable[Any], file: File) -> Iterator[Block]:
+    row = 1
+    for batch in batches:
+        column = batch.column(0)
+        if not file.wanted.whole and _is_string(column.type):
+            yield _texts(column, row, file)
+        else:
+            gatherer = Gatherer(file)
+            for number, record in enumerate(batch.to_pylist(), start=row):
+                gatherer.add(msgspec.json.encode(record, enc_hook=str), number, JSON)
+            yield gatherer.take()
+        row += len(batch)
+
+
+def _texts(column: Any, row: int, file: File) -> Block:
+    if isinstance(column, pa.ChunkedArray):
+        column = column.combine_chunks()
+    # Casting and filling load Arrow's compute functions, which takes 0.1 s.
+    if column.null_count or str(column.type) not in ("string", "large_string"):
+        column = column.cast(pa.large_binary()).fill_null(b"")
+    _, offset_buffer, data = column.buffers()
+    width = np.int32 if str(column.type) == "string" else np.int64
+    offsets = np.frombuffer(offset_buffer, width)[column.offset : column.offset + len(column) + 1]
+    lengths = np.diff(offsets).astype(np.int64)
+    if lengths.max(initial=0) > file.limit:
+        gatherer = Gatherer(file)
+        for number, (start, length) in enumerate(zip(offsets, lengths, strict=False), start=row):
+            gatherer.add(
+                data[start : start + min(length, file.limit + 1)].to_pybytes(), number, TEXT
+            )
+        return gatherer.take()
+    table = np.column_stack([lengths, np.arange(len(column)) + row, np.full(len(column), TEXT)])
+    return Block(file, data[offsets[0] : offsets[-1]].to_pybytes() if data else b"", table)

@@ -1,0 +1,42 @@
+from typing import Annotated, Literal
+
+from corpusmill._base.settings import Settings, about
+from corpusmill._base.units import parse_size
+
+
+class ReadSettings(Settings, frozen=True, kw_only=True):
+    """Reading files."""
+
+    format: Annotated[
+        Literal["auto", "jsonl", "json", "csv", "tsv", "txt", "parquet", "arrow", "fasta"],
+        about("The files' format, where their names do not tell it."),
+    ] = "auto"
+    encoding: Annotated[
+        str | None, about("The encoding of files that are not Unicode, such as windows-1254.")
+    ] = None
+    document_per: Annotated[
+        Literal["auto", "file", "paragraph", "line"],
+        about(
+            "What a document is in a text file. auto: the file up to 1 MB; "
+            "above that a paragraph, or a line if there are no blank lines."
+        ),
+    ] = "auto"
+    separator: Annotated[
+        str | None, about("A string that ends each document in a text file; \\n is a new line.")
+    ] = None
+    delimiter: Annotated[
+        str | None, about("The character between a CSV's cells. Found by itself if not given.")
+    ] = None
+    no_header: Annotated[
+        bool, about("A CSV's first row is a record. Its columns are then called 0, 1, 2 and so on.")
+    ] = False
+    hf_split: Annotated[str, about("The split of hf:// data sets.")] = "train"
+    hf_config: Annotated[str | None, about("The configuration of hf:// data sets.")] = None
+    hf_revision: Annotated[str | None, about("The revision of hf:// data sets.")] = None
+    max_record_size: Annotated[
+        str | int, about("The largest record that is read. A larger limit needs more --memory.")
+    ] = "16MB"
+
+    @property
+    def limit(self) -> int:
+        return parse_size(self.max_record_size, "--max-record-size")

@@ -1,0 +1,139 @@
+"""From the user's arguments to an ordered list of sources: files, URLs and Hub data sets."""
+
+import glob
+import os
+import re
+import stat
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, BinaryIO
+
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.files import CORPUS_MARKER, RUN_MARKER, is_settled, retrying, stamp_of
+from corpusmill._base.settings import suggestion
+from corpusmill._read import names
+from corpusmill._read.settings import ReadSettings
+
+_URL = re.compile(r"[a-z][a-z0-9+]+://")
+
+
+@dataclass
+class Source:
+    path: str  # absolute, or a URL
+    size: int  # 0 where unknown
+    stamp: str  # changes with the content; empty where it cannot be relied on
+    open: Callable[[], BinaryIO] | None = None
+    tables: Callable[[], Iterator[Any]] | None = None  # a data set gives Arrow tables instead
+    is_local: bool = False
+
+
+@dataclass
+class Found:
+    sources: list[Source] = field(default_factory=list)
+    passed_over: list[tuple[str, str]] = field(default_factory=list)  # (path, why)
+
+
+def is_url(argument: str) -> bool:
+    return bool(_URL.match(argument))
+
+
+def absolute(argument: str) -> str:
+    return argument if is_url(argument) else os.path.abspath(os.path.expanduser(argument))
+
+
+def find_sources(arguments: Sequence[str], settings: ReadSettings) -> Found:
+    """In the order of the arguments, then of relative paths."""
+    found, seen = Found(), set()
+    for argument in arguments:
+        named, listed = _expand(argument, settings, found)
+        why = names.passed_over([source.path for source in listed], settings.format)
+        found.passed_over += why.items()
+        usable = named + [source for source in listed if source.path not in why]
+        if not usable:
+            raise CorpusmillError(f"{argument} holds no file that can be read. {names.FORMATS}")
+        for source in usable:
+            if source.path in seen:
+                found.passed_over.append((source.path, "named twice, read once"))
+            else:
+                seen.add(source.path)
+                found.sources.append(source)
+    return found
+
+
+def _expand(
+    argument: str, settings: ReadSettings, found: Found
+) -> tuple[list[Source], list[Source]]:
+    """The sources that an argument names outright, and those that it only contains."""
+    if is_url(argument):
+        from corpusmill._read import remote
+
+        return remote.expand(argument, settings)
+    path = absolute(argument)
+    if os.path.isdir(path):
+        return [], list(_walk(path, found, set()))
+    if os.path.isfile(path):
+        return [_local(path)], []
+    if os.path.exists(path):
+        raise CorpusmillError(
+            f"{argument} is a pipe or a device, which cannot be read again after a kill. "
+            "Save it to a file first; it may be compressed."
+        )
+    pattern = os.path.expanduser(argument)
+    if matches := sorted(map(os.path.abspath, glob.glob(pattern, recursive=True))):
+        files = {s.path: s for m in matches for s in _entry(m, found, set())}
+        return [], list(files.values())
+    if glob.has_magic(argument):
+        raise CorpusmillError(f"No file matches {argument}. Check the pattern and the folder.")
+    folder, name = os.path.split(path)
+    hint = suggestion(name, os.listdir(folder)) if os.path.isdir(folder) else ""
+    raise CorpusmillError(f"{argument} does not exist in {folder}.{hint or ' Check the path.'}")
+
+
+def _walk(folder: str, found: Found, above: set[str]) -> Iterator[Source]:
+    entries = retrying(partial(os.listdir, folder))
+    if CORPUS_MARKER in entries or RUN_MARKER in entries:
+        return
+    if (real := os.path.realpath(folder)) in above:
+        found.passed_over.append((folder, "a link to a folder that contains it"))
+        return
+    sources: list[Source] = []
+    for name in entries:
+        if names.is_hidden(name):
+            found.passed_over.append((os.path.join(folder, name), names.HIDDEN))
+        else:
+            sources += _entry(os.path.join(folder, name), found, above | {real})
+    yield from sorted(sources, key=lambda source: source.path.replace(os.sep, "/"))
+
+
+def _entry(path: str, found: Found, above: set[str]) -> Iterator[Source]:
+    try:
+        info = retrying(partial(os.stat, path))
+    except FileNotFoundError:
+        found.passed_over.append((path, "a broken link"))
+        return
+    if stat.S_ISDIR(info.st_mode):
+        yield from _walk(path, found, above)
+    elif stat.S_ISREG(info.st_mode):
+        yield _local(path, info)
+    else:
+        found.passed_over.append((path, "not a plain file"))
+
+
+def _local(path: str, info: os.stat_result | None = None) -> Source:
+    info = info or retrying(partial(os.stat, path))
+    stamp = stamp_of(info) if is_settled(info) else ""
+    return Source(path, info.st_size, stamp, partial(_open, path), is_local=True)
+
+
+def _open(path: str) -> BinaryIO:
+    return open(path, "rb", buffering=0)
+
+
+def unreachable(path: str, size: int, stamp: str, error: CorpusmillError) -> Source:
+    """A remote source as it was last seen. Reading it gives the error that listing it gave."""
+
+    def fail() -> Iterator[Any]:
+        raise error
+
+    return Source(path, size, stamp, tables=fail)

@@ -1,0 +1,1 @@
+"""A corpus laid out as fixed-length training rows."""

@@ -1,0 +1,48 @@
+"""Optional changes to the text before it is encoded."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from functools import partial
+
+from corpusmill._shape.settings import ShapeSettings
+
+# ftfy changes ASCII only where it has an entity, a carriage return or a control character.
+_ASCII_TO_MEND = re.compile(r"[^\t\n -%'-~]")
+
+_WIKITEXT = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r" @([-,.])@ ", r"\1"),
+        (r" ([:;.!?,])(?=\s|$)", r"\1"),
+        (r"([(\[{]) +", r"\1"),
+        (r" +([)\]}])", r"\1"),
+        (r'" +([^"\n]*?) +"', r'"\1"'),
+        (r" ('(?:s|t|re|ve|ll|d|m)|n't)\b", r"\1"),
+        (r"s '(?=\s)", "s'"),
+        (r"(?<==) (?==)", ""),
+        (r" ° ", "°"),
+        (r" ?\n ?", "\n"),
+    )
+]
+
+
+def detokenize_wikitext(text: str) -> str:
+    for pattern, replacement in _WIKITEXT:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def _mend(text: str) -> str:
+    import ftfy
+
+    return ftfy.fix_text(text) if _ASCII_TO_MEND.search(text) else text
+
+
+def cleaners(settings: ShapeSettings) -> list[Callable[[str], str]]:
+    steps: list[Callable[[str], str]] = [_mend] if settings.ftfy else []
+    if settings.normalize != "none":
+        steps.append(partial(unicodedata.normalize, settings.normalize))
+    if settings.wikitext_detokenize:
+        steps.append(detokenize_wikitext)
+    return steps

@@ -1,0 +1,72 @@
+"""A user's function from a record to its text. It counts by the content of its source file."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import xxhash
+
+from corpusmill._base.errors import CorpusmillError, first_line
+from corpusmill._base.files import read_bytes
+from corpusmill._shape.records import BadRecordError
+
+
+def _locate(hook: str) -> tuple[Path, str, str]:
+    """The source file, the module's name and the function's."""
+    where, _, function = hook.rpartition(":")
+    if not where or not function.isidentifier():
+        raise CorpusmillError(
+            f"--hook cannot be {hook}. Write module:function or file.py:function."
+        )
+    path, module = Path(where).expanduser(), Path(where).stem
+    if not where.endswith(".py"):
+        path, module = Path(*where.split(".")).with_suffix(".py"), where
+        try:
+            if not path.is_file() and (spec := importlib.util.find_spec(where)) and spec.origin:
+                path = Path(spec.origin)
+        except (ImportError, ValueError):
+            pass
+    if not path.is_file():
+        raise CorpusmillError(f"The hook's source {where} was not found from {os.getcwd()}.")
+    return path.absolute(), module, function
+
+
+def hook_digest(hook: str) -> str:
+    path, _, function = _locate(hook)
+    return f"{function}:{xxhash.xxh3_128_hexdigest(read_bytes(path))}"
+
+
+def load_hook(hook: str) -> Callable[[Any], str]:
+    path, name, function_name = _locate(hook)
+    # Run from source: a module imported earlier, or its cached bytecode, may be stale.
+    module = ModuleType(f"{name}_as_hook")
+    module.__file__, module.__package__ = str(path), name.rpartition(".")[0]
+    sys.modules[module.__name__] = module
+    sys.path.insert(0, str(path.parent))
+    try:
+        exec(compile(read_bytes(path), path, "exec"), module.__dict__)
+        function = getattr(module, function_name)
+    except Exception as error:
+        raise CorpusmillError(
+            f"The hook {hook} does not load ({type(error).__name__}: {first_line(error)}). "
+            f"Mend {path}."
+        ) from error
+    finally:
+        sys.path.remove(str(path.parent))
+
+    def call(record: Any) -> str:
+        try:
+            text = function(record)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise BadRecordError("hook-failed", f"the hook raised {cause}. Mend the hook") from None
+        if text is not None and not isinstance(text, str):
+            kind = type(text).__name__
+            raise BadRecordError("hook-failed", f"the hook gave {kind}. Return a string or None")
+        return text or ""
+
+    return call

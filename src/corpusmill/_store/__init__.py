@@ -1,0 +1,1 @@
+"""The corpus on disk: chunks, manifests and the folder that holds them."""

@@ -1,0 +1,137 @@
+"""A chunk: one immutable file of consecutive documents. docs/formats.md lists its arrays."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from corpusmill._store.container import Container, ContainerWriter
+
+EMPTY = "empty"
+_DETAILS_KEPT = 100
+
+# Documents' digests are chained as a polynomial, so chunks combine to the same value however cut.
+_PRIME = 2**127 - 1
+_BASE = 0x2545F4914F6CDD1D9E3779B97F4A7C15
+
+
+class Skip(msgspec.Struct, array_like=True):
+    """A record that became no document."""
+
+    record: int  # counted from the chunk's first
+    line: int  # counted from its segment's first
+    reason: str
+    detail: str = ""
+
+
+class ChunkInfo(msgspec.Struct):
+    engine: str
+    documents: int
+    tokens: int
+    text_bytes: int
+    chain: str
+    skipped: dict[str, int]
+    noticed: dict[str, int]
+    first_bad: Skip | None
+
+
+class Chunk(msgspec.Struct):
+    """A chunk's file, as a manifest lists it."""
+
+    name: str
+    size: int
+    checksum: str
+    info: ChunkInfo
+
+
+def chunk_name(key: str, engine: str, refused_at: int | None = None) -> str:
+    """A chunk that refused a text for a limit is good only under that limit."""
+    return f"{key}.{engine}{f'-{refused_at}' if refused_at else ''}.chunk"
+
+
+def describe(path: Path, verify: bool) -> Chunk:
+    container = Container(path)
+    if verify:
+        container.verify()
+    info = msgspec.json.decode(container.about, type=ChunkInfo)
+    return Chunk(path.name, container.size, container.checksum, info)
+
+
+def chain_of(infos: Iterable[ChunkInfo]) -> str:
+    chain = 0
+    for info in infos:
+        chain = (chain * pow(_BASE, info.documents, _PRIME) + int(info.chain, 16)) % _PRIME
+    return f"{chain:x}"
+
+
+def read_skips(container: Container) -> Iterable[Skip]:
+    lines = container.read("skips").tobytes().splitlines()
+    return (msgspec.json.decode(line, type=Skip) for line in lines)
+
+
+class ChunkWriter:
+    """Streams ids to the file, and keeps only the small tables in memory."""
+
+    def __init__(self, file: BinaryIO, vocab_size: int) -> None:
+        self._out = ContainerWriter(file)
+        self._dtype = np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
+        self._tables: dict[str, list[NDArray[Any]]] = {"offsets": [np.zeros(1, np.int64)]}
+        self._skips = bytearray()
+        self._skipped: Counter[str] = Counter()
+        self._first_bad: Skip | None = None
+        self._documents = self._tokens = self._chain = 0
+        self.add(np.empty(0, np.uint32), np.empty(0, np.int64), np.empty((0, 2), np.int64))
+
+    def add(self, ids: NDArray[Any], lengths: NDArray[Any], places: NDArray[Any]) -> None:
+        """Add documents, none of them empty, with the (record, line) that each came from."""
+        ids = ids.astype(self._dtype)
+        self._out.append("ids", ids)
+        ends = np.cumsum(lengths)
+        starts, view, hash_of = ends - lengths, ids.data, xxhash.xxh3_64_intdigest
+        digests = [hash_of(view[a:b]) for a, b in zip(starts.tolist(), ends.tolist(), strict=True)]
+        chain = self._chain
+        for digest in digests:
+            chain = (chain * _BASE + digest + 1) % _PRIME
+        for name, values in (
+            ("offsets", ends + self._tokens),
+            ("digests", np.array(digests, np.uint64)),
+            ("first_ids", ids[starts]),
+            ("last_ids", ids[ends - 1]),
+            ("records", places[:, 0].astype(np.uint32)),
+            ("lines", places[:, 1].astype(np.uint32)),
+        ):
+            self._tables.setdefault(name, []).append(values)
+        self._chain = chain
+        self._documents += len(lengths)
+        self._tokens += len(ids)
+
+    def skip(self, skip: Skip) -> None:
+        self._skipped[skip.reason] += 1
+        if skip.reason != EMPTY and self._first_bad is None:
+            self._first_bad = skip
+        if self._skipped[skip.reason] > _DETAILS_KEPT:
+            skip = Skip(skip.record, skip.line, skip.reason)
+        self._skips += msgspec.json.encode(skip) + b"\n"
+
+    def finish(self, engine: str, text_bytes: int, noticed: dict[str, int]) -> ChunkInfo:
+        for name, parts in self._tables.items():
+            for part in parts:
+                self._out.append(name, part)
+        self._out.append("skips", np.frombuffer(self._skips, np.uint8))
+        info = ChunkInfo(
+            engine=engine,
+            documents=self._documents,
+            tokens=self._tokens,
+            text_bytes=text_bytes,
+            chain=f"{self._chain:x}",
+            skipped=dict(self._skipped),
+            noticed={name: count for name, count in noticed.items() if count},
+            first_bad=self._first_bad,
+        )
+        self._out.finish(info)
+        return info

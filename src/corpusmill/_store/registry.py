@@ -1,0 +1,51 @@
+"""The corpora that this machine has made or opened, wherever they lie. One small file for each."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from corpusmill._base.files import cache_folder, read_hint, write_json
+from corpusmill._base.hashing import digest
+from corpusmill._store.folder import Folder
+
+
+class _Use(msgspec.Struct):
+    path: str
+    last_used: float
+
+
+def _note(folder: Folder) -> Path:
+    return cache_folder() / "known" / f"{digest(str(folder.path))}.json"
+
+
+def remember(folder: Folder) -> None:
+    with suppress(OSError):  # a cache that cannot be written must not stop the job
+        write_json(_note(folder), _Use(str(folder.path), time.time()))
+
+
+def forget(folder: Folder) -> None:
+    _note(folder).unlink(missing_ok=True)
+
+
+def last_used(folder: Folder) -> float:
+    use = read_hint(_note(folder), _Use)
+    return use.last_used if use else folder.marker.stat().st_mtime
+
+
+def known() -> list[Folder]:
+    """Those that are there now. One on a drive that is not mounted stays remembered."""
+    notes = (read_hint(path, _Use) for path in cache_folder().glob("known/*.json"))
+    paths = {Path(use.path) for use in notes if use} | set(cache_folder().glob("corpora/*"))
+    found = []
+    for folder in map(Folder, sorted(paths)):
+        with suppress(OSError):
+            if folder.marker.exists():
+                found.append(folder)
+    return found
+
+
+def is_cached(folder: Folder) -> bool:
+    """Whether we chose its place, rather than the user with --out."""
+    return folder.path.parent == Folder(cache_folder() / "corpora").path
