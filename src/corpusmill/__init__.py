@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from corpusmill._api import explain, open, prepare
+from corpusmill._api import explain, open, prepare, sample, train
 from corpusmill._base.errors import CorpusmillError
 
 if TYPE_CHECKING:
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from corpusmill._rows.rows import Rows
 
 __version__ = "0.1.0"
-__all__ = ["Corpus", "CorpusmillError", "Rows", "explain", "open", "prepare"]
+__all__ = ["Corpus", "CorpusmillError", "Rows", "explain", "open", "prepare", "sample", "train"]
 
 _LAZY = {"Corpus": "corpusmill._corpus", "Rows": "corpusmill._rows.rows"}
 

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError, require
+from corpusmill._base.settings import build, refuse_unknown
+from corpusmill._train.settings import TRAIN_SETTINGS, SampleSettings
 
 if TYPE_CHECKING:
     from corpusmill._corpus import Corpus
@@ -53,3 +57,50 @@ def open(path: StrPath, *, fingerprint: str | None = None) -> Corpus:
     from corpusmill._store.folder import Folder
 
     return open_corpus(Folder(path), fingerprint)
+
+
+def train(
+    corpus: StrPath | Corpus,
+    model: StrPath | None = None,
+    out: StrPath | None = None,
+    *,
+    quiet: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Train a model on a corpus, or go on with the run in `out`. Returns what `--json` prints.
+
+    The options are those of `corpusmill train`, with underscores: `seq_len=512`.
+    """
+    began = time.monotonic()
+    refuse_unknown(options, *TRAIN_SETTINGS)
+    _require_training("Training")
+    from corpusmill._store.folder import Folder
+    from corpusmill._train import session
+
+    source: tuple[Folder, str | None]
+    if isinstance(corpus, str | os.PathLike):
+        source = Folder(corpus), None
+    elif isinstance(corpus, list | tuple):
+        raise CorpusmillError("A run trains on one corpus. Prepare all the inputs into one.")
+    else:
+        source = Folder(corpus.path), corpus.fingerprint
+    return session.train(
+        source[0], source[1], options | {"model": model, "out": out}, Console(quiet), began
+    )
+
+
+def sample(
+    run: StrPath, prompt: str = "", *, quiet: bool = False, **options: Any
+) -> dict[str, Any]:
+    """Continue a prompt with a run's model, or fill in its masks. The answer is `text`."""
+    refuse_unknown(options, SampleSettings)
+    _require_training("Sampling")
+    from corpusmill._train import sampling
+    from corpusmill._train.run import Run
+
+    return sampling.sample(Run(run), prompt, build(SampleSettings, options), Console(quiet))
+
+
+def _require_training(purpose: str) -> None:
+    for module in ("torch", "transformers"):
+        require(module, "train", purpose)

@@ -53,6 +53,8 @@ class Corpus:
         split: Split = "all",
         validation_fraction: float = 0.01,
         mask_probability: float = 0.15,
+        whole_word: bool = False,
+        gap: int = 0,
     ) -> Rows:
         """Lay the documents out as rows of `seq_len` tokens. This never tokenizes anything."""
         options = {
@@ -63,6 +65,8 @@ class Corpus:
             "split": split or "all",
             "validation_fraction": validation_fraction,
             "mask_probability": mask_probability,
+            "whole_word": whole_word,
+            "gap": gap,
         }
         return Rows(self._documents, build(RowSettings, options))
 

@@ -14,12 +14,16 @@ from typing import BinaryIO, TypeVar
 
 import msgspec
 
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.units import some
+
 T = TypeVar("T")
 
 # The files by which a corpus and a run are known, so that neither is ever read as input.
 CORPUS_MARKER = "corpusmill-corpus.txt"
 RUN_MARKER = "corpusmill-run.json"
 
+_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found"}
 _PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET}
 _PAUSES = (0, 0.01, 0.05, 0.2, 0.5, 1, 2, 4)
 _HOST = f"{zlib.crc32(platform.node().encode()):08x}"
@@ -112,6 +116,18 @@ def is_abandoned(path: Path) -> bool:
         return True
     except (OSError, psutil.Error):
         return False
+
+
+def refuse_foreign(out: Path, marker: str, what: str) -> None:
+    """Never write among someone else's files."""
+    if out.is_file():
+        raise CorpusmillError(f"--out {shown(out)} is a file. Name a new or empty folder.")
+    names = set(os.listdir(out)) - _LITTER if out.exists() else set()
+    if (found := sorted(n for n in names if not _TEMPORARY.search(n))) and marker not in names:
+        raise CorpusmillError(
+            f"--out {shown(out)} holds other files ({some(found)}) and is not {what}. "
+            "Name a new or empty folder."
+        )
 
 
 def stamp_of(stat: os.stat_result) -> str:

@@ -10,6 +10,7 @@ from corpusmill._base.console import printable
 from corpusmill._cli import cache
 from corpusmill._cli.options import Options, command, needed
 from corpusmill._prepare.settings import PREPARE_SETTINGS
+from corpusmill._train.settings import TRAIN_SETTINGS, SampleSettings
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -17,6 +18,11 @@ Inputs = Annotated[
     list[str] | None,
     typer.Argument(metavar="INPUT...", help="Files, folders, patterns, URLs or hf://data-sets."),
 ]
+Corpora = Annotated[
+    list[str] | None, typer.Argument(metavar="CORPUS", help="A folder made by `prepare`.")
+]
+RunFolder = Annotated[str | None, typer.Argument(metavar="RUN", help="The folder of a run.")]
+Prompt = Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="The text to start from.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -41,6 +47,25 @@ def explain(inputs: Inputs, options: Options, as_json: bool) -> dict[str, Any]:
     """Say what `prepare` would reuse or redo, and why. Nothing is written."""
     tokenizer = options.pop("tokenizer", None)
     return corpusmill.explain(needed(inputs, "An input"), tokenizer, **options)
+
+
+@command(app, *TRAIN_SETTINGS)
+def train(corpus: Corpora, options: Options, as_json: bool) -> dict[str, Any]:
+    """Train a model on a corpus. The same command again goes on from the last checkpoint."""
+    given = needed(corpus, "A corpus")
+    return corpusmill.train(given[0] if len(given) == 1 else given, **options)
+
+
+@command(app, SampleSettings)
+def sample(run: RunFolder, prompt: Prompt, options: Options, as_json: bool) -> dict[str, Any]:
+    """Continue a prompt with a run's model, or fill in its [MASK]s."""
+    result = corpusmill.sample(needed(run, "A run"), prompt or "", **options)
+    if not as_json:
+        print(printable(result["text"]))
+        for number, guesses in enumerate(result.get("masks", ()), start=1):
+            choices = ", ".join(f"{g['token']} ({g['probability']:.1%})" for g in guesses)
+            print(printable(f"  mask {number}: {choices}"))
+    return result
 
 
 app.add_typer(cache.app, name="cache")

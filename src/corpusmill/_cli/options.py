@@ -35,7 +35,7 @@ def _parameter(name: str, kind: Any, default: Any, info: Any) -> inspect.Paramet
 
 
 def _option(field: msgspec.structs.FieldInfo, panel: str) -> inspect.Parameter:
-    kind, about = _simple(field.type), get_args(field.type)[1].description
+    kind, about = _simple(field.type), get_args(field.type)[-1].description
     metavar = {int: "N", float: "X", bool: None}.get(kind, "TEXT")
     if get_origin(kind) is Literal:
         kind, about = str, f"{about} One of: {', '.join(get_args(kind))}."

@@ -105,11 +105,15 @@ def _read_config(folder: Path) -> Json:
     return config
 
 
-def _describe(name: str, spec: Json, config: Json, add_tokens: tuple[str, ...]) -> Tokenizer:
+def vocabulary(spec: Json) -> dict[str, int]:
     vocab = spec["model"]["vocab"]
     ids = {p: i for i, (p, _) in enumerate(vocab)} if isinstance(vocab, list) else dict(vocab)
+    return ids | {token["content"]: token["id"] for token in spec["added_tokens"]}
+
+
+def _describe(name: str, spec: Json, config: Json, add_tokens: tuple[str, ...]) -> Tokenizer:
+    ids = vocabulary(spec)
     added = {token["content"]: token for token in spec["added_tokens"]}
-    ids |= {content: token["id"] for content, token in added.items()}
     for content in add_tokens:
         if not content.strip():
             raise CorpusmillError("--add-token cannot be blank. Give a name such as <|sep|>.")

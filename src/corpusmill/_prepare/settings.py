@@ -1,5 +1,7 @@
 from typing import Annotated, Literal
 
+from msgspec import Meta
+
 from corpusmill._base.settings import Settings, about
 from corpusmill._encode.settings import EncodeSettings
 from corpusmill._read.settings import ReadSettings
@@ -16,7 +18,7 @@ class JobSettings(Settings, frozen=True, kw_only=True):
         Literal["stop", "skip"], about("Stop at a bad record, or count it, list it and go on.")
     ] = "stop"
     workers: Annotated[
-        Annotated[int, about("", ge=1)] | None,
+        Annotated[int, Meta(ge=1)] | None,
         about("Tokenizing processes. By default one a core, as far as --memory allows."),
     ] = None
     memory: Annotated[

@@ -5,34 +5,46 @@ slow disk thus reads long stretches, while a batch still draws from all over the
 """
 
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.hashing import permutation
 
-BLOCK = 128  # rows
+_BLOCK_TOKENS = 1 << 17
 WINDOW = 128  # blocks
 
 
+def block_rows(seq_len: int) -> int:
+    return max(1, _BLOCK_TOKENS // seq_len)
+
+
+class Order(NamedTuple):
+    rows: int
+    block: int  # rows
+    seed: int
+
+    def row_at(self, position: int) -> int:
+        epoch, position = divmod(position, self.rows)
+        starts = _epoch(self, epoch)[1]
+        window = int(np.searchsorted(starts, position, "right")) - 1
+        return int(_window(self, epoch, window)[position - starts[window]])
+
+
 @lru_cache(maxsize=4)
-def _epoch(rows: int, seed: int, epoch: int) -> tuple[list[NDArray[np.int64]], NDArray[np.int64]]:
+def _epoch(order: Order, epoch: int) -> tuple[list[NDArray[np.int64]], NDArray[np.int64]]:
     """The blocks of each window, and the position at which each window starts."""
-    blocks = permutation(-(-rows // BLOCK), "blocks", seed, epoch)
+    rows, block, seed = order
+    blocks = permutation(-(-rows // block), "blocks", seed, epoch)
     windows = np.array_split(blocks, -(-len(blocks) // WINDOW))  # even, so none mixes badly
-    sizes = [np.minimum(rows - window * BLOCK, BLOCK).sum() for window in windows]
+    sizes = [np.minimum(rows - window * block, block).sum() for window in windows]
     return windows, np.cumsum([0, *sizes])
 
 
 @lru_cache(maxsize=4)
-def _window(rows: int, seed: int, epoch: int, window: int) -> NDArray[np.int64]:
-    members = (_epoch(rows, seed, epoch)[0][window][:, None] * BLOCK + np.arange(BLOCK)).ravel()
+def _window(order: Order, epoch: int, window: int) -> NDArray[np.int64]:
+    rows, block, seed = order
+    members = (_epoch(order, epoch)[0][window][:, None] * block + np.arange(block)).ravel()
     members = members[members < rows]
     return members[permutation(len(members), "rows", seed, epoch, window)]
-
-
-def row_at(position: int, rows: int, seed: int) -> int:
-    epoch, position = divmod(position, rows)
-    starts = _epoch(rows, seed, epoch)[1]
-    window = int(np.searchsorted(starts, position, "right")) - 1
-    return int(_window(rows, seed, epoch, window)[position - starts[window]])

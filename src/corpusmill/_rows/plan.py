@@ -29,9 +29,8 @@ _WORDS = _PIECE.itemsize // 8
 class Plan:
     def __init__(self, documents: Documents, settings: RowSettings, framing: Framing) -> None:
         held_out = 0 if settings.split == "all" else settings.validation_fraction
-        key = digest(
-            _PLAN_FORMAT, settings.seq_len, settings.packing, settings.split, held_out, framing
-        )
+        layout = (settings.seq_len, settings.packing, settings.gap, settings.split, held_out)
+        key = digest(_PLAN_FORMAT, layout, framing)
         name = f"plans/{documents.fingerprint}-{key}.plan"
         # The cache takes the plans of a corpus that cannot be written to.
         places = [documents.folder.path / name, cache_folder() / name]
@@ -49,10 +48,30 @@ class Plan:
     def __len__(self) -> int:
         return self._file.count("rows") - 1
 
-    def pieces(self, row: int) -> NDArray[Any]:
+    def pieces(self, first: int, stop: int) -> tuple[NDArray[Any], list[int]]:
+        """The pieces of consecutive rows, and where each row's begin and end among them."""
         with plain_os_errors(self._file.path):
-            first, stop = self._file.read("rows", row, row + 2).tolist()
-            return self._file.read("pieces", first * _WORDS, stop * _WORDS).view(_PIECE)
+            borders = self._file.read("rows", first, stop + 1)
+            words = self._file.read("pieces", int(borders[0]) * _WORDS, int(borders[-1]) * _WORDS)
+        return words.view(_PIECE), (borders - borders[0]).tolist()
+
+
+class Block:
+    """The stored tokens of consecutive rows, fetched together."""
+
+    def __init__(self, documents: Documents, plan: Plan, first: int, count: int) -> None:
+        self._first = first
+        self._pieces, self._borders = plan.pieces(first, min(first + count, len(plan)))
+        lengths = self._pieces["length"]
+        self._tokens = np.concatenate(documents.gather(self._pieces["start"], lengths))
+        self._starts = np.cumsum(lengths) - lengths
+
+    def pieces_of(self, row: int) -> Iterator[tuple[NDArray[Any], list[int], list[int]]]:
+        """Each piece's tokens, and the bounds of its head and tail within the frame's."""
+        which = slice(*self._borders[row - self._first : row - self._first + 2])
+        columns = (self._pieces[name][which].tolist() for name in ("length", "head", "tail"))
+        for start, length, head, tail in zip(self._starts[which].tolist(), *columns, strict=True):
+            yield self._tokens[start : start + length], head, tail
 
 
 def _in_split(table: Table, settings: RowSettings) -> Table:
@@ -77,7 +96,9 @@ def _groups(documents: Documents, settings: RowSettings) -> Iterator[Table]:
 
 
 def _write(path: Path, documents: Documents, settings: RowSettings, framing: Framing) -> None:
-    packer = PACKERS[settings.packing](settings.seq_len, framing.overhead)
+    # Every piece is charged a gap, and the row is given one for its last.
+    gap = settings.gap
+    packer = PACKERS[settings.packing](settings.seq_len + gap, framing.overhead + gap)
     head, tail = len(framing.head), len(framing.tail)
     count, last_row = 0, -1
     with replacing(path) as pending, tempfile.TemporaryFile() as row_starts:

@@ -1,6 +1,7 @@
 """Rows: fixed-length training examples, computed on demand."""
 
 import operator
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from numpy.typing import NDArray
 from corpusmill._base.errors import CorpusmillError, require
 from corpusmill._rows.framing import Framing
 from corpusmill._rows.masking import IGNORED, Masker
-from corpusmill._rows.order import row_at
-from corpusmill._rows.plan import Plan
+from corpusmill._rows.order import WINDOW, Order, block_rows
+from corpusmill._rows.plan import Block, Plan
 from corpusmill._rows.settings import RowSettings
 from corpusmill._store.documents import Documents
 
@@ -42,7 +43,7 @@ class Rows:
             )
         self._masker = None
         if settings.objective == "mlm":
-            self._masker = Masker(documents.tokenizer, settings.mask_probability)
+            self._masker = Masker(documents, settings)
         self._plan = Plan(documents, settings, framing)
 
     def __repr__(self) -> str:
@@ -54,7 +55,7 @@ class Rows:
 
     def __getitem__(self, index: int) -> Row:
         index = checked_index(index, len(self), "row")
-        return self._row(index, "row", index)
+        return self._row(index, Block(self._documents, self._plan, index, 1), "row", index)
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(len(self)))
@@ -69,29 +70,24 @@ class Rows:
             raise CorpusmillError(f"{self!r} has no {count} rows to give from position {start}.")
         return ShuffledRows(self, start, count)
 
-    def _at(self, position: int) -> Row:
-        return self._row(row_at(position, len(self), self._settings.seed), "position", position)
-
-    def _row(self, index: int, *mask_key: object) -> Row:
+    def _row(self, index: int, block: Block, *mask_key: object) -> Row:
         size, framing = self._settings.seq_len, self._framing
         ids = np.full(size, self._documents.tokenizer.pad, np.int64)
-        positions, is_text, at = np.zeros(size, np.int64), np.zeros(size, bool), 0
-        pieces = self._plan.pieces(index)
-        columns = (pieces[name].tolist() for name in ("start", "length", "head", "tail"))
-        for start, length, head, tail in zip(*columns, strict=True):
+        positions, attention = np.zeros(size, np.int64), np.zeros(size, np.int64)
+        is_text, at = np.zeros(size, bool), 0
+        for tokens, head, tail in block.pieces_of(index):
             body = at + head[1] - head[0]
-            end = body + length + tail[1] - tail[0]
+            end = body + len(tokens) + tail[1] - tail[0]
             ids[at:body] = framing.head[head[0] : head[1]]
-            ids[body : body + length] = self._documents.ids(start, length)
-            ids[body + length : end] = framing.tail[tail[0] : tail[1]]
-            is_text[body : body + length] = True
-            positions[at:end] = np.arange(end - at)
-            at = end
+            ids[body : body + len(tokens)] = tokens
+            ids[body + len(tokens) : end] = framing.tail[tail[0] : tail[1]]
+            is_text[body : body + len(tokens)] = True
+            positions[at:end], attention[at:end] = np.arange(end - at), 1
+            at = end + self._settings.gap
         if self._masker:
             labels = self._masker.mask(ids, is_text, "mask", self._settings.seed, *mask_key)
         else:
             labels = np.where(positions == 0, IGNORED, ids)
-        attention = (np.arange(size) < at).astype(np.int64)
         return {
             "input_ids": ids,
             "labels": labels,
@@ -123,12 +119,23 @@ class ShuffledRows:
 
     def __init__(self, rows: Rows, start: int, count: int) -> None:
         self._rows, self._start, self._count = rows, start, count
+        settings = rows._settings
+        self._order = Order(len(rows), block_rows(settings.seq_len), settings.seed)
+        self._blocks: OrderedDict[int, Block] = OrderedDict()  # a window's, each read once
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, index: int) -> Row:
-        return self._rows._at(self._start + checked_index(index, self._count, "row"))
+        rows, size = self._rows, self._order.block
+        position = self._start + checked_index(index, self._count, "row")
+        row = self._order.row_at(position)
+        first = row - row % size
+        block = self._blocks.pop(first, None) or Block(rows._documents, rows._plan, first, size)
+        self._blocks[first] = block
+        if len(self._blocks) > WINDOW:
+            self._blocks.popitem(last=False)
+        return rows._row(row, block, "position", position)
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(self._count))

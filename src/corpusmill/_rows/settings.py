@@ -15,3 +15,5 @@ class RowSettings(Settings, frozen=True, kw_only=True):
     split: Annotated[Split, about("Which documents to lay out.")]
     validation_fraction: Annotated[float, about("The share of documents held out.", ge=0, lt=1)]
     mask_probability: Annotated[float, about("The share of tokens to predict.", gt=0, le=1)]
+    whole_word: Annotated[bool, about("Mask all the tokens of a word together.")]
+    gap: Annotated[int, about("Padding between pieces, for local attention.", ge=0)]

@@ -1,4 +1,4 @@
-"""The file format of chunks and row plans: named arrays with a checksum for every page.
+"""The file format of chunks, plans and checkpoints: named arrays with a checksum for every page.
 
     arrays | a 64-bit sum per page | footer (JSON) | footer size | checksum | magic
 
@@ -74,7 +74,7 @@ class ContainerWriter:
 class PageCache:
     """The pages read last, shared by the files of a corpus so that memory does not grow with it."""
 
-    def __init__(self, size: int = 128 << 20) -> None:
+    def __init__(self, size: int = 64 << 20) -> None:
         self._most = size // PAGE
         self._pages: OrderedDict[tuple[str, int], bytes] = OrderedDict()
         self._lock = threading.Lock()
@@ -127,6 +127,9 @@ class Container:
         self.about = bytes(footer.about)
         self._sums = np.frombuffer(covered, "<u8", pages)
         self._data_size, self._arrays = footer.size, footer.arrays
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._arrays
 
     def count(self, name: str) -> int:
         return self._arrays[name].count

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from corpusmill._store.folder import Folder
 from corpusmill._store.manifest import Manifest
 
 _OPEN_CHUNKS = 4096
+_READ_THROUGH = 1 << 15  # tokens: a gap this small costs less to read than to seek over
 
 
 class Table(NamedTuple):
@@ -69,11 +70,23 @@ class Documents:
         start, stop = self._read(number, "offsets", index, index + 2).tolist()
         return self._read(number, "ids", start, stop)
 
-    def ids(self, start: int, length: int) -> NDArray[Any]:
-        """Tokens from the stream. They must lie within one document."""
-        number = min(bisect_right(self._tokens, start), len(self._chunks)) - 1
-        start -= self._tokens[number]
-        return self._read(number, "ids", start, start + length)
+    def gather(self, starts: NDArray[Any], lengths: NDArray[Any]) -> list[NDArray[Any]]:
+        """Spans of the token stream, each within a document. Neighbours come in one long read."""
+        order = np.argsort(starts, kind="stable")
+        firsts, ends = starts[order], starts[order] + lengths[order]
+        chunks = np.minimum(np.searchsorted(self._tokens, firsts, "right"), len(self._chunks)) - 1
+        is_far = (firsts[1:] - ends[:-1] > _READ_THROUGH) | (chunks[1:] != chunks[:-1])
+        borders = [0, *(np.flatnonzero(is_far) + 1).tolist(), len(order)]
+        spans: list[Any] = [None] * len(order)
+        for a, b in pairwise(borders):
+            number, first = int(chunks[a]), int(firsts[a])
+            base = self._tokens[number]
+            ids = self._read(number, "ids", first - base, int(ends[a:b].max()) - base)
+            for i, start, end in zip(
+                order[a:b], firsts[a:b] - first, ends[a:b] - first, strict=True
+            ):
+                spans[i] = ids[start:end].copy()
+        return spans
 
     def tables(self, size: int) -> Iterator[Table]:
         """The documents in groups of `size`."""

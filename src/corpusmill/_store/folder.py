@@ -14,11 +14,11 @@ from corpusmill._base.files import (
     is_abandoned,
     is_temporary,
     read_hint,
+    refuse_foreign,
     shown,
     write_bytes,
     write_json,
 )
-from corpusmill._base.units import some
 from corpusmill._encode.tokenizer import TokenizerInfo
 from corpusmill._store.manifest import Manifest, read_manifest
 
@@ -29,7 +29,6 @@ _OURS = re.compile(
     rf"|chunks/[0-9a-f]/{_CHUNK.pattern}|(versions|runs)/{_KEY}\.json|plans/{_KEY}-{_KEY}\.plan"
     rf"|tokenizers/{_KEY}/tokenizer(_config)?\.json"
 )
-_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found"}
 
 
 class Ledger(msgspec.Struct):
@@ -83,15 +82,7 @@ class Folder:
                     yield path
 
     def check_usable(self) -> None:
-        """Refuse to write among someone else's files."""
-        if self.path.is_file():
-            raise CorpusmillError(f"--out {self} is a file. Name a new or empty folder.")
-        found = sorted(set(os.listdir(self.path)) - _LITTER) if self.path.exists() else []
-        if found and not self.marker.exists():
-            raise CorpusmillError(
-                f"--out {self} holds other files ({some(found)}) and is not a corpus. "
-                "Name a new or empty folder."
-            )
+        refuse_foreign(self.path, CORPUS_MARKER, "a corpus")
 
     def claim(self) -> None:
         """Mark the folder as a corpus, and clear away what killed calls left half written."""

@@ -1,0 +1,68 @@
+"""Batches for the steps of a run, read ahead while the model computes."""
+
+from collections import deque
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._corpus import Corpus
+from corpusmill._rows.rows import Row, Rows
+from corpusmill._rows.settings import Split
+from corpusmill._train.families import Batch
+from corpusmill._train.recipe import Recipe
+
+_AHEAD = 4  # steps
+_VALIDATION_TOKENS = 1 << 16
+
+
+def stack(rows: Iterable[Row]) -> Batch:
+    rows = list(rows)
+    return {name: torch.from_numpy(np.stack([row[name] for row in rows])) for name in rows[0]}
+
+
+class Feed:
+    def __init__(self, corpus: Corpus, recipe: Recipe, gap: int) -> None:
+        def rows(split: Split) -> Rows:
+            return corpus.rows(
+                recipe.seq_len,
+                recipe.objective,
+                recipe.packing,
+                recipe.seed,
+                split=split,
+                validation_fraction=recipe.validation_fraction,
+                mask_probability=recipe.mask_probability,
+                whole_word=recipe.whole_word_masking,
+                gap=gap,
+            )
+
+        self._size = recipe.batch_size
+        self.rows, held_out = rows("train"), rows("validation")
+        if not len(self.rows):
+            raise CorpusmillError(
+                f"All of {corpus.path} is held out for validation. Give --validation-fraction 0."
+            )
+        count = min(len(held_out), 8 * self._size, max(16, _VALIDATION_TOKENS // recipe.seq_len))
+        # The same rows and masks every time, so that the losses can be compared.
+        self.validation = stack(held_out.shuffled(count)) if count else None
+
+    def batch(self, step: int) -> Batch:
+        return stack(self.rows.shuffled(self._size, start=(step - 1) * self._size))
+
+    def batches(self, done: int, steps: int) -> Generator[Batch, None, None]:
+        """For the steps after `done`. No earlier row is needed to find them."""
+        size = self._size
+        order = self.rows.shuffled((steps - done) * size, start=done * size)
+        coming: deque[Future[Batch]] = deque()
+        reader = ThreadPoolExecutor(1)
+        try:
+            for at in range(0, len(order), size):
+                coming.append(reader.submit(stack, map(order.__getitem__, range(at, at + size))))
+                if len(coming) > _AHEAD:
+                    yield coming.popleft().result()
+            while coming:
+                yield coming.popleft().result()
+        finally:
+            reader.shutdown(cancel_futures=True)

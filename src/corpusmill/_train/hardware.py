@@ -1,0 +1,127 @@
+"""Choosing the device, the precision and the largest micro-batch that fits."""
+
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from torch import Tensor
+
+from corpusmill._base import machine
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.units import format_size, parse_size
+from corpusmill._train.families import Batch, Family
+from corpusmill._train.loss import chunk_size, loss_sum
+from corpusmill._train.run import Choices
+from corpusmill._train.settings import SessionSettings
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CPU_TOKENS = 2048  # a CPU is no faster on more at once
+_HEADROOM = 1.5  # for what the way back holds besides the saved activations
+
+
+def choose_device(name: str) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
+    if name == "auto":
+        return torch.device(next(kind for kind in present if present[kind]))
+    kind, _, index = name.partition(":")
+    if kind not in present or (index and not index.isdecimal()):
+        raise CorpusmillError(f"--device cannot be {name}. Choose auto, cpu, cuda, cuda:N or mps.")
+    if not present[kind] or (kind == "cuda" and int(index or 0) >= torch.cuda.device_count()):
+        raise CorpusmillError(
+            f"--device {name} is not there for torch {torch.__version__}. On Colab, choose a GPU "
+            "under Runtime > Change runtime type; or leave out --device."
+        )
+    return torch.device(name)
+
+
+def _has_bf16(device: torch.device) -> bool:
+    """In hardware. Emulated, as torch offers it on a T4 and most CPUs, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+
+
+def choose_precision(name: str, device: torch.device, saved: Choices | None) -> str:
+    if name == "bf16" and device.type == "cuda" and not _has_bf16(device):
+        raise CorpusmillError(
+            "This GPU has no bf16. Use --precision fp16, or leave the option out."
+        )
+    if name != "auto":
+        return name
+    is_saved_here = saved is not None and saved.device == device.type
+    if saved and is_saved_here and (saved.precision != "bf16" or _has_bf16(device)):
+        return saved.precision
+    return "bf16" if _has_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    is_mixed = precision != "fp32"
+    return torch.autocast(device.type, DTYPES[precision] if is_mixed else None, enabled=is_mixed)
+
+
+def free_memory(device: torch.device, settings: SessionSettings) -> int:
+    """For the model and all that training it takes. Ask before the model is built."""
+    if settings.device_memory is not None:
+        return parse_size(settings.device_memory, "--device-memory")
+    if device.type == "cuda":
+        return int(0.95 * torch.cuda.mem_get_info(device)[0])
+    if device.type == "mps":
+        return int(0.8 * torch.mps.recommended_max_memory())
+    return int(0.85 * min(psutil.virtual_memory().available, machine.memory() - machine.resident()))
+
+
+class Needs(NamedTuple):
+    """Bytes of memory."""
+
+    fixed: int
+    row: int
+    recomputed_row: int
+
+    def of(self, rows: int, recompute: bool) -> int:
+        return self.fixed + rows * (self.recomputed_row if recompute else self.row)
+
+
+def measure_needs(model: Any, family: Family, row: Batch, precision: str) -> Needs:
+    """Count what one row's forward pass would keep, without keeping it: a CPU that runs out of
+    memory gives no error to catch, so trying is no way to find out."""
+    device = row["input_ids"].device
+    weights = sum(p.numel() * p.element_size() for p in model.parameters())
+    shapes = {shape for p in model.parameters() for shape in (p.shape, p.shape[::-1])}
+    activations = 0
+
+    def count(tensor: Tensor) -> None:
+        nonlocal activations
+        if tensor.shape not in shapes or tensor.dim() > 2:
+            activations += min(
+                tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes()
+            )
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda x: x), autocast(device, precision):
+        loss_sum(model, family, row)
+    output = model.get_output_embeddings().weight
+    # Weights, gradients, two moments and a copy in low precision; then the loss's buffers.
+    fixed = int(weights * 4.5) + 8 * output.numel() + 8 * chunk_size(device) * len(output)
+    layers = max(getattr(model.config, "num_hidden_layers", 1), 1)
+    inputs = 4 * layers * row["input_ids"].numel() * output.shape[1]
+    recomputed = min(activations, 2 * activations // layers + inputs)
+    return Needs(fixed, int(activations * _HEADROOM), int(recomputed * _HEADROOM))
+
+
+def choose_micro_batch(
+    needs: Needs, free: int, batch: tuple[int, int], device: torch.device, can_recompute: bool
+) -> tuple[int, bool]:
+    """Rows at once, and whether activations have to be recomputed."""
+    rows, seq_len = batch
+    most = min(rows, max(1, _CPU_TOKENS // seq_len)) if device.type == "cpu" else rows
+    for recompute in (False, True)[: 1 + can_recompute]:
+        if fitting := [n for n in range(1, most + 1) if needs.of(n, recompute) <= free]:
+            return evenly(rows, fitting[-1]), recompute
+    raise CorpusmillError(
+        f"Training needs about {format_size(needs.of(1, can_recompute))} of memory for one row, "
+        f"and {format_size(free)} are free on {device}. Choose a smaller --size or --seq-len."
+    )
+
+
+def evenly(rows: int, most: int) -> int:
+    """The smallest micro-batch that needs no more passes than `most` does."""
+    return -(-rows // -(-rows // most))

@@ -1,0 +1,82 @@
+"""The training loop."""
+
+import math
+import time
+from contextlib import closing
+
+from corpusmill._base.console import Console
+from corpusmill._base.files import write_bytes
+from corpusmill._train.checkpoints import Checkpoints
+from corpusmill._train.families import Batch
+from corpusmill._train.heartbeat import Heartbeat
+from corpusmill._train.learner import AbandonedError, Learner
+from corpusmill._train.metrics import Line, Metrics, read_metrics
+from corpusmill._train.plot import loss_plot
+from corpusmill._train.recipe import decay_start
+from corpusmill._train.run import Record, Run
+from corpusmill._train.settings import SessionSettings
+from corpusmill._train.setup import Plan
+from corpusmill._train.stopping import Clock
+
+
+class Loop:
+    def __init__(
+        self, run: Run, record: Record, plan: Plan, learner: Learner, clock: Clock, console: Console
+    ) -> None:
+        self._run, self._record, self._plan = run, record, plan
+        self._learner, self._clock, self._console = learner, clock, console
+        self._checkpoints = Checkpoints(run, record, console)
+        self.done = self._saved = self._checkpoints.restore(learner.load, plan.steps)
+
+    def train(self, session: SessionSettings, heartbeat: Heartbeat) -> None:
+        """Go on until the last step, the time limit or a signal, and save there."""
+        steps, clock = self._plan.steps, self._clock
+        with (
+            closing(Metrics(self._run, self.done, session.tensorboard)) as metrics,
+            closing(self._plan.feed.batches(self.done, steps)) as batches,
+            self._console.progress("Training", steps, self.done) as update,
+        ):
+            while self.done < steps and not clock.is_time_up():
+                began = time.monotonic()
+                try:
+                    line = self._step(next(batches), began)
+                except AbandonedError:
+                    break
+                if self.done % session.eval_every == 0 or self.done == steps:
+                    self._validate(line)
+                heartbeat.check()
+                metrics.add(line)
+                clock.stepped(time.monotonic() - began)
+                speed = f"{line['tokens_per_second']:,.0f} tokens/s"
+                update(self.done, f"step {self.done:,}/{steps:,}, loss {line['loss']:.3f}, {speed}")
+                if clock.is_save_due(self.done) or self.done == decay_start(steps):
+                    self._save(heartbeat)
+        self._save(heartbeat)
+
+    def _step(self, batch: Batch, began: float) -> Line:
+        step = self.done + 1
+        lr = self._plan.recipe.rate(step, self._plan.steps)
+        loss, norm = self._learner.step(batch, step, lr, self._clock.is_stopping)
+        self.done = step
+        speed = int(batch["attention_mask"].sum()) / (time.monotonic() - began)
+        line = {"step": step, "loss": loss, "lr": lr, "tokens_per_second": round(speed, 1)}
+        return line | ({"grad_norm": norm} if math.isfinite(norm) else {})
+
+    def _validate(self, line: Line) -> None:
+        if rows := self._plan.feed.validation:
+            line["val_loss"] = self._learner.evaluate(rows)
+            losses = f"loss {line['loss']:.3f}, validation loss {line['val_loss']:.3f}"
+            self._console.say(f"Step {self.done:,}: {losses}.")
+
+    def _save(self, heartbeat: Heartbeat) -> None:
+        if self.done == self._saved:
+            return
+        began = time.monotonic()
+        heartbeat.check(look=True)
+        self._record.choices = self._learner.choices
+        self._checkpoints.save(
+            self.done, self._learner.tensors(), self._learner.scaler.state_dict()
+        )
+        write_bytes(self._run.plot, loss_plot(read_metrics(self._run)))
+        self._saved = self.done
+        self._clock.saved(time.monotonic() - began)

@@ -1,0 +1,78 @@
+"""A run's recipe: all that decides its result but the number of steps. Chosen once, then kept."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.files import read_bytes
+from corpusmill._base.hashing import digest
+from corpusmill._base.settings import flag
+from corpusmill._rows.settings import Objective, Packing
+from corpusmill._train.settings import RecipeSettings
+
+DECAY = 0.2  # the share of steps over which the learning rate falls
+
+
+class Recipe(msgspec.Struct, kw_only=True):
+    fingerprint: str
+    tokenizer: str  # its identity
+    model: str
+    model_digest: str
+    size: str
+    init: str | None
+    config: dict[str, Any]
+    objective: Objective
+    seq_len: int
+    batch_size: int
+    lr: float
+    warmup_steps: int
+    weight_decay: float
+    dropout: float | None
+    seed: int
+    packing: Packing
+    mask_probability: float
+    whole_word_masking: bool
+    validation_fraction: float
+
+    def rate(self, step: int, steps: int) -> float:
+        """Warm up, hold, decay. Up to the decay it is the same for any number of steps."""
+        decay = (steps + 1 - step) / (steps + 1 - decay_start(steps))
+        return self.lr * min(1.0, step / self.warmup_steps) * min(1.0, decay)
+
+    def refuse_changes(self, settings: RecipeSettings, run: object) -> None:
+        for name, given in msgspec.structs.asdict(settings).items():
+            kept = getattr(self, name)
+            if name == "model" and given is not None:
+                is_same = model_digest(given) == self.model_digest
+                given = f"{given} (whose content changed)" if given == kept else given
+            else:
+                is_same = given is None or (place_of(given) if name == "init" else given) == kept
+            if not is_same:
+                was = f"no {flag(name)}" if kept is None else f"{flag(name)} {kept}"
+                raise CorpusmillError(
+                    f"The run {run} began with {was}, and this call has {flag(name)} {given}. "
+                    "Leave that out to go on, or name another --out for a new run."
+                )
+
+
+def decay_start(steps: int) -> int:
+    """The last step at the full rate."""
+    return steps - int(steps * DECAY)
+
+
+def place_of(name: str) -> str:
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.exists(path) else name
+
+
+def model_digest(model: str) -> str:
+    """A configuration on disk counts by its content, a family or Hub model by its name."""
+    from corpusmill._train.families import FAMILIES
+
+    for path in (Path(model).expanduser(), Path(model).expanduser() / "config.json"):
+        if path.is_file() and model not in FAMILIES:
+            return digest(read_bytes(path).split())
+    return model

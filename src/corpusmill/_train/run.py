@@ -1,0 +1,109 @@
+"""The run folder: where its files lie, and the record of what it is."""
+
+import os
+import shutil
+from pathlib import Path
+
+import msgspec
+
+from corpusmill._base.errors import CorpusmillError, DamagedError
+from corpusmill._base.files import (
+    RUN_MARKER,
+    is_abandoned,
+    read_bytes,
+    refuse_foreign,
+    shown,
+    write_bytes,
+)
+from corpusmill._encode.tokenizer import TokenizerInfo
+from corpusmill._train.recipe import Recipe
+
+FORMAT = 1
+
+
+class Choices(msgspec.Struct, frozen=True):
+    """What was chosen for the machine. Using it again keeps a resumed run bit for bit the same."""
+
+    device: str
+    precision: str
+    micro_batch_size: int
+    recompute: bool  # activations are computed again on the way back, to save memory
+
+
+class Finished(msgspec.Struct):
+    steps: int
+    files: dict[str, str]  # of model/, with their checksums
+
+
+class CorpusFacts(msgspec.Struct):
+    path: str
+    documents: int
+    tokens: int
+    tokenizer: TokenizerInfo
+
+
+class Record(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    sources: dict[str, object] | None = None  # what `pretrain` made its tokenizer and corpus from
+    corpus: CorpusFacts | None = None
+    recipe: Recipe | None = None
+    steps: int = 0
+    parameters: int = 0
+    choices: Choices | None = None
+    has_saved: bool = False  # so that losing every checkpoint cannot pass for a fresh start
+    finished: Finished | None = None
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class Run:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.marker = self.path / RUN_MARKER
+        self.checkpoints = self.path / "checkpoints"
+        self.metrics = self.path / "metrics.jsonl"
+        self.plot = self.path / "loss.svg"
+        self.model = self.path / "model"
+        self.tokenizer = self.path / "tokenizer"
+        self.corpus = self.path / "corpus"
+        self.heartbeat = self.path / "heartbeat.json"
+
+    def __str__(self) -> str:
+        return shown(self.path)
+
+    def record_or_new(self) -> Record:
+        refuse_foreign(self.path, RUN_MARKER, "a run")
+        return self.record() if self.marker.exists() else Record()
+
+    def record(self) -> Record:
+        """Every checkpoint holds a copy, for when a drive has lost this small file's content."""
+        if not self.marker.exists():
+            what = "is not a run" if self.path.exists() else "does not exist"
+            raise CorpusmillError(f"{self} {what}. Name the --out folder of `train` or `pretrain`.")
+        for path in (self.marker, *sorted(self.checkpoints.glob(f"*/{RUN_MARKER}"), reverse=True)):
+            try:
+                data = read_bytes(path)
+                if (version := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
+                    raise CorpusmillError(
+                        f"The run {self} has format {version}, and this corpusmill reads up to "
+                        f"{FORMAT}. Upgrade corpusmill."
+                    )
+                return msgspec.json.decode(data, type=Record)
+            except ValueError:
+                continue
+        raise DamagedError(
+            f"{shown(self.marker)} is damaged, and no checkpoint has a copy. If a drive is still "
+            "uploading it, wait; otherwise name another --out to start again."
+        )
+
+    def save(self, record: Record, folder: Path | None = None) -> None:
+        data = msgspec.json.format(msgspec.json.encode(record)) + b"\n"
+        write_bytes((folder or self.path) / RUN_MARKER, data)
+
+    def sweep(self) -> None:
+        """Clear away what killed calls left half written."""
+        for folder in (self.path, self.checkpoints, self.tokenizer):
+            for path in filter(is_abandoned, folder.glob("*.tmp")):
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(True)

@@ -1,0 +1,69 @@
+"""When to save and when to stop: by steps, by the clock, or because a signal asks."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.units import parse_duration
+from corpusmill._train.settings import SessionSettings
+
+
+class Clock:
+    def __init__(self, settings: SessionSettings, began: float) -> None:
+        every = str(settings.checkpoint_every)
+        self._steps = int(every) if every.isdecimal() else None
+        if self._steps == 0:
+            raise CorpusmillError("--checkpoint-every cannot be 0. Write it like 200 or 10m.")
+        self._seconds = None if self._steps else parse_duration(every, "--checkpoint-every")
+        limit = settings.time_limit and parse_duration(settings.time_limit, "--time-limit")
+        self._deadline = None if settings.time_limit is None else began + float(limit or 0)
+        self._saved_at = time.monotonic()
+        self._longest_step = 0.0
+        self.save_takes = 1.0
+        self.signal: int | None = None
+
+    def is_save_due(self, step: int) -> bool:
+        if self._steps:
+            return step % self._steps == 0
+        return time.monotonic() - self._saved_at >= (self._seconds or 0)
+
+    def saved(self, took: float) -> None:
+        self._saved_at, self.save_takes = time.monotonic(), took
+
+    def stepped(self, took: float) -> None:
+        self._longest_step = max(self._longest_step, took)
+
+    def is_time_up(self) -> bool:
+        """Whether another step and a save might not fit."""
+        needed = 1.2 * self._longest_step + 2 * self.save_takes + 1
+        return self._deadline is not None and time.monotonic() + needed > self._deadline
+
+    def is_stopping(self) -> bool:
+        return self.signal is not None
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """The first signal asks for a save. A second one has its usual effect."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+
+        def restore() -> None:
+            for number, handler in before.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+        def catch(number: int, frame: FrameType | None) -> None:
+            self.signal = number
+            restore()
+
+        before = {
+            number: signal.signal(number, catch) for number in (signal.SIGINT, signal.SIGTERM)
+        }
+        try:
+            yield
+        finally:
+            restore()

@@ -1,0 +1,28 @@
+"""A run's model as it stands, finished or not."""
+
+from functools import partial
+from typing import Any
+
+from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._encode.tokenizer import Tokenizer, load_stored
+from corpusmill._train import configs, models
+from corpusmill._train.checkpoints import Checkpoints
+from corpusmill._train.finished import is_whole
+from corpusmill._train.learner import load_weights
+from corpusmill._train.run import Record, Run
+
+
+def load_trained(run: Run, record: Record, console: Console) -> tuple[Any, Tokenizer, int]:
+    """The model, its tokenizer and its step."""
+    if not record.recipe or not record.corpus or not record.has_saved:
+        raise CorpusmillError(f"The run {run} has saved nothing yet. Let it train for longer.")
+    config = configs.restored(record.recipe.config)
+    tokenizer = load_stored(run.tokenizer, record.corpus.tokenizer)
+    if record.finished and record.finished.steps == record.steps and is_whole(run, record):
+        model = models.auto_class(config).from_pretrained(run.model)
+        return model.eval(), tokenizer, record.steps
+    model = models.fresh_model(config, record.recipe.seed)
+    step = Checkpoints(run, record, console).restore(partial(load_weights, model), record.steps)
+    console.say(f"Using the checkpoint of step {step:,} of {record.steps:,}.")
+    return model.eval(), tokenizer, step
