@@ -3,7 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from corpusmill._api import explain, open, prepare, sample, train
+from corpusmill._api import (
+    explain,
+    open,
+    prepare,
+    pretrain,
+    publish,
+    sample,
+    train,
+    train_tokenizer,
+)
 from corpusmill._base.errors import CorpusmillError
 
 if TYPE_CHECKING:
@@ -11,7 +20,19 @@ if TYPE_CHECKING:
     from corpusmill._rows.rows import Rows
 
 __version__ = "0.1.0"
-__all__ = ["Corpus", "CorpusmillError", "Rows", "explain", "open", "prepare", "sample", "train"]
+__all__ = [
+    "Corpus",
+    "CorpusmillError",
+    "Rows",
+    "explain",
+    "open",
+    "prepare",
+    "pretrain",
+    "publish",
+    "sample",
+    "train",
+    "train_tokenizer",
+]
 
 _LAZY = {"Corpus": "corpusmill._corpus", "Rows": "corpusmill._rows.rows"}
 

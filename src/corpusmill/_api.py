@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING, Any
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, require
 from corpusmill._base.settings import build, refuse_unknown
-from corpusmill._train.settings import TRAIN_SETTINGS, SampleSettings
+from corpusmill._prepare.settings import PREPARE_SETTINGS
+from corpusmill._train.settings import TRAIN_SETTINGS, PublishSettings, SampleSettings
+from corpusmill._vocabulary.settings import TOKENIZER_SETTINGS, VocabularySettings
 
 if TYPE_CHECKING:
     from corpusmill._corpus import Corpus
 
 StrPath = str | os.PathLike[str]
+PRETRAIN_SETTINGS = (*TRAIN_SETTINGS, VocabularySettings, *PREPARE_SETTINGS)
 
 
 def prepare(
@@ -99,6 +102,46 @@ def sample(
     from corpusmill._train.run import Run
 
     return sampling.sample(Run(run), prompt, build(SampleSettings, options), Console(quiet))
+
+
+def train_tokenizer(
+    inputs: StrPath | Iterable[StrPath], out: StrPath, *, quiet: bool = False, **options: Any
+) -> dict[str, Any]:
+    """Train a tokenizer on a sample of the inputs, with the options of `corpusmill tokenizer`."""
+    from corpusmill._read.sources import paths_of
+    from corpusmill._vocabulary import command
+
+    refuse_unknown(options, *TOKENIZER_SETTINGS)
+    return command.train_tokenizer(paths_of(inputs), options | {"out": out}, Console(quiet))
+
+
+def pretrain(
+    inputs: StrPath | Iterable[StrPath],
+    model: StrPath | None = None,
+    out: StrPath | None = None,
+    *,
+    quiet: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """From text to a model: `train_tokenizer`, `prepare` and `train`, all inside `out`."""
+    began = time.monotonic()
+    refuse_unknown(options, *PRETRAIN_SETTINGS)
+    _require_training("Training")
+    from corpusmill import _pretrain
+    from corpusmill._read.sources import paths_of
+
+    options |= {"model": model, "out": out}
+    return _pretrain.pretrain(paths_of(inputs), options, Console(quiet), began)
+
+
+def publish(run: StrPath, repo: str, *, quiet: bool = False, **options: Any) -> dict[str, Any]:
+    """Upload a run's model, its tokenizer and a model card to the Hugging Face Hub."""
+    refuse_unknown(options, PublishSettings)
+    _require_training("Publishing")
+    from corpusmill._train import publishing
+    from corpusmill._train.run import Run
+
+    return publishing.publish(Run(run), repo, build(PublishSettings, options), Console(quiet))
 
 
 def _require_training(purpose: str) -> None:

@@ -19,9 +19,10 @@ from corpusmill._base.units import some
 
 T = TypeVar("T")
 
-# The files by which a corpus and a run are known, so that neither is ever read as input.
+# The files by which our own folders are known, so that none is ever read as input.
 CORPUS_MARKER = "corpusmill-corpus.txt"
 RUN_MARKER = "corpusmill-run.json"
+TOKENIZER_MARKER = "corpusmill-tokenizer.json"
 
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found"}
 _PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET}

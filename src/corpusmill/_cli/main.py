@@ -6,11 +6,13 @@ from typing import Annotated, Any
 import typer
 
 import corpusmill
+from corpusmill._api import PRETRAIN_SETTINGS
 from corpusmill._base.console import printable
 from corpusmill._cli import cache
 from corpusmill._cli.options import Options, command, needed
 from corpusmill._prepare.settings import PREPARE_SETTINGS
-from corpusmill._train.settings import TRAIN_SETTINGS, SampleSettings
+from corpusmill._train.settings import TRAIN_SETTINGS, PublishSettings, SampleSettings
+from corpusmill._vocabulary.settings import TOKENIZER_SETTINGS
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -22,6 +24,7 @@ Corpora = Annotated[
     list[str] | None, typer.Argument(metavar="CORPUS", help="A folder made by `prepare`.")
 ]
 RunFolder = Annotated[str | None, typer.Argument(metavar="RUN", help="The folder of a run.")]
+Repo = Annotated[str | None, typer.Argument(metavar="REPO", help="Its name there: owner/name.")]
 Prompt = Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="The text to start from.")]
 
 
@@ -33,6 +36,19 @@ def _top(
     if version:
         print(corpusmill.__version__)
         raise typer.Exit
+
+
+@command(app, *PRETRAIN_SETTINGS)
+def pretrain(inputs: Inputs, options: Options, as_json: bool) -> dict[str, Any]:
+    """From text to a model: tokenizer, corpus and training. Run it again to go on."""
+    return corpusmill.pretrain(needed(inputs, "An input"), **options)
+
+
+@command(app, *TOKENIZER_SETTINGS)
+def tokenizer(inputs: Inputs, options: Options, as_json: bool) -> dict[str, Any]:
+    """Train a tokenizer on a sample of the text."""
+    out = options.pop("out", None)
+    return corpusmill.train_tokenizer(needed(inputs, "An input"), out, **options)
 
 
 @command(app, *PREPARE_SETTINGS)
@@ -66,6 +82,12 @@ def sample(run: RunFolder, prompt: Prompt, options: Options, as_json: bool) -> d
             choices = ", ".join(f"{g['token']} ({g['probability']:.1%})" for g in guesses)
             print(printable(f"  mask {number}: {choices}"))
     return result
+
+
+@command(app, PublishSettings)
+def publish(run: RunFolder, repo: Repo, options: Options, as_json: bool) -> dict[str, Any]:
+    """Upload a run's model, its tokenizer and a model card to the Hugging Face Hub."""
+    return corpusmill.publish(needed(run, "A run"), needed(repo, "A repository"), **options)
 
 
 app.add_typer(cache.app, name="cache")

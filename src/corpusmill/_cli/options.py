@@ -45,6 +45,15 @@ def _option(field: msgspec.structs.FieldInfo, panel: str) -> inspect.Parameter:
     return _parameter(field.name, kind | None, None, info)
 
 
+def _options(settings: tuple[type[Settings], ...]) -> list[inspect.Parameter]:
+    """Where two classes share a name, the first one describes it."""
+    found: dict[str, inspect.Parameter] = {}
+    for kind in settings:
+        for field in msgspec.structs.fields(kind):
+            found.setdefault(field.name, _option(field, (kind.__doc__ or "Options").split(".")[0]))
+    return list(found.values())
+
+
 def command(app: typer.Typer, *settings: type[Settings]) -> Callable[[Handler], Handler]:
     """Register a handler. Its parameters before `options` are the command's arguments."""
 
@@ -67,11 +76,7 @@ def command(app: typer.Typer, *settings: type[Settings]) -> Callable[[Handler], 
         as_json = typer.Option("--json", help="Print the result as one JSON object.")
         parameters = [
             *(p.replace(kind=p.KEYWORD_ONLY, default=None) for p in arguments),
-            *(
-                _option(field, (kind.__doc__ or "Options").split(".")[0])
-                for kind in settings
-                for field in msgspec.structs.fields(kind)
-            ),
+            *_options(settings),
             _parameter("config", Path | None, None, config),
             _parameter("as_json", bool, False, as_json),
         ]

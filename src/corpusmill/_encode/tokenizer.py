@@ -61,6 +61,20 @@ class Tokenizer:
         write_json(folder / "tokenizer_config.json", self.config)
         write_bytes(folder / "tokenizer.json", self.json)
 
+    def for_prompts(self) -> "Tokenizer":
+        """Without the EOS after a text, which would tell a causal model that all is said."""
+        if not self.info.suffix:
+            return self
+        from tokenizers import Tokenizer as Reference
+        from tokenizers.processors import TemplateProcessing
+
+        reference = Reference.from_buffer(self.json)
+        opening = [(reference.id_to_token(id), id) for id in self.info.prefix]
+        single = [*(token for token, _ in opening), "$A"]
+        reference.post_processor = TemplateProcessing(single, [*single, "$B"], opening)
+        config = self.config | {"eos_token": reference.id_to_token(self.info.eos or 0)}
+        return tokenizer_from(self.info.name, msgspec.json.decode(reference.to_str()), config)
+
 
 def load_tokenizer(name: str, add_tokens: tuple[str, ...] = ()) -> Tokenizer:
     path = locate(name)
@@ -69,7 +83,7 @@ def load_tokenizer(name: str, add_tokens: tuple[str, ...] = ()) -> Tokenizer:
         spec.update(truncation=None, padding=None, added_tokens=spec.get("added_tokens") or [])
         if "dropout" in spec["model"]:
             spec["model"]["dropout"] = None
-        return _describe(name, spec, _read_config(path.parent), add_tokens)
+        return tokenizer_from(name, spec, _read_config(path.parent), add_tokens)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise CorpusmillError(
             f"{shown(path)} is not a whole Hugging Face tokenizer ({type(error).__name__}: "
@@ -111,7 +125,9 @@ def vocabulary(spec: Json) -> dict[str, int]:
     return ids | {token["content"]: token["id"] for token in spec["added_tokens"]}
 
 
-def _describe(name: str, spec: Json, config: Json, add_tokens: tuple[str, ...]) -> Tokenizer:
+def tokenizer_from(
+    name: str, spec: Json, config: Json, add_tokens: tuple[str, ...] = ()
+) -> Tokenizer:
     ids = vocabulary(spec)
     added = {token["content"]: token for token in spec["added_tokens"]}
     for content in add_tokens:

@@ -2,22 +2,19 @@
 
 from corpusmill._base import machine
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.units import KB, MB, format_size, parse_size
+from corpusmill._base.units import MB, format_size, parse_size
 from corpusmill._encode.checked import WORD_CACHE
 from corpusmill._encode.engines import fast_engine_for
 from corpusmill._encode.pieces import longest_unbroken
 from corpusmill._prepare.cutting import LARGEST, Draft
 from corpusmill._prepare.request import Request
-from corpusmill._read import names
 from corpusmill._read.blocks import LENGTH
-from corpusmill._read.sources import Source
+from corpusmill._read.sources import Source, reader_memory
 
 _PARENT = 80 * MB
 _WORKER = 70 * MB
-_EACH_FILE = 2 * KB
-_ARROW, _DATASETS, _REMOTE, _WINDOW = 130 * MB, 500 * MB, 120 * MB, 70 * MB
-# For each byte: of tokenizer.json, of a record in the parent and in a worker, and of unbroken text.
-_TOKENIZER, _READING, _SHAPING, _REFERENCE = 40, 4, 9, 250
+# For each byte: of tokenizer.json, of a record in a worker, and of unbroken text.
+_TOKENIZER, _SHAPING, _REFERENCE = 40, 9, 250
 
 
 class Budget:
@@ -28,8 +25,7 @@ class Budget:
         tokenizer = _TOKENIZER * len(request.tokenizer.json)
         # The word cache doubles as it grows, and holds both tables meanwhile.
         worker = _WORKER + tokenizer + (WORD_CACHE * 3 // 2 if has_cache else 0)
-        parent = _PARENT + _libraries(sources) + _EACH_FILE * len(sources) + tokenizer // 8
-        parent += largest_chunk + _READING * limit
+        parent = _PARENT + reader_memory(sources, request.read) + largest_chunk + tokenizer // 8
         costliest = largest_chunk + self._record_cost(limit)
         least = -(-(parent + worker + costliest) // (10 * MB)) * 10 * MB
         if request.job.memory is None:
@@ -53,14 +49,3 @@ class Budget:
     def cost_of(self, draft: Draft) -> int:
         largest = max(int(b.table[:, LENGTH].max()) for blocks in draft.blocks for b in blocks)
         return draft.size + self._record_cost(largest)
-
-
-def _libraries(sources: list[Source]) -> int:
-    if any(source.tables for source in sources):
-        return _DATASETS
-    formats = {names.format_of(source.path) for source in sources}
-    return (
-        _ARROW * bool(formats & {"parquet", "arrow", *names.ARCHIVES, None})
-        + _REMOTE * any(not source.is_local for source in sources)
-        + _WINDOW * any(names.is_compressed(source.path) for source in sources)
-    )

@@ -9,8 +9,8 @@ from corpusmill._base.errors import CorpusmillError, UnreachableError, plain_os_
 from corpusmill._base.units import some
 from corpusmill._prepare import report
 from corpusmill._prepare.job import Job, WrongEngineError
-from corpusmill._prepare.request import Inputs, Request
-from corpusmill._read.sources import Found, find_sources, is_url, unreachable
+from corpusmill._prepare.request import Request
+from corpusmill._read.sources import Found, Inputs, find_sources, is_url, unreachable
 from corpusmill._store import registry
 from corpusmill._store.folder import Folder
 from corpusmill._store.manifest import Manifest, fingerprint_of

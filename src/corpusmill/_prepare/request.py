@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -17,13 +17,11 @@ from corpusmill._encode.settings import EncodeSettings
 from corpusmill._encode.tokenizer import Tokenizer, load_stored, load_tokenizer
 from corpusmill._prepare.settings import PREPARE_SETTINGS, JobSettings
 from corpusmill._read.settings import ReadSettings
-from corpusmill._read.sources import absolute, is_url
+from corpusmill._read.sources import Inputs, absolute, is_url, paths_of
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._shape.shaper import shaping, wanted
 from corpusmill._store.folder import Folder
 from corpusmill._store.manifest import FORMAT, Manifest
-
-Inputs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 class Request:
@@ -33,7 +31,7 @@ class Request:
         self.read = build(ReadSettings, options)
         self.shape = build(ShapeSettings, options)
         self.encode = build(EncodeSettings, options)
-        self.inputs = _paths(inputs)
+        self.inputs = paths_of(inputs)
         self.arguments = [absolute(argument) for argument in self.inputs]
         self.chunk_size = parse_size(self.job.chunk_size, "--chunk-size")
         if min(self.chunk_size, self.read.limit) < KB:
@@ -85,17 +83,6 @@ def recipe_of(tokenizer_digest: str, shaping: dict[str, Any]) -> str:
 def _chosen(settings: ReadSettings) -> dict[str, Any]:
     default = ReadSettings()
     return {k: v for k, v in msgspec.structs.asdict(settings).items() if v != getattr(default, k)}
-
-
-def _paths(inputs: Inputs) -> list[str]:
-    paths = []
-    for item in [inputs] if isinstance(inputs, str | os.PathLike) else inputs:
-        if not isinstance(item, str | os.PathLike) or not os.fspath(item):
-            raise CorpusmillError(f"An input is a path, a pattern or a URL, not {item!r:.60}.")
-        paths.append(os.fspath(item))
-    if not paths:
-        raise CorpusmillError("No input was given. Name a file, a folder, a pattern or a URL.")
-    return paths
 
 
 def _cached_place(arguments: list[str]) -> os.PathLike[str]:

@@ -4,17 +4,28 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, BinaryIO
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import CORPUS_MARKER, RUN_MARKER, is_settled, retrying, stamp_of
+from corpusmill._base.files import (
+    CORPUS_MARKER,
+    RUN_MARKER,
+    TOKENIZER_MARKER,
+    is_settled,
+    retrying,
+    stamp_of,
+)
 from corpusmill._base.settings import suggestion
+from corpusmill._base.units import KB, MB
 from corpusmill._read import names
 from corpusmill._read.settings import ReadSettings
 
+Inputs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_ARROW, _DATASETS, _REMOTE, _WINDOW = 130 * MB, 500 * MB, 120 * MB, 70 * MB
 _URL = re.compile(r"[a-z][a-z0-9+]+://")
 
 
@@ -42,6 +53,17 @@ def absolute(argument: str) -> str:
     return argument if is_url(argument) else os.path.abspath(os.path.expanduser(argument))
 
 
+def paths_of(inputs: Inputs) -> list[str]:
+    paths = []
+    for item in [inputs] if isinstance(inputs, str | os.PathLike) else inputs:
+        if not isinstance(item, str | os.PathLike) or not os.fspath(item):
+            raise CorpusmillError(f"An input is a path, a pattern or a URL, not {item!r:.60}.")
+        paths.append(os.fspath(item))
+    if not paths:
+        raise CorpusmillError("No input was given. Name a file, a folder, a pattern or a URL.")
+    return paths
+
+
 def find_sources(arguments: Sequence[str], settings: ReadSettings) -> Found:
     """In the order of the arguments, then of relative paths."""
     found, seen = Found(), set()
@@ -59,6 +81,19 @@ def find_sources(arguments: Sequence[str], settings: ReadSettings) -> Found:
                 seen.add(source.path)
                 found.sources.append(source)
     return found
+
+
+def reader_memory(sources: list[Source], settings: ReadSettings) -> int:
+    """The most that reading takes: its libraries, a decompressor, the list and a few records."""
+    formats = {names.format_of(source.path) for source in sources}
+    libraries = (
+        _ARROW * bool(formats & {"parquet", "arrow", *names.ARCHIVES, None})
+        + _REMOTE * any(not source.is_local for source in sources)
+        + _WINDOW * any(names.is_compressed(source.path) for source in sources)
+    )
+    if any(source.tables for source in sources):
+        libraries = _DATASETS
+    return libraries + 2 * KB * len(sources) + 4 * settings.limit
 
 
 def _expand(
@@ -92,7 +127,7 @@ def _expand(
 
 def _walk(folder: str, found: Found, above: set[str]) -> Iterator[Source]:
     entries = retrying(partial(os.listdir, folder))
-    if CORPUS_MARKER in entries or RUN_MARKER in entries:
+    if {CORPUS_MARKER, RUN_MARKER, TOKENIZER_MARKER}.intersection(entries):
         return
     if (real := os.path.realpath(folder)) in above:
         found.passed_over.append((folder, "a link to a folder that contains it"))

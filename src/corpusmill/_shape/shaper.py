@@ -40,7 +40,7 @@ def shaping(settings: ShapeSettings, tokenizer: TokenizerInfo) -> dict[str, Any]
 
 class Shaper:
     def __init__(
-        self, settings: ShapeSettings, tokenizer: TokenizerInfo, added_tokens: list[Json]
+        self, settings: ShapeSettings, tokenizer: TokenizerInfo | None, added_tokens: list[Json]
     ) -> None:
         self._tokenizer, self._ids_key = tokenizer, settings.ids_key
         self._cleaners = cleaners(settings)
@@ -69,4 +69,5 @@ class Shaper:
         if self._hook:
             return [self._clean(self._hook(record))]
         assert self._ids_key
+        assert self._tokenizer
         return [bare_ids(record, self._ids_key, self._tokenizer)]

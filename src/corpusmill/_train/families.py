@@ -168,7 +168,6 @@ class Roberta(Bert):
 
 class XlmRoberta(Roberta):
     name, model_type = "", "xlm-roberta"
-    tokenizer_kind = "unigram"
 
 
 class ModernBert(Family):
@@ -237,7 +236,7 @@ class BigBird(Bert):
     name, model_type = "bigbird", "big_bird"
     packing = "none"
     keeps_apart = False  # its global and random blocks reach across any border
-    tokenizer_kind = "unigram"
+    tokenizer_kind = "bpe"
     _BLOCKS: ClassVar = {"tiny": 16, "small": 64}
 
     def sparsity(self, size: Size) -> dict[str, Any]:

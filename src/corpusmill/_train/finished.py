@@ -27,7 +27,9 @@ def is_whole(run: Run, record: Record) -> bool:
 
 
 def write_model(folder: Path, model: Any, tokenizer: Tokenizer, seq_len: int) -> None:
-    family_of(model.config).finish(model)
+    family = family_of(model.config)
+    family.finish(model)
+    tokenizer = tokenizer.for_prompts() if family.objective == "causal" else tokenizer
     model.save_pretrained(folder)
     config = tokenizer.config | {"model_max_length": seq_len}
     Tokenizer(tokenizer.info, tokenizer.json, config).save(folder)

@@ -1,0 +1,165 @@
+"""`tokenizer`: sample the input, train within the memory given, and measure on held-out text."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from corpusmill._base import machine
+from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError, plain_os_errors
+from corpusmill._base.files import TOKENIZER_MARKER, read_hint, refuse_foreign, shown, write_json
+from corpusmill._base.hashing import digest
+from corpusmill._base.settings import build
+from corpusmill._base.units import MB, format_size, parse_size, some
+from corpusmill._encode.tokenizer import Tokenizer, load_tokenizer, tokenizer_from
+from corpusmill._read.settings import ReadSettings
+from corpusmill._read.sources import Source, find_sources, reader_memory
+from corpusmill._shape.hook import hook_digest
+from corpusmill._shape.settings import ShapeSettings
+from corpusmill._shape.shaper import Shaper, wanted
+from corpusmill._vocabulary import kinds
+from corpusmill._vocabulary.sample import Sample, draw
+from corpusmill._vocabulary.settings import Kind, TokenizerSettings, VocabularySettings
+
+_BASE, _LEAST_WORK = 150 * MB, 100 * MB
+_HELD_OUT = 1 * MB
+# What a trainer takes for each byte of the distinct words. benchmarks/memory.py checks these.
+_WORD_COST = {"bpe": 190, "wordpiece": 190, "unigram": 260}
+_WORD_OVERHEAD = 3  # each word costs as much as this many more bytes would
+
+
+class _Made(msgspec.Struct):
+    key: str = ""
+    identity: str = ""
+    report: dict[str, Any] = {}
+
+
+def train_tokenizer(
+    inputs: list[str], options: Mapping[str, Any], console: Console, keep: bool = False
+) -> dict[str, Any]:
+    """With `keep`, one made with these settings stands even if the input has changed since."""
+    settings, job = build(VocabularySettings, options), build(TokenizerSettings, options)
+    read, shape = build(ReadSettings, options), build(ShapeSettings, options)
+    kind, size = settings.kind or "bpe", settings.vocab_size or 32000
+    if shape.ids_key:
+        raise CorpusmillError("--ids-key gives no text to train a tokenizer on. Give --tokenizer.")
+    if size < (least := kinds.least_size(kind, len(job.add_token))):
+        raise CorpusmillError(
+            f"--vocab-size {size} is too small for {kind}. Give at least {least}."
+        )
+    out = Path(job.out).expanduser().absolute()
+    with plain_os_errors(out):
+        refuse_foreign(out, TOKENIZER_MARKER, "a tokenizer that corpusmill trained")
+        sources = find_sources(inputs, read).sources
+        stamps = [] if keep else [(source.path, source.size, source.stamp) for source in sources]
+        hook = shape.hook and hook_digest(shape.hook)
+        key = digest(settings, job.add_token, job.seed, read, shape, hook, stamps)
+        made = read_hint(out / TOKENIZER_MARKER, _Made) or _Made()
+        if made.key == key and all(stamp[2] for stamp in stamps) and _is_there(out, made):
+            console.say(f"The tokenizer in {shown(out)} is up to date.")
+            return made.report | {"tokenizer": str(out), "up_to_date": True}
+        work = _work_memory(job, read, sources)
+        sample = Sample(min(parse_size(settings.sample_size, "--sample-size"), work // 4), job.seed)
+        markers = [
+            {"id": 0, "content": t, "special": True}
+            for t in (*kinds.specials_of(kind), *job.add_token)
+        ]
+        how = (read, wanted(shape), Shaper(shape, None, markers))
+        draw(sample, sources, how, job.on_error == "stop", console)
+        if not (texts := sample.take()):
+            raise CorpusmillError(f"{some(inputs)} holds no text. Check the files and the field.")
+        tokenizer, report = _train(texts, kind, size, settings, job, work, console)
+        report |= {"text_bytes": sample.text_bytes, "skipped": dict(sample.skipped)}
+        write_json(out / TOKENIZER_MARKER, _Made())
+        tokenizer.save(out)
+        write_json(out / TOKENIZER_MARKER, _Made(key, tokenizer.info.identity, report))
+    _tell(report, out, size, console)
+    return report | {"tokenizer": str(out), "up_to_date": False}
+
+
+def _is_there(out: Path, made: _Made) -> bool:
+    try:
+        return load_tokenizer(str(out)).info.identity == made.identity
+    except CorpusmillError:
+        return False
+
+
+def _work_memory(job: TokenizerSettings, read: ReadSettings, sources: list[Source]) -> int:
+    base = _BASE + reader_memory(sources, read)
+    if job.memory is None:
+        return max(machine.memory() // 4 - base, _LEAST_WORK)
+    if (total := parse_size(job.memory, "--memory")) < base + _LEAST_WORK:
+        least = -(-(base + _LEAST_WORK) // (10 * MB)) * 10
+        raise CorpusmillError(
+            f"--memory {format_size(total)} is too small. Give at least {least}MB."
+        )
+    return total - base
+
+
+def _affordable(texts: list[bytes], word_bytes: int) -> Counter[str]:
+    """A trainer's memory grows with the distinct words, so cut the sample where they stop fitting.
+    Returns the counts of their characters."""
+    words: set[bytes] = set()
+    characters: Counter[str] = Counter()
+    for count, text in enumerate(texts):
+        new = set(text.split()) - words
+        word_bytes -= sum(map(len, new)) + _WORD_OVERHEAD * len(new)
+        if word_bytes < 0 and count:
+            del texts[count:]
+            break
+        words |= new
+        characters.update(b"".join(new).decode())
+    return characters
+
+
+def _train(
+    texts: list[bytes],
+    kind: Kind,
+    size: int,
+    settings: VocabularySettings,
+    job: TokenizerSettings,
+    work: int,
+    console: Console,
+) -> tuple[Tokenizer, dict[str, Any]]:
+    held_out: list[bytes] = []
+    room = min(_HELD_OUT, sum(map(len, texts)) // 20)
+    while len(texts) > 1 and room > 0:
+        held_out.append(texts.pop())
+        room -= len(held_out[-1])
+    characters = _affordable(texts, (work * 3 // 4) // _WORD_COST[kind])
+    machine.release_freed()
+    learnt_from = sum(map(len, texts))
+    console.say(f"Training a {kind} tokenizer on {format_size(learnt_from)} of text.")
+    trained = kinds.train(kind, size, settings, job.add_token, map(bytes.decode, texts), characters)
+    roles = dict(zip(("cls", "pad", "sep", "unk", "mask"), kinds.specials_of(kind), strict=True))
+    config = {f"{role}_token": name for role, name in roles.items()}
+    tokenizer = tokenizer_from(job.out, msgspec.json.decode(trained.to_str()), config)
+    tokens = unknown = 0
+    for text in held_out:
+        ids = trained.encode(text.decode(), add_special_tokens=False).ids
+        tokens, unknown = tokens + len(ids), unknown + ids.count(tokenizer.info.roles["unk"])
+    return tokenizer, {
+        "kind": kind,
+        "vocab_size": tokenizer.info.vocab_size,
+        "sample_bytes": learnt_from,
+        "held_out_bytes": sum(map(len, held_out)),
+        "bytes_per_token": round(sum(map(len, held_out)) / tokens, 3) if tokens else None,
+        "unknown_share": unknown / tokens if tokens else None,
+    }
+
+
+def _tell(report: dict[str, Any], out: Path, size: int, console: Console) -> None:
+    console.say(f"Trained {shown(out)}: {report['kind']}, {report['vocab_size']:,} tokens.")
+    if report["vocab_size"] < size:
+        console.say(f"  That is fewer than {size:,}, because the text supports no more.")
+    if report["bytes_per_token"]:
+        console.say(
+            f"  On {format_size(report['held_out_bytes'])} of held-out text: "
+            f"{report['bytes_per_token']:.2f} bytes a token, {report['unknown_share']:.2%} unknown."
+        )
+    if report["skipped"]:
+        counts = ", ".join(f"{count:,} {why}" for why, count in report["skipped"].items())
+        console.say(f"  Skipped records: {counts}. `prepare` lists them.")
