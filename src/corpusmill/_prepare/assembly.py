@@ -14,6 +14,8 @@ from corpusmill._read.blocks import Place
 from corpusmill._store.chunk import Chunk
 from corpusmill._store.manifest import Entry, Segment, Stretch
 
+_NOTE_COST = 50  # noting progress takes at most one part in so many of the time
+
 
 @dataclass
 class _Slot:
@@ -62,7 +64,6 @@ class Assembly:
             raise CorpusmillError(f"{bad}, {SKIP_ADVICE}")
 
     def note_progress(self) -> None:
-        """As often as costs at most a fiftieth of the time."""
         if self._last is None or (began := time.monotonic()) < self._next_note:
             return
         last = self._last
@@ -75,4 +76,4 @@ class Assembly:
         self._stock.save()
         progress = Progress(Progress.settings_of(self._request), stretches, resume)
         write_json(self._request.folder.progress, progress)
-        self._next_note = began + 50 * (time.monotonic() - began)
+        self._next_note = began + _NOTE_COST * (time.monotonic() - began)

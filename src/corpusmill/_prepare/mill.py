@@ -62,7 +62,7 @@ class Mill:
                 batch = batches.pop(0)
                 self._grind(batch, writer)
                 advance((len(batch.data) + len(batch.table)) / size)
-            writer.finish(engine, self._text_bytes, self._noticed)
+            writer.finish(key, engine, self._text_bytes, self._noticed)
             if self._has_refused:
                 pending.path = folder.chunk(chunk_name(key, engine, self._setup.record_limit))
         return pending.path.name

@@ -25,7 +25,7 @@ def read_parquet(stream: Stream, file: File) -> Iterator[Block]:
         schema = parquet.schema_arrow
         samples: list[Any] = []
         if not file.wanted.keys and not file.wanted.whole and "text" not in schema.names:
-            first = next(parquet.iter_batches(_SAMPLE_ROWS, _textual(schema)), None)
+            first = next(parquet.iter_batches(_SAMPLE_ROWS, columns=_textual(schema)), None)
             samples = first.to_pylist() if first else []
         columns = _columns(schema, samples, file)
         yield from _blocks(_parquet_batches(parquet, columns, file), file)

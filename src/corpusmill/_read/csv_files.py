@@ -58,9 +58,9 @@ class _Table:
         self._columns = _columns(layout, file)
         self._width = len(layout.header.cells)
         # After `id, text` the space belongs to the delimiter.
-        spaced = self._width > 1 and all(
-            cell[:1] == " " for row in (layout.header, *layout.rows[:5]) for cell in row.cells[1:]
-        )
+        later = [cell[:1] for row in layout.rows for cell in row.cells[1:]]
+        spaced = all(cell[:1] == " " for cell in layout.header.cells[1:])
+        spaced = spaced and later.count(" ") * 2 > len(later)
         between = dialect.between + (b" *+" if spaced else b"")
         # The last column is captured too, to notice short rows.
         captured = sorted({*self._columns.values(), layout.header.width - 1})

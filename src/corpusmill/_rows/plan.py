@@ -36,7 +36,7 @@ class Plan:
         places = [documents.folder.path / name, cache_folder() / name]
         with plain_os_errors(documents.folder):
             for path in places:
-                with suppress(DamagedError):
+                with suppress(DamagedError, OSError):
                     self._file = Container(path, _REMEDY, documents.cache)
                     return
             try:

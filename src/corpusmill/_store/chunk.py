@@ -30,6 +30,7 @@ class Skip(msgspec.Struct, array_like=True):
 
 
 class ChunkInfo(msgspec.Struct):
+    key: str
     engine: str
     documents: int
     tokens: int
@@ -59,6 +60,8 @@ def describe(path: Path, verify: bool) -> Chunk:
     if verify:
         container.verify()
     info = msgspec.json.decode(container.about, type=ChunkInfo)
+    if not path.name.startswith(f"{info.key}.{info.engine}"):
+        raise container.damaged("holds another chunk")
     return Chunk(path.name, container.size, container.checksum, info)
 
 
@@ -118,12 +121,13 @@ class ChunkWriter:
             skip = Skip(skip.record, skip.line, skip.reason)
         self._skips += msgspec.json.encode(skip) + b"\n"
 
-    def finish(self, engine: str, text_bytes: int, noticed: dict[str, int]) -> ChunkInfo:
+    def finish(self, key: str, engine: str, text_bytes: int, noticed: dict[str, int]) -> ChunkInfo:
         for name, parts in self._tables.items():
             for part in parts:
                 self._out.append(name, part)
         self._out.append("skips", np.frombuffer(self._skips, np.uint8))
         info = ChunkInfo(
+            key=key,
             engine=engine,
             documents=self._documents,
             tokens=self._tokens,

@@ -32,9 +32,8 @@ def model_card(
     head: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": task}
     head |= {"language": settings.language, "license": settings.license, "tags": ["corpusmill"]}
     validated = next((line for line in reversed(lines) if "val_loss" in line), None)
-    masking = (
-        f"{recipe.mask_probability:.0%} of {'words' if recipe.whole_word_masking else 'tokens'}"
-    )
+    masking = f"{recipe.mask_probability:.0%} of tokens"
+    masking += ", in whole words" * recipe.whole_word_masking
     facts = {
         "Architecture": f"{recipe.config['model_type']}, {record.parameters:,} parameters",
         "Started from": _name(recipe.init) if recipe.init else "fresh weights",

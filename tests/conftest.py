@@ -1,0 +1,86 @@
+import json
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import SHARED, prose
+
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "AWS_EC2_METADATA_DISABLED": "true"}
+# The suite runs a process a core, and equal weights need equal threads.
+os.environ |= {"OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "2"}
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cache_of_shared_fixtures(tmp_path_factory):
+    os.environ["CORPUSMILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_its_own_cache(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CORPUSMILL_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def prose_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("prose") / "prose.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in prose()))
+    return path
+
+
+def _trained(kind, vocab_size):
+    @pytest.fixture(scope="session", name=kind)
+    def folder(tmp_path_factory, prose_file):
+        import corpusmill
+
+        out = tmp_path_factory.mktemp(kind)
+        corpusmill.train_tokenizer(prose_file, out, kind=kind, vocab_size=vocab_size, quiet=True)
+        return out
+
+    return folder
+
+
+bpe, wordpiece, unigram = (_trained(kind, 600) for kind in ("bpe", "wordpiece", "unigram"))
+
+
+@pytest.fixture(scope="session")
+def corpus_path(tmp_path_factory, prose_file, bpe):
+    """Python's documentation under a small byte-level BPE that suits every model family."""
+    import corpusmill
+
+    out = tmp_path_factory.mktemp("corpus")
+    return corpusmill.prepare(prose_file, bpe, out, quiet=True).path
+
+
+@pytest.fixture
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("the shared corpora are not beside this checkout")
+    return SHARED
+
+
+@pytest.fixture
+def forbid_tokenizing(monkeypatch):
+    """Once called, any engine raises, and so does starting a worker that could hold one."""
+
+    def refuse(*args, **kwargs):
+        raise AssertionError("something was tokenized")
+
+    def forbid():
+        from corpusmill._encode import engines
+
+        for engine in (engines.Reference, engines.Gigatoken, engines.Nanotoken):
+            monkeypatch.setattr(engine, "encode", refuse)
+        monkeypatch.setattr("corpusmill._prepare.pool.Pool.start", refuse)
+
+    return forbid

@@ -1,0 +1,114 @@
+import json
+
+import pytest
+from support import (
+    cli,
+    files_in,
+    prepare,
+    prose,
+    reference,
+    refusal,
+    sentences,
+    settle,
+    write_jsonl,
+)
+
+import corpusmill
+from corpusmill._vocabulary.sample import Sample
+
+KINDS = ["bpe", "wordpiece", "unigram"]
+TURKISH = [f"IŞIK İstanbul'da ılık çağdaş Öğrenci {i} kez görüldü" for i in range(200)]
+
+
+def train(texts, out="tok", **options):
+    options = {"vocab_size": 400, "quiet": True} | options
+    return corpusmill.train_tokenizer(write_jsonl("in.jsonl", texts), out, **options)
+
+
+def round_trip(text):
+    tokenizer = reference.__wrapped__("tok")
+    return tokenizer.decode(tokenizer.encode(text).ids).strip()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_auto_tokenizer_gives_the_corpus_ids(request, kind, prose_file):
+    from transformers import AutoTokenizer
+
+    folder = request.getfixturevalue(kind)
+    auto, corpus = AutoTokenizer.from_pretrained(folder), prepare(prose_file, folder)
+    assert len(auto) == corpus.vocab_size == 600
+    assert auto(prose(), add_special_tokens=False)["input_ids"] == [d.tolist() for d in corpus]
+    assert None not in (auto.pad_token_id, auto.mask_token_id, auto.sep_token_id)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_case_and_accents_are_kept(kind):
+    train(TURKISH, kind=kind)
+    assert round_trip("IŞIK ılık Öğrenci") == "IŞIK ılık Öğrenci"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_lower_casing_follows_turkish(kind):
+    train(TURKISH, kind=kind, lowercase=True, language="tr")
+    assert round_trip("IŞIK İstanbul I\u0307stanbul") == "ışık istanbul istanbul"
+    train(TURKISH, kind=kind, lowercase=True)
+    assert round_trip("IŞIK") == "işik"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_is_repeatable(request, kind, prose_file):
+    cli("tokenizer", prose_file, "--kind", kind, "--vocab-size", 600, "--out", "again")
+    first = request.getfixturevalue(kind) / "tokenizer.json"
+    assert files_in("again")["tokenizer.json"] == first.read_bytes()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_extra_tokens_and_more_characters_than_the_vocabulary_holds(kind):
+    texts = sentences(300) + [chr(0x4E00 + i) + " x" for i in range(1000)]
+    report = train(texts, kind=kind, add_token=["<|sep|>"])
+    assert report["vocab_size"] <= 400
+    assert reference.__wrapped__("tok").encode("<|sep|>", add_special_tokens=False).ids == [5]
+
+
+def test_bytes_per_token_are_measured_on_text_that_was_held_out():
+    texts = sentences(2000)
+    report = train(texts)
+    size = sum(len(text.encode()) for text in texts)
+    tokens = sum(len(e.ids) - 2 for e in reference.__wrapped__("tok").encode_batch(texts))
+    assert report["held_out_bytes"] > 0
+    assert report["held_out_bytes"] + report["sample_bytes"] == size
+    assert report["bytes_per_token"] == pytest.approx(size / tokens, rel=0.05)
+
+
+def test_the_sample_comes_from_all_over_and_follows_the_seed():
+    def drawn(seed, texts):
+        sample = Sample(100_000, seed)
+        for text in texts:
+            sample.add(text)
+        return [int(text.split()[0]) for text in sample.take()]
+
+    texts = sentences(10000)
+    numbers = drawn(0, texts)
+    assert all(60 < sum(n // 2500 == part for n in numbers) < 130 for part in range(4))
+    assert numbers == drawn(0, texts[::-1])
+    assert len(set(numbers) & set(drawn(1, texts))) < 40
+
+
+def test_a_second_call_trains_nothing_until_something_changes():
+    write_jsonl("in.jsonl", sentences(100))
+    settle()
+    options = {"vocab_size": 300, "quiet": True}
+    assert not corpusmill.train_tokenizer("in.jsonl", "tok", **options)["up_to_date"]
+    assert corpusmill.train_tokenizer("in.jsonl", "tok", **options)["up_to_date"]
+    assert not train(sentences(101), **options)["up_to_date"]
+
+
+def test_mistakes(tmp_path):
+    assert "Give at least 261" in refusal(train, ["a"], vocab_size=100)
+    assert "holds no text" in refusal(train, ["", " "])
+    assert "Give at least" in refusal(train, ["a"], memory="50MB")
+    assert "line 2: there is no field" in refusal(train, ["a", {"other": "b"}])
+    assert train(["a", {"other": "b"}], on_error="skip")["skipped"] == {"missing-field": 1}
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "tokenizer.json").write_text(json.dumps({}))
+    assert "holds other files" in refusal(train, ["a"], out="mine")

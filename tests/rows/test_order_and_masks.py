@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import prepare, reference, write_jsonl
+
+import corpusmill
+from corpusmill._rows.order import Order
+from corpusmill._store import container
+
+MASK = 4
+
+
+def epoch_of(order, epoch=0):
+    return np.array([order.row_at(epoch * order.rows + i) for i in range(order.rows)])
+
+
+@given(st.integers(1, 1500), st.integers(1, 9), st.integers(-5, 2**70), st.integers(0, 3))
+def test_each_epoch_has_every_row_once(rows, block, seed, epoch):
+    assert sorted(epoch_of(Order(rows, block, seed), epoch)) == list(range(rows))
+
+
+def test_the_order_of_one_seed_is_pinned():
+    """Stopped runs rely on it across releases."""
+    order = Order(1_000_000, 128, seed=0)
+    assert [order.row_at(i) for i in (0, 1, 2, 999_999, 1_000_000)] == [
+        132648,
+        292783,
+        26217,
+        264221,
+        942377,
+    ]
+
+
+def test_the_order_mixes_well():
+    rows = epoch_of(Order(60_000, 128, seed=0))
+    assert abs(np.corrcoef(rows[:-1], rows[1:])[0, 1]) < 0.03
+    assert abs(np.corrcoef(rows, np.arange(len(rows)))[0, 1]) < 0.15
+    batches = rows.reshape(-1, 32)
+    assert np.mean([len(set(batch // 128)) for batch in batches]) > 27
+    assert np.mean([len(set(batch // 6000)) for batch in batches]) > 9
+
+
+def test_neighbouring_seeds_and_epochs_share_no_order():
+    orders = [epoch_of(Order(1000, 8, seed), epoch) for seed in (0, 1) for epoch in (0, 1)]
+    assert all((a == b).mean() < 0.02 for i, a in enumerate(orders) for b in orders[:i])
+
+
+def test_any_position_is_found_without_the_ones_before(corpus_path):
+    def rows():
+        return corpusmill.open(corpus_path).rows(256, "mlm", seed=3)
+
+    count = len(rows())
+    whole, late = list(rows().shuffled(2 * count)), rows().shuffled(6, start=count - 3)
+    for ours, theirs in zip(late, whole[count - 3 :], strict=False):
+        assert all((ours[name] == theirs[name]).all() for name in ours)
+    # Each epoch masks the same text in another way.
+    assert len({row["labels"].tobytes() for row in whole}) == 2 * count
+
+
+def test_shuffled_rows_come_in_long_reads(corpus_path, monkeypatch):
+    rows, reads, real = corpusmill.open(corpus_path).rows(64), [], container.read_bytes
+    monkeypatch.setattr(container, "read_bytes", lambda *args: reads.append(args) or real(*args))
+    assert len(list(rows.shuffled())) > 2000
+    assert len(reads) < 12
+
+
+@pytest.mark.parametrize("whole_word", [False, True])
+def test_masking_is_80_10_10_of_15_percent(corpus_path, whole_word):
+    rows = corpusmill.open(corpus_path).rows(256, "mlm", whole_word=whole_word)
+    ids, labels = (np.stack([row[name] for row in rows]) for name in ("input_ids", "labels"))
+    chosen = labels != -100
+    text = np.where(chosen, labels, ids) > MASK
+    assert chosen.any(1).all()
+    assert not (chosen & ~text).any()
+    assert chosen.sum() / text.sum() == pytest.approx(0.15, abs=0.005)
+    assert (ids[chosen] == MASK).mean() == pytest.approx(0.8, abs=0.02)
+    assert (ids[chosen] == labels[chosen]).mean() == pytest.approx(0.1, abs=0.015)
+    assert (ids[chosen] >= MASK).all()
+
+
+def test_the_masks_of_one_seed_are_pinned(bpe):
+    write_jsonl("in.jsonl", [{"ids": list(range(10, 50))}])
+    row = prepare("in.jsonl", bpe, ids_key="ids").rows(42, "mlm").shuffled()[0]
+    assert row["input_ids"][row["labels"] != -100].tolist() == [4, 4, 4, 4, 4, 4]
+    assert row["labels"][row["labels"] != -100].tolist() == [12, 26, 40, 44, 46, 49]
+
+
+@pytest.mark.parametrize("kind", ["bpe", "wordpiece", "unigram"])
+def test_whole_words_are_masked_together(request, kind):
+    folder = request.getfixturevalue(kind)
+    text = "the unbelievable interpreter is misconfigured, and zigzagging programmers know"
+    encoding = reference(folder).encode(text)
+    words = [text[:end].count(" ") for _, end in encoding.offsets]
+    words = np.array([-1 if t == "," else w for t, w in zip(encoding.tokens, words, strict=True)])[
+        1:-1
+    ]
+    rows = prepare(write_jsonl("in.jsonl", [text]), folder).rows(
+        len(encoding), "mlm", whole_word=True
+    )
+    seen = set()
+    for row in rows.shuffled(100):
+        chosen = (row["labels"] != -100)[1:-1]
+        assert not set(words[chosen]) & set(words[~chosen])
+        seen |= set(words[chosen])
+    assert len(seen) == 10 < len(words) - 8

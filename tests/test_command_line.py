@@ -1,0 +1,103 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import COMMAND, cli, refusal, sentences, write_jsonl
+
+import corpusmill
+
+
+def test_json_goes_to_stdout_and_words_to_stderr(bpe):
+    write_jsonl("in.jsonl", ["one </s>", "", "two"])
+    done = cli("prepare", "in.jsonl", "--tokenizer", bpe, "--out", "corpus", "--json")
+    report, corpus = json.loads(done.stdout), corpusmill.open("corpus")
+    expected = {
+        "documents": 2,
+        "tokens": sum(map(len, corpus)),
+        "documents_tokenized": 2,
+        "skipped": {"empty": 1},
+        "up_to_date": False,
+        "reasons": ["there is no corpus at corpus yet; 1 of 1 chunk to do"],
+        "engine": "gigatoken",
+        "fingerprint": corpus.fingerprint,
+    }
+    assert {name: report[name] for name in expected} == expected
+    assert "In 1 document: a special token's name" in done.stderr
+    assert "--special-tokens parse" in done.stderr
+    told = cli("explain", "in.jsonl", "--tokenizer", bpe, "--out", "corpus")
+    assert (told.stdout, "is up to date" in told.stderr) == ("", True)
+
+
+def test_options_from_a_file_and_flags_over_them(bpe):
+    write_jsonl("in.jsonl", [{"a": "x", "b": "y"}])
+    Path("job.yaml").write_text(f"inputs: in.jsonl\ntokenizer: {bpe}\ntext-key: a\nout: one\n")
+    cli("prepare", "--config", "job.yaml")
+    cli("prepare", "--config", "job.yaml", "--text-key", "b", "--out", "two")
+    assert corpusmill.open("one")[0].tolist() != corpusmill.open("two")[0].tolist()
+    Path("job.yaml").write_text("textkey: a\n")
+    assert "Did you mean text_key?" in cli("prepare", "--config", "job.yaml", status=2).stderr
+    Path("job.yaml").write_text("a: 1\n b: [\n")
+    assert "job.yaml, line 2" in cli("prepare", "--config", "job.yaml", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("prepare in.jsonl", "--tokenizer is needed"),
+        ("prepare --tokenizer T", "An input is needed"),
+        ("prepare gone.jsonl --tokenizer T", "gone.jsonl does not exist"),
+        ("prepare in.jsonl --tokenizer T --text-key body", "in.jsonl, line 1: there is no field"),
+        ("prepare in.jsonl --tokenizer T --workers 0", "--workers cannot be 0"),
+        ("prepare in.jsonl --tokenizer T --memory lots", "Write it like 500MB"),
+        ("prepare in.jsonl --tokenizer T --on-error maybe", "Choose one of stop, skip"),
+        ("prepare in.jsonl --tokenizer T --out in.jsonl", "is a file"),
+        ("prepare in.jsonl --tokenizer T --out in.jsonl/below", "Not a directory"),
+        ("cache verify nowhere", "nowhere does not exist"),
+        ("cache prune --older-than soon", "Write it like"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_no_traceback(bpe, arguments, message):
+    write_jsonl("in.jsonl", ["a"])
+    assert message in cli(*(bpe if a == "T" else a for a in arguments.split()), status=2).stderr
+
+
+def test_text_from_a_file_cannot_drive_the_terminal(bpe):
+    write_jsonl("in.jsonl", [{"\x1b[2J[red]": "a b c", "other": "d e f"}])
+    message = cli("prepare", "in.jsonl", "--tokenizer", bpe, status=2).stderr
+    assert "\\x1b[2J[red]" in message
+    assert "\x1b" not in message
+
+
+def test_a_terminal_gets_a_bar_with_speed_and_time_left(bpe):
+    write_jsonl("in.jsonl", sentences(30000))
+    ours, theirs = pty.openpty()
+    command = [*COMMAND, "prepare", "in.jsonl", "--tokenizer", bpe, "--engine", "reference"]
+    with subprocess.Popen(command, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+        screen = b""
+        while b"Prepared" not in screen:
+            screen += os.read(ours, 65536)
+    os.close(ours)
+    os.close(theirs)
+    assert process.returncode == 0
+    assert b"MB/s" in screen
+    assert b" left" in screen
+
+
+def test_prepare_loads_no_heavy_library_and_needs_no_main_guard(bpe):
+    write_jsonl("in.jsonl", sentences(300))
+    Path("script.py").write_text(
+        "import sys, corpusmill, corpusmill._cli.main\n"
+        "assert 'numpy' not in sys.modules\n"
+        f"corpusmill.prepare('in.jsonl', {str(bpe)!r}, workers=2, chunk_size='4kB')\n"
+        "print(sorted({'torch', 'transformers', 'pyarrow', 'datasets'} & set(sys.modules)))\n"
+    )
+    assert subprocess.check_output([sys.executable, "script.py"], text=True) == "[]\n"
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert 'pip install ".[train]"' in refusal(corpusmill.train, "corpus", "gpt2", "run")

@@ -1,0 +1,87 @@
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from support import chunks_in, cli, files_in, prose, refusal, wait_for, write_jsonl
+from training import in_a_process, options_for, steps_logged, weights
+
+import corpusmill
+
+
+def pretrain(model="bert", out="drive/run", inputs="drive/text", **options):
+    options = options_for(model, steps=10, vocab_size=500, workers=1) | options
+    return corpusmill.pretrain(inputs, model, out, **options)
+
+
+@pytest.fixture(autouse=True)
+def _text():
+    write_jsonl("drive/text/a.jsonl", prose()[:200])
+
+
+@pytest.mark.parametrize(("model", "kind"), [("bert", "WordPiece"), ("longformer", "BPE")])
+def test_the_tokenizer_suits_the_model(model, kind):
+    pretrain(model, steps=1)
+    assert json.loads(Path("drive/run/model/tokenizer.json").read_text())["model"]["type"] == kind
+
+
+def test_killed_in_every_stage_it_ends_with_the_unbroken_weights():
+    options = {"chunk_size": "2kB", "checkpoint_every": 2, "steps": 40}
+    run, text = os.path.abspath("drive/run"), os.path.abspath("drive/text")
+    for has_begun in (
+        Path(run, "corpusmill-run.json").exists,
+        lambda: len(chunks_in(f"{run}/corpus")) > 2,
+        lambda: steps_logged(run) > 4,
+    ):
+        process = in_a_process(pretrain, "bert", run, text, **options)
+        wait_for(has_begun, process.is_alive)
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+    pretrain(**options)
+    pretrain(out="unbroken", **options)
+    assert weights(run) == weights("unbroken")
+
+
+def test_once_training_has_begun_the_raw_text_is_not_needed(forbid_tokenizing):
+    pretrain()
+    tokenizer = files_in("drive/run/tokenizer")
+    shutil.rmtree("drive/text")
+    shutil.move("drive", "mounted-elsewhere")
+    forbid_tokenizing()
+    assert pretrain(out="mounted-elsewhere/run", steps=20)["step"] == 20
+    assert files_in("mounted-elsewhere/run/tokenizer") == tokenizer
+
+
+def test_a_chunk_that_the_drive_lost_is_made_again():
+    pretrain()
+    chunks_in("drive/run/corpus")[0].write_bytes(b"")
+    pretrain(steps=20)
+    pretrain(out="unbroken", steps=20)
+    assert weights("drive/run") == weights("unbroken")
+
+
+def test_other_text_or_another_tokenizer_is_refused_by_name(bpe):
+    pretrain()
+    assert "began with --vocab-size 500" in refusal(pretrain, vocab_size=400)
+    assert "began with no --tokenizer" in refusal(pretrain, tokenizer=bpe)
+    assert "this call has the input" in refusal(pretrain, inputs=write_jsonl("other.jsonl", ["a"]))
+
+
+def test_a_mistake_in_the_training_options_is_found_before_any_tokenizing():
+    assert "too short for this BigBird" in refusal(pretrain, "bigbird", seq_len=64)
+    assert "Write it like" in refusal(pretrain, time_limit="soon")
+    assert not Path("drive/run").exists()
+
+
+def test_the_commands_from_text_to_a_sample(bpe):
+    flags = ("--size", "tiny", "--steps", 2, "--batch-size", 2, "--json")
+    done = cli(
+        "pretrain", "drive", "--model", "gpt2", "--tokenizer", bpe, "--out", "drive/run", *flags
+    )
+    assert json.loads(done.stdout)["model"] == os.path.abspath("drive/run/model")
+    done = cli("train", "drive/run/corpus", "--model", "bert", "--out", "masked", *flags)
+    assert json.loads(done.stdout)["status"] == "finished"
+    assert cli("sample", "masked", "Türkiye [MASK].").stdout.startswith("Türkiye")

@@ -1,0 +1,268 @@
+"""A run gets there, bit for bit, whatever happens on the way."""
+
+import errno
+import json
+import os
+import random
+import shutil
+import signal
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from support import files_in, flip_a_byte, prepare, refusal, sentences, wait_for, write_jsonl
+from training import checkpoints, in_a_process, losses, metrics, steps_logged, train, weights
+
+import corpusmill
+from corpusmill._rows.rows import ShuffledRows
+from corpusmill._store.container import ContainerWriter
+from corpusmill._train import heartbeat, learner
+from corpusmill._train.learner import Learner
+
+
+def stop_after(monkeypatch, step, *args, **options):
+    """Train as if the machine went away just after this step."""
+    real = Learner.step
+
+    def dying(self, batch, number, *rest):
+        if number > step:
+            raise SystemExit
+        return real(self, batch, number, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "step", dying)
+        with pytest.raises(SystemExit):
+            train(*args, **options)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert", "longformer", "bigbird"])
+def test_killed_at_random_moments_it_ends_with_the_unbroken_weights(little, family, capsys):
+    options = {"steps": 48, "dropout": 0.1, "checkpoint_every": 3, "micro_batch_size": 2}
+    train(little, family, "unbroken", **options | {"checkpoint_every": "1h", "quiet": False})
+    assert float(capsys.readouterr().err.split("tokens: ")[1].split()[0]) > 2  # passes
+    rng, run, kills, in_save = random.Random(family), os.path.abspath("run"), 0, 0
+
+    def is_saving():
+        return any(
+            p.stat().st_size
+            for p in Path(run).glob("checkpoints/*.tmp/state.bin")
+            if p not in stale
+        )
+
+    for goal in sorted(rng.sample(range(1, 40), 6)):
+        stale = set(Path(run).glob("checkpoints/*.tmp/state.bin"))
+        process = in_a_process(train, little, family, run, **options)
+        alive = process.is_alive
+        wait_for(lambda goal=goal: steps_logged(run) >= goal, alive)
+        if kills % 2 or not in_save:
+            wait_for(lambda: not _vanishes(is_saving), alive)
+        else:
+            time.sleep(rng.uniform(0, 0.05))
+        process.kill()
+        process.join()
+        kills += process.exitcode == -signal.SIGKILL
+        in_save += is_saving()
+    assert kills >= 4
+    assert in_save
+    assert len(checkpoints()) >= 3
+    for folder in checkpoints()[-2:]:
+        for file in folder.iterdir():
+            file.write_bytes(b"")
+    train(little, family, **options)
+    assert capsys.readouterr().err.count("That checkpoint is damaged") == 2
+    assert weights() == weights("unbroken")
+    assert losses() == losses("unbroken")
+    assert not list(Path("run").rglob("*.tmp"))
+
+
+def _vanishes(look):
+    try:
+        return not look()
+    except FileNotFoundError:
+        return True
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_before_it_ends_the_process(little, number):
+    train(little, out="unbroken", steps=150)
+    process = in_a_process(train, little, out=os.path.abspath("run"), steps=150)
+    wait_for(lambda: steps_logged() > 5)
+    os.kill(process.pid, number)
+    process.join()
+    assert process.exitcode != 0
+    assert [int(folder.name[5:]) for folder in checkpoints()] == [steps_logged()]
+    train(little, steps=150)
+    assert weights() == weights("unbroken")
+
+
+def test_checkpoints_by_the_clock_and_a_time_limit(little):
+    result = train(little, steps=10**6, checkpoint_every="0.2s", time_limit="6s")
+    assert result["status"] == "stopped"
+    assert len(checkpoints()) == 3
+    assert int(checkpoints()[-1].name[5:]) == result["step"] == steps_logged()
+    assert corpusmill.sample("run", "The", tokens=3, quiet=True)["step"] == result["step"]
+
+
+@pytest.mark.parametrize("loss", ["altered", "deleted"])
+def test_with_no_whole_checkpoint_it_stops_and_never_restarts(little, monkeypatch, loss):
+    stop_after(monkeypatch, 5, little, steps=20, checkpoint_every=2)
+    for folder in checkpoints():
+        flip_a_byte(folder / "state.bin", 500_000) if loss == "altered" else shutil.rmtree(folder)
+    before = files_in("run")
+    assert "No checkpoint in run/checkpoints is whole" in refusal(train, little, steps=20)
+    assert files_in("run") == before
+
+
+def test_small_files_that_a_drive_lost_are_restored(little, monkeypatch):
+    train(little, out="unbroken", steps=10)
+    stop_after(monkeypatch, 5, little, steps=10, checkpoint_every=2)
+    for name in ("corpusmill-run.json", "tokenizer/tokenizer.json"):
+        Path("run", name).write_bytes(b"")
+    with open("run/metrics.jsonl", "a") as file:
+        file.write('{"step": 6, "lo')
+    train(little, steps=10)
+    assert losses() == losses("unbroken")
+    Path("run/model/model.safetensors").write_bytes(b"")
+    train(little, steps=10)
+    assert weights() == weights("unbroken")
+
+
+def test_a_finished_run_is_left_alone_and_can_be_extended(little):
+    train(little, steps=20, checkpoint_every=1, warmup_steps=4)
+    rates = [line["lr"] / 3e-3 for line in metrics()]
+    assert rates == pytest.approx([0.25, 0.5, 0.75, *[1] * 13, 0.8, 0.6, 0.4, 0.2])
+    assert [int(folder.name[5:]) for folder in checkpoints()] == [16, 18, 19, 20]
+    before = files_in("run")
+    assert corpusmill.train(little, out="run", quiet=True)["status"] == "finished"
+    assert files_in("run") == before
+
+    train(little, steps=30)
+    train(little, out="longer", steps=30, warmup_steps=4)
+    assert weights() == weights("longer")
+    assert losses() == losses("longer")
+    assert "is past where --steps 10" in refusal(train, little, steps=10)
+
+
+def test_resuming_reads_no_earlier_row_and_any_micro_batch_keeps_the_order(little, monkeypatch):
+    train(little, out="unbroken", steps=12)
+    stop_after(monkeypatch, 8, little, steps=12, checkpoint_every=4, validation_fraction=0.01)
+    positions, real = [], ShuffledRows.__getitem__
+
+    def watched(rows, index):
+        if rows._rows._settings.split == "train":
+            positions.append(rows._start + index)
+        return real(rows, index)
+
+    monkeypatch.setattr(ShuffledRows, "__getitem__", watched)
+    train(little, steps=12, micro_batch_size=1)
+    assert positions == list(range(8 * 4, 12 * 4))
+    assert [x[1] for x in losses()] == pytest.approx([x[1] for x in losses("unbroken")], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model": "llama"}, "began with --model gpt2, and this call has --model llama"),
+        ({"size": "small"}, "--size tiny"),
+        ({"seq_len": 32}, "--seq-len 48"),
+        ({"batch_size": 2}, "--batch-size 4"),
+        ({"seed": 1}, "--seed 0"),
+    ],
+)
+def test_another_recipe_is_refused_by_name(little, change, message):
+    train(little, steps=1)
+    assert message in refusal(train, little, steps=2, **change)
+
+
+def test_a_run_stays_on_its_corpus(bpe, wordpiece, capsys):
+    first = prepare(write_jsonl("in.jsonl", sentences(40)), bpe)
+    train("corpus", steps=5)
+    train("corpus", out="unbroken", steps=10)
+    assert "has another tokenizer" in refusal(train, prepare("in.jsonl", wordpiece, "b"), steps=10)
+    write_jsonl("in.jsonl", sentences(50))
+    assert "has other text" in refusal(train, prepare("in.jsonl", bpe, "c"), steps=10)
+
+    assert prepare("in.jsonl", bpe).fingerprint != first.fingerprint
+    shutil.rmtree("unbroken/checkpoints")
+    from corpusmill._cache.prune import PruneSettings, prune
+
+    prune("corpus", PruneSettings())
+    shutil.move("corpus", "moved")
+    train("moved", steps=10, quiet=False)
+    assert "moved has a newer version" in capsys.readouterr().err
+    assert weights() == weights("unbroken")
+
+
+def test_a_loss_that_is_not_finite_overwrites_nothing(little, monkeypatch):
+    stop_after(monkeypatch, 4, little, steps=10, checkpoint_every=2)
+    before, real = files_in("run/checkpoints"), learner.loss_sum
+    monkeypatch.setattr(learner, "loss_sum", lambda *args: real(*args) * torch.nan)
+    assert "The loss of step 5 is not finite" in refusal(
+        train, little, steps=10, checkpoint_every=1
+    )
+    assert files_in("run/checkpoints") == before
+
+
+def test_a_full_disk_during_a_save_keeps_the_older_checkpoints(little, monkeypatch):
+    stop_after(monkeypatch, 4, little, steps=10, checkpoint_every=2)
+    before = files_in("run/checkpoints")
+
+    def full(*args):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(ContainerWriter, "finish", full)
+    assert "No space left" in refusal(train, little, steps=10)
+    assert files_in("run/checkpoints") == before
+
+
+def test_fp16_resumes_with_its_loss_scale(little, monkeypatch):
+    options = {"steps": 4, "precision": "fp16", "batch_size": 1, "seq_len": 8}
+    train(little, out="unbroken", **options)
+    stop_after(monkeypatch, 2, little, checkpoint_every=2, **options)
+    assert train(little, **options | {"precision": None})["precision"] == "fp16"
+    assert weights() == weights("unbroken")
+
+
+def test_a_second_process_on_this_machine_is_refused(little):
+    process = in_a_process(train, little, out=os.path.abspath("run"), steps=10**6)
+    try:
+        wait_for(steps_logged)
+        assert f"in use by process {process.pid}" in refusal(train, little, steps=10**6)
+    finally:
+        process.kill()
+        process.join()
+
+
+def beat_from_elsewhere():
+    beat = {"host": "other-machine", "pid": 1, "token": "theirs", "time": time.time()}
+    Path("run/beat").write_text(json.dumps(beat))
+    os.replace("run/beat", "run/heartbeat.json")
+
+
+def test_another_machine_is_noticed_only_while_it_lives(little, monkeypatch):
+    monkeypatch.setattr(heartbeat, "BEAT", 0.5)
+    train(little, steps=1)
+    beat_from_elsewhere()
+    died = threading.Event()
+
+    def keep_beating():
+        while not died.wait(0.05):
+            beat_from_elsewhere()
+
+    (thread := threading.Thread(target=keep_beating)).start()
+    try:
+        assert "in use by process 1 on other-machine" in refusal(train, little, steps=2)
+    finally:
+        died.set()
+        thread.join()
+    assert train(little, steps=2)["status"] == "finished"
+
+
+def test_a_call_that_was_taken_over_stops_without_saving(little, monkeypatch):
+    real = Learner.step
+    monkeypatch.setattr(Learner, "step", lambda *args: beat_from_elsewhere() or real(*args))
+    assert "has taken over the run" in refusal(train, little, steps=5, checkpoint_every=1)
+    assert not checkpoints()
+    assert Path("run/heartbeat.json").exists()

@@ -1,0 +1,54 @@
+"""Helpers for the tests of training."""
+
+import json
+import multiprocessing
+from pathlib import Path
+
+import corpusmill
+
+FAMILIES = ["gpt2", "llama", "bert", "roberta", "modernbert", "longformer", "bigbird"]
+
+
+def options_for(model, **options):
+    seq_len = 192 if model == "bigbird" else 96 if model == "longformer" else 48
+    return {"size": "tiny", "seq_len": seq_len, "batch_size": 4, "quiet": True} | options
+
+
+def train(corpus, model="gpt2", out="run", **options):
+    return corpusmill.train(corpus, model, out, **options_for(model, **options))
+
+
+def weights(run="run"):
+    return Path(run, "model", "model.safetensors").read_bytes()
+
+
+def metrics(run="run"):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(run="run"):
+    return [(line["step"], line["loss"], line["lr"]) for line in metrics(run)]
+
+
+def checkpoints(run="run"):
+    return sorted(Path(run).glob("checkpoints/step-????????"))
+
+
+def steps_logged(run="run"):
+    try:
+        return Path(run, "metrics.jsonl").read_bytes().count(b"\n")
+    except FileNotFoundError:
+        return 0
+
+
+def in_a_process(function, *args, **kwargs):
+    """A real process that can be killed, forked from one that has paid for the imports."""
+    context = multiprocessing.get_context("forkserver")
+    models = ["gpt2", "bert", "longformer", "big_bird"]
+    context.set_forkserver_preload(
+        ["corpusmill._pretrain", "torch._dynamo"]
+        + [f"transformers.models.{name}.modeling_{name}" for name in models]
+    )
+    process = context.Process(target=function, args=args, kwargs=kwargs, daemon=True)
+    process.start()
+    return process
