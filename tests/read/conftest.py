@@ -6,7 +6,7 @@ from support import prepare, texts_of
 
 @pytest.fixture
 def read(bpe):
-    """Write a file, prepare it, and give back its documents as text. `read.report` is the account."""
+    """Write a file, prepare it, and give its documents as text. `read.report` is the account."""
 
     def read(name, content=None, **options):
         if content is not None:

@@ -35,7 +35,8 @@ def test_killed_in_every_stage_it_ends_with_the_unbroken_weights():
         lambda: len(chunks_in(f"{run}/corpus")) > 2,
         lambda: steps_logged(run) > 4,
     ):
-        process = in_a_process(pretrain, "bert", run, text, **options)
+        all_options = options_for("bert", vocab_size=500, workers=1, **options)
+        process = in_a_process(corpusmill.pretrain, text, "bert", run, **all_options)
         wait_for(has_begun, process.is_alive)
         process.kill()
         process.join()

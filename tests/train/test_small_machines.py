@@ -35,7 +35,7 @@ def test_running_out_of_memory_in_a_step_shrinks_it_and_loses_nothing(little, mo
     real = learner.loss_sum
 
     def tight(model, family, batch):
-        if len(batch["labels"]) > 1 or not model.is_gradient_checkpointing:
+        if len(batch["labels"]) > 1 or not model.transformer.h[0].gradient_checkpointing:
             raise torch.OutOfMemoryError
         return real(model, family, batch)
 
@@ -65,8 +65,9 @@ def test_precision_suits_the_gpu(monkeypatch, capability, saved, chosen):
 
 def test_a_dry_run_measures_and_writes_nothing(little, capsys):
     result = train(little, steps=100, dry_run=True, quiet=False)
+    said = capsys.readouterr().err
     assert not Path("run").exists()
-    assert all(word in capsys.readouterr().err for word in ["parameters"])
+    assert all(word in said for word in ("parameters", "Memory:", "Disk:", "Time:"))
     assert result["seconds"] > 0
     real = train(little, steps=5, checkpoint_every=1)
     assert real["parameters"] == result["parameters"]

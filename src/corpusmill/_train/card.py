@@ -42,7 +42,8 @@ def model_card(
         "Corpus": f"{corpus.documents:,} documents, {corpus.tokens:,} tokens",
         "Corpus fingerprint": f"`{recipe.fingerprint}`",
         "Steps": f"{step:,} of {record.steps:,}",
-        "Batch": f"{recipe.batch_size:,} rows of {recipe.seq_len:,} tokens, {recipe.packing} packing",
+        "Batch": f"{recipe.batch_size:,} rows of {recipe.seq_len:,} tokens",
+        "Packing": recipe.packing,
         "Optimizer": f"AdamW, weight decay {recipe.weight_decay:g}, gradient norm clipped at 1",
         "Learning rate": f"{recipe.lr:g}; warm-up over {recipe.warmup_steps:,} steps, "
         f"linear decay over the last {DECAY:.0%}",

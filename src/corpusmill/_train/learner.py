@@ -56,7 +56,8 @@ class Learner:
     def _adopt(self, choices: Choices) -> None:
         self.choices = choices
         if choices.recompute:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            renamed = getattr(self.model, "activation_checkpointing_enable", None)
+            (renamed or self.model.gradient_checkpointing_enable)({"use_reentrant": False})
 
     def _parts(self, batch: Batch) -> Iterator[Batch]:
         size = self.choices.micro_batch_size

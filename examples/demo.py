@@ -1,0 +1,29 @@
+"""Pretrain a tiny GPT-2 on the documentation that comes with Python. Nothing is downloaded."""
+
+import json
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import corpusmill
+
+folder = Path(sys.argv[1] if len(sys.argv) > 1 else "demo")
+folder.mkdir(parents=True, exist_ok=True)
+paragraphs = (" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
+records = (json.dumps({"text": text}) for text in dict.fromkeys(paragraphs) if len(text) > 80)
+text, run = folder / "python.jsonl", folder / "run"
+text.write_text("\n".join(records))
+
+corpusmill.pretrain(
+    text,
+    "gpt2",
+    run,
+    size="tiny",
+    vocab_size=2000,
+    seq_len=64,
+    steps=400,
+    eval_every=100,
+    dropout=0.05,
+)
+for prompt in ("A class", "If the exception", "The value of"):
+    print(corpusmill.sample(run, prompt, tokens=50, temperature=0.6)["text"], end="\n\n")
