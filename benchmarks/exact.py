@@ -1,4 +1,4 @@
-"""`exact.py TEXT...`: every document's ids against Hugging Face tokenizers, for eight tokenizers."""
+"""`exact.py TEXT...`: every document's ids against the reference, for eight tokenizers."""
 
 import sys
 from itertools import islice

@@ -1,4 +1,4 @@
-"""The programs that `prepare` is measured against: `rivals.py datasets|bare TEXT TOKENIZER_JSON`."""
+"""What `prepare` is measured against: `rivals.py datasets|bare TEXT TOKENIZER_JSON`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""`training.py TEXT [MODEL...]`: train beside Trainer, with one model, batch, precision and rows."""
+"""`training.py TEXT [MODEL...]`: train beside Trainer, on the same model, batch and precision."""
 
 import json
 import statistics

@@ -2,22 +2,27 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError, plain_os_errors
+from corpusmill._base.errors import CorpusmillError, DamagedError, plain_os_errors
 from corpusmill._base.settings import Settings, build, flag
+from corpusmill._base.units import some
+from corpusmill._cache import inventory
 from corpusmill._encode.settings import EncodeSettings
+from corpusmill._encode.tokenizer import load_tokenizer
 from corpusmill._prepare import commands
 from corpusmill._prepare.settings import PREPARE_SETTINGS, JobSettings
 from corpusmill._read.settings import ReadSettings
-from corpusmill._read.sources import find_sources
+from corpusmill._read.sources import absolute, find_sources, is_url, names_of
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._store.folder import Folder
 from corpusmill._train import configs, hardware, session
 from corpusmill._train.families import family_of
+from corpusmill._train.heartbeat import Heartbeat
 from corpusmill._train.models import library_silenced
 from corpusmill._train.run import Record, Run
 from corpusmill._train.settings import RecipeSettings, SessionSettings
@@ -25,23 +30,27 @@ from corpusmill._train.stopping import Clock
 from corpusmill._vocabulary.command import train_tokenizer
 from corpusmill._vocabulary.settings import VocabularySettings
 
+_SOURCE_SETTINGS = (VocabularySettings, EncodeSettings, ShapeSettings, ReadSettings)
+
 
 def pretrain(
     inputs: list[str], options: Mapping[str, Any], console: Console, began: float
 ) -> dict[str, Any]:
-    call = build(SessionSettings, options)
-    run = Run(call.out)
-    corpus, sources = Folder(run.corpus), _sources(inputs, options)
+    run = Run(build(SessionSettings, options).out)
+    corpus = Folder(run.corpus)
     with plain_os_errors(run):
         record = run.record_or_new()
         if record.recipe and record.has_saved:
-            _refuse_changes(run, record, sources)
-            if not _is_intact(corpus):
-                console.say(f"{corpus} is not whole. Reading the input again to mend it.")
-                kept = {name: v for name, v in (record.sources or {}).items() if name != "inputs"}
-                _prepare(inputs, {**options, **kept}, run, str(run.tokenizer), console)
+            _refuse_changes(run, record, _sources(inputs, options))
+            _compare_text(inputs, options, run, console)
         else:
             _begin(inputs, options, run, record, console)
+    if corpus.manifest.exists():
+        try:
+            return session.train(corpus, None, options, console, began)
+        except DamagedError:
+            inventory.verify(corpus, console)
+    _mend(inputs, options, run, console)
     return session.train(corpus, None, options, console, began)
 
 
@@ -50,20 +59,20 @@ def _only(options: Mapping[str, Any], *kinds: type[Settings]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in names and value is not None}
 
 
-def _sources(inputs: list[str], options: Mapping[str, Any]) -> dict[str, object]:
-    """What decides the tokenizer and the corpus. Inputs count by name: their path may change."""
-    given = _only(options, VocabularySettings, EncodeSettings, ShapeSettings, ReadSettings)
+def _sources(inputs: list[str], options: Mapping[str, Any]) -> dict[str, Any]:
+    """What decides the tokenizer and the corpus, as far as it was given."""
+    given = _only(options, *_SOURCE_SETTINGS) | {"inputs": names_of(inputs)}
     given.pop("engine", None)
-    given["inputs"] = [os.path.basename(os.path.abspath(path)) for path in inputs]
-    plain: dict[str, object] = msgspec.json.decode(msgspec.json.encode(given, enc_hook=os.fspath))
-    return plain
+    return msgspec.json.decode(msgspec.json.encode(given, enc_hook=os.fspath), type=dict[str, Any])
 
 
-def _refuse_changes(run: Run, record: Record, sources: dict[str, object]) -> None:
+def _refuse_changes(run: Run, record: Record, sources: dict[str, Any]) -> None:
     if record.sources is None:
         raise CorpusmillError(f"The run {run} was made by `train`. Go on with that command.")
+    usual = {f.name: f.default for kind in _SOURCE_SETTINGS for f in msgspec.structs.fields(kind)}
     for name, given in sources.items():
-        if given != (kept := record.sources.get(name)):
+        kept = record.sources.get(name)
+        if given != kept and not (kept is None and given in (usual[name], [])):
             option = "the input" if name == "inputs" else flag(name)
             was = f"no {option}" if kept is None else f"{option} {kept}"
             raise CorpusmillError(
@@ -72,16 +81,54 @@ def _refuse_changes(run: Run, record: Record, sources: dict[str, object]) -> Non
             )
 
 
-def _is_intact(corpus: Folder) -> bool:
-    """By sizes, and by what `cache verify` has found. Every read is checked later anyway."""
+def _compare_text(
+    inputs: list[str], options: Mapping[str, Any], run: Run, console: Console
+) -> None:
+    """By size alone, since the text is not read again. It need not even be there."""
+    if any(map(is_url, inputs)):
+        return
     try:
-        chunks, verified = list(corpus.read().chunks()), corpus.read_ledger().verified
-        return all(
-            corpus.chunk(c.name).stat().st_size == c.size and (c.name in verified or not verified)
-            for c in chunks
+        manifest = Folder(run.corpus).read()
+        now = sum(
+            source.size for source in find_sources(inputs, build(ReadSettings, options)).sources
         )
-    except (CorpusmillError, FileNotFoundError):
+    except (CorpusmillError, OSError):
+        return
+    if now == sum(input.size for stretch in manifest.stretches for input in stretch.inputs):
+        return
+    if manifest.arguments != list(map(absolute, inputs)):
+        raise CorpusmillError(
+            f"The run {run} began on {some(manifest.arguments)}, and {some(inputs)} is other "
+            "text. Give the same as before, or name another --out for a new run."
+        )
+    console.say(f"{some(inputs)} has changed. This run stays on the text that it began with.")
+
+
+def _mend(inputs: list[str], options: Mapping[str, Any], run: Run, console: Console) -> None:
+    """Make again what a drive has lost of the corpus."""
+    record, corpus = run.record(), Folder(run.corpus)
+    console.warn(f"{corpus} is damaged. Mending it from {some(inputs)}.")
+    copies = [
+        run.tokenizer,
+        *([corpus.tokenizer(record.corpus.tokenizer)] if record.corpus else []),
+    ]
+    whole = next((str(copy) for copy in copies if _is_tokenizer(copy)), str(run.tokenizer))
+    kept = {name: value for name, value in (record.sources or {}).items() if name != "inputs"}
+    _prepare(inputs, {**options, **kept}, run, whole, console)
+    is_stale = record.recipe and corpus.read().fingerprint != record.recipe.fingerprint
+    if is_stale and inventory.verify(corpus, console)["problems"]:
+        raise CorpusmillError(
+            f"{corpus} cannot be mended, because {some(inputs)} has changed since the run began. "
+            "Put the text back as it was, and run the same command."
+        )
+
+
+def _is_tokenizer(folder: Path) -> bool:
+    try:
+        load_tokenizer(str(folder / "tokenizer.json"))
+    except CorpusmillError:
         return False
+    return True
 
 
 def _begin(
@@ -91,7 +138,9 @@ def _begin(
     recipe, call = build(RecipeSettings, options), build(SessionSettings, options)
     build(JobSettings, options)
     Clock(call, 0)
-    hardware.choose_precision(call.precision, hardware.choose_device(call.device), None)
+    device = hardware.choose_device(call.device)
+    hardware.choose_precision(call.precision, device, None)
+    hardware.free_memory(device, call)
     with library_silenced():
         config, size = configs.base_config(recipe)
     family = family_of(config)
@@ -103,13 +152,17 @@ def _begin(
             f"{flag(min(unused))} is for training a tokenizer, and this run takes that of "
             f"{tokenizer}. Leave it out."
         )
-    record.sources = _sources(inputs, options)
-    run.save(record)
     if not tokenizer:
         suited = {"kind": family.tokenizer_kind, "vocab_size": size.vocab_size}
-        given = {name: value for name, value in options.items() if value is not None}
-        train_tokenizer(inputs, suited | given | {"out": run.tokenizer}, console, keep=True)
-    _prepare(inputs, options, run, tokenizer or str(run.tokenizer), console)
+        options = suited | {name: value for name, value in options.items() if value is not None}
+    if not run.marker.exists():
+        run.save(record)
+    with Heartbeat(run, console):
+        record.sources = _sources(inputs, options)
+        run.save(record)
+        if not tokenizer:
+            train_tokenizer(inputs, {**options, "out": run.tokenizer}, console, keep=True)
+        _prepare(inputs, options, run, tokenizer or str(run.tokenizer), console)
 
 
 def _prepare(

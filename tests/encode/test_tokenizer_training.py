@@ -49,7 +49,7 @@ def test_case_and_accents_are_kept(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_lower_casing_follows_turkish(kind):
-    train(TURKISH, kind=kind, lowercase=True, language="tr")
+    train(TURKISH, kind=kind, lowercase=True, language="tr_TR" if kind == "bpe" else "tr")
     assert round_trip("IŞIK İstanbul I\u0307stanbul") == "ışık istanbul istanbul"
     train(TURKISH, kind=kind, lowercase=True)
     assert round_trip("IŞIK") == "işik"

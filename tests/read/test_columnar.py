@@ -47,3 +47,16 @@ def test_a_wrong_column_lists_the_right_ones(read):
 def test_a_truncated_file_is_refused(read, name):
     whole = Path(save(name, pa.table({"text": TEXTS}))).read_bytes()
     assert "cut short or damaged" in refusal(read, name, whole[:-300], on_error="skip")
+
+
+@pytest.mark.parametrize("name", ["in.parquet", "file.arrow"])
+def test_side_columns_do_not_matter(read, name):
+    times = pa.array([2**62], pa.timestamp("us"))
+    meta = pa.StructArray.from_arrays([pa.array(["a b c"]), times], ["body", "time"])
+    save(name, pa.table([meta, pa.array([1]), pa.array([b"raw"])], ["meta", "n", "bytes"]))
+    assert read(name) == read(name, text_key="meta.body") == ["a b c"]
+    assert read(name, template="{meta.body} {bytes}") == ["a b c raw"]
+
+
+def test_side_columns_may_share_a_name(read):
+    assert read(save("file.arrow", pa.table([["a"], ["x"], ["y"]], ["text", "m", "m"]))) == ["a"]

@@ -129,3 +129,42 @@ CELL = st.text(st.sampled_from("ab \"',;\t\n\\ğ\u2028\x85"), min_size=1)
 @given(st.lists(CELL, min_size=1, max_size=6), st.sampled_from(",;\t"))
 def test_whatever_the_csv_module_writes_is_read_back(read, texts, delimiter):
     assert read("in.csv", table(texts=texts, delimiter=delimiter)) == texts
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ("word\napple\ncontent\ncherry", ["apple", "content", "cherry"]),
+        ("review,kind\n\na b c,news\n\nd e f,article\n\ng h i,news", ["a b c", "d e f", "g h i"]),
+        ("id,review,\n1,a b c,x\n2,d e f,x", ["a b c", "d e f"]),
+        ("Report of 2020,Author Bob\nid,text\n1,a b c", ["a b c"]),
+        ("Content\nid,review\n1,a b c", ["a b c"]),
+        ("Text,,\nid,text,label\n1,a b c,x", ["a b c"]),
+        (
+            'id\ttext\n1\t"Hi, he said\n2\tsecond\n3\tit is 15"\n',
+            ['"Hi, he said', "second", 'it is 15"'],
+        ),
+        ('id,text\r1,"a b\nc d"\r2,e f g\r', ["a b\nc d", "e f g"]),
+        ("id,text\n" + "1,a\n" * 300 + '2,"say \\"b\\" now"\n', ["a"] * 300 + ['say "b" now']),
+    ],
+    ids=range(9),
+)
+def test_tables_that_invite_a_misreading(read, content, texts):
+    assert read("in.csv", content) == texts
+
+
+def test_doubtful_tables_are_refused(read):
+    labels = "id,type,message\n1,image,a b c\n2,text,d e f\n"
+    assert "there is no field text" in refusal(read, "in.csv", labels, text_key="text")
+    spilt = "label,text,,\nham,hello there,,\nham,and again,,\nspam,Win now, call us, today\n"
+    assert "line 4: the row has more cells" in refusal(read, "in.csv", spilt)
+    assert "--no-header" in refusal(read, "in.csv", "1,great film loved it\n0,bad film hated it\n")
+
+
+def test_utf8_wins_over_a_named_encoding_also_late_in_a_file(read):
+    content = table(texts=["plain words " * 100_000, "çağdaş"])
+    for encoding in ("utf-8", "cp1254"):
+        assert (
+            read("in.csv", content.encode(encoding), encoding="cp1254", engine="auto")[1]
+            == "çağdaş"
+        )

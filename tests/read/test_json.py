@@ -146,3 +146,29 @@ def test_a_truncated_array_is_never_a_short_success(read, cut):
 @given(st.lists(st.text(min_size=1), min_size=1, max_size=5), st.booleans())
 def test_any_text_comes_through(read, texts, escaped):
     assert read("in.json", json.dumps([{"text": t} for t in texts], ensure_ascii=escaped)) == texts
+
+
+@pytest.mark.parametrize(
+    ("outer", "texts"),
+    [
+        ({"id": 1, "story": "a b c", "tags": ["news", "sport"]}, ["a b c"]),
+        ({"story": "a b c", "tags": []}, ["a b c"]),
+        ({"story": "a b c", "comments": [{"author": "bob"}]}, ["a b c"]),
+        ({"story": "a b c"} | {f"field{i}": "x" for i in range(25)}, ["a b c"]),
+        ({f"id{i}": "a b c" for i in range(25)}, ["a b c"] * 25),
+        ({"labels": ["pos", "neg"], "data": [{"text": "a"}, {"text": "b"}]}, ["a", "b"]),
+        ({"content": "Reviews of 2020", "data": [{"text": "a"}]}, ["a"]),
+        ({"one": {"text": "a"}, "content": {"text": "b"}}, ["a", "b"]),
+        ({"id": {"0": 1, "1": 2}, "review": {"0": None, "1": "a b c"}}, ["a b c"]),
+        ({"columns": ["id", "review"], "index": [0], "data": [[1, "a b c"]]}, ["a b c"]),
+    ],
+    ids=range(10),
+)
+def test_what_an_outer_object_is(read, outer, texts):
+    assert read("in.json", json.dumps(outer, indent=1)) == texts
+
+
+def test_files_with_the_same_fields_agree_on_the_text(read):
+    Path("a.jsonl").write_text('{"title": "A fine long title", "story": ""}')
+    Path("b.jsonl").write_text('{"title": "B", "story": "Once upon a time"}')
+    assert "not obvious" in refusal(read, "*.jsonl")

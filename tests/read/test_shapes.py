@@ -1,5 +1,6 @@
 """From a record to its text: cleaning, templates, hooks, and ids made elsewhere."""
 
+import importlib
 import json
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import prepare, reference, refusal, sentences, write_jsonl
 
-from corpusmill._shape.cleaning import _mend
+from corpusmill._shape.cleaning import _mend, detokenize_wikitext
 
 
 @pytest.mark.parametrize(
@@ -100,3 +101,34 @@ def test_ids_made_elsewhere_give_the_corpus_of_their_text(bpe, name, side):
 def test_ids_are_checked(bpe, ids):
     write_jsonl("in.jsonl", [{"ids": [7]}, {"ids": ids}])
     assert refusal(prepare, "in.jsonl", bpe, ids_key="ids").startswith("in.jsonl, line 2: ")
+
+
+def test_a_hook_that_failed_for_an_outside_cause_is_tried_again(read):
+    Path("hooks").mkdir()
+    Path("hooks/main.py").write_text(
+        "def text(r):\n    import beside_it\n    return beside_it.TEXT"
+    )
+    write_jsonl("in.jsonl", ["a"])
+    assert "ModuleNotFoundError" in refusal(read, "in.jsonl", hook="hooks/main.py:text")
+    Path("hooks/beside_it.py").write_text("TEXT = 'b'")
+    importlib.invalidate_caches()
+    assert read("in.jsonl", hook="hooks/main.py:text") == ["b"]
+
+
+def test_the_mask_decides_what_is_padding(bpe):
+    Path("in.csv").write_text('ids,attention_mask\n"[5,6,7,9,9]","[1,1,1,0,0]"\n')
+    assert prepare("in.csv", bpe, ids_key="ids")[0].tolist() == [5, 6, 7]
+
+
+def test_detokenizing_takes_long_runs_of_spaces():
+    """Patterns that backtrack would need days for this."""
+    text = 'a "' + " " * 2_000_000 + "b"
+    assert detokenize_wikitext(text) == text
+
+
+def test_a_marker_whose_ids_could_not_be_exact_is_refused(unigram):
+    spec = (unigram / "tokenizer.json").read_text().replace('"always"', '"first"')
+    Path("first.json").write_text(spec)
+    write_jsonl("in.jsonl", ["a"])
+    assert "would not be exact" in refusal(prepare, "in.jsonl", "first.json", template="<s>{text}")
+    assert len(prepare("in.jsonl", "first.json", template="{text}</s>")) == 1

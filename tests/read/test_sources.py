@@ -170,3 +170,32 @@ def test_an_empty_corpus_is_an_error(read):
     assert "(2 empty)" in refusal(read, "in.jsonl", '{"text": ""}\n{"text": null}')
     message = refusal(read, "in.jsonl", '{"a": "x"}', text_key="b", on_error="skip")
     assert "there is no field b. The fields are a" in message
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz"])
+def test_damage_in_a_later_stream_is_noticed(read, suffix):
+    first, second = PACK[suffix](LINES), bytearray(PACK[suffix](LINES))
+    second[40] ^= 0xFF
+    assert "damaged" in refusal(read, f"in.jsonl.{suffix}", first + second, on_error="skip")
+
+
+def test_padding_between_xz_streams(read):
+    assert read("in.jsonl.xz", (lzma.compress(LINES) + bytes(4)) * 2) == TEXTS * 2
+
+
+@pytest.mark.parametrize("rest", [tar({"b.txt": b"b"}), bytes(2 << 20)], ids=["tar", "zeros"])
+def test_a_tar_with_more_after_its_end_is_refused(read, rest):
+    assert "more follows its end" in refusal(read, "in.tar", tar({"a.txt": b"a"}) + rest)
+
+
+def test_text_that_happens_to_spell_tars_signature(read):
+    assert read("in.txt", text := "x" * 255 + " gustar mucho la comida.") == [text]
+
+
+def test_a_name_that_is_not_utf8(read):
+    assert read(name := os.fsdecode(b"d/ba\xfe.txt"), "a") == read(os.path.dirname(name)) == ["a"]
+
+
+def test_a_pattern_does_not_match_the_corpus_itself(read):
+    write_jsonl("d/a.jsonl", ["a", ""])
+    assert read("d/**/*.jsonl", out="d/corpus") == read("d/**/*.jsonl", out="d/corpus") == ["a"]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from support import hub_tokenizer, prepare, refusal
 from training import FAMILIES, metrics, options_for, train
 
@@ -210,3 +211,20 @@ def test_a_published_tokenizer_with_no_pad_and_no_bos(prose_file):
     assert (config.vocab_size, config.eos_token_id, config.pad_token_id) == (50257, 50256, None)
     assert transformers.AutoTokenizer.from_pretrained("run/model")("Hello")["input_ids"] == [15496]
     assert corpusmill.sample("run", tokens=60, quiet=True)["text"]
+
+
+def test_init_whose_weights_do_not_load_is_refused(corpus_path):
+    train(corpus_path, "bert", "first", steps=1)
+    path = "first/model/model.safetensors"
+    save_file({f"module.{name}": w.clone() for name, w in load_file(path).items()}, path)
+    assert "lacks weights" in refusal(train, corpus_path, None, init="first")
+
+
+def test_a_trained_longformer_keeps_its_global_weights(corpus_path):
+    train(corpus_path, "longformer", "first", steps=1)
+    model = transformers.AutoModelForMaskedLM.from_pretrained("first/model")
+    model.longformer.encoder.layer[0].attention.self.key_global.weight.data.fill_(7)
+    model.save_pretrained("first/model")
+    train(corpus_path, "longformer", init="first", steps=1)
+    saved = load_file("run/model/model.safetensors")
+    assert (saved["longformer.encoder.layer.0.attention.self.key_global.weight"] == 7).all()

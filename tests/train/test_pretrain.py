@@ -56,12 +56,33 @@ def test_once_training_has_begun_the_raw_text_is_not_needed(forbid_tokenizing):
     assert files_in("mounted-elsewhere/run/tokenizer") == tokenizer
 
 
-def test_a_chunk_that_the_drive_lost_is_made_again():
+@pytest.mark.parametrize(
+    "lost",
+    ["chunks/*/*.chunk", "tokenizers/*/tokenizer.json", "manifest.json", "../tokenizer/t*.json"],
+)
+def test_what_the_drive_lost_is_made_again(lost):
     pretrain()
-    chunks_in("drive/run/corpus")[0].write_bytes(b"")
+    for path in Path("drive/run/corpus").glob(lost):
+        path.write_bytes(bytes(path.stat().st_size))
     pretrain(steps=20)
     pretrain(out="unbroken", steps=20)
     assert weights("drive/run") == weights("unbroken")
+
+
+def test_mending_needs_the_text_as_it_was():
+    pretrain()
+    chunks_in("drive/run/corpus")[0].unlink()
+    write_jsonl("drive/text/a.jsonl", prose()[:201])
+    assert "Put the text back" in refusal(pretrain, steps=20)
+    write_jsonl("drive/text/a.jsonl", prose()[:200])
+    assert pretrain(steps=20)["step"] == 20
+
+
+def test_a_trial_on_other_text_does_not_leave_its_tokenizer():
+    pretrain(inputs=write_jsonl("trial.jsonl", ["zzz " * 99, "yyy " * 99]), time_limit="0s")
+    pretrain()
+    pretrain(out="fresh")
+    assert weights("drive/run") == weights("fresh")
 
 
 def test_other_text_or_another_tokenizer_is_refused_by_name(bpe):
@@ -69,6 +90,8 @@ def test_other_text_or_another_tokenizer_is_refused_by_name(bpe):
     assert "began with --vocab-size 500" in refusal(pretrain, vocab_size=400)
     assert "began with no --tokenizer" in refusal(pretrain, tokenizer=bpe)
     assert "this call has the input" in refusal(pretrain, inputs=write_jsonl("other.jsonl", ["a"]))
+    assert "is other text" in refusal(pretrain, inputs=write_jsonl("text/a.jsonl", ["a"]).parent)
+    assert pretrain(kind="wordpiece", lowercase=False)["status"] == "finished"
 
 
 def test_a_mistake_in_the_training_options_is_found_before_any_tokenizing():

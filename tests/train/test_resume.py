@@ -16,10 +16,12 @@ from support import files_in, flip_a_byte, prepare, refusal, sentences, wait_for
 from training import checkpoints, in_a_process, losses, metrics, steps_logged, train, weights
 
 import corpusmill
+from corpusmill._cache.prune import PruneSettings, prune
 from corpusmill._rows.rows import ShuffledRows
 from corpusmill._store.container import ContainerWriter
 from corpusmill._train import heartbeat, learner
 from corpusmill._train.learner import Learner
+from corpusmill._train.metrics import Metrics
 
 
 def stop_after(monkeypatch, step, *args, **options):
@@ -142,7 +144,6 @@ def test_a_finished_run_is_left_alone_and_can_be_extended(little):
     train(little, out="longer", steps=30, warmup_steps=4)
     assert weights() == weights("longer")
     assert losses() == losses("longer")
-    assert "is past where --steps 10" in refusal(train, little, steps=10)
 
 
 def test_resuming_reads_no_earlier_row_and_any_micro_batch_keeps_the_order(little, monkeypatch):
@@ -185,9 +186,6 @@ def test_a_run_stays_on_its_corpus(bpe, wordpiece, capsys):
     assert "has other text" in refusal(train, prepare("in.jsonl", bpe, "c"), steps=10)
 
     assert prepare("in.jsonl", bpe).fingerprint != first.fingerprint
-    shutil.rmtree("unbroken/checkpoints")
-    from corpusmill._cache.prune import PruneSettings, prune
-
     prune("corpus", PruneSettings())
     shutil.move("corpus", "moved")
     train("moved", steps=10, quiet=False)
@@ -235,8 +233,8 @@ def test_a_second_process_on_this_machine_is_refused(little):
         process.join()
 
 
-def beat_from_elsewhere():
-    beat = {"host": "other-machine", "pid": 1, "token": "theirs", "time": time.time()}
+def beat_from_elsewhere(age=0):
+    beat = {"host": "other-machine", "pid": 1, "token": "theirs", "time": time.time() - age}
     Path("run/beat").write_text(json.dumps(beat))
     os.replace("run/beat", "run/heartbeat.json")
 
@@ -266,3 +264,45 @@ def test_a_call_that_was_taken_over_stops_without_saving(little, monkeypatch):
     assert "has taken over the run" in refusal(train, little, steps=5, checkpoint_every=1)
     assert not checkpoints()
     assert Path("run/heartbeat.json").exists()
+
+
+def test_lowering_steps_never_throws_work_away(little, monkeypatch):
+    stop_after(monkeypatch, 31, little, steps=1000, checkpoint_every=10)
+    assert "is at step 30" in (message := refusal(train, little, steps=13))
+    assert "Give at least 38" in message
+    assert train(little, steps=38)["status"] == "finished"
+
+
+def test_an_extension_that_is_given_up_leaves_the_finished_run(little):
+    train(little, steps=20)
+    before = losses(), weights()
+    assert train(little, steps=40, time_limit="0s")["status"] == "stopped"
+    train(little, steps=20)
+    assert (losses(), weights()) == before
+
+
+def test_a_run_is_known_by_its_checkpoints_if_its_record_and_metrics_are_gone(little):
+    train(little, steps=5)
+    os.remove("run/corpusmill-run.json")
+    os.remove("run/metrics.jsonl")
+    train(little, steps=10)
+    assert [line["step"] for line in metrics()] == list(range(1, 11))
+
+
+def test_a_failed_write_of_the_metrics_does_not_stop_the_run(little, monkeypatch):
+    real = Metrics._append
+
+    def flaky(self, text):
+        if b'"step":3,' in text or b'"step":6,' in text:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        real(self, text)
+
+    monkeypatch.setattr(Metrics, "_append", flaky)
+    train(little, steps=6)
+    assert [line["step"] for line in metrics()] == list(range(1, 7))
+
+
+def test_an_old_beat_that_a_drive_shows_late_is_no_rival(little, monkeypatch):
+    real = Learner.step
+    monkeypatch.setattr(Learner, "step", lambda *args: beat_from_elsewhere(3600) or real(*args))
+    assert train(little, steps=3, checkpoint_every=1)["status"] == "finished"

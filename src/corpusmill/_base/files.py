@@ -90,8 +90,12 @@ def write_bytes(path: Path, data: bytes) -> None:
     with suppress(OSError):
         if path.stat().st_size == len(data) and read_bytes(path) == data:
             return
-    with replacing(path) as pending:
-        pending.file.write(data)
+
+    def write() -> None:
+        with replacing(path) as pending:
+            pending.file.write(data)
+
+    retrying(write)
 
 
 def write_json(path: Path, value: object) -> None:

@@ -56,6 +56,8 @@ def _checked(name: str, value: Any, annotation: Any) -> Any:
         value = os.fspath(value)
     elif hasattr(value, "tolist"):
         value = value.tolist()
+    if bare == (str | None) and type(value) is int:  # YAML's `text-key: 0`
+        value = str(value)
     if get_origin(bare) is tuple and isinstance(value, str):
         value = [value]
     try:

@@ -47,8 +47,11 @@ def prepare(
 def explain(inputs: Inputs, options: Mapping[str, Any], console: Console) -> dict[str, Any]:
     with plain_os_errors(options.get("out") or "the corpus"):
         request = Request(inputs, options)
-        job = Job(request, _find(request, console).sources, console, is_dry=True)
+        found = _find(request, console)
+        job = Job(request, found.sources, console, is_dry=True)
         job.run()
+        if not job.chunks_to_do:
+            _refuse_empty(request, _manifest(request, job), found)
         outcome = _outcome(request, job)
     if outcome["up_to_date"]:
         console.say(f"{request.folder} is up to date. `prepare` would tokenize nothing.")

@@ -17,9 +17,10 @@ from corpusmill._encode.settings import EncodeSettings
 from corpusmill._encode.tokenizer import Tokenizer, load_stored, load_tokenizer
 from corpusmill._prepare.settings import PREPARE_SETTINGS, JobSettings
 from corpusmill._read.settings import ReadSettings
-from corpusmill._read.sources import Inputs, absolute, is_url, paths_of
+from corpusmill._read.sources import Inputs, absolute, is_url, paths_of, storable
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._shape.shaper import shaping, wanted
+from corpusmill._shape.template import check_markers
 from corpusmill._store.folder import Folder
 from corpusmill._store.manifest import FORMAT, Manifest
 
@@ -32,7 +33,7 @@ class Request:
         self.shape = build(ShapeSettings, options)
         self.encode = build(EncodeSettings, options)
         self.inputs = paths_of(inputs)
-        self.arguments = [absolute(argument) for argument in self.inputs]
+        self.arguments = [storable(absolute(argument)) for argument in self.inputs]
         self.chunk_size = parse_size(self.job.chunk_size, "--chunk-size")
         if min(self.chunk_size, self.read.limit) < KB:
             raise CorpusmillError("--chunk-size and --max-record-size must be at least 1kB.")
@@ -48,6 +49,8 @@ class Request:
                 self.earlier = self.folder.read()
         self.tokenizer = self._load_tokenizer()
         self.wanted = wanted(self.shape)
+        if self.shape.template:
+            check_markers(self.shape.template, msgspec.json.decode(self.tokenizer.json))
         # `reading` decides which records a file gives, `recipe` which ids a record gives.
         self.reading = _chosen(self.read) | {"chunk_size": self.chunk_size}
         if self.shape.text_key:

@@ -58,7 +58,7 @@ class Scan:
 
     def _is_large(self, source: Source) -> bool:
         size = source.size * (4 if names.is_compressed(source.path) else 1)
-        return size >= self._request.chunk_size or not (source.is_local or source.size)
+        return size >= self._request.chunk_size or not (source.local_path or source.size)
 
     def __iter__(self) -> Iterator[Begun | Draft]:
         # A large file has chunks of its own; small ones in a row share theirs.

@@ -11,6 +11,7 @@ from corpusmill._base.errors import DamagedError
 from corpusmill._base.files import replacing, retrying, stamp_of, write_json
 from corpusmill._encode.engines import REFERENCE
 from corpusmill._prepare.request import Request
+from corpusmill._shape.hook import HOOK_FAILED
 from corpusmill._store import registry
 from corpusmill._store.chunk import Chunk, describe
 from corpusmill._store.folder import Folder
@@ -53,9 +54,13 @@ class Stock:
             return False
         return limit in ("", str(self._request.read.limit))
 
+    def _deserves_another_try(self, chunk: Chunk) -> bool:
+        """A hook can fail for a cause outside its source file, which may be mended by now."""
+        return HOOK_FAILED in chunk.info.skipped and self._request.job.on_error == "stop"
+
     def holds(self, chunk: Chunk) -> bool:
         """Whether a chunk that a manifest lists is still here and whole."""
-        if not self._suits(chunk.name):
+        if not self._suits(chunk.name) or self._deserves_another_try(chunk):
             return False
         with suppress(FileNotFoundError):
             stat = retrying(self._folder.chunk(chunk.name).stat)
@@ -82,7 +87,11 @@ class Stock:
 
     def find(self, key: str) -> Chunk | None:
         for name in self._own.get(key, ()):
-            if self._suits(name) and (chunk := self._examine(name)):
+            if (
+                self._suits(name)
+                and (chunk := self._examine(name))
+                and not self._deserves_another_try(chunk)
+            ):
                 return chunk
         for other, names in self._others:
             for name in filter(self._suits, names.get(key, ())):
@@ -105,6 +114,8 @@ class Stock:
         try:
             chunk = describe(other.chunk(name), verify=True)
         except (DamagedError, OSError):
+            return None
+        if HOOK_FAILED in chunk.info.skipped:
             return None
         if not self._may_write:
             return chunk

@@ -8,6 +8,7 @@ from typing import Any
 from corpusmill._read import names
 from corpusmill._read.streams import Stream, random_access
 
+_MOST_PADDING = 1 << 20
 PassOver = Callable[[str, str], None]
 
 
@@ -38,8 +39,12 @@ def tar_members(stream: Stream, format: str, pass_over: PassOver) -> Iterator[tu
                 pass_over(name, why)
             elif content := tar.extractfile(member):
                 yield name, Stream(content)
-    while stream.read():  # the compressor's checksum comes last
-        pass
+        # tarfile ends at the first block of zeros. The compressor's checksum also comes last.
+        padding = 0
+        while tar.fileobj and (rest := tar.fileobj.read(1 << 16)):
+            padding += len(rest)
+            if rest.strip(b"\0") or padding > _MOST_PADDING:
+                raise tarfile.ReadError("more follows its end, as when two archives are joined")
 
 
 def zip_members(stream: Stream, format: str, pass_over: PassOver) -> Iterator[tuple[str, Stream]]:

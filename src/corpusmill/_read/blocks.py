@@ -1,7 +1,6 @@
 """What readers give: records as bytes, about a megabyte at a time, to be parsed by the workers."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -29,11 +28,13 @@ class Place(msgspec.Struct, frozen=True):
     key: str | None = None
 
 
-class Wanted(NamedTuple):
+@dataclass(frozen=True)
+class Wanted:
     """What the shape stage needs of a record: one text, or whole fields."""
 
     whole: bool = False
     keys: tuple[str, ...] = ()  # none: find the text, or with `whole` keep every field
+    found: dict[frozenset[str], str] = field(default_factory=dict)  # the text among each set
 
 
 @dataclass(eq=False)

@@ -1,6 +1,6 @@
 """Parquet, Arrow and data sets: only the wanted columns are read, with no object a text."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -22,13 +22,28 @@ def read_parquet(stream: Stream, file: File) -> Iterator[Block]:
     with random_access(stream) as source:
         # Without these two settings a whole row group is held, and one can be gigabytes.
         parquet = pq.ParquetFile(source, buffer_size=BLOCK, pre_buffer=False)
-        schema = parquet.schema_arrow
-        samples: list[Any] = []
-        if not file.wanted.keys and not file.wanted.whole and "text" not in schema.names:
+        schema = _flat(parquet.schema_arrow.empty_table(), file).schema
+
+        def sample() -> list[Any]:
             first = next(parquet.iter_batches(_SAMPLE_ROWS, columns=_textual(schema)), None)
-            samples = first.to_pylist() if first else []
-        columns = _columns(schema, samples, file)
-        yield from _blocks(_parquet_batches(parquet, columns, file), file)
+            return list(_flat(first, file).to_pylist()) if first else []
+
+        columns = _columns(schema, sample, file)
+        batches = _parquet_batches(parquet, columns, file)
+        yield from _blocks((_flat(batch, file) for batch in batches), file)
+
+
+def _flat(table: Any, file: File) -> Any:
+    """Each field of a struct as a column under its dotted name. A hook gets records as they are."""
+    is_kept = file.wanted.whole and not file.wanted.keys
+    while not is_kept and any(map(pa.types.is_struct, table.schema.types)):
+        table = pa.table(table).flatten()
+    return table
+
+
+def _select(table: Any, names: list[str]) -> Any:
+    """By position, since columns that are not wanted may share a name."""
+    return table.select([table.schema.names.index(name) for name in names])
 
 
 def _parquet_batches(parquet: Any, columns: list[str], file: File) -> Iterator[Any]:
@@ -38,7 +53,7 @@ def _parquet_batches(parquet: Any, columns: list[str], file: File) -> Iterator[A
         size = sum(
             column.total_uncompressed_size
             for column in map(group.column, range(group.num_columns))
-            if column.path_in_schema in columns or column.path_in_schema.split(".")[0] in columns
+            if f"{column.path_in_schema}.".startswith(tuple(f"{name}." for name in columns))
         )
         if size > (file.limit + BLOCK) * group.num_rows > 0:
             raise file.error(f"{file.too_large}.", before + 1)
@@ -67,10 +82,11 @@ def read_tables(tables: Iterable[Any], file: File) -> Iterator[Block]:
 
     def slices() -> Iterator[Any]:
         for table in filter(len, tables):
+            table = _flat(table, file)
             if not columns:
-                samples = table.select(_textual(table.schema)).slice(0, _SAMPLE_ROWS).to_pylist()
-                columns.extend(_columns(table.schema, samples, file))
-            table = table.select(columns)
+                first = _select(table, _textual(table.schema)).slice(0, _SAMPLE_ROWS)
+                columns.extend(_columns(table.schema, first.to_pylist, file))
+            table = _select(table, columns)
             rows = min(max(BLOCK * len(table) // (table.nbytes + 1), 1), _MOST_ROWS)
             yield from (table.slice(at, rows) for at in range(0, len(table), rows))
 
@@ -84,32 +100,30 @@ def _is_string(kind: Any) -> bool:
 
 
 def _textual(schema: Any) -> list[str]:
-    return [
-        column.name
-        for column in schema
-        if (_is_string(column.type) and "binary" not in str(column.type))
-        or pa.types.is_struct(column.type)
-    ]
+    return [c.name for c in schema if _is_string(c.type) and "binary" not in str(c.type)]
 
 
-def _columns(schema: Any, samples: list[Any], file: File) -> list[str]:
-    keys = file.wanted.keys
+def _columns(schema: Any, sample: Callable[[], list[Any]], file: File) -> list[str]:
+    names, keys = schema.names, file.wanted.keys
     if not keys and file.wanted.whole:
-        return list(schema.names)
-    if not keys:
+        return list(dict.fromkeys(names))
+    if not keys and "text" not in names:
         textual = _textual(schema)
-        others = {name: 0 for name in schema.names if name not in textual}
-        samples = [record | others for record in samples or [dict.fromkeys(textual)]]
-        file.key = fields.find_text(samples, file)
-        keys = (file.key,)
+        others = {name: 0 for name in names if name not in textual}
+        samples = [record | others for record in sample() or [dict.fromkeys(textual)]]
+        keys = (fields.find_text(samples, file),)
     columns = []
-    for key in keys:
-        name = fields.match(schema.names, key) or fields.match(schema.names, key.split(".")[0])
+    for key in keys or ("text",):
+        # A path may go on into a list.
+        paths = [key, *(key[:at] for at in range(len(key) - 1, 0, -1) if key[at] == ".")]
+        name = next(filter(None, (fields.match(names, path) for path in paths)), None)
         if name is None:
-            raise file.error(f"{fields.refusal(key, schema.names)}.")
+            raise file.error(f"{fields.refusal(key, names)}.")
         columns.append(name)
-    if file.wanted.whole and (mask := fields.match(schema.names, "attention_mask")):
-        columns.append(mask)  # it tells padding from text in data that is already tokenized
+    if not file.wanted.whole:
+        file.key = key
+    elif mask := fields.match(names, fields.MASK):
+        columns.append(mask)
     return list(dict.fromkeys(columns))
 
 
@@ -122,7 +136,16 @@ def _blocks(batches: Iterable[Any], file: File) -> Iterator[Block]:
         else:
             gatherer = Gatherer(file)
             for number, record in enumerate(batch.to_pylist(), start=row):
-                gatherer.add(msgspec.json.encode(record, enc_hook=str), number, JSON)
+                try:
+                    plain = {
+                        k: v.decode() if isinstance(v, bytes) else v for k, v in record.items()
+                    }
+                except UnicodeDecodeError:
+                    if file.wanted.keys:
+                        gatherer.bad(number, "invalid-encoding", "a field is not UTF-8. Mend it")
+                        continue
+                    plain = record  # a hook may not want that field; it gets it in base64
+                gatherer.add(msgspec.json.encode(plain, enc_hook=str), number, JSON)
             yield gatherer.take()
         row += len(batch)
 

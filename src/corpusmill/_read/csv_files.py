@@ -8,7 +8,7 @@ import msgspec
 from corpusmill._base.units import plural
 from corpusmill._read import fields, splitting
 from corpusmill._read.blocks import BLOCK, JSON, TEXT, Block, File, Gatherer
-from corpusmill._read.csv_dialect import Layout, sniff
+from corpusmill._read.csv_header import Layout, sniff
 from corpusmill._read.encodings import NAME_THE_ENCODING
 from corpusmill._read.streams import Stream
 
@@ -34,7 +34,7 @@ def _columns(layout: Layout, file: File) -> dict[str, int]:
     if not keys and not file.wanted.whole:
         samples = [dict(zip(names, row.cells, strict=False)) for row in layout.rows]
         keys = (fields.find_text(samples, file, names),)
-        if len(keys[0].split()) > 4 or len(keys[0]) > 60 or keys[0].endswith((".", "!")):
+        if layout.lacks_header(names.index(keys[0])):
             raise file.error(
                 f"the first row looks like text, not like a header ({keys[0][:60]!r}). "
                 "If it is a record, add --no-header; if it is the header, name it with --text-key."
@@ -47,6 +47,8 @@ def _columns(layout: Layout, file: File) -> dict[str, int]:
         if keys and names.count(name or "") > 1:
             raise file.error(f"two columns are called {name}. Name one by its number, from 0.")
         columns[key] = int(key) if name is None else names.index(name)
+    if file.wanted.whole and (mask := fields.match(names, fields.MASK)):
+        columns[fields.MASK] = names.index(mask)
     return dict(sorted(columns.items(), key=lambda item: item[1]))
 
 
@@ -56,7 +58,10 @@ class _Table:
         self._file = file
         self._header = header.rstrip(b"\r\n")
         self._columns = _columns(layout, file)
-        self._width = len(layout.header.cells)
+        # Text that spills into columns with no name and little else is a row with too many cells.
+        named = max(layout.header.width, *(i + 1 for i in self._columns.values()))
+        is_used = sum(row.width > named for row in layout.rows) * 2 > len(layout.rows)
+        self._width = len(layout.header.cells) if is_used else named
         # After `id, text` the space belongs to the delimiter.
         later = [cell[:1] for row in layout.rows for cell in row.cells[1:]]
         spaced = all(cell[:1] == " " for cell in layout.header.cells[1:])
@@ -86,6 +91,8 @@ class _Table:
             elif self._is_lenient and not final and self._is_open(buffer, at, stop):
                 break
             elif row := self._row.match(buffer, at, stop):
+                if self._is_lenient and self._swallows_rows(row[0]):
+                    row = self._row.match(buffer, at, buffer.index(b"\n", at) + 1) or row
                 end = row.end()
                 if not self._is_header(buffer, at, end):
                     self._add(gatherer, row, number)
@@ -106,6 +113,12 @@ class _Table:
     def _is_open(self, buffer: bytes, at: int, stop: int) -> bool:
         return bool(self._dialect.open_row.match(buffer, at, stop))
 
+    def _swallows_rows(self, row: bytes) -> bool:
+        """In a TSV, a text may begin with a quote and a later one end with one."""
+        if self._width == 1 or row.find(b"\n", 0, -1) < 0:
+            return False
+        return all(line.count(b"\t") == self._width - 1 for line in row[:-1].split(b"\n"))
+
     def _is_header(self, buffer: bytes, at: int, end: int) -> bool:
         """Files joined end to end repeat it. With one column it could as well be a text."""
         if self._width == 1 or end - at > len(self._header) + 5:
@@ -114,7 +127,8 @@ class _Table:
 
     def _add(self, gatherer: Gatherer, row: re.Match[bytes], line: int) -> None:
         if row.start(self._last) < 0:
-            if row.start(self._groups[-1]) < 0 and self._file.wanted != (True, ()):
+            wanted = self._file.wanted
+            if row.start(self._groups[-1]) < 0 and (wanted.keys or not wanted.whole):
                 detail = f"the row ends before the column {list(self._columns)[-1]}. Mend the row"
                 gatherer.bad(line, "missing-field", detail)
                 return

@@ -2,9 +2,10 @@
 
 import codecs
 import re
+from contextlib import suppress
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._read.blocks import File
+from corpusmill._read.blocks import BLOCK, File
 from corpusmill._read.streams import Stream
 
 NAME_THE_ENCODING = (
@@ -37,10 +38,16 @@ class _Transcoded:
     def __init__(self, stream: Stream, encoding: str) -> None:
         self._stream = stream
         self._decoder = codecs.getincrementaldecoder(encoding)("corpusmill")
+        self._is_open = not encoding.startswith("utf")  # while all is ASCII, it may yet be UTF-8
 
     def read(self, size: int) -> bytes:
         while True:
             data = self._stream.read()
+            if self._is_open and not data.isascii():
+                self._is_open = False
+                with suppress(UnicodeDecodeError):
+                    codecs.utf_8_decode(data + self._stream.peek(), "strict", len(data) < BLOCK)
+                    self._decoder = codecs.getincrementaldecoder("utf-8")("corpusmill")
             if (text := self._decoder.decode(data, final=not data)) or not data:
                 return text.encode(errors="surrogatepass").replace(b"\xed\xbf\xbf", b"\xff")
 
@@ -62,7 +69,10 @@ def as_utf8(stream: Stream, file: File) -> Stream:
         file.note(f"read as {encoding}")
         stream = Stream(_Transcoded(stream, encoding))
     head = stream.peek()
-    if b"\n" not in head and b"\r" in head[:-1]:
+    if b"\r" not in head:
+        return stream
+    feeds, returns = head.count(b"\n"), head.count(b"\r", 0, -1) - head.count(b"\r\n", 0, -1)
+    if returns > feeds and b"\n" not in head[: head.index(b"\r") + 2]:
         stream = Stream(_ClassicMacLines(stream))
     return stream
 
@@ -77,6 +87,8 @@ def _unmarked(head: bytes, file: File) -> str:
         return "utf-16-le" if odd > even else "utf-16-be"
     if given in ("utf-16", "utf-32"):
         return f"{given}-le"
+    if b"\x1b$B" in head and not given:
+        raise file.error("the file is not UTF-8. Give --encoding iso-2022-jp.")
     if head.isascii():
         return given or "utf-8"
     try:

@@ -11,6 +11,7 @@ from corpusmill._read.blocks import File
 
 MISSING: Any = object()
 USUAL = ("text", "content", "body", "document", "raw_content", "article", "sentence", "metin")
+MASK = "attention_mask"  # read beside other fields: it tells padding in ids made elsewhere
 _INDEX = re.compile("[0-9]{1,9}")
 
 
@@ -75,7 +76,7 @@ def find_text(samples: Sequence[Any], file: File, names: Sequence[str] = ()) -> 
         if any(isinstance(v, str) for v in found) or all(v is None for v in found)
     }
     mean = {path: sum(map(len, found)) / max(len(found), 1) for path, found in texts.items()}
-    prose = [path for path in texts if _is_prose(texts[path])]
+    prose = [path for path in texts if is_prose(texts[path])]
     longest = max(prose, key=mean.__getitem__, default=None)
     for candidates in (
         [path for path in values if loose(path) == "text"],
@@ -88,6 +89,9 @@ def find_text(samples: Sequence[Any], file: File, names: Sequence[str] = ()) -> 
         list(texts),
     ):
         if len(candidates) == 1:
+            earlier = file.wanted.found.setdefault(frozenset(values), candidates[0])
+            if earlier != candidates[0]:
+                break  # files with the same fields must not each go their own way
             if loose(candidates[0]) != "text":
                 file.note(f"the text is taken from the field {candidates[0]}")
             return candidates[0]
@@ -102,7 +106,7 @@ def find_text(samples: Sequence[Any], file: File, names: Sequence[str] = ()) -> 
     )
 
 
-def _is_prose(values: list[str]) -> bool:
+def is_prose(values: list[str]) -> bool:
     """Unlike labels, ids, dates and addresses."""
     wordy = [v for v in values if (v.count(" ") >= 2 or len(v.encode(errors="ignore")) > 100)]
     wordy = [v for v in wordy if not v.startswith(("http://", "https://"))]

@@ -1,20 +1,17 @@
 """JSON in any layout: a record a line, one array, an object of records, or a wrapped array."""
 
-import io
 import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from itertools import islice
 
-from corpusmill._base.errors import CorpusmillError
-from corpusmill._read import fields, splitting
+from corpusmill._read import splitting
 from corpusmill._read.blocks import BLOCK, JSON, Block, File, Gatherer
 from corpusmill._read.json_cursor import Cursor
+from corpusmill._read.json_layout import Layout, layout_of
 from corpusmill._read.streams import Stream
 
 _LOOK_AHEAD = 4 * BLOCK
-_MANY_MEMBERS = 20  # an object of so many strings is a collection, not one record
 
 
 def read_json(stream: Stream, file: File, named_lines: bool) -> Iterator[Block]:
@@ -44,26 +41,9 @@ def _parses(row: bytes) -> bool:
 
 
 def _read_document(stream: Stream, file: File) -> Iterator[Block]:
-    holds_records = _layout(stream.peek(_LOOK_AHEAD), file)
+    layout = layout_of(stream.peek(_LOOK_AHEAD), file)
     cursor, gatherer = Cursor(stream, file), Gatherer(file)
-
-    def starts() -> Iterator[object]:
-        """Stop at the start of each record."""
-        while first := cursor.peek():
-            if first == "[" or (first == "{" and holds_records is True):
-                yield from cursor.items()
-            elif first == "{" and callable(holds_records):
-                for name in cursor.items():
-                    if holds_records(name, cursor.peek()):
-                        yield from cursor.items()
-                    else:
-                        file.note(f"the entry {name[:60]} holds no records and is not read")
-                        cursor.value()
-            else:
-                yield None
-            cursor.take(",")
-
-    for _ in starts():
+    for _ in _record_starts(cursor, layout, file):
         cursor.peek()
         line = cursor.line
         gatherer.add(cursor.value()[1], line, JSON)
@@ -73,40 +53,27 @@ def _read_document(stream: Stream, file: File) -> Iterator[Block]:
         yield gatherer.take()
 
 
-def _layout(head: bytes, file: File) -> bool | Callable[[str, str], bool]:
-    """For an outer object: False if it is a record, True if its values are, else a test of
-    which of its members, by name and opening character, are collections of records."""
-    members, is_followed = _members(head, file)
-    if is_followed or not members:
-        return False
-    for key in file.wanted.keys or fields.USUAL:
-        if (column := fields.match(list(members), key)) is not None:
-            is_column = members[column] in ('["', '{"', "[[", "[{")
-            if is_column and len(file.wanted.keys) < 2:
-                return lambda name, _: name == column
-            return False
-        if fields.match(list(members), key.partition(".")[0]) is not None:
-            return False
-    arrays = [shape for shape in members.values() if shape[0] == "["]
-    if "[{" in arrays or "[[" in arrays or (len(arrays) == 1 and arrays[0] in ('["', "[]")):
-        return lambda _, opening: opening == "["
-    return len(members) >= _MANY_MEMBERS or all(shape[0] in "[{" for shape in members.values())
-
-
-def _members(head: bytes, file: File) -> tuple[dict[str, str], bool]:
-    """How the outer object's values begin, as far as the head shows, and if another follows it."""
-    cursor, members = Cursor(io.BytesIO(head), file), {}
-    with suppress(CorpusmillError):
-        if cursor.peek() == "{":
+def _record_starts(cursor: Cursor, layout: Layout, file: File) -> Iterator[object]:
+    """Stop at each record, for the caller to read it."""
+    while first := cursor.peek():
+        if first == "[" or (first == "{" and layout.kind == "values"):
+            yield from cursor.items()
+        elif first == "{" and layout.kind != "record":
             for name in cursor.items():
-                members[name] = opening = cursor.peek() or "?"
-                if opening not in "[{":
-                    cursor.value()
-                    continue
-                members[name] += "]"
-                for number, _ in enumerate(cursor.items()):
-                    if not number:
-                        members[name] = opening + cursor.peek()
-                    cursor.value()
-            return members, bool(cursor.peek())
-    return members, False
+                yield from _member_starts(cursor, name, layout, file)
+        else:
+            yield None
+        cursor.take(",")
+
+
+def _member_starts(cursor: Cursor, name: str, layout: Layout, file: File) -> Iterator[object]:
+    opening, is_read = cursor.peek(), layout.kind == "column" and name == layout.column
+    for number, _ in enumerate(cursor.items() if opening in ("[", "{") else [""]):
+        if not number and layout.kind == "wrapper":
+            is_read = opening == "[" and cursor.peek() in ("[", "{")
+        if is_read:
+            yield None
+        else:
+            cursor.value()
+    if not is_read:
+        file.note(f"the entry {name[:60]} is not read")

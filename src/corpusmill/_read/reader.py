@@ -80,8 +80,8 @@ class Reading:
         )
 
     def _check_unchanged(self) -> None:
-        if self.source.is_local:
-            now = retrying(lambda: os.stat(self.source.path))
+        if path := self.source.local_path:
+            now = retrying(lambda: os.stat(path))
             if now.st_size != self.source.size:
                 raise self._new_file("").error(
                     "the file changed while it was being read. "
@@ -135,7 +135,7 @@ class Reading:
         by_name = names.format_of(name)
         if head.startswith(b"PK\x03\x04") and by_name != "zip" and b".xml" in stream.peek(4096):
             raise file.error("this is an office document. Save it as 'CSV UTF-8' or plain text.")
-        if head.startswith(b"PK\x03\x04") or head[257:263] in (b"ustar\0", b"ustar "):
+        if head.startswith(b"PK\x03\x04") or head[257:265] in (b"ustar\x0000", b"ustar  \0"):
             return "zip" if head.startswith(b"PK\x03\x04") else "tar"
         if by_name not in names.ARCHIVES and self._settings.format != "auto":
             return self._settings.format

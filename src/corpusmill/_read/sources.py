@@ -1,12 +1,14 @@
 """From the user's arguments to an ordered list of sources: files, URLs and Hub data sets."""
 
+import errno
 import glob
 import os
 import re
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from corpusmill._base.errors import CorpusmillError
@@ -26,6 +28,8 @@ from corpusmill._read.settings import ReadSettings
 Inputs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _ARROW, _DATASETS, _REMOTE, _WINDOW = 130 * MB, 500 * MB, 120 * MB, 70 * MB
+_MARKERS = {CORPUS_MARKER, RUN_MARKER, TOKENIZER_MARKER}
+_OURS = "made by corpusmill"
 _URL = re.compile(r"[a-z][a-z0-9+]+://")
 
 
@@ -36,7 +40,7 @@ class Source:
     stamp: str  # changes with the content; empty where it cannot be relied on
     open: Callable[[], BinaryIO] | None = None
     tables: Callable[[], Iterator[Any]] | None = None  # a data set gives Arrow tables instead
-    is_local: bool = False
+    local_path: str | None = None
 
 
 @dataclass
@@ -47,6 +51,11 @@ class Found:
 
 def is_url(argument: str) -> bool:
     return bool(_URL.match(argument))
+
+
+def storable(path: str) -> str:
+    """A file's name need not be UTF-8, but a manifest must be."""
+    return path.encode(errors="backslashreplace").decode()
 
 
 def absolute(argument: str) -> str:
@@ -62,6 +71,11 @@ def paths_of(inputs: Inputs) -> list[str]:
     if not paths:
         raise CorpusmillError("No input was given. Name a file, a folder, a pattern or a URL.")
     return paths
+
+
+def names_of(arguments: Sequence[str]) -> list[str]:
+    """What stays of the inputs' paths when a drive is mounted elsewhere."""
+    return [storable(os.path.basename(absolute(argument).rstrip("/"))) for argument in arguments]
 
 
 def find_sources(arguments: Sequence[str], settings: ReadSettings) -> Found:
@@ -88,7 +102,7 @@ def reader_memory(sources: list[Source], settings: ReadSettings) -> int:
     formats = {names.format_of(source.path) for source in sources}
     libraries = (
         _ARROW * bool(formats & {"parquet", "arrow", *names.ARCHIVES, None})
-        + _REMOTE * any(not source.is_local for source in sources)
+        + _REMOTE * any(not source.local_path for source in sources)
         + _WINDOW * any(names.is_compressed(source.path) for source in sources)
     )
     if any(source.tables for source in sources):
@@ -116,6 +130,9 @@ def _expand(
         )
     pattern = os.path.expanduser(argument)
     if matches := sorted(map(os.path.abspath, glob.glob(pattern, recursive=True))):
+        is_ours = cache(_is_within_ours)
+        found.passed_over += [(m, _OURS) for m in matches if is_ours(os.path.dirname(m))]
+        matches = [m for m in matches if not is_ours(os.path.dirname(m))]
         files = {s.path: s for m in matches for s in _entry(m, found, set())}
         return [], list(files.values())
     if glob.has_magic(argument):
@@ -125,9 +142,16 @@ def _expand(
     raise CorpusmillError(f"{argument} does not exist in {folder}.{hint or ' Check the path.'}")
 
 
+def _is_within_ours(folder: str) -> bool:
+    """As deep as our folders go."""
+    above = [Path(folder), *Path(folder).parents][:4]
+    return any((path / marker).exists() for path in above for marker in _MARKERS)
+
+
 def _walk(folder: str, found: Found, above: set[str]) -> Iterator[Source]:
     entries = retrying(partial(os.listdir, folder))
-    if {CORPUS_MARKER, RUN_MARKER, TOKENIZER_MARKER}.intersection(entries):
+    if _MARKERS.intersection(entries):
+        found.passed_over.append((folder, _OURS))
         return
     if (real := os.path.realpath(folder)) in above:
         found.passed_over.append((folder, "a link to a folder that contains it"))
@@ -144,7 +168,9 @@ def _walk(folder: str, found: Found, above: set[str]) -> Iterator[Source]:
 def _entry(path: str, found: Found, above: set[str]) -> Iterator[Source]:
     try:
         info = retrying(partial(os.stat, path))
-    except FileNotFoundError:
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ELOOP):
+            raise
         found.passed_over.append((path, "a broken link"))
         return
     if stat.S_ISDIR(info.st_mode):
@@ -158,7 +184,7 @@ def _entry(path: str, found: Found, above: set[str]) -> Iterator[Source]:
 def _local(path: str, info: os.stat_result | None = None) -> Source:
     info = info or retrying(partial(os.stat, path))
     stamp = stamp_of(info) if is_settled(info) else ""
-    return Source(path, info.st_size, stamp, partial(_open, path), is_local=True)
+    return Source(storable(path), info.st_size, stamp, partial(_open, path), local_path=path)
 
 
 def _open(path: str) -> BinaryIO:

@@ -95,6 +95,27 @@ class Stream:
         self._ahead, self._ended = b"", False
 
 
+class _Joined:
+    """bz2 or xz streams end to end. The standard readers stop silently at a damaged later one."""
+
+    def __init__(self, stream: Stream, new: Callable[[], Any]) -> None:
+        self._stream, self._new, self._current = stream, new, new()
+
+    def read(self, size: int) -> bytes:
+        while True:
+            packed = b""
+            if self._current.eof:
+                packed = self._current.unused_data
+                while not (packed := packed.lstrip(b"\0")):  # padding
+                    if not (packed := self._stream.read(1 << 16)):
+                        return b""
+                self._current = self._new()
+            elif self._current.needs_input and not (packed := self._stream.read(1 << 16)):
+                raise EOFError("it ends before its end marker")
+            if data := self._current.decompress(packed, size):
+                return bytes(data)
+
+
 def decompressed(stream: Stream) -> Stream:
     """Goes by the first bytes, since downloads are often named wrongly. A cut stream raises."""
     magic = stream.peek(10)
@@ -114,11 +135,11 @@ def decompressed(stream: Stream) -> Stream:
     if magic.startswith(b"BZh") and magic[4:] in (b"1AY&SY", b"\x17rE8P\x90"):
         import bz2
 
-        return Stream(bz2.BZ2File(source))
+        return Stream(_Joined(stream, bz2.BZ2Decompressor))
     if magic.startswith(b"\xfd7zXZ\x00"):
         import lzma
 
-        return Stream(lzma.LZMAFile(source))
+        return Stream(_Joined(stream, lzma.LZMADecompressor))
     return stream
 
 

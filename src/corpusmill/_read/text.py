@@ -17,6 +17,8 @@ _NEXT_SEQUENCE = re.compile(rb"\n(?=>)")
 
 
 def read_text(stream: Stream, file: File) -> Iterator[Block]:
+    if file.key not in (None, "text"):
+        file.note("plain text has no fields, so --text-key does not apply")
     if separator := file.settings.separator:
         pattern = rb"\r?\n".join(re.escape(p.encode()) for p in re.split(r"\\n|\n", separator))
         return splitting.separated(stream, file, re.compile(pattern), _add_text)

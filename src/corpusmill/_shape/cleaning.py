@@ -4,20 +4,21 @@ import re
 import unicodedata
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from corpusmill._shape.settings import ShapeSettings
 
 # ftfy changes ASCII only where it has an entity, a carriage return or a control character.
 _ASCII_TO_MEND = re.compile(r"[^\t\n -%'-~]")
 
-_WIKITEXT = [
+_WIKITEXT: list[tuple[re.Pattern[str], Any]] = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r" @([-,.])@ ", r"\1"),
         (r" ([:;.!?,])(?=\s|$)", r"\1"),
         (r"([(\[{]) +", r"\1"),
-        (r" +([)\]}])", r"\1"),
-        (r'" +([^"\n]*?) +"', r'"\1"'),
+        (r"(?<! ) ++([)\]}])", r"\1"),
+        (r'" ([^"\n]*+)(?<= )"', lambda found: f'"{found[1].strip(" ")}"'),
         (r" ('(?:s|t|re|ve|ll|d|m)|n't)\b", r"\1"),
         (r"s '(?=\s)", "s'"),
         (r"(?<==) (?==)", ""),

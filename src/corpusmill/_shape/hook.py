@@ -3,7 +3,8 @@
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,6 +14,8 @@ import xxhash
 from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._base.files import read_bytes
 from corpusmill._shape.records import BadRecordError
+
+HOOK_FAILED = "hook-failed"
 
 
 def _locate(hook: str) -> tuple[Path, str, str]:
@@ -40,33 +43,43 @@ def hook_digest(hook: str) -> str:
     return f"{function}:{xxhash.xxh3_128_hexdigest(read_bytes(path))}"
 
 
+@contextmanager
+def _beside(path: Path) -> Iterator[None]:
+    """A hook can import the files next to it, and what it prints stays out of --json."""
+    sys.path.insert(0, folder := str(path.parent))
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.path.remove(folder)
+
+
 def load_hook(hook: str) -> Callable[[Any], str]:
     path, name, function_name = _locate(hook)
     # Run from source: a module imported earlier, or its cached bytecode, may be stale.
     module = ModuleType(f"{name}_as_hook")
     module.__file__, module.__package__ = str(path), name.rpartition(".")[0]
     sys.modules[module.__name__] = module
-    sys.path.insert(0, str(path.parent))
     try:
-        exec(compile(read_bytes(path), path, "exec"), module.__dict__)
+        with _beside(path):
+            exec(compile(read_bytes(path), path, "exec"), module.__dict__)
         function = getattr(module, function_name)
     except Exception as error:
         raise CorpusmillError(
             f"The hook {hook} does not load ({type(error).__name__}: {first_line(error)}). "
             f"Mend {path}."
         ) from error
-    finally:
-        sys.path.remove(str(path.parent))
 
     def call(record: Any) -> str:
         try:
-            text = function(record)
+            with _beside(path):
+                text = function(record)
         except Exception as error:
             cause = f"{type(error).__name__}: {first_line(error)}"
-            raise BadRecordError("hook-failed", f"the hook raised {cause}. Mend the hook") from None
+            raise BadRecordError(HOOK_FAILED, f"the hook raised {cause}. Mend the hook") from None
         if text is not None and not isinstance(text, str):
             kind = type(text).__name__
-            raise BadRecordError("hook-failed", f"the hook gave {kind}. Return a string or None")
+            raise BadRecordError(HOOK_FAILED, f"the hook gave {kind}. Return a string or None")
         return text or ""
 
     return call

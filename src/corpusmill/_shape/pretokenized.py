@@ -32,8 +32,8 @@ def _integers(value: Any, key: str) -> NDArray[np.int64]:
 def bare_ids(record: Any, key: str, tokenizer: TokenizerInfo) -> NDArray[np.uint32]:
     is_bare = isinstance(record, list) and not key.isdecimal()
     ids = _integers(record if is_bare else field(record, key), key)
-    if (mask := fields.lookup(record, "attention_mask")) is not fields.MISSING:
-        mask = _integers(mask, "attention_mask")
+    if (mask := fields.lookup(record, fields.MASK)) is not fields.MISSING:
+        mask = _integers(mask, fields.MASK)
         ids = ids[mask != 0] if len(mask) == len(ids) else ids
     if len(outside := ids[(ids < 0) | (ids >= tokenizer.vocab_size)]):
         raise BadRecordError(

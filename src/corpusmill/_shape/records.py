@@ -75,7 +75,7 @@ def text_of(data: bytes, key: str) -> str:
         return _only(key)(data).text  # type: ignore[no-any-return]
     except (ValueError, RecursionError):
         record = parse(data)
-        return record if isinstance(record, str) else as_text(field(record, key), key)
+        return as_text(record if isinstance(record, str | None) else field(record, key), key)
 
 
 @lru_cache

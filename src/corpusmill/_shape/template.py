@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -35,6 +36,18 @@ def parse(template: str) -> tuple[list[str], list[str]]:
     if not keys:
         raise CorpusmillError('--template names no field. Write it like "{title}\\n{body}".')
     return texts, keys
+
+
+def check_markers(template: str, spec: Json) -> None:
+    """Text after a marker is encoded as a text of its own, which one pre-tokenizer tells apart."""
+    if b'"prepend_scheme":"first"' not in msgspec.json.encode(spec.get("pre_tokenizer")):
+        return
+    for marker in (token["content"] for token in spec["added_tokens"] if token.get("special")):
+        if marker in template.removesuffix(marker):
+            raise CorpusmillError(
+                f"--template has {marker} before more text, and this tokenizer treats the start of "
+                "a text specially, so the ids would not be exact. Separate the fields with plain text."
+            )
 
 
 class Template:

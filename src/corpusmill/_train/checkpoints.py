@@ -4,6 +4,7 @@ They are written and read a tensor at a time and never memory-mapped, so resumin
 memory than starting and works on a mounted drive.
 """
 
+import math
 import os
 import re
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,11 +22,12 @@ from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.files import shown, temporary_name
 from corpusmill._base.hashing import digest
 from corpusmill._store.container import Container, ContainerWriter
-from corpusmill._train.recipe import decay_start
+from corpusmill._train.recipe import DECAY, decay_start
 from corpusmill._train.run import Record, Run
 
 KEPT = 3  # a drive that uploads late may lose the newest two
 _STATE = "state.bin"
+_METRICS = ":metrics"
 _NAME = re.compile(r"step-(\d{8,})")
 _SLICE = 1 << 22
 
@@ -46,6 +49,9 @@ class Stored:
     def __contains__(self, name: str) -> bool:
         return name in self._file
 
+    def metrics(self) -> bytes:
+        return self._file.read(_METRICS).tobytes()
+
     def read_into(self, name: str, tensor: Tensor) -> None:
         if name not in self or self._file.count(name) != tensor.numel():
             raise CorpusmillError(
@@ -63,6 +69,7 @@ class Checkpoints:
         self._run, self._record, self._console = run, record, console
         self._recipe = digest(record.recipe)
         self._useless: set[int] = set()
+        self.metrics = b""  # up to the step that was restored
 
     def _folder(self, step: int) -> Path:
         return self._run.checkpoints / f"step-{step:08d}"
@@ -74,7 +81,7 @@ class Checkpoints:
 
     def restore(self, load: Callable[[Stored], None], steps: int) -> int:
         """Load the newest checkpoint that is whole and on the way to `steps`. Return its step."""
-        off_schedule = False
+        whole = 0
         for step in self.steps():
             try:
                 stored = Stored(self._folder(step))
@@ -83,26 +90,35 @@ class Checkpoints:
                     raise DamagedError(f"{shown(self._folder(step))} belongs to another run.")
                 if about.steps == steps or step <= decay_start(min(about.steps, steps)):
                     load(stored)
+                    self.metrics = stored.metrics()
                     return step
-                off_schedule = True
+                if steps < about.steps:  # going back would throw work away
+                    least = min(about.steps, math.ceil(step / (1 - DECAY)))
+                    raise CorpusmillError(
+                        f"The run {self._run} is at step {step:,}, past where --steps {steps} "
+                        f"would start its decay. Give at least {least}, or name another --out."
+                    )
+                whole = step
             except DamagedError as error:
                 self._console.warn(f"{error} That checkpoint is damaged; trying an older one.")
             self._useless.add(step)
-        if off_schedule and steps < self._record.steps:
-            raise CorpusmillError(
-                f"The run {self._run} is past where --steps {steps} would start its decay. "
-                f"Give more steps (it has {self._record.steps}), or name another --out."
-            )
         if self._useless or self._record.has_saved:
-            raise DamagedError(
-                f"No checkpoint in {shown(self._run.checkpoints)} is whole, so the run cannot go "
-                "on. If a drive is still uploading them, wait and try again. To start over, name "
-                "another --out."
+            lacking, other_way = "", "To start over, name another --out."
+            if whole:
+                lacking = " from before the decay"
+                other_way = f"Or finish it as planned, and start a new run with --init {self._run}."
+            raise CorpusmillError(
+                f"No checkpoint{lacking} in {shown(self._run.checkpoints)} is whole, so the run "
+                f"cannot go on. If a drive is still uploading, wait and try again. {other_way}"
             )
         return 0
 
     def save(
-        self, step: int, tensors: Iterator[tuple[str, Tensor]], scaler: dict[str, Any]
+        self,
+        step: int,
+        tensors: Iterator[tuple[str, Tensor]],
+        scaler: dict[str, Any],
+        metrics: bytes,
     ) -> None:
         folder = self._folder(step)
         temporary = temporary_name(folder)
@@ -114,6 +130,7 @@ class Checkpoints:
                     if not tensor.isfinite().all():
                         raise CorpusmillError(not_finite(f"{name} after step {step}"))
                     out.append(name, tensor.detach().cpu().numpy())
+                out.append(_METRICS, np.frombuffer(metrics, np.uint8))
                 out.finish(About(self._recipe, step, self._record.steps, scaler))
                 file.flush()
                 os.fsync(file.fileno())  # older checkpoints are about to be deleted

@@ -18,7 +18,8 @@ from corpusmill._train.settings import RecipeSettings
 GROWS = ("bert", "roberta", "xlm-roberta")
 _INHERITED = (
     "vocab_size hidden_size num_hidden_layers num_attention_heads intermediate_size hidden_act "
-    "type_vocab_size layer_norm_eps hidden_dropout_prob attention_probs_dropout_prob"
+    "type_vocab_size layer_norm_eps hidden_dropout_prob attention_probs_dropout_prob "
+    "tie_word_embeddings"
 )
 _DROPOUT = re.compile(r"(?!classifier|summary).*(dropout(_prob)?|pdrop)")
 
@@ -35,7 +36,7 @@ def weights_of(init: str) -> str:
     return str(run / "model")
 
 
-def _load(name: str, option: str) -> Any:
+def load(name: str, option: str) -> Any:
     try:
         return transformers.AutoConfig.from_pretrained(weights_of(name), trust_remote_code=False)
     except CorpusmillError:
@@ -67,14 +68,14 @@ def base_config(settings: RecipeSettings) -> tuple[Any, sizes.Size]:
         return config, size
     if settings.size:
         raise CorpusmillError(f"{settings.model} has a size of its own. Leave out --size.")
-    config = _load(settings.model, "--model")
+    config = load(settings.model, "--model")
     return config, sizes.nearest(_width(config))
 
 
 def _from_init(
     settings: RecipeSettings, init: str, family: Family | None
 ) -> tuple[Any, sizes.Size]:
-    source = _load(init, "--init")
+    source = load(init, "--init")
     size = sizes.nearest(_width(source))
     if settings.size and settings.size != size.name:
         raise CorpusmillError(f"--init {init} decides the model's size. Leave out --size.")
@@ -87,7 +88,7 @@ def _from_init(
         return config, size
     if (
         settings.model
-        and (family or _load(settings.model, "--model")).model_type != source.model_type
+        and (family or load(settings.model, "--model")).model_type != source.model_type
     ):
         raise CorpusmillError(
             f"--init {init} is a {source.model_type}, and cannot become a {settings.model}. "

@@ -65,14 +65,11 @@ class Family:
         """What lies between the last layer and the output matrix. None: use the model's logits."""
         return None
 
-    def initialize(self, model: Any) -> None:
-        """Improve on the library's fresh weights."""
-
     def adapt(self, model: Any) -> None:
         """Make a model ready for training."""
 
-    def finish(self, model: Any) -> None:
-        """Make a model ready for use."""
+    def finish(self, model: Any, began_as: str | None) -> None:
+        """Make a model ready for use. `began_as` is the type of the one that --init named."""
 
 
 class OtherMasked(Family):
@@ -135,20 +132,6 @@ class Bert(Family):
     def head(self, model: Any) -> Callable[[Tensor], Tensor]:
         transform: Callable[[Tensor], Tensor] = model.cls.predictions.transform
         return transform
-
-    def initialize(self, model: Any) -> None:
-        """With random positions a masked model spends thousands of steps predicting only how
-        common each token is. Waves, and keys that begin as the queries, make it look at its
-        neighbours from the first step."""
-        table = model.base_model.embeddings.position_embeddings.weight
-        count, width = table.shape
-        angles = torch.arange(count)[:, None] * 1000.0 ** -torch.linspace(0, 1, (width + 1) // 2)
-        waves = torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)[:, :width]
-        table.data.copy_(waves * model.config.initializer_range * 2**0.5)
-        for layer in model.base_model.encoder.layer:
-            attention = layer.attention.self
-            attention.query.weight.data.normal_(0, width**-0.5)
-            attention.key.weight.data.copy_(attention.query.weight)
 
 
 class Roberta(Bert):
@@ -226,10 +209,11 @@ class Longformer(Roberta):
         for _, twin in self._twins(model):
             twin.requires_grad_(False)
 
-    def finish(self, model: Any) -> None:
+    def finish(self, model: Any, began_as: str | None) -> None:
         """Pretraining has no global token, so global attention starts from what local learnt."""
-        for local, twin in self._twins(model):
-            twin.load_state_dict(local.state_dict())
+        if began_as != self.model_type:
+            for local, twin in self._twins(model):
+                twin.load_state_dict(local.state_dict())
 
 
 class BigBird(Bert):

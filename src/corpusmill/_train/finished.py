@@ -5,9 +5,15 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+import transformers
+
+from corpusmill._base.console import Console
 from corpusmill._base.files import retrying, temporary_name
+from corpusmill._encode.hard_strings import hard_strings
 from corpusmill._encode.tokenizer import Tokenizer
 from corpusmill._train.families import family_of
+from corpusmill._train.recipe import Recipe
 from corpusmill._train.run import Finished, Record, Run
 
 
@@ -26,20 +32,37 @@ def is_whole(run: Run, record: Record) -> bool:
     )
 
 
-def write_model(folder: Path, model: Any, tokenizer: Tokenizer, seq_len: int) -> None:
+def write_model(
+    folder: Path, model: Any, tokenizer: Tokenizer, recipe: Recipe, console: Console
+) -> None:
     family = family_of(model.config)
-    family.finish(model)
-    tokenizer = tokenizer.for_prompts() if family.objective == "causal" else tokenizer
+    family.finish(model, recipe.init_type)
     model.save_pretrained(folder)
-    config = tokenizer.config | {"model_max_length": seq_len}
+    tokenizer = tokenizer.for_prompts() if family.objective == "causal" else tokenizer
+    config = tokenizer.config | {"model_max_length": recipe.seq_len}
     Tokenizer(tokenizer.info, tokenizer.json, config).save(folder)
+    if not family.model_type and not _loads_as_it_is(folder, tokenizer):
+        console.warn(
+            f"for a {model.config.model_type}, AutoTokenizer rebuilds the tokenizer and gives "
+            "other ids than the model was trained on. Load it with PreTrainedTokenizerFast."
+        )
 
 
-def finish(run: Run, record: Record, model: Any, tokenizer: Tokenizer) -> None:
+def _loads_as_it_is(folder: Path, tokenizer: Tokenizer) -> bool:
+    texts = [text.decode() for text in hard_strings(())]
+    ours = tokenizers.Tokenizer.from_buffer(tokenizer.json).encode_batch(texts)
+    try:
+        auto = transformers.AutoTokenizer.from_pretrained(folder)
+    except Exception:  # a model's own class may fail on a tokenizer of another kind in any way
+        return False
+    return bool(auto(texts)["input_ids"] == [encoding.ids for encoding in ours])
+
+
+def finish(run: Run, record: Record, model: Any, tokenizer: Tokenizer, console: Console) -> None:
     assert record.recipe
     new, old = temporary_name(run.model), temporary_name(run.model)
     try:
-        write_model(new, model, tokenizer, record.recipe.seq_len)
+        write_model(new, model, tokenizer, record.recipe, console)
         files = {path.name: _checksum(path) for path in sorted(new.iterdir())}
         if run.model.exists():
             run.model.rename(old)

@@ -1,5 +1,6 @@
 """Choosing the device, the precision and the largest micro-batch that fits."""
 
+import gc
 from typing import Any, NamedTuple
 
 import psutil
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from corpusmill._base import machine
-from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._base.units import format_size, parse_size
 from corpusmill._train.families import Batch, Family
 from corpusmill._train.loss import chunk_size, loss_sum
@@ -63,7 +64,9 @@ def free_memory(device: torch.device, settings: SessionSettings) -> int:
     """For the model and all that training it takes. Ask before the model is built."""
     if settings.device_memory is not None:
         return parse_size(settings.device_memory, "--device-memory")
+    gc.collect()  # in a notebook, an earlier call's model may still be held
     if device.type == "cuda":
+        torch.cuda.empty_cache()
         return int(0.95 * torch.cuda.mem_get_info(device)[0])
     if device.type == "mps":
         return int(0.8 * torch.mps.recommended_max_memory())
@@ -96,8 +99,15 @@ def measure_needs(model: Any, family: Family, row: Batch, precision: str) -> Nee
                 tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes()
             )
 
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda x: x), autocast(device, precision):
-        loss_sum(model, family, row)
+    counting = torch.autograd.graph.saved_tensors_hooks(count, lambda x: x)
+    try:
+        with counting, autocast(device, precision):
+            loss_sum(model, family, row)
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise CorpusmillError(
+            f"The model cannot compute one row of {row['input_ids'].shape[1]:,} tokens "
+            f"({first_line(error)}). Check its configuration, or lower --seq-len."
+        ) from error
     output = model.get_output_embeddings().weight
     # Weights, gradients, two moments and a copy in low precision; then the loss's buffers.
     fixed = int(weights * 4.5) + 8 * output.numel() + 8 * chunk_size(device) * len(output)

@@ -42,6 +42,7 @@ class Heartbeat:
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._keep_beating, daemon=True)
         self._rival: _Beat | None = None
+        self._dead = {self._token}  # whose beats are no rival's, however late a drive shows them
 
     def __enter__(self) -> Self:
         if (other := self._other()) and self._is_alive(other):
@@ -49,19 +50,19 @@ class Heartbeat:
                 f"The run {self._run} is in use by process {other.pid} on {other.host}. "
                 "Stop that one first, or name another --out."
             )
+        self._dead |= {other.token} if other else set()
         self._beat()
         self._thread.start()
         return self
 
     def _other(self) -> _Beat | None:
         beat = read_hint(self._run.heartbeat, _Beat)
-        return beat if beat and beat.token != self._token else None
+        is_fresh = beat is not None and time.time() - beat.time < _SURELY_DEAD
+        return beat if beat and is_fresh and beat.token not in self._dead else None
 
     def _is_alive(self, other: _Beat) -> bool:
         if other.host == platform.node():
             return _token_of(other.pid) == other.token
-        if time.time() - other.time > _SURELY_DEAD:
-            return False
         self._console.say(f"{other.host} used this run a moment ago; checking that it has stopped.")
         deadline = time.monotonic() + 2.2 * BEAT
         while time.monotonic() < deadline:

@@ -96,7 +96,12 @@ class Learner:
             raise CorpusmillError(not_finite(f"The {what} of step {step}"))
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        self.scaler.step(self._optimizer)
+        try:
+            self.scaler.step(self._optimizer)
+        except torch.OutOfMemoryError:
+            raise CorpusmillError(
+                f"The optimizer's state does not fit on {self._device}. Choose a smaller --size."
+            ) from None
         self.scaler.update()
         self._optimizer.zero_grad()
         return loss, norm

@@ -5,12 +5,13 @@ import time
 from contextlib import closing
 
 from corpusmill._base.console import Console
-from corpusmill._base.files import write_bytes
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.files import retrying, write_bytes
 from corpusmill._train.checkpoints import Checkpoints
 from corpusmill._train.families import Batch
 from corpusmill._train.heartbeat import Heartbeat
 from corpusmill._train.learner import AbandonedError, Learner
-from corpusmill._train.metrics import Line, Metrics, read_metrics
+from corpusmill._train.metrics import Line, Metrics, parse
 from corpusmill._train.plot import loss_plot
 from corpusmill._train.recipe import decay_start
 from corpusmill._train.run import Record, Run
@@ -32,14 +33,19 @@ class Loop:
         """Go on until the last step, the time limit or a signal, and save there."""
         steps, clock = self._plan.steps, self._clock
         with (
-            closing(Metrics(self._run, self.done, session.tensorboard)) as metrics,
+            closing(Metrics(self._run, self._checkpoints.metrics, session.tensorboard)) as metrics,
             closing(self._plan.feed.batches(self.done, steps)) as batches,
             self._console.progress("Training", steps, self.done) as update,
         ):
             while self.done < steps and not clock.is_time_up():
                 began = time.monotonic()
                 try:
-                    line = self._step(next(batches), began)
+                    batch = next(batches)
+                except CorpusmillError:  # the corpus failed, not the model
+                    self._save(metrics, heartbeat)
+                    raise
+                try:
+                    line = self._step(batch, began)
                 except AbandonedError:
                     break
                 if self.done % session.eval_every == 0 or self.done == steps:
@@ -50,8 +56,8 @@ class Loop:
                 speed = f"{line['tokens_per_second']:,.0f} tokens/s"
                 update(self.done, f"step {self.done:,}/{steps:,}, loss {line['loss']:.3f}, {speed}")
                 if clock.is_save_due(self.done) or self.done == decay_start(steps):
-                    self._save(heartbeat)
-        self._save(heartbeat)
+                    self._save(metrics, heartbeat)
+            self._save(metrics, heartbeat)
 
     def _step(self, batch: Batch, began: float) -> Line:
         step = self.done + 1
@@ -68,15 +74,15 @@ class Loop:
             losses = f"loss {line['loss']:.3f}, validation loss {line['val_loss']:.3f}"
             self._console.say(f"Step {self.done:,}: {losses}.")
 
-    def _save(self, heartbeat: Heartbeat) -> None:
+    def _save(self, metrics: Metrics, heartbeat: Heartbeat) -> None:
         if self.done == self._saved:
             return
         began = time.monotonic()
         heartbeat.check(look=True)
         self._record.choices = self._learner.choices
-        self._checkpoints.save(
-            self.done, self._learner.tensors(), self._learner.scaler.state_dict()
-        )
-        write_bytes(self._run.plot, loss_plot(read_metrics(self._run)))
+        learner, lines = self._learner, bytes(metrics.data)
+        scaler = learner.scaler.state_dict()
+        retrying(lambda: self._checkpoints.save(self.done, learner.tensors(), scaler, lines))
+        write_bytes(self._run.plot, loss_plot(parse(lines)))
         self._saved = self.done
         self._clock.saved(time.monotonic() - began)

@@ -9,8 +9,10 @@ import torch
 import transformers
 from torch import Tensor
 
+from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._base.hashing import seed_of
+from corpusmill._base.units import some
 from corpusmill._encode.tokenizer import Tokenizer, load_tokenizer, vocabulary
 from corpusmill._train.configs import weights_of
 from corpusmill._train.families import family_of
@@ -51,16 +53,16 @@ def fresh_model(config: Any, seed: int) -> Any:
         raise CorpusmillError(
             f"The configuration gives no model ({first_line(error)}). Mend its config.json."
         ) from error
-    family_of(config).initialize(model)
     return model
 
 
-def check_same_tokenizer(init: str, tokenizer: Tokenizer) -> None:
+def check_same_tokenizer(init: str, tokenizer: Tokenizer, console: Console) -> None:
     """Trained embeddings mean nothing under another vocabulary. Added tokens are fine."""
     try:
         theirs = load_tokenizer(weights_of(init))
     except CorpusmillError:
-        return  # weights that come without one cannot be checked
+        console.warn(f"--init {init} has no tokenizer.json to compare with the corpus's tokenizer.")
+        return
     old, new = (vocabulary(msgspec.json.decode(t.json)) for t in (theirs, tokenizer))
     if any(new.get(piece) != id for piece, id in old.items()):
         raise CorpusmillError(
@@ -70,15 +72,27 @@ def check_same_tokenizer(init: str, tokenizer: Tokenizer) -> None:
 
 
 @torch.no_grad()
-def take_weights(model: Any, init: str) -> None:
+def take_weights(model: Any, init: str, console: Console) -> None:
     name = weights_of(init)
     try:
-        source = auto_class(model.config).from_pretrained(name, dtype=torch.float32)
+        source, loading = auto_class(model.config).from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True
+        )
     except Exception as error:  # the Hub's client, safetensors and torch each have their own
         raise CorpusmillError(
             f"--init {init} has no weights that load ({first_line(error)}). "
             "Name a run, or a folder or Hub model with its weights."
         ) from None
+    missing = sorted(name for name in loading["missing_keys"] if "pooler" not in name)
+    if any(name.startswith(f"{source.base_model_prefix}.") for name in missing):
+        raise CorpusmillError(
+            f"--init {init} lacks weights that its configuration calls for: {some(missing)}. "
+            "Name a folder that was saved with save_pretrained."
+        )
+    if missing:
+        console.warn(
+            f"--init {init} has no language-model head, so that starts from fresh weights."
+        )
     trained = dict(_by_role(source))
     for role, tensor in _by_role(model):
         if role in trained and tensor.shape == trained[role].shape and "position_emb" not in role:

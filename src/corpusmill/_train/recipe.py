@@ -23,6 +23,7 @@ class Recipe(msgspec.Struct, kw_only=True):
     model_digest: str
     size: str
     init: str | None
+    init_type: str | None
     config: dict[str, Any]
     objective: Objective
     seq_len: int

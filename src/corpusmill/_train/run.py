@@ -3,10 +3,11 @@
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from corpusmill._base.errors import CorpusmillError, DamagedError
+from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import (
     RUN_MARKER,
     is_abandoned,
@@ -44,7 +45,7 @@ class CorpusFacts(msgspec.Struct):
 
 class Record(msgspec.Struct, kw_only=True):
     format: int = FORMAT
-    sources: dict[str, object] | None = None  # what `pretrain` made its tokenizer and corpus from
+    sources: dict[str, Any] | None = None  # what `pretrain` made its tokenizer and corpus from
     corpus: CorpusFacts | None = None
     recipe: Recipe | None = None
     steps: int = 0
@@ -73,16 +74,22 @@ class Run:
     def __str__(self) -> str:
         return shown(self.path)
 
+    def _records(self) -> list[Path]:
+        """Every checkpoint holds a copy, for when a drive has lost this small file."""
+        copies = sorted(self.checkpoints.glob(f"step-*[0-9]/{RUN_MARKER}"), reverse=True)
+        return [self.marker, *copies] if self.marker.exists() else copies
+
     def record_or_new(self) -> Record:
+        if self._records():
+            return self.record()
         refuse_foreign(self.path, RUN_MARKER, "a run")
-        return self.record() if self.marker.exists() else Record()
+        return Record()
 
     def record(self) -> Record:
-        """Every checkpoint holds a copy, for when a drive has lost this small file's content."""
-        if not self.marker.exists():
+        if not (paths := self._records()):
             what = "is not a run" if self.path.exists() else "does not exist"
             raise CorpusmillError(f"{self} {what}. Name the --out folder of `train` or `pretrain`.")
-        for path in (self.marker, *sorted(self.checkpoints.glob(f"*/{RUN_MARKER}"), reverse=True)):
+        for path in paths:
             try:
                 data = read_bytes(path)
                 if (version := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
@@ -93,7 +100,7 @@ class Run:
                 return msgspec.json.decode(data, type=Record)
             except ValueError:
                 continue
-        raise DamagedError(
+        raise CorpusmillError(
             f"{shown(self.marker)} is damaged, and no checkpoint has a copy. If a drive is still "
             "uploading it, wait; otherwise name another --out to start again."
         )
@@ -106,4 +113,7 @@ class Run:
         """Clear away what killed calls left half written."""
         for folder in (self.path, self.checkpoints, self.tokenizer):
             for path in filter(is_abandoned, folder.glob("*.tmp")):
-                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(True)
+                if path.is_dir():
+                    shutil.rmtree(path, ignore_errors=True)
+                else:
+                    path.unlink(missing_ok=True)

@@ -17,6 +17,7 @@ from corpusmill._corpus import open_corpus
 from corpusmill._store.folder import Folder, Pin
 from corpusmill._train import estimate, finished, models, setup
 from corpusmill._train.heartbeat import Heartbeat
+from corpusmill._train.learner import Learner
 from corpusmill._train.loop import Loop
 from corpusmill._train.metrics import read_metrics
 from corpusmill._train.run import Record, Run
@@ -44,6 +45,9 @@ def train(
             record.finished is not None and record.finished.steps == plan.steps == record.steps
         )
         if is_done and finished.is_whole(run, record):
+            if not session.dry_run:
+                plan.tokenizer.save(run.tokenizer)
+                run.save(record)
             console.say(f"{run} is finished at step {plan.steps:,}. Raise --steps to train on.")
             return _result(run, record, "finished", plan.steps)
         if session.dry_run:
@@ -64,6 +68,26 @@ def train(
     return _result(run, record, "stopped", step)
 
 
+def _pick_up(
+    run: Run,
+    record: Record,
+    plan: setup.Plan,
+    session: SessionSettings,
+    clock: Clock,
+    console: Console,
+) -> tuple[Learner, Loop, int]:
+    """The learner as the run left it, its loop, and the memory needed. Nothing is written."""
+    saved = record.choices if record.has_saved else None
+    learner, memory = setup.build_learner(plan, saved, session, console)
+    record.recipe, record.corpus = plan.recipe, plan.facts()
+    loop = Loop(run, record, plan, learner, clock, console)
+    if not loop.done and plan.recipe.init:
+        models.take_weights(learner.model, plan.recipe.init, console)
+    record.steps, record.parameters = plan.steps, estimate.parameters(learner)
+    record.choices = learner.choices
+    return learner, loop, memory
+
+
 def _train(
     run: Run,
     record: Record,
@@ -73,14 +97,7 @@ def _train(
     heartbeat: Heartbeat,
     console: Console,
 ) -> int:
-    saved = record.choices if record.has_saved else None
-    learner, _ = setup.build_learner(plan, saved, session, console)
-    record.recipe, record.corpus = plan.recipe, plan.facts()
-    loop = Loop(run, record, plan, learner, clock, console)
-    if not loop.done and plan.recipe.init:
-        models.take_weights(learner.model, plan.recipe.init)
-    record.steps, record.parameters = plan.steps, estimate.parameters(learner)
-    record.choices = learner.choices
+    learner, loop, _ = _pick_up(run, record, plan, session, clock, console)
     plan.tokenizer.save(run.tokenizer)
     run.save(record)
     Folder(plan.corpus.path).pin(digest(str(run.path)), Pin(str(run.path), plan.corpus.fingerprint))
@@ -91,7 +108,7 @@ def _train(
     with clock.catching_signals():
         loop.train(session, heartbeat)
         if loop.done == plan.steps:
-            finished.finish(run, record, learner.model, plan.tokenizer)
+            finished.finish(run, record, learner.model, plan.tokenizer, console)
     return loop.done
 
 
@@ -103,15 +120,10 @@ def _dry_run(
     clock: Clock,
     console: Console,
 ) -> dict[str, Any]:
-    learner, memory = setup.build_learner(plan, record.choices, session, console)
-    record.recipe = plan.recipe
-    done = Loop(run, record, plan, learner, clock, console).done
-    record.steps, record.parameters = plan.steps, estimate.parameters(learner)
-    record.choices = learner.choices
+    learner, loop, memory = _pick_up(run, record, plan, session, clock, console)
     estimate.announce(run, plan, learner, console)
-    return _result(run, record, "dry-run", done) | estimate.dry_run(
-        plan, learner, done, memory, console
-    )
+    figures = estimate.dry_run(plan, learner, loop.done, memory, console)
+    return _result(run, record, "dry-run", loop.done) | figures
 
 
 def _result(run: Run, record: Record, status: str, step: int) -> dict[str, Any]:

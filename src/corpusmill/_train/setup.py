@@ -52,7 +52,7 @@ def plan(
         kept.refuse_changes(settings, run)
     corpus = _version(corpus, run, record, kept, console)
     tokenizer = load_stored(corpus.tokenizer_path, corpus._documents.tokenizer)
-    recipe = kept or _new_recipe(settings, corpus, tokenizer)
+    recipe = kept or _new_recipe(settings, corpus, tokenizer, console)
     config = configs.restored(recipe.config)
     family = family_of(config)
     if not kept and recipe.packing != "none" and not family.keeps_apart:
@@ -86,13 +86,15 @@ def _version(
     )
 
 
-def _new_recipe(settings: RecipeSettings, corpus: Corpus, tokenizer: Tokenizer) -> Recipe:
+def _new_recipe(
+    settings: RecipeSettings, corpus: Corpus, tokenizer: Tokenizer, console: Console
+) -> Recipe:
     config, size = configs.base_config(settings)
     family = family_of(config)
     seq_len = settings.seq_len or configs.default_seq_len(config, size)
     configs.fit(config, tokenizer.info, seq_len, settings)
     if settings.init:
-        models.check_same_tokenizer(settings.init, tokenizer)
+        models.check_same_tokenizer(settings.init, tokenizer, console)
     model = settings.model or family.name or config.model_type
     held_out = min(0.01, _VALIDATION_DOCUMENTS / len(corpus))
     given = settings
@@ -103,6 +105,7 @@ def _new_recipe(settings: RecipeSettings, corpus: Corpus, tokenizer: Tokenizer) 
         model_digest=model_digest(model),
         size=size.name,
         init=given.init and place_of(given.init),
+        init_type=given.init and configs.load(given.init, "--init").model_type,
         config=configs.stored(config),
         objective=family.objective,
         seq_len=seq_len,

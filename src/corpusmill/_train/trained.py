@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._encode.tokenizer import Tokenizer, load_stored
 from corpusmill._train import configs, models
 from corpusmill._train.checkpoints import Checkpoints
@@ -18,7 +18,12 @@ def load_trained(run: Run, record: Record, console: Console) -> tuple[Any, Token
     if not record.recipe or not record.corpus or not record.has_saved:
         raise CorpusmillError(f"The run {run} has saved nothing yet. Let it train for longer.")
     config = configs.restored(record.recipe.config)
-    tokenizer = load_stored(run.tokenizer, record.corpus.tokenizer)
+    try:
+        tokenizer = load_stored(run.tokenizer, record.corpus.tokenizer)
+    except DamagedError:
+        raise CorpusmillError(
+            f"The tokenizer of {run} is damaged. Run its training command again to restore it."
+        ) from None
     if record.finished and record.finished.steps == record.steps and is_whole(run, record):
         model = models.auto_class(config).from_pretrained(run.model)
         return model.eval(), tokenizer, record.steps

@@ -13,10 +13,10 @@ from corpusmill._base.errors import CorpusmillError, plain_os_errors
 from corpusmill._base.files import TOKENIZER_MARKER, read_hint, refuse_foreign, shown, write_json
 from corpusmill._base.hashing import digest
 from corpusmill._base.settings import build
-from corpusmill._base.units import MB, format_size, parse_size, some
+from corpusmill._base.units import KB, MB, format_size, parse_size, some
 from corpusmill._encode.tokenizer import Tokenizer, load_tokenizer, tokenizer_from
 from corpusmill._read.settings import ReadSettings
-from corpusmill._read.sources import Source, find_sources, reader_memory
+from corpusmill._read.sources import Source, find_sources, names_of, reader_memory
 from corpusmill._shape.hook import hook_digest
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._shape.shaper import Shaper, wanted
@@ -33,6 +33,9 @@ _WORD_OVERHEAD = 3  # each word costs as much as this many more bytes would
 
 class _Made(msgspec.Struct):
     key: str = ""
+    stamps: str = ""
+    names: list[str] = []
+    size: int = 0
     identity: str = ""
     report: dict[str, Any] = {}
 
@@ -40,7 +43,7 @@ class _Made(msgspec.Struct):
 def train_tokenizer(
     inputs: list[str], options: Mapping[str, Any], console: Console, keep: bool = False
 ) -> dict[str, Any]:
-    """With `keep`, one made with these settings stands even if the input has changed since."""
+    """With `keep`, one made in this way stands even if the input was remounted or edited since."""
     settings, job = build(VocabularySettings, options), build(TokenizerSettings, options)
     read, shape = build(ReadSettings, options), build(ShapeSettings, options)
     kind, size = settings.kind or "bpe", settings.vocab_size or 32000
@@ -54,15 +57,25 @@ def train_tokenizer(
     with plain_os_errors(out):
         refuse_foreign(out, TOKENIZER_MARKER, "a tokenizer that corpusmill trained")
         sources = find_sources(inputs, read).sources
-        stamps = [] if keep else [(source.path, source.size, source.stamp) for source in sources]
+        stamps = [(source.path, source.size, source.stamp) for source in sources]
+        total = sum(source.size for source in sources)
         hook = shape.hook and hook_digest(shape.hook)
-        key = digest(settings, job.add_token, job.seed, read, shape, hook, stamps)
+        key = digest(settings, job.add_token, job.seed, read, shape, hook)
         made = read_hint(out / TOKENIZER_MARKER, _Made) or _Made()
-        if made.key == key and all(stamp[2] for stamp in stamps) and _is_there(out, made):
+        is_same_text = made.stamps == digest(stamps) and all(source.stamp for source in sources)
+        if keep:
+            is_same_text = (
+                made.names == names_of(inputs) and made.size / 2 <= total <= made.size * 2
+            )
+        if made.key == key and is_same_text and _is_there(out, made):
             console.say(f"The tokenizer in {shown(out)} is up to date.")
             return made.report | {"tokenizer": str(out), "up_to_date": True}
         work = _work_memory(job, read, sources)
-        sample = Sample(min(parse_size(settings.sample_size, "--sample-size"), work // 4), job.seed)
+        if (most := parse_size(settings.sample_size, "--sample-size")) < 10 * KB:
+            raise CorpusmillError(
+                f"--sample-size {most} is in bytes, and too few. Write it like 50MB."
+            )
+        sample = Sample(min(most, work // 4), job.seed)
         markers = [
             {"id": 0, "content": t, "special": True}
             for t in (*kinds.specials_of(kind), *job.add_token)
@@ -75,7 +88,8 @@ def train_tokenizer(
         report |= {"text_bytes": sample.text_bytes, "skipped": dict(sample.skipped)}
         write_json(out / TOKENIZER_MARKER, _Made())
         tokenizer.save(out)
-        write_json(out / TOKENIZER_MARKER, _Made(key, tokenizer.info.identity, report))
+        made = _Made(key, digest(stamps), names_of(inputs), total, tokenizer.info.identity, report)
+        write_json(out / TOKENIZER_MARKER, made)
     _tell(report, out, size, console)
     return report | {"tokenizer": str(out), "up_to_date": False}
 

@@ -1,6 +1,7 @@
 """The three kinds of tokenizer: how each is put together and trained."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from tokenizers import (
 from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._vocabulary.settings import Kind, VocabularySettings
 
-_DOTLESS_I = ("tr", "turkish", "az", "azerbaijani", "crh", "gag")
+_DOTLESS_I = re.compile(r"(tr|tur|turkish|türkçe|az|aze|azerbaijani|crh|gag)([-_.].*)?", re.I)
 _LONGEST_TOKEN = 32
 
 
@@ -45,7 +46,7 @@ def least_size(kind: Kind, extra: int) -> int:
 
 def _normalizer(kind: Kind, settings: VocabularySettings) -> Any:
     steps: list[Any] = [normalizers.NFC()] if kind != "bpe" or settings.lowercase else []
-    if settings.lowercase and (settings.language or "").lower().split("-")[0] in _DOTLESS_I:
+    if settings.lowercase and _DOTLESS_I.fullmatch(settings.language or ""):
         steps += [normalizers.Replace("I", "ı"), normalizers.Replace("İ", "i")]
     if kind == "wordpiece":
         steps.append(normalizers.BertNormalizer(strip_accents=False, lowercase=settings.lowercase))
