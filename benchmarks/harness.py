@@ -1,5 +1,6 @@
 """What the benchmarks share: a scratch folder, inputs, and whole processes timed and weighed."""
 
+import compileall
 import json
 import os
 import random
@@ -31,6 +32,8 @@ class Measured(NamedTuple):
 @contextmanager
 def scratch(source: str) -> Iterator[Path]:
     """Work in an empty folder with an empty cache. Yields the source, decompressed."""
+    # As pip does on installing; an editable install may have been told to keep no bytecode.
+    compileall.compile_dir(HERE.parent / "src", quiet=1)
     path, home = Path(source).absolute(), Path.cwd()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

@@ -48,7 +48,7 @@ def test_options_from_a_file_and_flags_over_them(bpe):
     ("arguments", "message"),
     [
         ("prepare in.jsonl", "--tokenizer is needed"),
-        ("prepare --tokenizer T", "An input is needed"),
+        ("prepare --tokenizer T", "INPUT is needed"),
         ("prepare gone.jsonl --tokenizer T", "gone.jsonl does not exist"),
         ("prepare in.jsonl --tokenizer T --text-key body", "in.jsonl, line 1: there is no field"),
         ("prepare in.jsonl --tokenizer T --workers 0", "--workers cannot be 0"),
@@ -56,6 +56,7 @@ def test_options_from_a_file_and_flags_over_them(bpe):
         ("prepare in.jsonl --tokenizer T --on-error maybe", "Choose one of stop, skip"),
         ("prepare in.jsonl --tokenizer T --out in.jsonl", "is a file"),
         ("prepare in.jsonl --tokenizer T --out in.jsonl/below", "Not a directory"),
+        ("prepare in.jsonl --tokeniser T", "--tokenizer"),
         ("cache verify nowhere", "nowhere does not exist"),
         ("cache prune --older-than soon", "Write it like"),
     ],

@@ -33,11 +33,14 @@ def prepare(
 
     The options are those of `corpusmill prepare`, with underscores: `text_key="body"`.
     """
-    from corpusmill._corpus import Corpus
-    from corpusmill._prepare import commands
+    from corpusmill._prepare.processes import head_start
 
     options |= {"tokenizer": tokenizer, "out": out}
-    return Corpus(*commands.prepare(inputs, options, Console(quiet)))
+    with head_start(inputs, options) as early:
+        from corpusmill._corpus import Corpus
+        from corpusmill._prepare import commands
+
+        return Corpus(*commands.prepare(inputs, options, Console(quiet), early))
 
 
 def explain(

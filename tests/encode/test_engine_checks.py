@@ -56,8 +56,8 @@ def test_only_texts_with_a_character_that_it_gets_wrong_go_to_the_reference(
     bpe, monkeypatch, character
 ):
     sabotage(monkeypatch, lambda text: character.encode() in text)
-    texts = [*sentences(50), f"one {character} here", *sentences(50, seed=1), character]
-    corpus = prepare(write_jsonl("in.jsonl", texts), bpe)
+    texts = [*sentences(50), f"one {character} here", "ığü " * 9000, *sentences(50, 1), character]
+    corpus = prepare(write_jsonl("in.jsonl", texts), bpe, chunk_size="2kB")
     assert corpus.report["engine"] == "gigatoken"
     assert texts_of(corpus) == texts
 

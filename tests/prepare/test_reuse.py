@@ -6,6 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -282,6 +283,15 @@ def test_the_fingerprint_is_the_same_for_any_workers_cuts_and_files(
     parts = [write_jsonl("a.jsonl", TEXTS[:split]), write_jsonl("b.jsonl", TEXTS[split:400])]
     whole = fingerprint(write_jsonl("all.jsonl", TEXTS[:400]))
     assert fingerprint(parts, workers=workers, chunk_size=f"{kilobytes}kB") == whole
+
+
+def test_workers_that_start_early_are_used_or_ended(bpe, monkeypatch):
+    monkeypatch.setattr("corpusmill._prepare.processes._WORTH_IT", 0)
+    write_jsonl("in.jsonl", TEXTS)
+    before = psutil.Process().children()
+    assert texts_of(prepare("in.jsonl", bpe, workers=2, **SMALL)) == TEXTS
+    assert "does not exist" in refusal(prepare, "in.jsonl", "a/b/c", "other", workers=2)
+    assert psutil.Process().children() == before
 
 
 def test_the_fingerprint_tells_order_and_borders_apart(bpe):

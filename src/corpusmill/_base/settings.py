@@ -1,7 +1,7 @@
 """Typed settings. Each field is declared once and becomes a keyword, a flag and a YAML key."""
 
-import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -26,6 +26,8 @@ def flag(name: str) -> str:
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:
+    import difflib
+
     close = difflib.get_close_matches(wrong, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
@@ -60,6 +62,8 @@ def _checked(name: str, value: Any, annotation: Any) -> Any:
         value = str(value)
     if get_origin(bare) is tuple and isinstance(value, str):
         value = [value]
+    if isinstance(value, str) and re.fullmatch(r"\.\d+", value):  # JSON's numbers need the 0
+        value = value if str in (bare, *get_args(bare)) else f"0{value}"
     try:
         return msgspec.convert(value, annotation, strict=False)
     except msgspec.ValidationError as error:

@@ -1,9 +1,9 @@
 """`corpusmill cache ...`"""
 
 import json
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from corpusmill._base.console import Console, printable
 from corpusmill._base.errors import CorpusmillError
@@ -13,14 +13,10 @@ from corpusmill._base.units import format_size, plural, some
 from corpusmill._cache.settings import PruneSettings
 from corpusmill._cli.options import Options, command
 
-app = typer.Typer(no_args_is_help=True, help="List, verify and prune the corpora on this machine.")
-
-OneCorpus = Annotated[
-    str | None, typer.Argument(metavar="CORPUS", help="A corpus folder. By default, all known.")
-]
+app = click.Group("cache", help="List, verify and prune the corpora on this machine.")
 
 
-@command(app)
+@command(app, "")
 def list_(options: Options, as_json: bool) -> dict[str, Any]:
     """Show each corpus with its inputs, tokenizer, size and last use."""
     from corpusmill._cache.inventory import list_corpora
@@ -46,9 +42,9 @@ def _entry(corpus: dict[str, Any]) -> str:
     return "\n".join([shown(corpus["path"]), *(f"  {k:<10} {v}" for k, v in facts.items())])
 
 
-@command(app)
-def verify(corpus: OneCorpus, options: Options, as_json: bool) -> dict[str, Any]:
-    """Check every chunk against its checksums."""
+@command(app, "[CORPUS]")
+def verify(corpus: str | None, options: Options, as_json: bool) -> dict[str, Any]:
+    """Check every chunk against its checksums, in one corpus or in all."""
     from corpusmill._cache import inventory
 
     console = Console()
@@ -70,8 +66,8 @@ def verify(corpus: OneCorpus, options: Options, as_json: bool) -> dict[str, Any]
     return result
 
 
-@command(app, PruneSettings)
-def prune(corpus: OneCorpus, options: Options, as_json: bool) -> dict[str, Any]:
+@command(app, "[CORPUS]", PruneSettings)
+def prune(corpus: str | None, options: Options, as_json: bool) -> dict[str, Any]:
     """Delete old versions that no run uses; with a limit, also whole corpora in the cache."""
     from corpusmill._cache.prune import prune
 

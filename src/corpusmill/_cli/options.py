@@ -1,88 +1,95 @@
 """Turning settings classes into flags, so that a setting is declared in one place."""
 
-import inspect
 import json
-import sys
 import types
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+import click
 import msgspec
-import typer
 
 from corpusmill._base.errors import CorpusmillError, first_line, plain_os_errors
 from corpusmill._base.settings import Settings, flag, refuse_unknown
 
 Options = dict[str, Any]
-# Called with the arguments, the options, and whether to keep quiet. Returns what --json prints.
+# Called with the arguments, the options and whether --json was given. Returns what --json prints.
 Handler = Callable[..., dict[str, Any]]
 
 
 def _simple(annotation: Any) -> Any:
-    """The type that the command line parses. The settings do the checking."""
-    origin = get_origin(annotation)
-    if origin in (Annotated, Union, types.UnionType):
-        return _simple(get_args(annotation)[0])
-    return list[str] if origin is tuple else annotation
+    is_wrapped = get_origin(annotation) in (Annotated, Union, types.UnionType)
+    return _simple(get_args(annotation)[0]) if is_wrapped else annotation
 
 
-def _parameter(name: str, kind: Any, default: Any, info: Any) -> inspect.Parameter:
-    annotation = Annotated[kind, info]
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
-    )
-
-
-def _option(field: msgspec.structs.FieldInfo, panel: str) -> inspect.Parameter:
+def _option(field: msgspec.structs.FieldInfo) -> click.Option:
+    """Values stay strings here: the settings do the checking, and word the errors."""
     kind, about = _simple(field.type), get_args(field.type)[-1].description
-    metavar = {int: "N", float: "X", bool: None}.get(kind, "TEXT")
-    if get_origin(kind) is Literal:
-        kind, about = str, f"{about} One of: {', '.join(get_args(kind))}."
-    if field.default not in (None, False, (), msgspec.NODEFAULT):
+    if kind is bool:
+        return click.Option([flag(field.name)], is_flag=True, help=about)
+    if field.default not in (None, (), msgspec.NODEFAULT):
         about += f" Default: {field.default}."
-    info = typer.Option(flag(field.name), help=about, metavar=metavar, rich_help_panel=panel)
-    return _parameter(field.name, kind | None, None, info)
+    choices = "|".join(get_args(kind)) if get_origin(kind) is Literal else None
+    metavar = choices or {int: "N", float: "X"}.get(kind, "TEXT")
+    is_many = get_origin(kind) is tuple
+    return click.Option([flag(field.name)], metavar=metavar, multiple=is_many, help=about)
 
 
-def _options(settings: tuple[type[Settings], ...]) -> list[inspect.Parameter]:
-    """Where two classes share a name, the first one describes it."""
-    found: dict[str, inspect.Parameter] = {}
-    for kind in settings:
-        for field in msgspec.structs.fields(kind):
-            found.setdefault(field.name, _option(field, (kind.__doc__ or "Options").split(".")[0]))
-    return list(found.values())
+class _Command(click.Command):
+    """Its help lists the options under the titles of their settings."""
+
+    titles: dict[str | None, str]
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections = defaultdict(list)
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
+                sections[self.titles.get(parameter.name, "General")].append(row)
+        for title, rows in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(rows, col_max=24)
 
 
-def command(app: typer.Typer, *settings: type[Settings]) -> Callable[[Handler], Handler]:
-    """Register a handler. Its parameters before `options` are the command's arguments."""
+def command(
+    group: click.Group, arguments: str, *settings: type[Settings]
+) -> Callable[[Handler], Handler]:
+    """Register a handler. `arguments` is as usage shows it, such as `RUN [PROMPT]`."""
+    shown = {
+        word.strip("[].").lower() + "s" * (word == "INPUT..."): word for word in arguments.split()
+    }
 
     def register(handler: Handler) -> Handler:
-        own = list(inspect.signature(handler).parameters.values())
-        arguments = [p for p in own if p.name not in ("options", "as_json")]
-        names = [p.name for p in arguments]
-
-        def run(config: Path | None, as_json: bool, **given: Any) -> None:
-            options = _read_config(config) if config else {}
-            options |= {name: value for name, value in given.items() if value not in (None, [])}
-            values = [options.pop(name, None) for name in names]
+        def run(config: str | None, as_json: bool, **given: Any) -> None:
+            options = _read_config(Path(config)) if config else {}
+            options |= {name: v for name, v in given.items() if v not in (None, False, ())}
+            values = [options.pop(name, None) for name in shown]
             refuse_unknown(options, *settings)
-            result = handler(*values, options=options, as_json=as_json)
+            for value, word in zip(values, shown.values(), strict=True):
+                if not value and not word.startswith("["):
+                    raise CorpusmillError(f"{word.rstrip('.')} is needed. See --help.")
+            result = handler(*values, options, as_json)
             if as_json:
-                json.dump(result, sys.stdout)
-                print()
+                print(json.dumps(result))
 
-        config = typer.Option(metavar="FILE", help="A YAML file of options. Flags win over it.")
-        as_json = typer.Option("--json", help="Print the result as one JSON object.")
-        parameters = [
-            *(p.replace(kind=p.KEYWORD_ONLY, default=None) for p in arguments),
-            *_options(settings),
-            _parameter("config", Path | None, None, config),
-            _parameter("as_json", bool, False, as_json),
+        parameters: list[click.Parameter] = [
+            click.Argument([name], required=False, nargs=-1 if "..." in word else 1, metavar=word)
+            for name, word in shown.items()
         ]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {p.name: p.annotation for p in parameters}
-        app.command(handler.__name__.rstrip("_"), help=inspect.getdoc(handler))(run)
+        made = _Command(
+            handler.__name__.rstrip("_"), callback=run, params=parameters, help=handler.__doc__
+        )
+        made.titles = {}
+        for kind in settings:
+            for field in msgspec.structs.fields(kind):
+                if field.name not in made.titles:  # where two share a name, the first describes it
+                    made.titles[field.name] = (kind.__doc__ or "Options").split(".")[0]
+                    made.params.append(_option(field))
+        made.params += [
+            click.Option(["--config"], metavar="FILE", help="A YAML file of options. Flags win."),
+            click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON."),
+        ]
+        group.add_command(made)
         return handler
 
     return register
@@ -102,9 +109,3 @@ def _read_config(path: Path) -> Options:
     if not isinstance(found, dict):
         raise CorpusmillError(f"{path} must hold options by name, such as `text-key: body`.")
     return {str(name).lstrip("-").replace("-", "_"): value for name, value in found.items()}
-
-
-def needed(value: Any, what: str) -> Any:
-    if not value:
-        raise CorpusmillError(f"{what} is needed. See --help.")
-    return value

@@ -1,6 +1,6 @@
 """A fast engine under the reference's watch.
 
-Three checks: hard strings before first use, each rare character when first met (the engines know
+Three checks: hard strings before first use, each other character when first met (the engines know
 newer Unicode tables than the reference), and a thousandth of all text as it passes.
 """
 
@@ -8,10 +8,12 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from corpusmill._base.errors import first_line
 from corpusmill._base.files import cache_folder, read_hint, write_json
@@ -23,8 +25,8 @@ from corpusmill._encode.hard_strings import hard_strings, probe
 
 WORD_CACHE = 100 << 20
 _SAMPLED = 0.001
-_COMMON = 0x800  # characters of one or two bytes are all tried beforehand, so need no search
-_MOST_WRONG = 64  # an engine that fails on more of those is simply wrong
+_MANY = 20_000  # characters beyond ASCII in a batch
+_MOST_WRONG = 32  # an engine that fails on more of ASCII is simply wrong
 _UNTRIED, _RIGHT, _WRONG = 0, 1, 2
 
 
@@ -68,11 +70,8 @@ class CheckedEngine:
         if verdict.problem:
             raise UnfitError(verdict.problem)
         self._characters = np.zeros(0x110000, np.uint8)
-        self._characters[:_COMMON] = _RIGHT
-        self._characters[verdict.wrong_characters] = _WRONG
-        lowest = min(verdict.wrong_characters, default=_COMMON)
-        self._lowest_lead = chr(lowest).encode()[0]
-        self._wrong_ascii = [bytes([c]) for c in verdict.wrong_characters if c < 0x80]
+        self._wrong_ascii = [bytes([c]) for c in verdict.wrong_characters]
+        self._lowest_lead = 0xC2  # the first byte of the lowest character that needs a look
         self.start_chunk(0)
         self._baseline = resident()
 
@@ -88,9 +87,9 @@ class CheckedEngine:
         return [i for i, pair in enumerate(pairs) if not np.array_equal(*pair)]
 
     def _examine(self, added_tokens: list[str]) -> _Verdict:
-        wrong = self._differing([probe(c) for c in range(_COMMON)])
+        wrong = self._differing([probe(c) for c in range(0x80)])
         if len(wrong) > _MOST_WRONG:
-            return _Verdict(f"it differs from the reference on {len(wrong)} common characters")
+            return _Verdict(f"it differs from the reference on {len(wrong)} ASCII characters")
         avoided = self._greedy + [chr(c).encode() for c in wrong]
         texts = [t for t in hard_strings(added_tokens) if not any(a in t for a in avoided)]
         if differing := self._differing(texts):
@@ -123,19 +122,27 @@ class CheckedEngine:
         present = [mark for mark in self._greedy + self._wrong_ascii if mark in joined]
         found = {i for mark in present for i, text in enumerate(texts) if mark in text}
         data = np.frombuffer(joined, np.uint8)
-        places = np.flatnonzero(data >= max(self._lowest_lead, 0xC2))
+        places = np.flatnonzero(data >= self._lowest_lead)
         lead = data[places].astype(np.int32)
         b1, b2, b3 = (data[places + i].astype(np.int32) & 0x3F for i in (1, 2, 3))
         codes = np.where(lead < 0xE0, (lead & 0x1F) << 6 | b1, (lead & 0xF) << 12 | b1 << 6 | b2)
         codes = np.where(lead < 0xF0, codes, (lead & 7) << 18 | b1 << 12 | b2 << 6 | b3)
-        if untried := sorted(set(codes[self._characters[codes] == _UNTRIED].tolist())):
-            self._characters[untried] = _RIGHT
-            for i in self._differing([probe(c) for c in untried]):
-                self._characters[untried[i]] = _WRONG
+        if len(codes) > _MANY and not self._characters[0x80:0x800].all():
+            # Where they abound, trying all characters of two bytes spares searching for them.
+            self._try(np.arange(0x80, 0x800))
+            lowest = 0x80 + int((self._characters[0x80:0x800] == _RIGHT).cumprod().sum())
+            self._lowest_lead = chr(lowest).encode()[0]
+        self._try(codes)
         if len(wrong := places[self._characters[codes] == _WRONG]):
             ends = np.cumsum([len(text) for text in texts])
             found.update(np.searchsorted(ends, wrong, "right").tolist())
         return sorted(found)
+
+    def _try(self, codes: NDArray[Any]) -> None:
+        if untried := sorted(set(codes[self._characters[codes] == _UNTRIED].tolist())):
+            self._characters[untried] = _RIGHT
+            for i in self._differing([probe(c) for c in untried]):
+                self._characters[untried[i]] = _WRONG
 
     def _sample(self, texts: Sequence[bytes], encoded: Encoded) -> None:
         self._owed += _SAMPLED * sum(map(len, texts))

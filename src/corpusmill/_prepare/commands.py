@@ -9,6 +9,7 @@ from corpusmill._base.errors import CorpusmillError, UnreachableError, plain_os_
 from corpusmill._base.units import some
 from corpusmill._prepare import report
 from corpusmill._prepare.job import Job, WrongEngineError
+from corpusmill._prepare.processes import Process
 from corpusmill._prepare.request import Request
 from corpusmill._read.sources import Found, Inputs, find_sources, is_url, unreachable
 from corpusmill._store import registry
@@ -17,20 +18,20 @@ from corpusmill._store.manifest import Manifest, fingerprint_of
 
 
 def prepare(
-    inputs: Inputs, options: Mapping[str, Any], console: Console
+    inputs: Inputs, options: Mapping[str, Any], console: Console, early: list[Process] | None = None
 ) -> tuple[Folder, Manifest, dict[str, Any]]:
     began = time.monotonic()
     with plain_os_errors(options.get("out") or "the corpus"):
         request = Request(inputs, options)
         folder, found = request.folder, _find(request, console)
-        job = Job(request, found.sources, console, is_dry=False)
+        job = Job(request, found.sources, console, is_dry=False, early=early or [])
         folder.claim()
         registry.remember(folder)
         try:
             job.run()
         except WrongEngineError as error:
             console.warn(f"{error}. The reference engine now redoes all that it made.")
-            job = Job(request, found.sources, console, is_dry=False)
+            job = Job(request, found.sources, console, is_dry=False, early=early or [])
             job.run()
         manifest = _manifest(request, job)
         _refuse_empty(request, manifest, found)
@@ -48,7 +49,7 @@ def explain(inputs: Inputs, options: Mapping[str, Any], console: Console) -> dic
     with plain_os_errors(options.get("out") or "the corpus"):
         request = Request(inputs, options)
         found = _find(request, console)
-        job = Job(request, found.sources, console, is_dry=True)
+        job = Job(request, found.sources, console, is_dry=True, early=[])
         job.run()
         if not job.chunks_to_do:
             _refuse_empty(request, _manifest(request, job), found)

@@ -13,6 +13,7 @@ from corpusmill._prepare.changes import Changes
 from corpusmill._prepare.cutting import Draft
 from corpusmill._prepare.mill import Setup
 from corpusmill._prepare.pool import Pool
+from corpusmill._prepare.processes import Process
 from corpusmill._prepare.request import Request
 from corpusmill._prepare.scan import Begun, Scan
 from corpusmill._prepare.stock import Stock
@@ -26,7 +27,12 @@ class WrongEngineError(Exception):
 
 class Job:
     def __init__(
-        self, request: Request, sources: list[Source], console: Console, is_dry: bool
+        self,
+        request: Request,
+        sources: list[Source],
+        console: Console,
+        is_dry: bool,
+        early: list[Process],
     ) -> None:
         self._request, self._console, self._is_dry = request, console, is_dry
         self.stock = Stock(request, may_write=not is_dry)
@@ -43,7 +49,7 @@ class Job:
             fast=self.stock.allows_fast,
             record_limit=request.read.limit,
         )
-        self._pool = Pool(setup, self._budget, self._advance, self._end)
+        self._pool = Pool(setup, self._budget, early, self._advance, self._end)
         self._size = sum(source.size for source in sources)
         self._scanned = self._done = self._spared = 0.0
         self._weights: dict[str, int] = {}

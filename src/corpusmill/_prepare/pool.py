@@ -1,37 +1,25 @@
-"""Running chunks in worker processes.
+"""Handing chunks to workers, within the memory budget."""
 
-They are plain subprocesses: forking is unsafe in a notebook, and multiprocessing's spawn runs a
-user's script again unless it has a `__main__` guard.
-"""
-
-import os
 import queue
-import subprocess
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from corpusmill._prepare.budget import Budget
 from corpusmill._prepare.cutting import Draft
 from corpusmill._prepare.mill import Batch, Setup
+from corpusmill._prepare.processes import Process, spawn, stop
 from corpusmill._prepare.worker import Advanced, Failed, Made, Reply, Task, Worker, receive, send
 from corpusmill._read.blocks import BLOCK, NUMBER
-
-# Ctrl-C reaches the whole group, and the parent answers for it.
-_START = (
-    "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
-    "from corpusmill._prepare.worker import main; main()"
-)
 
 
 @dataclass(eq=False)
 class _Process:
-    popen: subprocess.Popen[bytes]
-    is_set_up: bool = False
+    popen: Process
+    is_set_up: threading.Event = field(default_factory=threading.Event)
     key: str | None = None
     weight: int = 0
     cost: int = 0
@@ -42,38 +30,37 @@ class Pool:
         self,
         setup: Setup,
         budget: Budget,
+        early: list[Process],
         on_advance: Callable[[float], None],
         on_end: Callable[[str, Made | Failed], None],
     ) -> None:
         self._setup, self._budget = setup, budget
         self._on_advance, self._on_end = on_advance, on_end
-        self._own = Worker(setup)
+        self._own, self._early = Worker(setup), early
         self._processes: list[_Process] = []
+        if budget.workers == 1:
+            for process in early:
+                process.kill()
         self._replies: queue.SimpleQueue[tuple[_Process, Reply | None]] = queue.SimpleQueue()
 
     def start(self, count: int) -> None:
         """Have this many processes under way, so that they start up side by side."""
         while len(self._processes) < min(count, self._budget.workers) and self._budget.workers > 1:
-            path = os.pathsep.join(entry or os.getcwd() for entry in sys.path)
-            popen = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
-            )
-            if sys.platform == "linux" and popen.stdin:
-                import fcntl
-
-                with suppress(OSError):
-                    fcntl.fcntl(popen.stdin, fcntl.F_SETPIPE_SZ, BLOCK)
-            self._processes.append(process := _Process(popen))
+            process = _Process(self._early.pop() if self._early else spawn())
+            self._processes.append(process)
             threading.Thread(target=self._listen, args=(process,), daemon=True).start()
 
     def _listen(self, process: _Process) -> None:
-        assert process.popen.stdout
-        with process.popen.stdout as pipe, suppress(EOFError, OSError):
+        requests, replies = process.popen.stdin, process.popen.stdout
+        assert requests
+        assert replies
+        with replies, suppress(EOFError, OSError, ValueError):
+            try:
+                send(requests, self._setup)
+            finally:
+                process.is_set_up.set()
             while True:
-                self._replies.put((process, receive(pipe, Reply)))
+                self._replies.put((process, receive(replies, Reply)))
         self._replies.put((process, None))
 
     def submit(self, draft: Draft, is_last: bool) -> None:
@@ -95,9 +82,7 @@ class Pool:
         assert process.popen.stdin
         batches = list(_batches(draft))
         with suppress(BrokenPipeError):  # its listener reports the death
-            if not process.is_set_up:
-                send(process.popen.stdin, self._setup)
-                process.is_set_up = True
+            process.is_set_up.wait()
             for message in (Task(key, len(batches)), *batches):
                 send(process.popen.stdin, message)
 
@@ -117,7 +102,7 @@ class Pool:
         key, process.key = process.key, None
         if reply is None:
             self._processes.remove(process)
-            _stop(process.popen)
+            stop(process.popen)
             reply = Failed(
                 f"A worker process ended with status {process.popen.returncode}; the system may "
                 "have run out of memory. Finished work is kept. Run the same command again, "
@@ -127,17 +112,8 @@ class Pool:
             self._on_end(key, reply)
 
     def close(self) -> None:
-        for process in self._processes:
-            process.popen.kill()
         while self._processes:
-            _stop(self._processes.pop().popen)
-
-
-def _stop(popen: subprocess.Popen[bytes]) -> None:
-    assert popen.stdin
-    with suppress(OSError):
-        popen.stdin.close()
-    popen.wait()
+            stop(self._processes.pop().popen)
 
 
 def _batches(draft: Draft) -> Iterator[Batch]:

@@ -1,9 +1,11 @@
 """A worker process, and the messages that pass through its pipes."""
 
+import gc
 import os
 import struct
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import IO, Any
 
 import msgspec
@@ -58,6 +60,10 @@ class Worker:
         self._setup = setup
         self._mill: Mill | None = None
 
+    def warm_up(self) -> None:
+        with suppress(CorpusmillError, OSError):  # the first chunk meets it again, and reports it
+            self._mill = Mill(self._setup)
+
     def run(
         self, key: str, batches: list[Batch], advance: Callable[[float], None]
     ) -> Made | Failed:
@@ -78,6 +84,9 @@ def main() -> None:
     os.dup2(2, 1)  # what a hook prints must not reach the pipe
     try:
         worker = Worker(receive(requests, Setup))
+        worker.warm_up()
+        gc.freeze()
+        gc.enable()
         while True:
             task = receive(requests, Task)
             batches = [receive(requests, Batch) for _ in range(task.batches)]

@@ -46,7 +46,7 @@ def check_markers(template: str, spec: Json) -> None:
         if marker in template.removesuffix(marker):
             raise CorpusmillError(
                 f"--template has {marker} before more text, and this tokenizer treats the start of "
-                "a text specially, so the ids would not be exact. Separate the fields with plain text."
+                "a text specially, so the ids would not be exact. Use plain text there."
             )
 
 
