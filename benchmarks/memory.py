@@ -46,8 +46,8 @@ with scratch(sys.argv[1]) as text:
     one = write_texts(
         "one.jsonl", iter(["\n".join(islice(repeated(text), 40_000))[:200_000_000]]), 0
     )
-    flags = ("--memory", "4GB", "--max-record-size", "250MB")
-    report(GPT2, "one document of 200 MB", "4GB", prepare(one, GPT2, *flags, weigh=True))
+    flags = ("--memory", "5GB", "--max-record-size", "250MB")
+    report(GPT2, "one document of 200 MB", "5GB", prepare(one, GPT2, *flags, weigh=True))
 
     part = write_texts("part.jsonl", repeated(text), 2e7)
     name = "FacebookAI/xlm-roberta-base"

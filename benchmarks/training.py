@@ -18,7 +18,7 @@ MODELS = {
     "longformer": ("FacebookAI/roberta-base", 2, 2048, ENCODER),
     "big_bird": ("FacebookAI/roberta-base", 2, 2048, ENCODER),
 }
-STEPS, WARM = 8, 2
+STEPS, WARM = 6, 2
 
 
 def with_trainer(kind: str) -> None:

@@ -136,6 +136,7 @@ def test_whatever_the_csv_module_writes_is_read_back(read, texts, delimiter):
     [
         ("word\napple\ncontent\ncherry", ["apple", "content", "cherry"]),
         ("review,kind\n\na b c,news\n\nd e f,article\n\ng h i,news", ["a b c", "d e f", "g h i"]),
+        ("Key,Content of it\nno,yorum\n1,a b c\n2,d e f", ["a b c", "d e f"]),
         ("id,review,\n1,a b c,x\n2,d e f,x", ["a b c", "d e f"]),
         ("Report of 2020,Author Bob\nid,text\n1,a b c", ["a b c"]),
         ("Content\nid,review\n1,a b c", ["a b c"]),
@@ -147,7 +148,7 @@ def test_whatever_the_csv_module_writes_is_read_back(read, texts, delimiter):
         ('id,text\r1,"a b\nc d"\r2,e f g\r', ["a b\nc d", "e f g"]),
         ("id,text\n" + "1,a\n" * 300 + '2,"say \\"b\\" now"\n', ["a"] * 300 + ['say "b" now']),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_tables_that_invite_a_misreading(read, content, texts):
     assert read("in.csv", content) == texts

@@ -14,7 +14,10 @@ BOOK = "One\ntwo\u2028\x85two\n\n \n\nThree\n"
     ],
 )
 def test_a_document_per_file_paragraph_or_line(read, small_reads, unit, documents, newline):
-    assert read("in.txt", ("\n" + BOOK).replace("\n", newline), document_per=unit) == documents
+    assert (
+        read("in.txt", ("\n" + BOOK + "  \n").replace("\n", newline), document_per=unit)
+        == documents
+    )
 
 
 def test_a_separator(read, small_reads):

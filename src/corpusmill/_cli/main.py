@@ -1,5 +1,6 @@
 """The `corpusmill` command."""
 
+import io
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -80,6 +81,8 @@ def publish(run: str, repo: str, options: Options, as_json: bool) -> dict[str, A
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack a sample's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(app.main(prog_name="corpusmill", standalone_mode=False))
     except click.ClickException as error:

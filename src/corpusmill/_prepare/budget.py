@@ -11,8 +11,8 @@ from corpusmill._prepare.request import Request
 from corpusmill._read.blocks import LENGTH
 from corpusmill._read.sources import Source, reader_memory
 
-_PARENT = 80 * MB
-_WORKER = 70 * MB
+_PARENT = 70 * MB
+_WORKER = 55 * MB
 # For each byte: of tokenizer.json, of a record in a worker, and of unbroken text.
 _TOKENIZER, _SHAPING, _REFERENCE = 40, 9, 250
 

@@ -97,7 +97,18 @@ def _with_header(dialect: Dialect, rows: list[Row], file: File) -> Layout:
             between = [cell for i in wide[1:count] for cell in rows[i].cells[column : column + 1]]
             if fields.is_prose(later.column(column)) and not fields.is_prose(between):
                 return later
+        if count == 1 and _is_second_header(later):
+            return later
     return first
+
+
+def _is_second_header(layout: Layout) -> bool:
+    """As below a row that names groups of columns: single words, above numbers and above prose."""
+    cells, columns = layout.header.cells, list(map(layout.column, range(len(layout.header.cells))))
+    if len(layout.rows) < 2 or not all(cell.isidentifier() for cell in cells):
+        return False
+    has_numbers = any(all(map(_NUMBER_OR_DATE.fullmatch, column)) for column in columns)
+    return has_numbers and any(map(fields.is_prose, columns))
 
 
 def _score(layout: Layout, wrong: int, file: File) -> tuple[int, float]:

@@ -50,7 +50,8 @@ def _add_text(gatherer: Gatherer, text: bytes, line: int) -> None:
         text = text.replace(b"\r\n", b"\n")
     if blank := _LEADING_BLANK_LINES.match(text):
         text = text[blank.end() :]
-    gatherer.add(text.rstrip(b"\r\n"), line, TEXT)
+    end = text.find(b"\n", len(text.rstrip()))  # of its last line that is not blank
+    gatherer.add((text if end < 0 else text[:end]).rstrip(b"\r"), line, TEXT)
 
 
 def read_fasta(stream: Stream, file: File) -> Iterator[Block]:

@@ -27,7 +27,7 @@ from corpusmill._vocabulary.settings import Kind, TokenizerSettings, VocabularyS
 _BASE, _LEAST_WORK = 150 * MB, 100 * MB
 _HELD_OUT = 1 * MB
 # What a trainer takes for each byte of the distinct words. benchmarks/memory.py checks these.
-_WORD_COST = {"bpe": 190, "wordpiece": 190, "unigram": 260}
+_WORD_COST = {"bpe": 150, "wordpiece": 150, "unigram": 200}
 _WORD_OVERHEAD = 3  # each word costs as much as this many more bytes would
 
 
