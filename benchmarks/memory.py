@@ -23,6 +23,8 @@ from harness import (
 
 def report(job: str, what: str, memory: str, done: Measured) -> None:
     row(job, what, memory, f"{done.peak / 1e6:.0f} MB", f"{done.seconds:.0f} s")
+    if done.peak > int(memory.removesuffix("GB")) * 1e9:
+        sys.exit("That is more than --memory allows.")
     forget()
 
 

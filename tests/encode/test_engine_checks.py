@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tokenizers
 from support import prepare, reference, refusal, sentences, texts_of, write_jsonl
 
 from corpusmill._encode import checked, engines
@@ -62,6 +63,16 @@ def test_only_texts_with_a_character_that_it_gets_wrong_go_to_the_reference(
     assert texts_of(corpus) == texts
 
 
+@pytest.mark.parametrize("trigger", [b"'ll", b"zebra"])
+def test_an_engine_that_panics_is_replaced(bpe, monkeypatch, trigger):
+    def panic(text):
+        if trigger in text:
+            raise type("PanicException", (BaseException,), {})("index out of bounds")
+
+    sabotage(monkeypatch, panic)
+    assert texts_of(prepare(write_jsonl("in.jsonl", ["a zebra"]), bpe)) == ["a zebra"]
+
+
 def test_the_verdict_is_remembered(bpe, monkeypatch):
     prepare(write_jsonl("a.jsonl", sentences(5)), bpe)
     monkeypatch.setattr(checked, "hard_strings", lambda _: pytest.fail("examined again"))
@@ -99,18 +110,37 @@ def test_truncation_padding_and_dropout_in_the_file_are_off(bpe):
     assert found.fingerprint == prepare("in.jsonl", bpe, "b").fingerprint
 
 
-@pytest.mark.parametrize("kind", ["bpe", "wordpiece", "unigram"])
-@pytest.mark.parametrize("glue", [" ", "。"])
+@pytest.mark.parametrize(
+    ("kind", "glue"),
+    [
+        ("bpe", " "),
+        ("bpe", "。"),
+        ("bpe", ".\n\n"),
+        ("wordpiece", " "),
+        ("wordpiece", "。"),
+        ("unigram", " "),
+    ],
+)
 def test_a_long_document_has_the_ids_of_encoding_it_whole(request, kind, glue):
     tokenizer = request.getfixturevalue(kind)
-    text = (
-        glue.join(sentences(2000))
-        if glue == " " or kind != "unigram"
-        else "\n".join(sentences(2000))
-    )
-    text = text.replace(" ", glue) if kind != "unigram" else text
+    text = " ".join(sentences(2000)).replace(" ", glue)
     corpus = prepare(write_jsonl("in.jsonl", [text]), tokenizer, max_record_size="1MB")
     assert corpus[0].tolist() == reference(tokenizer).encode(text, add_special_tokens=False).ids
+
+
+def test_a_long_document_under_a_tokenizer_like_llama_2():
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=True))
+    steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = tokenizers.normalizers.Sequence(steps)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split("▁", "merged_with_next")
+    tokenizer.train_from_iterator(
+        sentences(200), tokenizers.trainers.BpeTrainer(show_progress=False)
+    )
+    tokenizer.pre_tokenizer = None
+    tokenizer.save("llama.json")
+    text = " ".join(sentences(2000))
+    corpus = prepare(write_jsonl("in.jsonl", [text]), "llama.json", max_record_size="1MB")
+    assert corpus[0].tolist() == tokenizer.encode(text).ids
 
 
 def test_ids_beyond_sixteen_bits_are_kept(bpe):

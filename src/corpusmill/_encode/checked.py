@@ -6,8 +6,8 @@ newer Unicode tables than the reference), and a thousandth of all text as it pas
 
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import msgspec
@@ -57,15 +57,16 @@ class CheckedEngine:
             if (parse_special or not token.get("special"))
             and any(token.get(flag) for flag in ("lstrip", "rstrip", "single_word"))
         ]
-        try:
+        with _failures_as(UnfitError, "it does not load it"):
             self._engine = kind(self._json)
-        except Exception as error:
-            raise UnfitError(f"it does not load it ({first_line(error)})") from None
         key = digest(key, parse_special, _build_of(kind.name), _build_of("tokenizers"))
         self._verdict_file = cache_folder() / "verdicts" / f"{key}.json"
         verdict = read_hint(self._verdict_file, _Verdict)
         if verdict is None:
-            verdict = self._examine([token["content"] for token in spec["added_tokens"]])
+            try:
+                verdict = self._examine([token["content"] for token in spec["added_tokens"]])
+            except MismatchError as error:
+                verdict = _Verdict(str(error))
             self._record(verdict)
         if verdict.problem:
             raise UnfitError(verdict.problem)
@@ -79,8 +80,12 @@ class CheckedEngine:
         with suppress(OSError):
             write_json(self._verdict_file, verdict)
 
+    def _unchecked(self, texts: Sequence[bytes]) -> Encoded:
+        with _failures_as(MismatchError, "it fails on some text"):
+            return self._engine.encode(texts)
+
     def _differing(self, texts: Sequence[bytes]) -> list[int]:
-        ours, right = self._engine.encode(texts), self._reference.encode(texts)
+        ours, right = self._unchecked(texts), self._reference.encode(texts)
         if np.array_equal(ours.ids, right.ids) and np.array_equal(ours.lengths, right.lengths):
             return []
         pairs = zip(ours.split(), right.split(), strict=True)
@@ -104,7 +109,7 @@ class CheckedEngine:
     def encode(self, texts: Sequence[bytes]) -> Encoded:
         if not texts:
             return Encoded.of([])
-        encoded = self._engine.encode(texts)
+        encoded = self._unchecked(texts)
         if doubtful := self._doubtful(texts):
             arrays = encoded.split()
             right = self._reference.encode([texts[i] for i in doubtful]).split()
@@ -166,6 +171,16 @@ class CheckedEngine:
         # Memory that the host program took meanwhile must not cause a renewal at every batch.
         now = resident() - self._held
         self._baseline = max(self._baseline, now - WORD_CACHE // 2)
+
+
+@contextmanager
+def _failures_as(kind: type[Exception], what: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, MemoryError):
+        raise
+    except BaseException as error:  # a panic in Rust is no Exception
+        raise kind(f"{what} ({first_line(error)})") from None
 
 
 def _build_of(package: str) -> str:

@@ -8,8 +8,8 @@ from corpusmill._encode.engines import Reference
 PIECE = 1 << 15  # characters
 _CONTEXT = 256
 _TRIES = 6
-# After the last letter or digit of a word: where every common pre-tokenizer splits anyway.
-_WORD_END = re.compile(r"(?<=[^\W_])(?: (?=[^\W_])|[^\w '])")
+# Where pre-tokenizers split anyway: before white space, or else between a word and a sign.
+_BREAKS = re.compile(r"(?<=\S)(?: (?=\S)|\n)"), re.compile(r"(?<=[^\W_])[^\w\s']")
 
 
 class NoBreakError(Exception):
@@ -24,19 +24,26 @@ def longest_unbroken(record_limit: int) -> int:
 def cut(text: str, reference: Reference, longest: int) -> list[str]:
     pieces, start, target = [], 0, PIECE
     while len(text) - start > 2 * PIECE and target < min(len(text), start + longest):
-        for match in islice(_WORD_END.finditer(text, target, target + PIECE), _TRIES):
-            if _is_seamless(text, match.start(), reference):
-                pieces.append(text[start : match.start()])
-                start = target = match.start()
-                break
+        if seam := _seam(text, target, reference):
+            pieces.append(text[start : seam[0]])
+            start = target = seam[1]
         target += PIECE
     if len(text) - start > longest:
         raise NoBreakError
     return [*pieces, text[start:]]
 
 
-def _is_seamless(text: str, at: int, reference: Reference) -> bool:
-    left, right = text[at - _CONTEXT : at], text[at : at + _CONTEXT]
-    (left + right).encode()  # a lone surrogate must raise the usual error, not the library's
-    whole, before, after = reference.ids([left + right, left, right])
-    return whole == before + after
+def _seam(text: str, target: int, reference: Reference) -> tuple[int, int] | None:
+    """Where one piece can end and the next begin, soon after `target`."""
+    for pattern in _BREAKS:
+        for match in islice(pattern.finditer(text, target, target + PIECE), _TRIES):
+            at = match.start()
+            left, right = text[at - _CONTEXT : at], text[at : at + _CONTEXT]
+            (left + right).encode()  # a lone surrogate must raise this error, not the library's
+            whole, before, after = reference.ids([left + right, left, right])
+            if whole == before + after:
+                return at, at
+            # Llama 2's tokenizer and its like put a space in front of every text.
+            if right[0] == " " and whole == before + reference.ids([right[1:]])[0]:
+                return at, at + 1
+    return None

@@ -26,10 +26,11 @@ def _checksum(path: Path) -> str:
 
 
 def is_whole(run: Run, record: Record) -> bool:
-    return record.finished is not None and all(
-        (run.model / name).is_file() and _checksum(run.model / name) == checksum
-        for name, checksum in record.finished.files.items()
-    )
+    """Whether model/ is the end of the run as it is now planned, and undamaged."""
+    if record.finished is None or record.finished.steps != record.steps:
+        return False
+    files = record.finished.files
+    return all((run.model / n).is_file() and _checksum(run.model / n) == files[n] for n in files)
 
 
 def write_model(

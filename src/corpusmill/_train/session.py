@@ -3,6 +3,7 @@
 import signal
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -34,96 +35,82 @@ def train(
     console: Console,
     began: float,
 ) -> dict[str, Any]:
-    settings, session = build(RecipeSettings, options), build(SessionSettings, options)
-    run, clock = Run(session.out), Clock(session, began)
+    wishes, settings = build(RecipeSettings, options), build(SessionSettings, options)
+    run, clock = Run(settings.out), Clock(settings, began)
     with plain_os_errors(run), models.library_silenced(), torch.random.fork_rng(devices=[]):
-        record = run.record_or_new()
-        plan = setup.plan(
-            open_corpus(folder, fingerprint), run, record, settings, session.steps, console
-        )
-        is_done = (
-            record.finished is not None and record.finished.steps == plan.steps == record.steps
-        )
-        if is_done and finished.is_whole(run, record):
-            if not session.dry_run:
-                plan.tokenizer.save(run.tokenizer)
-                run.save(record)
-            console.say(f"{run} is finished at step {plan.steps:,}. Raise --steps to train on.")
-            return _result(run, record, "finished", plan.steps)
-        if session.dry_run:
-            return _dry_run(run, record, plan, session, clock, console)
+        record, corpus = run.record_or_new(), open_corpus(folder, fingerprint)
+        plan = setup.plan(corpus, run, record, wishes, settings.steps, console)
+        session = _Session(run, record, plan, settings, clock, console)
+        if plan.steps == record.steps and finished.is_whole(run, record):
+            return session.nothing_to_do()
+        result = session.dry_run() if settings.dry_run else session.train()
+    if clock.signal and result["status"] == "stopped":
+        signal.raise_signal(clock.signal)  # now that the run is safe, end as was asked
+    return result
+
+
+@dataclass
+class _Session:
+    run: Run
+    record: Record
+    plan: setup.Plan
+    settings: SessionSettings
+    clock: Clock
+    console: Console
+
+    def nothing_to_do(self) -> dict[str, Any]:
+        if not self.settings.dry_run:
+            self._write_record()
+        steps = self.plan.steps
+        self.console.say(f"{self.run} is finished at step {steps:,}. Raise --steps to train on.")
+        return _result(self.run, self.record, "finished", steps)
+
+    def dry_run(self) -> dict[str, Any]:
+        learner, loop, memory = self._pick_up()
+        figures = estimate.dry_run(self.plan, learner, loop.done, memory, self.console)
+        return _result(self.run, self.record, "dry-run", loop.done) | figures
+
+    def train(self) -> dict[str, Any]:
+        run, record, plan, console = self.run, self.record, self.plan, self.console
         if not run.marker.exists():
             run.save(record)
         with Heartbeat(run, console) as heartbeat:
             run.sweep()
-            step = _train(run, record, plan, session, clock, heartbeat, console)
-    if step == plan.steps:
-        console.say(f"Finished. The model is in {shown(run.model)}.")
-        return _result(run, record, "finished", step)
-    console.say(
-        f"Stopped after step {step:,} of {plan.steps:,}. The same command goes on from there."
-    )
-    if clock.signal:
-        signal.raise_signal(clock.signal)  # now that the run is safe, end as was asked
-    return _result(run, record, "stopped", step)
+            learner, loop, _ = self._pick_up()
+            self._write_record()
+            self.clock.saved(estimate.checkpoint_size(learner) / _SLOW_DRIVE)
+            with self.clock.catching_signals():
+                loop.train(self.settings, heartbeat)
+                if loop.done == plan.steps:
+                    finished.finish(run, record, learner.model, plan.tokenizer, console)
+                    console.say(f"Finished. The model is in {shown(run.model)}.")
+                    return _result(run, record, "finished", loop.done)
+        where = f"step {loop.done:,} of {plan.steps:,}"
+        console.say(f"Stopped after {where}. The same command goes on from there.")
+        return _result(run, record, "stopped", loop.done)
 
+    def _pick_up(self) -> tuple[Learner, Loop, int]:
+        """The learner as the run left it, its loop, and the memory needed. Nothing is written."""
+        record, plan, console = self.record, self.plan, self.console
+        saved = record.choices if record.has_saved else None
+        learner, memory = setup.build_learner(plan, saved, self.settings, console)
+        record.recipe, record.corpus = plan.recipe, plan.facts()
+        loop = Loop(self.run, record, plan, learner, self.clock, console)
+        if not loop.done and plan.recipe.init:
+            models.take_weights(learner.model, plan.recipe.init, console)
+        record.steps, record.parameters = plan.steps, estimate.parameters(learner)
+        record.choices = learner.choices
+        estimate.announce(self.run, plan, learner, console)
+        if loop.done:
+            console.say(f"Going on from the checkpoint of step {loop.done:,}.")
+        return learner, loop, memory
 
-def _pick_up(
-    run: Run,
-    record: Record,
-    plan: setup.Plan,
-    session: SessionSettings,
-    clock: Clock,
-    console: Console,
-) -> tuple[Learner, Loop, int]:
-    """The learner as the run left it, its loop, and the memory needed. Nothing is written."""
-    saved = record.choices if record.has_saved else None
-    learner, memory = setup.build_learner(plan, saved, session, console)
-    record.recipe, record.corpus = plan.recipe, plan.facts()
-    loop = Loop(run, record, plan, learner, clock, console)
-    if not loop.done and plan.recipe.init:
-        models.take_weights(learner.model, plan.recipe.init, console)
-    record.steps, record.parameters = plan.steps, estimate.parameters(learner)
-    record.choices = learner.choices
-    return learner, loop, memory
-
-
-def _train(
-    run: Run,
-    record: Record,
-    plan: setup.Plan,
-    session: SessionSettings,
-    clock: Clock,
-    heartbeat: Heartbeat,
-    console: Console,
-) -> int:
-    learner, loop, _ = _pick_up(run, record, plan, session, clock, console)
-    plan.tokenizer.save(run.tokenizer)
-    run.save(record)
-    Folder(plan.corpus.path).pin(digest(str(run.path)), Pin(str(run.path), plan.corpus.fingerprint))
-    estimate.announce(run, plan, learner, console)
-    if loop.done:
-        console.say(f"Going on from the checkpoint of step {loop.done:,}.")
-    clock.saved(estimate.checkpoint_size(learner) / _SLOW_DRIVE)
-    with clock.catching_signals():
-        loop.train(session, heartbeat)
-        if loop.done == plan.steps:
-            finished.finish(run, record, learner.model, plan.tokenizer, console)
-    return loop.done
-
-
-def _dry_run(
-    run: Run,
-    record: Record,
-    plan: setup.Plan,
-    session: SessionSettings,
-    clock: Clock,
-    console: Console,
-) -> dict[str, Any]:
-    learner, loop, memory = _pick_up(run, record, plan, session, clock, console)
-    estimate.announce(run, plan, learner, console)
-    figures = estimate.dry_run(plan, learner, loop.done, memory, console)
-    return _result(run, record, "dry-run", loop.done) | figures
+    def _write_record(self) -> None:
+        """And what goes with it: the tokenizer, and the claim on the corpus's version."""
+        path, corpus = str(self.run.path), self.plan.corpus
+        self.plan.tokenizer.save(self.run.tokenizer)
+        self.run.save(self.record)
+        Folder(corpus.path).pin(digest(path), Pin(path, corpus.fingerprint))
 
 
 def _result(run: Run, record: Record, status: str, step: int) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def load_trained(run: Run, record: Record, console: Console) -> tuple[Any, Token
         raise CorpusmillError(
             f"The tokenizer of {run} is damaged. Run its training command again to restore it."
         ) from None
-    if record.finished and record.finished.steps == record.steps and is_whole(run, record):
+    if is_whole(run, record):
         model = models.auto_class(config).from_pretrained(run.model)
         return model.eval(), tokenizer, record.steps
     model = models.fresh_model(config, record.recipe.seed)
