@@ -9,6 +9,8 @@ import pytest
 from support import COMMAND, cli, refusal, sentences, write_jsonl
 
 import corpusmill
+from corpusmill._base.settings import build
+from corpusmill._train.settings import RecipeSettings
 
 
 def test_json_goes_to_stdout_and_words_to_stderr(bpe):
@@ -64,6 +66,11 @@ def test_options_from_a_file_and_flags_over_them(bpe):
 def test_a_mistake_exits_with_2_and_no_traceback(bpe, arguments, message):
     write_jsonl("in.jsonl", ["a"])
     assert message in cli(*(bpe if a == "T" else a for a in arguments.split()), status=2).stderr
+
+
+@pytest.mark.parametrize("written", ["3e-4", "0.0003", ".0003", "3E-04"])
+def test_a_number_as_people_type_it(written):
+    assert build(RecipeSettings, {"lr": written, "dropout": "0"}).lr == 3e-4
 
 
 def test_text_from_a_file_cannot_drive_the_terminal(bpe):

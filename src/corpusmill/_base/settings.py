@@ -70,4 +70,4 @@ def _checked(name: str, value: Any, annotation: Any) -> Any:
         step = str(error).replace("`", "")
         if get_origin(bare) is Literal:
             step = "Choose one of " + ", ".join(get_args(bare))
-        raise CorpusmillError(f"{flag(name)} cannot be {value!r}. {step}.") from None
+        raise CorpusmillError(f"{flag(name)} cannot be {value}. {step}.") from None
