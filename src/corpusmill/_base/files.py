@@ -61,6 +61,21 @@ def read_hint(path: Path, kind: type[T]) -> T | None:
         return None
 
 
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def read_versioned(path: Path, kind: type[T], newest: int, what: str) -> T:
+    """Read a JSON file that has a format number. A broken one raises ValueError."""
+    data = read_bytes(path)
+    if (version := msgspec.json.decode(data, type=_Versioned).format) > newest:
+        raise CorpusmillError(
+            f"{what} has format {version}, and this corpusmill reads up to {newest}. "
+            "Upgrade corpusmill."
+        )
+    return msgspec.json.decode(data, type=kind)
+
+
 def temporary_name(path: Path) -> Path:
     """The name tells which process writes it, so that others can tell when it is abandoned."""
     return path.with_name(f"{path.name}.{_HOST}-{os.getpid()}-{os.urandom(4).hex()}.tmp")

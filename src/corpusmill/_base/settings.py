@@ -40,6 +40,12 @@ def refuse_unknown(options: Iterable[str], *kinds: type[Settings]) -> None:
             raise CorpusmillError(f"There is no option {name}.{hint}")
 
 
+def chosen(settings: Settings) -> dict[str, Any]:
+    """The values that are not defaults, so that a new option leaves stored keys as they are."""
+    pairs = ((field, getattr(settings, field.name)) for field in msgspec.structs.fields(settings))
+    return {field.name: value for field, value in pairs if value != field.default}
+
+
 def build(kind: type[S], options: Mapping[str, Any]) -> S:
     """Check the options that belong to `kind`. None stands for the default."""
     values = {}

@@ -11,7 +11,7 @@ import msgspec
 from corpusmill._base.errors import CorpusmillError, DamagedError, UnreachableError
 from corpusmill._base.files import cache_folder
 from corpusmill._base.hashing import digest
-from corpusmill._base.settings import build, refuse_unknown
+from corpusmill._base.settings import build, chosen, refuse_unknown
 from corpusmill._base.units import KB, parse_size
 from corpusmill._encode.settings import EncodeSettings
 from corpusmill._encode.tokenizer import Tokenizer, load_stored, load_tokenizer
@@ -52,7 +52,7 @@ class Request:
         if self.shape.template:
             check_markers(self.shape.template, msgspec.json.decode(self.tokenizer.json))
         # `reading` decides which records a file gives, `recipe` which ids a record gives.
-        self.reading = _chosen(self.read) | {"chunk_size": self.chunk_size}
+        self.reading = chosen(self.read) | {"chunk_size": self.chunk_size}
         if self.shape.text_key:
             self.reading["text_key"] = self.shape.text_key
         self.shaping = shaping(self.shape, self.tokenizer.info)
@@ -81,11 +81,6 @@ class Request:
 
 def recipe_of(tokenizer_digest: str, shaping: dict[str, Any]) -> str:
     return digest(FORMAT, tokenizer_digest, shaping)
-
-
-def _chosen(settings: ReadSettings) -> dict[str, Any]:
-    default = ReadSettings()
-    return {k: v for k, v in msgspec.structs.asdict(settings).items() if v != getattr(default, k)}
 
 
 def _cached_place(arguments: list[str]) -> os.PathLike[str]:

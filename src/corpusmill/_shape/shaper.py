@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill._base.settings import chosen
 from corpusmill._encode.canonical import Json
 from corpusmill._encode.tokenizer import TokenizerInfo
 from corpusmill._read.blocks import BAD, JSON, LINE, Wanted
@@ -27,15 +27,14 @@ def wanted(settings: ShapeSettings) -> Wanted:
 
 
 def shaping(settings: ShapeSettings, tokenizer: TokenizerInfo) -> dict[str, Any]:
-    """What of the settings decides a document. Defaults are left out: new options are free."""
-    default = ShapeSettings()
-    chosen = {k: v for k, v in msgspec.structs.asdict(settings).items() if v != getattr(default, k)}
-    chosen.pop("text_key", None)  # the field that was used, given or found, is part of the input
+    """What of the settings decides a document."""
+    deciding = chosen(settings)
+    deciding.pop("text_key", None)  # the field that was used, given or found, is part of the input
     if settings.hook:
-        chosen["hook"] = hook_digest(settings.hook)
+        deciding["hook"] = hook_digest(settings.hook)
     if settings.ids_key:
-        chosen["framing"] = [tokenizer.identity, tokenizer.roles.get("bos")]
-    return chosen
+        deciding["framing"] = [tokenizer.identity, tokenizer.roles.get("bos")]
+    return deciding
 
 
 class Shaper:

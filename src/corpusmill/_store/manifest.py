@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from corpusmill._base.errors import CorpusmillError, DamagedError
-from corpusmill._base.files import read_bytes, shown
+from corpusmill._base.errors import DamagedError
+from corpusmill._base.files import read_versioned, shown
 from corpusmill._base.hashing import digest
 from corpusmill._encode.tokenizer import TokenizerInfo
 from corpusmill._store.chunk import Chunk, Skip, chain_of
@@ -98,19 +98,9 @@ def fingerprint_of(tokenizer: TokenizerInfo, stretches: list[Stretch]) -> str:
     return digest(tokenizer.identity, chain_of(infos))
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
 def read_manifest(path: Path) -> Manifest:
-    data = read_bytes(path)
     try:
-        if (version := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
-            raise CorpusmillError(
-                f"{shown(path)} has format {version}, and this corpusmill reads up to {FORMAT}. "
-                "Upgrade corpusmill."
-            )
-        manifest = msgspec.json.decode(data, type=Manifest)
+        manifest = read_versioned(path, Manifest, FORMAT, shown(path))
         if fingerprint_of(manifest.tokenizer, manifest.stretches) != manifest.fingerprint:
             raise ValueError("its chunks do not give its fingerprint")
     except ValueError as error:

@@ -11,7 +11,7 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import (
     RUN_MARKER,
     is_abandoned,
-    read_bytes,
+    read_versioned,
     refuse_foreign,
     shown,
     write_bytes,
@@ -55,10 +55,6 @@ class Record(msgspec.Struct, kw_only=True):
     finished: Finished | None = None
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
 class Run:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
@@ -91,13 +87,7 @@ class Run:
             raise CorpusmillError(f"{self} {what}. Name the --out folder of `train` or `pretrain`.")
         for path in paths:
             try:
-                data = read_bytes(path)
-                if (version := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
-                    raise CorpusmillError(
-                        f"The run {self} has format {version}, and this corpusmill reads up to "
-                        f"{FORMAT}. Upgrade corpusmill."
-                    )
-                return msgspec.json.decode(data, type=Record)
+                return read_versioned(path, Record, FORMAT, f"The run {self}")
             except ValueError:
                 continue
         raise CorpusmillError(
