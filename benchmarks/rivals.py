@@ -1,22 +1,60 @@
-"""What `prepare` is measured against: `rivals.py datasets|bare TEXT TOKENIZER_JSON`."""
+"""What `prepare` is measured against: `rivals.py JOB TEXT TOKENIZER_JSON`."""
 
 import sys
 
 
 def with_datasets(text: str, tokenizer_json: str) -> None:
     """As run_clm.py and run_mlm.py do it, on two processes, keeping only the ids."""
-    import datasets
     from transformers import PreTrainedTokenizerFast
 
     tokenizer = PreTrainedTokenizerFast(tokenizer_file=tokenizer_json)
-    records = datasets.load_dataset("json", data_files=text, split="train")
     options = {"add_special_tokens": False, "return_attention_mask": False}
-    records.map(
-        lambda batch: {"input_ids": tokenizer(batch["text"], **options)["input_ids"]},
-        batched=True,
-        num_proc=2,
-        remove_columns=records.column_names,
+    _mapped(text, lambda batch: {"input_ids": tokenizer(batch["text"], **options)["input_ids"]})
+
+
+def _mapped(text: str, function: object) -> object:
+    import datasets
+
+    records = datasets.load_dataset("json", data_files=text, split="train")
+    return records.map(function, batched=True, num_proc=2, remove_columns=records.column_names)
+
+
+def template(text: str, tokenizer_json: str) -> None:
+    """The patents template, with the loss on the claims."""
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=tokenizer_json)
+    tokenizer.add_tokens(["<|sep|>"], special_tokens=True)
+
+    def shape(batch: dict) -> dict:
+        pairs = zip(batch["title"], batch["text"], strict=True)
+        prompts = [f"{title}<|sep|>{text}<|sep|>" for title, text in pairs]
+        texts = [prompt + claims for prompt, claims in zip(prompts, batch["claims"], strict=True)]
+        found = tokenizer(texts, add_special_tokens=False, return_attention_mask=False)
+        starts = [found.char_to_token(i, len(prompt)) for i, prompt in enumerate(prompts)]
+        return {"input_ids": found["input_ids"], "first_target": starts}
+
+    _mapped(text, shape)
+
+
+def chat(text: str, tokenizer_json: str) -> None:
+    """ChatML with generation markers, which `transformers` needs for a mask."""
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=tokenizer_json)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}"
+        "{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}{% else %}"
+        "{{ m.content }}<|im_end|>{% endif %}{{ '\\n' }}{% endfor %}"
     )
+
+    def shape(batch: dict) -> dict:
+        options = {"return_dict": True, "return_assistant_tokens_mask": True}
+        found = tokenizer.apply_chat_template(batch["messages"], **options)
+        return {name: found[name] for name in ("input_ids", "assistant_masks")}
+
+    _mapped(text, shape)
 
 
 def bare(text: str, tokenizer_json: str) -> None:
@@ -50,4 +88,5 @@ def bare(text: str, tokenizer_json: str) -> None:
 
 
 if __name__ == "__main__":
-    {"datasets": with_datasets, "bare": bare}[sys.argv[1]](*sys.argv[2:])
+    jobs = {"datasets": with_datasets, "bare": bare, "template": template, "chat": chat}
+    jobs[sys.argv[1]](*sys.argv[2:])

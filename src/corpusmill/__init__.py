@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from corpusmill._api import (
     explain,
+    mix,
     open,
     prepare,
     pretrain,
     publish,
     sample,
+    show,
     train,
     train_tokenizer,
 )
@@ -25,11 +27,13 @@ __all__ = [
     "CorpusmillError",
     "Rows",
     "explain",
+    "mix",
     "open",
     "prepare",
     "pretrain",
     "publish",
     "sample",
+    "show",
     "train",
     "train_tokenizer",
 ]

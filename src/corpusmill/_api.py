@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, require
 from corpusmill._base.settings import build, refuse_unknown
+from corpusmill._inspect.settings import SHOW_SETTINGS
 from corpusmill._prepare.settings import PREPARE_SETTINGS
 from corpusmill._train.settings import TRAIN_SETTINGS, PublishSettings, SampleSettings
 from corpusmill._vocabulary.settings import TOKENIZER_SETTINGS, VocabularySettings
 
 if TYPE_CHECKING:
     from corpusmill._corpus import Corpus
+    from corpusmill._rows.mixture import Mixture
+    from corpusmill._rows.rows import Rows
 
 StrPath = str | os.PathLike[str]
 PRETRAIN_SETTINGS = (*TRAIN_SETTINGS, VocabularySettings, *PREPARE_SETTINGS)
 
 
 def prepare(
-    inputs: StrPath | Iterable[StrPath],
+    inputs: StrPath | Iterable[Any],
     tokenizer: StrPath,
     out: StrPath | None = None,
     *,
@@ -31,6 +34,7 @@ def prepare(
 ) -> Corpus:
     """Tokenize files, folders, patterns or URLs into a corpus, doing only what is not done yet.
 
+    `inputs` may also be the records themselves: any iterable of dicts, or a `datasets.Dataset`.
     The options are those of `corpusmill prepare`, with underscores: `text_key="body"`.
     """
     from corpusmill._prepare.processes import head_start
@@ -39,12 +43,13 @@ def prepare(
     with head_start(inputs, options) as early:
         from corpusmill._corpus import Corpus
         from corpusmill._prepare import commands
+        from corpusmill._read.sources import inputs_of
 
-        return Corpus(*commands.prepare(inputs, options, Console(quiet), early))
+        return Corpus(*commands.prepare(inputs_of(inputs), options, Console(quiet), early))
 
 
 def explain(
-    inputs: StrPath | Iterable[StrPath],
+    inputs: StrPath | Iterable[Any],
     tokenizer: StrPath,
     out: StrPath | None = None,
     *,
@@ -53,8 +58,10 @@ def explain(
 ) -> dict[str, Any]:
     """Say what `prepare` would reuse or redo with these arguments, and why. Nothing is written."""
     from corpusmill._prepare import commands
+    from corpusmill._read.sources import inputs_of
 
-    return commands.explain(inputs, options | {"tokenizer": tokenizer, "out": out}, Console(quiet))
+    options |= {"tokenizer": tokenizer, "out": out}
+    return commands.explain(inputs_of(inputs), options, Console(quiet))
 
 
 def open(path: StrPath, *, fingerprint: str | None = None) -> Corpus:
@@ -66,7 +73,7 @@ def open(path: StrPath, *, fingerprint: str | None = None) -> Corpus:
 
 
 def train(
-    corpus: StrPath | Corpus,
+    corpus: StrPath | Corpus | Iterable[StrPath | Corpus] | Mapping[Any, float],
     model: StrPath | None = None,
     out: StrPath | None = None,
     *,
@@ -75,24 +82,46 @@ def train(
 ) -> dict[str, Any]:
     """Train a model on a corpus, or go on with the run in `out`. Returns what `--json` prints.
 
+    Several corpora are mixed: `{"web": 0.7, "books": 0.3}`, or a list to mix them by size.
     The options are those of `corpusmill train`, with underscores: `seq_len=512`.
     """
     began = time.monotonic()
     refuse_unknown(options, *TRAIN_SETTINGS)
     _require_training("Training")
-    from corpusmill._store.folder import Folder
     from corpusmill._train import session
 
-    source: tuple[Folder, str | None]
-    if isinstance(corpus, str | os.PathLike):
-        source = Folder(corpus), None
-    elif isinstance(corpus, list | tuple):
-        raise CorpusmillError("A run trains on one corpus. Prepare all the inputs into one.")
-    else:
-        source = Folder(corpus.path), corpus.fingerprint
-    return session.train(
-        source[0], source[1], options | {"model": model, "out": out}, Console(quiet), began
-    )
+    return session.train(corpus, options | {"model": model, "out": out}, Console(quiet), began)
+
+
+def mix(weights: Mapping[Rows, float]) -> Mixture:
+    """One training order over several corpora's rows, each with its share of the tokens."""
+    from corpusmill._rows.mixture import Mixture
+
+    if (
+        len({(rows._settings.seq_len, rows._masker is None, rows._sequences) for rows in weights})
+        != 1
+    ):
+        raise CorpusmillError("Only rows of the same length and kind mix. Lay them all out alike.")
+    if not all(0 < weight < float("inf") for weight in weights.values()):
+        raise CorpusmillError(
+            f"The weights cannot be {list(weights.values())}. Give numbers above 0."
+        )
+    return Mixture(list(weights), list(weights.values()))
+
+
+def show(corpus: StrPath | Corpus, *, quiet: bool = False, **options: Any) -> dict[str, Any]:
+    """Print a corpus's account and some of its rows. Returns what `--json` prints.
+
+    The options are those of `corpusmill show`, with underscores: `seq_len=512`.
+    """
+    from corpusmill._inspect import terminal
+
+    refuse_unknown(options, *SHOW_SETTINGS)
+    return terminal.show(_opened(corpus)._documents, options, quiet)
+
+
+def _opened(corpus: StrPath | Corpus) -> Corpus:
+    return open(corpus) if isinstance(corpus, str | os.PathLike) else corpus
 
 
 def sample(
@@ -108,18 +137,18 @@ def sample(
 
 
 def train_tokenizer(
-    inputs: StrPath | Iterable[StrPath], out: StrPath, *, quiet: bool = False, **options: Any
+    inputs: StrPath | Iterable[Any], out: StrPath, *, quiet: bool = False, **options: Any
 ) -> dict[str, Any]:
     """Train a tokenizer on a sample of the inputs, with the options of `corpusmill tokenizer`."""
-    from corpusmill._read.sources import paths_of
+    from corpusmill._read.sources import inputs_of
     from corpusmill._vocabulary import command
 
     refuse_unknown(options, *TOKENIZER_SETTINGS)
-    return command.train_tokenizer(paths_of(inputs), options | {"out": out}, Console(quiet))
+    return command.train_tokenizer(inputs_of(inputs), options | {"out": out}, Console(quiet))
 
 
 def pretrain(
-    inputs: StrPath | Iterable[StrPath],
+    inputs: StrPath | Iterable[Any],
     model: StrPath | None = None,
     out: StrPath | None = None,
     *,
@@ -131,10 +160,10 @@ def pretrain(
     refuse_unknown(options, *PRETRAIN_SETTINGS)
     _require_training("Training")
     from corpusmill import _pretrain
-    from corpusmill._read.sources import paths_of
+    from corpusmill._read.sources import inputs_of
 
     options |= {"model": model, "out": out}
-    return _pretrain.pretrain(paths_of(inputs), options, Console(quiet), began)
+    return _pretrain.pretrain(inputs_of(inputs), options, Console(quiet), began)
 
 
 def publish(run: StrPath, repo: str, *, quiet: bool = False, **options: Any) -> dict[str, Any]:

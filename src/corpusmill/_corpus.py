@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.errors import plain_os_errors
-from corpusmill._base.settings import build
+from corpusmill._base.settings import refuse_unknown
+from corpusmill._encode.spans import IMAGE
 from corpusmill._rows.rows import Rows, checked_index
-from corpusmill._rows.settings import Objective, Packing, RowSettings, Split
+from corpusmill._rows.settings import ROW_SETTINGS, Objective, Packing
 from corpusmill._store import registry
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import Folder
@@ -43,32 +44,35 @@ class Corpus:
     def __iter__(self) -> Iterator[NDArray[np.unsignedinteger[Any]]]:
         return map(self.__getitem__, range(len(self)))
 
+    def spans(self, index: int) -> list[dict[str, Any]]:
+        """A document's runs of ids: `start`, `stop`, `name` (a field or role, if any), `trained`,
+        `sequence` (1 in a pair's rejected half) and `image` (a path or None).
+        """
+        documents, index = self._documents, checked_index(index, len(self), "document")
+        images, spans, at = iter(documents.note(index).images), [], 0
+        for length, name, weight, flags, sequence in (
+            documents.table(index, index + 1).marks_of(0).tolist()
+        ):
+            span = {"start": at, "stop": (at := at + length), "name": documents.names.get(name, "")}
+            image = next(images) if flags & IMAGE else None
+            spans.append(span | {"trained": bool(weight), "sequence": sequence, "image": image})
+        return spans
+
     def rows(
         self,
         seq_len: int = 1024,
         objective: Objective = "causal",
         packing: Packing = "concat",
         seed: int = 0,
-        *,
-        split: Split = "all",
-        validation_fraction: float = 0.01,
-        mask_probability: float = 0.15,
-        whole_word: bool = False,
-        gap: int = 0,
+        **options: Any,
     ) -> Rows:
-        """Lay the documents out as rows of `seq_len` tokens. This never tokenizes anything."""
-        options = {
-            "seq_len": seq_len,
-            "objective": objective,
-            "packing": packing,
-            "seed": seed,
-            "split": split or "all",
-            "validation_fraction": validation_fraction,
-            "mask_probability": mask_probability,
-            "whole_word": whole_word,
-            "gap": gap,
-        }
-        return Rows(self._documents, build(RowSettings, options))
+        """Lay the documents out as rows of `seq_len` tokens. This never tokenizes anything.
+
+        The other options are those of `corpusmill show`, with underscores: `split="train"`.
+        """
+        refuse_unknown(options, *ROW_SETTINGS)
+        options |= {"seq_len": seq_len, "objective": objective, "packing": packing, "seed": seed}
+        return Rows(self._documents, options)
 
 
 def open_corpus(folder: Folder, fingerprint: str | None = None) -> Corpus:

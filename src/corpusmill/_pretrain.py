@@ -17,7 +17,8 @@ from corpusmill._encode.tokenizer import load_tokenizer
 from corpusmill._prepare import commands
 from corpusmill._prepare.settings import PREPARE_SETTINGS, JobSettings
 from corpusmill._read.settings import ReadSettings
-from corpusmill._read.sources import absolute, find_sources, is_url, names_of
+from corpusmill._read.sources import Inputs, absolute, find_sources, is_url, names_of, paths_of
+from corpusmill._rows.settings import ExampleSettings
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._store.folder import Folder
 from corpusmill._train import configs, hardware, session
@@ -34,7 +35,7 @@ _SOURCE_SETTINGS = (VocabularySettings, EncodeSettings, ShapeSettings, ReadSetti
 
 
 def pretrain(
-    inputs: list[str], options: Mapping[str, Any], console: Console, began: float
+    inputs: Inputs, options: Mapping[str, Any], console: Console, began: float
 ) -> dict[str, Any]:
     run = Run(build(SessionSettings, options).out)
     corpus = Folder(run.corpus)
@@ -47,11 +48,11 @@ def pretrain(
             _begin(inputs, options, run, record, console)
     if corpus.manifest.exists():
         try:
-            return session.train(corpus, None, options, console, began)
+            return session.train(corpus.path, options, console, began)
         except DamagedError:
             inventory.verify(corpus, console)
     _mend(inputs, options, run, console)
-    return session.train(corpus, None, options, console, began)
+    return session.train(corpus.path, options, console, began)
 
 
 def _only(options: Mapping[str, Any], *kinds: type[Settings]) -> dict[str, Any]:
@@ -59,7 +60,7 @@ def _only(options: Mapping[str, Any], *kinds: type[Settings]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in names and value is not None}
 
 
-def _sources(inputs: list[str], options: Mapping[str, Any]) -> dict[str, Any]:
+def _sources(inputs: Inputs, options: Mapping[str, Any]) -> dict[str, Any]:
     """What decides the tokenizer and the corpus, as far as it was given."""
     given = _only(options, *_SOURCE_SETTINGS) | {"inputs": names_of(inputs)}
     given.pop("engine", None)
@@ -81,11 +82,10 @@ def _refuse_changes(run: Run, record: Record, sources: dict[str, Any]) -> None:
             )
 
 
-def _compare_text(
-    inputs: list[str], options: Mapping[str, Any], run: Run, console: Console
-) -> None:
+def _compare_text(inputs: Inputs, options: Mapping[str, Any], run: Run, console: Console) -> None:
     """By size alone, since the text is not read again. It need not even be there."""
-    if any(map(is_url, inputs)):
+    paths = paths_of(inputs)
+    if any(map(is_url, paths)):
         return
     try:
         manifest = Folder(run.corpus).read()
@@ -96,18 +96,19 @@ def _compare_text(
         return
     if now == sum(input.size for stretch in manifest.stretches for input in stretch.inputs):
         return
-    if manifest.arguments != list(map(absolute, inputs)):
+    if manifest.arguments != list(map(absolute, paths)):
         raise CorpusmillError(
-            f"The run {run} began on {some(manifest.arguments)}, and {some(inputs)} is other "
+            f"The run {run} began on {some(manifest.arguments)}, and {some(paths)} is other "
             "text. Give the same as before, or name another --out for a new run."
         )
-    console.say(f"{some(inputs)} has changed. This run stays on the text that it began with.")
+    console.say(f"{some(paths)} has changed. This run stays on the text that it began with.")
 
 
-def _mend(inputs: list[str], options: Mapping[str, Any], run: Run, console: Console) -> None:
+def _mend(inputs: Inputs, options: Mapping[str, Any], run: Run, console: Console) -> None:
     """Make again what a drive has lost of the corpus."""
     record, corpus = run.record(), Folder(run.corpus)
-    console.warn(f"{corpus} is damaged. Mending it from {some(inputs)}.")
+    names = some(paths_of(inputs))
+    console.warn(f"{corpus} is damaged. Mending it from {names}.")
     copies = [
         run.tokenizer,
         *([corpus.tokenizer(record.corpus.tokenizer)] if record.corpus else []),
@@ -118,7 +119,7 @@ def _mend(inputs: list[str], options: Mapping[str, Any], run: Run, console: Cons
     is_stale = record.recipe and corpus.read().fingerprint != record.recipe.fingerprint
     if is_stale and inventory.verify(corpus, console)["problems"]:
         raise CorpusmillError(
-            f"{corpus} cannot be mended, because {some(inputs)} has changed since the run began. "
+            f"{corpus} cannot be mended, because {names} has changed since the run began. "
             "Put the text back as it was, and run the same command."
         )
 
@@ -132,11 +133,12 @@ def _is_tokenizer(folder: Path) -> bool:
 
 
 def _begin(
-    inputs: list[str], options: Mapping[str, Any], run: Run, record: Record, console: Console
+    inputs: Inputs, options: Mapping[str, Any], run: Run, record: Record, console: Console
 ) -> None:
     # Whatever can be wrong with the training's options is found before hours of tokenizing.
     recipe, call = build(RecipeSettings, options), build(SessionSettings, options)
     build(JobSettings, options)
+    build(ExampleSettings, options)
     Clock(call, 0)
     device = hardware.choose_device(call.device)
     hardware.choose_precision(call.precision, device, None)
@@ -144,6 +146,7 @@ def _begin(
     with library_silenced():
         config, size = configs.base_config(recipe)
     family = family_of(config)
+    configs.objective_of(config, recipe)
     family.check(config, recipe.seq_len or configs.default_seq_len(config, size))
     find_sources(inputs, build(ReadSettings, options))
     tokenizer = options.get("tokenizer") or (recipe.init and configs.weights_of(recipe.init))
@@ -166,7 +169,7 @@ def _begin(
 
 
 def _prepare(
-    inputs: list[str], options: Mapping[str, Any], run: Run, tokenizer: str, console: Console
+    inputs: Inputs, options: Mapping[str, Any], run: Run, tokenizer: str, console: Console
 ) -> None:
     where = {"tokenizer": tokenizer, "out": run.corpus}
     commands.prepare(inputs, _only(options, *PREPARE_SETTINGS) | where, console)

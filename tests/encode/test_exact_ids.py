@@ -13,7 +13,7 @@ ENGINES = {
     "openai-community/gpt2": "gigatoken",
     "FacebookAI/roberta-base": "gigatoken",
     "answerdotai/ModernBERT-base": "gigatoken",
-    "HuggingFaceTB/SmolLM2-135M-Instruct": "reference",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "gigatoken",
     "google-bert/bert-base-cased": "nanotoken",
     "google-bert/bert-base-uncased": "nanotoken",
     "FacebookAI/xlm-roberta-base": "reference",

@@ -124,11 +124,3 @@ def test_detokenizing_takes_long_runs_of_spaces():
     """Patterns that backtrack would need days for this."""
     text = 'a "' + " " * 2_000_000 + "b"
     assert detokenize_wikitext(text) == text
-
-
-def test_a_marker_whose_ids_could_not_be_exact_is_refused(unigram):
-    spec = (unigram / "tokenizer.json").read_text().replace('"always"', '"first"')
-    Path("first.json").write_text(spec)
-    write_jsonl("in.jsonl", ["a"])
-    assert "would not be exact" in refusal(prepare, "in.jsonl", "first.json", template="<s>{text}")
-    assert len(prepare("in.jsonl", "first.json", template="{text}</s>")) == 1

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import hub_tokenizer, prepare, prose, refusal, sentences, write_jsonl
 
 import corpusmill
-from corpusmill._rows import plan
+from corpusmill._rows import plan, planning
 
 BOS, PAD, EOS, MASK = 0, 1, 2, 4
 
@@ -43,7 +43,7 @@ def pieces_of(row):
 def test_every_token_is_in_exactly_one_row(
     bpe, monkeypatch, tmp_path, lengths, seq_len, packing, objective, group, gap
 ):
-    monkeypatch.setattr(plan, "GROUP", group)
+    monkeypatch.setattr(planning, "GROUP", group)
     for stale in tmp_path.glob("corpus/plans/*"):
         stale.unlink()
     ends = np.cumsum(lengths) + 10

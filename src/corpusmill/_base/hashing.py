@@ -20,7 +20,11 @@ def draws(count: int, *parts: object) -> NDArray[np.uint64]:
     """Random words by SplitMix64. NumPy's generators may change their streams between releases."""
     x: NDArray[np.uint64] = np.arange(1, count + 1, dtype=np.uint64)
     x *= np.uint64(0x9E3779B97F4A7C15)
-    x += np.uint64(seed_of(*parts))
+    return scrambled(x, seed_of(*parts))
+
+
+def scrambled(words: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
+    x = words + np.uint64(seed)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x ^= x >> np.uint64(shift)
         x *= np.uint64(factor)

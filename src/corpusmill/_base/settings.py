@@ -66,14 +66,15 @@ def _checked(name: str, value: Any, annotation: Any) -> Any:
         value = value.tolist()
     if bare == (str | None) and type(value) is int:  # YAML's `text-key: 0`
         value = str(value)
-    if get_origin(bare) is tuple and isinstance(value, str):
-        value = [value]
+    if get_origin(bare) is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        value = [str(item) if type(item) is int else item for item in items]
     if isinstance(value, str) and re.fullmatch(r"\.\d+", value):  # JSON's numbers need the 0
         value = value if str in (bare, *get_args(bare)) else f"0{value}"
     try:
         return msgspec.convert(value, annotation, strict=False)
     except msgspec.ValidationError as error:
         step = str(error).replace("`", "")
-        if get_origin(bare) is Literal:
-            step = "Choose one of " + ", ".join(get_args(bare))
+        for kind in (kind for kind in (bare, *get_args(bare)) if get_origin(kind) is Literal):
+            step = "Choose one of " + ", ".join(get_args(kind))
         raise CorpusmillError(f"{flag(name)} cannot be {value}. {step}.") from None

@@ -12,6 +12,7 @@ from corpusmill._api import PRETRAIN_SETTINGS
 from corpusmill._base.console import printable
 from corpusmill._cli import cache
 from corpusmill._cli.options import Options, command
+from corpusmill._inspect.settings import SHOW_SETTINGS
 from corpusmill._prepare.settings import PREPARE_SETTINGS
 from corpusmill._train.settings import TRAIN_SETTINGS, PublishSettings, SampleSettings
 from corpusmill._vocabulary.settings import TOKENIZER_SETTINGS
@@ -56,9 +57,18 @@ def explain(inputs: Sequence[str], options: Options, as_json: bool) -> dict[str,
     return corpusmill.explain(inputs, options.pop("tokenizer", None), **options)
 
 
-@command(app, "CORPUS", *TRAIN_SETTINGS)
-def train(corpus: str, options: Options, as_json: bool) -> dict[str, Any]:
-    """Train a model on a corpus. The same command again goes on from the last checkpoint."""
+@command(app, "CORPUS", *SHOW_SETTINGS)
+def show(corpus: str, options: Options, as_json: bool) -> dict[str, Any]:
+    """Print a corpus's account, and rows with the trained tokens coloured."""
+    return corpusmill.show(corpus, quiet=as_json, **options)
+
+
+@command(app, "CORPUS...", *TRAIN_SETTINGS)
+def train(corpus: Sequence[str], options: Options, as_json: bool) -> dict[str, Any]:
+    """Train a model on a corpus. The same command again goes on from the last checkpoint.
+
+    Several corpora are mixed by their shares of the tokens, as in web:0.7 books:0.3.
+    """
     return corpusmill.train(corpus, **options)
 
 

@@ -23,6 +23,14 @@ def model_kind(model: Json) -> str:
     return "WordPiece" if "continuing_subword_prefix" in model else "WordLevel"
 
 
+def steps_of(step: Json | None) -> list[Json]:
+    """A normalizer's or pre-tokenizer's steps, in order."""
+    if step and step.get("type") == "Sequence":
+        inner = step.get("normalizers") or step.get("pretokenizers") or []
+        return [found for each in inner for found in steps_of(each)]
+    return [step] if step else []
+
+
 def _step(step: Any) -> Any:
     """A normalizer or pre-tokenizer without its defaults."""
     if isinstance(step, list):

@@ -6,6 +6,7 @@ newer Unicode tables than the reference), and a thousandth of all text as it pas
 
 import os
 import sys
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -20,7 +21,7 @@ from corpusmill._base.files import cache_folder, read_hint, write_json
 from corpusmill._base.hashing import digest
 from corpusmill._base.machine import release_freed, resident
 from corpusmill._encode.canonical import Json
-from corpusmill._encode.engines import Encoded, Engine, Reference, fast_engine_json
+from corpusmill._encode.engines import Encoded, Engine, Reference, fast_engine_json, splits_digits
 from corpusmill._encode.hard_strings import hard_strings, probe
 
 WORD_CACHE = 100 << 20
@@ -50,6 +51,7 @@ class CheckedEngine:
         self.name = kind.name
         self._kind, self._reference = kind, reference
         self._json = fast_engine_json(spec, parse_special)
+        self._splits_digits = splits_digits(spec)
         # Tokens that swallow the spaces beside them are a known weakness.
         self._greedy = [
             token["content"].encode()
@@ -97,6 +99,9 @@ class CheckedEngine:
             return _Verdict(f"it differs from the reference on {len(wrong)} ASCII characters")
         avoided = self._greedy + [chr(c).encode() for c in wrong]
         texts = [t for t in hard_strings(added_tokens) if not any(a in t for a in avoided)]
+        if self._splits_digits:
+            plain = ("".join(c for c in t.decode() if not _is_numeral(ord(c))) for t in texts)
+            texts = [text.encode() for text in plain]
         if differing := self._differing(texts):
             return _Verdict(f"it differs from the reference on {_excerpt(texts[differing[0]])}")
         return _Verdict("", wrong)
@@ -148,6 +153,8 @@ class CheckedEngine:
             self._characters[untried] = _RIGHT
             for i in self._differing([probe(c) for c in untried]):
                 self._characters[untried[i]] = _WRONG
+            if self._splits_digits:
+                self._characters[[c for c in untried if _is_numeral(c)]] = _WRONG
 
     def _sample(self, texts: Sequence[bytes], encoded: Encoded) -> None:
         self._owed += _SAMPLED * sum(map(len, texts))
@@ -187,6 +194,10 @@ def _build_of(package: str) -> str:
     """Changes with every upgrade. importlib.metadata would take 40 ms to give the version."""
     stat = os.stat(sys.modules[package].__file__ or "")
     return f"{package}:{stat.st_size}:{stat.st_mtime_ns}"
+
+
+def _is_numeral(code: int) -> bool:
+    return code > 0x7F and unicodedata.category(chr(code)).startswith("N")
 
 
 def _excerpt(text: bytes) -> str:

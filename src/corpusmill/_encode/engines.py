@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import string
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.errors import CorpusmillError, first_line
-from corpusmill._encode.canonical import Json, model_kind
+from corpusmill._encode.canonical import Json, model_kind, steps_of
 
 REFERENCE = "reference"
 _PARALLELISM = "TOKENIZERS_PARALLELISM"
@@ -31,6 +32,14 @@ class Encoded(NamedTuple):
     def split(self) -> list[NDArray[np.uint32]]:
         ends = np.cumsum(self.lengths).tolist()
         return [self.ids[end - n : end] for end, n in zip(ends, self.lengths.tolist(), strict=True)]
+
+
+class Located(NamedTuple):
+    """One text's tokens, with the bytes that each covers."""
+
+    ids: NDArray[np.uint32]
+    starts: NDArray[np.int64]
+    ends: NDArray[np.int64]
 
 
 class Engine(Protocol):
@@ -70,17 +79,28 @@ class Reference:
                 f"({first_line(error)}). Check the file, or upgrade tokenizers."
             ) from None
         self._tokenizer.encode_special_tokens = not parse_special
+        # Some trim the spaces off their tokens' offsets.
+        self._tokenizer.post_processor = tokenizers.processors.Sequence([])
 
     def ids(self, texts: list[str]) -> list[list[int]]:
         try:
             with _one_thread():
                 found = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-            return [encoding.ids for encoding in found]
         except Exception as error:
-            raise CorpusmillError(
-                f"The tokenizer cannot encode this text ({first_line(error)}). "
-                "Use one that has an unknown token or covers all bytes."
-            ) from None
+            raise _cannot_encode(error) from None
+        return [encoding.ids for encoding in found]
+
+    def locate(self, text: bytes) -> Located:
+        try:
+            found = self._tokenizer.encode(text.decode(), add_special_tokens=False)
+        except Exception as error:
+            raise _cannot_encode(error) from None
+        byte_of = np.flatnonzero(np.frombuffer(text + b" ", np.uint8) & 0xC0 != 0x80)
+        starts, ends = byte_of[np.array(found.offsets, np.int64).reshape(-1, 2).T]
+        # A token that the tokenizer made up, such as a space in front, covers nothing.
+        starts = np.maximum.accumulate(np.minimum(starts, len(text) - 1))
+        ends = np.maximum.accumulate(np.maximum(ends, starts + 1))
+        return Located(np.array(found.ids, np.uint32), starts, ends)
 
     def encode(self, texts: Sequence[bytes]) -> Encoded:
         ids = [np.empty(0, np.uint32)]
@@ -96,6 +116,13 @@ class Reference:
                 lengths += map(len, found)
                 batch, size = [], 0
         return Encoded(np.concatenate(ids), np.array(lengths, np.int64))
+
+
+def _cannot_encode(error: Exception) -> CorpusmillError:
+    return CorpusmillError(
+        f"The tokenizer cannot encode this text ({first_line(error)}). "
+        "Use one that has an unknown token or covers all bytes."
+    )
 
 
 class Gigatoken:
@@ -140,7 +167,41 @@ def fast_engine_json(spec: Json, parse_special: bool) -> bytes:
         if model_kind(spec["model"]) != "BPE":
             spec = _hide_special_pieces(spec)
         spec = spec | {"added_tokens": [t for t in spec["added_tokens"] if not t.get("special")]}
-    return msgspec.json.encode(spec | {"post_processor": None})
+    if splits_digits(spec):
+        spec = _with_digits_as_tokens(spec)
+    return msgspec.json.encode(_with_all_bytes(spec) | {"post_processor": None})
+
+
+def splits_digits(spec: Json) -> bool:
+    """As SmolLM2's and StarCoder's tokenizers do, with a step that gigatoken lacks."""
+    steps = steps_of(spec.get("pre_tokenizer"))
+    kinds = [step["type"] for step in steps]
+    return kinds == ["Digits", "ByteLevel"] and bool(steps[0].get("individual_digits"))
+
+
+def _with_digits_as_tokens(spec: Json) -> Json:
+    """An added token splits the text as that step does. Other numerals go to the reference."""
+    vocab = spec["model"]["vocab"]
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    digits = [{"id": vocab[d], "content": d, **flags} for d in string.digits if d in vocab]
+    splitter = steps_of(spec["pre_tokenizer"])[1]
+    return spec | {"pre_tokenizer": splitter, "added_tokens": spec["added_tokens"] + digits}
+
+
+def _with_all_bytes(spec: Json) -> Json:
+    """gigatoken refuses a vocabulary that lacks a byte. A character that needs one of the stand-ins
+    differs from the reference when it is first tried, so they never reach a corpus."""
+    kinds = {step["type"] for step in steps_of(spec.get("pre_tokenizer"))}
+    if "ByteLevel" not in kinds or model_kind(spec["model"]) != "BPE":
+        return spec
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    vocab = spec["model"]["vocab"]
+    if not (missing := sorted(set(ByteLevel.alphabet()) - vocab.keys())):
+        return spec
+    first = 1 + max([*vocab.values(), *(token["id"] for token in spec["added_tokens"])])
+    vocab = vocab | {piece: id for id, piece in enumerate(missing, start=first)}
+    return spec | {"model": spec["model"] | {"vocab": vocab}}
 
 
 def _hide_special_pieces(spec: Json) -> Json:

@@ -21,16 +21,17 @@ def longest_unbroken(record_limit: int) -> int:
     return max(record_limit // 64, 2 * PIECE)
 
 
-def cut(text: str, reference: Reference, longest: int) -> list[str]:
+def cut(text: str, reference: Reference, longest: int) -> list[tuple[int, int]]:
+    """Where the pieces start and stop."""
     pieces, start, target = [], 0, PIECE
     while len(text) - start > 2 * PIECE and target < min(len(text), start + longest):
         if seam := _seam(text, target, reference):
-            pieces.append(text[start : seam[0]])
+            pieces.append((start, seam[0]))
             start = target = seam[1]
         target += PIECE
     if len(text) - start > longest:
         raise NoBreakError
-    return [*pieces, text[start:]]
+    return [*pieces, (start, len(text))]
 
 
 def _seam(text: str, target: int, reference: Reference) -> tuple[int, int] | None:

@@ -24,7 +24,7 @@ _USUAL_NAMES = {
 }
 
 
-class TokenizerInfo(msgspec.Struct, frozen=True):
+class TokenizerInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     kind: str
     digest: str  # of what decides a text's ids
@@ -34,10 +34,17 @@ class TokenizerInfo(msgspec.Struct, frozen=True):
     suffix: list[int]
     special: list[int]
     added: list[str]  # by --add-token
+    chat: str = ""  # the digest of a --chat-template
 
     @property
     def eos(self) -> int | None:
         return self.roles.get("eos", self.suffix[-1] if self.suffix else self.roles.get("sep"))
+
+    def lacks_eos(self) -> CorpusmillError:
+        return CorpusmillError(
+            f"The tokenizer {self.name} has no token to end a document with. "
+            'Prepare the corpus with --add-token "<|endoftext|>".'
+        )
 
     @property
     def pad(self) -> int:
@@ -60,6 +67,18 @@ class Tokenizer:
         """Write a folder from which `AutoTokenizer` gives the same ids."""
         write_json(folder / "tokenizer_config.json", self.config)
         write_bytes(folder / "tokenizer.json", self.json)
+
+    def with_chat_template(self, template: str) -> "Tokenizer":
+        info = msgspec.structs.replace(self.info, chat=digest(template))
+        return Tokenizer(info, self.json, self.config | {"chat_template": template})
+
+    def with_tokens(self, tokens: tuple[str, ...]) -> "Tokenizer":
+        """With more special tokens, after all the others."""
+        spec = msgspec.json.decode(self.json)
+        grown = tokenizer_from(self.info.name, spec, self.config, (*self.info.added, *tokens))
+        return Tokenizer(
+            msgspec.structs.replace(grown.info, chat=self.info.chat), grown.json, grown.config
+        )
 
     def for_prompts(self) -> "Tokenizer":
         """Without the EOS after a text, which would tell a causal model that all is said."""
@@ -137,6 +156,7 @@ def tokenizer_from(
             flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
             ids.setdefault(content, max(ids.values()) + 1)
             added[content] = {"id": ids[content], "content": content, **flags, "special": True}
+        added[content]["special"] = True
     spec["added_tokens"] = list(added.values())
 
     roles = {}

@@ -1,14 +1,12 @@
 """Telling from ids alone which tokens make up one word."""
 
 import unicodedata
-from collections.abc import Callable
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill._encode.canonical import Json
-from corpusmill._encode.tokenizer import Tokenizer, vocabulary
+from corpusmill._encode.texts import TokenTexts
+from corpusmill._encode.tokenizer import Tokenizer
 
 _LONGEST = 16  # tokens: a script without spaces must not turn a whole sentence into one word
 
@@ -20,12 +18,11 @@ def _is_in_word(character: str) -> bool:
 
 class Words:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        spec = msgspec.json.decode(tokenizer.json, type=Json)
-        text_of = _reader(spec, tokenizer.info.kind)
+        texts = TokenTexts(tokenizer)
         self._joins_left = np.zeros(tokenizer.info.vocab_size, bool)
         self._joins_right = np.zeros(tokenizer.info.vocab_size, bool)
-        for piece, id in vocabulary(spec).items():
-            text = text_of(piece) or " "
+        for id in texts.pieces:
+            text = texts.bytes_of(id).decode(errors="replace") or " "
             self._joins_left[id] = _is_in_word(text[0])
             self._joins_right[id] = _is_in_word(text[-1]) or text == " "
 
@@ -37,17 +34,3 @@ class Words:
         steps = np.arange(len(places))
         within = steps - np.maximum.accumulate(np.where(begins, steps, 0))
         return np.asarray(np.cumsum(within % _LONGEST == 0) - 1)
-
-
-def _reader(spec: Json, kind: str) -> Callable[[str], str]:
-    """From a piece to its text, with a space in front where it begins a word."""
-    if b'"ByteLevel"' in msgspec.json.encode(spec.get("pre_tokenizer")):
-        from tokenizers.decoders import ByteLevel
-
-        decoder = ByteLevel()
-        return lambda piece: str(decoder.decode([piece]))
-    if prefix := spec["model"].get("continuing_subword_prefix"):
-        return lambda piece: piece[len(prefix) :] if piece.startswith(prefix) else f" {piece}"
-    if kind == "WordLevel":
-        return lambda piece: f" {piece}"
-    return lambda piece: "\ufffd" if piece.startswith("<0x") else piece.replace("▁", " ")

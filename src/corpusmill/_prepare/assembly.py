@@ -8,9 +8,10 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import shown, write_json
 from corpusmill._prepare.cutting import Draft
 from corpusmill._prepare.request import Request
-from corpusmill._prepare.scan import SKIP_ADVICE, Progress
+from corpusmill._prepare.scan import Progress
 from corpusmill._prepare.stock import Stock
 from corpusmill._read.blocks import Place
+from corpusmill._shape.records import SKIP_ADVICE
 from corpusmill._store.chunk import Chunk
 from corpusmill._store.manifest import Entry, Segment, Stretch
 

@@ -68,7 +68,7 @@ class Changes:
         # Read another way, the same file gives other records.
         is_comparable = earlier.reading == request.reading and all(
             earlier.shaping.get(way) == request.shaping.get(way)
-            for way in ("template", "hook", "ids_key")
+            for way in ("template", "hook", "ids_key", "chat_template")
         )
         old, new = (
             {file: tuple(s.digest for s in segments) for file, segments in side.items()}
@@ -121,11 +121,14 @@ def _collect(
 
 def _options(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     reasons = []
-    for name in (old | new).keys() - {"framing"}:
+    for name in (old | new).keys() - {"framing", "marks", "images"}:
         if old.get(name) == new.get(name):
             continue
         if name == "hook" and old.get(name) and new.get(name):
             reasons.append("the hook differs: its function or its source file changed")
+        elif name == "chat_template":
+            if old.get(name) and new.get(name):
+                reasons.append("the chat template differs, or the special tokens that it can name")
         else:
             before, after = (repr(o[name]) if o.get(name) else "not given" for o in (old, new))
             reasons.append(f"{flag(name)} differs: it was {before} and is now {after}")

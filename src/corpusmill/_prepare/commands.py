@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from corpusmill._base.console import Console
@@ -11,7 +12,8 @@ from corpusmill._prepare import report
 from corpusmill._prepare.job import Job, WrongEngineError
 from corpusmill._prepare.processes import Process
 from corpusmill._prepare.request import Request
-from corpusmill._read.sources import Found, Inputs, find_sources, is_url, unreachable
+from corpusmill._read.layouts import as_found
+from corpusmill._read.sources import Found, Inputs, find_sources, is_url, paths_of, unreachable
 from corpusmill._store import registry
 from corpusmill._store.folder import Folder
 from corpusmill._store.manifest import Manifest, fingerprint_of
@@ -22,18 +24,8 @@ def prepare(
 ) -> tuple[Folder, Manifest, dict[str, Any]]:
     began = time.monotonic()
     with plain_os_errors(options.get("out") or "the corpus"):
-        request = Request(inputs, options)
-        folder, found = request.folder, _find(request, console)
-        job = Job(request, found.sources, console, is_dry=False, early=early or [])
-        folder.claim()
-        registry.remember(folder)
-        try:
-            job.run()
-        except WrongEngineError as error:
-            console.warn(f"{error}. The reference engine now redoes all that it made.")
-            job = Job(request, found.sources, console, is_dry=False, early=early or [])
-            job.run()
-        manifest = _manifest(request, job)
+        request, found, job = as_found(options, partial(_run, inputs, console, early or []))
+        folder, manifest = request.folder, _manifest(request, job)
         _refuse_empty(request, manifest, found)
         outcome = _outcome(request, job)  # before the folder changes
         _publish(request, job, manifest)
@@ -42,15 +34,33 @@ def prepare(
     account["seconds"] = round(time.monotonic() - began, 3)
     for line in report.sentences(account, folder, manifest):
         console.say(line)
+    if doubt := report.doubt(manifest):
+        console.warn(doubt)
     return folder, manifest, account
+
+
+def _run(
+    inputs: Inputs, console: Console, early: list[Process] | None, options: Mapping[str, Any]
+) -> tuple[Request, Found, Job]:
+    """Without `early`, a dry run."""
+    request = Request(inputs, options)
+    found = _find(request, console)
+    new_job = partial(Job, request, found.sources, console, early is None, early or [])
+    job = new_job()
+    if early is not None:
+        request.folder.claim()
+        registry.remember(request.folder)
+    try:
+        job.run()
+    except WrongEngineError as error:
+        console.warn(f"{error}. The reference engine now redoes all that it made.")
+        (job := new_job()).run()
+    return request, found, job
 
 
 def explain(inputs: Inputs, options: Mapping[str, Any], console: Console) -> dict[str, Any]:
     with plain_os_errors(options.get("out") or "the corpus"):
-        request = Request(inputs, options)
-        found = _find(request, console)
-        job = Job(request, found.sources, console, is_dry=True, early=[])
-        job.run()
+        request, found, job = as_found(options, partial(_run, inputs, console, None))
         if not job.chunks_to_do:
             _refuse_empty(request, _manifest(request, job), found)
         outcome = _outcome(request, job)
@@ -89,6 +99,7 @@ def _manifest(request: Request, job: Job) -> Manifest:
         reading=request.reading,
         shaping=request.shaping,
         stretches=stretches,
+        image_dir=request.image_dir,
     )
 
 
@@ -110,7 +121,9 @@ def _refuse_empty(request: Request, manifest: Manifest, found: Found) -> None:
     elif account["passed_over"]:
         cause += f"; {some(list(account['passed_over']))} could not be read"
     step = report.first_bad(manifest) or "Check that these are the right files and the right field"
-    raise CorpusmillError(f"The corpus of {some(request.inputs)} would be empty. {cause}. {step}.")
+    raise CorpusmillError(
+        f"The corpus of {some(paths_of(request.inputs))} would be empty. {cause}. {step}."
+    )
 
 
 def _publish(request: Request, job: Job, manifest: Manifest) -> None:

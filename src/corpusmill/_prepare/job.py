@@ -44,7 +44,9 @@ class Job:
             folder=str(request.folder.path),
             tokenizer=request.tokenizer.info,
             tokenizer_json=request.tokenizer.json,
+            tokenizer_config=request.tokenizer.config,
             shape=request.shape,
+            image_dir=request.image_dir or "",
             parse_special=request.encode.special_tokens == "parse",
             fast=self.stock.allows_fast,
             record_limit=request.read.limit,
@@ -161,6 +163,8 @@ class Job:
                 reasons.append(f"there is no corpus at {request.folder} yet")
         if stock.damaged:
             reasons.append(f"{plural(len(stock.damaged), 'chunk')} missing or damaged")
+        if stock.other_images and self.chunks_to_do:
+            reasons.append(f"images came or went, such as {stock.other_images}")
         if stock.passed_over_engines and self.chunks_to_do:
             why = "was caught giving wrong ids"
             why = "is ruled out by --engine reference" if request.encode.engine != "auto" else why

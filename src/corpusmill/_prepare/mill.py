@@ -2,15 +2,21 @@
 
 from collections import Counter
 from collections.abc import Callable
+from itertools import compress
 
 import msgspec
 import numpy as np
 
 from corpusmill._base.files import replacing
 from corpusmill._base.units import format_size
-from corpusmill._encode.encoder import Encoder, Part
+from corpusmill._encode.canonical import Json
+from corpusmill._encode.encoder import SPECIAL_TEXT, Cut, Encoder
 from corpusmill._encode.pieces import NoBreakError, longest_unbroken
+from corpusmill._encode.spans import Document, Marked, Marks
 from corpusmill._encode.tokenizer import TokenizerInfo
+from corpusmill._shape.context import Context
+from corpusmill._shape.images import MissingImageError
+from corpusmill._shape.markers import Markers
 from corpusmill._shape.records import BadRecordError, without_surrogates
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._shape.shaper import Shaper
@@ -24,7 +30,9 @@ class Setup(msgspec.Struct):
     folder: str
     tokenizer: TokenizerInfo
     tokenizer_json: bytes
+    tokenizer_config: Json
     shape: ShapeSettings
+    image_dir: str
     parse_special: bool
     fast: bool
     record_limit: int
@@ -45,7 +53,11 @@ class Mill:
         self.encoder = Encoder(
             setup.tokenizer, setup.tokenizer_json, setup.parse_special, setup.fast
         )
-        self._shaper = Shaper(setup.shape, setup.tokenizer, self.encoder.added_tokens)
+        markers = Markers(self.encoder.added_tokens)
+        context = Context(
+            setup.tokenizer, setup.tokenizer_config, markers, setup.parse_special, setup.image_dir
+        )
+        self._shaper = Shaper(setup.shape, context)
 
     def make(self, key: str, batches: list[Batch], advance: Callable[[float], None]) -> str:
         """Return the chunk's name. `batches` is emptied as the work goes, to free its memory."""
@@ -63,42 +75,46 @@ class Mill:
                 self._grind(batch, writer)
                 advance((len(batch.data) + len(batch.table)) / size)
             writer.finish(key, engine, self._text_bytes, self._noticed)
-            if self._has_refused:
-                pending.path = folder.chunk(chunk_name(key, engine, self._setup.record_limit))
+            limit, missing = self._setup.record_limit * self._has_refused, writer.marks.missing
+            pending.path = folder.chunk(chunk_name(key, engine, limit, sorted(missing)))
         return pending.path.name
 
     def _grind(self, batch: Batch, writer: ChunkWriter) -> None:
-        parts: list[Part] = []
-        firsts, places, skips, at = [], [], [], 0
+        cuts, notes, places, skips, at = [], [], [], [], 0
         for length, line, kind in np.frombuffer(batch.table, np.int64).reshape(-1, 3).tolist():
             try:
-                found = self._parts(batch.data[at : at + length], kind, batch.key)
+                document = self._shaper.shape(batch.data[at : at + length], kind, batch.key)
+                cuts.append(self._cut(document))
             except BadRecordError as bad:
                 skips.append(Skip(self._record, line, bad.reason, bad.detail))
+                if isinstance(bad, MissingImageError):
+                    writer.marks.missing.add(bad.path)
             else:
-                firsts.append(len(parts))
+                note = isinstance(document, Marked) and document.note
+                notes.append(note.packed() if note else b"")
                 places.append((self._record, line))
-                parts += found
             self._record += 1
             at += length
-        self._text_bytes += sum(len(part) for part in parts if isinstance(part, bytes))
-        encoded = self.encoder.encode(parts)
-        borders = np.concatenate([[0], np.cumsum(encoded.lengths)])
-        lengths = np.diff(borders[[*firsts, len(parts)]])
+        self._text_bytes += sum(len(p) for cut in cuts for p in cut.parts if isinstance(p, bytes))
+        (ids, lengths), marks = self.encoder.encode(cuts)
         skips += [Skip(*places[i], EMPTY) for i in np.flatnonzero(lengths == 0)]
         for skip in sorted(skips, key=lambda skip: skip.record):
             writer.skip(skip)
         kept = lengths > 0
-        writer.add(encoded.ids, lengths[kept], np.array(places, np.int64).reshape(-1, 2)[kept])
+        if marks:
+            marks = Marks(marks.counts[kept], marks.items)
+            given = (len(p) for cut in cuts for p in cut.parts if not isinstance(p, bytes))
+            writer.marks.holds["markers"] += sum(given)
+            writer.marks.name({style.name for cut in cuts for style in cut.styles})
+        kept_places = np.array(places, np.int64).reshape(-1, 2)[kept]
+        writer.add(ids, lengths[kept], kept_places, marks, list(compress(notes, kept)))
 
-    def _parts(self, data: bytes, kind: int, key: str) -> list[Part]:
-        document = self._shaper.shape(data, kind, key)
+    def _cut(self, document: Document) -> Cut:
         try:
             try:
-                parts = self.encoder.parts(document, self._longest)
+                cut = self.encoder.cut(document, self._longest)
             except UnicodeEncodeError:
-                mended = [without_surrogates(s) if isinstance(s, str) else s for s in document]
-                parts = self.encoder.parts(mended, self._longest)
+                cut = self.encoder.cut(_mended(document), self._longest)
                 self._noticed[SURROGATES] += 1
         except NoBreakError:
             self._has_refused = True
@@ -108,5 +124,15 @@ class Mill:
                 f"That limit grows with --max-record-size, now "
                 f"{format_size(self._setup.record_limit)}. Raise it",
             ) from None
-        self.encoder.notice(document, self._noticed)
-        return parts
+        if self.encoder.holds_special_text(document):
+            self._noticed[SPECIAL_TEXT] += 1
+        return cut
+
+
+def _mended(document: Document) -> Document:
+    if isinstance(document, Marked):
+        document.spans = [
+            (without_surrogates(span) if isinstance(span, str) else span, style)
+            for span, style in document.spans
+        ]
+    return without_surrogates(document) if isinstance(document, str) else document

@@ -1,5 +1,6 @@
 """The account of a finished `prepare`: as data, as sentences, and as a list of skipped records."""
 
+import shlex
 from collections import defaultdict
 from typing import Any
 
@@ -37,6 +38,7 @@ def describe(
         "fingerprint": manifest.fingerprint,
         "documents": manifest.documents,
         "tokens": manifest.tokens,
+        "trained_tokens": manifest.tokens - manifest.counted("holds").get("untrained_tokens", 0),
         "text_bytes": sum(chunk.info.text_bytes for chunk in chunks),
         "stored_bytes": sum({chunk.name: chunk.size for chunk in chunks}.values()),
         "files": len(inputs),
@@ -54,6 +56,16 @@ def first_bad(manifest: Manifest) -> str | None:
     return next(filter(None, found), None)
 
 
+def doubt(manifest: Manifest) -> str | None:
+    if not (count := manifest.counted("holds").get("without_target")):
+        return None
+    names = sorted({name for chunk in manifest.chunks() for name in chunk.info.names})
+    return (
+        f"{count:,} of {plural(manifest.documents, 'document')} have nothing to train on, and will "
+        f"be in no row. The fields or roles are {some(names, 10)}; --train-on chooses among them."
+    )
+
+
 def why(reasons: list[str]) -> list[str]:
     return [f"  Why: {reason}." for reason in reasons]
 
@@ -68,6 +80,16 @@ def sentences(report: dict[str, Any], folder: Folder, manifest: Manifest) -> lis
             took = format_duration(report["seconds"])
             lines.append(f"  Tokenized {plural(count, 'document')} in {took} ({report['engine']}).")
     lines += why(report["reasons"])
+    if (holds := manifest.counted("holds")).get("examples"):
+        kinds = {"chats": "chat", "pairs": "preference pair", "images": "image"}
+        found = ", ".join(
+            plural(holds[kind], noun) for kind, noun in kinds.items() if kind in holds
+        )
+        share = report["trained_tokens"] / report["tokens"]
+        lines.append(
+            f"  {found + '; ' if found else ''}the loss falls on {share:.1%} of the tokens. "
+            f"`corpusmill show {shlex.quote(str(folder))}` shows which."
+        )
     lines += [f"  {note}." for note in report["notes"][:10]]
     if report["skipped"]:
         counts = ", ".join(f"{count:,} {reason}" for reason, count in report["skipped"].items())

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-import msgspec
-
 from corpusmill._base.errors import CorpusmillError, DamagedError, UnreachableError
 from corpusmill._base.files import cache_folder
 from corpusmill._base.hashing import digest
@@ -19,8 +17,7 @@ from corpusmill._prepare.settings import PREPARE_SETTINGS, JobSettings
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Inputs, absolute, is_url, paths_of, storable
 from corpusmill._shape.settings import ShapeSettings
-from corpusmill._shape.shaper import shaping, wanted
-from corpusmill._shape.template import check_markers
+from corpusmill._shape.shaper import fitted, image_dir, shaping, tokens_for, wanted
 from corpusmill._store.folder import Folder
 from corpusmill._store.manifest import FORMAT, Manifest
 
@@ -32,8 +29,8 @@ class Request:
         self.read = build(ReadSettings, options)
         self.shape = build(ShapeSettings, options)
         self.encode = build(EncodeSettings, options)
-        self.inputs = paths_of(inputs)
-        self.arguments = [storable(absolute(argument)) for argument in self.inputs]
+        self.inputs = inputs
+        self.arguments = [storable(absolute(argument)) for argument in paths_of(inputs)]
         self.chunk_size = parse_size(self.job.chunk_size, "--chunk-size")
         if min(self.chunk_size, self.read.limit) < KB:
             raise CorpusmillError("--chunk-size and --max-record-size must be at least 1kB.")
@@ -47,21 +44,21 @@ class Request:
         if self.folder.manifest.exists():
             with suppress(DamagedError):  # it is rebuilt from the chunks
                 self.earlier = self.folder.read()
-        self.tokenizer = self._load_tokenizer()
         self.wanted = wanted(self.shape)
-        if self.shape.template:
-            check_markers(self.shape.template, msgspec.json.decode(self.tokenizer.json))
+        self.tokenizer = fitted(self._load_tokenizer(), self.shape)
+        self.image_dir = image_dir(self.shape, inputs)
         # `reading` decides which records a file gives, `recipe` which ids a record gives.
         self.reading = chosen(self.read) | {"chunk_size": self.chunk_size}
         if self.shape.text_key:
             self.reading["text_key"] = self.shape.text_key
-        self.shaping = shaping(self.shape, self.tokenizer.info)
+        self.shaping = shaping(self.shape, self.tokenizer)
         if self.encode.special_tokens != "text":
             self.shaping["special_tokens"] = self.encode.special_tokens
         self.recipe = recipe_of(self.tokenizer.info.digest, self.shaping)
 
     def _load_tokenizer(self) -> Tokenizer:
-        name, added = self.encode.tokenizer, self.encode.add_token
+        name = self.encode.tokenizer
+        added = tuple(dict.fromkeys(self.encode.add_token + tokens_for(self.shape)))
         try:
             return load_tokenizer(name, added)
         except UnreachableError:

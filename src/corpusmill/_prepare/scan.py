@@ -15,9 +15,8 @@ from corpusmill._read import names
 from corpusmill._read.blocks import BAD, KIND, NUMBER, Block, Place
 from corpusmill._read.reader import Reading
 from corpusmill._read.sources import Source
+from corpusmill._shape.records import SKIP_ADVICE
 from corpusmill._store.manifest import Input, Stretch
-
-SKIP_ADVICE = "or leave such records out with --on-error skip. Finished work is kept."
 
 
 class Progress(msgspec.Struct):
@@ -87,7 +86,7 @@ class Scan:
     def _is_unchanged(self, then: Input, now: Source) -> bool:
         if (then.path, then.size) != (now.path, now.size):
             return False
-        trusted = self._request.job.trust_sizes and not now.tables
+        trusted = self._request.job.trust_sizes and bool(now.open)
         return trusted or (bool(now.stamp) and then.stamp == now.stamp)
 
     def _cut(

@@ -5,16 +5,20 @@ import shutil
 from collections import defaultdict
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from corpusmill._base.errors import DamagedError
 from corpusmill._base.files import replacing, retrying, stamp_of, write_json
 from corpusmill._encode.engines import REFERENCE
 from corpusmill._prepare.request import Request
+from corpusmill._shape import images
 from corpusmill._shape.hook import HOOK_FAILED
 from corpusmill._store import registry
-from corpusmill._store.chunk import Chunk, describe
+from corpusmill._store.chunk import Chunk, describe, engine_and_limit
+from corpusmill._store.container import Container
 from corpusmill._store.folder import Folder
+from corpusmill._store.marks import read_missing, read_notes
 
 
 def _by_key(folder: Folder) -> dict[str, list[str]]:
@@ -32,6 +36,7 @@ class Stock:
         self.had_chunks = bool(self._own)
         self.damaged: set[str] = set()
         self.passed_over_engines: set[str] = set()
+        self.other_images = ""  # one that came or went since a chunk was made
         self.borrowed: dict[str, str] = {}  # chunk name to the corpus that had it
 
     @property
@@ -48,7 +53,7 @@ class Stock:
         write_json(self._folder.ledger, self._ledger)
 
     def _suits(self, name: str) -> bool:
-        engine, _, limit = name.split(".")[1].partition("-")
+        engine, limit = engine_and_limit(name)
         if engine != REFERENCE and not self.allows_fast:
             self.passed_over_engines.add(engine)
             return False
@@ -65,8 +70,20 @@ class Stock:
         with suppress(FileNotFoundError):
             stat = retrying(self._folder.chunk(chunk.name).stat)
             if stat.st_size == chunk.size and self._is_vouched_for(chunk.name, stat):
-                return True
-        return self._examine(chunk.name) == chunk
+                return self._has_same_images(self._folder, chunk)
+        return self._examine(chunk.name) == chunk and self._has_same_images(self._folder, chunk)
+
+    def _has_same_images(self, folder: Folder, chunk: Chunk) -> bool:
+        """Which images exist decides what a chunk holds, and is not in its key."""
+        if (root := self._request.image_dir) is None:
+            return True
+        container = Container(folder.chunk(chunk.name))
+        notes = read_notes(container, 0, chunk.info.documents)
+        gone = (p for note in notes for p in note.images if not images.exists(root, p))
+        come = (path for path in read_missing(container) if images.exists(root, path))
+        other = next(chain(gone, come), "")
+        self.other_images = self.other_images or other
+        return not other
 
     def _is_vouched_for(self, name: str, stat: os.stat_result) -> bool:
         stamp = self._ledger.verified.get(name)
@@ -91,6 +108,7 @@ class Stock:
                 self._suits(name)
                 and (chunk := self._examine(name))
                 and not self._deserves_another_try(chunk)
+                and self._has_same_images(self._folder, chunk)
             ):
                 return chunk
         for other, names in self._others:
@@ -115,7 +133,7 @@ class Stock:
             chunk = describe(other.chunk(name), verify=True)
         except (DamagedError, OSError):
             return None
-        if HOOK_FAILED in chunk.info.skipped:
+        if HOOK_FAILED in chunk.info.skipped or not self._has_same_images(other, chunk):
             return None
         if not self._may_write:
             return chunk

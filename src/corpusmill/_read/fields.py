@@ -8,6 +8,7 @@ from typing import Any
 from corpusmill._base.settings import suggestion
 from corpusmill._base.units import some
 from corpusmill._read.blocks import File
+from corpusmill._read.layouts import ExamplesFoundError, options_for
 
 MISSING: Any = object()
 USUAL = ("text", "content", "body", "document", "raw_content", "article", "sentence", "metin")
@@ -70,6 +71,11 @@ def find_text(samples: Sequence[Any], file: File, names: Sequence[str] = ()) -> 
     for record in samples:
         for path, value in leaves(record):
             values[path].append(value)
+    by_name: dict[str, Sequence[Any]] = {loose(path): found for path, found in values.items()}
+    if "text" not in by_name and (options := options_for(by_name)):
+        raise ExamplesFoundError(
+            str(file.error("the records are examples. Give --examples.")), options
+        )
     texts = {
         path: [v for v in found if isinstance(v, str)]
         for path, found in values.items()
@@ -94,6 +100,8 @@ def find_text(samples: Sequence[Any], file: File, names: Sequence[str] = ()) -> 
                 break  # files with the same fields must not each go their own way
             if loose(candidates[0]) != "text":
                 file.note(f"the text is taken from the field {candidates[0]}")
+            elif options_for(by_name):
+                file.note("all of the field text is trained on; --examples trains on the answers")
             return candidates[0]
         if candidates:
             break

@@ -91,6 +91,9 @@ class Reading:
                 self.source.stamp = ""
 
     def _blocks(self) -> Iterator[Block]:
+        if self.source.objects:
+            yield from self.source.objects.blocks(self._file)
+            return
         if self.source.tables:
             from corpusmill._read.columnar import read_tables
 

@@ -5,7 +5,7 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -23,9 +23,10 @@ from corpusmill._base.files import (
 from corpusmill._base.settings import suggestion
 from corpusmill._base.units import KB, MB
 from corpusmill._read import names
+from corpusmill._read.objects import Objects
 from corpusmill._read.settings import ReadSettings
 
-Inputs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Inputs = Sequence[str] | Objects
 
 _ARROW, _DATASETS, _REMOTE, _WINDOW = 130 * MB, 500 * MB, 120 * MB, 70 * MB
 _MARKERS = {CORPUS_MARKER, RUN_MARKER, TOKENIZER_MARKER}
@@ -41,6 +42,7 @@ class Source:
     open: Callable[[], BinaryIO] | None = None
     tables: Callable[[], Iterator[Any]] | None = None  # a data set gives Arrow tables instead
     local_path: str | None = None
+    objects: Objects | None = None
 
 
 @dataclass
@@ -62,9 +64,11 @@ def absolute(argument: str) -> str:
     return argument if is_url(argument) else os.path.abspath(os.path.expanduser(argument))
 
 
-def paths_of(inputs: Inputs) -> list[str]:
+def inputs_of(given: object) -> Inputs:
+    if isinstance(items := Objects.among(given), Objects):
+        return items
     paths = []
-    for item in [inputs] if isinstance(inputs, str | os.PathLike) else inputs:
+    for item in items:
         if not isinstance(item, str | os.PathLike) or not os.fspath(item):
             raise CorpusmillError(f"An input is a path, a pattern or a URL, not {item!r:.60}.")
         paths.append(os.fspath(item))
@@ -73,13 +77,19 @@ def paths_of(inputs: Inputs) -> list[str]:
     return paths
 
 
-def names_of(arguments: Sequence[str]) -> list[str]:
+def paths_of(inputs: Inputs) -> list[str]:
+    return [inputs.path] if isinstance(inputs, Objects) else list(inputs)
+
+
+def names_of(inputs: Inputs) -> list[str]:
     """What stays of the inputs' paths when a drive is mounted elsewhere."""
-    return [storable(os.path.basename(absolute(argument).rstrip("/"))) for argument in arguments]
+    return [storable(os.path.basename(absolute(path).rstrip("/"))) for path in paths_of(inputs)]
 
 
-def find_sources(arguments: Sequence[str], settings: ReadSettings) -> Found:
+def find_sources(arguments: Inputs, settings: ReadSettings) -> Found:
     """In the order of the arguments, then of relative paths."""
+    if isinstance(arguments, Objects):
+        return Found([Source(arguments.path, 0, "", objects=arguments)])
     found, seen = Found(), set()
     for argument in arguments:
         named, listed = _expand(argument, settings, found)
@@ -135,8 +145,12 @@ def _expand(
         matches = [m for m in matches if not is_ours(os.path.dirname(m))]
         files = {s.path: s for m in matches for s in _entry(m, found, set())}
         return [], list(files.values())
-    if glob.has_magic(argument):
+    if glob.has_magic(argument) and "\n" not in argument:
         raise CorpusmillError(f"No file matches {argument}. Check the pattern and the folder.")
+    if len(argument.split()) > 3 and not names.format_of(argument):
+        raise CorpusmillError(
+            f"{argument[:60]!r} is not a path. Give texts as records: [{{'text': ...}}, ...]."
+        )
     folder, name = os.path.split(path)
     hint = suggestion(name, os.listdir(folder)) if os.path.isdir(folder) else ""
     raise CorpusmillError(f"{argument} does not exist in {folder}.{hint or ' Check the path.'}")

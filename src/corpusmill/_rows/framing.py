@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._encode.tokenizer import TokenizerInfo
 from corpusmill._rows.settings import Objective
-from corpusmill._store.documents import Table
+from corpusmill._store.table import Table
 
 
 class Framing(NamedTuple):
@@ -27,20 +27,11 @@ class Framing(NamedTuple):
                 )
             return cls(tokenizer.prefix, tokenizer.suffix, each_piece=True)
         if tokenizer.eos is None:
-            raise CorpusmillError(
-                f"The tokenizer {tokenizer.name} has no token to end a document with. "
-                'Prepare the corpus with --add-token "<|endoftext|>".'
-            )
+            raise tokenizer.lacks_eos()
         return cls(tokenizer.prefix, [tokenizer.eos], each_piece=False)
 
-    @property
-    def overhead(self) -> int:
-        """Tokens that every piece needs besides its own."""
-        return len(self.head) + len(self.tail) if self.each_piece else 0
-
-    def bodies(self, table: Table) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Starts and lengths without any frame that a document has, so that none is doubled."""
+    def found_in(self, table: Table) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Which documents have the head and the tail already, so that none is doubled."""
         has_head = table.first_ids == (self.head[0] if len(self.head) == 1 else -1)
         has_tail = table.last_ids == (self.tail[0] if len(self.tail) == 1 else -1)
-        has_tail &= table.lengths > has_head
-        return table.starts + has_head, table.lengths - has_head - has_tail
+        return has_head, has_tail & (table.lengths > has_head)

@@ -4,7 +4,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.hashing import draws
-from corpusmill._encode.tokenizer import load_stored
 from corpusmill._encode.words import Words
 from corpusmill._rows.settings import RowSettings
 from corpusmill._store.documents import Documents
@@ -23,7 +22,7 @@ class Masker:
             self._is_target[tokenizer.roles["unk"]] = True
         self._words = None
         if settings.whole_word:
-            self._words = Words(load_stored(documents.folder.tokenizer(tokenizer), tokenizer))
+            self._words = Words(documents.load_tokenizer())
 
     def mask(
         self, ids: NDArray[np.int64], is_text: NDArray[np.bool_], *key: object

@@ -1,22 +1,25 @@
 """Rows: fixed-length training examples, computed on demand."""
 
 import operator
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-from corpusmill._base.errors import CorpusmillError, require
-from corpusmill._rows.framing import Framing
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.settings import build
+from corpusmill._rows.block import Laid
+from corpusmill._rows.collating import collate
+from corpusmill._rows.layout import layout_of, usual_objective, usual_packing
 from corpusmill._rows.masking import IGNORED, Masker
-from corpusmill._rows.order import WINDOW, Order, block_rows
-from corpusmill._rows.plan import Block, Plan
-from corpusmill._rows.settings import RowSettings
+from corpusmill._rows.order import WINDOW, Order
+from corpusmill._rows.settings import ExampleSettings, RowSettings
+from corpusmill._rows.sheet import Reader, Sheet
 from corpusmill._store.documents import Documents
 
-Row = dict[str, NDArray[np.int64]]
+Row = dict[str, Any]
+SIDES = ("chosen", "rejected")
 
 
 def checked_index(index: int, length: int, what: str) -> int:
@@ -30,35 +33,54 @@ class Rows:
     """A corpus as a map-style data set, in corpus order. Made by `Corpus.rows`.
 
     A row holds `input_ids`, `labels` (not shifted; -100 where there is no loss), `position_ids`
-    (restarting with each piece of a document) and `attention_mask` (0 on padding).
+    (restarting with each piece of a document) and `attention_mask` (0 on padding). With images it
+    also has `image_paths`. A preference pair has the four twice: `chosen_input_ids` and so on.
     """
 
-    def __init__(self, documents: Documents, settings: RowSettings) -> None:
-        self._documents, self._settings = documents, settings
-        self._framing = framing = Framing.of(documents.tokenizer, settings.objective)
-        if settings.seq_len <= framing.overhead:
+    def __init__(
+        self, documents: Documents, options: Mapping[str, Any], needs_target: bool = False
+    ) -> None:
+        given = build(RowSettings, options)
+        self._settings = settings = msgspec.structs.replace(
+            given,
+            objective=given.objective or usual_objective(documents),
+            packing=given.packing or usual_packing(documents),
+        )
+        layout = layout_of(documents, settings, build(ExampleSettings, options), needs_target)
+        self._masker = Masker(documents, settings) if settings.objective == "mlm" else None
+        self._documents, self._sheet = documents, Sheet(documents, layout)
+        self._sequences = 2 if documents.holds["pairs"] else 1
+        self._added = layout.fim.added if layout.fim else ()
+        self.vocab_size: int = documents.tokenizer.vocab_size + len(self._added)
+        account = self._sheet.plan.account
+        if not account.rows and account.documents and settings.split != "validation":
+            why = ", ".join(f"{n.items:,} {reason}" for reason, n in account.left_out.items())
             raise CorpusmillError(
-                f"A row of {settings.seq_len} tokens has no room for text beside the tokenizer's "
-                f"{framing.overhead} special tokens. Raise seq_len."
+                f"No row of {documents.folder} has a target; left out: {why}. "
+                f"{_next_step(account.left_out, sorted(documents.names.values()))}"
             )
-        self._masker = None
-        if settings.objective == "mlm":
-            self._masker = Masker(documents, settings)
-        self._plan = Plan(documents, settings, framing)
 
     def __repr__(self) -> str:
         s = self._settings
         return f"<Rows: {len(self):,} of {s.seq_len} tokens, {s.objective}, {s.packing}, {s.split}>"
 
     def __len__(self) -> int:
-        return len(self._plan)
+        return len(self._sheet) // self._sequences
 
     def __getitem__(self, index: int) -> Row:
         index = checked_index(index, len(self), "row")
-        return self._row(index, Block(self._documents, self._plan, index, 1), "row", index)
+        return self._row(self._lay(self._sheet.lay, index, "row", index), "row", index)
 
     def __iter__(self) -> Iterator[Row]:
-        return map(self.__getitem__, range(len(self)))
+        lay = Reader(self._sheet, 1).lay
+        return (self._row(self._lay(lay, i, "row", i), "row", i) for i in range(len(self)))
+
+    @property
+    def account(self) -> dict[str, Any]:
+        """Where the documents' tokens went. docs/rows.md explains each count."""
+        account = self._sheet.plan.account
+        padding = account.rows * self._settings.seq_len - account.filled
+        return msgspec.to_builtins(account) | {"rows": len(self), "padding": padding}  # type: ignore[no-any-return]
 
     def shuffled(self, count: int | None = None, *, start: int = 0) -> "ShuffledRows":
         """The training order from position `start`: `count` rows, by default one epoch's.
@@ -70,48 +92,48 @@ class Rows:
             raise CorpusmillError(f"{self!r} has no {count} rows to give from position {start}.")
         return ShuffledRows(self, start, count)
 
-    def _row(self, index: int, block: Block, *mask_key: object) -> Row:
-        size, framing = self._settings.seq_len, self._framing
-        ids = np.full(size, self._documents.tokenizer.pad, np.int64)
-        positions, attention = np.zeros(size, np.int64), np.zeros(size, np.int64)
-        is_text, at = np.zeros(size, bool), 0
-        for tokens, head, tail in block.pieces_of(index):
-            body = at + head[1] - head[0]
-            end = body + len(tokens) + tail[1] - tail[0]
-            ids[at:body] = framing.head[head[0] : head[1]]
-            ids[body : body + len(tokens)] = tokens
-            ids[body + len(tokens) : end] = framing.tail[tail[0] : tail[1]]
-            is_text[body : body + len(tokens)] = True
-            positions[at:end], attention[at:end] = np.arange(end - at), 1
-            at = end + self._settings.gap
-        if self._masker:
-            labels = self._masker.mask(ids, is_text, "mask", self._settings.seed, *mask_key)
-        else:
-            labels = np.where(positions == 0, IGNORED, ids)
-        return {
-            "input_ids": ids,
-            "labels": labels,
-            "position_ids": positions,
-            "attention_mask": attention,
-        }
-
     def collate(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """A batch of tensors in which packed documents do not attend to one another.
 
         It suits `transformers` models built like GPT-2 and Llama (causal) or BERT (masked).
         """
-        torch = require("torch", "train", "Making batches")
-        batch: dict[str, Any] = {
-            name: torch.from_numpy(np.stack([row[name] for row in rows]))
-            for name in ("input_ids", "labels", "position_ids")
+        return collate(rows, self._masker is not None)
+
+    def _lay(self, lay: Callable[..., Laid], index: int, *key: object) -> list[Laid]:
+        first, seed = index * self._sequences, self._settings.seed
+        return [lay(first + side, seed, *key) for side in range(self._sequences)]
+
+    def _row(self, sequences: list[Laid], *key: object) -> Row:
+        if len(sequences) > 1:
+            sides = zip(SIDES, sequences, strict=True)
+            return {f"{s}_{k}": v for s, laid in sides for k, v in self._row([laid]).items()}
+        laid = sequences[0]
+        ids, positions = laid.ids.copy(), np.zeros(len(laid.ids), np.int64)
+        attention = positions.copy()
+        for _, start, stop, _ in laid.pieces:
+            positions[start:stop], attention[start:stop] = np.arange(stop - start), 1
+        if self._masker:
+            is_text = (laid.places >= 0) & (laid.weights != 0)
+            labels = self._masker.mask(ids, is_text, "mask", self._settings.seed, *key)
+        else:
+            labels = np.where((positions == 0) | (laid.weights == 0), IGNORED, ids)
+        row: Row = {
+            "input_ids": ids,
+            "labels": labels,
+            "position_ids": positions,
+            "attention_mask": attention,
         }
-        if self._settings.objective == "causal":
-            # The model finds the pieces from the positions, but only with no mask and no cache.
-            return batch | {"use_cache": False}
-        piece = (batch["position_ids"] == 0).cumsum(1)
-        apart = piece[:, None, :, None] != piece[:, None, None, :]
-        # Additive, since eager attention would add a boolean mask's ones and zeros as they are.
-        return batch | {"attention_mask": apart * torch.finfo(torch.bfloat16).min}
+        if self._documents.holds["images"]:
+            row["image_paths"] = [image.path for image in laid.images]
+        return row
+
+
+def _next_step(left_out: Mapping[str, object], names: list[str]) -> str:
+    if "too-long" in left_out:
+        return "Raise --seq-len, or choose what to cut with --too-long and --cut-field."
+    if "too-short" in left_out:
+        return "Lower --min-tokens."
+    return f"Prepare it with --train-on one of its fields or roles: {', '.join(names[:20])}."
 
 
 class ShuffledRows:
@@ -119,23 +141,19 @@ class ShuffledRows:
 
     def __init__(self, rows: Rows, start: int, count: int) -> None:
         self._rows, self._start, self._count = rows, start, count
-        settings = rows._settings
-        self._order = Order(len(rows), block_rows(settings.seq_len), settings.seed)
-        self._blocks: OrderedDict[int, Block] = OrderedDict()  # a window's, each read once
+        block = max(1, rows._sheet.block // rows._sequences)
+        self._order = Order(len(rows), block, rows._settings.seed)
+        self._reader = Reader(rows._sheet, WINDOW * rows._sequences)  # a window's, each read once
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, index: int) -> Row:
-        rows, size = self._rows, self._order.block
-        position = self._start + checked_index(index, self._count, "row")
-        row = self._order.row_at(position)
-        first = row - row % size
-        block = self._blocks.pop(first, None) or Block(rows._documents, rows._plan, first, size)
-        self._blocks[first] = block
-        if len(self._blocks) > WINDOW:
-            self._blocks.popitem(last=False)
-        return rows._row(row, block, "position", position)
+        return self._at(self._start + checked_index(index, self._count, "row"))
+
+    def _at(self, position: int) -> Row:
+        rows, key = self._rows, ("position", position)
+        return rows._row(rows._lay(self._reader.lay, self._order.row_at(position), *key), *key)
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(self._count))

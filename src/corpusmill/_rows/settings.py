@@ -1,19 +1,57 @@
 from typing import Annotated, Literal
 
+from msgspec import Meta
+
 from corpusmill._base.settings import Settings, about
 
-Objective = Literal["causal", "mlm"]
+Objective = Literal["causal", "mlm", "fim"]
 Packing = Literal["concat", "best-fit", "none"]
 Split = Literal["all", "train", "validation"]
+TooLong = Literal["auto", "cut", "drop", "split"]
+Side = Literal["start", "end"]
+Chance = Annotated[float, Meta(ge=0, le=1)]
+
+
+class ExampleSettings(Settings, frozen=True, kw_only=True):
+    """Which documents are used, and how they are made to fit."""
+
+    too_long: Annotated[
+        TooLong,
+        about("A document longer than a row. auto: cut one that has a prompt, split any other."),
+    ] = "auto"
+    cut_side: Annotated[Side, about("The side that a prompt, or a --cut-field, loses.")] = "start"
+    cut_field: Annotated[
+        tuple[str, ...], about("Cut this field or role, not the prompt. May be repeated.")
+    ] = ()
+    min_tokens: Annotated[int, about("Leave out documents with fewer tokens.", ge=0)] = 0
+    dedupe: Annotated[bool, about("Leave out every exact copy of an earlier document.")] = False
+    fim_rate: Annotated[Chance, about("Under fim, the share of documents rearranged.")] = 0.5
+    fim_spm_rate: Annotated[Chance, about("The share of those that put the suffix first.")] = 0.5
+    fim_token: Annotated[
+        tuple[str, ...], about("Three times: the markers of the prefix, the suffix and the middle.")
+    ] = ()
 
 
 class RowSettings(Settings, frozen=True, kw_only=True):
-    seq_len: Annotated[int, about("Tokens in a row.", ge=1, le=1 << 24)]
-    objective: Annotated[Objective, about("What the model predicts.")]
-    packing: Annotated[Packing, about("How documents share rows.")]
-    seed: Annotated[int, about("Decides the training order and the masks.")]
-    split: Annotated[Split, about("Which documents to lay out.")]
-    validation_fraction: Annotated[float, about("The share of documents held out.", ge=0, lt=1)]
-    mask_probability: Annotated[float, about("The share of tokens to predict.", gt=0, le=1)]
-    whole_word: Annotated[bool, about("Mask all the tokens of a word together.")]
-    gap: Annotated[int, about("Padding between pieces, for local attention.", ge=0)]
+    """Rows."""
+
+    seq_len: Annotated[int, about("Tokens in a row.", ge=1, le=1 << 24)] = 1024
+    objective: Annotated[
+        Objective | None, about("What the model predicts; mlm for a tokenizer like BERT's.")
+    ] = None
+    packing: Annotated[
+        Packing | None, about("How documents share rows: best-fit for examples, else concat.")
+    ] = None
+    seed: Annotated[int, about("Decides the order and the masks.")] = 0
+    split: Annotated[Split, about("Which documents to lay out.")] = "all"
+    validation_fraction: Annotated[float, about("The share of documents held out.", ge=0, lt=1)] = (
+        0.01
+    )
+    mask_probability: Annotated[
+        float, about("Under mlm, the share of tokens to predict.", gt=0, le=1)
+    ] = 0.15
+    whole_word: Annotated[bool, about("Mask all the tokens of a word together.")] = False
+    gap: Annotated[int, about("Padding between pieces, for local attention.", ge=0)] = 0
+
+
+ROW_SETTINGS = (RowSettings, ExampleSettings)

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from corpusmill._shape.settings import ShapeSettings
@@ -40,10 +40,10 @@ def _mend(text: str) -> str:
     return ftfy.fix_text(text) if _ASCII_TO_MEND.search(text) else text
 
 
-def cleaners(settings: ShapeSettings) -> list[Callable[[str], str]]:
+def cleaner(settings: ShapeSettings) -> Callable[[str], str]:
     steps: list[Callable[[str], str]] = [_mend] if settings.ftfy else []
     if settings.normalize != "none":
         steps.append(partial(unicodedata.normalize, settings.normalize))
     if settings.wikitext_detokenize:
         steps.append(detokenize_wikitext)
-    return steps
+    return partial(reduce, lambda text, step: step(text), steps) if steps else str

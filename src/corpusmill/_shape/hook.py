@@ -1,4 +1,4 @@
-"""A user's function from a record to its text. It counts by the content of its source file."""
+"""A user's function from a record to a document. It counts by the content of its source file."""
 
 import importlib.util
 import os
@@ -54,7 +54,7 @@ def _beside(path: Path) -> Iterator[None]:
         sys.path.remove(folder)
 
 
-def load_hook(hook: str) -> Callable[[Any], str]:
+def load_hook(hook: str, arguments: dict[str, Any]) -> Callable[[Any], Any]:
     path, name, function_name = _locate(hook)
     # Run from source: a module imported earlier, or its cached bytecode, may be stale.
     module = ModuleType(f"{name}_as_hook")
@@ -70,16 +70,13 @@ def load_hook(hook: str) -> Callable[[Any], str]:
             f"Mend {path}."
         ) from error
 
-    def call(record: Any) -> str:
+    def call(record: Any) -> Any:
         try:
             with _beside(path):
-                text = function(record)
+                result = function(record, **arguments)
+                return list(result) if isinstance(result, Iterator) else result
         except Exception as error:
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise BadRecordError(HOOK_FAILED, f"the hook raised {cause}. Mend the hook") from None
-        if text is not None and not isinstance(text, str):
-            kind = type(text).__name__
-            raise BadRecordError(HOOK_FAILED, f"the hook gave {kind}. Return a string or None")
-        return text or ""
 
     return call

@@ -11,6 +11,8 @@ from corpusmill._read import fields
 from corpusmill._read.encodings import NAME_THE_ENCODING
 from corpusmill._read.json_cursor import TOO_DEEP
 
+SKIP_ADVICE = "or leave such records out with --on-error skip. Finished work is kept."
+
 
 class BadRecordError(Exception):
     def __init__(self, reason: str, detail: str) -> None:

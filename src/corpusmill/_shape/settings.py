@@ -1,11 +1,18 @@
 from typing import Annotated, Literal
 
+from msgspec import Meta
+
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import Settings, about, flag
 
+_WAYS = ("text_key", "template", "hook", "ids_key")
+_FIELDS = ("messages_key", "prompt_key", "completion_key", "chosen_key", "rejected_key")
+_IMAGES = ("image_key", "caption_key", "image_dir")
+_OF_EXAMPLES = ("examples", "chat", "chat_template", *_FIELDS, *_IMAGES)
+
 
 class ShapeSettings(Settings, frozen=True, kw_only=True):
-    """From a record to its text."""
+    """From a record to a document."""
 
     text_key: Annotated[
         str | None,
@@ -14,10 +21,44 @@ class ShapeSettings(Settings, frozen=True, kw_only=True):
     template: Annotated[
         str | None, about('Builds the text from several fields, such as "{title}\\n{body}".')
     ] = None
+    train_on: Annotated[
+        tuple[str, ...],
+        about("Put the loss only on this field of a template, or this role. May be repeated."),
+    ] = ()
+    examples: Annotated[
+        bool,
+        about(
+            "The records are chats, preference pairs or prompts with completions. "
+            "Found by itself, unless they also have a field called text."
+        ),
+    ] = False
+    chat: Annotated[bool, about("Render prompts and their answers as chats too.")] = False
+    chat_template: Annotated[
+        str | None, about("chatml, plain or a Jinja file, in place of the tokenizer's own.")
+    ] = None
+    messages_key: Annotated[str | None, about("The field that holds a chat's messages.")] = None
+    prompt_key: Annotated[str | None, about("The field that holds the prompt.")] = None
+    completion_key: Annotated[str | None, about("The field that holds its completion.")] = None
+    chosen_key: Annotated[str | None, about("The field that holds the better answer.")] = None
+    rejected_key: Annotated[str | None, about("The field that holds the worse answer.")] = None
+    image_key: Annotated[str | None, about("The field that holds the images' paths.")] = None
+    caption_key: Annotated[str | None, about("The field that holds an image's caption.")] = None
+    image_dir: Annotated[
+        str | None, about("Where those paths start; by default the first input's folder.")
+    ] = None
+    image_token: Annotated[
+        str, about("Stands for an image in a text, and is added to the tokenizer.")
+    ] = "<image>"
+    image_positions: Annotated[
+        Annotated[int, Meta(ge=1, le=1 << 20)], about("The positions that an image takes.")
+    ] = 576
     hook: Annotated[
         str | None,
-        about("module:function or file.py:function, called with each record to give its text."),
+        about("module:function or file.py:function, which makes each record a text or spans."),
     ] = None
+    hook_arg: Annotated[
+        tuple[str, ...], about("name=value, passed to the hook as a string. May be repeated.")
+    ] = ()
     ids_key: Annotated[
         str | None, about("The field that holds token ids, for data that is already tokenized.")
     ] = None
@@ -29,11 +70,40 @@ class ShapeSettings(Settings, frozen=True, kw_only=True):
         bool, about("Undo WikiText's spaces around punctuation and its @-@ marks.")
     ] = False
 
+    def _given(self, *names: str) -> list[str]:
+        return [flag(name) for name in names if getattr(self, name)]
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self._given(*_IMAGES))
+
+    @property
+    def has_examples(self) -> bool:
+        return not self._given(*_WAYS) and bool(self._given(*_OF_EXAMPLES, "train_on"))
+
+    @property
+    def hook_arguments(self) -> dict[str, str]:
+        return dict(argument.partition("=")[::2] for argument in self.hook_arg)
+
     def __post_init__(self) -> None:
-        ways = [flag(n) for n in ("text_key", "template", "hook", "ids_key") if getattr(self, n)]
-        if len(ways) > 1:
-            raise CorpusmillError(f"{' and '.join(ways)} each say what a document is. Give one.")
+        # A hook may return an example, so the options of examples go with it.
+        ways = self._given(*_WAYS) + self._given(*_OF_EXAMPLES)[: not self.hook]
+        for rivals in (
+            ways,
+            self._given("messages_key", "completion_key", "chosen_key", "caption_key"),
+        ):
+            if len(rivals) > 1:
+                raise CorpusmillError(
+                    f"{' and '.join(rivals)} each say what a document is. Give one."
+                )
+        if self.train_on and (whole := self._given("text_key", "ids_key")):
+            raise CorpusmillError(
+                f"{whole[0]} gives one text, so --train-on has nothing to choose. Use --template."
+            )
         if self.ids_key and (self.ftfy or self.wikitext_detokenize or self.normalize != "none"):
             raise CorpusmillError(
                 "--ids-key gives no text to clean. Leave out the cleaning options."
             )
+        for argument in self.hook_arg:
+            if not self.hook or "=" not in argument:
+                raise CorpusmillError(f"--hook-arg {argument} must be name=value, beside a --hook.")

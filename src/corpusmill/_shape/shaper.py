@@ -1,72 +1,111 @@
-"""A record's bytes to a document: spans of text, and ids that are already known."""
+"""A record's bytes to a document."""
 
+import os
+import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.hashing import digest
 from corpusmill._base.settings import chosen
-from corpusmill._encode.canonical import Json
-from corpusmill._encode.tokenizer import TokenizerInfo
+from corpusmill._encode.spans import Document
+from corpusmill._encode.tokenizer import Tokenizer
 from corpusmill._read.blocks import BAD, JSON, LINE, Wanted
+from corpusmill._read.sources import Inputs, absolute, is_url, paths_of
 from corpusmill._shape import records, template
-from corpusmill._shape.cleaning import cleaners
+from corpusmill._shape.chat_templates import MARKERS_OF, given_template
+from corpusmill._shape.cleaning import cleaner
+from corpusmill._shape.context import Context
+from corpusmill._shape.examples import Examples
 from corpusmill._shape.hook import hook_digest, load_hook
+from corpusmill._shape.hook_results import HookResults
+from corpusmill._shape.images import Images
 from corpusmill._shape.pretokenized import bare_ids
 from corpusmill._shape.settings import ShapeSettings
-
-Document = list[str | NDArray[np.uint32]]
 
 
 def wanted(settings: ShapeSettings) -> Wanted:
     if settings.template:
+        template.check_train_on(settings.template, settings.train_on)
         return Wanted(True, tuple(dict.fromkeys(template.parse(settings.template)[1])))
     if settings.ids_key:
         return Wanted(True, (settings.ids_key,))
-    return Wanted(bool(settings.hook), (settings.text_key,) if settings.text_key else ())
+    if settings.hook or settings.has_examples:
+        return Wanted(True)
+    return Wanted(False, (settings.text_key,) if settings.text_key else ())
 
 
-def shaping(settings: ShapeSettings, tokenizer: TokenizerInfo) -> dict[str, Any]:
+def tokens_for(settings: ShapeSettings) -> tuple[str, ...]:
+    """The special tokens that this shape adds to the tokenizer."""
+    return (
+        MARKERS_OF.get(settings.chat_template or "", ())
+        + (settings.image_token,) * settings.has_images
+    )
+
+
+def image_dir(settings: ShapeSettings, inputs: Inputs) -> str | None:
+    if not settings.has_images:
+        return None
+    first = paths_of(inputs)[0]
+    beside = first if os.path.isdir(first) else os.path.dirname(re.split(r"[*?]", first)[0])
+    folder = absolute(settings.image_dir or ("." if is_url(first) else beside))
+    if not os.path.isdir(folder):
+        raise CorpusmillError(f"--image-dir {folder} is not a folder here. Check the path.")
+    return folder
+
+
+def fitted(tokenizer: Tokenizer, settings: ShapeSettings) -> Tokenizer:
+    given = settings.chat_template
+    return tokenizer.with_chat_template(given_template(given)) if given else tokenizer
+
+
+def shaping(settings: ShapeSettings, tokenizer: Tokenizer) -> dict[str, Any]:
     """What of the settings decides a document."""
-    deciding = chosen(settings)
+    deciding, info = chosen(settings), tokenizer.info
     deciding.pop("text_key", None)  # the field that was used, given or found, is part of the input
+    if deciding.pop("image_dir", None):
+        deciding["images"] = True
     if settings.hook:
         deciding["hook"] = hook_digest(settings.hook)
-    if settings.ids_key:
-        deciding["framing"] = [tokenizer.identity, tokenizer.roles.get("bos")]
-    return deciding
+    if settings.template:
+        deciding["marks"] = True
+    if settings.ids_key or settings.hook or settings.has_examples:
+        deciding["framing"] = [info.identity, info.roles.get("bos")]
+    if settings.hook or settings.has_examples:
+        deciding["chat_template"] = digest(tokenizer.config)
+    return {name: list(v) if isinstance(v, tuple) else v for name, v in deciding.items()}
 
 
 class Shaper:
-    def __init__(
-        self, settings: ShapeSettings, tokenizer: TokenizerInfo | None, added_tokens: list[Json]
-    ) -> None:
-        self._tokenizer, self._ids_key = tokenizer, settings.ids_key
-        self._cleaners = cleaners(settings)
-        self._template = settings.template and template.Template(settings.template, added_tokens)
-        self._hook = load_hook(settings.hook) if settings.hook else None
-        self._takes_text = not wanted(settings).whole
-
-    def _clean(self, text: str) -> str:
-        for cleaner in self._cleaners:
-            text = cleaner(text)
-        return text
+    def __init__(self, settings: ShapeSettings, context: Context) -> None:
+        self._clean = clean = cleaner(settings)
+        images = None
+        if settings.has_images:
+            placeholder = int(context.markers.ids[settings.image_token][0])
+            images = Images(context.image_dir, placeholder, settings.image_positions)
+        examples = Examples(settings, context, images, clean)
+        self._shape: Callable[[Any], Document] | None = None
+        if settings.template:
+            fixed = template.Template(settings.template, settings.train_on, context.markers)
+            self._shape = partial(fixed.render, clean=clean)
+        elif settings.hook:
+            hook = load_hook(settings.hook, settings.hook_arguments)
+            results = HookResults(context.markers, images, examples, clean)
+            self._shape = lambda record: results.document(hook(record))
+        elif settings.ids_key:
+            assert context.tokenizer
+            self._shape = partial(bare_ids, key=settings.ids_key, tokenizer=context.tokenizer)
+        elif settings.has_examples:
+            self._shape = examples.document
 
     def shape(self, data: bytes, kind: int, key: str) -> Document:
         if kind == JSON:
-            record = records.text_of(data, key) if self._takes_text else records.parse(data)
+            record = records.parse(data) if self._shape else records.text_of(data, key)
         elif kind == BAD:
             raise records.BadRecordError(*data.decode().split("\t", 1))
         else:
             record = records.decode(data[:-1] if kind == LINE else data)
-        if self._takes_text:
-            return [self._clean(record) if self._cleaners else record]
-        if isinstance(record, str):
-            record = {"text": record}
-        if self._template:
-            return self._template.render(record, self._clean)
-        if self._hook:
-            return [self._clean(self._hook(record))]
-        assert self._ids_key
-        assert self._tokenizer
-        return [bare_ids(record, self._ids_key, self._tokenizer)]
+        if self._shape is None:
+            return self._clean(record)
+        return self._shape({"text": record} if isinstance(record, str) else record)

@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
-import numpy as np
-from numpy.typing import NDArray
-
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._encode.canonical import Json
+from corpusmill._base.settings import suggestion
+from corpusmill._base.units import some
+from corpusmill._encode.spans import Document, Marked, Style
+from corpusmill._read import fields
 from corpusmill._shape import records
+from corpusmill._shape.markers import Markers
 
 _ITEM = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|\\[nt\\]|[{}]")
 _ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n", "\\t": "\t", "\\\\": "\\"}
@@ -38,41 +38,29 @@ def parse(template: str) -> tuple[list[str], list[str]]:
     return texts, keys
 
 
-def check_markers(template: str, spec: Json) -> None:
-    """Text after a marker is encoded as a text of its own, which one pre-tokenizer tells apart."""
-    if b'"prepend_scheme":"first"' not in msgspec.json.encode(spec.get("pre_tokenizer")):
-        return
-    for marker in (token["content"] for token in spec["added_tokens"] if token.get("special")):
-        if marker in template.removesuffix(marker):
+def check_train_on(template: str, train_on: tuple[str, ...]) -> None:
+    keys = parse(template)[1]
+    for name in train_on:
+        if fields.match(keys, name) is None:
             raise CorpusmillError(
-                f"--template has {marker} before more text, and this tokenizer treats the start of "
-                "a text specially, so the ids would not be exact. Use plain text there."
+                f"--train-on {name} is not a field of the template, which has "
+                f"{some(list(dict.fromkeys(keys)), 20)}.{suggestion(name, keys) or ' Name one.'}"
             )
 
 
 class Template:
-    def __init__(self, template: str, added_tokens: list[Json]) -> None:
+    def __init__(self, template: str, train_on: tuple[str, ...], markers: Markers) -> None:
         texts, self._keys = parse(template)
-        self._markers = {t["content"]: t for t in added_tokens if t.get("special")}
-        longest_first = sorted(self._markers, key=len, reverse=True)
-        pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self._fixed = [pattern.split(text) for text in texts]  # text, marker, text, ...
+        self._markers = markers
+        chosen = {fields.match(self._keys, name) for name in train_on}
+        self._styles = [Style.of(key, not chosen or key in chosen) for key in self._keys]
+        self._fixed = [markers.split(text, Style.of("", not chosen, 0)) for text in texts]
 
-    def render(self, record: Any, clean: Callable[[str], str]) -> list[str | NDArray[np.uint32]]:
-        """Everything between two markers is one text, since encoding it apart would change ids."""
+    def render(self, record: Any, clean: Callable[[str], str]) -> Document:
         values = [clean(records.as_text(records.field(record, key), key)) for key in self._keys]
         if not any(values):
-            return []
-        items = list(self._fixed[0])
-        for value, fixed in zip(values, self._fixed[1:], strict=True):
-            items[-1] += value + fixed[0]
-            items += fixed[1:]
-        markers = [self._markers[name] for name in items[1::2]]
-        texts = items[0::2]
-        for i, marker in enumerate(markers):
-            texts[i] = texts[i].rstrip() if marker.get("lstrip") else texts[i]
-            texts[i + 1] = texts[i + 1].lstrip() if marker.get("rstrip") else texts[i + 1]
-        spans: list[str | NDArray[np.uint32]] = [texts[0]]
-        for marker, text in zip(markers, texts[1:], strict=True):
-            spans += [np.array([marker["id"]], np.uint32), text]
-        return spans
+            return ""
+        spans = list(self._fixed[0])
+        for value, style, fixed in zip(values, self._styles, self._fixed[1:], strict=True):
+            spans += [(value, style), *fixed]
+        return Marked(self._markers.tidy(spans))

@@ -1,7 +1,7 @@
 """A chunk: one immutable file of consecutive documents. docs/formats.md lists its arrays."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -10,7 +10,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from corpusmill._base.hashing import digest
+from corpusmill._encode.spans import Marks
 from corpusmill._store.container import Container, ContainerWriter
+from corpusmill._store.marks import MarksWriter
 
 EMPTY = "empty"
 _DETAILS_KEPT = 100
@@ -29,7 +32,7 @@ class Skip(msgspec.Struct, array_like=True):
     detail: str = ""
 
 
-class ChunkInfo(msgspec.Struct):
+class ChunkInfo(msgspec.Struct, omit_defaults=True):
     key: str
     engine: str
     documents: int
@@ -39,6 +42,8 @@ class ChunkInfo(msgspec.Struct):
     skipped: dict[str, int]
     noticed: dict[str, int]
     first_bad: Skip | None
+    holds: dict[str, int] = {}  # what its marks tell: see `tally`
+    names: list[str] = []  # of its marks
 
 
 class Chunk(msgspec.Struct):
@@ -50,9 +55,15 @@ class Chunk(msgspec.Struct):
     info: ChunkInfo
 
 
-def chunk_name(key: str, engine: str, refused_at: int | None = None) -> str:
-    """A chunk that refused a text for a limit is good only under that limit."""
-    return f"{key}.{engine}{f'-{refused_at}' if refused_at else ''}.chunk"
+def chunk_name(key: str, engine: str, refused_at: int = 0, missing: Sequence[str] = ()) -> str:
+    """The same records give another chunk under another limit, or with other images missing."""
+    limit = f"-{refused_at}" * bool(refused_at)
+    return f"{key}.{engine}{limit}{f'_{digest(missing)[:8]}' * bool(missing)}.chunk"
+
+
+def engine_and_limit(name: str) -> tuple[str, str]:
+    engine, _, limit = name.split(".")[1].partition("_")[0].partition("-")
+    return engine, limit
 
 
 def describe(path: Path, verify: bool) -> Chunk:
@@ -84,22 +95,31 @@ class ChunkWriter:
         self._out = ContainerWriter(file)
         self._dtype = np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
         self._tables: dict[str, list[NDArray[Any]]] = {"offsets": [np.zeros(1, np.int64)]}
+        self.marks = MarksWriter()
         self._skips = bytearray()
         self._skipped: Counter[str] = Counter()
         self._first_bad: Skip | None = None
         self._documents = self._tokens = self._chain = 0
         self.add(np.empty(0, np.uint32), np.empty(0, np.int64), np.empty((0, 2), np.int64))
 
-    def add(self, ids: NDArray[Any], lengths: NDArray[Any], places: NDArray[Any]) -> None:
+    def add(
+        self,
+        ids: NDArray[Any],
+        lengths: NDArray[Any],
+        places: NDArray[Any],
+        marks: Marks | None = None,
+        notes: Sequence[bytes] = (),
+    ) -> None:
         """Add documents, none of them empty, with the (record, line) that each came from."""
         ids = ids.astype(self._dtype)
         self._out.append("ids", ids)
         ends = np.cumsum(lengths)
         starts, view, hash_of = ends - lengths, ids.data, xxhash.xxh3_64_intdigest
         digests = [hash_of(view[a:b]) for a, b in zip(starts.tolist(), ends.tolist(), strict=True)]
+        digests = self.marks.add(digests, marks, notes)
         chain = self._chain
-        for digest in digests:
-            chain = (chain * _BASE + digest + 1) % _PRIME
+        for link in digests:
+            chain = (chain * _BASE + link + 1) % _PRIME
         for name, values in (
             ("offsets", ends + self._tokens),
             ("digests", np.array(digests, np.uint64)),
@@ -126,6 +146,7 @@ class ChunkWriter:
             for part in parts:
                 self._out.append(name, part)
         self._out.append("skips", np.frombuffer(self._skips, np.uint8))
+        self.marks.write(self._out)
         info = ChunkInfo(
             key=key,
             engine=engine,
@@ -136,6 +157,8 @@ class ChunkWriter:
             skipped=dict(self._skipped),
             noticed={name: count for name, count in noticed.items() if count},
             first_bad=self._first_bad,
+            holds=dict(+self.marks.holds),
+            names=sorted(self.marks.names),
         )
         self._out.finish(info)
         return info

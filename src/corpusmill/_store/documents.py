@@ -1,33 +1,28 @@
 """Reading one version of a corpus as a single stream of documents, whatever its cuts."""
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.errors import plain_os_errors
+from corpusmill._encode.spans import Note, name_hash
+from corpusmill._encode.tokenizer import Tokenizer, load_stored
+from corpusmill._store.chunk import Skip
 from corpusmill._store.container import Container, PageCache
 from corpusmill._store.folder import Folder
 from corpusmill._store.manifest import Manifest
+from corpusmill._store.marks import read_marks, read_notes
+from corpusmill._store.table import Table, filled
 
 _OPEN_CHUNKS = 4096
+_NEAR = 256  # documents
 _READ_THROUGH = 1 << 15  # tokens: a gap this small costs less to read than to seek over
-
-
-class Table(NamedTuple):
-    """What row planning needs to know of consecutive documents."""
-
-    starts: NDArray[np.int64]  # in the stream of all the corpus's tokens
-    lengths: NDArray[np.int64]
-    digests: NDArray[np.uint64]
-    first_ids: NDArray[Any]
-    last_ids: NDArray[Any]
-
-    def pick(self, which: slice | NDArray[np.bool_]) -> "Table":
-        return Table._make(column[which] for column in self)
 
 
 class Documents:
@@ -36,7 +31,15 @@ class Documents:
         self.fingerprint = manifest.fingerprint
         self.tokenizer = manifest.tokenizer
         self.cache = PageCache()
-        self._chunks = [chunk for chunk in manifest.chunks() if chunk.info.documents]
+        self.manifest = manifest
+        self.holds = Counter(manifest.counted("holds"))
+        self._entries = [
+            (stretch, entry)
+            for stretch in manifest.stretches
+            for entry in stretch.entries
+            if entry.chunk.info.documents
+        ]
+        self._chunks = [entry.chunk for _, entry in self._entries]
         self._documents = [0, *accumulate(chunk.info.documents for chunk in self._chunks)]
         self._tokens = [0, *accumulate(chunk.info.tokens for chunk in self._chunks)]
         self._open: dict[int, Container] = {}
@@ -44,31 +47,60 @@ class Documents:
     def __len__(self) -> int:
         return self._documents[-1]
 
+    @cached_property
+    def names(self) -> dict[int, str]:
+        """Those of the marks, by their hashes."""
+        return {name_hash(name): name for chunk in self._chunks for name in chunk.info.names}
+
+    def load_tokenizer(self) -> Tokenizer:
+        return load_stored(self.folder.tokenizer(self.tokenizer), self.tokenizer)
+
     @property
     def tokens(self) -> int:
         return self._tokens[-1]
 
+    def _chunk(self, number: int) -> Container:
+        if (container := self._open.get(number)) is None:
+            chunk = self._chunks[number]
+            remedy = (
+                "Run `corpusmill cache verify` on the corpus, then the same "
+                "`corpusmill prepare` again: only damaged chunks are redone."
+            )
+            container = Container(self.folder.chunk(chunk.name), remedy, self.cache)
+            if container.checksum != chunk.checksum:
+                raise container.damaged("is not the chunk that the manifest lists")
+            if len(self._open) >= _OPEN_CHUNKS:
+                self._open.clear()
+            self._open[number] = container
+        return container
+
     def _read(self, number: int, name: str, start: int, stop: int) -> NDArray[Any]:
         with plain_os_errors(self.folder):
-            if (container := self._open.get(number)) is None:
-                chunk = self._chunks[number]
-                remedy = (
-                    "Run `corpusmill cache verify` on the corpus, then the same "
-                    "`corpusmill prepare` again: only damaged chunks are redone."
-                )
-                container = Container(self.folder.chunk(chunk.name), remedy, self.cache)
-                if container.checksum != chunk.checksum:
-                    raise container.damaged("is not the chunk that the manifest lists")
-                if len(self._open) >= _OPEN_CHUNKS:
-                    self._open.clear()
-                self._open[number] = container
-            return container.read(name, start, stop)
+            return self._chunk(number).read(name, start, stop)
+
+    def _find(self, index: int) -> tuple[int, int]:
+        """A document's chunk, and its number there."""
+        number = bisect_right(self._documents, index) - 1
+        return number, index - self._documents[number]
 
     def document(self, index: int) -> NDArray[Any]:
-        number = bisect_right(self._documents, index) - 1
-        index -= self._documents[number]
+        number, index = self._find(index)
         start, stop = self._read(number, "offsets", index, index + 2).tolist()
         return self._read(number, "ids", start, stop)
+
+    def note(self, index: int) -> Note:
+        number, index = self._find(index)
+        with plain_os_errors(self.folder):
+            return read_notes(self._chunk(number), index, index + 1)[0]
+
+    def source(self, index: int) -> tuple[str, str, int]:
+        """The file that a document came from, "line" or "row", and which."""
+        number, index = self._find(index)
+        record, line = (
+            int(self._read(number, n, index, index + 1)[0]) for n in ("records", "lines")
+        )
+        stretch, entry = self._entries[number]
+        return next(stretch.places(entry.segments, [Skip(record, line, "")]))[1]
 
     def gather(self, starts: NDArray[Any], lengths: NDArray[Any]) -> list[NDArray[Any]]:
         """Spans of the token stream, each within a document. Neighbours come in one long read."""
@@ -88,15 +120,31 @@ class Documents:
                 spans[i] = ids[start:end].copy()
         return spans
 
+    def table(self, first: int, stop: int) -> Table:
+        parts = []
+        while first < stop:
+            number, at = self._find(first)
+            count = min(stop, self._documents[number + 1]) - first
+            offsets = self._read(number, "offsets", at, at + count + 1)
+            digests, first_ids, last_ids = (
+                self._read(number, name, at, at + count)
+                for name in ("digests", "first_ids", "last_ids")
+            )
+            with plain_os_errors(self.folder):
+                marks = read_marks(self._chunk(number), at, at + count)
+            numbers, lengths = np.arange(first, first + count), np.diff(offsets)
+            marks = filled(marks, lengths) if self.holds["marked"] else marks
+            starts = offsets[:-1] + self._tokens[number]
+            parts.append(Table(numbers, starts, lengths, digests, first_ids, last_ids, *marks))
+            first += count
+        return Table.joined(parts)
+
     def tables(self, size: int) -> Iterator[Table]:
         """The documents in groups of `size`."""
-        for first in range(0, len(self), size):
-            parts, at, stop = [], first, min(first + size, len(self))
-            while at < stop:
-                number = bisect_right(self._documents, at) - 1
-                base, end = self._documents[number], min(stop, self._documents[number + 1])
-                offsets = self._read(number, "offsets", at - base, end - base + 1)
-                rest = (self._read(number, n, at - base, end - base) for n in Table._fields[2:])
-                parts.append((offsets[:-1] + self._tokens[number], np.diff(offsets), *rest))
-                at = end
-            yield Table(*map(np.concatenate, zip(*parts, strict=True)))
+        return (self.table(at, min(at + size, len(self))) for at in range(0, len(self), size))
+
+    def table_around(self, numbers: NDArray[np.int64]) -> Table:
+        """Of these documents, and of those between near ones."""
+        numbers = np.unique(numbers)
+        runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > _NEAR) + 1)
+        return Table.joined([self.table(int(run[0]), int(run[-1]) + 1) for run in runs])

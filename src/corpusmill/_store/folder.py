@@ -19,6 +19,7 @@ from corpusmill._base.files import (
     write_bytes,
     write_json,
 )
+from corpusmill._base.hashing import digest
 from corpusmill._encode.tokenizer import TokenizerInfo
 from corpusmill._store.manifest import Manifest, read_manifest
 
@@ -69,7 +70,8 @@ class Folder:
         return sorted(p for p in self.path.glob("versions/*.json") if re.fullmatch(_KEY, p.stem))
 
     def tokenizer(self, info: TokenizerInfo) -> Path:
-        return self.path / "tokenizers" / info.identity
+        name = digest(info.identity, info.chat) if info.chat else info.identity
+        return self.path / "tokenizers" / name
 
     def chunk_names(self) -> list[str]:
         return sorted(p.name for p in self.path.glob("chunks/?/*") if _CHUNK.fullmatch(p.name))

@@ -73,6 +73,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     reading: dict[str, Any]
     shaping: dict[str, Any]
     stretches: list[Stretch]
+    image_dir: str | None = None  # where the paths of its images start
 
     def chunks(self) -> Iterator[Chunk]:
         return (entry.chunk for stretch in self.stretches for entry in stretch.entries)
@@ -86,7 +87,7 @@ class Manifest(msgspec.Struct, kw_only=True):
         return sum(chunk.info.tokens for chunk in self.chunks())
 
     def counted(self, what: str) -> dict[str, int]:
-        """The chunks' `skipped` or `noticed` counts, summed."""
+        """The chunks' `skipped`, `noticed` or `holds` counts, summed."""
         total: Counter[str] = Counter()
         for chunk in self.chunks():
             total.update(getattr(chunk.info, what))

@@ -34,13 +34,17 @@ def model_card(
     validated = next((line for line in reversed(lines) if "val_loss" in line), None)
     masking = f"{recipe.mask_probability:.0%} of tokens"
     masking += ", in whole words" * recipe.whole_word_masking
+    objectives = {"mlm": f"masked, {masking}", "causal": "next token", "fim": "fill-in-the-middle"}
+    parts = (
+        f"`{p.fingerprint}`" + (f" ({p.weight:.1%})" if p.weight else "") for p in recipe.mixture
+    )
     facts = {
         "Architecture": f"{recipe.config['model_type']}, {record.parameters:,} parameters",
         "Started from": _name(recipe.init) if recipe.init else "fresh weights",
-        "Objective": f"masked, {masking}" if is_masked else "next token",
+        "Objective": objectives[recipe.objective],
         "Tokenizer": f"{corpus.tokenizer.kind}, {corpus.tokenizer.vocab_size:,} tokens",
         "Corpus": f"{corpus.documents:,} documents, {corpus.tokens:,} tokens",
-        "Corpus fingerprint": f"`{recipe.fingerprint}`",
+        "Corpus fingerprint": ", ".join(parts) or f"`{recipe.fingerprint}`",
         "Steps": f"{step:,} of {record.steps:,}",
         "Batch": f"{recipe.batch_size:,} rows of {recipe.seq_len:,} tokens",
         "Packing": recipe.packing,

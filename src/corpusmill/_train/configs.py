@@ -11,6 +11,7 @@ from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._base.files import RUN_MARKER
 from corpusmill._base.settings import suggestion
 from corpusmill._encode.tokenizer import TokenizerInfo
+from corpusmill._rows.settings import Objective
 from corpusmill._train import sizes
 from corpusmill._train.families import FAMILIES, BigBird, Family, Longformer, family_of
 from corpusmill._train.settings import RecipeSettings
@@ -95,6 +96,16 @@ def _from_init(
             "Leave out --model. Only a BERT or RoBERTa grows, into a Longformer or BigBird."
         )
     return source, size
+
+
+def objective_of(config: Any, settings: RecipeSettings) -> Objective:
+    own = family_of(config).objective
+    if settings.objective and (settings.objective == "mlm") != (own == "mlm"):
+        raise CorpusmillError(
+            f"A {config.model_type} has the objective {own}, not {settings.objective}. "
+            "Leave out --objective, or choose another --model."
+        )
+    return settings.objective or own
 
 
 def default_seq_len(config: Any, size: sizes.Size) -> int:

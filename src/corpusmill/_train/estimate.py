@@ -35,6 +35,14 @@ def announce(run: Run, plan: Plan, learner: Learner, console: Console) -> None:
         f"{plural(plan.steps, 'step')} of {plural(recipe.batch_size, 'row')} of {recipe.seq_len:,} "
         f"tokens: {passes:.3g} passes over {plural(len(feed.rows), 'row')}."
     )
+    for rows, rate in zip(feed.rows._parts, feed.rows._rates, strict=True):
+        name, account = rows._documents.folder, rows._sheet.plan.account
+        if len(feed.rows._parts) > 1:
+            its = plan.steps * recipe.batch_size * float(rate) / len(rows)
+            console.say(f"  {name}: {float(rate):.1%} of the rows, {its:.3g} passes over it.")
+        if losses := account.losses():
+            tell = console.warn if account.is_heavy_loss() else console.say
+            tell(f"in {name}, {losses}. `corpusmill show` tells more.")
     if feed.validation is None and recipe.validation_fraction:
         console.say(
             "No document fell into the validation split, so no validation loss is measured."

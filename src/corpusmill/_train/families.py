@@ -9,20 +9,11 @@ import torch
 from torch import Tensor
 
 from corpusmill._base.errors import CorpusmillError
+from corpusmill._rows.collating import additive, same_piece
 from corpusmill._rows.settings import Objective, Packing
 from corpusmill._train.sizes import Size
 
 Batch = dict[str, Tensor]
-
-
-def _additive(allowed: Tensor) -> Tensor:
-    """Eager attention would add a boolean mask's ones and zeros as they are."""
-    return (~allowed)[:, None] * torch.finfo(torch.bfloat16).min
-
-
-def _same_piece(batch: Batch) -> Tensor:
-    piece = (batch["position_ids"] == 0).cumsum(1)
-    return piece[:, :, None] == piece[:, None, :]
 
 
 class Family:
@@ -126,7 +117,7 @@ class Bert(Family):
         return {
             "input_ids": batch["input_ids"],
             "position_ids": batch["position_ids"] + self.first_position(config),
-            "attention_mask": _additive(_same_piece(batch)),
+            "attention_mask": additive(same_piece(batch["position_ids"])),
         }
 
     def head(self, model: Any) -> Callable[[Tensor], Tensor]:
@@ -163,10 +154,10 @@ class ModernBert(Family):
         return super().shape(size) | {"intermediate_size": 2 * size.width}
 
     def inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
-        same = _same_piece(batch)
+        same = same_piece(batch["position_ids"])
         steps = torch.arange(same.shape[1], device=same.device)
         near = (steps[:, None] - steps).abs() <= config.local_attention // 2
-        masks = {"full_attention": _additive(same), "sliding_attention": _additive(same & near)}
+        masks = {"full_attention": additive(same), "sliding_attention": additive(same & near)}
         return {name: batch[name] for name in ("input_ids", "position_ids")} | {
             "attention_mask": masks
         }

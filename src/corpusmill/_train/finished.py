@@ -12,8 +12,8 @@ from corpusmill._base.console import Console
 from corpusmill._base.files import retrying, temporary_name
 from corpusmill._encode.hard_strings import hard_strings
 from corpusmill._encode.tokenizer import Tokenizer
+from corpusmill._train.chatting import chat_of, stops_of
 from corpusmill._train.families import family_of
-from corpusmill._train.recipe import Recipe
 from corpusmill._train.run import Finished, Record, Run
 
 
@@ -34,9 +34,12 @@ def is_whole(run: Run, record: Record) -> bool:
 
 
 def write_model(
-    folder: Path, model: Any, tokenizer: Tokenizer, recipe: Recipe, console: Console
+    folder: Path, model: Any, tokenizer: Tokenizer, record: Record, console: Console
 ) -> None:
-    family = family_of(model.config)
+    family, recipe = family_of(model.config), record.recipe
+    assert recipe
+    if (chat := chat_of(record, tokenizer)) and family.objective == "causal":
+        model.generation_config.eos_token_id = stops_of(chat, tokenizer)
     family.finish(model, recipe.init_type)
     model.save_pretrained(folder)
     tokenizer = tokenizer.for_prompts() if family.objective == "causal" else tokenizer
@@ -60,10 +63,9 @@ def _loads_as_it_is(folder: Path, tokenizer: Tokenizer) -> bool:
 
 
 def finish(run: Run, record: Record, model: Any, tokenizer: Tokenizer, console: Console) -> None:
-    assert record.recipe
     new, old = temporary_name(run.model), temporary_name(run.model)
     try:
-        write_model(new, model, tokenizer, record.recipe, console)
+        write_model(new, model, tokenizer, record, console)
         files = {path.name: _checksum(path) for path in sorted(new.iterdir())}
         if run.model.exists():
             run.model.rename(old)

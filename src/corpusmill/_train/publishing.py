@@ -35,7 +35,7 @@ def publish(run: Run, repo: str, settings: PublishSettings, console: Console) ->
             raise CorpusmillError(f"Publishing {repo} needs your Hugging Face account. {_LOG_IN}")
         model, tokenizer, step = load_trained(run, record, console)
         assert record.recipe
-        write_model(folder, model, tokenizer, record.recipe, console)
+        write_model(folder, model, tokenizer, record, console)
         lines = [line for line in read_metrics(run) if line["step"] <= step]
         (folder / "loss.svg").write_bytes(loss_plot(lines))
         try:

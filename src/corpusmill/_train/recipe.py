@@ -9,11 +9,16 @@ import msgspec
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import read_bytes
 from corpusmill._base.hashing import digest
-from corpusmill._base.settings import flag
-from corpusmill._rows.settings import Objective, Packing
+from corpusmill._base.settings import build, flag
+from corpusmill._rows.settings import ExampleSettings, Objective, Packing
 from corpusmill._train.settings import RecipeSettings
 
 DECAY = 0.2  # the share of steps over which the learning rate falls
+
+
+class Part(msgspec.Struct, frozen=True):
+    fingerprint: str
+    weight: float | None
 
 
 class Recipe(msgspec.Struct, kw_only=True):
@@ -37,15 +42,22 @@ class Recipe(msgspec.Struct, kw_only=True):
     mask_probability: float
     whole_word_masking: bool
     validation_fraction: float
+    examples: dict[str, Any] = {}  # the `ExampleSettings` that are not defaults
+    mixture: list[Part] = []
+    needs_target: bool = False
 
     def rate(self, step: int, steps: int) -> float:
         """Warm up, hold, decay. Up to the decay it is the same for any number of steps."""
         decay = (steps + 1 - step) / (steps + 1 - decay_start(steps))
         return self.lr * min(1.0, step / self.warmup_steps) * min(1.0, decay)
 
-    def refuse_changes(self, settings: RecipeSettings, run: object) -> None:
-        for name, given in msgspec.structs.asdict(settings).items():
-            kept = getattr(self, name)
+    def refuse_changes(
+        self, settings: RecipeSettings, examples: dict[str, Any], run: object
+    ) -> None:
+        """`examples` are the `ExampleSettings` that this call names."""
+        mine = msgspec.structs.asdict(build(ExampleSettings, self.examples))
+        for name, given in (msgspec.structs.asdict(settings) | examples).items():
+            kept = mine[name] if name in mine else getattr(self, name)
             if name == "model" and given is not None:
                 is_same = model_digest(given) == self.model_digest
                 given = f"{given} (whose content changed)" if given == kept else given

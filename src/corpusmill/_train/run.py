@@ -41,6 +41,8 @@ class CorpusFacts(msgspec.Struct):
     documents: int
     tokens: int
     tokenizer: TokenizerInfo
+    others: list[str] = []  # the paths of a mixture's other corpora, which the counts include
+    has_chats: bool = False
 
 
 class Record(msgspec.Struct, kw_only=True):

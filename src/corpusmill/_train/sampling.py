@@ -10,6 +10,7 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, plain_os_errors
 from corpusmill._base.hashing import seed_of
 from corpusmill._encode.tokenizer import TokenizerInfo
+from corpusmill._train.chatting import chat_of, stops_of
 from corpusmill._train.models import library_silenced
 from corpusmill._train.run import Run
 from corpusmill._train.settings import SampleSettings
@@ -29,17 +30,24 @@ def sample(run: Run, prompt: str, settings: SampleSettings, console: Console) ->
         seq_len = record.recipe.seq_len
         if record.recipe.objective == "mlm":
             return _fill(model, coder, tokenizer.info, prompt, seq_len) | {"step": step}
-        return _continue(model, coder, tokenizer.info, prompt, seq_len, settings) | {"step": step}
+        if chat := chat_of(record, tokenizer):
+            asked = chat.text([{"role": "user", "content": prompt}], add_generation_prompt=True)
+            ids = coder.encode(asked, add_special_tokens=False).ids
+            said = _continue(model, ids, stops_of(chat, tokenizer), seq_len, settings)
+        else:
+            info, given = tokenizer.info, coder.encode(prompt, add_special_tokens=False).ids
+            given = given[len(info.prefix) :] if given[: len(info.prefix)] == info.prefix else given
+            # With no BOS, a model has only ever seen a row begin with text.
+            ids = info.prefix + given or coder.encode("\n", add_special_tokens=False).ids
+            stops = [info.eos or 0]
+            said = given + _continue(model, ids or stops, stops, seq_len, settings)
+        return {"text": coder.decode(said, skip_special_tokens=False), "step": step}
 
 
 def _continue(
-    model: Any, coder: Any, info: TokenizerInfo, prompt: str, seq_len: int, settings: SampleSettings
-) -> dict[str, Any]:
-    given = coder.encode(prompt, add_special_tokens=False).ids
-    ids = info.prefix + given
-    # With no BOS, a model has only ever seen a row begin with text.
-    ids = ids or coder.encode("\n", add_special_tokens=False).ids or [info.eos]
-    start = len(ids)
+    model: Any, prompt: list[int], stops: list[int], seq_len: int, settings: SampleSettings
+) -> list[int]:
+    ids, start = list(prompt), len(prompt)
     draws: dict[str, Any] = {"do_sample": False}
     if settings.temperature:
         draws = {"do_sample": True, "temperature": settings.temperature, "top_k": settings.top_k}
@@ -50,15 +58,15 @@ def _continue(
             context,
             attention_mask=torch.ones_like(context),
             max_new_tokens=min(left, seq_len - context.shape[1]),
-            eos_token_id=info.eos,
-            pad_token_id=info.pad,
+            eos_token_id=stops,
+            pad_token_id=stops[0],
             **draws,
         )
         ids += out[0, context.shape[1] :].tolist()
-        if ids[-1] == info.eos:
+        if ids[-1] in stops:
             ids.pop()
             break
-    return {"text": coder.decode(given + ids[start:], skip_special_tokens=False)}
+    return ids[start:]
 
 
 def _fill(model: Any, coder: Any, info: TokenizerInfo, prompt: str, seq_len: int) -> dict[str, Any]:

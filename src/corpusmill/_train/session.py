@@ -14,9 +14,9 @@ from corpusmill._base.files import shown
 from corpusmill._base.hashing import digest
 from corpusmill._base.settings import build
 from corpusmill._base.units import MB
-from corpusmill._corpus import open_corpus
 from corpusmill._store.folder import Folder, Pin
 from corpusmill._train import estimate, finished, models, setup
+from corpusmill._train.corpora import Corpora
 from corpusmill._train.heartbeat import Heartbeat
 from corpusmill._train.learner import Learner
 from corpusmill._train.loop import Loop
@@ -29,17 +29,15 @@ _SLOW_DRIVE = 20 * MB  # bytes a second, assumed until a save has been timed
 
 
 def train(
-    folder: Folder,
-    fingerprint: str | None,
-    options: Mapping[str, Any],
-    console: Console,
-    began: float,
+    corpora: Any, options: Mapping[str, Any], console: Console, began: float
 ) -> dict[str, Any]:
-    wishes, settings = build(RecipeSettings, options), build(SessionSettings, options)
+    """`corpora` is what `Corpora.given` takes."""
+    build(RecipeSettings, options)
+    settings = build(SessionSettings, options)
     run, clock = Run(settings.out), Clock(settings, began)
     with plain_os_errors(run), models.library_silenced(), torch.random.fork_rng(devices=[]):
-        record, corpus = run.record_or_new(), open_corpus(folder, fingerprint)
-        plan = setup.plan(corpus, run, record, wishes, settings.steps, console)
+        record = run.record_or_new()
+        plan = setup.plan(Corpora.given(corpora), run, record, options, console)
         session = _Session(run, record, plan, settings, clock, console)
         if plan.steps == record.steps and finished.is_whole(run, record):
             return session.nothing_to_do()
@@ -106,11 +104,12 @@ class _Session:
         return learner, loop, memory
 
     def _write_record(self) -> None:
-        """And what goes with it: the tokenizer, and the claim on the corpus's version."""
-        path, corpus = str(self.run.path), self.plan.corpus
+        """And what goes with it: the tokenizer, and the claims on the corpora's versions."""
+        path = str(self.run.path)
         self.plan.tokenizer.save(self.run.tokenizer)
         self.run.save(self.record)
-        Folder(corpus.path).pin(digest(path), Pin(path, corpus.fingerprint))
+        for corpus in self.plan.corpora.members:
+            Folder(corpus.path).pin(digest(path), Pin(path, corpus.fingerprint))
 
 
 def _result(run: Run, record: Record, status: str, step: int) -> dict[str, Any]:

@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from corpusmill._base.settings import Settings, about
-from corpusmill._rows.settings import Packing
+from corpusmill._rows.settings import ExampleSettings, Objective, Packing
 
 Count = Annotated[int, Meta(ge=1)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
@@ -23,6 +23,9 @@ class RecipeSettings(Settings, frozen=True, kw_only=True):
     size: Annotated[SizeName | None, about("The family's size; small if not given.")] = None
     init: Annotated[
         str | None, about("Start from the trained weights of a run, a folder or a Hub name.")
+    ] = None
+    objective: Annotated[
+        Objective | None, about("fim teaches a causal model to fill in a text's middle too.")
     ] = None
     seq_len: Annotated[Annotated[int, Meta(ge=4)] | None, about("Tokens in a row.")] = None
     batch_size: Annotated[Count | None, about("Rows in a step.")] = None
@@ -76,7 +79,7 @@ class SessionSettings(Settings, frozen=True, kw_only=True):
     ] = False
 
 
-TRAIN_SETTINGS = (RecipeSettings, SessionSettings)
+TRAIN_SETTINGS = (RecipeSettings, SessionSettings, ExampleSettings)
 
 
 class SampleSettings(Settings, frozen=True, kw_only=True):

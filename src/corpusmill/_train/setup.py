@@ -1,17 +1,20 @@
 """From a call's settings and what the run has recorded to a model, an optimizer and their rows."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import torch
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError
-from corpusmill._corpus import Corpus, open_corpus
-from corpusmill._encode.tokenizer import Tokenizer, load_stored
-from corpusmill._store.folder import Folder
+from corpusmill._base.settings import build, chosen
+from corpusmill._encode.tokenizer import Tokenizer
+from corpusmill._rows.fim import Fim
+from corpusmill._rows.settings import ExampleSettings
 from corpusmill._train import configs, hardware, models
+from corpusmill._train.corpora import Corpora
 from corpusmill._train.families import Batch, family_of
 from corpusmill._train.feed import Feed
 from corpusmill._train.learner import Learner
@@ -27,32 +30,32 @@ _VALIDATION_DOCUMENTS = 2000
 class Plan:
     """What is to be trained, on which rows, for how long."""
 
-    corpus: Corpus
+    corpora: Corpora
     tokenizer: Tokenizer
     recipe: Recipe
     feed: Feed
     steps: int
 
     def facts(self) -> CorpusFacts:
-        corpus = self.corpus
-        return CorpusFacts(str(corpus.path), len(corpus), corpus.tokens, self.tokenizer.info)
+        return msgspec.structs.replace(self.corpora.facts(), tokenizer=self.tokenizer.info)
 
 
 def plan(
-    corpus: Corpus,
-    run: Run,
-    record: Record,
-    settings: RecipeSettings,
-    steps: int | None,
-    console: Console,
+    corpora: Corpora, run: Run, record: Record, options: Mapping[str, Any], console: Console
 ) -> Plan:
+    settings, examples = build(RecipeSettings, options), build(ExampleSettings, options)
     # Until something is saved there is nothing to stay true to.
     kept = record.recipe if record.has_saved or any(run.checkpoints.glob("step-*")) else None
     if kept:
-        kept.refuse_changes(settings, run)
-    corpus = _version(corpus, run, record, kept, console)
-    tokenizer = load_stored(corpus.tokenizer_path, corpus._documents.tokenizer)
-    recipe = kept or _new_recipe(settings, corpus, tokenizer, console)
+        named = msgspec.structs.asdict(examples).items()
+        kept.refuse_changes(settings, {k: v for k, v in named if options.get(k) is not None}, run)
+        corpora = corpora.as_begun(run, record, kept, console)
+    chats = (c for c in corpora.members if c._documents.holds["chats"])  # theirs has the template
+    tokenizer = next(chats, corpora.members[0])._documents.load_tokenizer()
+    if (kept or settings).objective == "fim":
+        fim = Fim.of(tokenizer, build(ExampleSettings, kept.examples) if kept else examples)
+        tokenizer = tokenizer.with_tokens(fim.added)
+    recipe = kept or _new_recipe(settings, chosen(examples), corpora, tokenizer, console)
     config = configs.restored(recipe.config)
     family = family_of(config)
     if not kept and recipe.packing != "none" and not family.keeps_apart:
@@ -60,46 +63,36 @@ def plan(
             f"a {config.model_type} cannot keep packed documents apart: with --packing "
             f"{recipe.packing}, those in one row attend to each other."
         )
-    feed = Feed(corpus, recipe, family.gap(config))
+    feed = Feed(corpora.members, recipe, family.gap(config))
     one_pass = max(math.ceil(len(feed.rows) / recipe.batch_size), _LEAST_STEPS)
-    return Plan(corpus, tokenizer, recipe, feed, steps or (record.steps if kept else one_pass))
-
-
-def _version(
-    corpus: Corpus, run: Run, record: Record, kept: Recipe | None, console: Console
-) -> Corpus:
-    folder = Folder(corpus.path)
-    if kept is None or corpus.fingerprint == kept.fingerprint:
-        return corpus
-    if folder.version(kept.fingerprint).exists():
-        console.say(f"{folder} has a newer version. This run stays on the one that it began with.")
-        return open_corpus(folder, kept.fingerprint)
-    assert record.corpus
-    was, now = record.corpus, corpus._documents.tokenizer
-    if now.identity != kept.tokenizer:
-        how = f"another tokenizer ({now.name}, not {was.tokenizer.name})"
-    else:
-        how = f"other text ({len(corpus):,} documents, where that had {was.documents:,})"
-    raise CorpusmillError(
-        f"The run {run} began on the corpus {was.path}, and the corpus {folder} has {how}. Give "
-        f"that corpus, or start a new run in another --out; --init {run} takes its model along."
-    )
+    steps = build(SessionSettings, options).steps or (record.steps if kept else one_pass)
+    return Plan(corpora, tokenizer, recipe, feed, steps)
 
 
 def _new_recipe(
-    settings: RecipeSettings, corpus: Corpus, tokenizer: Tokenizer, console: Console
+    settings: RecipeSettings,
+    examples: dict[str, Any],
+    corpora: Corpora,
+    tokenizer: Tokenizer,
+    console: Console,
 ) -> Recipe:
     config, size = configs.base_config(settings)
-    family = family_of(config)
+    family, objective = family_of(config), configs.objective_of(config, settings)
     seq_len = settings.seq_len or configs.default_seq_len(config, size)
     configs.fit(config, tokenizer.info, seq_len, settings)
     if settings.init:
         models.check_same_tokenizer(settings.init, tokenizer, console)
     model = settings.model or family.name or config.model_type
-    held_out = min(0.01, _VALIDATION_DOCUMENTS / len(corpus))
+    held_out = min(0.01, _VALIDATION_DOCUMENTS / max(map(len, corpora.members)))
+    keeps_whole = "cut_field" in examples or examples.get("too_long") == "cut"
+    keeps_whole |= any(corpus._documents.holds["examples"] for corpus in corpora.members)
+    packing = "best-fit" if keeps_whole and family.packing == "concat" else family.packing
     given = settings
     return Recipe(
-        fingerprint=corpus.fingerprint,
+        fingerprint=corpora.members[0].fingerprint,
+        mixture=corpora.parts() if len(corpora.members) > 1 else [],
+        examples=examples,
+        needs_target=True,
         tokenizer=tokenizer.info.identity,
         model=model,
         model_digest=model_digest(model),
@@ -107,7 +100,7 @@ def _new_recipe(
         init=given.init and place_of(given.init),
         init_type=given.init and configs.load(given.init, "--init").model_type,
         config=configs.stored(config),
-        objective=family.objective,
+        objective=objective,
         seq_len=seq_len,
         batch_size=given.batch_size or max(1, size.step_tokens // seq_len),
         # Trained weights want a gentler rate, and need little time to reach it.
@@ -116,7 +109,7 @@ def _new_recipe(
         weight_decay=0.1 if given.weight_decay is None else given.weight_decay,
         dropout=given.dropout,
         seed=given.seed or 0,
-        packing=given.packing or family.packing,
+        packing=given.packing or packing,
         mask_probability=given.mask_probability or 0.15,
         whole_word_masking=bool(given.whole_word_masking),
         validation_fraction=held_out

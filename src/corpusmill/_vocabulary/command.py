@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,18 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, plain_os_errors
 from corpusmill._base.files import TOKENIZER_MARKER, read_hint, refuse_foreign, shown, write_json
 from corpusmill._base.hashing import digest
-from corpusmill._base.settings import build
+from corpusmill._base.settings import build, chosen
 from corpusmill._base.units import KB, MB, format_size, parse_size, some
 from corpusmill._encode.tokenizer import Tokenizer, load_tokenizer, tokenizer_from
+from corpusmill._read.layouts import as_found
 from corpusmill._read.settings import ReadSettings
-from corpusmill._read.sources import Source, find_sources, names_of, reader_memory
+from corpusmill._read.sources import Inputs, Source, find_sources, names_of, paths_of, reader_memory
+from corpusmill._shape.chat_templates import given_template
+from corpusmill._shape.context import Context
 from corpusmill._shape.hook import hook_digest
+from corpusmill._shape.markers import Markers
 from corpusmill._shape.settings import ShapeSettings
-from corpusmill._shape.shaper import Shaper, wanted
+from corpusmill._shape.shaper import Shaper, image_dir, tokens_for, wanted
 from corpusmill._vocabulary import kinds
 from corpusmill._vocabulary.sample import Sample, draw
 from corpusmill._vocabulary.settings import Kind, TokenizerSettings, VocabularySettings
@@ -41,9 +46,15 @@ class _Made(msgspec.Struct):
 
 
 def train_tokenizer(
-    inputs: list[str], options: Mapping[str, Any], console: Console, keep: bool = False
+    inputs: Inputs, options: Mapping[str, Any], console: Console, keep: bool = False
 ) -> dict[str, Any]:
     """With `keep`, one made in this way stands even if the input was remounted or edited since."""
+    return as_found(options, partial(_train_tokenizer, inputs, console, keep))
+
+
+def _train_tokenizer(
+    inputs: Inputs, console: Console, keep: bool, options: Mapping[str, Any]
+) -> dict[str, Any]:
     settings, job = build(VocabularySettings, options), build(TokenizerSettings, options)
     read, shape = build(ReadSettings, options), build(ShapeSettings, options)
     kind, size = settings.kind or "bpe", settings.vocab_size or 32000
@@ -60,7 +71,7 @@ def train_tokenizer(
         stamps = [(source.path, source.size, source.stamp) for source in sources]
         total = sum(source.size for source in sources)
         hook = shape.hook and hook_digest(shape.hook)
-        key = digest(settings, job.add_token, job.seed, read, shape, hook)
+        key = digest(settings, job.add_token, job.seed, chosen(read), chosen(shape), hook)
         made = read_hint(out / TOKENIZER_MARKER, _Made) or _Made()
         is_same_text = made.stamps == digest(stamps) and all(source.stamp for source in sources)
         if keep:
@@ -76,14 +87,16 @@ def train_tokenizer(
                 f"--sample-size {most} is in bytes, and too few. Write it like 50MB."
             )
         sample = Sample(min(most, work // 4), job.seed)
-        markers = [
-            {"id": 0, "content": t, "special": True}
-            for t in (*kinds.specials_of(kind), *job.add_token)
-        ]
-        how = (read, wanted(shape), Shaper(shape, None, markers))
+        how = (
+            read,
+            wanted(shape),
+            _shaper(shape, (*kinds.specials_of(kind), *job.add_token), inputs),
+        )
         draw(sample, sources, how, job.on_error == "stop", console)
         if not (texts := sample.take()):
-            raise CorpusmillError(f"{some(inputs)} holds no text. Check the files and the field.")
+            raise CorpusmillError(
+                f"{some(paths_of(inputs))} holds no text. Check the files and the field."
+            )
         tokenizer, report = _train(texts, kind, size, settings, job, work, console)
         report |= {"text_bytes": sample.text_bytes, "skipped": dict(sample.skipped)}
         write_json(out / TOKENIZER_MARKER, _Made())
@@ -92,6 +105,15 @@ def train_tokenizer(
         write_json(out / TOKENIZER_MARKER, made)
     _tell(report, out, size, console)
     return report | {"tokenizer": str(out), "up_to_date": False}
+
+
+def _shaper(shape: ShapeSettings, special: tuple[str, ...], inputs: Inputs) -> Shaper:
+    """There is no tokenizer yet, so a chat without a template gets one that adds little text."""
+    names = (*special, *tokens_for(shape))
+    markers = Markers([{"id": 0, "content": name, "special": True} for name in names])
+    config = {"chat_template": given_template(shape.chat_template or "plain")}
+    config |= {"bos_token": "", "eos_token": ""}
+    return Shaper(shape, Context(None, config, markers, image_dir=image_dir(shape, inputs) or ""))
 
 
 def _is_there(out: Path, made: _Made) -> bool:

@@ -7,11 +7,12 @@ import xxhash
 
 from corpusmill._base.console import Console
 from corpusmill._base.hashing import seed_of
+from corpusmill._encode.spans import texts_of
 from corpusmill._read.blocks import KIND, NUMBER, Wanted
 from corpusmill._read.reader import Reading
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Source
-from corpusmill._shape.records import BadRecordError, without_surrogates
+from corpusmill._shape.records import SKIP_ADVICE, BadRecordError, without_surrogates
 from corpusmill._shape.shaper import Shaper
 
 _EXCERPT = 4096  # bytes: so that one book cannot fill the sample, or the trainer's memory
@@ -82,15 +83,13 @@ def draw(
                 columns = block.table[:, [NUMBER, KIND]].tolist()
                 for record, (number, kind) in zip(block.records(), columns, strict=True):
                     try:
-                        spans = shaper.shape(record, kind, block.file.key or "")
+                        document = shaper.shape(record, kind, block.file.key or "")
                     except BadRecordError as bad:
                         if stop_at_bad:
-                            advice = "or leave such records out with --on-error skip."
-                            raise block.file.error(f"{bad.detail}, {advice}", number) from None
+                            raise block.file.error(f"{bad.detail}, {SKIP_ADVICE}", number) from None
                         sample.skipped[bad.reason] += 1
                         continue
-                    for span in spans:
-                        if isinstance(span, str):
-                            sample.add(span)
+                    for text in texts_of(document):
+                        sample.add(text)
                 update(before + reading.consumed, f"{sample.text_bytes // 10**6:,} MB of text")
             before += source.size

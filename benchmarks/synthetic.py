@@ -1,0 +1,43 @@
+"""A corpus that has only an index, for measuring at sizes that would not fit the disk."""
+
+from pathlib import Path
+
+import numpy as np
+
+from corpusmill._base.hashing import digest
+from corpusmill._encode.tokenizer import load_tokenizer
+from corpusmill._store.chunk import ChunkInfo, chunk_name, describe
+from corpusmill._store.container import ContainerWriter
+from corpusmill._store.folder import Folder
+from corpusmill._store.manifest import Entry, Input, Manifest, Segment, Stretch, fingerprint_of
+
+
+def write_index(out: str, tokenizer_name: str, documents: int, median: int, per_chunk: int) -> None:
+    """The lengths are log-normal, as a web crawl's are."""
+    folder, tokenizer, rng = Folder(out), load_tokenizer(tokenizer_name), np.random.default_rng(0)
+    folder.claim()
+    entries = []
+    for first in range(0, documents, per_chunk):
+        count = min(per_chunk, documents - first)
+        offsets = np.cumsum([0, *(1 + rng.lognormal(np.log(median), 1, count).astype(int))])
+        key = digest(first)
+        path = Path(folder.chunk(chunk_name(key, "reference")))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            writer = ContainerWriter(file)
+            writer.append("offsets", offsets)
+            writer.append("digests", rng.integers(0, 2**64, count, np.uint64))
+            for name in ("first_ids", "last_ids"):
+                writer.append(name, np.full(count, 9, np.uint16))
+            writer.finish(
+                ChunkInfo(key, "reference", count, int(offsets[-1]), 0, key[:8], {}, {}, None)
+            )
+        segment = Segment(0, "", "line", first + 1, count, key)
+        entries.append(Entry([segment], describe(path, verify=False)))
+    stretches = [Stretch([Input("synthetic", 0, "")], entries, closed=True)]
+    tokenizer.save(folder.tokenizer(tokenizer.info))
+    fingerprint = fingerprint_of(tokenizer.info, stretches)
+    empty = {"arguments": [], "reading": {}, "shaping": {}}
+    folder.publish(
+        Manifest(fingerprint=fingerprint, tokenizer=tokenizer.info, stretches=stretches, **empty)
+    )

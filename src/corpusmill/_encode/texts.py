@@ -1,0 +1,60 @@
+"""Each token's own text, also where a character is spread over several."""
+
+import codecs
+import re
+from collections.abc import Iterable
+
+import msgspec
+
+from corpusmill._encode.canonical import steps_of
+from corpusmill._encode.tokenizer import Tokenizer, vocabulary
+
+# Byte-level BPE writes a printable byte as itself, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = dict(enumerate((b for b in range(256) if b not in _PRINTABLE), start=0x100))
+_BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
+
+
+class TokenTexts:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        spec = msgspec.json.decode(tokenizer.json)
+        self.pieces = {id: piece for piece, id in vocabulary(spec).items()}
+        self.special = set(tokenizer.info.special)
+        self._added = {token["id"] for token in spec["added_tokens"]}
+        steps = steps_of(spec.get("pre_tokenizer"))
+        self._is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
+        self._prefix = spec["model"].get("continuing_subword_prefix") or ""
+        self._suffix = spec["model"].get("end_of_word_suffix") or ""
+        self._is_word_level = tokenizer.info.kind == "WordLevel"
+
+    def bytes_of(self, id: int) -> bytes:
+        """With a space in front where the token begins a word."""
+        piece = self.pieces.get(id, f"<{id}?>")
+        if id in self._added or id not in self.pieces:
+            return piece.encode()
+        if self._suffix and piece.endswith(self._suffix):
+            piece = piece.removesuffix(self._suffix) + " "
+        if self._is_byte_level:
+            return piece.translate(_BYTE_OF).encode("latin-1", "replace")
+        if byte := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        if self._prefix and piece.startswith(self._prefix):
+            return piece.removeprefix(self._prefix).encode()
+        return (" " * bool(self._prefix or self._is_word_level) + piece.replace("▁", " ")).encode()
+
+    def texts(self, ids: Iterable[int]) -> list[str]:
+        """A split character goes to the token that begins it, so one that only goes on is empty."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        texts: list[str] = []
+        opener = 0
+        for number, id in enumerate(ids):
+            was_open, data = bool(decoder.getstate()[0]), self.bytes_of(id)
+            text = decoder.decode(data)
+            if was_open and text:
+                texts[opener] += text[0]
+            texts.append(text[was_open:])
+            if text or not was_open:
+                opener = number
+        if rest := decoder.decode(b"", final=True):
+            texts[opener] += rest
+        return texts

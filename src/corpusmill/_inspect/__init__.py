@@ -1,0 +1,1 @@
+"""Looking at a corpus: its account, what is doubtful in it, and its rows as text."""

@@ -1,0 +1,18 @@
+from typing import Annotated, Literal
+
+from corpusmill._base.settings import Settings, about
+from corpusmill._rows.settings import ROW_SETTINGS
+
+
+class ShowSettings(Settings, frozen=True, kw_only=True):
+    """What is printed."""
+
+    row: Annotated[int, about("The first row to print, from 0.")] = 0
+    rows: Annotated[int, about("How many rows to print.", ge=0)] = 2
+    color: Annotated[
+        Literal["auto", "always", "never"],
+        about("Without colour, trained text is «in these marks»."),
+    ] = "auto"
+
+
+SHOW_SETTINGS = (ShowSettings, *ROW_SETTINGS)

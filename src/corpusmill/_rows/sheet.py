@@ -1,0 +1,50 @@
+"""A corpus under one layout: its laid rows by number, read a block at a time."""
+
+import threading
+from collections import OrderedDict
+
+from corpusmill._rows.block import Block, Laid
+from corpusmill._rows.layout import Layout
+from corpusmill._rows.order import block_rows
+from corpusmill._rows.plan import Plan
+from corpusmill._store.documents import Documents
+
+
+class Sheet:
+    def __init__(self, documents: Documents, layout: Layout, pad: int | None = None) -> None:
+        self.documents, self.layout = documents, layout
+        self.pad = documents.tokenizer.pad if pad is None else pad
+        self.plan = Plan(documents, layout)
+        self.block = block_rows(layout.seq_len)
+
+    def __len__(self) -> int:
+        return len(self.plan)
+
+    def fetch(self, first: int, count: int) -> Block:
+        return Block(self.documents, self.layout, self.plan, first, count)
+
+    def lay(self, row: int, *key: object) -> Laid:
+        """One row, with no more read than it needs."""
+        return self.fetch(row, 1).lay(row, self.pad, *key)
+
+
+class Reader:
+    """For many rows. It keeps the blocks that it read last."""
+
+    def __init__(self, sheet: Sheet, blocks: int) -> None:
+        self._sheet, self._most = sheet, blocks
+        self._blocks: OrderedDict[int, Block] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Reader, (self._sheet, self._most)  # a DataLoader worker starts with an empty one
+
+    def lay(self, row: int, *key: object) -> Laid:
+        sheet = self._sheet
+        first = row - row % sheet.block
+        with self._lock:
+            block = self._blocks.pop(first, None) or sheet.fetch(first, sheet.block)
+            self._blocks[first] = block
+            if len(self._blocks) > self._most:
+                self._blocks.popitem(last=False)
+        return block.lay(row, sheet.pad, *key)

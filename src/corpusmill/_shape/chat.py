@@ -1,0 +1,187 @@
+"""A rendered chat in spans, with no help from its template.
+
+The template is first run on stand-ins for the messages' texts. That shows its own text for these
+roles, and the real rendering is matched against it. Where a template does more with a message than
+trim it, as with tool calls and reasoning, the message's place is what changes when it is replaced.
+"""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from corpusmill._base.errors import first_line
+from corpusmill._encode.spans import CONTENT, Span, Style
+from corpusmill._shape.jinja import GENERATION_OFF, GENERATION_ON, compiled
+from corpusmill._shape.markers import Markers
+from corpusmill._shape.records import BadRecordError
+
+Message = dict[str, Any]
+# The template's own texts, and between them the number and the text of each message.
+Rendered = tuple[list[str], list[tuple[int, str]]]
+
+_STAND_IN = "\ufdd2{}\ufdd3"
+_STAND_INS = re.compile("\ufdd2(\\d+)\ufdd3")
+_SIGNS = re.compile(f"([{GENERATION_ON}{GENERATION_OFF}])")
+# Hides a typed marker from the search for the template's. Digits pass through any filter.
+_ESCAPE = "7305918246031975"
+_ESCAPED = re.compile(rf"{_ESCAPE}(\d{{6}})")
+_SPOKEN = ("content", "tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
+_FIXED = Style()
+
+
+class ChatTemplate:
+    def __init__(self, source: str, names: dict[str, str], markers: Markers) -> None:
+        self._template, self._markers = compiled(source, names), markers
+        self._hidden = [*markers.ids, _ESCAPE, *map(chr, range(0xFDD0, 0xFDD4))]
+        self._to_hide = re.compile("|".join(map(re.escape, self._hidden)))
+        self._numbers = {text: number for number, text in enumerate(self._hidden)}
+        self._skeleton = lru_cache(1024)(self._find_skeleton)
+        self._fixed = lru_cache(4096)(self._fixed_spans)
+        self._first_marker = re.compile(rf"\s*{markers.pattern.pattern}")
+        self._learn_endings()
+
+    def _learn_endings(self) -> None:
+        asked, answered = (
+            [_SIGNS.sub("", text) for text in (self._skeleton(roles) or ([""], []))[0]]
+            for roles in (("user",), ("user", "assistant"))
+        )
+        find, ending = self._markers.pattern.findall, answered[-1]
+        self._openers = set(find(answered[0])) - {*find(ending), *find(asked[-1])[:1]}
+        closer = self._markers.pattern.search(ending)
+        self.closer = closer[0] if closer else None
+        self._endings = [ending[: closer.end()], ending[: closer.start()]] if closer else []
+        self._endings += [ending.rstrip() or ending]
+
+    def text(self, messages: list[Message], **extras: Any) -> str:
+        return _SIGNS.sub("", self._render(messages, extras))
+
+    def _render(self, messages: list[Message], extras: dict[str, Any]) -> str:
+        try:
+            return self._template(messages=messages, **extras)
+        except Exception as error:  # a template can run into any
+            raise BadRecordError(
+                "template-failed",
+                f"the chat template refuses this chat ({first_line(error)}). "
+                "Mend the record or the template",
+            ) from None
+
+    def spans(
+        self, messages: list[Message], styles: Sequence[Style], extras: dict[str, Any]
+    ) -> list[Span]:
+        """A trained message's style also covers the token that closes it."""
+        rendered = None if extras else self._by_skeleton(messages)
+        fixed, said = rendered or self._by_difference(self._hide(messages), self._hide(extras))
+        # What lies in a generation block belongs to the next message there, or else the last.
+        around = [None, *(styles[number] for number, _ in said), None]
+        first, inside = self._fixed(fixed[0], None, around[1], False)
+        spans = list(first)
+        for i, (number, text) in enumerate(said, start=1):
+            style = styles[number]
+            spans += (
+                [(text, style)] if rendered else self._markers.split(_SIGNS.sub("", text), style)
+            )
+            after, inside = self._fixed(fixed[i], style, around[i + 1], inside)
+            spans += after
+        if not rendered:
+            spans = [(self._reveal(s) if isinstance(s, str) else s, style) for s, style in spans]
+        return spans
+
+    def _fixed_spans(
+        self, text: str, before: Style | None, after: Style | None, inside: bool
+    ) -> tuple[list[Span], bool]:
+        """The template's text between two messages, and whether a generation block is open."""
+        items = _SIGNS.split(text)
+        plain = "".join(items[0::2])
+        closing = self._closing(plain) if before and before.weight else 0
+        edges: list[tuple[int, Style | None]] = []
+        owner, at = before if inside else None, 0
+        for number, item in enumerate(items):
+            if number % 2:
+                inside = item == GENERATION_ON
+                is_own = GENERATION_OFF in items[number:]  # an empty message leaves no place
+                owner = (before if is_own else after) if inside else None
+            else:
+                edges.append((at := at + len(item), owner))
+        spans, at = [], 0
+        for end, owner in [(closing, before), *edges]:
+            is_trained = owner is not None and owner.weight
+            style = owner._replace(flags=owner.flags & ~CONTENT) if owner and is_trained else _FIXED
+            spans += self._markers.split(plain[at:end], style)
+            at = max(at, end)
+        return spans, inside
+
+    def _closing(self, text: str) -> int:
+        """How much of the text after an answer ends it."""
+        found = self._first_marker.match(text)
+        if found and found[1] not in self._openers:
+            return found.end()
+        return next((len(ending) for ending in self._endings if text.startswith(ending)), 0)
+
+    def _find_skeleton(self, roles: tuple[str, ...]) -> tuple[list[str], list[int]] | None:
+        if any(map(self._to_hide.search, roles)):
+            return None
+        messages = [{"role": role, "content": _STAND_IN.format(i)} for i, role in enumerate(roles)]
+        try:
+            items = _STAND_INS.split(self._render(messages, {}))
+        except BadRecordError:
+            return None
+        order = list(map(int, items[1::2]))
+        return (items[0::2], order) if max(order, default=0) < len(roles) else None
+
+    def _by_skeleton(self, messages: list[Message]) -> Rendered | None:
+        if any(len(message) != 2 for message in messages):
+            return None
+        text = self._render(messages, {})
+        skeleton = self._skeleton(tuple([message["role"] for message in messages]))
+        if skeleton is None or not text.startswith(skeleton[0][0]):
+            return None
+        fixed, said, at = skeleton[0], [], len(skeleton[0][0])
+        for number, after in zip(skeleton[1], fixed[1:], strict=True):
+            content = messages[number]["content"]
+            for trim in (str, str.strip, str.lstrip, str.rstrip):
+                shown = trim(content)
+                if text.startswith(shown, at) and text.startswith(after, at + len(shown)):
+                    break
+            else:
+                return None
+            said.append((number, shown))
+            at += len(shown) + len(after)
+        return (fixed, said) if at == len(text) else None
+
+    def _by_difference(self, messages: list[Message], extras: dict[str, Any]) -> Rendered:
+        text, places = self._render(messages, extras), []
+        markers = [found.span() for found in self._markers.pattern.finditer(text)]
+        for number, message in enumerate(messages):
+            silent = {key: value for key, value in message.items() if key not in _SPOKEN}
+            silent["content"] = _STAND_IN.format(0)
+            other = self._render([*messages[:number], silent, *messages[number + 1 :]], extras)
+            start = len(os.path.commonprefix([text, other]))
+            stop = len(text) - len(os.path.commonprefix([text[start:][::-1], other[start:][::-1]]))
+            if text != other:
+                start = next((a for a, b in markers if a < start < b), start)
+                places.append((start, next((b for a, b in markers if a < stop < b), stop), number))
+        fixed, said, at = [], [], 0
+        for start, stop, number in sorted(places):
+            fixed.append(text[at:start])
+            said.append((number, text[max(at, start) : stop]))
+            at = max(at, stop)
+        return [*fixed, text[at:]], said
+
+    def _hide(self, value: Any) -> Any:
+        return _mapped(value, lambda text: self._to_hide.sub(self._escape, text))
+
+    def _escape(self, found: re.Match[str]) -> str:
+        return f"{_ESCAPE}{self._numbers[found[0]]:06}"
+
+    def _reveal(self, text: str) -> str:
+        return _ESCAPED.sub(lambda found: self._hidden[int(found[1])], text)
+
+
+def _mapped(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {_mapped(key, change): _mapped(inner, change) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_mapped(inner, change) for inner in value]
+    return change(value) if isinstance(value, str) else value

@@ -1,0 +1,39 @@
+"""Special tokens in a template's own text. They become ids here, so that a record's stay text."""
+
+import re
+
+import numpy as np
+
+from corpusmill._encode.canonical import Json
+from corpusmill._encode.spans import Span, Style
+
+# Unicode's White_Space, which `tokenizers` strips. Python's `strip` takes four more.
+_SPACE = "".join(c for c in map(chr, range(0x3001)) if c.isspace() and not "\x1c" <= c <= "\x1f")
+
+
+class Markers:
+    def __init__(self, added_tokens: list[Json]) -> None:
+        special = [token for token in added_tokens if token.get("special")]
+        self.ids = {token["content"]: np.array([token["id"]], np.uint32) for token in special}
+        names = sorted(self.ids, key=len, reverse=True)
+        self.pattern = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+        self._greedy = [{t["id"] for t in special if t.get(side)} for side in ("rstrip", "lstrip")]
+
+    def split(self, text: str, style: Style) -> list[Span]:
+        items = enumerate(self.pattern.split(text))
+        return [(self.ids[item] if i % 2 else item, style) for i, item in items if item]
+
+    def tidy(self, spans: list[Span]) -> list[Span]:
+        """Take away the spaces that some markers swallow."""
+        order = range(len(spans))
+        sides = ((order, str.lstrip), (reversed(order), str.rstrip))
+        for greedy, (numbers, strip) in zip(self._greedy, sides, strict=True):
+            is_stripping = False
+            for i in numbers if greedy else ():
+                span, style = spans[i]
+                if not isinstance(span, str):
+                    is_stripping = len(span) > 0 and int(span[0]) in greedy
+                elif is_stripping:
+                    spans[i] = (span := strip(span, _SPACE)), style
+                    is_stripping = not span
+        return spans

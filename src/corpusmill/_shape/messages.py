@@ -1,0 +1,91 @@
+"""The usual layouts of a conversation, as one list of messages."""
+
+from collections.abc import Callable
+from typing import Any
+
+from corpusmill._read import fields
+from corpusmill._shape import records
+from corpusmill._shape.records import BadRecordError
+
+Message = dict[str, Any]
+
+_ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "chatgpt": "assistant"}
+_ROLES |= {"bot": "assistant", "model": "assistant", "observation": "tool"}
+_KNOWN = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
+_ROLE_KEYS, _TEXT_KEYS = ("role", "from", "speaker"), ("content", "value", "text")
+
+
+def invalid(detail: str) -> BadRecordError:
+    return BadRecordError("invalid-chat", f"{detail}. Mend the record")
+
+
+def unpacked(value: Any) -> Any:
+    """A CSV cell holds a list as JSON."""
+    if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
+        try:
+            inner = records.parse(value.encode(errors="surrogatepass"))
+        except BadRecordError:
+            return value
+        if inner and all(isinstance(m, dict) and any(k in m for k in _ROLE_KEYS) for m in inner):
+            return inner
+    return value
+
+
+def messages_of(value: Any, key: str, clean: Callable[[str], str], image: str) -> list[Message]:
+    """`image` stands for an image among a message's parts."""
+    if not isinstance(value := unpacked(value), list):
+        raise invalid(f"the field {key} is not a list of messages")
+    return [_message(item, key, clean, image) for item in value]
+
+
+def _message(item: Any, key: str, clean: Callable[[str], str], image: str) -> Message:
+    if not isinstance(item, dict):
+        raise invalid(f"a message in {key} is not an object with a role and its content")
+    role, content = item.get("role"), item.get("content")
+    if len(item) == 2 and type(content) is str and type(role) is str and role in _KNOWN:
+        return {"role": role, "content": clean(content)}
+    # Parquet gives every message every key, with null where it had none.
+    rest = {name: value for name, value in item.items() if value is not None}
+    role = next((rest.pop(name) for name in _ROLE_KEYS if name in rest), None)
+    content = next((rest.pop(name) for name in _TEXT_KEYS if name in rest), None)
+    if not isinstance(role, str):
+        raise invalid(f"a message in {key} has no role (or from)")
+    if not any(name in item for name in (*_TEXT_KEYS, "tool_calls", "function_call")):
+        raise invalid(f"a message in {key} has no content (or value)")
+    usual = role.strip().lower()
+    role = _ROLES.get(usual, usual if usual in _KNOWN else role)
+    if isinstance(content, list):
+        content = "".join(_part(part, key, image) for part in content)
+    return {"role": role, "content": clean(records.as_text(content, f"{key}.content")), **rest}
+
+
+def _part(part: Any, key: str, image: str) -> str:
+    kind = part.get("type", "text") if isinstance(part, dict) else "text"
+    if kind == "image" and image:
+        return image
+    if kind != "text":
+        step = "Name the field with its path in --image-key" if kind == "image" else "Use a hook"
+        raise BadRecordError("invalid-chat", f"a message in {key} holds {kind}, not text. {step}")
+    return records.as_text(part.get("text") if isinstance(part, dict) else part, f"{key}.content")
+
+
+def optional_text(record: Any, *keys: str) -> str:
+    for key in keys:
+        if (value := fields.lookup(record, key)) is not fields.MISSING:
+            return records.as_text(value, key)
+    return ""
+
+
+def alpaca(record: Any, answer: str, clean: Callable[[str], str]) -> list[Message]:
+    """The input follows the instruction after a blank line."""
+    asked = (optional_text(record, "instruction"), optional_text(record, "input", "context"))
+    history = fields.lookup(record, "history")
+    turns = list(history) if isinstance(history, list) else []
+    if not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
+        raise invalid("the field history is not a list of pairs")
+    turns.append(["\n\n".join(filter(None, asked)), records.field(record, answer)])
+    return [
+        {"role": role, "content": clean(records.as_text(text, name))}
+        for turn in turns
+        for role, name, text in zip(("user", "assistant"), ("history", answer), turn, strict=True)
+    ]
