@@ -1,4 +1,4 @@
-"""`planning.py TEXT`: what best-fit packing wastes, and what planning ten million documents takes."""
+"""`planning.py TEXT`: best-fit's waste, and the cost of planning ten million documents."""
 
 import json
 import shutil

@@ -1,12 +1,15 @@
 """Which tokens belong to which span, once the spans have been encoded together."""
 
 import unicodedata
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._encode.canonical import Json, steps_of
+from corpusmill._encode.engines import Encoded, Located, Reference
 from corpusmill._encode.spans import IMAGE, MARK, Marks, Style, name_hash
 from corpusmill._encode.tokenizer import vocabulary
 
@@ -23,6 +26,7 @@ class ByteLengths:
         self._is_normalized = bool(normalizers)
         self.apply = "ByteLevel" in splitters and splitters <= _SPLITS_ONLY
         self.apply &= normalizers in ([], ["NFC"])
+        self.always_suit = self.apply and not normalizers
         self.of_id = np.ones(vocab_size, np.int32)
         if self.apply:
             pieces = vocabulary(spec)
@@ -36,10 +40,50 @@ class ByteLengths:
         return self.apply and unicodedata.is_normalized("NFC", text.decode())
 
 
-def overlapped(
+def offsets(sizes: NDArray[Any]) -> Ints:
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
+class Parts:
+    """Spans joined into what is encoded at once. `firsts` are the spans that begin a part."""
+
+    def __init__(
+        self, spans: Sequence[Any], is_text: NDArray[np.bool_], sizes: Ints, firsts: Ints
+    ) -> None:
+        self._sizes, self._spans = sizes, np.append(firsts, len(spans))
+        self.counts, self.is_text = np.diff(self._spans), is_text[firsts]
+        pairs = pairwise(self._spans.tolist())
+        self.data = [spans[a] if b == a + 1 else b"".join(spans[a:b]) for a, b in pairs]
+
+    def overlaps(
+        self,
+        encoded: Encoded,
+        lengths: ByteLengths,
+        located: dict[int, Located],
+        reference: Reference,
+    ) -> tuple[Ints, Ints]:
+        """For each span, its first token and the one after its last."""
+        sizes, spans, counts = self._sizes, self._spans, self.counts
+        edges, tokens = offsets(lengths.of_id[encoded.ids]), offsets(encoded.lengths)
+        before = offsets(sizes)
+        within = before[:-1] - np.repeat(before[spans[:-1]], counts)
+        starts = np.repeat(edges[tokens[:-1]], counts) + within
+        ends = starts + sizes
+        ends[spans[1:] - 1] = edges[tokens[1:]]
+        firsts, stops = _overlapped(edges[:-1], edges[1:], starts, ends)
+        # A space put in front, a byte that the vocabulary lacks: the lengths do not add up.
+        is_off = (counts > 1) & (np.diff(edges[tokens]) != np.diff(before[spans]))
+        for number in {*np.flatnonzero(is_off).tolist(), *located}:
+            its = slice(spans[number], spans[number + 1])
+            found = located.get(number) or reference.locate(self.data[number])
+            inside = _overlapped(found.starts, found.ends, within[its], within[its] + sizes[its])
+            firsts[its], stops[its] = (tokens[number] + side for side in inside)
+        return np.where(sizes > 0, firsts, stops), stops
+
+
+def _overlapped(
     token_starts: NDArray[Any], token_ends: NDArray[Any], starts: Ints, ends: Ints
 ) -> tuple[Ints, Ints]:
-    """For each span, its first token and the one after its last."""
     return np.searchsorted(token_ends, starts, "right"), np.searchsorted(token_starts, ends, "left")
 
 
@@ -51,9 +95,10 @@ def share_out(firsts: Ints, stops: Ints, claims: Ints) -> Ints:
     bids = claims[numbers] * count + (count - 1 - numbers)
     for token in (firsts[numbers], stops[numbers] - 1):
         np.maximum.at(best, token, bids)
-    goes_later = np.zeros(count, bool)
-    goes_later[numbers] = count - 1 - best[stops[numbers] - 1] % count > numbers
-    return np.diff(np.maximum.accumulate(stops - goes_later), prepend=0)
+    goes_later = count - 1 - best[stops[numbers] - 1] % count > numbers
+    ends = np.zeros(count, np.int64)
+    ends[numbers] = stops[numbers] - goes_later
+    return np.diff(np.maximum.accumulate(ends), prepend=0)
 
 
 def marks_of(
@@ -61,7 +106,7 @@ def marks_of(
 ) -> Marks:
     """From spans, by their numbers in `table`, and with `flags` for each document."""
     kinds = np.array([(0, name_hash(s.name), s.weight, s.flags, s.sequence) for s in table], MARK)
-    kept = (lengths > 0) & (styles >= 0)
+    kept = lengths > 0
     items, documents, lengths = kinds[styles[kept]], documents[kept], lengths[kept]
     begins = np.ones(len(items), bool)
     begins[1:] = (items[1:] != items[:-1]) | (documents[1:] != documents[:-1])

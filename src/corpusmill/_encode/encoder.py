@@ -2,16 +2,17 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate, repeat
-from typing import NamedTuple
+from itertools import compress, repeat
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from corpusmill._encode import borders, pieces
-from corpusmill._encode.borders import Ints
+from corpusmill._encode.borders import Ints, Parts
 from corpusmill._encode.canonical import Json
 from corpusmill._encode.checked import CheckedEngine, UnfitError
 from corpusmill._encode.engines import REFERENCE, Encoded, Located, Reference, fast_engine_for
@@ -19,17 +20,27 @@ from corpusmill._encode.spans import FRAME, Document, Ids, Marked, Marks, Style,
 from corpusmill._encode.tokenizer import TokenizerInfo
 
 SPECIAL_TEXT = "special-token-text"
+_PLAIN = Style("\0")
 _FIRST_ONLY = b'"prepend_scheme":"first"'
 
 
 class Cut(NamedTuple):
-    """A document in parts small enough to encode, and the spans that each part is made of."""
+    """A document in UTF-8, with a break (no ids) wherever a long text is cut."""
 
-    parts: list[bytes | Ids]
-    sizes: list[list[int]]  # in bytes; empty for a plain document
-    styles: list[Style]
-    later: list[int]  # the parts that follow a marker
+    spans: Sequence[bytes | Ids]
+    styles: Sequence[Style] = ()  # none for a plain document, whose spans are encoded apart
     flags: int = 0
+
+
+class Batch(NamedTuple):
+    """Encoded documents."""
+
+    ids: Ids
+    lengths: Ints
+    marks: Marks | None
+    names: set[str]  # of the marks
+    text_bytes: int
+    markers: int  # ids that stand for no text
 
 
 class Encoder:
@@ -73,141 +84,81 @@ class Encoder:
 
     def cut(self, document: Document, longest: int) -> Cut:
         if isinstance(document, Marked):
-            return self._cut_marked(document, longest)
+            spans = document.spans
+            if sum([len(span) for span, _ in spans]) > 2 * pieces.PIECE:
+                spans = list(pieces.with_breaks(spans, self.reference, longest))
+            data = [span.encode() if isinstance(span, str) else span for span, _ in spans]
+            return Cut(data, [style for _, style in spans], document.flags)
         if not isinstance(document, str):
-            return Cut([document], [], [], [])
+            return Cut([document])
         if len(document) <= 2 * pieces.PIECE:
-            return Cut([document.encode()], [], [], [])
+            return Cut([document.encode()])
         ranges = pieces.cut(document, self.reference, longest)
-        return Cut([document[start:stop].encode() for start, stop in ranges], [], [], [])
+        return Cut([document[start:stop].encode() for start, stop in ranges])
 
-    def _cut_marked(self, document: Marked, longest: int) -> Cut:
-        cut = Cut([], [], [], [], document.flags)
-        texts: list[bytes] = []
-        styles: list[Style] = []
-        sequence, is_later = 0, False
+    def encode(self, cuts: Sequence[Cut]) -> Batch:
+        spans = [span for cut in cuts for span in cut.spans]
+        counts = np.array([len(cut.spans) for cut in cuts], np.int64)
+        is_text = np.array([type(span) is bytes for span in spans], bool)
+        sizes = np.fromiter(map(len, spans), np.int64, len(spans))
+        text_bytes, given = int(sizes[is_text].sum()), int(sizes[~is_text].sum())
+        if not any(cut.styles for cut in cuts):
+            encoded = self._with_given(self._encode(list(compress(spans, is_text))), spans, is_text)
+            return Batch(encoded.ids, _sums(encoded.lengths, counts), None, set(), text_bytes, 0)
+        styles = [s for cut in cuts for s in cut.styles or repeat(_PLAIN, len(cut.spans))]
+        table = {style: number for number, style in enumerate(dict.fromkeys(styles))}
+        numbers = np.fromiter(map(table.__getitem__, styles), np.int64, len(styles))
+        documents = np.repeat(np.arange(len(cuts)), counts)
+        claims, sequences, is_plain = np.array(
+            [(style.claim, style.sequence, style is _PLAIN) for style in table]
+        )[numbers].T
+        # A part is what is encoded at once: a run of text, or the ids of one span.
+        is_first = np.ones(len(spans), bool)
+        is_first[1:] = (documents[1:] != documents[:-1]) | (sequences[1:] != sequences[:-1])
+        is_marker = ~is_text & (sizes > 0) & (claims != FRAME.claim)
+        is_later = np.roll(is_marker, 1) & ~is_first & self._knows_start
+        firsts = np.flatnonzero(is_first | ~is_text | ~np.roll(is_text, 1) | (is_plain > 0))
+        parts = Parts(spans, is_text, sizes, firsts)
+        located = self._locate(parts, is_later[firsts])
+        known = [located[i].ids if i in located else part for i, part in enumerate(parts.data)]
+        to_encode = parts.is_text.copy()
+        to_encode[list(located)] = False
+        encoded = self._with_given(self._encode(list(compress(known, to_encode))), known, to_encode)
+        overlaps = parts.overlaps(encoded, self._bytes, located, self.reference)
+        lengths = borders.share_out(*overlaps, np.maximum(claims, 0))
+        flags = [cut.flags for cut in cuts]
+        marks = borders.marks_of(lengths * (is_plain == 0), numbers, documents, list(table), flags)
+        names = {style.name for style in table if style is not _PLAIN}
+        return Batch(encoded.ids, _sums(lengths, counts), marks, names, text_bytes, given)
 
-        def close() -> None:
-            if is_later:
-                cut.later.append(len(cut.parts))
-            whole = b"".join(texts)
-            if len(whole) <= 2 * pieces.PIECE:
-                cut.parts.append(whole)
-                cut.sizes.append(list(map(len, texts)))
-                cut.styles.extend(styles)
-            else:
-                for part, spans in self._long_parts(texts, longest):
-                    cut.parts.append(part)
-                    cut.sizes.append([size for size, _ in spans])
-                    cut.styles.extend(styles[number] for _, number in spans)
-            texts.clear()
-            styles.clear()
+    def _encode(self, texts: Sequence[Any]) -> Encoded:
+        return (self.fast or self.reference).encode(texts)
 
-        for span, style in document.spans:
-            if style.sequence != sequence:
-                if texts:
-                    close()
-                sequence, is_later = style.sequence, False
-            if isinstance(span, str):
-                if span:
-                    texts.append(span.encode())
-                    styles.append(style)
-                continue
-            if texts:
-                close()
-            is_later = self._knows_start and style.claim != FRAME.claim
-            if len(span):
-                cut.parts.append(span)
-                cut.sizes.append([len(span)])
-                cut.styles.append(style)
-        if texts:
-            close()
-        return cut
+    def _locate(self, parts: Parts, is_later: NDArray[np.bool_]) -> dict[int, Located]:
+        """The parts whose borders only the reference can find."""
+        found = {}
+        is_doubtful = (parts.counts > 1) & (not self._bytes.always_suit)
+        for number in np.flatnonzero(parts.is_text & (is_later | is_doubtful)).tolist():
+            text = parts.data[number]
+            if text and (is_later[number] or not self._bytes.suit(text)):
+                found[number] = (self._after_marker if is_later[number] else self.reference).locate(
+                    text
+                )
+        return found
 
-    def _long_parts(
-        self, texts: list[bytes], longest: int
-    ) -> Iterator[tuple[bytes, list[tuple[int, int]]]]:
-        """Each part, with the size and number of every span in it."""
-        spans = [text.decode() for text in texts]
-        whole, ends = "".join(spans), list(accumulate(map(len, spans)))
-        for start, stop in pieces.cut(whole, self.reference, longest):
-            shares = (
-                (whole[max(start, end - len(span)) : min(stop, end)], number)
-                for number, (span, end) in enumerate(zip(spans, ends, strict=True))
-            )
-            yield whole[start:stop].encode(), [(len(t.encode()), n) for t, n in shares if t]
-
-    def encode(self, cuts: Sequence[Cut]) -> tuple[Encoded, Marks | None]:
-        """The documents' ids and lengths, and their marks if any has some."""
-        parts = [part for cut in cuts for part in cut.parts]
-        firsts = [0, *accumulate(len(cut.parts) for cut in cuts)]
-        if not any(cut.sizes for cut in cuts):
-            return _joined(self._encode(parts), firsts), None
-        sizes = [sizes for cut in cuts for sizes in cut.sizes or [[0]] * len(cut.parts)]
-        later = {first + i for first, cut in zip(firsts, cuts, strict=False) for i in cut.later}
-        located: dict[int, Located] = {}
-        for number, part in enumerate(parts):
-            if isinstance(part, bytes):
-                if number in later:
-                    located[number] = self._after_marker.locate(part)
-                elif len(sizes[number]) > 1 and not self._bytes.suit(part):
-                    located[number] = self.reference.locate(part)
-        encoded = self._encode([located[i].ids if i in located else p for i, p in enumerate(parts)])
-        numbers: dict[Style | None, int] = {None: -1}
-        styles = np.array(
-            [
-                numbers.setdefault(style, len(numbers) - 1)
-                for cut in cuts
-                for style in cut.styles or repeat(None, len(cut.parts))
-            ]
-        )
-        table = [style for style in numbers if style is not None]
-        counts = np.fromiter(map(len, sizes), np.int64, len(sizes))
-        flat = np.array([size for part in sizes for size in part], np.int64)
-        spans = self._overlaps(encoded, parts, counts, flat, located)
-        claims = np.array([max(style.claim, 0) for style in table])[styles]
-        documents = np.repeat(np.repeat(np.arange(len(cuts)), np.diff(firsts)), counts)
-        lengths, flags = borders.share_out(*spans, claims), [cut.flags for cut in cuts]
-        return _joined(encoded, firsts), borders.marks_of(lengths, styles, documents, table, flags)
-
-    def _encode(self, parts: Sequence[bytes | Ids]) -> Encoded:
-        texts = [part for part in parts if isinstance(part, bytes)]
-        encoded = (self.fast or self.reference).encode(texts)
-        if len(texts) == len(parts):
+    def _with_given(
+        self, encoded: Encoded, parts: Sequence[Any], is_text: NDArray[np.bool_]
+    ) -> Encoded:
+        if is_text.all():
             return encoded
-        arrays = iter(encoded.split())
-        return Encoded.of([next(arrays) if isinstance(part, bytes) else part for part in parts])
-
-    def _overlaps(
-        self,
-        encoded: Encoded,
-        parts: Sequence[bytes | Ids],
-        counts: Ints,
-        sizes: Ints,
-        located: dict[int, Located],
-    ) -> tuple[Ints, Ints]:
-        """The tokens that each span overlaps. `counts` tells how many spans each part has."""
-        edges = np.concatenate([[0], np.cumsum(self._bytes.of_id[encoded.ids], dtype=np.int64)])
-        tokens = np.concatenate([[0], np.cumsum(encoded.lengths)])
-        spans = np.concatenate([[0], np.cumsum(counts)])
-        before = np.concatenate([[0], np.cumsum(sizes)])
-        within = before[:-1] - np.repeat(before[spans[:-1]], counts)
-        starts = np.repeat(edges[tokens[:-1]], counts) + within
-        ends = starts + sizes
-        ends[spans[1:] - 1] = edges[tokens[1:]]
-        firsts, stops = borders.overlapped(edges[:-1], edges[1:], starts, ends)
-        # A space put in front, a byte that the vocabulary lacks: the lengths do not add up.
-        is_off = (counts > 1) & (np.diff(edges[tokens]) != np.diff(before[spans]))
-        for number in {*np.flatnonzero(is_off).tolist(), *located}:
-            part, its = parts[number], slice(spans[number], spans[number + 1])
-            assert isinstance(part, bytes)
-            found = located.get(number) or self.reference.locate(part)
-            inside = borders.overlapped(
-                found.starts, found.ends, within[its], within[its] + sizes[its]
-            )
-            firsts[its], stops[its] = (tokens[number] + side for side in inside)
-        return firsts, stops
+        given = Encoded.of(list(compress(parts, (~is_text).tolist())))
+        lengths = np.empty(len(parts), np.int64)
+        lengths[is_text], lengths[~is_text] = encoded.lengths, given.lengths
+        ids, is_encoded = np.empty(lengths.sum(), np.uint32), np.repeat(is_text, lengths)
+        ids[is_encoded], ids[~is_encoded] = encoded.ids, given.ids
+        return Encoded(ids, lengths)
 
 
-def _joined(parts: Encoded, firsts: list[int]) -> Encoded:
-    return Encoded(parts.ids, np.diff(np.concatenate([[0], np.cumsum(parts.lengths)])[firsts]))
+def _sums(values: Ints, counts: Ints) -> Ints:
+    """Of consecutive groups."""
+    return np.diff(borders.offsets(values)[borders.offsets(counts)])

@@ -1,9 +1,13 @@
 """Cutting a long text where that changes no id, so that no engine ever holds much of it."""
 
 import re
-from itertools import islice
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from itertools import accumulate, groupby, islice
+from typing import Any
 
 from corpusmill._encode.engines import Reference
+from corpusmill._encode.spans import BREAK, Span
 
 PIECE = 1 << 15  # characters
 _CONTEXT = 256
@@ -32,6 +36,21 @@ def cut(text: str, reference: Reference, longest: int) -> list[tuple[int, int]]:
     if len(text) - start > longest:
         raise NoBreakError
     return [*pieces, (start, len(text))]
+
+
+def with_breaks(spans: list[Span], reference: Reference, longest: int) -> Iterator[Span]:
+    """The same spans, with a break at every cut."""
+    for (is_text, _), group in groupby(spans, lambda s: (isinstance(s[0], str), s[1].sequence)):
+        run: list[Any] = list(group)
+        if not is_text:
+            yield from run
+            continue
+        whole, ends = "".join(text for text, _ in run), [0, *accumulate(len(t) for t, _ in run)]
+        for start, stop in cut(whole, reference, longest):
+            if start:
+                yield BREAK, run[0][1]
+            for number in range(bisect_right(ends, start) - 1, bisect_left(ends, stop)):
+                yield whole[max(start, ends[number]) : min(stop, ends[number + 1])], run[number][1]
 
 
 def _seam(text: str, target: int, reference: Reference) -> tuple[int, int] | None:

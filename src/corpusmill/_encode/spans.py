@@ -39,6 +39,8 @@ class Style(NamedTuple):
 
 FRAME = Style(claim=-1)  # put around a text, which therefore starts after it
 
+BREAK = np.empty(0, np.uint32)  # the texts on its two sides are encoded apart
+
 Span = tuple[str | Ids, Style]
 
 

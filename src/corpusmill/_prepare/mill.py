@@ -95,17 +95,16 @@ class Mill:
                 places.append((self._record, line))
             self._record += 1
             at += length
-        self._text_bytes += sum(len(p) for cut in cuts for p in cut.parts if isinstance(p, bytes))
-        (ids, lengths), marks = self.encoder.encode(cuts)
+        ids, lengths, marks, names, text_bytes, markers = self.encoder.encode(cuts)
+        self._text_bytes += text_bytes
         skips += [Skip(*places[i], EMPTY) for i in np.flatnonzero(lengths == 0)]
         for skip in sorted(skips, key=lambda skip: skip.record):
             writer.skip(skip)
         kept = lengths > 0
         if marks:
             marks = Marks(marks.counts[kept], marks.items)
-            given = (len(p) for cut in cuts for p in cut.parts if not isinstance(p, bytes))
-            writer.marks.holds["markers"] += sum(given)
-            writer.marks.name({style.name for cut in cuts for style in cut.styles})
+            writer.marks.holds["markers"] += markers
+            writer.marks.name(names)
         kept_places = np.array(places, np.int64).reshape(-1, 2)[kept]
         writer.add(ids, lengths[kept], kept_places, marks, list(compress(notes, kept)))
 

@@ -87,7 +87,7 @@ def sentences(report: dict[str, Any], folder: Folder, manifest: Manifest) -> lis
         )
         share = report["trained_tokens"] / report["tokens"]
         lines.append(
-            f"  {found + '; ' if found else ''}the loss falls on {share:.1%} of the tokens. "
+            f"  {found + '. ' if found else ''}The loss falls on {share:.1%} of the tokens. "
             f"`corpusmill show {shlex.quote(str(folder))}` shows which."
         )
     lines += [f"  {note}." for note in report["notes"][:10]]

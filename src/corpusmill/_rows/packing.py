@@ -76,18 +76,19 @@ class BestFit(Binned):
     def bins(self, costs: Ints) -> tuple[Ints, Ints]:
         # A bin is named after its first piece. An open one is kept as free * count + name.
         count, bins = len(costs), np.arange(len(costs))
-        partial = np.flatnonzero(costs < self._seq_len)
-        partial = partial[np.argsort(-costs[partial], kind="stable")]
+        is_large = 2 * costs > self._seq_len  # no two of them share a row
+        small = np.flatnonzero(~is_large)
+        small = small[np.argsort(-costs[small] * count + small)]
         least, empty = int(costs.min(initial=self._seq_len)) * count, self._seq_len * count
-        open_bins: list[int] = []
-        chosen = []
-        for piece, cost in zip(partial.tolist(), (costs[partial] * count).tolist(), strict=True):
+        opened = (empty - costs * count + bins)[is_large]
+        open_bins, chosen = np.sort(opened[opened >= least]).tolist(), []
+        for piece, cost in zip(small.tolist(), (costs[small] * count).tolist(), strict=True):
             at = bisect_left(open_bins, cost)
-            found = open_bins.pop(at) if at < len(open_bins) else empty + piece
-            chosen.append(found)
-            if found - cost >= least:
-                insort(open_bins, found - cost)
-        bins[partial] = np.array(chosen, np.int64) % max(count, 1)
+            left = (open_bins.pop(at) if at < len(open_bins) else empty + piece) - cost
+            chosen.append(left)
+            if left >= least:
+                insort(open_bins, left, 0, at)
+        bins[small] = np.array(chosen, np.int64) % max(count, 1)
         # Rows in the order of their largest pieces keep reading close to the corpus's order.
         order = np.argsort(bins, kind="stable")
         return order, bins[order]

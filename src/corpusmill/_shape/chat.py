@@ -28,6 +28,7 @@ _SIGNS = re.compile(f"([{GENERATION_ON}{GENERATION_OFF}])")
 _ESCAPE = "7305918246031975"
 _ESCAPED = re.compile(rf"{_ESCAPE}(\d{{6}})")
 _SPOKEN = ("content", "tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
+_TRIMS = (str, str.strip, str.lstrip, str.rstrip)
 _FIXED = Style()
 
 
@@ -140,9 +141,8 @@ class ChatTemplate:
         fixed, said, at = skeleton[0], [], len(skeleton[0][0])
         for number, after in zip(skeleton[1], fixed[1:], strict=True):
             content = messages[number]["content"]
-            for trim in (str, str.strip, str.lstrip, str.rstrip):
-                shown = trim(content)
-                if text.startswith(shown, at) and text.startswith(after, at + len(shown)):
+            for trim in _TRIMS:
+                if text.startswith((shown := trim(content)) + after, at):
                     break
             else:
                 return None

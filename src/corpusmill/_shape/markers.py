@@ -25,6 +25,8 @@ class Markers:
 
     def tidy(self, spans: list[Span]) -> list[Span]:
         """Take away the spaces that some markers swallow."""
+        if not any(self._greedy):
+            return spans
         order = range(len(spans))
         sides = ((order, str.lstrip), (reversed(order), str.rstrip))
         for greedy, (numbers, strip) in zip(self._greedy, sides, strict=True):

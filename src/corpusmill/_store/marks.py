@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from corpusmill._encode.borders import offsets
 from corpusmill._encode.spans import CHAT, IMAGE, MARK, Marks, Note
 from corpusmill._store.container import Container, ContainerWriter
 
@@ -65,10 +66,10 @@ class MarksWriter:
 
     def write(self, out: ContainerWriter) -> None:
         if self.holds["marked"]:
-            out.append("mark_offsets", _offsets(self._counts))
+            out.append("mark_offsets", offsets(np.concatenate(self._counts)))
             out.append("marks", np.concatenate(self._items).view(np.uint8))
         if self._notes:
-            out.append("note_offsets", _offsets(self._note_sizes))
+            out.append("note_offsets", offsets(np.concatenate(self._note_sizes)))
             out.append("notes", np.frombuffer(self._notes, np.uint8))
         if self.missing:
             out.append(
@@ -76,24 +77,20 @@ class MarksWriter:
             )
 
 
-def _offsets(sizes: list[NDArray[np.int64]]) -> NDArray[np.int64]:
-    return np.concatenate([[0], np.cumsum(np.concatenate(sizes))])
-
-
 def read_marks(chunk: Container, first: int, stop: int) -> Marks:
     if "marks" not in chunk:
         return Marks(np.zeros(stop - first, np.int64), np.empty(0, MARK))
-    offsets = chunk.read("mark_offsets", first, stop + 1)
-    data = chunk.read("marks", *(int(at) * MARK.itemsize for at in offsets[[0, -1]]))
-    return Marks(np.diff(offsets), data.view(MARK))
+    bounds = chunk.read("mark_offsets", first, stop + 1)
+    data = chunk.read("marks", *(int(at) * MARK.itemsize for at in bounds[[0, -1]]))
+    return Marks(np.diff(bounds), data.view(MARK))
 
 
 def read_notes(chunk: Container, first: int, stop: int) -> list[Note]:
     if "notes" not in chunk:
         return [Note()] * (stop - first)
-    offsets = chunk.read("note_offsets", first, stop + 1)
-    data = chunk.read("notes", int(offsets[0]), int(offsets[-1])).tobytes()
-    return [Note.of(data[a:b]) for a, b in pairwise((offsets - offsets[0]).tolist())]
+    bounds = chunk.read("note_offsets", first, stop + 1)
+    data = chunk.read("notes", int(bounds[0]), int(bounds[-1])).tobytes()
+    return [Note.of(data[a:b]) for a, b in pairwise((bounds - bounds[0]).tolist())]
 
 
 def read_missing(chunk: Container) -> list[str]:
