@@ -19,6 +19,24 @@ def _mapped(text: str, function: object) -> object:
     return records.map(function, batched=True, num_proc=2, remove_columns=records.column_names)
 
 
+def blocks(text: str, tokenizer_json: str) -> None:
+    """As run_clm.py does it: tokenize, then join and cut into rows of 1,024."""
+    from itertools import chain
+
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=tokenizer_json)
+
+    def encode(batch: dict) -> dict:
+        return {"input_ids": tokenizer(batch["text"], return_attention_mask=False)["input_ids"]}
+
+    def cut(batch: dict) -> dict:
+        ids = list(chain.from_iterable(batch["input_ids"]))
+        return {"input_ids": [ids[at : at + 1024] for at in range(0, len(ids) - 1023, 1024)]}
+
+    _mapped(text, encode).map(cut, batched=True, num_proc=2)
+
+
 def template(text: str, tokenizer_json: str) -> None:
     """The patents template, with the loss on the claims."""
     from transformers import PreTrainedTokenizerFast
@@ -88,5 +106,11 @@ def bare(text: str, tokenizer_json: str) -> None:
 
 
 if __name__ == "__main__":
-    jobs = {"datasets": with_datasets, "bare": bare, "template": template, "chat": chat}
+    jobs = {
+        "datasets": with_datasets,
+        "bare": bare,
+        "blocks": blocks,
+        "template": template,
+        "chat": chat,
+    }
     jobs[sys.argv[1]](*sys.argv[2:])

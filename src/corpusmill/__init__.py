@@ -4,7 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from corpusmill._api import (
+    cerebras,
     explain,
+    export,
     mix,
     open,
     prepare,
@@ -26,7 +28,9 @@ __all__ = [
     "Corpus",
     "CorpusmillError",
     "Rows",
+    "cerebras",
     "explain",
+    "export",
     "mix",
     "open",
     "prepare",

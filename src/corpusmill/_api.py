@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, require
 from corpusmill._base.settings import build, refuse_unknown
+from corpusmill._cerebras.settings import CerebrasSettings
+from corpusmill._export.settings import EXPORT_SETTINGS
 from corpusmill._inspect.settings import SHOW_SETTINGS
 from corpusmill._prepare.settings import PREPARE_SETTINGS
 from corpusmill._train.settings import TRAIN_SETTINGS, PublishSettings, SampleSettings
@@ -118,6 +120,25 @@ def show(corpus: StrPath | Corpus, *, quiet: bool = False, **options: Any) -> di
 
     refuse_unknown(options, *SHOW_SETTINGS)
     return terminal.show(_opened(corpus)._documents, options, quiet)
+
+
+def export(
+    corpus: StrPath | Corpus, format: str, out: StrPath, *, quiet: bool = False, **options: Any
+) -> dict[str, Any]:
+    """Write a corpus for another trainer, with the options of `corpusmill export`."""
+    from corpusmill._export import command
+
+    refuse_unknown(options, *EXPORT_SETTINGS)
+    options |= {"format": format, "out": out}
+    return command.export(_opened(corpus)._documents, options, Console(quiet))
+
+
+def cerebras(config: StrPath, *, quiet: bool = False, **options: Any) -> dict[str, Any]:
+    """Run a ModelZoo preprocessing configuration. Its paths start at the working directory."""
+    from corpusmill._cerebras import command
+
+    refuse_unknown(options, CerebrasSettings)
+    return command.cerebras(build(CerebrasSettings, options | {"config": config}), Console(quiet))
 
 
 def _opened(corpus: StrPath | Corpus) -> Corpus:

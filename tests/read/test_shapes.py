@@ -7,11 +7,12 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import prepare, reference, refusal, sentences, write_jsonl
 
-from corpusmill._shape.cleaning import _mend, detokenize_wikitext
+from corpusmill._shape.cleaning import detokenize_wikitext
+from corpusmill._shape.mending import mend
 
 
 @pytest.mark.parametrize(
@@ -32,11 +33,18 @@ def test_cleaning(read, options, text, cleaned):
     assert read(write_jsonl("in.jsonl", [text]), **options) == [cleaned]
 
 
-@given(st.text(st.characters(max_codepoint=127)))
-def test_skipping_ftfy_changes_nothing(text):
+MENDED = [*"a <\n\n\r‘’“”–—…é\x85\x1bﬁ\u0301Ã¼", "&amp;", "â€™", "√©", "\u2028"]
+
+
+@settings(max_examples=1500)
+@given(
+    st.lists(st.sampled_from(MENDED), max_size=14).map("".join) | st.text(),
+    st.sampled_from(["NFC", "NFKC", "NFD"]),
+)
+def test_skipping_ftfy_changes_nothing(text, form):
     import ftfy
 
-    assert _mend(text) == ftfy.fix_text(text)
+    assert mend(text, form) == ftfy.fix_text(text, normalization=form)
 
 
 @pytest.mark.parametrize("kind", ["bpe", "wordpiece", "unigram"])

@@ -23,6 +23,7 @@ T = TypeVar("T")
 CORPUS_MARKER = "corpusmill-corpus.txt"
 RUN_MARKER = "corpusmill-run.json"
 TOKENIZER_MARKER = "corpusmill-tokenizer.json"
+EXPORT_MARKER = ".corpusmill-export.jsonl"  # hidden, or `datasets` would take it for data
 
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found"}
 _PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET}
@@ -138,14 +139,14 @@ def is_abandoned(path: Path) -> bool:
         return False
 
 
-def refuse_foreign(out: Path, marker: str, what: str) -> None:
+def refuse_foreign(out: Path, marker: str, what: str, option: str = "--out") -> None:
     """Never write among someone else's files."""
     if out.is_file():
-        raise CorpusmillError(f"--out {shown(out)} is a file. Name a new or empty folder.")
+        raise CorpusmillError(f"{option} {shown(out)} is a file. Name a new or empty folder.")
     names = set(os.listdir(out)) - _LITTER if out.exists() else set()
     if (found := sorted(n for n in names if not _TEMPORARY.search(n))) and marker not in names:
         raise CorpusmillError(
-            f"--out {shown(out)} holds other files ({some(found)}) and is not {what}. "
+            f"{option} {shown(out)} holds other files ({some(found)}) and is not {what}. "
             "Name a new or empty folder."
         )
 

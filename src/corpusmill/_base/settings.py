@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
-from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.errors import CorpusmillError, first_line, plain_os_errors
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -74,7 +75,27 @@ def _checked(name: str, value: Any, annotation: Any) -> Any:
     try:
         return msgspec.convert(value, annotation, strict=False)
     except msgspec.ValidationError as error:
-        step = str(error).replace("`", "")
-        for kind in (kind for kind in (bare, *get_args(bare)) if get_origin(kind) is Literal):
-            step = "Choose one of " + ", ".join(get_args(kind))
+        step = expectation(bare, error)
         raise CorpusmillError(f"{flag(name)} cannot be {value}. {step}.") from None
+
+
+def expectation(kind: Any, error: msgspec.ValidationError) -> str:
+    for choice in (option for option in (kind, *get_args(kind)) if get_origin(option) is Literal):
+        return "Choose one of " + ", ".join(get_args(choice))
+    return str(error).replace("`", "")
+
+
+def read_yaml(path: Path) -> dict[Any, Any]:
+    import yaml
+
+    try:
+        with plain_os_errors(path):
+            found = yaml.safe_load(path.read_bytes()) or {}
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        cause = getattr(error, "problem", None) or first_line(error)
+        raise CorpusmillError(f"{place}: this is not valid YAML ({cause}). Mend it.") from None
+    if not isinstance(found, dict):
+        raise CorpusmillError(f"{path} must hold keys with their values, as in `name: value`.")
+    return found

@@ -10,8 +10,10 @@ import click
 import corpusmill
 from corpusmill._api import PRETRAIN_SETTINGS
 from corpusmill._base.console import printable
+from corpusmill._cerebras.settings import CerebrasSettings
 from corpusmill._cli import cache
 from corpusmill._cli.options import Options, command
+from corpusmill._export.settings import EXPORT_SETTINGS
 from corpusmill._inspect.settings import SHOW_SETTINGS
 from corpusmill._prepare.settings import PREPARE_SETTINGS
 from corpusmill._train.settings import TRAIN_SETTINGS, PublishSettings, SampleSettings
@@ -61,6 +63,20 @@ def explain(inputs: Sequence[str], options: Options, as_json: bool) -> dict[str,
 def show(corpus: str, options: Options, as_json: bool) -> dict[str, Any]:
     """Print a corpus's account, and rows with the trained tokens coloured."""
     return corpusmill.show(corpus, quiet=as_json, **options)
+
+
+@command(app, "CORPUS", *EXPORT_SETTINGS)
+def export(corpus: str, options: Options, as_json: bool) -> dict[str, Any]:
+    """Write a corpus in another trainer's format. The same command again goes on."""
+    return corpusmill.export(
+        corpus, options.pop("format", None), options.pop("out", None), **options
+    )
+
+
+@command(app, "", CerebrasSettings)
+def cerebras(options: Options, as_json: bool) -> dict[str, Any]:
+    """Run a Cerebras ModelZoo preprocessing configuration, and write its HDF5 files."""
+    return corpusmill.cerebras(options.pop("config", None), **options)
 
 
 @command(app, "CORPUS...", *TRAIN_SETTINGS)

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import click
 import msgspec
 
-from corpusmill._base.errors import CorpusmillError, first_line, plain_os_errors
-from corpusmill._base.settings import Settings, flag, refuse_unknown
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.settings import Settings, flag, read_yaml, refuse_unknown
 
 Options = dict[str, Any]
 # Called with the arguments, the options and whether --json was given. Returns what --json prints.
@@ -60,8 +60,8 @@ def command(
     }
 
     def register(handler: Handler) -> Handler:
-        def run(config: str | None, as_json: bool, **given: Any) -> None:
-            options = _read_config(Path(config)) if config else {}
+        def run(as_json: bool, options_file: str | None = None, **given: Any) -> None:
+            options = _read_config(Path(options_file)) if options_file else {}
             options |= {name: v for name, v in given.items() if v not in (None, False, ())}
             values = [options.pop(name, None) for name in shown]
             refuse_unknown(options, *settings)
@@ -85,10 +85,14 @@ def command(
                 if field.name not in made.titles:  # where two share a name, the first describes it
                     made.titles[field.name] = (kind.__doc__ or "Options").split(".")[0]
                     made.params.append(_option(field))
-        made.params += [
-            click.Option(["--config"], metavar="FILE", help="A YAML file of options. Flags win."),
-            click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON."),
-        ]
+        if "config" not in made.titles:
+            about = "A YAML file of options. Flags win."
+            made.params.append(
+                click.Option(["--config", "options_file"], metavar="FILE", help=about)
+            )
+        made.params.append(
+            click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
+        )
         group.add_command(made)
         return handler
 
@@ -96,16 +100,5 @@ def command(
 
 
 def _read_config(path: Path) -> Options:
-    import yaml
-
-    try:
-        with plain_os_errors(path):
-            found = yaml.safe_load(path.read_bytes()) or {}
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{path}, line {mark.line + 1}" if mark else path
-        cause = getattr(error, "problem", None) or first_line(error)
-        raise CorpusmillError(f"{place}: this is not valid YAML ({cause}). Mend it.") from None
-    if not isinstance(found, dict):
-        raise CorpusmillError(f"{path} must hold options by name, such as `text-key: body`.")
+    found = read_yaml(path)
     return {str(name).lstrip("-").replace("-", "_"): value for name, value in found.items()}

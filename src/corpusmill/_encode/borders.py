@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from corpusmill._encode.canonical import Json, steps_of
 from corpusmill._encode.engines import Encoded, Located, Reference
-from corpusmill._encode.spans import IMAGE, MARK, Marks, Style, name_hash
+from corpusmill._encode.spans import IMAGE, MARK, TAKES_ONE, Marks, Style, name_hash
 from corpusmill._encode.tokenizer import vocabulary
 
 Ints = NDArray[np.int64]
@@ -106,6 +106,8 @@ def marks_of(
 ) -> Marks:
     """From spans, by their numbers in `table`, and with `flags` for each document."""
     kinds = np.array([(0, name_hash(s.name), s.weight, s.flags, s.sequence) for s in table], MARK)
+    if (kinds["flags"] & TAKES_ONE).any():
+        _hand_over(lengths, np.flatnonzero(kinds["flags"][styles] & TAKES_ONE), documents)
     kept = lengths > 0
     items, documents, lengths = kinds[styles[kept]], documents[kept], lengths[kept]
     begins = np.ones(len(items), bool)
@@ -116,3 +118,16 @@ def marks_of(
         items["length"] = np.add.reduceat(lengths, np.flatnonzero(begins))
         items["flags"] |= np.array(flags, np.uint8)[documents]
     return Marks(np.bincount(documents, minlength=len(flags)), items)
+
+
+def _hand_over(lengths: Ints, takers: Ints, documents: Ints) -> None:
+    full = np.flatnonzero(lengths)
+    for taker, next_full in zip(
+        takers.tolist(), np.searchsorted(full, takers).tolist(), strict=True
+    ):
+        if (
+            next_full < len(full)
+            and documents[giver := full[next_full]] == documents[taker]
+            and lengths[giver]
+        ):
+            lengths[taker], lengths[giver] = 1, lengths[giver] - 1

@@ -19,6 +19,7 @@ IMAGE = 2
 UNATTENDED = 4
 VERBATIM = 8  # the document has all its special tokens, and rows add none
 CHAT = 16
+TAKES_ONE = 32  # an empty span that takes the next token
 
 
 def name_hash(name: str) -> int:
@@ -44,10 +45,15 @@ BREAK = np.empty(0, np.uint32)  # the texts on its two sides are encoded apart
 Span = tuple[str | Ids, Style]
 
 
-class Note(msgspec.Struct, omit_defaults=True):
+class Note(msgspec.Struct, omit_defaults=True, array_like=True):
     """What a document keeps beside its ids."""
 
     images: list[str] = []
+    # The rest is for ModelZoo's modes.
+    sizes: list[int] = []  # characters and bytes, before and after cleaning
+    id: int | None = None  # of a text to embed
+    arrays: bytes = b""  # from a token generator, with its counters
+    counts: dict[str, int] = {}
 
     def packed(self) -> bytes:
         return msgspec.msgpack.encode(self)

@@ -1,6 +1,7 @@
 """A tokenizer as content: its files, its digest, and the ids of its special tokens."""
 
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -149,12 +150,13 @@ def tokenizer_from(
 ) -> Tokenizer:
     ids = vocabulary(spec)
     added = {token["content"]: token for token in spec["added_tokens"]}
+    free = count(max(ids.values()) + 1)
     for content in add_tokens:
         if not content.strip():
             raise CorpusmillError("--add-token cannot be blank. Give a name such as <|sep|>.")
         if content not in added:
             flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-            ids.setdefault(content, max(ids.values()) + 1)
+            ids[content] = ids[content] if content in ids else next(free)
             added[content] = {"id": ids[content], "content": content, **flags, "special": True}
         added[content]["special"] = True
     spec["added_tokens"] = list(added.values())

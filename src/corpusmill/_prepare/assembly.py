@@ -4,6 +4,8 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import shown, write_json
 from corpusmill._prepare.cutting import Draft
@@ -41,6 +43,23 @@ class Assembly:
         self._waiting: deque[_Slot] = deque()
         self._last: _Slot | None = None
         self._next_note = 0.0
+        self._enough = request.translated and request.translated.enough
+        self._tokens = 0
+
+    @property
+    def has_enough(self) -> bool:
+        return bool(self._enough and self._tokens >= self._enough)
+
+    def trim(self) -> None:
+        """End with the chunk that gives enough, however many more the workers had in hand."""
+        tokens = 0
+        for number, stretch in enumerate(self.stretches if self.has_enough else ()):
+            for count, entry in enumerate(stretch.entries, start=1):
+                if (tokens := tokens + entry.chunk.info.tokens) >= (self._enough or 0):
+                    # With no stamp, no later call takes these files for finished.
+                    inputs = [replace(input, stamp="") for input in stretch.inputs]
+                    self.stretches[number:] = [Stretch(inputs, stretch.entries[:count], False)]
+                    return
 
     def begin(self, stretch: Stretch) -> None:
         self.stretches.append(stretch)
@@ -60,6 +79,9 @@ class Assembly:
             self._check(stretch, stretch.entries[-1])
 
     def _check(self, stretch: Stretch, entry: Entry) -> None:
+        if self.has_enough:
+            return
+        self._tokens += entry.chunk.info.tokens
         if self._request.job.on_error == "stop" and (bad := first_bad_record(stretch, entry)):
             self._waiting.clear()
             raise CorpusmillError(f"{bad}, {SKIP_ADVICE}")

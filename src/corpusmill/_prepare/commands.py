@@ -11,7 +11,7 @@ from corpusmill._base.units import some
 from corpusmill._prepare import report
 from corpusmill._prepare.job import Job, WrongEngineError
 from corpusmill._prepare.processes import Process
-from corpusmill._prepare.request import Request
+from corpusmill._prepare.request import Request, Translated
 from corpusmill._read.layouts import as_found
 from corpusmill._read.sources import Found, Inputs, find_sources, is_url, paths_of, unreachable
 from corpusmill._store import registry
@@ -20,11 +20,17 @@ from corpusmill._store.manifest import Manifest, fingerprint_of
 
 
 def prepare(
-    inputs: Inputs, options: Mapping[str, Any], console: Console, early: list[Process] | None = None
+    inputs: Inputs,
+    options: Mapping[str, Any],
+    console: Console,
+    early: list[Process] | None = None,
+    translated: Translated | None = None,
 ) -> tuple[Folder, Manifest, dict[str, Any]]:
     began = time.monotonic()
     with plain_os_errors(options.get("out") or "the corpus"):
-        request, found, job = as_found(options, partial(_run, inputs, console, early or []))
+        request, found, job = as_found(
+            options, partial(_run, inputs, console, early or [], translated)
+        )
         folder, manifest = request.folder, _manifest(request, job)
         _refuse_empty(request, manifest, found)
         outcome = _outcome(request, job)  # before the folder changes
@@ -34,16 +40,20 @@ def prepare(
     account["seconds"] = round(time.monotonic() - began, 3)
     for line in report.sentences(account, folder, manifest):
         console.say(line)
-    if doubt := report.doubt(manifest):
+    if not translated and (doubt := report.doubt(manifest)):
         console.warn(doubt)
     return folder, manifest, account
 
 
 def _run(
-    inputs: Inputs, console: Console, early: list[Process] | None, options: Mapping[str, Any]
+    inputs: Inputs,
+    console: Console,
+    early: list[Process] | None,
+    translated: Translated | None,
+    options: Mapping[str, Any],
 ) -> tuple[Request, Found, Job]:
     """Without `early`, a dry run."""
-    request = Request(inputs, options)
+    request = Request(inputs, options, translated)
     found = _find(request, console)
     new_job = partial(Job, request, found.sources, console, early is None, early or [])
     job = new_job()
@@ -60,7 +70,7 @@ def _run(
 
 def explain(inputs: Inputs, options: Mapping[str, Any], console: Console) -> dict[str, Any]:
     with plain_os_errors(options.get("out") or "the corpus"):
-        request, found, job = as_found(options, partial(_run, inputs, console, None))
+        request, found, job = as_found(options, partial(_run, inputs, console, None, None))
         if not job.chunks_to_do:
             _refuse_empty(request, _manifest(request, job), found)
         outcome = _outcome(request, job)

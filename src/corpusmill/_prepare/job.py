@@ -46,6 +46,7 @@ class Job:
             tokenizer_json=request.tokenizer.json,
             tokenizer_config=request.tokenizer.config,
             shape=request.shape,
+            cerebras=request.translated.shape if request.translated else None,
             image_dir=request.image_dir or "",
             parse_special=request.encode.special_tokens == "parse",
             fast=self.stock.allows_fast,
@@ -69,7 +70,10 @@ class Job:
                         self._begin(event)
                     else:
                         self._cut(event)
+                    if self.assembly.has_enough:
+                        break
                 self._pool.drain()
+                self.assembly.trim()
             except CorpusmillError:
                 with suppress(CorpusmillError, WrongEngineError):
                     self._pool.drain()  # chunks under way are work to keep

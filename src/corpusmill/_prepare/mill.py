@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from itertools import compress
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
@@ -14,6 +15,7 @@ from corpusmill._encode.encoder import SPECIAL_TEXT, Cut, Encoder
 from corpusmill._encode.pieces import NoBreakError, longest_unbroken
 from corpusmill._encode.spans import Document, Marked, Marks
 from corpusmill._encode.tokenizer import TokenizerInfo
+from corpusmill._shape.cerebras.settings import CerebrasShape
 from corpusmill._shape.context import Context
 from corpusmill._shape.images import MissingImageError
 from corpusmill._shape.markers import Markers
@@ -22,6 +24,9 @@ from corpusmill._shape.settings import ShapeSettings
 from corpusmill._shape.shaper import Shaper
 from corpusmill._store.chunk import EMPTY, ChunkWriter, Skip, chunk_name
 from corpusmill._store.folder import Folder
+
+if TYPE_CHECKING:
+    from corpusmill._shape.cerebras.shaper import CerebrasShaper
 
 SURROGATES = "lone-surrogate"
 
@@ -32,6 +37,7 @@ class Setup(msgspec.Struct):
     tokenizer_json: bytes
     tokenizer_config: Json
     shape: ShapeSettings
+    cerebras: CerebrasShape | None  # in place of `shape`
     image_dir: str
     parse_special: bool
     fast: bool
@@ -57,7 +63,13 @@ class Mill:
         context = Context(
             setup.tokenizer, setup.tokenizer_config, markers, setup.parse_special, setup.image_dir
         )
-        self._shaper = Shaper(setup.shape, context)
+        self._shaper: Shaper | CerebrasShaper
+        if setup.cerebras:
+            from corpusmill._shape.cerebras import shaper
+
+            self._shaper = shaper.CerebrasShaper(setup.cerebras, context)
+        else:
+            self._shaper = Shaper(setup.shape, context)
 
     def make(self, key: str, batches: list[Batch], advance: Callable[[float], None]) -> str:
         """Return the chunk's name. `batches` is emptied as the work goes, to free its memory."""
@@ -86,7 +98,7 @@ class Mill:
                 document = self._shaper.shape(batch.data[at : at + length], kind, batch.key)
                 cuts.append(self._cut(document))
             except BadRecordError as bad:
-                skips.append(Skip(self._record, line, bad.reason, bad.detail))
+                skips.append((Skip(self._record, line, bad.reason, bad.detail), bad.is_fault))
                 if isinstance(bad, MissingImageError):
                     writer.marks.missing.add(bad.path)
             else:
@@ -97,9 +109,9 @@ class Mill:
             at += length
         ids, lengths, marks, names, text_bytes, markers = self.encoder.encode(cuts)
         self._text_bytes += text_bytes
-        skips += [Skip(*places[i], EMPTY) for i in np.flatnonzero(lengths == 0)]
-        for skip in sorted(skips, key=lambda skip: skip.record):
-            writer.skip(skip)
+        skips += [(Skip(*places[i], EMPTY), False) for i in np.flatnonzero(lengths == 0)]
+        for skip, is_fault in sorted(skips, key=lambda pair: pair[0].record):
+            writer.skip(skip, is_fault)
         kept = lengths > 0
         if marks:
             marks = Marks(marks.counts[kept], marks.items)

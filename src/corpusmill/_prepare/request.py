@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from corpusmill._base.errors import CorpusmillError, DamagedError, UnreachableError
 from corpusmill._base.files import cache_folder
@@ -14,16 +14,29 @@ from corpusmill._base.units import KB, parse_size
 from corpusmill._encode.settings import EncodeSettings
 from corpusmill._encode.tokenizer import Tokenizer, load_stored, load_tokenizer
 from corpusmill._prepare.settings import PREPARE_SETTINGS, JobSettings
+from corpusmill._read.blocks import Wanted
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Inputs, absolute, is_url, paths_of, storable
+from corpusmill._shape.cerebras.settings import CerebrasShape
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._shape.shaper import fitted, image_dir, shaping, tokens_for, wanted
 from corpusmill._store.folder import Folder
 from corpusmill._store.manifest import FORMAT, Manifest
 
 
+class Translated(NamedTuple):
+    """What a ModelZoo configuration asks for that no option can."""
+
+    shape: CerebrasShape
+    tokenizer: Tokenizer
+    enough: int | None  # tokens: the chunk that reaches them is the last
+
+
 class Request:
-    def __init__(self, inputs: Inputs, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, inputs: Inputs, options: Mapping[str, Any], translated: Translated | None = None
+    ) -> None:
+        self.translated = translated
         refuse_unknown(options, *PREPARE_SETTINGS)
         self.job = build(JobSettings, options)
         self.read = build(ReadSettings, options)
@@ -44,14 +57,20 @@ class Request:
         if self.folder.manifest.exists():
             with suppress(DamagedError):  # it is rebuilt from the chunks
                 self.earlier = self.folder.read()
-        self.wanted = wanted(self.shape)
-        self.tokenizer = fitted(self._load_tokenizer(), self.shape)
-        self.image_dir = image_dir(self.shape, inputs)
+        if translated:
+            from corpusmill._shape.cerebras.shaper import cerebras_shaping
+
+            self.wanted, self.tokenizer = Wanted(whole=True), translated.tokenizer
+            self.image_dir = translated.shape.image_dir or None
+            self.shaping = cerebras_shaping(translated.shape, self.tokenizer.config)
+        else:
+            self.wanted, self.image_dir = wanted(self.shape), image_dir(self.shape, inputs)
+            self.tokenizer = fitted(self._load_tokenizer(), self.shape)
+            self.shaping = shaping(self.shape, self.tokenizer)
         # `reading` decides which records a file gives, `recipe` which ids a record gives.
         self.reading = chosen(self.read) | {"chunk_size": self.chunk_size}
         if self.shape.text_key:
             self.reading["text_key"] = self.shape.text_key
-        self.shaping = shaping(self.shape, self.tokenizer)
         if self.encode.special_tokens != "text":
             self.shaping["special_tokens"] = self.encode.special_tokens
         self.recipe = recipe_of(self.tokenizer.info.digest, self.shaping)

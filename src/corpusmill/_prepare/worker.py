@@ -86,6 +86,7 @@ def main() -> None:
         worker = Worker(receive(requests, Setup))
         worker.warm_up()
         gc.freeze()
+        gc.set_threshold(100_000)  # a batch holds many small tuples, and no cycles
         gc.enable()
         while True:
             task = receive(requests, Task)

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import (
     CORPUS_MARKER,
+    EXPORT_MARKER,
     RUN_MARKER,
     TOKENIZER_MARKER,
     is_settled,
@@ -29,7 +30,7 @@ from corpusmill._read.settings import ReadSettings
 Inputs = Sequence[str] | Objects
 
 _ARROW, _DATASETS, _REMOTE, _WINDOW = 130 * MB, 500 * MB, 120 * MB, 70 * MB
-_MARKERS = {CORPUS_MARKER, RUN_MARKER, TOKENIZER_MARKER}
+_MARKERS = {CORPUS_MARKER, RUN_MARKER, TOKENIZER_MARKER, EXPORT_MARKER}
 _OURS = "made by corpusmill"
 _URL = re.compile(r"[a-z][a-z0-9+]+://")
 

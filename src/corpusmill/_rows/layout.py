@@ -32,6 +32,8 @@ class Layout:
     shortest_piece: int = 0  # with its frame
     shortest_row: int = 0
     needs_target: bool = False
+    image_margin: int = 0  # tokens that stay in a row behind an image
+    most_images: int = 0  # in a row; 0 is any number
 
     def __post_init__(self) -> None:
         frame = len(self.framing.head) + len(self.framing.tail)

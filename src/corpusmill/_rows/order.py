@@ -31,6 +31,13 @@ class Order(NamedTuple):
         window = int(np.searchsorted(starts, position, "right")) - 1
         return int(_window(self, epoch, window)[position - starts[window]])
 
+    def rows_at(self, positions: range) -> NDArray[np.int64]:
+        """Within the first epoch."""
+        starts = _epoch(self, 0)[1]
+        first, last = np.searchsorted(starts, [positions[0], positions[-1]], "right") - 1
+        rows = np.concatenate([_window(self, 0, window) for window in range(first, last + 1)])
+        return rows[positions.start - starts[first] :][: len(positions)]
+
 
 @lru_cache(maxsize=4)
 def _epoch(order: Order, epoch: int) -> tuple[list[NDArray[np.int64]], NDArray[np.int64]]:

@@ -8,13 +8,17 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 
+Solid = list[tuple[int, int, int]]  # stretches that must not be split, with the images in each
+
 
 class Load(NamedTuple):
     """A group of documents to pack."""
 
     lengths: Ints
     overheads: Ints  # what each piece of a document needs besides its own tokens
-    solid: dict[int, list[tuple[int, int]]]  # a document's stretches that must not be split
+    solid: dict[int, Solid]
+    most_images: int = 0  # in a row of several documents
+    shortest: int = 0  # a piece that costs less will be dropped, so it must take no room
 
 
 class Pieces(NamedTuple):
@@ -31,8 +35,19 @@ class Packer(Protocol):
     def pack(self, load: Load) -> Pieces: ...
 
 
-def _fitting(offset: int, size: int, solid: list[tuple[int, int]]) -> int:
-    return next((start - offset for start, stop in solid if start < offset + size < stop), size)
+def _fitting(offset: int, size: int, solid: Solid) -> int:
+    return next((start - offset for start, stop, _ in solid if start < offset + size < stop), size)
+
+
+def _with_images(offset: int, size: int, solid: Solid, room: int) -> tuple[int, int]:
+    """The size of a piece with at most `room` images, and the room left."""
+    size = _fitting(offset, size, solid)
+    for start, _, images in solid:
+        if offset <= start < offset + size:
+            if images > room:
+                return start - offset, room
+            room -= images
+    return size, room
 
 
 def split(load: Load, seq_len: int) -> tuple[Ints, Ints, Ints]:
@@ -64,7 +79,12 @@ class Binned:
 
     def pack(self, load: Load) -> Pieces:
         documents, offsets, sizes = split(load, self._seq_len)
-        order, bins = self.bins(sizes + load.overheads[documents])
+        costs = sizes + load.overheads[documents]
+        packed, short = (
+            np.flatnonzero(which) for which in (costs >= load.shortest, costs < load.shortest)
+        )
+        order, bins = self.bins(costs[packed])
+        order, bins = np.append(packed[order], short), np.append(bins, len(costs) + 1 + short)
         rows = self._rows + np.cumsum(np.diff(bins, prepend=-1) != 0) - 1
         self._rows = int(rows[-1]) + 1 if len(rows) else self._rows
         return Pieces(rows, documents[order], offsets[order], sizes[order])
@@ -97,25 +117,30 @@ class BestFit(Binned):
 class Concat:
     """Documents end to end, cut wherever a row is full. A row may span two groups."""
 
+    OVERLAP = 0  # tokens that a full row hands on to the next
+
     def __init__(self, seq_len: int) -> None:
-        self._seq_len, self._row, self._free = seq_len, 0, seq_len
+        self._seq_len, self._row, self._free, self._images = seq_len, 0, seq_len, 0
 
     def pack(self, load: Load) -> Pieces:
         pieces: list[int] = []
-        row, free = self._row, self._free
+        row, free, most = self._row, self._free, load.most_images or self._seq_len
         pairs = zip(load.lengths.tolist(), load.overheads.tolist(), strict=True)
         for document, (length, overhead) in enumerate(pairs):
             offset = 0
             while offset < length:
                 size = min(length - offset, free - overhead)
                 if load.solid and size > 0:
-                    size = _fitting(offset, size, load.solid.get(document, []))
-                if size <= 0:
-                    row, free = row + 1, self._seq_len
-                    continue
-                pieces += row, document, offset, size
-                offset += size
-                free -= size + overhead
+                    solid = load.solid.get(document, [])
+                    size, room = _with_images(offset, size, solid, most - self._images)
+                    self._images = most - room
+                if size > 0:
+                    pieces += row, document, offset, size
+                    offset += size
+                    free -= size + overhead
+                if size <= 0 or not free:
+                    row, free, self._images = row + 1, self._seq_len, 0
+                    offset -= self.OVERLAP * (size > 0)
         self._row, self._free = row, free
         return Pieces(*np.array(pieces, np.int64).reshape(-1, 4).T)
 

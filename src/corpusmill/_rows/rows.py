@@ -72,8 +72,12 @@ class Rows:
         return self._row(self._lay(self._sheet.lay, index, "row", index), "row", index)
 
     def __iter__(self) -> Iterator[Row]:
-        lay = Reader(self._sheet, 1).lay
-        return (self._row(self._lay(lay, i, "row", i), "row", i) for i in range(len(self)))
+        return map(self._reading(2), range(len(self)))
+
+    def _reading(self, blocks: int) -> Callable[[int], Row]:
+        """`__getitem__` for many rows in order."""
+        lay = Reader(self._sheet, blocks).lay
+        return lambda index: self._row(self._lay(lay, index, "row", index), "row", index)
 
     @property
     def account(self) -> dict[str, Any]:

@@ -35,6 +35,7 @@ class Selection(NamedTuple):
     shares: tuple[Share, ...] = ()
     min_tokens: int = 0
     dedupe: bool = False
+    needs_target: bool = True
 
     def groups(self, documents: Documents, size: int, account: Account) -> Iterator[Table]:
         copies = _copies(documents) if self.dedupe else None
@@ -47,7 +48,7 @@ class Selection(NamedTuple):
                 is_copy = (copies[table.numbers >> 3] >> (table.numbers & 7)) & 1 > 0
                 table = account.without(table, is_copy, "duplicate")
             table = account.without(table, table.lengths < self.min_tokens, "too-short")
-            if len(table.marks):
+            if len(table.marks) and self.needs_target:
                 table = account.without(table, ~table.have(table.marks["weight"]), "no-target")
             held.append(table)
             if sum(map(len, held)) >= size:

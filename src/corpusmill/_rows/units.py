@@ -12,7 +12,7 @@ from corpusmill._rows.account import Account
 from corpusmill._rows.cutting import Kept
 from corpusmill._rows.fim import MARKERS
 from corpusmill._rows.layout import Layout
-from corpusmill._rows.packing import Ints, Load
+from corpusmill._rows.packing import Ints, Load, Solid
 from corpusmill._rows.selection import below
 from corpusmill._store.table import Table
 
@@ -49,8 +49,8 @@ def units_of(table: Table, layout: Layout, account: Account) -> Units:
         if must_fit[index]:
             found = _fitted(marks, item, int(room[index]), layout, account)
         else:
-            found, solid[index] = [(item, None)], _solid(marks, item)
-            if any(stop - start > room[index] for start, stop in solid[index]):
+            found, solid[index] = [(item, None)], _solid(marks, item, layout.image_margin)
+            if any(stop - start > room[index] for start, stop, _ in solid[index]):
                 account.leave_out("too-long", 1, table.lengths[index])
                 found = []
         counts[index], changed[index] = len(found), found
@@ -65,7 +65,8 @@ def units_of(table: Table, layout: Layout, account: Account) -> Units:
     lengths = items["body"] + frames * ~items["each_piece"]
     overheads = frames * items["each_piece"] + MARKERS * items["is_fim"] + layout.gap
     solid = {int(firsts[index]): stretches for index, stretches in solid.items() if counts[index]}
-    return Units(items, ranges, Load(np.maximum(lengths, 1), overheads, solid))
+    load = Load(np.maximum(lengths, 1), overheads, solid, layout.most_images, layout.shortest_piece)
+    return Units(items, ranges, load)
 
 
 def _framed(table: Table, layout: Layout) -> NDArray[np.void]:
@@ -89,12 +90,16 @@ def _body_marks(table: Table, index: int, item: Any) -> NDArray[np.void]:
     return marks
 
 
-def _solid(marks: NDArray[np.void], item: Any) -> list[tuple[int, int]]:
-    stops = np.cumsum(marks["length"], dtype=np.int64) + item["head"] * (not item["each_piece"])
-    is_image = marks["flags"] & IMAGE > 0
-    return list(
-        zip((stops - marks["length"])[is_image].tolist(), stops[is_image].tolist(), strict=True)
-    )
+def _solid(marks: NDArray[np.void], item: Any, margin: int) -> Solid:
+    head, tail = (int(item[side]) * (not item["each_piece"]) for side in ("head", "tail"))
+    stops = head + np.cumsum(marks["length"], dtype=np.int64)
+    solid: Solid = []
+    for mark in np.flatnonzero(marks["flags"] & IMAGE):
+        start, images = int(stops[mark] - marks["length"][mark]), 1
+        if solid and start < solid[-1][1]:
+            start, images = solid[-1][0], solid.pop()[2] + 1
+        solid.append((start, int(min(stops[mark] + margin, stops[-1] + tail)), images))
+    return solid
 
 
 def _fitted(

@@ -58,6 +58,11 @@ class ChatTemplate:
     def text(self, messages: list[Message], **extras: Any) -> str:
         return _SIGNS.sub("", self._render(messages, extras))
 
+    def apart(self, messages: list[Message]) -> Rendered:
+        """For a caller that marks the text itself."""
+        fixed, said = self._by_skeleton(messages) or self._by_difference(messages, {})
+        return [_SIGNS.sub("", text) for text in fixed], said
+
     def _render(self, messages: list[Message], extras: dict[str, Any]) -> str:
         try:
             return self._template(messages=messages, **extras)

@@ -6,10 +6,8 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
+from corpusmill._shape.mending import mend
 from corpusmill._shape.settings import ShapeSettings
-
-# ftfy changes ASCII only where it has an entity, a carriage return or a control character.
-_ASCII_TO_MEND = re.compile(r"[^\t\n -%'-~]")
 
 _WIKITEXT: list[tuple[re.Pattern[str], Any]] = [
     (re.compile(pattern), replacement)
@@ -34,14 +32,8 @@ def detokenize_wikitext(text: str) -> str:
     return text
 
 
-def _mend(text: str) -> str:
-    import ftfy
-
-    return ftfy.fix_text(text) if _ASCII_TO_MEND.search(text) else text
-
-
 def cleaner(settings: ShapeSettings) -> Callable[[str], str]:
-    steps: list[Callable[[str], str]] = [_mend] if settings.ftfy else []
+    steps: list[Callable[[str], str]] = [mend] if settings.ftfy else []
     if settings.normalize != "none":
         steps.append(partial(unicodedata.normalize, settings.normalize))
     if settings.wikitext_detokenize:

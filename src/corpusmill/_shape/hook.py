@@ -23,7 +23,7 @@ def _locate(hook: str) -> tuple[Path, str, str]:
     where, _, function = hook.rpartition(":")
     if not where or not function.isidentifier():
         raise CorpusmillError(
-            f"--hook cannot be {hook}. Write module:function or file.py:function."
+            f"{hook} names no function. Write module:function or file.py:function."
         )
     path, module = Path(where).expanduser(), Path(where).stem
     if not where.endswith(".py"):
@@ -54,7 +54,7 @@ def _beside(path: Path) -> Iterator[None]:
         sys.path.remove(folder)
 
 
-def load_hook(hook: str, arguments: dict[str, Any]) -> Callable[[Any], Any]:
+def load_object(hook: str) -> Any:
     path, name, function_name = _locate(hook)
     # Run from source: a module imported earlier, or its cached bytecode, may be stale.
     module = ModuleType(f"{name}_as_hook")
@@ -63,12 +63,16 @@ def load_hook(hook: str, arguments: dict[str, Any]) -> Callable[[Any], Any]:
     try:
         with _beside(path):
             exec(compile(read_bytes(path), path, "exec"), module.__dict__)
-        function = getattr(module, function_name)
+        return getattr(module, function_name)
     except Exception as error:
         raise CorpusmillError(
             f"The hook {hook} does not load ({type(error).__name__}: {first_line(error)}). "
             f"Mend {path}."
         ) from error
+
+
+def load_hook(hook: str, arguments: dict[str, Any]) -> Callable[[Any], Any]:
+    function, path = load_object(hook), _locate(hook)[0]
 
     def call(record: Any) -> Any:
         try:

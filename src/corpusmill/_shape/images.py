@@ -12,12 +12,13 @@ _STYLE = Style("image", 0, IMAGE)
 
 
 class MissingImageError(BadRecordError):
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, is_fault: bool = True) -> None:
         super().__init__(
             "missing-image",
-            f"the image {path[:200]} is not there. Name the folder of the images with --image-dir",
+            f"the image {path[:200]} is not there"
+            + ". Name its folder with --image-dir" * is_fault,
         )
-        self.path = path
+        self.path, self.is_fault = path, is_fault
 
 
 def exists(folder: str, path: str) -> bool:

@@ -9,8 +9,8 @@ from corpusmill._shape.records import BadRecordError
 
 Message = dict[str, Any]
 
-_ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "chatgpt": "assistant"}
-_ROLES |= {"bot": "assistant", "model": "assistant", "observation": "tool"}
+ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "chatgpt": "assistant"}
+ROLES |= {"bot": "assistant", "model": "assistant", "observation": "tool"}
 _KNOWN = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
 _ROLE_KEYS, _TEXT_KEYS = ("role", "from", "speaker"), ("content", "value", "text")
 
@@ -53,7 +53,7 @@ def _message(item: Any, key: str, clean: Callable[[str], str], image: str) -> Me
     if not any(name in item for name in (*_TEXT_KEYS, "tool_calls", "function_call")):
         raise invalid(f"a message in {key} has no content (or value)")
     usual = role.strip().lower()
-    role = _ROLES.get(usual, usual if usual in _KNOWN else role)
+    role = ROLES.get(usual, usual if usual in _KNOWN else role)
     if isinstance(content, list):
         content = "".join(_part(part, key, image) for part in content)
     return {"role": role, "content": clean(records.as_text(content, f"{key}.content")), **rest}

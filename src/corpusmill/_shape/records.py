@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from corpusmill._read import fields
+from corpusmill._read.blocks import BAD, JSON, LINE
 from corpusmill._read.encodings import NAME_THE_ENCODING
 from corpusmill._read.json_cursor import TOO_DEEP
 
@@ -15,9 +16,17 @@ SKIP_ADVICE = "or leave such records out with --on-error skip. Finished work is 
 
 
 class BadRecordError(Exception):
+    is_fault = True  # it stops the job, unless --on-error skip
+
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(detail)
         self.reason, self.detail = reason, detail
+
+
+class LeftOutError(BadRecordError):
+    """The settings ask for such a record to be skipped."""
+
+    is_fault = False
 
 
 def decode(data: bytes) -> str:
@@ -50,6 +59,18 @@ def parse(data: bytes) -> Any:
         if isinstance(error, json.JSONDecodeError):
             cause = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
         raise BadRecordError("invalid-json", f"not valid JSON ({cause}). Mend the line") from None
+
+
+def whole(data: bytes, kind: int) -> Any:
+    """A record with all its fields. That of a plain text is called `text`."""
+    record = parse(data) if kind == JSON else plain_text(data, kind)
+    return {"text": record} if isinstance(record, str) else record
+
+
+def plain_text(data: bytes, kind: int) -> str:
+    if kind == BAD:
+        raise BadRecordError(*data.decode().split("\t", 1))
+    return decode(data[:-1] if kind == LINE else data)
 
 
 def field(record: Any, key: str) -> Any:

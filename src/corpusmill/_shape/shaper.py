@@ -11,7 +11,7 @@ from corpusmill._base.hashing import digest
 from corpusmill._base.settings import chosen
 from corpusmill._encode.spans import Document
 from corpusmill._encode.tokenizer import Tokenizer
-from corpusmill._read.blocks import BAD, JSON, LINE, Wanted
+from corpusmill._read.blocks import JSON, Wanted
 from corpusmill._read.sources import Inputs, absolute, is_url, paths_of
 from corpusmill._shape import records, template
 from corpusmill._shape.chat_templates import MARKERS_OF, given_template
@@ -100,12 +100,8 @@ class Shaper:
             self._shape = examples.document
 
     def shape(self, data: bytes, kind: int, key: str) -> Document:
-        if kind == JSON:
-            record = records.parse(data) if self._shape else records.text_of(data, key)
-        elif kind == BAD:
-            raise records.BadRecordError(*data.decode().split("\t", 1))
-        else:
-            record = records.decode(data[:-1] if kind == LINE else data)
-        if self._shape is None:
-            return self._clean(record)
-        return self._shape({"text": record} if isinstance(record, str) else record)
+        if self._shape:
+            return self._shape(records.whole(data, kind))
+        return self._clean(
+            records.text_of(data, key) if kind == JSON else records.plain_text(data, kind)
+        )

@@ -133,9 +133,9 @@ class ChunkWriter:
         self._documents += len(lengths)
         self._tokens += len(ids)
 
-    def skip(self, skip: Skip) -> None:
+    def skip(self, skip: Skip, is_fault: bool) -> None:
         self._skipped[skip.reason] += 1
-        if skip.reason != EMPTY and self._first_bad is None:
+        if is_fault and self._first_bad is None:
             self._first_bad = skip
         if self._skipped[skip.reason] > _DETAILS_KEPT:
             skip = Skip(skip.record, skip.line, skip.reason)

@@ -89,9 +89,16 @@ class Documents:
         return self._read(number, "ids", start, stop)
 
     def note(self, index: int) -> Note:
-        number, index = self._find(index)
-        with plain_os_errors(self.folder):
-            return read_notes(self._chunk(number), index, index + 1)[0]
+        return self.notes(index, index + 1)[0]
+
+    def notes(self, first: int, stop: int) -> list[Note]:
+        notes: list[Note] = []
+        while (left := stop - first - len(notes)) > 0:
+            number, at = self._find(stop - left)
+            end = min(at + left, self._chunks[number].info.documents)
+            with plain_os_errors(self.folder):
+                notes += read_notes(self._chunk(number), at, end)
+        return notes
 
     def source(self, index: int) -> tuple[str, str, int]:
         """The file that a document came from, "line" or "row", and which."""

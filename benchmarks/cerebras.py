@@ -1,0 +1,39 @@
+"""`cerebras.py TEXT`: from text to HDF5, whole process and cold, beside datasets.map to blocks."""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+import yaml
+from harness import CORPUSMILL, GPT2, HERE, cold_medians, row, run, scratch, table
+from huggingface_hub import hf_hub_download
+
+HOOK = "cerebras.modelzoo.data_preparation.data_preprocessing.hooks:text_read_hook"
+
+
+def cerebras(use_ftfy: bool, length: int = 1024) -> object:
+    setup = {"data": {"type": "local", "source": "text.jsonl"}, "output_dir": "out"}
+    processing = {"huggingface_tokenizer": GPT2, "max_seq_length": length, "use_ftfy": use_ftfy}
+    processing |= {"read_hook": HOOK, "read_hook_kwargs": {"text_key": "text"}}
+    config = {"setup": setup | {"mode": "pretraining"}, "processing": processing}
+    Path("config.yaml").write_text(yaml.safe_dump(config))
+    return run(*CORPUSMILL, "cerebras", "--config", "config.yaml")
+
+
+with scratch(sys.argv[1]) as text:
+    hf_hub_download(GPT2, "tokenizer_config.json")
+    rival = (
+        sys.executable,
+        HERE / "rivals.py",
+        "blocks",
+        text,
+        hf_hub_download(GPT2, "tokenizer.json"),
+    )
+    slow = cold_medians({"map": partial(run, *rival)}, 1)["map"]
+    took = cold_medians(
+        {"ftfy off": partial(cerebras, False), "ftfy on": partial(cerebras, True)}, 3
+    )
+    took["Then another `max_seq_length`"] = cerebras(True, 2048).seconds
+    table("Job", "`cerebras`", "`datasets.map`", "Times faster")
+    for title, seconds in took.items():
+        row(title, f"{seconds:.1f} s", f"{slow:.1f} s", f"{slow / seconds:.1f}")

@@ -1,0 +1,1 @@
+"""A ModelZoo configuration, translated onto `prepare`, layouts and the HDF5 export."""

@@ -1,0 +1,115 @@
+"""Writing an export's files: side by side, each whole or not at all, and none twice."""
+
+import os
+import threading
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from corpusmill._base import machine
+from corpusmill._base.console import Console
+from corpusmill._base.errors import plain_os_errors
+from corpusmill._base.files import read_bytes, retrying, stamp_of, temporary_name, write_bytes
+from corpusmill._base.units import plural
+from corpusmill._export.journal import PARTIAL, Journal, Step
+from corpusmill._export.parts import Counts, Growing, Last, Part, Whole
+
+_READ = 8 << 20
+_MOST_THREADS = 8  # rows are laid out under the interpreter's lock, so more gain nothing
+
+
+def _hash(path: Path, size: int) -> Any:
+    state = xxhash.xxh3_128()
+    for at in range(0, size, _READ):
+        state.update(read_bytes(path, at, min(_READ, size - at)))
+    return state
+
+
+def write_export(
+    out: Path, key: str, parts: list[Part], workers: int | None, console: Console
+) -> dict[str, Any]:
+    """`key` stands for all that decides the files."""
+    files = [part for part in parts if not isinstance(part, Last)]
+    summaries = [part for part in parts if isinstance(part, Last)]
+    with plain_os_errors(out):
+        writer = _Writer(out, Journal(out, key, [part.name for part in (*files, *summaries)]))
+        if writer.journal.replaced:
+            console.say(f"Removed {plural(writer.journal.replaced, 'file')} of an earlier export.")
+        to_do = [part for part in files if not writer.has(part.name)]
+        for summary in summaries if to_do else ():
+            (out / summary.name).unlink(missing_ok=True)
+        pool = ThreadPoolExecutor(min(workers or machine.cores(), _MOST_THREADS))
+        with console.progress("Writing", len(files), len(files) - len(to_do)) as update:
+            try:
+                for done, _ in enumerate(
+                    pool.map(writer.write, to_do), len(files) - len(to_do) + 1
+                ):
+                    update(done, f"{done:,} of {plural(len(files), 'file')}")
+            finally:
+                writer.stop.set()
+                pool.shutdown(cancel_futures=True)
+        counts: dict[str, Counts] = defaultdict(Counter)
+        for part in files:
+            counts[os.path.dirname(part.name)].update(writer.journal.steps[part.name].counts)
+        for summary in summaries:
+            write_bytes(out / summary.name, summary.content(counts[os.path.dirname(summary.name)]))
+    return {
+        "out": str(out),
+        "files": [part.name for part in parts if not part.name.startswith(".")],
+        "files_written": len(to_do),
+        "stored_bytes": sum(writer.journal.steps[part.name].size for part in files),
+    }
+
+
+class _Writer:
+    def __init__(self, out: Path, journal: Journal) -> None:
+        self._out, self.journal = out, journal
+        self.stop = threading.Event()
+
+    def has(self, name: str) -> bool:
+        step, path = self.journal.steps.get(name), self._out / name
+        if step is None or step.blocks is not None or not path.is_file():
+            return False
+        stat = retrying(path.stat)
+        return stat.st_size == step.size and (
+            stamp_of(stat) == step.stamp or _hash(path, step.size).hexdigest() == step.checksum
+        )
+
+    def write(self, part: Whole | Growing) -> None:
+        path = self._out / part.name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(part, Growing):
+            self._grow(part, path)
+            return
+        temporary = temporary_name(path)
+        try:
+            counts = part.write(temporary)
+            self._finish(part.name, temporary, _hash(temporary, temporary.stat().st_size), counts)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+    def _grow(self, part: Growing, path: Path) -> None:
+        partial, step = path.with_name(path.name + PARTIAL), self.journal.steps.get(part.name)
+        blocks, size, state = 0, 0, xxhash.xxh3_128()
+        if step and step.blocks and partial.is_file():
+            found = _hash(partial, step.size)
+            if found.hexdigest() == step.checksum:
+                blocks, size, state = step.blocks, step.size, found
+        with partial.open("r+b" if blocks else "wb") as file:
+            file.truncate(file.seek(size))
+            for number, data in enumerate(part.blocks(blocks), start=blocks + 1):
+                file.write(data)
+                file.flush()
+                state.update(data)
+                self.journal.add(Step(part.name, file.tell(), state.hexdigest(), number))
+                if self.stop.is_set():
+                    return
+        self._finish(part.name, partial, state, None)
+
+    def _finish(self, name: str, written: Path, state: Any, counts: Counts | None) -> None:
+        stat = written.replace(self._out / name).stat()
+        step = Step(name, stat.st_size, state.hexdigest(), None, stamp_of(stat), dict(counts or {}))
+        self.journal.add(step)

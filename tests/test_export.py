@@ -1,0 +1,350 @@
+"""Each export, read back by its trainer's own reader or by the published layout."""
+
+import gzip
+import json
+import struct
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+import transformers
+from modelzoo import params, read_hdf5, shown, windows
+from support import (
+    ROOT,
+    cli,
+    files_in,
+    hub_tokenizer,
+    prepare,
+    refusal,
+)
+
+import corpusmill
+from corpusmill._export import streams
+
+BOS, PAD, EOS = 0, 1, 2
+FORMATS = ["hdf5", "megatron", "parquet", "nanogpt", "llmc", "sagemaker"]
+MASKED = [{"prompt": f"{i:03}:", "completion": "7" * (1 + i % 5)} for i in range(40)]
+
+
+@pytest.fixture
+def corpus(corpus_path, monkeypatch):
+    monkeypatch.setattr(streams, "_BLOCK_TOKENS", 9000)
+    return corpusmill.open(corpus_path)
+
+
+def export(corpus, format, out="output", **options):
+    return corpusmill.export(corpus, format, out, quiet=True, **options)
+
+
+def framed(corpus):
+    return [[BOS, *ids.tolist(), EOS] for ids in corpus]
+
+
+def split_at(ids, id, after):
+    return [part.tolist() for part in np.split(ids, np.flatnonzero(ids == id) + after) if len(part)]
+
+
+def files_of(folder):
+    return files_in(folder, but=(".corpusmill-export.jsonl",))
+
+
+def wide(bpe):
+    return prepare(
+        [{"text": "a <70000>"}],
+        bpe,
+        "wide",
+        add_token=[f"<{i}>" for i in range(600, 70001)],
+        special_tokens="parse",
+        engine="reference",
+    )
+
+
+def megatrons(prefix):
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+    return IndexedDataset(prefix)
+
+
+def documents_in(prefix):
+    read = megatrons(prefix)  # its arrays are views of a memory map that closes with it
+    return [read[i].tolist() for i in range(len(read))]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_megatron(corpus, bpe):
+    export(corpus, "megatron")
+    read = megatrons("output/train")
+    assert documents_in("output/train") == framed(corpus)
+    assert (read.document_indices.tolist(), read[0].dtype) == (
+        list(range(len(corpus) + 1)),
+        np.uint16,
+    )
+    export(corpus, "megatron", "split", shuffle=True, validation_fraction=0.1)
+    sides = [documents_in(f"split/{name}") for name in ("train", "val")]
+    assert sorted(sides[0] + sides[1]) == sorted(framed(corpus))
+    assert (sides[0][:5] != framed(corpus)[:5], 0.05 < len(sides[1]) / len(corpus) < 0.15) == (
+        True,
+        True,
+    )
+    export(wide(bpe), "megatron", "large")
+    assert documents_in("large/train")[0][-2:] == [70000, EOS]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_megatron_offsets_beyond_two_to_the_31(bpe, monkeypatch):
+    """The index is real, and the ids are a sparse file."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from synthetic import write_index
+
+    write_index("large", str(bpe), documents=3000, median=10**6, per_chunk=1000)
+    monkeypatch.setattr(streams.Stream, "blocks", lambda *args: iter(()))
+    corpus = corpusmill.open("large")
+    export(corpus, "megatron")
+    size = 2 * (corpus.tokens + 2 * len(corpus))
+    with open("output/train.bin", "r+b") as file:
+        file.seek(size - 2)
+        file.write(struct.pack("<H", 77))
+    read = megatrons("output/train")
+    assert size > 2**33
+    assert (
+        read.index.sequence_pointers[1:]
+        == 2 * np.cumsum(read.sequence_lengths[:-1], dtype=np.int64)
+    ).all()
+    assert read[2999][-1] == 77
+
+
+def test_nanogpt(corpus, bpe):
+    export(corpus, "nanogpt")
+    train, val = (
+        split_at(np.memmap(f"output/{name}.bin", np.uint16, "r"), EOS, 1)
+        for name in ("train", "val")
+    )
+    assert train == [ids for ids in framed(corpus) if ids not in val]
+    assert sorted(train + val) == sorted(framed(corpus))
+    assert "none above 65,535" in refusal(export, wide(bpe), "nanogpt", "large")
+
+
+def test_llmc(corpus, bpe):
+    def read(path, dtype):
+        head, ids = np.fromfile(path, np.int32, 256), np.fromfile(path, dtype, offset=1024)
+        assert head[2:].tolist() == [len(ids)] + [0] * 253
+        return head[:2].tolist(), ids
+
+    export(corpus, "llmc", validation_fraction=0, shard_tokens=20_000)
+    heads, parts = zip(
+        *(read(path, np.uint16) for path in sorted(Path("output").glob("train_*.bin"))), strict=True
+    )
+    assert (len(heads) > 3, heads[-1]) == (True, [20240520, 1])
+    assert split_at(np.concatenate(parts), EOS, 0) == [[EOS, *ids.tolist()] for ids in corpus]
+    export(wide(bpe), "llmc", "large", validation_fraction=0)
+    head, ids = read("large/train_000000.bin", np.uint32)
+    assert (head, ids[-1]) == ([20240801, 7], 70000)
+
+
+def test_sagemaker(corpus):
+    export(corpus, "sagemaker", seq_len=64, shard_tokens=20_000, validation_fraction=0.2)
+    for split in ("train", "validation"):
+        files = [
+            gzip.decompress(p.read_bytes()).splitlines()
+            for p in sorted(Path("output", split).glob("*.json.gz"))
+        ]
+        rows = corpus.rows(64, split=split, validation_fraction=0.2)
+        expected = [
+            {name: row[name].tolist() for name in ("input_ids", "attention_mask")} for row in rows
+        ]
+        assert [json.loads(line) for lines in files for line in lines] == expected
+        assert max(map(len, files)) - min(map(len, files)) <= 1
+
+
+def loaded(folder="output"):
+    return datasets.load_dataset(folder, cache_dir="hf")
+
+
+def tiny_model():
+    config = transformers.GPT2Config(
+        vocab_size=600, n_layer=1, n_embd=16, n_head=2, bos_token_id=0, eos_token_id=2
+    )
+    return transformers.GPT2LMHeadModel(config)
+
+
+TRAINING = {
+    "output_dir": "trained",
+    "max_steps": 2,
+    "use_cpu": True,
+    "report_to": [],
+    "save_strategy": "no",
+    "disable_tqdm": True,
+}
+
+
+@pytest.mark.parametrize("objective", ["causal", "mlm", "fim"])
+def test_parquet_holds_the_rows(corpus, objective):
+    options = {"seq_len": 48, "objective": objective, "validation_fraction": 0.1}
+    export(corpus, "parquet", shard_tokens=30_000, shuffle=True, seed=3, **options)
+    for split, data in loaded().items():
+        rows = list(corpus.rows(split=split, seed=3, **options).shuffled())
+        assert all(data[name][:] == [row[name].tolist() for row in rows] for name in rows[0])
+    assert list(loaded()) == ["train", "validation"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_trainer_and_trl_take_parquet_as_it_is(bpe):
+    import trl
+
+    corpus, tokenizer = prepare(MASKED, bpe), transformers.AutoTokenizer.from_pretrained(bpe)
+    export(corpus, "parquet", seq_len=32, packing="best-fit")
+    data, rows = loaded()["train"], corpus.rows(32, packing="best-fit")
+    trainer = transformers.Trainer(
+        tiny_model(), transformers.TrainingArguments(**TRAINING), train_dataset=data
+    )
+    assert trainer.train().training_loss > 0
+    trainer = trl.SFTTrainer(
+        tiny_model(), trl.SFTConfig(**TRAINING), train_dataset=data, processing_class=tokenizer
+    )
+    batch, row = trainer.data_collator([trainer.train_dataset[len(rows) - 1]]), rows[-1]
+    assert batch["labels"][0].tolist() == row["labels"].tolist()
+    assert (batch["position_ids"][0].numpy() == row["position_ids"])[
+        row["attention_mask"] == 1
+    ].all()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_trls_dpo_trainer_takes_pairs(bpe):
+    import trl
+
+    corpus = prepare(
+        [{"prompt": f"{i}:", "chosen": " the name", "rejected": " çay"} for i in range(8)],
+        hub_tokenizer("openai-community/gpt2"),
+    )
+    export(corpus, "parquet", seq_len=32)
+    data, tokenizer = (
+        loaded()["train"],
+        transformers.AutoTokenizer.from_pretrained(corpus.tokenizer_path),
+    )
+    assert (data[0]["prompt"], data[0]["rejected"]) == ("0:", " çay<|endoftext|>")
+    row = corpus.rows(32)[0]
+    assert (
+        data[0]["prompt_ids"] + data[0]["chosen_ids"]
+        == row["chosen_input_ids"][row["chosen_attention_mask"] == 1].tolist()
+    )
+    trainer = trl.DPOTrainer(
+        tiny_model(),
+        tiny_model(),
+        trl.DPOConfig(**TRAINING),
+        train_dataset=data,
+        processing_class=tokenizer,
+    )
+    assert all(
+        trainer.train_dataset[0][f"{name}_ids"] == data[0][f"{name}_ids"]
+        for name in ("prompt", "chosen", "rejected")
+    )
+
+
+def test_hdf5(corpus, bpe):
+    export(corpus, "hdf5", seq_len=32, shard_tokens=20_000)
+    data = read_hdf5()["data"]
+    stream = [id for ids in framed(corpus) for id in ids]
+    assert [id for window in windows(data, PAD) for id in window] == stream[
+        : len(stream) - (len(stream) % 33 == 1)
+    ]
+    assert (data.shape[1:], params()["post-process"]["n_examples"]) == ((3, 32), len(data))
+    export(prepare(MASKED, bpe), "hdf5", seq_len=16)
+    assert shown(read_hdf5()["data"])[:2] == ["<s>000:«7</s>»", "<s>001:«77</s>»"]
+    export("corpus", "hdf5", seq_len=20, packing="best-fit")
+    data = read_hdf5()["data"]
+    assert Counter("".join(shown(data)).split("<s>")[1:]) == Counter(
+        f"{record['prompt']}«{record['completion']}</s>»" for record in MASKED
+    )
+    assert ((data[:, 4] == 0) == np.isin(data[:, 0], (BOS, PAD))).all()
+    assert len(data) < len(MASKED) / 2 + 1
+    export(corpus, "hdf5", seq_len=32, objective="mlm", packing="none")
+    rows = corpus.rows(32, "mlm", "none")
+    assert read_hdf5()["labels"][:, 0].tolist() == [row["labels"].tolist() for row in rows]
+    assert read_hdf5()["data"][:, 0].tolist() == [row["input_ids"].tolist() for row in rows]
+
+
+def test_pairs_and_images_in_hdf5_and_parquet(bpe):
+    export(prepare([{"prompt": "0:", "chosen": "1", "rejected": "23"}], bpe), "hdf5", seq_len=8)
+    assert read_hdf5()["data"][0, [1, 4]].tolist() == [
+        [0, 0, 1, 1, 0, 0, 0, 0],
+        [0, 0, 1, 1, 1, 0, 0, 0],
+    ]
+    Path("a.png").touch()
+    records = [{"image": None, "caption": "1"}, {"image": "a.png", "caption": "0"}]
+    corpus = prepare(records, bpe, image_key="image", image_positions=2)
+    export(corpus, "hdf5", seq_len=8)
+    assert (read_hdf5()["img_path"].tolist(), read_hdf5()["img_data_loc"].tolist()) == (
+        [["None"], ["a.png"]],
+        [[[8, 8]], [[1, 2]]],
+    )
+    export(corpus, "parquet", seq_len=8)
+    assert loaded()["train"]["image_paths"][:] == [[], ["a.png"]]
+
+
+@pytest.mark.parametrize("format", ["megatron", "nanogpt", "llmc", "sagemaker"])
+def test_a_loss_mask_is_refused_where_it_cannot_be_held(bpe, format):
+    prepare(MASKED, bpe)
+    assert (
+        "has a loss mask"
+        in cli("export", "corpus", "--format", format, "--out", "output", status=2).stderr
+    )
+    assert not Path("output").exists()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_any_number_of_workers_writes_the_same(corpus, format):
+    options = {"shuffle": True, "shard_tokens": 20_000, "validation_fraction": 0.1}
+    export(corpus, format, "one", workers=1, **options)
+    export(corpus, format, "four", workers=4, **options)
+    assert files_of("one") == files_of("four")
+    assert export(corpus, format, "four", **options)["files_written"] == 0
+
+
+def test_an_earlier_export_is_replaced_and_nothing_else_is_touched(corpus):
+    export(corpus, "hdf5", shard_tokens=20_000, validation_fraction=0.1)
+    Path("output/notes.txt").write_text("mine")
+    export(corpus, "parquet")
+    export(corpus, "parquet", "fresh")
+    assert files_of("output") == files_of("fresh") | {"notes.txt": b"mine"}
+    Path("output/other.parquet").touch()
+    assert "a trainer would read it too" in refusal(export, corpus, "parquet")
+    assert "holds other files" in refusal(export, corpus, "parquet", ".")
+    assert "--packing does not apply" in refusal(export, corpus, "megatron", packing="none")
+
+
+KILLED = """
+import os, signal, sys, corpusmill
+from corpusmill._export import journal, streams
+streams._BLOCK_TOKENS, add, steps = 9000, journal.Journal.add, iter(range(int(sys.argv[2])))
+die = lambda: os.kill(os.getpid(), signal.SIGKILL)
+journal.Journal.add = lambda *a: die() if next(steps, None) is None else add(*a)
+corpusmill.export(sys.argv[3], sys.argv[1], "output", shuffle=True, shard_tokens=9000)
+"""
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_kills(corpus, format, monkeypatch):
+    options = {"shuffle": True, "shard_tokens": 9000}
+    export(corpus, format, "unbroken", **options)
+    for steps in (0, 3, 3):
+        assert (
+            subprocess.run(
+                [sys.executable, "-c", KILLED, format, str(steps), corpus.path]
+            ).returncode
+            == -9
+        )
+    with open("output/.corpusmill-export.jsonl", "a") as journal:
+        journal.write('{"name": "tr')
+    firsts, real = [], streams.Stream.blocks
+    monkeypatch.setattr(
+        streams.Stream,
+        "blocks",
+        lambda s, dtype, first: firsts.append(first) or real(s, dtype, first),
+    )
+    result = export(corpus, format, **options)
+    assert files_of("output") == files_of("unbroken")
+    assert max(firsts) > 1 if firsts else result["files_written"] <= len(result["files"]) - 6
