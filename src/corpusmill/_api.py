@@ -39,7 +39,7 @@ def prepare(
     `inputs` may also be the records themselves: any iterable of dicts, or a `datasets.Dataset`.
     The options are those of `corpusmill prepare`, with underscores: `text_key="body"`.
     """
-    from corpusmill._prepare.processes import head_start
+    from corpusmill._prepare.head_start import head_start
 
     options |= {"tokenizer": tokenizer, "out": out}
     with head_start(inputs, options) as early:

@@ -286,7 +286,7 @@ def test_the_fingerprint_is_the_same_for_any_workers_cuts_and_files(
 
 
 def test_workers_that_start_early_are_used_or_ended(bpe, monkeypatch):
-    monkeypatch.setattr("corpusmill._prepare.processes._WORTH_IT", 0)
+    monkeypatch.setattr("corpusmill._prepare.head_start._WORTH_IT", 0)
     write_jsonl("in.jsonl", TEXTS)
     before = psutil.Process().children()
     assert texts_of(prepare("in.jsonl", bpe, workers=2, **SMALL)) == TEXTS

@@ -76,28 +76,21 @@ def texts_each(documents: Documents) -> int:
     return first
 
 
+@dataclass
 class Generated:
     """A token generator's own arrays. The layout has one position for each of its rows."""
 
-    def __init__(self, documents: Documents, features: list[str]) -> None:
-        self.features = features
-
-        @lru_cache(64)
-        def stored(document: int) -> tuple[int, Sample, dict[str, int]]:
-            note = documents.note(document)
-            return (
-                int(documents.table(document, document + 1).starts[0]),
-                arrays_of(note),
-                note.counts,
-            )
-
-        self._stored = stored
-
-    def __repr__(self) -> str:
-        return "Generated()"
+    documents: Documents = field(repr=False)
+    features: list[str]
 
     def __call__(self, rows: list[Laid], counts: Counts, *key: object) -> Sample:
-        start, arrays, own = self._stored(rows[0].pieces[0].document)
+        start, arrays, own = _stored(self.documents, rows[0].pieces[0].document)
         row = int(rows[0].places[0]) - start
         counts.update({} if row else own)
         return {name: values[row, ...] for name, values in arrays.items()}
+
+
+@lru_cache(16)
+def _stored(documents: Documents, number: int) -> tuple[int, Sample, dict[str, int]]:
+    note = documents.note(number)
+    return int(documents.table(number, number + 1).starts[0]), arrays_of(note), note.counts

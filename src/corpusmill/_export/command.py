@@ -167,10 +167,10 @@ class _Job:
 
     def _table(self, options: dict[str, Any]) -> Iterator[Part]:
         rows, split = self._rows(options), options["split"]
-        row_at = rows.shuffled().__getitem__ if self.settings.shuffle else rows._reading(16)
+        row_at = rows.shuffled().__getitem__ if self.settings.shuffle else rows._reading()
         ranges = shards(len(rows), self._shard_tokens // rows._settings.seq_len)
         name = "train" if split == "all" else split
-        columns = tables.pair_columns(rows) if rows._sequences > 1 else tables.row_columns
+        columns = tables.columns_for(rows)
         for number, positions in enumerate(ranges):
             stem = f"{name}-{number:05}-of-{len(ranges):05}"
             if self.settings.format == "parquet":

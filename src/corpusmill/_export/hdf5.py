@@ -37,7 +37,7 @@ class Samples:
         self.count = len(sheet) // each if count is None else count
         block = max(1, sheet.block // each)
         self._order = None if shuffle is None else Order(self.count, block, shuffle)
-        self._reader = Reader(sheet, 2 * WINDOW * each if self._order else 16)
+        self._reader = Reader(sheet, WINDOW * each + 1 if self._order else 2)
         self.key = [
             sheet.documents.fingerprint,
             sheet.plan.key,

@@ -43,6 +43,7 @@ class Journal:
         self.replaced = 0
         if head and head.key != key:
             self.replaced, self.steps = _remove(out, head.files), {}
+        sweep(out)
         _refuse_strays(out, files)
         lines = (msgspec.json.encode(line) for line in (_Head(key, files), *self.steps.values()))
         write_bytes(self._path, b"\n".join(lines) + b"\n")
@@ -63,6 +64,12 @@ class Journal:
             self.steps[step.name] = step
 
 
+def sweep(out: Path) -> None:
+    """Clear away what killed calls left half written."""
+    for path in filter(is_abandoned, out.rglob("*.tmp")):
+        path.unlink(missing_ok=True)
+
+
 def _remove(out: Path, names: list[str]) -> int:
     """The summaries go first, since they vouch for the rest."""
     inside = [n for n in names if not os.path.isabs(n) and ".." not in PurePosixPath(n).parts]
@@ -71,8 +78,7 @@ def _remove(out: Path, names: list[str]) -> int:
         count += path.exists()
         path.unlink(missing_ok=True)
         path.with_name(path.name + PARTIAL).unlink(missing_ok=True)
-    for path in filter(is_abandoned, out.rglob("*.tmp")):
-        path.unlink(missing_ok=True)
+    sweep(out)
     for folder in sorted(
         {up for n in inside for up in PurePosixPath(n).parents[:-1]}, reverse=True
     ):
@@ -87,9 +93,7 @@ def _refuse_strays(out: Path, names: list[str]) -> None:
     suffixes = {path.suffix for path in ours} - {".json"}
     for folder in {path.parent for path in ours if path.parent.is_dir()}:
         for path in folder.iterdir():
-            if is_abandoned(path):
-                path.unlink(missing_ok=True)
-            elif path.suffix in suffixes and path not in ours:
+            if path.suffix in suffixes and path not in ours:
                 raise CorpusmillError(
                     f"{shown(path)} is not part of this export, and a trainer would read it too. "
                     "Move it away, or name another folder."

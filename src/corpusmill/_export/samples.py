@@ -107,8 +107,7 @@ class Shifted(Base):
         return laid.size
 
     def _images(self, data: NDArray[np.int32], laid: Laid, size: int) -> Sample:
-        assert laid.marks is not None
-        flags = laid.marks["flags"][:size]
+        flags = laid.marked("flags")[:size]
         data[3], data[4, :size] = 1, flags & IMAGE > 0
         data[3, :size] = flags & UNATTENDED > 0
         places = np.full((self.images, self.patches), self.length, np.int32)

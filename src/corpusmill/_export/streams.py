@@ -98,29 +98,22 @@ def nanogpt(stream: Stream, split: str) -> list[Part]:
 
 
 def llmc(stream: Stream, split: str, vocab_size: int, shard_tokens: int) -> list[Part]:
-    dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
-
-    def write(positions: range, path: Path) -> None:
-        batches = list(slices(positions, len(stream.batches[0])))
-        count = sum(int(stream.lengths(batch).sum()) for batch in batches)
-        if count > _LONGEST:
-            raise CorpusmillError(
-                f"A file would hold {count:,} tokens, and llm.c reads fewer than 2^31. "
-                "Lower --shard-tokens."
-            )
-        head = np.zeros(256, "<i4")
-        head[:3] = *_LLMC_HEADS[np.dtype(dtype).itemsize], count
-        with path.open("wb") as file:
-            file.write(head.tobytes())
-            for batch in batches:
-                # Each document's end token moves in front of it.
-                ids, lengths = stream.ids(batch, dtype), stream.lengths(batch)
-                ends = np.cumsum(lengths) - 1
-                file.write(
-                    np.insert(
-                        np.delete(ids, ends), ends - lengths + 1 - np.arange(len(ends)), ids[ends]
-                    ).tobytes()
-                )
-
+    write = partial(_write_llmc, stream, "<u2" if vocab_size <= 1 << 16 else "<u4")
     ranges = enumerate(shards(len(stream.plan), shard_tokens // stream.mean))
     return [Whole(f"{split}_{n:06}.bin", partial(write, positions)) for n, positions in ranges]
+
+
+def _write_llmc(stream: Stream, dtype: str, positions: range, path: Path) -> None:
+    batches = list(slices(positions, len(stream.batches[0])))
+    count = sum(int(stream.lengths(batch).sum()) for batch in batches)
+    if count > _LONGEST:
+        raise CorpusmillError(
+            f"A file would hold {count:,} tokens, and llm.c reads fewer than 2^31. "
+            "Lower --shard-tokens."
+        )
+    head = np.zeros(256, "<i4")
+    head[:3] = *_LLMC_HEADS[np.dtype(dtype).itemsize], count
+    with path.open("wb") as file:
+        file.write(head.tobytes())
+        for batch in batches:  # each document's end token moves in front of it
+            file.write(np.roll(stream.ids(batch, dtype), 1).tobytes())

@@ -1,6 +1,7 @@
 """The formats that hold rows as Hugging Face lays them out: Parquet, and SageMaker's JSON."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -68,23 +69,24 @@ def row_columns(row: Row) -> dict[str, Any]:
     return row | {"seq_lengths": np.diff(np.flatnonzero(begins), append=len(is_real))}
 
 
-def pair_columns(rows: Rows) -> Callable[[Row], dict[str, Any]]:
+def pair_columns(coder: Any, prefix: list[int], row: Row) -> dict[str, Any]:
     """TRL's collator takes the ids. Its DPOTrainer takes only text, and tokenizes that again."""
+    targets = {side: np.flatnonzero(row[f"{side}_labels"] != IGNORED) for side in SIDES}
+    border = min(int(places[0]) for places in targets.values())
+    ids = {"prompt": row["chosen_input_ids"][:border]}
+    ids |= {side: row[f"{side}_input_ids"][border : targets[side][-1] + 1] for side in SIDES}
+    asked = ids["prompt"].tolist()
+    asked = asked[len(prefix) :] if asked[: len(prefix)] == prefix else asked
+    texts = {"prompt": coder.decode(asked, False)}
+    for side in SIDES:  # with the prompt, since a decoder may drop a leading space
+        texts[side] = coder.decode(asked + ids[side].tolist(), False).removeprefix(texts["prompt"])
+    return texts | {f"{name}_ids": found for name, found in ids.items()}
+
+
+def columns_for(rows: Rows) -> Callable[[Row], dict[str, Any]]:
+    if rows._sequences == 1:
+        return row_columns
     from tokenizers import Tokenizer
 
     tokenizer = rows._documents.load_tokenizer()
-    decode, prefix = Tokenizer.from_buffer(tokenizer.json).decode, tokenizer.info.prefix
-
-    def columns(row: Row) -> dict[str, Any]:
-        targets = {side: np.flatnonzero(row[f"{side}_labels"] != IGNORED) for side in SIDES}
-        border = min(int(places[0]) for places in targets.values())
-        ids = {"prompt": row["chosen_input_ids"][:border]}
-        ids |= {side: row[f"{side}_input_ids"][border : targets[side][-1] + 1] for side in SIDES}
-        asked = ids["prompt"].tolist()
-        asked = asked[len(prefix) :] if asked[: len(prefix)] == prefix else asked
-        texts = {"prompt": decode(asked, False)}
-        for side in SIDES:  # with the prompt, since a decoder may drop a leading space
-            texts[side] = decode(asked + ids[side].tolist(), False).removeprefix(texts["prompt"])
-        return texts | {f"{name}_ids": found for name, found in ids.items()}
-
-    return columns
+    return partial(pair_columns, Tokenizer.from_buffer(tokenizer.json), tokenizer.info.prefix)

@@ -1,9 +1,12 @@
 """Writing an export's files: side by side, each whole or not at all, and none twice."""
 
 import os
+import pickle
 import threading
 from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +17,12 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import plain_os_errors
 from corpusmill._base.files import read_bytes, retrying, stamp_of, temporary_name, write_bytes
 from corpusmill._base.units import plural
-from corpusmill._export.journal import PARTIAL, Journal, Step
+from corpusmill._export.helper import Helper
+from corpusmill._export.journal import PARTIAL, Journal, Step, sweep
 from corpusmill._export.parts import Counts, Growing, Last, Part, Whole
 
 _READ = 8 << 20
-_MOST_THREADS = 8  # rows are laid out under the interpreter's lock, so more gain nothing
+_MOST_WORKERS = 32  # each takes about 200 MB
 
 
 def _hash(path: Path, size: int) -> Any:
@@ -41,16 +45,10 @@ def write_export(
         to_do = [part for part in files if not writer.has(part.name)]
         for summary in summaries if to_do else ():
             (out / summary.name).unlink(missing_ok=True)
-        pool = ThreadPoolExecutor(min(workers or machine.cores(), _MOST_THREADS))
         with console.progress("Writing", len(files), len(files) - len(to_do)) as update:
-            try:
-                for done, _ in enumerate(
-                    pool.map(writer.write, to_do), len(files) - len(to_do) + 1
-                ):
-                    update(done, f"{done:,} of {plural(len(files), 'file')}")
-            finally:
-                writer.stop.set()
-                pool.shutdown(cancel_futures=True)
+            for done, _ in enumerate(writer.write_all(to_do, workers), len(files) - len(to_do) + 1):
+                update(done, f"{done:,} of {plural(len(files), 'file')}")
+        sweep(out)  # a killed call's helper may have gone on for a moment
         counts: dict[str, Counts] = defaultdict(Counter)
         for part in files:
             counts[os.path.dirname(part.name)].update(writer.journal.steps[part.name].counts)
@@ -67,7 +65,7 @@ def write_export(
 class _Writer:
     def __init__(self, out: Path, journal: Journal) -> None:
         self._out, self.journal = out, journal
-        self.stop = threading.Event()
+        self._stop = threading.Event()
 
     def has(self, name: str) -> bool:
         step, path = self.journal.steps.get(name), self._out / name
@@ -78,7 +76,32 @@ class _Writer:
             stamp_of(stat) == step.stamp or _hash(path, step.size).hexdigest() == step.checksum
         )
 
-    def write(self, part: Whole | Growing) -> None:
+    def write_all(self, parts: list[Whole | Growing], workers: int | None) -> Iterator[None]:
+        """Yields as each is done."""
+        wholes = {part.name: part for part in parts if isinstance(part, Whole)}
+        count = workers or (machine.cores() if len(wholes) > 2 else 1)
+        helpers = [Helper() for _ in range(min(count, len(wholes), _MOST_WORKERS) - 1)]
+        pickled = pickle.dumps(wholes) if helpers else b""
+        waiting, own = list(helpers), threading.local()
+
+        def write(part: Whole | Growing) -> None:
+            if not hasattr(own, "helper"):  # one thread finds none, and does the work itself
+                own.helper = None
+                with suppress(IndexError):
+                    own.helper = waiting.pop()
+                    own.helper.learn(pickled)
+            self._write(part, own.helper)
+
+        pool = ThreadPoolExecutor(len(helpers) + 1)
+        try:
+            yield from pool.map(write, parts)
+        finally:
+            self._stop.set()
+            pool.shutdown(cancel_futures=True)
+            for helper in helpers:
+                helper.close()
+
+    def _write(self, part: Whole | Growing, helper: Helper | None) -> None:
         path = self._out / part.name
         path.parent.mkdir(parents=True, exist_ok=True)
         if isinstance(part, Growing):
@@ -86,7 +109,7 @@ class _Writer:
             return
         temporary = temporary_name(path)
         try:
-            counts = part.write(temporary)
+            counts = helper.write(part.name, temporary) if helper else part.write(temporary)
             self._finish(part.name, temporary, _hash(temporary, temporary.stat().st_size), counts)
         finally:
             temporary.unlink(missing_ok=True)
@@ -105,11 +128,13 @@ class _Writer:
                 file.flush()
                 state.update(data)
                 self.journal.add(Step(part.name, file.tell(), state.hexdigest(), number))
-                if self.stop.is_set():
+                if self._stop.is_set():
                     return
         self._finish(part.name, partial, state, None)
 
-    def _finish(self, name: str, written: Path, state: Any, counts: Counts | None) -> None:
+    def _finish(
+        self, name: str, written: Path, state: Any, counts: Mapping[str, int] | None
+    ) -> None:
         stat = written.replace(self._out / name).stat()
         step = Step(name, stat.st_size, state.hexdigest(), None, stamp_of(stat), dict(counts or {}))
         self.journal.add(step)

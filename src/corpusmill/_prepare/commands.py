@@ -7,10 +7,10 @@ from typing import Any
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, UnreachableError, plain_os_errors
+from corpusmill._base.processes import Process
 from corpusmill._base.units import some
 from corpusmill._prepare import report
 from corpusmill._prepare.job import Job, WrongEngineError
-from corpusmill._prepare.processes import Process
 from corpusmill._prepare.request import Request, Translated
 from corpusmill._read.layouts import as_found
 from corpusmill._read.sources import Found, Inputs, find_sources, is_url, paths_of, unreachable

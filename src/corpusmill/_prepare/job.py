@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from corpusmill._base.console import Console, Update
 from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.processes import Process
 from corpusmill._base.units import MB, format_size, plural, some
 from corpusmill._prepare.assembly import Assembly
 from corpusmill._prepare.budget import Budget
@@ -13,7 +14,6 @@ from corpusmill._prepare.changes import Changes
 from corpusmill._prepare.cutting import Draft
 from corpusmill._prepare.mill import Setup
 from corpusmill._prepare.pool import Pool
-from corpusmill._prepare.processes import Process
 from corpusmill._prepare.request import Request
 from corpusmill._prepare.scan import Begun, Scan
 from corpusmill._prepare.stock import Stock

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from corpusmill._base.processes import Process, receive, send, spawn, stop
 from corpusmill._prepare.budget import Budget
 from corpusmill._prepare.cutting import Draft
+from corpusmill._prepare.head_start import WORKER
 from corpusmill._prepare.mill import Batch, Setup
-from corpusmill._prepare.processes import Process, spawn, stop
-from corpusmill._prepare.worker import Advanced, Failed, Made, Reply, Task, Worker, receive, send
+from corpusmill._prepare.worker import Advanced, Failed, Made, Reply, Task, Worker
 from corpusmill._read.blocks import BLOCK, NUMBER
 
 
@@ -46,7 +47,7 @@ class Pool:
     def start(self, count: int) -> None:
         """Have this many processes under way, so that they start up side by side."""
         while len(self._processes) < min(count, self._budget.workers) and self._budget.workers > 1:
-            process = _Process(self._early.pop() if self._early else spawn())
+            process = _Process(self._early.pop() if self._early else spawn(WORKER))
             self._processes.append(process)
             threading.Thread(target=self._listen, args=(process,), daemon=True).start()
 

@@ -1,20 +1,15 @@
 """A worker process, and the messages that pass through its pipes."""
 
-import gc
-import os
-import struct
-import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO
 
 import msgspec
 
 from corpusmill._base.errors import CorpusmillError, plain_os_errors
+from corpusmill._base.processes import collect_rarely, receive, send
 from corpusmill._encode.checked import MismatchError
 from corpusmill._prepare.mill import Batch, Mill, Setup
-
-_SIZE = struct.Struct("<Q")
 
 
 class Task(msgspec.Struct):
@@ -37,20 +32,6 @@ class Failed(msgspec.Struct, tag=True):
 
 
 Reply = Advanced | Made | Failed
-
-
-def send(pipe: IO[bytes], message: object) -> None:
-    data = msgspec.msgpack.encode(message)
-    pipe.write(_SIZE.pack(len(data)))
-    pipe.write(data)
-    pipe.flush()
-
-
-def receive(pipe: IO[bytes], kind: Any) -> Any:
-    head = pipe.read(_SIZE.size)
-    if len(head) < _SIZE.size or len(data := pipe.read(size := _SIZE.unpack(head)[0])) < size:
-        raise EOFError
-    return msgspec.msgpack.decode(data, type=kind)
 
 
 class Worker:
@@ -78,20 +59,11 @@ class Worker:
             return Failed(str(error))
 
 
-def main() -> None:
-    """Serve until the pipes close, which they do however the parent ends."""
-    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # what a hook prints must not reach the pipe
-    try:
-        worker = Worker(receive(requests, Setup))
-        worker.warm_up()
-        gc.freeze()
-        gc.set_threshold(100_000)  # a batch holds many small tuples, and no cycles
-        gc.enable()
-        while True:
-            task = receive(requests, Task)
-            batches = [receive(requests, Batch) for _ in range(task.batches)]
-            send(replies, worker.run(task.key, batches, lambda s: send(replies, Advanced(s))))
-    except (EOFError, BrokenPipeError):
-        sys.stdout.flush()
-        os._exit(0)
+def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+    worker = Worker(receive(requests, Setup))
+    worker.warm_up()
+    collect_rarely()
+    while True:
+        task = receive(requests, Task)
+        batches = [receive(requests, Batch) for _ in range(task.batches)]
+        send(replies, worker.run(task.key, batches, lambda s: send(replies, Advanced(s))))

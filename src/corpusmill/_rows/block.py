@@ -1,16 +1,19 @@
 """The stored tokens of consecutive rows, fetched together, and a row laid out from them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill._encode.spans import IMAGE, MARK
+from corpusmill._encode.spans import IMAGE
 from corpusmill._rows.layout import Layout
 from corpusmill._rows.plan import Plan
-from corpusmill._rows.planning import FLAG_BITS, IS_FIM, JOINED
+from corpusmill._rows.planning import FLAG_BITS, IS_FIM, JOINED, PIECE
 from corpusmill._store.documents import Documents
+from corpusmill._store.table import Table
 
 Ints = NDArray[np.int64]
 
@@ -32,12 +35,22 @@ class Laid:
     weights: Ints  # of the loss on each token itself
     places: Ints  # of each token in the corpus's stream; negative for one that the row adds
     pieces: list[Placed]
-    marks: NDArray[np.void] | None  # each token's
+    table: Table | None  # of its documents, where the corpus has marks
     images: list[Placed]
 
     @property
     def size(self) -> int:
         return self.pieces[-1].stop
+
+    @cached_property
+    def _marks(self) -> Ints:
+        assert self.table is not None
+        return np.searchsorted(self.table.mark_ends, self.places, "right")
+
+    def marked(self, column: str, otherwise: Any = 0) -> NDArray[Any]:
+        """A column of each stored token's mark."""
+        assert self.table is not None
+        return np.where(self.places >= 0, self.table.marks[column][self._marks], otherwise)
 
 
 class Block:
@@ -45,13 +58,15 @@ class Block:
         self, documents: Documents, layout: Layout, plan: Plan, first: int, count: int
     ) -> None:
         self._documents, self._layout, self._first = documents, layout, first
-        self._pieces, self._borders = plan.pieces(first, min(first + count, len(plan)))
-        lengths = self._pieces["length"]
-        self._tokens = np.concatenate(documents.gather(self._pieces["start"], lengths))
-        self._starts = np.cumsum(lengths) - lengths
-        self._table = None
+        pieces, self._borders = plan.pieces(first, min(first + count, len(plan)))
+        lengths = pieces["length"]
+        self._tokens = np.concatenate(documents.gather(pieces["start"], lengths))
+        columns = (pieces[name] for name in PIECE.names or ())
+        self._numbers = np.column_stack([np.cumsum(lengths) - lengths, *columns])
+        self._table, self._has_weights = None, False
         if documents.holds["marked"]:
-            self._table = documents.table_around(self._pieces["source"] >> FLAG_BITS)
+            self._table = documents.table_around(pieces["source"] >> FLAG_BITS)
+            self._has_weights = bool((self._table.marks["weight"] != 1).any())
 
     def lay(self, row: int, pad: int, *key: object) -> Laid:
         """`key` decides what is drawn at random."""
@@ -59,12 +74,10 @@ class Block:
         ids, places = np.full(size, pad, np.int64), np.full(size, -1, np.int64)
         weights = np.zeros(size, np.int64)
         which = slice(*self._borders[row - self._first : row - self._first + 2])
-        columns = (self._pieces[name][which].tolist() for name in self._pieces.dtype.names or ())
         placed: list[Placed] = []
         at = 0
-        for first, start, source, length, head, tail in zip(
-            self._starts[which].tolist(), *columns, strict=True
-        ):
+        for first, start, source, length, *frame in self._numbers[which].tolist():
+            head, tail = frame[:2], frame[2:]
             begins = at = at + layout.gap * bool(placed and not source & JOINED)
             if head[1]:
                 ids[at : at + head[1] - head[0]] = layout.framing.head[head[0] : head[1]]
@@ -84,29 +97,21 @@ class Block:
             weights[body:at] = 1
             begins = placed.pop().start if source & JOINED else begins
             placed.append(Placed(source >> FLAG_BITS, begins, at))
-        laid = Laid(ids, weights, places, placed, None, [])
-        self._mark(laid)
+        laid = Laid(ids, weights, places, placed, self._table, [])
+        if self._has_weights:
+            laid.weights = laid.marked("weight", weights)
+        if self._table is not None and self._documents.holds["images"]:
+            laid.images = list(self._images(laid, self._table))
         return laid
 
-    def _mark(self, laid: Laid) -> None:
-        if (table := self._table) is None:
-            return
-        stored = np.flatnonzero(laid.places >= 0)
-        numbers = np.searchsorted(table.mark_ends, laid.places[stored], "right")
-        laid.marks = np.zeros(len(laid.ids), MARK)
-        laid.marks[stored] = marks = table.marks[numbers]
-        laid.weights[stored] = marks["weight"]
-        if not self._documents.holds["images"]:
-            return
-        is_image = marks["flags"] & IMAGE > 0
-        found, firsts = np.unique(numbers[is_image], return_index=True)
-        for start, number in sorted(
-            zip(stored[is_image][firsts].tolist(), found.tolist(), strict=True)
-        ):
-            index = int(np.searchsorted(table.first_marks, number, "right")) - 1
-            earlier = table.marks["flags"][table.first_marks[index] : number] & IMAGE
-            document = int(table.numbers[index])
-            path = self._documents.note(document).images[np.count_nonzero(earlier)]
-            laid.images.append(
-                Placed(document, start, start + int(table.marks["length"][number]), path)
+    def _images(self, laid: Laid, table: Table) -> Iterator[Placed]:
+        places = np.flatnonzero(laid.marked("flags") & IMAGE)
+        marks = laid._marks[places]
+        for at in np.flatnonzero(np.diff(marks, prepend=-1)):
+            start, mark = int(places[at]), marks[at]
+            index = np.searchsorted(table.first_marks, mark, "right") - 1
+            earlier = np.count_nonzero(
+                table.marks["flags"][table.first_marks[index] : mark] & IMAGE
             )
+            document, stop = int(table.numbers[index]), start + int(table.marks["length"][mark])
+            yield Placed(document, start, stop, self._documents.note(document).images[earlier])

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -68,16 +69,17 @@ class Rows:
         return len(self._sheet) // self._sequences
 
     def __getitem__(self, index: int) -> Row:
-        index = checked_index(index, len(self), "row")
-        return self._row(self._lay(self._sheet.lay, index, "row", index), "row", index)
+        return self._numbered(self._sheet.lay, checked_index(index, len(self), "row"))
 
     def __iter__(self) -> Iterator[Row]:
-        return map(self._reading(2), range(len(self)))
+        return map(self._reading(), range(len(self)))
 
-    def _reading(self, blocks: int) -> Callable[[int], Row]:
+    def _reading(self) -> Callable[[int], Row]:
         """`__getitem__` for many rows in order."""
-        lay = Reader(self._sheet, blocks).lay
-        return lambda index: self._row(self._lay(lay, index, "row", index), "row", index)
+        return partial(self._numbered, Reader(self._sheet, 2).lay)
+
+    def _numbered(self, lay: Callable[..., Laid], index: int) -> Row:
+        return self._row(self._lay(lay, index, "row", index), "row", index)
 
     @property
     def account(self) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A corpus under one layout: its laid rows by number, read a block at a time."""
 
-import threading
 from collections import OrderedDict
 
 from corpusmill._rows.block import Block, Laid
@@ -34,7 +33,6 @@ class Reader:
     def __init__(self, sheet: Sheet, blocks: int) -> None:
         self._sheet, self._most = sheet, blocks
         self._blocks: OrderedDict[int, Block] = OrderedDict()
-        self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[object, ...]:
         return Reader, (self._sheet, self._most)  # a DataLoader worker starts with an empty one
@@ -42,9 +40,8 @@ class Reader:
     def lay(self, row: int, *key: object) -> Laid:
         sheet = self._sheet
         first = row - row % sheet.block
-        with self._lock:
-            block = self._blocks.pop(first, None) or sheet.fetch(first, sheet.block)
-            self._blocks[first] = block
-            if len(self._blocks) > self._most:
-                self._blocks.popitem(last=False)
+        block = self._blocks.pop(first, None) or sheet.fetch(first, sheet.block)
+        self._blocks[first] = block
+        if len(self._blocks) > self._most:
+            self._blocks.popitem(last=False)
         return block.lay(row, sheet.pad, *key)
