@@ -21,7 +21,7 @@ lint: $(VENV)/.dev
 # TEXT is a JSON Lines file with a "text" field, of about 100 MB once decompressed.
 bench: $(VENV)/.dev
 	$(if $(TEXT),,$(error Name the text: make bench TEXT=english.jsonl.zst))
-	for name in speed examples planning cerebras scale memory training; do $(BIN)/python benchmarks/$$name.py "$(TEXT)" || exit; done
+	for name in speed examples planning cerebras viewer scale memory training; do $(BIN)/python benchmarks/$$name.py "$(TEXT)" || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -76,7 +76,7 @@ def documents_in(prefix):
 
 @pytest.mark.filterwarnings("ignore")
 def test_megatron(corpus, bpe):
-    export(corpus, "megatron")
+    export(corpus, "megatron", split="all")
     read = megatrons("output/train")
     assert documents_in("output/train") == framed(corpus)
     assert (read.document_indices.tolist(), read[0].dtype) == (

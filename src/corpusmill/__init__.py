@@ -16,6 +16,7 @@ from corpusmill._api import (
     show,
     train,
     train_tokenizer,
+    view,
 )
 from corpusmill._base.errors import CorpusmillError
 
@@ -40,6 +41,7 @@ __all__ = [
     "show",
     "train",
     "train_tokenizer",
+    "view",
 ]
 
 _LAZY = {"Corpus": "corpusmill._corpus", "Rows": "corpusmill._rows.rows"}

@@ -15,12 +15,14 @@ from corpusmill._export.settings import EXPORT_SETTINGS
 from corpusmill._inspect.settings import SHOW_SETTINGS
 from corpusmill._prepare.settings import PREPARE_SETTINGS
 from corpusmill._train.settings import TRAIN_SETTINGS, PublishSettings, SampleSettings
+from corpusmill._view.settings import VIEW_SETTINGS
 from corpusmill._vocabulary.settings import TOKENIZER_SETTINGS, VocabularySettings
 
 if TYPE_CHECKING:
     from corpusmill._corpus import Corpus
     from corpusmill._rows.mixture import Mixture
     from corpusmill._rows.rows import Rows
+    from corpusmill._view.viewer import Viewer
 
 StrPath = str | os.PathLike[str]
 PRETRAIN_SETTINGS = (*TRAIN_SETTINGS, VocabularySettings, *PREPARE_SETTINGS)
@@ -120,6 +122,17 @@ def show(corpus: StrPath | Corpus, *, quiet: bool = False, **options: Any) -> di
 
     refuse_unknown(options, *SHOW_SETTINGS)
     return terminal.show(_opened(corpus)._documents, options, quiet)
+
+
+def view(target: StrPath | Corpus, *, quiet: bool = False, **options: Any) -> Viewer:
+    """Open a page on a corpus, a run or HDF5 files: inline in a notebook, else in the browser.
+
+    It is served in the background until `close()`. The options are those of `corpusmill view`.
+    """
+    from corpusmill._view.viewer import Viewer
+
+    refuse_unknown(options, *VIEW_SETTINGS)
+    return Viewer(target, options, Console(quiet))
 
 
 def export(

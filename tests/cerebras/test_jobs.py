@@ -220,6 +220,7 @@ def test_a_killed_job_ends_as_an_unbroken_one(bpe):
         ({"processing": {"read_hook": "cerebras.examples:obelics_hook"}}, "Copy the function"),
         ({"processing": {"read_hook_kwargs": {"txt_key": "text"}}}, "Did you mean text_key?"),
         ({"processing": {"read_hook_kwargs": {"text_key": "body"}}}, "would be empty"),
+        ({"processing": {"pad_id": 600}}, "processing.pad_id: the vocabulary has 600 ids"),
         ({"processing": {"min_sequence_len": 99}}, "gives no row"),
         ({"dataset": {"training_objective": "fim"}}, "dataset.fim_rate: fim needs this key"),
         (
@@ -243,3 +244,23 @@ def test_a_hook_that_fails_fails_the_job(bpe):
         "line 2: the hook raised ZeroDivisionError"
         in cli("cerebras", "--config", "config.yaml", status=2).stderr
     )
+
+
+def test_a_users_module_with_a_built_in_hooks_name(bpe, capsys):
+    Path("data_preprocessing").mkdir()
+    source = "def text_read_hook(record, **keys):\n    return [{'content': [{'text': '7'}]}]"
+    Path("data_preprocessing/hooks.py").write_text(source)
+    run(bpe, ["0"], hook="data_preprocessing.hooks:text_read_hook", dataset={"user_role": "Human:"})
+    assert texts_in() == ["7"]
+    assert "dataset.user_role has no effect" in capsys.readouterr().err
+
+
+def test_plain_text_is_no_prompt_with_a_completion(bpe):
+    Path("input").mkdir()
+    Path("input/README.txt").write_text("Some notes")
+    arguments = (
+        "finetuning",
+        "prompt_completion_text_read_hook",
+        {"prompt_key": "q", "completion_key": "a"},
+    )
+    assert "README.txt, line 1: this is plain text" in refusal(run, bpe, None, *arguments)

@@ -320,7 +320,7 @@ def test_a_token_generator(bpe):
     found = run(bpe, ["012345678", "0", "9876"], "custom", **options)
     assert found["data"].tolist() == [[ids_of(bpe, text)] for text in ("0123", "4567", "9876")]
     assert (found["data"].dtype, found["note"].tolist()) == (np.int32, [["ğ"]] * 3)
-    assert (params()["features"], params()["post-process"]["processed_files"]) == (["ids"], 2)
+    assert (params()["features"], params()["post-process"]["processed_files"]) == (["ids"], 3)
 
 
 @pytest.fixture

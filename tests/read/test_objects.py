@@ -17,7 +17,7 @@ RECORDS = [{"n": i, "body": text} for i, text in enumerate(sentences(300))]
         lambda: RECORDS,
         lambda: iter(RECORDS),
         lambda: (record | {"n": np.int64(1)} for record in RECORDS),
-        lambda: pd.DataFrame(RECORDS),
+        lambda: pd.DataFrame(RECORDS).assign(day=pd.Timestamp("2020-01-01")),
         lambda: datasets.Dataset.from_list(RECORDS),
         lambda: datasets.Dataset.from_list(RECORDS[::-1]).select(range(299, -1, -1)),
         lambda: datasets.Dataset.from_list(RECORDS).to_iterable_dataset(),

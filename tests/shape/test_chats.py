@@ -246,3 +246,31 @@ def test_mistakes(bpe, template, record, message):
     assert message in refusal(
         prepare, write_jsonl("in.jsonl", [record]), bpe, chat_template=template
     )
+
+
+def test_what_a_template_leaves_out_is_counted_and_not_trained_on(bpe):
+    call = chat("Q", None, "R", "A")
+    call["messages"][1]["tool_calls"] = [{"name": "f"}]
+    system = {"system": "S"} | chat("Q", "A")
+    odd = {"conversations": [{"from": role, "value": "x"} for role in ("judge", "function_call")]}
+    template = "{% for m in messages if m.role != 'system' %}{{ m.content }}</s>{% endfor %}"
+    corpus = prepare([call, system, odd, chat("Q", "A")["messages"]], bpe, chat_template=template)
+    assert corpus.report["noticed"] == {"not-in-template": 2, "unknown-role": 1}
+    assert [marked_text(corpus, i) for i in (0, 2, 3)] == [
+        "Q</s></s>R</s>«A</s>»",
+        "x</s>«x</s>»",
+        "Q</s>«A</s>»",
+    ]
+
+
+def test_an_opening_that_both_the_template_and_the_message_write(bpe):
+    template = (
+        EACH + "{{ '<think>' if loop.last }}{{ m.content.replace('<think>', '') }}</s>{% endfor %}"
+    )
+    corpus = prepare([chat("Q", "<think>1")], bpe, chat_template=template)
+    assert marked_text(corpus, 0) == "Q</s>«<think>1</s>»"
+
+
+def test_a_misspelt_role_beside_a_right_one(bpe, capsys):
+    prepare([chat("a", "b")], bpe, chat_template="plain", train_on=["user", "assistent"])
+    assert "no document has text under --train-on assistent" in capsys.readouterr().err

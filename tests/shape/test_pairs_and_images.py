@@ -170,3 +170,27 @@ def test_an_image_is_never_split_and_has_no_loss(bpe, layouts, seq_len, packing,
         assert (runs % 4 == 0).all()
         assert (row["labels"][is_image] == -100).all()
         assert len(row.get("image_paths", ())) * 4 == is_image.sum()
+
+
+def test_a_prompt_that_the_answers_do_not_repeat_is_kept(bpe):
+    record = {
+        "prompt": [{"role": "system", "content": "S"}],
+        "chosen": said("q", 0),
+        "rejected": said("q", 1),
+    }
+    corpus = prepare([record], bpe, chat_template=TEMPLATE)
+    assert sides(corpus, corpus.rows(40)[0])[0] == "s:S</s>u:q</s>a:«0</s>»"
+    doubtful = prepare([{"system": "S", "prompt": "1-1=", "chosen": 0, "rejected": 0}], bpe)
+    assert doubtful.report["noticed"] == {"same-answers": 1, "unused-system": 1}
+
+
+def test_an_image_among_a_messages_parts(bpe):
+    touch("a.png")
+    options = {"chat_template": TEMPLATE, "image_dir": ".", "image_positions": 1}
+    record = {
+        "messages": said([{"type": "text", "text": "Q"}, {"type": "image", "image": "a.png"}], "A")
+    }
+    assert prepare([record], bpe, **options).rows(20)[0]["image_paths"] == ["a.png"]
+    assert "holds no path" in refusal(
+        prepare, [{"messages": said([{"type": "image"}], "A")}], bpe, **options
+    )

@@ -230,3 +230,19 @@ def test_a_hook_may_mix_texts_spans_and_chats(bpe):
 def test_a_hook_that_gives_something_else(bpe, result, message):
     Path("shape.py").write_text(HOOK)
     assert message in refusal(prepare, [{"result": result}], bpe, hook="shape.py:any_kind")
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [("</s>\n", "«y</s>»\n"), ("<|end|>", "«y<|end|></s>»"), (".<|end|>", "«y».<|end|>«</s>»")],
+)
+def test_the_marker_that_ends_an_answer_is_trained_on(bpe, ending, expected):
+    corpus = prepare(
+        [{"a": "x", "b": "y"}], bpe, template="{a}:{b}" + ending, train_on="b", add_token="<|end|>"
+    )
+    assert row_texts(corpus, corpus.rows(12)[0]) == ["<s>x:" + expected]
+
+
+def test_a_hook_that_exits_is_a_failure(bpe):
+    Path("shape.py").write_text("import sys\ndef leave(record):\n    sys.exit(0)")
+    assert "the hook raised SystemExit" in refusal(prepare, [{"a": 1}], bpe, hook="shape.py:leave")

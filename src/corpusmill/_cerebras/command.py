@@ -47,11 +47,13 @@ def cerebras(settings: CerebrasSettings, console: Console) -> dict[str, Any]:
         for subset, inputs in subsets_of(config, console):
             for portion in portions:
                 job.add(subset, inputs, portion)
+    for key in sorted(config.ignored if config.setup.mode != "custom" else ()):
+        console.warn(f"{key} has no effect, as in ModelZoo.")
     if not any(output["rows"] for output in job.outputs.values()):
         losses = "; ".join(filter(None, job.losses.values()))
         raise CorpusmillError(
-            f"{config.path} gives no row: {losses}. Check max_seq_length, min_sequence_len and "
-            "that the hook's turns have text to train on."
+            f"{config.path} gives no row: {losses}. Check max_seq_length, min_sequence_len, "
+            "num_patches, and that the hook's turns have text to train on."
         )
     parts = job.parts + hdf5.tokenizer_parts(job.vocabulary.tokenizer)
     key = digest(_FORMAT, job.keys, [part.name for part in parts])
@@ -159,8 +161,9 @@ def _within_limit(sheet: Sheet, each: int, limit: int | None, length: int) -> in
 def _counters(sheet: Sheet, rows: int, shape: CerebrasShape, is_whole: bool) -> Counts:
     """Those that go by documents. Skipped records belong to no split."""
     counts: Counts = Counter()
-    if shape.token_generator:
-        return counts
+    if shape.token_generator:  # it counts the records that gave rows itself
+        without = sheet.documents.manifest.counted("skipped").get("no-rows", 0) * is_whole
+        return Counter(processed_files=without, discarded_files=without)
     documents, used = sheet.documents, np.zeros(len(sheet.documents), bool)
     for first in range(0, rows, 1 << 16):
         used[sheet.plan.pieces(first, min(first + (1 << 16), rows))[0]["source"] >> FLAG_BITS] = (

@@ -122,6 +122,9 @@ class Dataset(Struct, kw_only=True):
     use_single_image_token: bool = False
 
 
+# They stand in ModelZoo's own example files, from earlier releases, and it ignores them.
+INERT = {"assistant_role", "user_role", "tokenizer_type", "system_prompt_style"}
+INERT |= {"write_remainder", "max_chunk_size", "display_pbar"}
 _SECTIONS: dict[str, type[Struct]] = {"setup": Setup, "processing": Processing, "dataset": Dataset}
 
 
@@ -132,6 +135,7 @@ class Config:
     setup: Setup
     processing: Processing
     dataset: Dataset
+    ignored: set[str]
 
     def error(self, key: str, message: str) -> CorpusmillError:
         return _error(self.path, key, message)
@@ -152,9 +156,9 @@ def _section(path: str, kind: type[S], values: Any, where: str, is_open: bool) -
     found = {}
     for name, value in values.items():
         if name not in fields:
-            if not is_open:
+            if not is_open and name not in INERT:
                 raise _error(path, f"{where}.{name}", _unknown(str(name), list(fields)))
-        elif value is not None or name == "sep_token":
+        elif value is not None or name in ("sep_token", "ftfy_normalizer"):
             if isinstance(value, str) and name == "token_limit":  # YAML reads 1e9 as a string
                 value = value.replace("_", "")
             try:
@@ -186,7 +190,8 @@ def read_config(path: str) -> Config:
     is_open = setup.mode == "custom"  # a token generator reads what it likes
     processing = _section(path, Processing, given["processing"], "processing", is_open)
     dataset = _section(path, Dataset, given["dataset"], "dataset", is_open)
-    config = Config(path, copy.deepcopy(given), setup, processing, dataset)
+    ignored = {f"{name}.{key}" for name, keys in given.items() for key in INERT & keys.keys()}
+    config = Config(path, copy.deepcopy(given), setup, processing, dataset, ignored)
     for key, is_wrong, message in _refusals(setup, processing, dataset):
         if is_wrong:
             raise config.error(key, message)

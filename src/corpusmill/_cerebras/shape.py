@@ -8,13 +8,13 @@ from msgspec import UNSET
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import suggestion
-from corpusmill._cerebras.config import Config
+from corpusmill._cerebras.config import INERT, Config
 from corpusmill._cerebras.tokenizer import Vocabulary, with_colon
 from corpusmill._shape.cerebras.hooks import BUILT_IN
 from corpusmill._shape.cerebras.settings import CerebrasShape
 from corpusmill._shape.hook import hook_digest
 
-_MODULE = "data_preprocessing.hooks"
+_MODULE = "cerebras.modelzoo.data_preparation.data_preprocessing.hooks"
 _KWARGS = "processing.read_hook_kwargs"
 # They decide where a token generator's rows go, not what they are.
 _OF_THE_JOB = {"output_dir", "processes", "resume_from_checkpoint", "shuffle", "shuffle_seed"}
@@ -99,7 +99,7 @@ def _hook(config: Config) -> tuple[str, dict[str, Any]]:
     flat = {k: v for k, v in given.items() if k != "data_keys"} | (given.get("data_keys") or {})
     if not any(str(key).endswith("_key") for key in flat):
         raise config.error(_KWARGS, "name at least one field, as in `text_key: text`")
-    if module.endswith(_MODULE) or not module:
+    if module in (_MODULE, ""):
         return function, _checked(config, function, flat)
     try:
         hook_digest(name)
@@ -115,6 +115,9 @@ def _checked(config: Config, function: str, given: dict[str, Any]) -> dict[str, 
         raise config.error("processing.read_hook", f"{function} is not a built-in hook.{hint}")
     _, *parameters = inspect.signature(BUILT_IN[function]).parameters.values()
     known = [parameter.name for parameter in parameters]
+    for key in given.keys() & INERT - set(known):
+        config.ignored.add(f"{_KWARGS}.{key}")
+        del given[key]
     for key in given.keys() - set(known):
         hint = suggestion(key, known) or f" It takes {', '.join(known)}"
         raise config.error(f"{_KWARGS}.{key}", f"{function} has no such argument.{hint}")

@@ -57,11 +57,11 @@ def vocabulary_of(config: Config) -> Vocabulary:
         raise config.error(
             "processing.pad_id", "the tokenizer has no pad or EOS token. Give this key"
         )
-    if eos is not None and eos >= tokenizer.info.vocab_size:
-        raise config.error(
-            "processing.eos_id",
-            f"the vocabulary has only {tokenizer.info.vocab_size:,} ids. Give one of them",
-        )
+    for key, id in (("eos_id", eos), ("pad_id", pad)):
+        if (id or 0) >= (size := tokenizer.info.vocab_size):
+            raise config.error(
+                f"processing.{key}", f"the vocabulary has {size:,} ids. Give one of them"
+            )
     folder = cache_folder() / "tokenizers" / digest(tokenizer.info.identity, tokenizer.config)
     tokenizer.save(folder)
     return Vocabulary(tokenizer, folder, ids, eos, pad)
@@ -83,7 +83,7 @@ def _load(config: Config) -> Tokenizer:
     if name == "neoxtokenizer":
         return _neox(_file(config, "encoder_file"))
     if name == "gpt2tokenizer":
-        return _gpt2(config)
+        return gpt2_from(*(str(_file(config, key)) for key in ("encoder_file", "vocab_file")))
     if ":" not in name and "." not in name:
         raise config.error(
             "processing.custom_tokenizer", "give gpt2tokenizer, neoxtokenizer or module:Class"
@@ -111,17 +111,15 @@ def _neox(path: Path) -> Tokenizer:
     return tokenizer_from("neoxtokenizer", json.loads(loaded.json), names)
 
 
-def _gpt2(config: Config) -> Tokenizer:
+def gpt2_from(vocab: str, merges: str) -> Tokenizer:
     import tokenizers
 
-    vocab, merges = (_file(config, key) for key in ("encoder_file", "vocab_file"))
     try:
-        made = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(vocab), str(merges)))
+        made = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(vocab, merges))
     except Exception as error:  # the library raises the base class
-        raise config.error(
-            _KEY,
-            f"the files do not load ({first_line(error)}). "
-            "encoder_file is the vocabulary's JSON, and vocab_file the merges",
+        raise CorpusmillError(
+            f"{vocab} and {merges} are no GPT-2 tokenizer ({first_line(error)}). "
+            "Give the vocabulary's JSON as encoder_file, and the merges as vocab_file."
         ) from None
     made.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     made.decoder = tokenizers.decoders.ByteLevel()

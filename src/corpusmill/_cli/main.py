@@ -1,8 +1,11 @@
 """The `corpusmill` command."""
 
 import io
+import json
 import sys
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -17,6 +20,7 @@ from corpusmill._export.settings import EXPORT_SETTINGS
 from corpusmill._inspect.settings import SHOW_SETTINGS
 from corpusmill._prepare.settings import PREPARE_SETTINGS
 from corpusmill._train.settings import TRAIN_SETTINGS, PublishSettings, SampleSettings
+from corpusmill._view.settings import VIEW_SETTINGS
 from corpusmill._vocabulary.settings import TOKENIZER_SETTINGS
 
 
@@ -63,6 +67,20 @@ def explain(inputs: Sequence[str], options: Options, as_json: bool) -> dict[str,
 def show(corpus: str, options: Options, as_json: bool) -> dict[str, Any]:
     """Print a corpus's account, and rows with the trained tokens coloured."""
     return corpusmill.show(corpus, quiet=as_json, **options)
+
+
+@command(app, "TARGET", *VIEW_SETTINGS)
+def view(target: str, options: Options, as_json: bool) -> dict[str, Any]:
+    """Open a page that shows exactly what the model sees, until Ctrl-C.
+
+    TARGET is a corpus, a run, or a folder or file of Cerebras HDF5.
+    """
+    with corpusmill.view(target, **options) as viewer, suppress(KeyboardInterrupt):
+        if as_json:
+            print(json.dumps({"url": viewer.url}), flush=True)
+        while True:
+            time.sleep(3600)
+    sys.exit(0)
 
 
 @command(app, "CORPUS", *EXPORT_SETTINGS)

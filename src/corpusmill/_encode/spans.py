@@ -20,6 +20,7 @@ UNATTENDED = 4
 VERBATIM = 8  # the document has all its special tokens, and rows add none
 CHAT = 16
 TAKES_ONE = 32  # an empty span that takes the next token
+ENDED = 64  # the document has its EOS, though not as its last token
 
 
 def name_hash(name: str) -> int:
@@ -70,6 +71,7 @@ class Marked:
     spans: list[Span]
     flags: int = 0  # for every mark
     note: Note | None = None
+    notices: tuple[str, ...] = ()  # counted, and told in the summary
 
 
 Document = str | Ids | Marked

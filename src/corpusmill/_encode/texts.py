@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 import msgspec
 
@@ -26,6 +27,8 @@ class TokenTexts:
         self._prefix = spec["model"].get("continuing_subword_prefix") or ""
         self._suffix = spec["model"].get("end_of_word_suffix") or ""
         self._is_word_level = tokenizer.info.kind == "WordLevel"
+        self.keeps_spaces = not (self._prefix or self._suffix or self._is_word_level)
+        self._known: dict[int, tuple[bytes, str | None]] = {}
 
     def bytes_of(self, id: int) -> bytes:
         """With a space in front where the token begins a word."""
@@ -42,14 +45,24 @@ class TokenTexts:
             return piece.removeprefix(self._prefix).encode()
         return (" " * bool(self._prefix or self._is_word_level) + piece.replace("▁", " ")).encode()
 
+    def _learn(self, id: int) -> tuple[bytes, str | None]:
+        data, whole = self.bytes_of(id), None
+        with suppress(UnicodeDecodeError):
+            whole = data.decode()
+        return self._known.setdefault(id, (data, whole))
+
     def texts(self, ids: Iterable[int]) -> list[str]:
         """A split character goes to the token that begins it, so one that only goes on is empty."""
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         texts: list[str] = []
-        opener = 0
+        opener, is_open = 0, False
         for number, id in enumerate(ids):
-            was_open, data = bool(decoder.getstate()[0]), self.bytes_of(id)
-            text = decoder.decode(data)
+            data, whole = self._known.get(id) or self._learn(id)
+            if whole is not None and not is_open:
+                texts.append(whole)
+                continue
+            text, was_open = decoder.decode(data), is_open
+            is_open = bool(decoder.getstate()[0])
             if was_open and text:
                 texts[opener] += text[0]
             texts.append(text[was_open:])

@@ -43,7 +43,9 @@ def export(documents: Documents, options: Mapping[str, Any], console: Console) -
     settings = build(ExportSettings, options)
     _check(documents, settings.format, options, console)
     held_out = settings.validation_fraction
-    if held_out is None and (settings.format in ("nanogpt", "llmc") or options.get("split")):
+    if held_out is None and (
+        settings.format in ("nanogpt", "llmc") or options.get("split") not in (None, "all")
+    ):
         held_out = min(0.01, _VALIDATION_DOCUMENTS / len(documents))
     splits = ["train", "validation"] if held_out else ["all"]
     if options.get("split") not in (None, "all"):

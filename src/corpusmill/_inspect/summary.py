@@ -9,7 +9,7 @@ from corpusmill._rows.rows import Rows
 from corpusmill._store.documents import Documents
 
 _SAMPLED_ROWS, _SAMPLED_TOKENS = 200, 200_000
-_MANY_UNKNOWN, _MUCH_PADDING = 0.01, 0.3
+MANY_UNKNOWN, MUCH_PADDING = 0.01, 0.3
 _FEW_BYTES = 2.5  # a token, on prose; a fitting vocabulary gives 3.5 to 5 in any script
 _ENOUGH_TOKENS = 500  # to judge a share by
 
@@ -62,7 +62,7 @@ def warnings_for(rows: Rows) -> dict[str, str]:
             f"fit rows of {settings.seq_len:,}. Raise --seq-len, or choose a --cut-field."
         )
     positions = account.rows * settings.seq_len
-    if account.rows > 4 and (padding := 1 - account.filled / positions) > _MUCH_PADDING:
+    if account.rows > 4 and (padding := 1 - account.filled / positions) > MUCH_PADDING:
         may_pack = settings.packing == "none" and not documents.holds["pairs"]
         step = "Use --packing best-fit, or lower --seq-len" if may_pack else "Lower --seq-len"
         found["padding"] = f"{padding:.0%} of all positions are padding. {step}."
@@ -97,7 +97,7 @@ def _sampled(rows: Rows) -> dict[str, str]:
     )
     unknown = info.roles.get("unk")
     share = np.count_nonzero(stored == unknown) / max(len(stored), 1)
-    if unknown not in (info.eos, bos) and share > _MANY_UNKNOWN:
+    if unknown not in (info.eos, bos) and share > MANY_UNKNOWN:
         found["unknown-tokens"] = (
             f"{share:.1%} of the tokens are the unknown token, and their text is lost. "
             "Use a tokenizer for this language, or train one with `corpusmill tokenizer`."

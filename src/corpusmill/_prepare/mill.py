@@ -105,6 +105,8 @@ class Mill:
                 note = isinstance(document, Marked) and document.note
                 notes.append(note.packed() if note else b"")
                 places.append((self._record, line))
+                if isinstance(document, Marked) and document.notices:
+                    self._noticed.update(document.notices)
             self._record += 1
             at += length
         ids, lengths, marks, names, text_bytes, markers = self.encoder.encode(cuts)

@@ -11,8 +11,11 @@ from corpusmill._base.units import format_duration, format_size, plural, some
 from corpusmill._encode.encoder import SPECIAL_TEXT
 from corpusmill._prepare.assembly import first_bad_record
 from corpusmill._prepare.mill import SURROGATES
-from corpusmill._store.chunk import read_skips
-from corpusmill._store.container import Container
+from corpusmill._read.fields import match
+from corpusmill._shape.conversations import UNKNOWN_ROLE, UNRENDERED
+from corpusmill._shape.examples import UNUSED_SYSTEM
+from corpusmill._shape.pairs import SAME_ANSWERS
+from corpusmill._store.documents import skips_in
 from corpusmill._store.folder import Folder
 from corpusmill._store.manifest import Manifest
 
@@ -20,6 +23,11 @@ _NOTICES = {
     SPECIAL_TEXT: "a special token's name, kept as ordinary text. "
     "With --special-tokens parse it becomes that token",
     SURROGATES: "half of a surrogate pair, replaced by U+FFFD",
+    UNRENDERED: "a message, tools or a tool call that the chat template leaves out. "
+    "Another --chat-template may keep them",
+    UNKNOWN_ROLE: "a role that is not a usual one, and is not trained on. See --train-on",
+    UNUSED_SYSTEM: "a system field, which is used only with --chat",
+    SAME_ANSWERS: "the same answer chosen and rejected",
 }
 
 
@@ -57,13 +65,15 @@ def first_bad(manifest: Manifest) -> str | None:
 
 
 def doubt(manifest: Manifest) -> str | None:
-    if not (count := manifest.counted("holds").get("without_target")):
-        return None
     names = sorted({name for chunk in manifest.chunks() for name in chunk.info.names})
-    return (
-        f"{count:,} of {plural(manifest.documents, 'document')} have nothing to train on, and will "
-        f"be in no row. The fields or roles are {some(names, 10)}; --train-on chooses among them."
-    )
+    there = f"The fields or roles are {some(names, 10)}; --train-on chooses among them."
+    for name in manifest.shaping.get("train_on", ()):
+        if match(names, name) is None:
+            return f"no document has text under --train-on {name}. {there}"
+    if count := manifest.counted("holds").get("without_target"):
+        documents = plural(manifest.documents, "document")
+        return f"{count:,} of {documents} have nothing to train on, and will be in no row. {there}"
+    return None
 
 
 def why(reasons: list[str]) -> list[str]:
@@ -111,10 +121,7 @@ def list_skipped(folder: Folder, manifest: Manifest) -> None:
         folder.skipped.unlink(missing_ok=True)
         return
     with replacing(folder.skipped) as pending:
-        for stretch in manifest.stretches:
-            for entry in (entry for entry in stretch.entries if entry.chunk.info.skipped):
-                skips = read_skips(Container(folder.chunk(entry.chunk.name)))
-                for skip, (file, unit, number) in stretch.places(entry.segments, skips):
-                    line = {"file": file, unit: number, "reason": skip.reason}
-                    line |= {"detail": skip.detail} if skip.detail else {}
-                    pending.file.write(msgspec.json.encode(line) + b"\n")
+        for skip, (file, unit, number) in skips_in(folder, manifest):
+            line = {"file": file, unit: number, "reason": skip.reason}
+            line |= {"detail": skip.detail} if skip.detail else {}
+            pending.file.write(msgspec.json.encode(line) + b"\n")

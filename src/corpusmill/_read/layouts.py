@@ -45,6 +45,10 @@ def as_found(options: Mapping[str, Any], work: Callable[[Mapping[str, Any]], T])
 
 def options_for(values: dict[str, Sequence[Any]]) -> dict[str, Any] | None:
     """If fields with these loose names and sample values are examples, the options to read them."""
+    if any(
+        isinstance(first, dict) and {"role", "from"} & first.keys() for first in values.get("0", ())
+    ):
+        return {"examples": True}  # each record is a list of messages
     for layout in LAYOUTS:
         if all(key in values for key in layout.keys):
             first = values[layout.keys[0]]

@@ -20,6 +20,8 @@ _REPLAYED = 2 * BLOCK  # of an iterator: more than is read to tell what its reco
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, os.PathLike):

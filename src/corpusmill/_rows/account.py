@@ -56,9 +56,10 @@ class Account(msgspec.Struct):
         found = [f"{plural(self.cut.items, 'document')} cut by {plural(self.cut.tokens, 'token')}"]
         found = found[: bool(self.cut.items)]
         for reason, count in self.left_out.items():
-            if count.tokens:
-                noun, why = LEFT_OUT[reason]
-                found.append(f"{plural(count.items, noun)} left out ({why})")
+            noun, why = LEFT_OUT[reason]
+            found.append(
+                f"{plural(count.items, noun)} left out ({why if count.tokens else 'only an EOS'})"
+            )
         return ", ".join(found)
 
     def lost_to_length(self) -> int:

@@ -5,6 +5,7 @@ from fractions import Fraction
 from typing import Any
 
 from corpusmill._base.errors import CorpusmillError
+from corpusmill._rows.block import Laid
 from corpusmill._rows.rows import Row, Rows, checked_index
 
 
@@ -13,10 +14,8 @@ def check_mixable(parts: Sequence[Any]) -> None:
     first = parts[0]
     for number, other in enumerate(parts[1:], start=1):
         if other.tokenizer.identity != first.tokenizer.identity:
-            names = [
-                " with ".join([part.tokenizer.name, *part.tokenizer.added])
-                for part in (first, other)
-            ]
+            infos = (first.tokenizer, other.tokenizer)
+            names = [i.name + f" with {' '.join(i.added)}" * bool(i.added) for i in infos]
             raise CorpusmillError(
                 f"{first.folder} and {other.folder} have different tokenizers ({names[0]}; "
                 f"{names[1]}), so their ids do not mean the same. Prepare both with the same "
@@ -90,6 +89,10 @@ class MixedRows:
             self._start + checked_index(index, self._count, "row")
         )
         return self._orders[part]._at(position)
+
+    def _laid_at(self, position: int) -> tuple[Rows, list[Laid], tuple[str, int]]:
+        part, position = self._mixture._locate(position)
+        return self._orders[part]._laid_at(position)
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(self._count))

@@ -1,6 +1,7 @@
 """A row plan on disk: worked out once for a corpus and a layout."""
 
 import tempfile
+from bisect import bisect_left, bisect_right
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from corpusmill._base.files import cache_folder, replacing
 from corpusmill._base.hashing import digest
 from corpusmill._rows.account import Account
 from corpusmill._rows.layout import Layout
-from corpusmill._rows.planning import PIECE, plan_rows
+from corpusmill._rows.planning import FLAG_BITS, GROUP, PIECE, plan_rows
 from corpusmill._store.container import Container, ContainerWriter
 from corpusmill._store.documents import Documents
 
@@ -52,6 +53,27 @@ class Plan:
             borders = self._file.read("rows", first, stop + 1)
             words = self._file.read("pieces", int(borders[0]) * _WORDS, int(borders[-1]) * _WORDS)
         return words.view(PIECE), (borders - borders[0]).tolist()
+
+    def row_of(self, document: int, place: int) -> int | None:
+        """The row that holds a token of the stream, if any does."""
+
+        def first_document(row: int) -> int:
+            return int(self.pieces(row, row + 1)[0]["source"][0]) >> FLAG_BITS
+
+        # Rows are in the order of their groups, so this lands in the document's or beside it.
+        middle = bisect_left(range(len(self)), document, key=first_document)
+        for step in (1, -1):
+            at, size = middle, 16
+            seen: set[int] = set()
+            while len(seen) <= 2 * GROUP and (at < len(self) if step > 0 else at > 0):
+                first, stop = sorted((at, at := min(max(at + step * size, 0), len(self))))
+                pieces, borders = self.pieces(first, stop)
+                offsets = place - pieces["start"]
+                for piece in np.flatnonzero((offsets >= 0) & (offsets < pieces["length"])):
+                    return first + bisect_right(borders, piece) - 1
+                seen.update(np.unique(pieces["source"] >> FLAG_BITS).tolist())
+                size = min(2 * size, GROUP)
+        return None
 
 
 def _write(path: Path, documents: Documents, layout: Layout) -> None:

@@ -158,8 +158,12 @@ class ShuffledRows:
         return self._at(self._start + checked_index(index, self._count, "row"))
 
     def _at(self, position: int) -> Row:
+        rows, laid, key = self._laid_at(position)
+        return rows._row(laid, *key)
+
+    def _laid_at(self, position: int) -> tuple[Rows, list[Laid], tuple[str, int]]:
         rows, key = self._rows, ("position", position)
-        return rows._row(rows._lay(self._reader.lay, self._order.row_at(position), *key), *key)
+        return rows, rows._lay(self._reader.lay, self._order.row_at(position), *key), key
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(self._count))

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.hashing import scrambled, seed_of
-from corpusmill._encode.spans import IMAGE, VERBATIM
+from corpusmill._encode.spans import ENDED, IMAGE, VERBATIM
 from corpusmill._rows.account import Account
 from corpusmill._rows.cutting import Kept
 from corpusmill._rows.fim import MARKERS
@@ -76,6 +76,8 @@ def _framed(table: Table, layout: Layout) -> NDArray[np.void]:
     items["document"], items["start"] = table.numbers, table.starts + has_head
     items["body"], items["own"] = table.lengths - has_head - has_tail, has_head + 2 * has_tail
     items["head"], items["tail"] = len(framing.head) * is_framed, len(framing.tail) * is_framed
+    if not framing.each_piece:
+        items["tail"] *= has_tail | ~table.have(table.marks["flags"] & ENDED)
     if layout.fim:
         draws = scrambled(table.digests, seed_of("fim", layout.fim_seed))
         items["is_fim"] = below(draws, layout.fim.rate) & ~table.have(table.marks["flags"] & IMAGE)

@@ -35,6 +35,7 @@ _FIXED = Style()
 class ChatTemplate:
     def __init__(self, source: str, names: dict[str, str], markers: Markers) -> None:
         self._template, self._markers = compiled(source, names), markers
+        self.words = set(re.findall(r"\w+", source))
         self._hidden = [*markers.ids, _ESCAPE, *map(chr, range(0xFDD0, 0xFDD4))]
         self._to_hide = re.compile("|".join(map(re.escape, self._hidden)))
         self._numbers = {text: number for number, text in enumerate(self._hidden)}
@@ -75,8 +76,8 @@ class ChatTemplate:
 
     def spans(
         self, messages: list[Message], styles: Sequence[Style], extras: dict[str, Any]
-    ) -> list[Span]:
-        """A trained message's style also covers the token that closes it."""
+    ) -> tuple[list[Span], int]:
+        """And how many messages they show. A trained one's style covers its closing token too."""
         rendered = None if extras else self._by_skeleton(messages)
         fixed, said = rendered or self._by_difference(self._hide(messages), self._hide(extras))
         # What lies in a generation block belongs to the next message there, or else the last.
@@ -92,7 +93,7 @@ class ChatTemplate:
             spans += after
         if not rendered:
             spans = [(self._reveal(s) if isinstance(s, str) else s, style) for s, style in spans]
-        return spans
+        return spans, len(dict(said))
 
     def _fixed_spans(
         self, text: str, before: Style | None, after: Style | None, inside: bool
@@ -165,6 +166,12 @@ class ChatTemplate:
             start = len(os.path.commonprefix([text, other]))
             stop = len(text) - len(os.path.commonprefix([text[start:][::-1], other[start:][::-1]]))
             if text != other:
+                # What the template would write anyway, such as <think>, the message may hold too.
+                content = message["content"].strip()
+                if (
+                    at := text.find(content, max(stop - len(content), 0), start + len(content))
+                ) >= 0:
+                    start, stop = at, at + len(content)
                 start = next((a for a, b in markers if a < start < b), start)
                 places.append((start, next((b for a, b in markers if a < stop < b), stop), number))
         fixed, said, at = [], [], 0

@@ -64,7 +64,7 @@ def load_object(hook: str) -> Any:
         with _beside(path):
             exec(compile(read_bytes(path), path, "exec"), module.__dict__)
         return getattr(module, function_name)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise CorpusmillError(
             f"The hook {hook} does not load ({type(error).__name__}: {first_line(error)}). "
             f"Mend {path}."
@@ -79,7 +79,7 @@ def load_hook(hook: str, arguments: dict[str, Any]) -> Callable[[Any], Any]:
             with _beside(path):
                 result = function(record, **arguments)
                 return list(result) if isinstance(result, Iterator) else result
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise BadRecordError(HOOK_FAILED, f"the hook raised {cause}. Mend the hook") from None
 

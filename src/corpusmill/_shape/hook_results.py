@@ -54,8 +54,9 @@ class HookResults:
         if result is None or isinstance(result, str):
             return self._clean(result or "")
         if isinstance(result, dict):
-            return self._examples.document(result)
-        if not isinstance(result, list):
+            is_span = result.keys() <= set(_Span.__struct_fields__)
+            return self.document([result]) if is_span else self._examples.document(result)
+        if not isinstance(result, list | tuple):
             raise _refusal(
                 type(result).__name__, "Return a string, a list of spans, a dict or None"
             )

@@ -11,7 +11,8 @@ Message = dict[str, Any]
 
 ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "chatgpt": "assistant"}
 ROLES |= {"bot": "assistant", "model": "assistant", "observation": "tool"}
-_KNOWN = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
+ROLES |= dict.fromkeys(("function_call", "bing", "bard"), "assistant")
+KNOWN_ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
 _ROLE_KEYS, _TEXT_KEYS = ("role", "from", "speaker"), ("content", "value", "text")
 
 
@@ -42,7 +43,7 @@ def _message(item: Any, key: str, clean: Callable[[str], str], image: str) -> Me
     if not isinstance(item, dict):
         raise invalid(f"a message in {key} is not an object with a role and its content")
     role, content = item.get("role"), item.get("content")
-    if len(item) == 2 and type(content) is str and type(role) is str and role in _KNOWN:
+    if len(item) == 2 and type(content) is str and type(role) is str and role in KNOWN_ROLES:
         return {"role": role, "content": clean(content)}
     # Parquet gives every message every key, with null where it had none.
     rest = {name: value for name, value in item.items() if value is not None}
@@ -53,7 +54,7 @@ def _message(item: Any, key: str, clean: Callable[[str], str], image: str) -> Me
     if not any(name in item for name in (*_TEXT_KEYS, "tool_calls", "function_call")):
         raise invalid(f"a message in {key} has no content (or value)")
     usual = role.strip().lower()
-    role = ROLES.get(usual, usual if usual in _KNOWN else role)
+    role = ROLES.get(usual, usual if usual in KNOWN_ROLES else role)
     if isinstance(content, list):
         content = "".join(_part(part, key, image) for part in content)
     return {"role": role, "content": clean(records.as_text(content, f"{key}.content")), **rest}
@@ -69,10 +70,19 @@ def _part(part: Any, key: str, image: str) -> str:
     return records.as_text(part.get("text") if isinstance(part, dict) else part, f"{key}.content")
 
 
+def images_among(messages: Any) -> list[Any]:
+    """What the parts of type image name, as in Qwen-VL's layout."""
+    items = [m for m in messages if isinstance(m, dict)] if isinstance(messages, list) else []
+    parts = (part for m in items if isinstance(m.get("content"), list) for part in m["content"])
+    images = (part for part in parts if isinstance(part, dict) and part.get("type") == "image")
+    return [part.get("image") or part.get("path") or {"path": None} for part in images]
+
+
 def optional_text(record: Any, *keys: str) -> str:
     for key in keys:
-        if (value := fields.lookup(record, key)) is not fields.MISSING:
-            return records.as_text(value, key)
+        value = fields.lookup(record, key)
+        if value is not fields.MISSING and (text := records.as_text(value, key)):
+            return text
     return ""
 
 

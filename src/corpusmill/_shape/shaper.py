@@ -69,7 +69,7 @@ def shaping(settings: ShapeSettings, tokenizer: Tokenizer) -> dict[str, Any]:
     if settings.hook:
         deciding["hook"] = hook_digest(settings.hook)
     if settings.template:
-        deciding["marks"] = True
+        deciding["marks"] = [info.eos]
     if settings.ids_key or settings.hook or settings.has_examples:
         deciding["framing"] = [info.identity, info.roles.get("bos")]
     if settings.hook or settings.has_examples:
@@ -87,7 +87,7 @@ class Shaper:
         examples = Examples(settings, context, images, clean)
         self._shape: Callable[[Any], Document] | None = None
         if settings.template:
-            fixed = template.Template(settings.template, settings.train_on, context.markers)
+            fixed = template.Template(settings.template, settings.train_on, context)
             self._shape = partial(fixed.render, clean=clean)
         elif settings.hook:
             hook = load_hook(settings.hook, settings.hook_arguments)

@@ -7,10 +7,10 @@ from typing import Any
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import suggestion
 from corpusmill._base.units import some
-from corpusmill._encode.spans import Document, Marked, Style
+from corpusmill._encode.spans import ENDED, Document, Marked, Style
 from corpusmill._read import fields
 from corpusmill._shape import records
-from corpusmill._shape.markers import Markers
+from corpusmill._shape.context import Context
 
 _ITEM = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|\\[nt\\]|[{}]")
 _ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n", "\\t": "\t", "\\\\": "\\"}
@@ -49,12 +49,21 @@ def check_train_on(template: str, train_on: tuple[str, ...]) -> None:
 
 
 class Template:
-    def __init__(self, template: str, train_on: tuple[str, ...], markers: Markers) -> None:
+    def __init__(self, template: str, train_on: tuple[str, ...], context: Context) -> None:
         texts, self._keys = parse(template)
-        self._markers = markers
+        self._markers = markers = context.markers
         chosen = {fields.match(self._keys, name) for name in train_on}
         self._styles = [Style.of(key, not chosen or key in chosen) for key in self._keys]
         self._fixed = [markers.split(text, Style.of("", not chosen, 0)) for text in texts]
+        self._flags, ending = 0, self._fixed[-1]
+        eos = [context.tokenizer.eos] if context.tokenizer else None
+        for at, (span, _) in enumerate(ending):
+            if not isinstance(span, str):
+                is_eos = span.tolist() == eos
+                # A model that never learns the marker after its answer cannot stop.
+                if is_eos or (at == 0 and self._styles[-1].weight):
+                    ending[at] = span, Style.of("", True, 0)
+                self._flags |= ENDED * (is_eos and at < len(ending) - 1)
 
     def render(self, record: Any, clean: Callable[[str], str]) -> Document:
         values = [clean(records.as_text(records.field(record, key), key)) for key in self._keys]
@@ -63,4 +72,4 @@ class Template:
         spans = list(self._fixed[0])
         for value, style, fixed in zip(values, self._styles, self._fixed[1:], strict=True):
             spans += [(value, style), *fixed]
-        return Marked(self._markers.tidy(spans))
+        return Marked(self._markers.tidy(spans), self._flags)

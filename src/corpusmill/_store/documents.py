@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from corpusmill._base.errors import plain_os_errors
 from corpusmill._encode.spans import Note, name_hash
 from corpusmill._encode.tokenizer import Tokenizer, load_stored
-from corpusmill._store.chunk import Skip
+from corpusmill._store.chunk import Skip, read_skips
 from corpusmill._store.container import Container, PageCache
 from corpusmill._store.folder import Folder
 from corpusmill._store.manifest import Manifest
@@ -23,6 +23,15 @@ from corpusmill._store.table import Table, filled
 _OPEN_CHUNKS = 4096
 _NEAR = 256  # documents
 _READ_THROUGH = 1 << 15  # tokens: a gap this small costs less to read than to seek over
+
+
+def skips_in(folder: Folder, manifest: Manifest) -> Iterator[tuple[Skip, tuple[str, str, int]]]:
+    """Each skipped record with its file, unit and number."""
+    for stretch in manifest.stretches:
+        for entry in (entry for entry in stretch.entries if entry.chunk.info.skipped):
+            yield from stretch.places(
+                entry.segments, read_skips(Container(folder.chunk(entry.chunk.name)))
+            )
 
 
 class Documents:
@@ -99,6 +108,9 @@ class Documents:
             with plain_os_errors(self.folder):
                 notes += read_notes(self._chunk(number), at, end)
         return notes
+
+    def skips(self) -> Iterator[tuple[Skip, tuple[str, str, int]]]:
+        return skips_in(self.folder, self.manifest)
 
     def source(self, index: int) -> tuple[str, str, int]:
         """The file that a document came from, "line" or "row", and which."""

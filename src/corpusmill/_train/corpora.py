@@ -10,7 +10,9 @@ from typing import Any
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._corpus import Corpus, open_corpus
+from corpusmill._encode.tokenizer import Tokenizer
 from corpusmill._rows.mixture import check_mixable
+from corpusmill._shape.chat_templates import templates_in
 from corpusmill._store.folder import Folder
 from corpusmill._train.recipe import Part, Recipe
 from corpusmill._train.run import CorpusFacts, Record, Run
@@ -43,6 +45,16 @@ class Corpora:
 
     def parts(self) -> list[Part]:
         return [Part(c.fingerprint, w) for c, w in zip_longest(self.members, self.weights or ())]
+
+    def tokenizer(self, console: Console) -> Tokenizer:
+        """That of a corpus of chats, if there is one, since it has their template."""
+        chats = [corpus for corpus in self.members if corpus._documents.holds["chats"]]
+        first, *others = (
+            corpus._documents.load_tokenizer() for corpus in chats or self.members[:1]
+        )
+        if any(templates_in(other.config) != templates_in(first.config) for other in others):
+            console.warn(f"the chat templates differ. The model gets that of {chats[0].path}.")
+        return first
 
     def facts(self) -> CorpusFacts:
         first, members = self.members[0], self.members

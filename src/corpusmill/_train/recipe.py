@@ -21,6 +21,13 @@ class Part(msgspec.Struct, frozen=True):
     weight: float | None
 
 
+class Reach(msgspec.Struct, frozen=True):
+    """What the family's attention makes of packed rows."""
+
+    keeps_apart: bool = True
+    gap: int = 0
+
+
 class Recipe(msgspec.Struct, kw_only=True):
     fingerprint: str
     tokenizer: str  # its identity
@@ -45,6 +52,7 @@ class Recipe(msgspec.Struct, kw_only=True):
     examples: dict[str, Any] = {}  # the `ExampleSettings` that are not defaults
     mixture: list[Part] = []
     needs_target: bool = False
+    reach: Reach = Reach()
 
     def rate(self, step: int, steps: int) -> float:
         """Warm up, hold, decay. Up to the decay it is the same for any number of steps."""

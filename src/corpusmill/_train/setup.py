@@ -18,7 +18,7 @@ from corpusmill._train.corpora import Corpora
 from corpusmill._train.families import Batch, family_of
 from corpusmill._train.feed import Feed
 from corpusmill._train.learner import Learner
-from corpusmill._train.recipe import Recipe, model_digest, place_of
+from corpusmill._train.recipe import Reach, Recipe, model_digest, place_of
 from corpusmill._train.run import Choices, CorpusFacts, Record, Run
 from corpusmill._train.settings import RecipeSettings, SessionSettings
 
@@ -50,8 +50,7 @@ def plan(
         named = msgspec.structs.asdict(examples).items()
         kept.refuse_changes(settings, {k: v for k, v in named if options.get(k) is not None}, run)
         corpora = corpora.as_begun(run, record, kept, console)
-    chats = (c for c in corpora.members if c._documents.holds["chats"])  # theirs has the template
-    tokenizer = next(chats, corpora.members[0])._documents.load_tokenizer()
+    tokenizer = corpora.tokenizer(console)
     if (kept or settings).objective == "fim":
         fim = Fim.of(tokenizer, build(ExampleSettings, kept.examples) if kept else examples)
         tokenizer = tokenizer.with_tokens(fim.added)
@@ -63,7 +62,8 @@ def plan(
             f"a {config.model_type} cannot keep packed documents apart: with --packing "
             f"{recipe.packing}, those in one row attend to each other."
         )
-    feed = Feed(corpora.members, recipe, family.gap(config))
+    recipe.reach = Reach(family.keeps_apart, family.gap(config))
+    feed = Feed(corpora.members, recipe)
     one_pass = max(math.ceil(len(feed.rows) / recipe.batch_size), _LEAST_STEPS)
     steps = build(SessionSettings, options).steps or (record.steps if kept else one_pass)
     return Plan(corpora, tokenizer, recipe, feed, steps)

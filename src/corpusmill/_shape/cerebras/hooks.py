@@ -75,21 +75,23 @@ def dpo_read_hook(
 ) -> Turns:
     chosen, rejected = record[chosen_key] or "", record[rejected_key] or ""
     if isinstance(chosen, list) and isinstance(rejected, list):
-        good, bad = (_messages(side, "role", "content") for side in (chosen, rejected))
+        if not all(isinstance(item, dict) and "content" in item for item in chosen + rejected):
+            raise _invalid(f"a message in {chosen_key} or {rejected_key} has no content")
+        good, bad = ([item["content"] for item in side] for side in (chosen, rejected))
         if len(good) != 2 or len(bad) != 2:
             raise LeftOutError("several-turns", "the hook takes one question and one answer")
-        texts = good[0][1], good[1][1], bad[1][1]
+        texts = good[0], good[1], bad[1]
+    elif not isinstance(chosen, str) or not isinstance(rejected, str):
+        raise _invalid(f"{chosen_key} and {rejected_key} are neither both texts nor both lists")
     elif prompt_key:
         texts = record[prompt_key], chosen, rejected
-    elif isinstance(chosen, str) and isinstance(rejected, str):
+    else:
         # One character at a time, since İ would grow and move the offset.
         at = "".join(c.lower()[0] for c in chosen).rfind(assistant_role.lower())
         if at < 0:
             raise LeftOutError("no-prompt", f"{chosen_key} has no {assistant_role}")
         at += len(assistant_role)
         texts = chosen[:at], chosen[at:], rejected[at:]
-    else:
-        raise _invalid(f"{chosen_key} and {rejected_key} are neither both texts nor both lists")
     return list(map(_turn, ("prompt", "chosen", "rejected"), texts))
 
 

@@ -4,6 +4,8 @@ import re
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from corpusmill._encode.spans import CONTENT, IMAGE, UNATTENDED, Style
 from corpusmill._shape.cerebras.settings import CerebrasShape
 from corpusmill._shape.hook import HOOK_FAILED
@@ -93,7 +95,11 @@ class Regions:
                 if shape.mode == "pretraining":
                     continue
                 raise LeftOutError("empty", f"the region {name} of a {kind} turn is empty")
-            if not isinstance(weight, int | float) or weight % 1 or abs(weight) >= 2**15:
+            if (
+                not isinstance(weight, int | float | np.number | np.bool_)
+                or float(weight) % 1
+                or abs(float(weight)) >= 2**15
+            ):
                 raise hook_error(f"the loss weight {weight!r}, and the files hold whole numbers")
             weight = 0 if is_image else 1 if shape.ignores_weights else int(weight)
             flags = (IMAGE if is_image else CONTENT) | UNATTENDED * (not is_attended)

@@ -79,6 +79,11 @@ class CerebrasShaper:
         if not isinstance(record, dict):
             raise BadRecordError("not-text", "the record is not a JSON object. Mend the line")
         is_bare = kind != JSON or record.keys() == _FASTA
+        if is_bare and len(self._keys) > 1:
+            raise BadRecordError(
+                "missing-field",
+                f"this is plain text, and the hook needs {', '.join(self._keys)}. Move it away",
+            )
         for key in self._keys:
             value = record.get(key, record["text"] if is_bare else None)
             record[key] = str(value) if type(value) in (int, float) else value

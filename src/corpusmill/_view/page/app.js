@@ -1,0 +1,82 @@
+// Which page is drawn, and the keys that work on all of them.
+
+import { ask, el, go, link, message, state } from "./base.js";
+import { rowsPage } from "./rows.js";
+import { runPage } from "./run.js";
+import { searchPage } from "./search.js";
+import { summaryPage } from "./summary.js";
+import { Toolbar } from "./toolbar.js";
+
+const $ = (id) => document.getElementById(id);
+const PAGES = { run: runPage, rows: rowsPage, summary: summaryPage, search: searchPage };
+const ELSEWHERE = { step: null, token: null, side: null, text: null };
+const searchBox = $("search").firstElementChild;
+let drawing = new AbortController();
+let about, toolbar;
+
+function showError(error) {
+  const back = el("a", { href: "#", onclick: () => setTimeout(draw) }, "Back to the start");
+  $("main").replaceChildren(el("div.card.error", { role: "alert" }, el("p", {}, message(error.message)), back));
+}
+
+function drawTabs(current) {
+  const titles = { run: "Run", rows: "Rows", summary: about.kind === "hdf5" ? "Summary" : "Corpus" };
+  if (about.kind !== "run") delete titles.run;
+  const fresh = state().step ? { row: null } : {};
+  $("tabs").replaceChildren(...Object.entries(titles).map(([page, title]) =>
+    el("a", { href: link({ ...ELSEWHERE, ...fresh, page }), ariaCurrent: page === current ? "page" : null }, title)));
+}
+
+async function drawWarnings(page, signal) {
+  const isWanted = ["rows", "summary"].includes(page) && !state().step;
+  const warnings = isWanted ? await ask("warnings", {}, signal) : [];
+  $("warnings").replaceChildren(...warnings.map((text) => el("p.warning", {}, el("strong", {}, "Warning "), message(text))));
+}
+
+async function draw() {
+  drawing.abort();
+  const { signal } = (drawing = new AbortController());
+  const given = state().page;
+  const isKnown = Object.hasOwn(PAGES, given) && (given !== "run" || about.kind === "run");
+  const page = isKnown ? given : about.kind === "run" ? "run" : "rows";
+  drawTabs(page);
+  toolbar.show(page);
+  searchBox.value = state().text ?? "";
+  document.body.ariaBusy = "true";
+  try {
+    await PAGES[page]($("main"), signal, toolbar);
+    document.body.ariaBusy = "false";
+    await drawWarnings(page, signal).catch(() => signal.aborted || $("warnings").replaceChildren());
+  } catch (error) {
+    if (signal.aborted) return;
+    showError(error);
+    $("warnings").replaceChildren();
+    document.body.ariaBusy = "false";
+  }
+}
+
+$("search").onsubmit = (event) => {
+  event.preventDefault();
+  if (searchBox.value.trim()) go({ ...ELSEWHERE, page: "search", text: searchBox.value });
+};
+
+addEventListener("keydown", (event) => {
+  if (event.target.matches("input, select") || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.key === "/") {
+    event.preventDefault();
+    searchBox.focus();
+  } else if (!event.shiftKey && toolbar?.press(event.key)) {
+    event.preventDefault();
+  }
+});
+
+try {
+  about = await ask("about");
+  $("name").textContent = $("name").title = about.name;
+  document.title = `${about.name} · corpusmill`;
+  toolbar = new Toolbar($("toolbar"), about);
+  addEventListener("hashchange", draw);
+  draw();
+} catch (error) {
+  showError(error);
+}

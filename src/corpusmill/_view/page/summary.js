@@ -1,0 +1,23 @@
+// The page of figures on a whole corpus or folder.
+
+import { ask, card, count, el, plural, table, tiles } from "./base.js";
+import { histogram } from "./charts.js";
+
+function account([title, lines]) {
+  const total = lines.reduce((sum, [, , n]) => sum + n, 0);
+  const rows = lines.map(([what, why, n]) =>
+    [el("span", {}, what, el("span.muted", {}, ` ${why}`)), count(n), `${((100 * n) / (total || 1)).toFixed(1)}%`]);
+  return [el("h2", {}, title, el("small", {}, count(total))), el("div.account", {}, table(rows))];
+}
+
+export async function summaryPage(main, signal, toolbar) {
+  const found = await ask("summary", {}, signal);
+  const { of, mean, deviation, median, longest, sampled } = found.histogram;
+  const figures = `mean ${count(mean)} ± ${count(deviation)} · median ${count(median)} · longest ${count(longest)}`;
+  const basis = sampled ? ` · from ${plural(sampled, of)}` : "";
+  toolbar.set(found.layout);
+  main.replaceChildren(tiles(found.tiles), el("div.cards", {},
+    card([`Tokens in a ${of}`, el("small", {}, figures + basis)], histogram(found.histogram)),
+    found.accounts.length > 0 && el("section.card", {}, found.accounts.flatMap(account)),
+    found.tables.filter(({ rows }) => rows.length).map(({ title, rows }) => card(title, el("div.scroll", {}, table(rows))))));
+}

@@ -1,0 +1,83 @@
+// Paging and the layout. The controls stay in place, so that one in use keeps the focus.
+
+import { count, el, go, link, state } from "./base.js";
+
+const NO_TOKEN = { token: null, side: null };
+const labelled = (title, control) => el("label", {}, title, control);
+
+export class Toolbar {
+  constructor(root, about) {
+    this.root = root;
+    this.files = about.files;
+    this.rows = 0;
+    this.row = el("input", { type: "number", min: 0, id: "row", onchange: () => this.goTo(this.row.value) });
+    this.total = el("span.muted");
+    this.back = el("a");
+    const button = (sign, title, step) => el("button", { title, ariaLabel: title, onclick: () => this.move(step) }, sign);
+    this.pager = el("div.group", {}, this.back, button("←", "Previous row", -1), button("→", "Next row", 1),
+      labelled("Row", this.row), this.total);
+    this.controls = this.files ? { file: this.select("file", this.files.entries()) } : {
+      seq_len: el("input", { type: "number", min: 1, onchange: (event) => this.change("seq_len", event.target.value) }),
+      packing: this.select("packing", ["concat", "best-fit", "none"].map((name) => [name, name])),
+      objective: this.select("objective", ["causal", "mlm", "fim"].map((name) => [name, name])),
+    };
+    const titles = { file: "File", seq_len: "Length", packing: "Packing", objective: "Objective" };
+    this.layout = el("div.group", {}, Object.entries(this.controls).map(([name, control]) =>
+      labelled(titles[name], Object.assign(control, { id: name }))));
+    root.append(this.pager, this.layout);
+  }
+
+  select(name, choices) {
+    const options = [...choices].map(([value, title]) => el("option", { value }, title));
+    return el("select", { onchange: (event) => this.change(name, event.target.value) }, options);
+  }
+
+  change(name, value) {
+    go({ ...NO_TOKEN, row: null, [name]: value });
+  }
+
+  show(page) {
+    const now = state();
+    this.root.hidden = !["rows", "summary"].includes(page);
+    this.pager.hidden = page !== "rows";
+    this.layout.hidden = Boolean(now.step);
+    this.back.hidden = !now.step;
+    this.back.textContent = `‹ Batch of step ${now.step}`;
+    this.back.href = link({ ...NO_TOKEN, page: "run", row: null });
+    this.row.value = now.row ?? 0;
+    this.set(this.files ? { file: 0, ...now } : now);
+  }
+
+  set(values = {}) {
+    for (const [name, control] of Object.entries(this.controls)) {
+      if (values[name] != null) control.value = values[name];
+    }
+  }
+
+  setRows({ rows, layout }) {
+    this.rows = rows;
+    this.row.max = rows - 1;
+    this.total.textContent = `of ${count(rows)}`;
+    this.set(layout);
+  }
+
+  goTo(row) {
+    go({ ...NO_TOKEN, row });
+  }
+
+  move(step) {
+    const row = Number(state().row ?? 0) + step;
+    const file = Number(state().file ?? 0);
+    if (row >= this.rows && file + 1 < this.files?.length) this.change("file", file + 1);
+    else this.goTo(Math.max(0, Math.min(this.rows - 1, row)) || 0);
+  }
+
+  press(key) {
+    if (this.root.hidden || this.pager.hidden) return false;
+    const steps = { ArrowLeft: -1, k: -1, ArrowRight: 1, j: 1 };
+    const rows = { Home: 0, End: this.rows - 1, r: Math.floor(Math.random() * this.rows) };
+    if (key in steps) this.move(steps[key]);
+    else if (key in rows) this.goTo(rows[key]);
+    return key in steps || key in rows;
+  }
+}

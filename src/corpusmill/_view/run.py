@@ -1,0 +1,150 @@
+"""What the page shows of a run: its curves, each step's batch, and its first corpus."""
+
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.files import stamp_of
+from corpusmill._corpus import Corpus, open_corpus
+from corpusmill._rows.mixture import MixedRows
+from corpusmill._rows.rows import Rows
+from corpusmill._store.folder import Folder
+from corpusmill._train.batches import options_of, rows_of
+from corpusmill._train.metrics import Line, read_metrics
+from corpusmill._train.run import Run
+from corpusmill._view.corpus import CorpusView
+from corpusmill._view.figures import flattened
+from corpusmill._view.query import Query
+from corpusmill._view.sequences import Sequence, sequences_of, source_of
+
+_POINTS = 1500
+_LISTED = 512  # rows of a batch
+_PREVIEW = 48  # tokens
+
+
+class _RunCorpus(CorpusView):
+    def _rows_for(self, options: dict[str, Any]) -> Rows:
+        return Rows(self._documents, options, needs_target=True)
+
+
+class RunView:
+    def __init__(self, run: Run) -> None:
+        self._run, record = run, run.record()
+        if not record.recipe or not record.corpus:
+            raise CorpusmillError(f"The run {run} has not begun to train. Try again when it has.")
+        self._recipe, self._paths = record.recipe, [record.corpus.path, *record.corpus.others]
+        self._lines: tuple[str, list[Line]] = "", []
+
+    @cached_property
+    def _corpora(self) -> list[Corpus]:
+        fingerprints = [part.fingerprint for part in self._recipe.mixture] or [
+            self._recipe.fingerprint
+        ]
+        own = Folder(self._run.corpus)  # which moves with the run
+        return [
+            open_corpus(own if own.version(fingerprint).exists() else Folder(path), fingerprint)
+            for path, fingerprint in zip(self._paths, fingerprints, strict=True)
+        ]
+
+    @cached_property
+    def _corpus(self) -> CorpusView:
+        return _RunCorpus(
+            self._corpora[0]._documents, options_of(self._recipe, self._corpora, 0, "train")
+        )
+
+    @cached_property
+    def _order(self) -> MixedRows:
+        return rows_of(self._corpora, self._recipe, "train").shuffled(0)
+
+    def about(self, query: Query) -> dict[str, Any]:
+        return {"kind": "run", "name": str(self._run)}
+
+    def _metrics(self) -> list[Line]:
+        stamp = stamp_of(self._run.metrics.stat()) if self._run.metrics.exists() else ""
+        if stamp != self._lines[0]:
+            self._lines = stamp, list(read_metrics(self._run))
+        return self._lines[1]
+
+    def curves(self, query: Query) -> dict[str, Any]:
+        """Of many steps, each point is the worst of its neighbours, so that no spike is lost."""
+        lines, record = self._metrics(), self._run.record()
+        size = -(-len(lines) // _POINTS) or 1
+        worst = [
+            max(lines[at : at + size], key=lambda line: line["loss"])
+            for at in range(0, len(lines), size)
+        ]
+        recipe = msgspec.to_builtins(self._recipe)
+        hidden = (
+            "config",
+            "fingerprint",
+            "tokenizer",
+            "model_digest",
+            "needs_target",
+            "reach",
+            "mixture",
+        )
+        facts = {"corpus": ", ".join(self._paths), "parameters": record.parameters}
+        return {
+            "steps": record.steps,
+            "last": lines[-1] if lines else None,
+            "loss": [(line["step"], line["loss"]) for line in worst],
+            "speed": [(line["step"], line["tokens_per_second"]) for line in worst],
+            "validation": [
+                (line["step"], line["val_loss"]) for line in lines if "val_loss" in line
+            ][-_POINTS:],
+            "settings": flattened(facts | {k: v for k, v in recipe.items() if k not in hidden}),
+        }
+
+    def _position(self, query: Query) -> int:
+        return (
+            query.number("step", self._run.record().steps, first=1) - 1
+        ) * self._recipe.batch_size
+
+    def batch(self, query: Query) -> dict[str, Any]:
+        first, size, listed = self._position(query), self._recipe.batch_size, []
+        for position in range(first, first + min(size, _LISTED)):
+            rows, (laid,), _ = self._order._laid_at(position)
+            words = self._corpus.texts(rows._added).texts(
+                laid.ids[: min(_PREVIEW, laid.size)].tolist()
+            )
+            listed.append(
+                (source_of(rows, laid.pieces[0].document), len(laid.pieces), "".join(words))
+            )
+        step, lines = first // size + 1, self._metrics()
+        return {
+            "step": step,
+            "line": lines[step - 1] if step <= len(lines) else None,
+            "size": size,
+            "rows": listed,
+        }
+
+    def row(self, query: Query) -> dict[str, Any]:
+        if "step" not in query:
+            found = self._corpus.row(query)
+            return found | {"sequences": self._as_the_model_attends(found["sequences"])}
+        number = query.number("row", self._recipe.batch_size)
+        rows, laid, key = self._order._laid_at(self._position(query) + number)
+        sequences = sequences_of(rows, laid, self._corpus.texts(rows._added), *key)
+        return {
+            "row": number,
+            "rows": self._recipe.batch_size,
+            "sequences": self._as_the_model_attends(sequences),
+        }
+
+    def _as_the_model_attends(self, sequences: list[Sequence]) -> list[Sequence]:
+        reach = self._recipe.reach
+        return [
+            msgspec.structs.replace(s, keeps_apart=reach.keeps_apart, window=reach.gap)
+            for s in sequences
+        ]
+
+    def warnings(self, query: Query) -> list[str]:
+        return self._corpus.warnings(query)
+
+    def summary(self, query: Query) -> dict[str, Any]:
+        return self._corpus.summary(query)
+
+    def search(self, query: Query) -> dict[str, Any]:
+        return self._corpus.search(query)

@@ -1,0 +1,30 @@
+from typing import Annotated
+
+from msgspec import Meta
+
+from corpusmill._base.settings import Settings, about
+from corpusmill._rows.settings import ROW_SETTINGS
+
+
+class ViewSettings(Settings, frozen=True, kw_only=True):
+    """The page."""
+
+    port: Annotated[
+        Annotated[int, Meta(ge=0, le=65535)] | None,
+        about("By default the first free one from 8600."),
+    ] = None
+    host: Annotated[
+        str, about("The address to listen on. Whoever can reach it can read the corpus.")
+    ] = "127.0.0.1"
+    allow_host: Annotated[
+        tuple[str, ...], about("Another name under which the page is reached, as behind a proxy.")
+    ] = ()
+    no_browser: Annotated[bool, about("Only print the address.")] = False
+    image_dir: Annotated[str | None, about("Where the images are, if they have moved.")] = None
+    tokenizer: Annotated[str | None, about("For HDF5 files, if theirs cannot be found.")] = None
+    data_params: Annotated[
+        str | None, about("For HDF5 files, if data_params.json is not beside them.")
+    ] = None
+
+
+VIEW_SETTINGS = (ViewSettings, *ROW_SETTINGS)
