@@ -26,7 +26,10 @@ CELLS = """cells => cells.map(cell => ({
 
 def cells(page, row=0, side=0):
     """Columns of what the page shows of a row."""
-    page.wait_for_selector(f".sequences[data-row='{row}'][data-drawn=all]")
+    page.wait_for_selector(f".sequences[data-row='{row}']")
+    while block := page.query_selector(f".sequence[data-side='{side}'] .block:empty"):
+        block.scroll_into_view_if_needed()
+        page.wait_for_function("block => block.firstChild", arg=block)
     found = page.locator(f".sequence[data-side='{side}'] .cell").evaluate_all(CELLS)
     return {name: [cell[name] for cell in found] for name in found[0]}
 
@@ -306,3 +309,13 @@ def test_our_hdf5_files_with_one_damaged(open_page, bpe):
     page = open_page("output", "page=search&text=needle")
     page.click(".entry")
     expect(page.locator(".line").last).to_contain_text("needle")
+
+
+def test_a_long_row_is_drawn_as_it_is_scrolled(open_page, bpe):
+    text = " ".join(sentences(100))
+    page = open_page(prepare([{"text": text}], bpe), "seq_len=8192")
+    assert len(text_of(page)) < len(text) / 2
+    page.hover(".pane.text")
+    while page.locator(".rest").is_visible():
+        page.mouse.wheel(0, 5000)
+    assert text_of(page).replace("·", " ").startswith(f"<s>{text}</s>padding × ")

@@ -3,7 +3,6 @@
 import codecs
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 
 import msgspec
 
@@ -28,7 +27,7 @@ class TokenTexts:
         self._suffix = spec["model"].get("end_of_word_suffix") or ""
         self._is_word_level = tokenizer.info.kind == "WordLevel"
         self.keeps_spaces = not (self._prefix or self._suffix or self._is_word_level)
-        self._known: dict[int, tuple[bytes, str | None]] = {}
+        self._known: dict[int, str] = {}
 
     def bytes_of(self, id: int) -> bytes:
         """With a space in front where the token begins a word."""
@@ -45,29 +44,26 @@ class TokenTexts:
             return piece.removeprefix(self._prefix).encode()
         return (" " * bool(self._prefix or self._is_word_level) + piece.replace("▁", " ")).encode()
 
-    def _learn(self, id: int) -> tuple[bytes, str | None]:
-        data, whole = self.bytes_of(id), None
-        with suppress(UnicodeDecodeError):
-            whole = data.decode()
-        return self._known.setdefault(id, (data, whole))
-
     def texts(self, ids: Iterable[int]) -> list[str]:
         """A split character goes to the token that begins it, so one that only goes on is empty."""
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        texts: list[str] = []
-        opener, is_open = 0, False
-        for number, id in enumerate(ids):
-            data, whole = self._known.get(id) or self._learn(id)
-            if whole is not None and not is_open:
-                texts.append(whole)
-                continue
-            text, was_open = decoder.decode(data), is_open
-            is_open = bool(decoder.getstate()[0])
-            if was_open and text:
-                texts[opener] += text[0]
-            texts.append(text[was_open:])
-            if text or not was_open:
-                opener = number
-        if rest := decoder.decode(b"", final=True):
-            texts[opener] += rest
+        ids = list(ids)
+        for id in set(ids) - self._known.keys():
+            self._known[id] = self.bytes_of(id).decode(errors="replace")
+        texts, at = list(map(self._known.__getitem__, ids)), 0
+        for number in [n for n, text in enumerate(texts) if "\ufffd" in text]:
+            if number >= at:
+                at = self._mend(ids, texts, number)
         return texts
+
+    def _mend(self, ids: list[int], texts: list[str], first: int) -> int:
+        """Decode on from a token with part of a character until none is open. Returns the next."""
+        decoder, opener = codecs.getincrementaldecoder("utf-8")("replace"), first
+        for at in range(first, len(ids)):
+            text = decoder.decode(self.bytes_of(ids[at]))
+            texts[at] = text[at > first :]
+            if text and at > first:
+                texts[opener], opener = texts[opener] + text[0], at
+            if not decoder.getstate()[0]:
+                return at + 1
+        texts[opener] += decoder.decode(b"", final=True)
+        return len(ids)

@@ -1,9 +1,13 @@
 """A layout: all that decides which tokens lie in which row."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.settings import suggestion
+from corpusmill._base.settings import build, suggestion
 from corpusmill._base.units import some
 from corpusmill._encode.spans import name_hash
 from corpusmill._read import fields
@@ -12,7 +16,7 @@ from corpusmill._rows.fim import MARKERS, Fim
 from corpusmill._rows.framing import Framing
 from corpusmill._rows.packing import PACKERS, Packer
 from corpusmill._rows.selection import Selection, Share
-from corpusmill._rows.settings import ExampleSettings, Objective, Packing, RowSettings, TooLong
+from corpusmill._rows.settings import ExampleSettings, Objective, RowSettings, TooLong
 from corpusmill._store.documents import Documents
 
 
@@ -51,8 +55,17 @@ def usual_objective(documents: Documents) -> Objective:
     return "mlm" if is_bert else "causal"
 
 
-def usual_packing(documents: Documents) -> Packing:
-    return "best-fit" if documents.holds["examples"] else "concat"
+def settled(documents: Documents, options: Mapping[str, Any]) -> RowSettings:
+    """With the objective and the packing that suit the corpus, where none is given."""
+    given, packing = (
+        build(RowSettings, options),
+        "best-fit" if documents.holds["examples"] else "concat",
+    )
+    return replace(
+        given,
+        objective=given.objective or usual_objective(documents),
+        packing=given.packing or packing,
+    )
 
 
 def layout_of(

@@ -12,10 +12,10 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import build
 from corpusmill._rows.block import Laid
 from corpusmill._rows.collating import collate
-from corpusmill._rows.layout import layout_of, usual_objective, usual_packing
+from corpusmill._rows.layout import layout_of, settled
 from corpusmill._rows.masking import IGNORED, Masker
 from corpusmill._rows.order import WINDOW, Order
-from corpusmill._rows.settings import ExampleSettings, RowSettings
+from corpusmill._rows.settings import ExampleSettings
 from corpusmill._rows.sheet import Reader, Sheet
 from corpusmill._store.documents import Documents
 
@@ -41,12 +41,7 @@ class Rows:
     def __init__(
         self, documents: Documents, options: Mapping[str, Any], needs_target: bool = False
     ) -> None:
-        given = build(RowSettings, options)
-        self._settings = settings = msgspec.structs.replace(
-            given,
-            objective=given.objective or usual_objective(documents),
-            packing=given.packing or usual_packing(documents),
-        )
+        self._settings = settings = settled(documents, options)
         layout = layout_of(documents, settings, build(ExampleSettings, options), needs_target)
         self._masker = Masker(documents, settings) if settings.objective == "mlm" else None
         self._documents, self._sheet = documents, Sheet(documents, layout)

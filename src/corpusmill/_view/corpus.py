@@ -16,6 +16,7 @@ from corpusmill._base.units import plural
 from corpusmill._encode.texts import TokenTexts
 from corpusmill._inspect.summary import corpus_facts, warnings_for
 from corpusmill._rows.account import LEFT_OUT
+from corpusmill._rows.layout import settled
 from corpusmill._rows.rows import Rows
 from corpusmill._store.documents import Documents
 from corpusmill._view.figures import flattened, histogram, share
@@ -61,15 +62,16 @@ class CorpusView:
             return self._laid_out(*map(query.get, LAYOUT))
 
     def about(self, query: Query) -> dict[str, Any]:
-        return {"kind": "corpus", "name": str(self._documents.folder)}
+        usual = settled(self._documents, self._options)
+        layout = {name: getattr(usual, name) for name in LAYOUT}
+        return {"kind": "corpus", "name": str(self._documents.folder), "layout": layout}
 
     def row(self, query: Query) -> dict[str, Any]:
         rows = self._rows(query)
         number = query.number("row", len(rows))
         laid = rows._lay(rows._sheet.lay, number, "row", number)
-        layout = {name: getattr(rows._settings, name) for name in LAYOUT}
         sequences = sequences_of(rows, laid, self.texts(rows._added), "row", number)
-        return {"row": number, "rows": len(rows), "layout": layout, "sequences": sequences}
+        return {"row": number, "rows": len(rows), "sequences": sequences}
 
     def image(self, query: Query) -> tuple[str, bytes]:
         images = self.row(query)["sequences"][0].images
@@ -130,7 +132,6 @@ class CorpusView:
             if k not in ("framing", "marks", "chat_template")
         }
         return {
-            "layout": {name: getattr(settings, name) for name in LAYOUT},
             "tiles": tiles,
             "histogram": self._histogram,
             "accounts": [("Records", records), ("Tokens", tokens)],

@@ -14,7 +14,7 @@ from corpusmill._store.folder import Folder
 from corpusmill._train.batches import options_of, rows_of
 from corpusmill._train.metrics import Line, read_metrics
 from corpusmill._train.run import Run
-from corpusmill._view.corpus import CorpusView
+from corpusmill._view.corpus import LAYOUT, CorpusView
 from corpusmill._view.figures import flattened
 from corpusmill._view.query import Query
 from corpusmill._view.sequences import Sequence, sequences_of, source_of
@@ -59,7 +59,8 @@ class RunView:
         return rows_of(self._corpora, self._recipe, "train").shuffled(0)
 
     def about(self, query: Query) -> dict[str, Any]:
-        return {"kind": "run", "name": str(self._run)}
+        layout = {name: getattr(self._recipe, name) for name in LAYOUT}
+        return {"kind": "run", "name": str(self._run), "layout": layout}
 
     def _metrics(self) -> list[Line]:
         stamp = stamp_of(self._run.metrics.stat()) if self._run.metrics.exists() else ""

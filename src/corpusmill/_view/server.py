@@ -24,7 +24,6 @@ _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' blob:; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
-    "Cache-Control": "no-store",
 }
 # The names under which Colab's proxy reaches a notebook's ports.
 _COLAB = (
@@ -135,6 +134,8 @@ class _Handler(BaseHTTPRequestHandler):
             _HEADERS | {"Content-Type": kind, "Content-Length": str(len(body))}
         ).items():
             self.send_header(name, value)
+        # A browser asks for the icon at every change of address.
+        self.send_header("Cache-Control", "max-age=3600" if "svg" in kind else "no-store")
         self.end_headers()
         self.wfile.write(body)
 

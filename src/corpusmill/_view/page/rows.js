@@ -100,22 +100,10 @@ function connect(area, views, inspector, signal) {
   if (view && Number.isInteger(at) && at >= 0 && at < view.s.ids.length) select({ view, at });
 }
 
-/** A little at a time, so that paging on never waits for it. */
-function drawTheRest(views, area) {
-  const view = views.find((one) => !one.isDrawn);
-  if (!view) area.dataset.drawn = "all";
-  else if (area.isConnected) {
-    requestAnimationFrame(() => setTimeout(() => {
-      view.drawUpTo(view.drawn + 1024);
-      drawTheRest(views, area);
-    }));
-  }
-}
-
 export async function rowsPage(main, signal, toolbar) {
   const asked = { row: state().row, step: state().step };
   const found = await ask("row", asked, signal);
-  toolbar.setRows(found);
+  toolbar.setRows(found.rows);
   const draw = () => {
     const views = found.sequences.map((sequence, side) => new SequenceView(sequence, side, showsSpaces));
     const area = el("div.sequences", {}, views.map((view) => view.root));
@@ -123,7 +111,6 @@ export async function rowsPage(main, signal, toolbar) {
     area.dataset.row = found.row;
     main.replaceChildren(el("div.row", {}, area, el("aside", {}, inspector.root, legend(draw))));
     connect(area, views, inspector, signal);
-    drawTheRest(views, area);
   };
   draw();
 }

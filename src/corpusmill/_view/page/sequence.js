@@ -2,8 +2,10 @@
 
 import { count, el, oneLine, plural, visible } from "./base.js";
 
-const BLOCK = 256; // tokens that are laid out together
-const AT_ONCE = 1024; // more than fill a pane; the rest follow when the page has been painted
+// Both panes are drawn as they scroll into view, so a long row shows as soon as a short one.
+const BLOCK = 100; // columns
+const AT_ONCE = 400; // words
+const WORD_HEIGHT = 1.2; // pixels, about: what the words not yet drawn add to the scroll bar
 
 export const within = (stretches, at) => stretches.findIndex((s) => s.start <= at && at < s.stop);
 
@@ -12,6 +14,13 @@ function node(tag, className, text) {
   element.className = className;
   if (text) element.textContent = text;
   return element;
+}
+
+function watch(root, elements, onView) {
+  const onChange = (changes) => changes.forEach((change) => change.isIntersecting && onView(change.target));
+  const watcher = new IntersectionObserver(onChange, { root, rootMargin: "100px" });
+  for (const element of elements) watcher.observe(element);
+  return watcher;
 }
 
 export class SequenceView {
@@ -31,16 +40,26 @@ export class SequenceView {
       el("h2", {}, "Tokens", el("small", {}, `input and its id, over ${sequence.is_shifted ? "the next token's label" : "label"} and its id`)),
       this.columns);
     this.root.dataset.side = side;
+    this.blocks = Array.from({ length: Math.ceil(sequence.ids.length / BLOCK) }, () => node("div", "block"));
+    this.columns.append(...this.blocks);
+    watch(this.columns, this.blocks, (block) => this.fill(this.blocks.indexOf(block)));
+    this.text.append((this.rest = node("div", "rest")));
+    const watcher = watch(this.text, [this.rest], () => {
+      this.drawUpTo(this.drawn + AT_ONCE);
+      watcher.unobserve(this.rest); // and again, in case it is still in view
+      watcher.observe(this.rest);
+    });
+    this.fill(0);
     this.drawUpTo(AT_ONCE);
-  }
-
-  get isDrawn() {
-    return this.drawn >= this.s.ids.length;
   }
 
   labelText(at) {
     const { s } = this;
     return s.labels[at] < 0 ? null : (s.label_texts[at] ?? s.texts[at]);
+  }
+
+  isPadding(at) {
+    return !this.s.attention[at] && within(this.s.pieces, at) < 0;
   }
 
   isMasked(at) {
@@ -54,12 +73,22 @@ export class SequenceView {
   }
 
   drawUpTo(stop) {
-    const { s } = this;
-    while (this.drawn < Math.min(stop, s.ids.length)) {
-      const at = this.drawn++;
-      if (at % BLOCK === 0) this.columns.append((this.cellBlock = node("div", "block")));
-      this.cellBlock.append((this.cells[at] = this.cell(at)));
-      this.addWord(at);
+    while (this.drawn < Math.min(stop, this.s.ids.length)) {
+      this.addWord(this.drawn);
+      if (this.reach) this.markReach(this.drawn);
+      this.drawn++;
+    }
+    const left = this.s.ids.length - this.drawn;
+    this.rest.hidden = !left;
+    this.rest.style.height = `${Math.max(0, this.s.pieces.at(-1).stop - this.drawn) * WORD_HEIGHT + 1}px`;
+  }
+
+  fill(number) {
+    const [block, first] = [this.blocks[number], number * BLOCK];
+    if (block.firstChild) return;
+    if (first) block.append(node("div", "source", `from index ${count(first)}`));
+    for (let at = first; at < Math.min(first + BLOCK, this.s.ids.length); at++) {
+      block.append((this.cells[at] = this.cell(at)));
       if (this.reach) this.markReach(at);
     }
   }
@@ -89,10 +118,10 @@ export class SequenceView {
   addWord(at) {
     const { s } = this;
     const piece = this.starts.get(at);
-    const isPadding = !s.attention[at] && within(s.pieces, at) < 0;
-    if (piece) this.text.append(el("div.source", {}, el("bdi", {}, visible(piece.name))));
+    const isPadding = this.isPadding(at);
+    if (piece) this.rest.before(el("div.source", {}, el("bdi", {}, visible(piece.name))));
     if (piece || !this.line || (this.lineSize > BLOCK && /\n$/.test(s.texts[at - 1]))) {
-      this.text.append((this.line = node("p", "line")));
+      this.rest.before((this.line = node("p", "line")));
       this.lineSize = 0;
     }
     this.lineSize++;
@@ -109,7 +138,7 @@ export class SequenceView {
       this.line.append(this.words[at]);
     }
     // In a shifted row the last label is no input.
-    if (s.is_shifted && s.loss[at] && (s.labels[at] !== s.ids[at + 1] || !s.attention[at + 1] && !this.isImage[at + 1] && within(s.pieces, at + 1) < 0)) {
+    if (s.is_shifted && s.loss[at] && (s.labels[at] !== s.ids[at + 1] || this.isPadding(at + 1))) {
       const last = node("span", "word loss ghost", oneLine(this.labelText(at) ?? ""));
       last.dataset.at = at;
       this.line.append(last);
@@ -154,20 +183,23 @@ export class SequenceView {
 
   markReach(at) {
     const isSeen = Boolean(this.reach) && this.reach[0] <= at && at < this.reach[1] && this.s.attention[at] !== 0;
-    this.cells[at].classList.toggle("seen", isSeen);
-    if (this.words[at] !== this.words[at - 1]) this.words[at].classList.toggle("seen", isSeen);
+    this.cells[at]?.classList.toggle("seen", isSeen);
+    if (this.words[at] !== this.words[at - 1]) this.words[at]?.classList.toggle("seen", isSeen);
   }
 
   select(at) {
     this.reach = at === null ? null : this.reachOf(at);
     this.root.classList.toggle("selecting", at !== null);
-    for (let i = 0; i < this.drawn; i++) this.markReach(i);
+    for (let i = 0; i < this.s.ids.length; i++) this.markReach(i);
     this.mark("selected", at);
   }
 
   mark(name, at) {
     for (const element of this[name] ?? []) element.classList.remove(name);
-    if (at !== null) this.drawUpTo(at + BLOCK);
+    if (at !== null) {
+      this.drawUpTo(at + BLOCK);
+      this.fill(Math.floor(at / BLOCK));
+    }
     this[name] = at === null ? [] : [this.words[at], this.cells[at]];
     for (const element of this[name]) element.classList.add(name);
   }

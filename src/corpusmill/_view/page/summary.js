@@ -10,12 +10,11 @@ function account([title, lines]) {
   return [el("h2", {}, title, el("small", {}, count(total))), el("div.account", {}, table(rows))];
 }
 
-export async function summaryPage(main, signal, toolbar) {
+export async function summaryPage(main, signal) {
   const found = await ask("summary", {}, signal);
   const { of, mean, deviation, median, longest, sampled } = found.histogram;
   const figures = `mean ${count(mean)} ± ${count(deviation)} · median ${count(median)} · longest ${count(longest)}`;
   const basis = sampled ? ` · from ${plural(sampled, of)}` : "";
-  toolbar.set(found.layout);
   main.replaceChildren(tiles(found.tiles), el("div.cards", {},
     card([`Tokens in a ${of}`, el("small", {}, figures + basis)], histogram(found.histogram)),
     found.accounts.length > 0 && el("section.card", {}, found.accounts.flatMap(account)),

@@ -9,6 +9,7 @@ export class Toolbar {
   constructor(root, about) {
     this.root = root;
     this.files = about.files;
+    this.usual = about.layout;
     this.rows = 0;
     this.row = el("input", { type: "number", min: 0, id: "row", onchange: () => this.goTo(this.row.value) });
     this.total = el("span.muted");
@@ -45,20 +46,14 @@ export class Toolbar {
     this.back.textContent = `‹ Batch of step ${now.step}`;
     this.back.href = link({ ...NO_TOKEN, page: "run", row: null });
     this.row.value = now.row ?? 0;
-    this.set(this.files ? { file: 0, ...now } : now);
+    const values = { file: 0, ...this.usual, ...now };
+    for (const [name, control] of Object.entries(this.controls)) control.value = values[name];
   }
 
-  set(values = {}) {
-    for (const [name, control] of Object.entries(this.controls)) {
-      if (values[name] != null) control.value = values[name];
-    }
-  }
-
-  setRows({ rows, layout }) {
+  setRows(rows) {
     this.rows = rows;
     this.row.max = rows - 1;
     this.total.textContent = `of ${count(rows)}`;
-    this.set(layout);
   }
 
   goTo(row) {
