@@ -2,7 +2,6 @@
 
 import unicodedata
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -52,8 +51,12 @@ class Parts:
     ) -> None:
         self._sizes, self._spans = sizes, np.append(firsts, len(spans))
         self.counts, self.is_text = np.diff(self._spans), is_text[firsts]
-        pairs = pairwise(self._spans.tolist())
-        self.data = [spans[a] if b == a + 1 else b"".join(spans[a:b]) for a, b in pairs]
+        self.data = list(map(spans.__getitem__, firsts.tolist()))
+        joined = np.flatnonzero(self.counts > 1)
+        for number, a, b in zip(
+            joined.tolist(), firsts[joined].tolist(), self._spans[joined + 1].tolist(), strict=True
+        ):
+            self.data[number] = b"".join(spans[a:b])
 
     def overlaps(
         self,

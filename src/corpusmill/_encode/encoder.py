@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import compress, repeat
+from itertools import chain, compress, repeat
 from typing import Any, NamedTuple
 
 import msgspec
@@ -97,15 +97,17 @@ class Encoder:
         return Cut([document[start:stop].encode() for start, stop in ranges])
 
     def encode(self, cuts: Sequence[Cut]) -> Batch:
-        spans = [span for cut in cuts for span in cut.spans]
+        spans = list(chain.from_iterable([cut.spans for cut in cuts]))
         counts = np.array([len(cut.spans) for cut in cuts], np.int64)
-        is_text = np.array([type(span) is bytes for span in spans], bool)
+        is_text = np.fromiter(map(isinstance, spans, repeat(bytes)), bool, len(spans))
         sizes = np.fromiter(map(len, spans), np.int64, len(spans))
         text_bytes, given = int(sizes[is_text].sum()), int(sizes[~is_text].sum())
         if not any(cut.styles for cut in cuts):
             encoded = self._with_given(self._encode(list(compress(spans, is_text))), spans, is_text)
             return Batch(encoded.ids, _sums(encoded.lengths, counts), None, set(), text_bytes, 0)
-        styles = [s for cut in cuts for s in cut.styles or repeat(_PLAIN, len(cut.spans))]
+        styles = list(
+            chain.from_iterable([cut.styles or [_PLAIN] * len(cut.spans) for cut in cuts])
+        )
         table = {style: number for number, style in enumerate(dict.fromkeys(styles))}
         numbers = np.fromiter(map(table.__getitem__, styles), np.int64, len(styles))
         documents = np.repeat(np.arange(len(cuts)), counts)
@@ -120,10 +122,14 @@ class Encoder:
         firsts = np.flatnonzero(is_first | ~is_text | ~np.roll(is_text, 1) | (is_plain > 0))
         parts = Parts(spans, is_text, sizes, firsts)
         located = self._locate(parts, is_later[firsts])
-        known = [located[i].ids if i in located else part for i, part in enumerate(parts.data)]
+        known = list(parts.data)
+        for number, found in located.items():
+            known[number] = found.ids
         to_encode = parts.is_text.copy()
         to_encode[list(located)] = False
-        encoded = self._with_given(self._encode(list(compress(known, to_encode))), known, to_encode)
+        encoded = self._with_given(
+            self._encode_once(list(compress(known, to_encode.tolist()))), known, to_encode
+        )
         overlaps = parts.overlaps(encoded, self._bytes, located, self.reference)
         lengths = borders.share_out(*overlaps, np.maximum(claims, 0))
         flags = [cut.flags for cut in cuts]
@@ -133,6 +139,17 @@ class Encoder:
 
     def _encode(self, texts: Sequence[Any]) -> Encoded:
         return (self.fast or self.reference).encode(texts)
+
+    def _encode_once(self, texts: list[Any]) -> Encoded:
+        """Much of a template's text comes again in every document."""
+        numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
+        ids, lengths = self._encode(list(numbers))
+        if len(numbers) == len(texts):
+            return Encoded(ids, lengths)
+        which = np.fromiter(map(numbers.__getitem__, texts), np.int64, len(texts))
+        moves = borders.offsets(lengths)[which] - borders.offsets(lengths[which])[:-1]
+        places = np.repeat(moves, lengths[which])
+        return Encoded(ids[places + np.arange(len(places))], lengths[which])
 
     def _locate(self, parts: Parts, is_later: NDArray[np.bool_]) -> dict[int, Located]:
         """The parts whose borders only the reference can find."""

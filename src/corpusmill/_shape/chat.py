@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from corpusmill._base.errors import first_line
@@ -40,7 +41,7 @@ class ChatTemplate:
         self._to_hide = re.compile("|".join(map(re.escape, self._hidden)))
         self._numbers = {text: number for number, text in enumerate(self._hidden)}
         self._skeleton = lru_cache(1024)(self._find_skeleton)
-        self._fixed = lru_cache(4096)(self._fixed_spans)
+        self._known_frame = lru_cache(256)(self._frame)
         self._first_marker = re.compile(rf"\s*{markers.pattern.pattern}")
         self._learn_endings()
 
@@ -80,20 +81,27 @@ class ChatTemplate:
         """And how many messages they show. A trained one's style covers its closing token too."""
         rendered = None if extras else self._by_skeleton(messages)
         fixed, said = rendered or self._by_difference(self._hide(messages), self._hide(extras))
-        # What lies in a generation block belongs to the next message there, or else the last.
-        around = [None, *(styles[number] for number, _ in said), None]
-        first, inside = self._fixed(fixed[0], None, around[1], False)
-        spans = list(first)
-        for i, (number, text) in enumerate(said, start=1):
-            style = styles[number]
-            spans += (
-                [(text, style)] if rendered else self._markers.split(_SIGNS.sub("", text), style)
-            )
-            after, inside = self._fixed(fixed[i], style, around[i + 1], inside)
-            spans += after
-        if not rendered:
+        order = tuple([styles[number] for number, _ in said])
+        if rendered:
+            first, *others = self._known_frame(tuple(fixed), order)
+            spans = list(first)
+            for (_, text), style, after in zip(said, order, others, strict=True):
+                spans.append((text, style))
+                spans += after
+        else:
+            spans, *others = self._frame(tuple(fixed), order)
+            for (_, text), style, after in zip(said, order, others, strict=True):
+                spans += self._markers.split(_SIGNS.sub("", text), style) + after
             spans = [(self._reveal(s) if isinstance(s, str) else s, style) for s, style in spans]
         return spans, len(dict(said))
+
+    def _frame(self, fixed: tuple[str, ...], styles: tuple[Style, ...]) -> list[list[Span]]:
+        """The template's own texts as spans, given the styles of the messages between them."""
+        frame, inside = [], False
+        for text, (before, after) in zip(fixed, pairwise([None, *styles, None]), strict=True):
+            spans, inside = self._fixed_spans(text, before, after, inside)
+            frame.append(spans)
+        return frame
 
     def _fixed_spans(
         self, text: str, before: Style | None, after: Style | None, inside: bool
@@ -103,6 +111,7 @@ class ChatTemplate:
         plain = "".join(items[0::2])
         closing = self._closing(plain) if before and before.weight else 0
         edges: list[tuple[int, Style | None]] = []
+        # A generation block belongs to the message inside it.
         owner, at = before if inside else None, 0
         for number, item in enumerate(items):
             if number % 2:
@@ -138,7 +147,7 @@ class ChatTemplate:
         return (items[0::2], order) if max(order, default=0) < len(roles) else None
 
     def _by_skeleton(self, messages: list[Message]) -> Rendered | None:
-        if any(len(message) != 2 for message in messages):
+        if sum(map(len, messages)) != 2 * len(messages):
             return None
         text = self._render(messages, {})
         skeleton = self._skeleton(tuple([message["role"] for message in messages]))

@@ -89,7 +89,7 @@ class Examples:
     def _recognise(self, record: Any) -> tuple[Layout, list[Any]]:
         is_dict = isinstance(record, dict)
         for layout in self._layouts:
-            if is_dict and all(record.get(key) is not None for key in layout.keys):
+            if is_dict and None not in map(record.get, layout.keys):
                 return layout, [record[key] for key in layout.keys]
         for layout in self._layouts:
             values = [fields.lookup(record, key) for key in layout.keys]

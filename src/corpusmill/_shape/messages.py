@@ -1,7 +1,9 @@
 """The usual layouts of a conversation, as one list of messages."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
+
+import msgspec
 
 from corpusmill._read import fields
 from corpusmill._shape import records
@@ -14,6 +16,14 @@ ROLES |= {"bot": "assistant", "model": "assistant", "observation": "tool"}
 ROLES |= dict.fromkeys(("function_call", "bing", "bard"), "assistant")
 KNOWN_ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
 _ROLE_KEYS, _TEXT_KEYS = ("role", "from", "speaker"), ("content", "value", "text")
+
+
+class _Usual(msgspec.Struct, forbid_unknown_fields=True):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+_USUAL_LIST = list[_Usual]
 
 
 def invalid(detail: str) -> BadRecordError:
@@ -36,15 +46,16 @@ def messages_of(value: Any, key: str, clean: Callable[[str], str], image: str) -
     """`image` stands for an image among a message's parts."""
     if not isinstance(value := unpacked(value), list):
         raise invalid(f"the field {key} is not a list of messages")
-    return [_message(item, key, clean, image) for item in value]
+    try:
+        usual = msgspec.convert(value, _USUAL_LIST)
+    except msgspec.ValidationError:
+        return [_message(item, key, clean, image) for item in value]
+    return [{"role": message.role, "content": clean(message.content)} for message in usual]
 
 
 def _message(item: Any, key: str, clean: Callable[[str], str], image: str) -> Message:
     if not isinstance(item, dict):
         raise invalid(f"a message in {key} is not an object with a role and its content")
-    role, content = item.get("role"), item.get("content")
-    if len(item) == 2 and type(content) is str and type(role) is str and role in KNOWN_ROLES:
-        return {"role": role, "content": clean(content)}
     # Parquet gives every message every key, with null where it had none.
     rest = {name: value for name, value in item.items() if value is not None}
     role = next((rest.pop(name) for name in _ROLE_KEYS if name in rest), None)
