@@ -194,3 +194,8 @@ def test_an_image_among_a_messages_parts(bpe):
     assert "holds no path" in refusal(
         prepare, [{"messages": said([{"type": "image"}], "A")}], bpe, **options
     )
+
+
+def test_a_misspelt_image_key_is_noticed(bpe, capsys):
+    prepare([{"image": "a.png", "caption": "x"}], bpe, image_key="img")
+    assert "no document has an image" in capsys.readouterr().err

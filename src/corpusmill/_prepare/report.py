@@ -70,7 +70,10 @@ def doubt(manifest: Manifest) -> str | None:
     for name in manifest.shaping.get("train_on", ()):
         if match(names, name) is None:
             return f"no document has text under --train-on {name}. {there}"
-    if count := manifest.counted("holds").get("without_target"):
+    holds = manifest.counted("holds")
+    if manifest.image_dir and not holds.get("images"):
+        return "no document has an image. Check --image-key and --image-dir."
+    if count := holds.get("without_target"):
         documents = plural(manifest.documents, "document")
         return f"{count:,} of {documents} have nothing to train on, and will be in no row. {there}"
     return None

@@ -120,7 +120,9 @@ def _fitted(
         k.lengths[sequence["weight"] != 0].any()
         for k, sequence in zip(kept, sequences, strict=True)
     ):
-        account.leave_out("too-long", 1, item["body"] + int(item["own"]).bit_count())
+        account.leave_out(
+            "too-long" if is_cut else "no-target", 1, item["body"] + int(item["own"]).bit_count()
+        )
         return []
     found = []
     for sequence, begins, its in zip(sequences, firsts, kept, strict=True):
