@@ -145,6 +145,12 @@ def test_llmc(corpus, bpe):
     assert (head, ids[-1]) == ([20240801, 7], 70000)
 
 
+def test_llmc_when_a_template_writes_eos_before_its_end(bpe):
+    export(prepare([{"a": "0"}], bpe, template="{a}</s>\n"), "llmc", validation_fraction=0)
+    expected = [EOS, *corpusmill.open("corpus")[0]]
+    assert np.fromfile("output/train_000000.bin", np.uint16, offset=1024).tolist() == expected
+
+
 def test_sagemaker(corpus):
     export(corpus, "sagemaker", seq_len=64, shard_tokens=20_000, validation_fraction=0.2)
     for split in ("train", "validation"):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError, require
+from corpusmill._base.errors import require
 from corpusmill._base.settings import build, refuse_unknown
 from corpusmill._cerebras.settings import CerebrasSettings
 from corpusmill._export.settings import EXPORT_SETTINGS
@@ -101,15 +101,6 @@ def mix(weights: Mapping[Rows, float]) -> Mixture:
     """One training order over several corpora's rows, each with its share of the tokens."""
     from corpusmill._rows.mixture import Mixture
 
-    if (
-        len({(rows._settings.seq_len, rows._masker is None, rows._sequences) for rows in weights})
-        != 1
-    ):
-        raise CorpusmillError("Only rows of the same length and kind mix. Lay them all out alike.")
-    if not all(0 < weight < float("inf") for weight in weights.values()):
-        raise CorpusmillError(
-            f"The weights cannot be {list(weights.values())}. Give numbers above 0."
-        )
     return Mixture(list(weights), list(weights.values()))
 
 

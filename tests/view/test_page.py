@@ -181,6 +181,10 @@ def test_a_search_leads_to_the_token(open_page, request, kind):
     expect(page.locator(".entry")).to_have_count(30)
     page.click("text=Find more")
     expect(page.locator(".entry")).to_have_count(60)
+    page.click(".entry >> nth=50")
+    expect(page.locator(".word.selected")).to_be_visible()
+    page.go_back()
+    expect(page.locator(".entry").nth(50)).to_be_in_viewport()
 
 
 def test_the_corpus_page(open_page, bpe):
@@ -240,6 +244,10 @@ def test_a_click_on_the_curve_leads_to_that_steps_batch(
         if number == 0 and model == "longformer":
             assert max(seen_from(page, 0)) <= 32
         page.keyboard.press("j")
+    page.click("#tabs >> text=Corpus")
+    expect(page.locator("main")).to_contain_text("Held out")
+    page.select_option("#file", label="other")
+    expect(page.locator(".tile strong").first).to_have_text("200")
 
 
 @pytest.fixture
@@ -305,6 +313,9 @@ def test_our_hdf5_files_with_one_damaged(open_page, bpe):
     page.click("#tabs >> text=Rows")
     page.select_option("#file", label="output_chunk_0_2.h5")
     expect(page.locator("[role=alert]")).to_contain_text("output_chunk_0_2.h5 is damaged")
+    page.click("[title='Previous row']")
+    with h5py.File("output/output_chunk_0_1.h5") as file:
+        assert cells(page, len(file["data"]) - 1)["id"] == file["data"][-1, 0].tolist()
     Path("output/output_chunk_0_2.h5").unlink()
     page = open_page("output", "page=search&text=needle")
     page.click(".entry")

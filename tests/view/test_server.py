@@ -7,6 +7,7 @@ import sys
 import types
 import zipfile
 from pathlib import Path
+from urllib.parse import quote
 
 import h5py
 import nbclient
@@ -16,7 +17,7 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, cli, prepare, refusal, start
+from support import ROOT, cli, hub_tokenizer, prepare, refusal, start
 
 import corpusmill
 from corpusmill._rows import plan, planning
@@ -146,3 +147,22 @@ def test_the_page_is_in_the_wheel():
     names = set(zipfile.ZipFile(next(Path().glob("*.whl"))).namelist())
     page = ROOT / "src/corpusmill/_view/page"
     assert {f"corpusmill/_view/page/{path.name}" for path in page.iterdir()} <= names
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "google-bert/bert-base-uncased"])
+def test_text_pasted_from_a_document_is_found(name):
+    texts = ["Un Café\u00a0noir", "中文\u3000世", "other"]
+    with view(prepare([{"text": text} for text in texts], hub_tokenizer(name))) as viewer:
+        for number, text in enumerate(texts):
+            found = json.loads(get(viewer.port, f"/api/search?text={quote(text)}")[1])
+            assert [hit["item"] for hit in found["hits"]] == [number]
+
+
+def test_each_folder_of_hdf5_has_its_own_tokenizer(bpe, wordpiece):
+    for name, tokenizer in (("a", bpe), ("b", wordpiece)):
+        corpus = prepare([{"text": "the class"}], tokenizer)
+        corpusmill.export(corpus, "hdf5", f"both/{name}", seq_len=8, objective="causal", quiet=True)
+    with view("both") as viewer:
+        for number in (0, 1):
+            row = json.loads(get(viewer.port, f"/api/row?file={number}")[1])
+            assert "the class" in "".join(row["sequences"][0]["texts"])

@@ -65,13 +65,13 @@ def explain(inputs: Sequence[str], options: Options, as_json: bool) -> dict[str,
 
 @command(app, "CORPUS", *SHOW_SETTINGS)
 def show(corpus: str, options: Options, as_json: bool) -> dict[str, Any]:
-    """Print a corpus's account, and rows with the trained tokens coloured."""
+    """Print a corpus's account, and rows with the targets coloured."""
     return corpusmill.show(corpus, quiet=as_json, **options)
 
 
 @command(app, "TARGET", *VIEW_SETTINGS)
 def view(target: str, options: Options, as_json: bool) -> dict[str, Any]:
-    """Open a page that shows exactly what the model sees, until Ctrl-C.
+    """See exactly what the model sees, in the browser. Ctrl-C ends it.
 
     TARGET is a corpus, a run, or a folder or file of Cerebras HDF5.
     """
@@ -93,7 +93,7 @@ def export(corpus: str, options: Options, as_json: bool) -> dict[str, Any]:
 
 @command(app, "", CerebrasSettings)
 def cerebras(options: Options, as_json: bool) -> dict[str, Any]:
-    """Run a Cerebras ModelZoo preprocessing configuration, and write its HDF5 files."""
+    """Write the HDF5 files of a Cerebras ModelZoo configuration."""
     return corpusmill.cerebras(options.pop("config", None), **options)
 
 

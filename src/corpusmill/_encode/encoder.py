@@ -101,10 +101,21 @@ class Encoder:
         counts = np.array([len(cut.spans) for cut in cuts], np.int64)
         is_text = np.fromiter(map(isinstance, spans, repeat(bytes)), bool, len(spans))
         sizes = np.fromiter(map(len, spans), np.int64, len(spans))
-        text_bytes, given = int(sizes[is_text].sum()), int(sizes[~is_text].sum())
-        if not any(cut.styles for cut in cuts):
-            encoded = self._with_given(self._encode(list(compress(spans, is_text))), spans, is_text)
-            return Batch(encoded.ids, _sums(encoded.lengths, counts), None, set(), text_bytes, 0)
+        if any(cut.styles for cut in cuts):
+            return self._encode_marked(cuts, spans, counts, is_text, sizes)
+        ids, lengths = self._with_given(
+            self._encode(list(compress(spans, is_text))), spans, is_text
+        )
+        return Batch(ids, _sums(lengths, counts), None, set(), int(sizes[is_text].sum()), 0)
+
+    def _encode_marked(
+        self,
+        cuts: Sequence[Cut],
+        spans: list[Any],
+        counts: Ints,
+        is_text: NDArray[np.bool_],
+        sizes: Ints,
+    ) -> Batch:
         styles = list(
             chain.from_iterable([cut.styles or [_PLAIN] * len(cut.spans) for cut in cuts])
         )
@@ -135,6 +146,7 @@ class Encoder:
         flags = [cut.flags for cut in cuts]
         marks = borders.marks_of(lengths * (is_plain == 0), numbers, documents, list(table), flags)
         names = {style.name for style in table if style is not _PLAIN}
+        text_bytes, given = int(sizes[is_text].sum()), int(sizes[~is_text].sum())
         return Batch(encoded.ids, _sums(lengths, counts), marks, names, text_bytes, given)
 
     def _encode(self, texts: Sequence[Any]) -> Encoded:
@@ -158,9 +170,8 @@ class Encoder:
         for number in np.flatnonzero(parts.is_text & (is_later | is_doubtful)).tolist():
             text = parts.data[number]
             if text and (is_later[number] or not self._bytes.suit(text)):
-                found[number] = (self._after_marker if is_later[number] else self.reference).locate(
-                    text
-                )
+                reference = self._after_marker if is_later[number] else self.reference
+                found[number] = reference.locate(text)
         return found
 
     def _with_given(

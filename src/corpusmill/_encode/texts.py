@@ -19,6 +19,7 @@ class TokenTexts:
     def __init__(self, tokenizer: Tokenizer) -> None:
         spec = msgspec.json.decode(tokenizer.json)
         self.pieces = {id: piece for piece, id in vocabulary(spec).items()}
+        self.info, self.normalizer = tokenizer.info, spec.get("normalizer")
         self.special = set(tokenizer.info.special)
         self._added = {token["id"] for token in spec["added_tokens"]}
         steps = steps_of(spec.get("pre_tokenizer"))

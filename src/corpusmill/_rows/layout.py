@@ -64,7 +64,7 @@ def settled(documents: Documents, options: Mapping[str, Any]) -> RowSettings:
     return replace(
         given,
         objective=given.objective or usual_objective(documents),
-        packing=given.packing or packing,
+        packing="none" if documents.holds["pairs"] else given.packing or packing,
     )
 
 
@@ -76,7 +76,6 @@ def layout_of(
     packing, too_long, holds = rows.packing, examples.too_long, documents.holds
     if holds["pairs"]:
         _check_pairs(documents, rows.objective, too_long)
-        packing = "none"
     if rows.objective == "fim" and holds["examples"]:
         raise CorpusmillError(
             f"{documents.folder} has text that is not trained on, which fill-in-the-middle would "

@@ -1,5 +1,6 @@
 """Several corpora in one training order. Which row comes at a position needs no state."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._rows.block import Laid
 from corpusmill._rows.rows import Row, Rows, checked_index
+from corpusmill._store.documents import Documents
 
 
-def check_mixable(parts: Sequence[Any]) -> None:
-    """`parts` are the corpora's `Documents`."""
+def check_mixable(parts: Sequence[Documents]) -> None:
     first = parts[0]
     for number, other in enumerate(parts[1:], start=1):
         if other.tokenizer.identity != first.tokenizer.identity:
@@ -34,6 +35,13 @@ class Mixture:
     """
 
     def __init__(self, parts: Sequence[Rows], weights: Sequence[float] | None) -> None:
+        if (
+            len({(rows._settings.seq_len, rows._masker is None, rows._sequences) for rows in parts})
+            != 1
+        ):
+            raise CorpusmillError("Only rows of the same length and kind mix. Lay them out alike.")
+        if not all(0 < weight < math.inf for weight in weights or ()):
+            raise CorpusmillError(f"The weights cannot be {weights}. Give numbers above 0.")
         check_mixable([rows._documents for rows in parts])
         self._parts = list(parts)
         tokens = [rows._sheet.plan.account.filled for rows in parts]

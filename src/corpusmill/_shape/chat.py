@@ -16,9 +16,9 @@ from corpusmill._base.errors import first_line
 from corpusmill._encode.spans import CONTENT, Span, Style
 from corpusmill._shape.jinja import GENERATION_OFF, GENERATION_ON, compiled
 from corpusmill._shape.markers import Markers
+from corpusmill._shape.messages import Message
 from corpusmill._shape.records import BadRecordError
 
-Message = dict[str, Any]
 # The template's own texts, and between them the number and the text of each message.
 Rendered = tuple[list[str], list[tuple[int, str]]]
 
@@ -177,9 +177,8 @@ class ChatTemplate:
             if text != other:
                 # What the template would write anyway, such as <think>, the message may hold too.
                 content = message["content"].strip()
-                if (
-                    at := text.find(content, max(stop - len(content), 0), start + len(content))
-                ) >= 0:
+                at = text.find(content, max(stop - len(content), 0), start + len(content))
+                if at >= 0:
                     start, stop = at, at + len(content)
                 start = next((a for a, b in markers if a < start < b), start)
                 places.append((start, next((b for a, b in markers if a < stop < b), stop), number))

@@ -22,7 +22,7 @@ from corpusmill._store.documents import Documents
 from corpusmill._view.figures import flattened, histogram, share
 from corpusmill._view.images import read_image
 from corpusmill._view.query import Query
-from corpusmill._view.search import Searcher
+from corpusmill._view.search import searcher_of
 from corpusmill._view.sequences import sequences_of, source_of
 
 LAYOUT = ("seq_len", "objective", "packing")
@@ -64,7 +64,12 @@ class CorpusView:
     def about(self, query: Query) -> dict[str, Any]:
         usual = settled(self._documents, self._options)
         layout = {name: getattr(usual, name) for name in LAYOUT}
-        return {"kind": "corpus", "name": str(self._documents.folder), "layout": layout}
+        holds, roles = self._documents.holds, self._documents.tokenizer.roles
+        is_out = {"concat": holds["pairs"], "best-fit": holds["pairs"], "fim": holds["examples"]}
+        unfit = [name for name, out in is_out.items() if out]
+        unfit += ["mlm"] * bool(holds["pairs"] or "mask" not in roles)
+        name = str(self._documents.folder)
+        return {"kind": "corpus", "name": name, "layout": layout, "unfit": unfit}
 
     def row(self, query: Query) -> dict[str, Any]:
         rows = self._rows(query)
@@ -116,6 +121,8 @@ class CorpusView:
             noun, why = LEFT_OUT[reason]
             lost.append(("Left out", f"{plural(count['items'], noun)}: {why}", count["tokens"]))
         tokens = [("In rows", "", account["in_rows"]), *lost]
+        if elsewhere := facts["tokens"] - account["stored"]:
+            tokens.append(("Held out", f"not in the split {settings.split}", elsewhere))
         records = [
             ("Stored", "", facts["documents"]),
             *(("Skipped", *pair) for pair in facts["skipped"].items()),
@@ -153,10 +160,6 @@ class CorpusView:
         title = "Skipped records" + f", the first {_SKIPS_LISTED}" * (len(rows) == _SKIPS_LISTED)
         return {"title": title, "rows": rows}
 
-    @cached_property
-    def _searcher(self) -> Searcher:
-        return Searcher(self.texts(()), self._documents.tokenizer.vocab_size)
-
     def _read(self, first: int) -> tuple[NDArray[Any], NDArray[np.int64]]:
         table = self._documents.table(first, min(first + _SAMPLE, len(self._documents)))
         count = max(1, int(np.searchsorted(np.cumsum(table.lengths), _SEARCHED_TOKENS)))
@@ -165,7 +168,7 @@ class CorpusView:
 
     def search(self, query: Query) -> dict[str, Any]:
         count, rows = len(self._documents), self._rows(query)
-        hits, after = self._searcher.search(
+        hits, after = searcher_of(self.texts(())).search(
             query.get("text", ""), self._read, query.number("from", count), count
         )
         found = []

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,18 @@ from corpusmill._base.files import read_bytes, shown
 from corpusmill._base.units import plural
 from corpusmill._cerebras.tokenizer import gpt2_from
 from corpusmill._encode.texts import TokenTexts
-from corpusmill._encode.tokenizer import Tokenizer, load_tokenizer
+from corpusmill._encode.tokenizer import load_tokenizer
 from corpusmill._export.hdf5 import TOKENIZER_FOLDER
 from corpusmill._inspect.summary import MANY_UNKNOWN, MUCH_PADDING
 from corpusmill._view.figures import flattened, histogram, share
 from corpusmill._view.hdf5_rows import Hdf5Rows
 from corpusmill._view.images import read_image
 from corpusmill._view.query import Query
-from corpusmill._view.search import Searcher
+from corpusmill._view.search import searcher_of
 from corpusmill._view.sequences import Sequence
 from corpusmill._view.settings import ViewSettings
 
+_NO_TOKENIZER = "The tokenizer was not found, so there are only ids. Give --tokenizer."
 _SAMPLED_TOKENS, _SEARCHED_TOKENS = 1 << 18, 1 << 20
 
 
@@ -44,7 +45,8 @@ def _opened(path: Path) -> Iterator[Any]:
     import h5py
 
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        # As a plain file: HDF5's locks fail on drives, and clash with the caller's own handle.
+        with path.open("rb") as raw, h5py.File(raw) as file:
             yield file
     except (OSError, KeyError, ValueError, IndexError, RuntimeError) as error:
         raise CorpusmillError(
@@ -53,11 +55,15 @@ def _opened(path: Path) -> Iterator[Any]:
         ) from None
 
 
+def _load(name: str, merges: str = "") -> TokenTexts:
+    return TokenTexts(gpt2_from(name, merges) if merges else load_tokenizer(name))
+
+
 class Hdf5View:
     def __init__(self, path: Path, files: list[Path], settings: ViewSettings) -> None:
         self._path, self._files, self._settings = path, files, settings
         self._rows, self._sample = lru_cache(64)(self._rows_of), lru_cache(8)(self._sampled)
-        self._problem = ""
+        self._load = lru_cache(8)(_load)
         self._rows(files[0].parent)
 
     def _params(self, folder: Path) -> dict[str, Any]:
@@ -73,13 +79,11 @@ class Hdf5View:
             raise CorpusmillError(f"{shown(path)} is damaged ({error}). Write it again.") from None
 
     def _rows_of(self, folder: Path) -> Hdf5Rows:
-        return Hdf5Rows(self._texts, self._params(folder))
+        return Hdf5Rows(self._tokenizer(folder), self._params(folder))
 
-    @cached_property
-    def _tokenizer(self) -> Tokenizer | None:
+    def _tokenizer(self, folder: Path) -> TokenTexts | None:
         if self._settings.tokenizer:
-            return load_tokenizer(self._settings.tokenizer)
-        folder = self._files[0].parent
+            return self._load(self._settings.tokenizer)
         processing = self._params(folder).get("processing") or {}
         given = processing.get("tokenizer_params") or {}
         own = (up / TOKENIZER_FOLDER for up in (folder, *folder.parents[:3]))
@@ -88,14 +92,9 @@ class Hdf5View:
         name = name or given.get("pretrained_model_name_or_path")
         with suppress(CorpusmillError):
             if not name and processing.get("custom_tokenizer") == "gpt2tokenizer":
-                return gpt2_from(str(given.get("encoder_file")), str(given.get("vocab_file")))
-            return load_tokenizer(str(name or given.get("encoder_file") or ""))
-        self._problem = "The tokenizer was not found, so only ids are shown. Give --tokenizer."
+                return self._load(str(given.get("encoder_file")), str(given.get("vocab_file")))
+            return self._load(str(name or given.get("encoder_file") or ""))
         return None
-
-    @cached_property
-    def _texts(self) -> TokenTexts | None:
-        return TokenTexts(self._tokenizer) if self._tokenizer else None
 
     def _file(self, query: Query) -> Path:
         return self._files[query.number("file", len(self._files))]
@@ -135,7 +134,7 @@ class Hdf5View:
             with suppress(CorpusmillError), _opened(path) as file:
                 count, length = len(file["data"]), file["data"].shape[-1]
                 step = -(-count * len(chosen) // max(20, _SAMPLED_TOKENS // length))
-                found += [self._sequences(path, file, row)[0] for row in range(0, count, step)]
+                found += [s for n in range(0, count, step) for s in self._sequences(path, file, n)]
                 rows += count
         if not found:
             raise CorpusmillError(f"No file in {shown(folder)} can be read. Write them again.")
@@ -143,13 +142,11 @@ class Hdf5View:
 
     def warnings(self, query: Query) -> list[str]:
         folder = self._file(query).parent
-        sample, rows, info = (
-            self._sample(folder)[0],
-            self._rows(folder),
-            self._tokenizer and self._tokenizer.info,
-        )
+        sample, rows = self._sample(folder)[0], self._rows(folder)
         ids = np.concatenate([s.ids[: s.pieces[-1].stop] for s in sample])
-        bos, unknown = (info.roles.get(role) if info else None for role in ("bos", "unk"))
+        bos, unknown = (
+            rows.texts.info.roles.get(role) if rows.texts else None for role in ("bos", "unk")
+        )
         has_labels = sample[0].is_causal or bool(sample[0].label_texts)
         is_packed = (
             sample[0].is_shifted
@@ -161,7 +158,7 @@ class Hdf5View:
         padding = 1 - len(ids) / (len(sample) * len(sample[0].ids))
         ends = sum(s.labels[-1] == rows.eos for s in sample)
         checks = (
-            (self._problem, self._problem),
+            (not rows.texts, _NO_TOKENIZER),
             (untrained, f"{untrained:,} of {len(sample):,} sampled rows have nothing to train on."),
             (doubled, f"{doubled:,} of {len(sample):,} sampled rows begin with two BOS tokens."),
             (
@@ -184,7 +181,8 @@ class Hdf5View:
         folder = self._file(query).parent
         params, (sample, estimate) = self._rows(folder).params, self._sample(folder)
         counters = params.get("post-process") or {}
-        count, length = counters.get("n_examples") or estimate, len(sample[0].ids)
+        count = estimate if self._path.is_file() else counters.get("n_examples") or estimate
+        length = len(sample[0].ids)
         sizes, positions = np.array([s.pieces[-1].stop for s in sample]), len(sample) * length
         basis = (
             "of all positions"
@@ -213,12 +211,6 @@ class Hdf5View:
             "tables": tables,
         }
 
-    @cached_property
-    def _searcher(self) -> Searcher:
-        if not self._texts:
-            raise CorpusmillError("Searching needs the tokenizer. Give --tokenizer.")
-        return Searcher(self._texts, max(self._texts.pieces) + 1)
-
     def search(self, query: Query) -> dict[str, Any]:
         """A file at a time. Its number lies above the row's in `from`."""
         number, first = divmod(query.number("from", len(self._files) << 32), 1 << 32)
@@ -231,7 +223,9 @@ class Hdf5View:
                 ids = data[row : row + max(1, _SEARCHED_TOKENS // length)][:, sides]
                 return ids.ravel(), np.arange(len(ids) + 1) * length * len(sides)
 
-            hits, after = self._searcher.search(query.get("text", ""), read, first, count)
+            if not (texts := self._rows(path.parent).texts):
+                raise CorpusmillError(_NO_TOKENIZER)
+            hits, after = searcher_of(texts).search(query.get("text", ""), read, first, count)
         found = []
         for hit in hits:
             side, token = divmod(hit.token, length)

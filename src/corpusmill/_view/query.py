@@ -7,6 +7,7 @@ class Query(dict[str, str]):
     def number(self, name: str, count: int, first: int = 0) -> int:
         """One of `count` things that are numbered from `first`."""
         given = self.get(name) or str(first)
+        given = str(first + count - 1) if given == "last" else given
         if not count:
             raise CorpusmillError(f"There is no {name} to show.")
         if (

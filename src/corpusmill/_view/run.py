@@ -1,4 +1,4 @@
-"""What the page shows of a run: its curves, each step's batch, and its first corpus."""
+"""What the page shows of a run: its curves, each step's batch, and its corpora."""
 
 from functools import cached_property
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import stamp_of
+from corpusmill._base.files import shown, stamp_of
 from corpusmill._corpus import Corpus, open_corpus
 from corpusmill._rows.mixture import MixedRows
 from corpusmill._rows.rows import Rows
@@ -49,10 +49,14 @@ class RunView:
         ]
 
     @cached_property
-    def _corpus(self) -> CorpusView:
-        return _RunCorpus(
-            self._corpora[0]._documents, options_of(self._recipe, self._corpora, 0, "train")
-        )
+    def _views(self) -> list[CorpusView]:
+        return [
+            _RunCorpus(corpus._documents, options_of(self._recipe, self._corpora, number, "train"))
+            for number, corpus in enumerate(self._corpora)
+        ]
+
+    def _chosen(self, query: Query) -> CorpusView:
+        return self._views[query.number("file", len(self._paths))]
 
     @cached_property
     def _order(self) -> MixedRows:
@@ -60,7 +64,8 @@ class RunView:
 
     def about(self, query: Query) -> dict[str, Any]:
         layout = {name: getattr(self._recipe, name) for name in LAYOUT}
-        return {"kind": "run", "name": str(self._run), "layout": layout}
+        files = list(map(shown, self._paths)) if self._paths[1:] else None
+        return {"kind": "run", "name": str(self._run), "layout": layout, "files": files}
 
     def _metrics(self) -> list[Line]:
         stamp = stamp_of(self._run.metrics.stat()) if self._run.metrics.exists() else ""
@@ -107,8 +112,10 @@ class RunView:
         first, size, listed = self._position(query), self._recipe.batch_size, []
         for position in range(first, first + min(size, _LISTED)):
             rows, (laid,), _ = self._order._laid_at(position)
-            words = self._corpus.texts(rows._added).texts(
-                laid.ids[: min(_PREVIEW, laid.size)].tolist()
+            words = (
+                self._views[0]
+                .texts(rows._added)
+                .texts(laid.ids[: min(_PREVIEW, laid.size)].tolist())
             )
             listed.append(
                 (source_of(rows, laid.pieces[0].document), len(laid.pieces), "".join(words))
@@ -123,11 +130,11 @@ class RunView:
 
     def row(self, query: Query) -> dict[str, Any]:
         if "step" not in query:
-            found = self._corpus.row(query)
+            found = self._chosen(query).row(query)
             return found | {"sequences": self._as_the_model_attends(found["sequences"])}
         number = query.number("row", self._recipe.batch_size)
         rows, laid, key = self._order._laid_at(self._position(query) + number)
-        sequences = sequences_of(rows, laid, self._corpus.texts(rows._added), *key)
+        sequences = sequences_of(rows, laid, self._views[0].texts(rows._added), *key)
         return {
             "row": number,
             "rows": self._recipe.batch_size,
@@ -142,10 +149,10 @@ class RunView:
         ]
 
     def warnings(self, query: Query) -> list[str]:
-        return self._corpus.warnings(query)
+        return self._chosen(query).warnings(query)
 
     def summary(self, query: Query) -> dict[str, Any]:
-        return self._corpus.summary(query)
+        return self._chosen(query).summary(query)
 
     def search(self, query: Query) -> dict[str, Any]:
-        return self._corpus.search(query)
+        return self._chosen(query).search(query)

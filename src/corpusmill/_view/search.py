@@ -1,9 +1,10 @@
 """Finding text in ids. They are decoded first, since a text's tokens depend on its neighbours."""
 
+import json
 import re
 import time
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._encode.texts import TokenTexts
 
 _MOST_HITS, _SECONDS, _LONGEST, _CONTEXT = 30, 0.4, 200, 16
+_SPACES = rb"(?:\s|\xc2[\x85\xa0]|\xe2\x80[\x80-\x8a\xa8\xa9\xaf]|\xe3\x80\x80)+"
 _DOTS = "iİıI"  # one letter to a search, since Turkish pairs them otherwise than English
 
 
@@ -29,8 +31,20 @@ Reading = Callable[[int], tuple[NDArray[Any], NDArray[np.int64]]]
 
 
 class Searcher:
-    def __init__(self, texts: TokenTexts, size: int) -> None:
-        self._texts, self._size = texts, size
+    def __init__(self, texts: TokenTexts) -> None:
+        self._texts, self._size = texts, texts.info.vocab_size
+
+    def _as_stored(self, text: str) -> str:
+        """An uncased tokenizer has stripped the accents, for one."""
+        if not self._texts.normalizer:
+            return text
+        from tokenizers import Tokenizer
+
+        model = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
+        holder = Tokenizer.from_str(
+            json.dumps({"normalizer": self._texts.normalizer, "model": model})
+        )
+        return str(holder.normalizer.normalize_str(text)).replace("▁", " ")
 
     @cached_property
     def _pieces(self) -> Any:
@@ -40,14 +54,14 @@ class Searcher:
         return pa.array([*pieces, b"\0"], pa.large_binary())
 
     def _pattern(self, text: str) -> re.Pattern[bytes]:
-        if not 0 < len(text := " ".join(text.split())) <= _LONGEST:
+        if not 0 < len(text := " ".join(self._as_stored(text).split())) <= _LONGEST:
             raise CorpusmillError(f"Search for 1 to {_LONGEST} characters.")
 
         def either(c: str) -> bytes:
             cases = _DOTS if c in _DOTS else (c, c.lower(), c.upper())
             forms = sorted({re.escape(case.encode(errors="replace").lower()) for case in cases})
             return (
-                rb"\s+"
+                _SPACES
                 if c == " "
                 else forms[0]
                 if len(forms) == 1
@@ -92,3 +106,6 @@ class Searcher:
                     words[stop - left :],
                 )
                 yield Hit(first + item, start - low, *("".join(part) for part in parts))
+
+
+searcher_of = lru_cache(2)(Searcher)

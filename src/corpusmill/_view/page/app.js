@@ -12,10 +12,11 @@ const PAGES = { run: runPage, rows: rowsPage, summary: summaryPage, search: sear
 const ELSEWHERE = { step: null, token: null, side: null, text: null };
 const searchBox = $("search").firstElementChild;
 let drawing = new AbortController();
-let about, toolbar;
+let lastGood = "#";
+let about, toolbar, lastPage;
 
 function showError(error) {
-  const back = el("a", { href: "#", onclick: () => setTimeout(draw) }, "Back to the start");
+  const back = el("a", { href: lastGood, onclick: () => setTimeout(draw) }, lastGood === "#" ? "Go to the start" : "Go back");
   $("main").replaceChildren(el("div.card.error", { role: "alert" }, el("p", {}, message(error.message)), back));
 }
 
@@ -44,11 +45,15 @@ async function draw() {
   searchBox.value = state().text ?? "";
   document.body.ariaBusy = "true";
   try {
+    if (page !== lastPage) scrollTo(0, 0);
+    lastPage = page;
     await PAGES[page]($("main"), signal, toolbar);
+    lastGood = location.hash || "#";
     document.body.ariaBusy = "false";
     await drawWarnings(page, signal).catch(() => signal.aborted || $("warnings").replaceChildren());
   } catch (error) {
     if (signal.aborted) return;
+    toolbar.setRows(0);
     showError(error);
     $("warnings").replaceChildren();
     document.body.ariaBusy = "false";
@@ -61,11 +66,12 @@ $("search").onsubmit = (event) => {
 };
 
 addEventListener("keydown", (event) => {
+  if (event.key === "Escape") event.target.blur?.();
   if (event.target.matches("input, select") || event.ctrlKey || event.metaKey || event.altKey) return;
   if (event.key === "/") {
     event.preventDefault();
     searchBox.focus();
-  } else if (!event.shiftKey && toolbar?.press(event.key)) {
+  } else if (!(event.shiftKey && event.key.startsWith("Arrow")) && toolbar?.press(event.key.toLowerCase())) {
     event.preventDefault();
   }
 });

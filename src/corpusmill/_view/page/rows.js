@@ -103,7 +103,8 @@ function connect(area, views, inspector, signal) {
 export async function rowsPage(main, signal, toolbar) {
   const asked = { row: state().row, step: state().step };
   const found = await ask("row", asked, signal);
-  toolbar.setRows(found.rows);
+  if (asked.row === "last") note({ row: found.row });
+  toolbar.setRows(found.rows, found.row);
   const draw = () => {
     const views = found.sequences.map((sequence, side) => new SequenceView(sequence, side, showsSpaces));
     const area = el("div.sequences", {}, views.map((view) => view.root));

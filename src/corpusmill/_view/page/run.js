@@ -26,30 +26,38 @@ function curves(found, chosen) {
   ];
 }
 
-function batch({ step, line, size, rows }) {
-  const number = el("input", { type: "number", min: 1, value: step, id: "step", ariaLabel: "Step", onchange: () => go({ step: number.value }) });
+function stepBox() {
+  const number = el("input", { type: "number", min: 1, value: state().step, id: "step", onchange: () => go({ step: number.value }) });
+  return el("label", {}, "Batch of step", number);
+}
+
+function batch({ line, size, rows }) {
   const listed = rows.length < size ? `, the first ${rows.length} listed` : "";
   const facts = `${line ? `loss ${line.loss.toFixed(3)}` : "not reached yet"} · ${plural(size, "row")}${listed}`;
   const entry = ([source, pieces, text], row) =>
     el("li", {}, el("a.entry", { href: link({ page: "rows", row }) },
       el("small", {}, `Row ${row} · ${oneLine(source)}${pieces > 1 ? ` and ${pieces - 1} more` : ""}`),
       el("p.snippet", { dir: "auto" }, oneLine(text))));
-  return card([el("label", {}, "Batch of step", number), el("small", {}, facts)], el("ol.entries.scroll", {}, rows.map(entry)));
+  return card([stepBox(), el("small", {}, facts)], el("ol.entries.scroll", {}, rows.map(entry)));
 }
 
 export async function runPage(main, signal) {
   const chosen = Number(state().step);
-  let found = await ask("curves", {}, signal);
-  const live = el("div.stack", {}, curves(found, chosen));
-  const below = el("div.cards", {}, card("Settings", el("div.scroll", {}, table(found.settings))));
-  main.replaceChildren(live, below);
+  const failed = (error) => card(stepBox(), el("p.warning", { role: "alert" }, error.message));
+  let [found, listed] = await Promise.all([
+    ask("curves", {}, signal),
+    state().step && ask("batch", { step: state().step }, signal).then(batch, failed),
+  ]);
+  signal.throwIfAborted();
+  const [live, hadFocus] = [el("div.stack", {}, curves(found, chosen)), document.activeElement.id === "step"];
+  main.replaceChildren(live, el("div.cards", {}, listed, card("Settings", el("div.scroll", {}, table(found.settings)))));
+  if (listed) {
+    listed.querySelector(".entry, .warning").scrollIntoView({ block: "nearest" });
+    if (hadFocus) listed.querySelector("input").focus();
+  }
   const timer = setInterval(async () => {
     const now = await ask("curves", {}, signal).catch(() => found);
     if (JSON.stringify([now.last, now.steps]) !== JSON.stringify([found.last, found.steps])) live.replaceChildren(...curves((found = now), chosen));
   }, EVERY);
   signal.addEventListener("abort", () => clearInterval(timer));
-  if (state().step) {
-    const failed = (error) => el("div.card.error", { role: "alert" }, error.message);
-    below.prepend(await ask("batch", { step: state().step }, signal).then(batch, failed));
-  }
 }

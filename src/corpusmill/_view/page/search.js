@@ -3,6 +3,7 @@
 import { ask, card, el, link, oneLine, plural, state } from "./base.js";
 
 const PAGE = 30;
+let kept = {}; // the last search, for coming back from one of its results
 
 function result({ before, match, after, source, target }) {
   const text = el("p.snippet", { dir: "auto" }, oneLine(before), el("mark", {}, oneLine(match)), oneLine(after));
@@ -12,25 +13,34 @@ function result({ before, match, after, source, target }) {
 }
 
 export async function searchPage(main, signal) {
+  if (kept.address === location.hash && kept.isSettled) {
+    main.replaceChildren(kept.card);
+    kept.signal = signal;
+    kept.clicked?.scrollIntoView({ block: "center" });
+    return;
+  }
   const text = state().text ?? "";
+  const own = (kept = { address: location.hash, signal });
   const [list, status] = [el("ol.entries"), el("small", { role: "status" })];
   const more = el("button", { hidden: true }, "Find more");
   let from = 0;
   const search = async () => {
     const wanted = list.childElementCount + PAGE;
     more.hidden = true;
+    own.isSettled = false;
     for (;;) {
-      const found = await ask("search", { text, from }, signal);
+      const found = await ask("search", { text, from }, own.signal);
       list.append(...found.hits.map(result));
       from = found.next;
       const isDone = from >= found.of;
       const progress = isDone ? "" : ` in the first ${Math.ceil((100 * from) / found.of)}%`;
       status.textContent = (list.childElementCount ? plural(list.childElementCount, "result") : "Nothing found") + progress;
       more.hidden = isDone || list.childElementCount < wanted;
-      if (isDone || !more.hidden) return;
+      if ((own.isSettled = isDone || !more.hidden)) return;
     }
   };
   more.onclick = () => search().catch((error) => (status.textContent = error.message));
-  main.replaceChildren(card([el("bdi", {}, `“${oneLine(text)}”`), status], list, more));
+  list.onclick = (event) => (own.clicked = event.target);
+  main.replaceChildren((own.card = card([el("bdi", {}, `“${oneLine(text)}”`), status], list, more)));
   await search();
 }

@@ -17,12 +17,16 @@ export class Toolbar {
     const button = (sign, title, step) => el("button", { title, ariaLabel: title, onclick: () => this.move(step) }, sign);
     this.pager = el("div.group", {}, this.back, button("←", "Previous row", -1), button("→", "Next row", 1),
       labelled("Row", this.row), this.total);
-    this.controls = this.files ? { file: this.select("file", this.files.entries()) } : {
-      seq_len: el("input", { type: "number", min: 1, onchange: (event) => this.change("seq_len", event.target.value) }),
-      packing: this.select("packing", ["concat", "best-fit", "none"].map((name) => [name, name])),
-      objective: this.select("objective", ["causal", "mlm", "fim"].map((name) => [name, name])),
+    const choices = (...names) => names.filter((name) => !about.unfit?.includes(name)).map((name) => [name, name]);
+    this.controls = {
+      ...(this.files && { file: this.select("file", this.files.entries()) }),
+      ...(about.layout && {
+        seq_len: el("input", { type: "number", min: 1, onchange: (event) => this.change("seq_len", event.target.value) }),
+        packing: this.select("packing", choices("concat", "best-fit", "none")),
+        objective: this.select("objective", choices("causal", "mlm", "fim")),
+      }),
     };
-    const titles = { file: "File", seq_len: "Length", packing: "Packing", objective: "Objective" };
+    const titles = { file: about.layout ? "Corpus" : "File", seq_len: "Length", packing: "Packing", objective: "Objective" };
     this.layout = el("div.group", {}, Object.entries(this.controls).map(([name, control]) =>
       labelled(titles[name], Object.assign(control, { id: name }))));
     root.append(this.pager, this.layout);
@@ -45,15 +49,16 @@ export class Toolbar {
     this.back.hidden = !now.step;
     this.back.textContent = `‹ Batch of step ${now.step}`;
     this.back.href = link({ ...NO_TOKEN, page: "run", row: null });
-    this.row.value = now.row ?? 0;
     const values = { file: 0, ...this.usual, ...now };
     for (const [name, control] of Object.entries(this.controls)) control.value = values[name];
   }
 
-  setRows(rows) {
+  /** With no rows, none could be read. */
+  setRows(rows, row = state().row ?? 0) {
     this.rows = rows;
-    this.row.max = rows - 1;
-    this.total.textContent = `of ${count(rows)}`;
+    this.row.max = rows ? rows - 1 : "";
+    this.row.value = row;
+    this.total.textContent = rows ? `of ${count(rows)}` : "";
   }
 
   goTo(row) {
@@ -62,15 +67,16 @@ export class Toolbar {
 
   move(step) {
     const row = Number(state().row ?? 0) + step;
-    const file = Number(state().file ?? 0);
-    if (row >= this.rows && file + 1 < this.files?.length) this.change("file", file + 1);
-    else this.goTo(Math.max(0, Math.min(this.rows - 1, row)) || 0);
+    const file = Number(state().file ?? 0) + step;
+    if (row >= 0 && row < this.rows) this.goTo(row);
+    else if (this.files?.[file] && !this.usual) go({ ...NO_TOKEN, file, row: step > 0 ? null : "last" });
+    else if (!this.rows) this.goTo(0);
   }
 
   press(key) {
     if (this.root.hidden || this.pager.hidden) return false;
-    const steps = { ArrowLeft: -1, k: -1, ArrowRight: 1, j: 1 };
-    const rows = { Home: 0, End: this.rows - 1, r: Math.floor(Math.random() * this.rows) };
+    const steps = { arrowleft: -1, k: -1, arrowright: 1, j: 1 };
+    const rows = { home: 0, end: "last", r: Math.floor(Math.random() * this.rows) };
     if (key in steps) this.move(steps[key]);
     else if (key in rows) this.goTo(rows[key]);
     return key in steps || key in rows;
