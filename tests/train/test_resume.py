@@ -22,6 +22,7 @@ from corpusmill._store.container import ContainerWriter
 from corpusmill._train import heartbeat, learner
 from corpusmill._train.learner import Learner
 from corpusmill._train.metrics import Metrics
+from corpusmill._train.recipe import Reach, Recipe
 
 
 def stop_after(monkeypatch, step, *args, **options):
@@ -306,3 +307,30 @@ def test_an_old_beat_that_a_drive_shows_late_is_no_rival(little, monkeypatch):
     real = Learner.step
     monkeypatch.setattr(Learner, "step", lambda *args: beat_from_elsewhere(3600) or real(*args))
     assert train(little, steps=3, checkpoint_every=1)["status"] == "finished"
+
+
+def test_fields_added_to_the_recipe_leave_earlier_checkpoints_valid():
+    recipe = Recipe(
+        fingerprint="f",
+        tokenizer="t",
+        model="gpt2",
+        model_digest="gpt2",
+        size="tiny",
+        init=None,
+        init_type=None,
+        config={},
+        objective="causal",
+        seq_len=8,
+        batch_size=2,
+        lr=0.1,
+        warmup_steps=1,
+        weight_decay=0.1,
+        dropout=None,
+        seed=0,
+        packing="concat",
+        mask_probability=0.15,
+        whole_word_masking=False,
+        validation_fraction=0.01,
+    )
+    recipe.reach = Reach(True, 0)
+    assert recipe.key == "d540b5a00c03a211ed162a001886796b"

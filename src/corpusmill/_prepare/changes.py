@@ -132,4 +132,6 @@ def _options(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         else:
             before, after = (repr(o[name]) if o.get(name) else "not given" for o in (old, new))
             reasons.append(f"{flag(name)} differs: it was {before} and is now {after}")
+    if old.get("template") == new.get("template") and old.get("marks") != new.get("marks"):
+        reasons.append("the template's fields were marked differently, or for another EOS")
     return sorted(reasons)

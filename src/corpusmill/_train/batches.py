@@ -13,6 +13,7 @@ from corpusmill._train.recipe import Recipe
 
 
 def options_of(recipe: Recipe, corpora: list[Corpus], number: int, split: Split) -> dict[str, Any]:
+    assert recipe.reach
     options: dict[str, Any] = recipe.examples | {
         "seq_len": recipe.seq_len,
         "objective": recipe.objective,

@@ -20,7 +20,6 @@ from torch import Tensor
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.files import shown, temporary_name
-from corpusmill._base.hashing import digest
 from corpusmill._store.container import Container, ContainerWriter
 from corpusmill._train.recipe import DECAY, decay_start
 from corpusmill._train.run import Record, Run
@@ -67,7 +66,7 @@ class Stored:
 class Checkpoints:
     def __init__(self, run: Run, record: Record, console: Console) -> None:
         self._run, self._record, self._console = run, record, console
-        self._recipe = digest(record.recipe)
+        self._recipe = record.recipe.key if record.recipe else ""
         self._useless: set[int] = set()
         self.metrics = b""  # up to the step that was restored
 

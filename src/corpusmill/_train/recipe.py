@@ -24,11 +24,11 @@ class Part(msgspec.Struct, frozen=True):
 class Reach(msgspec.Struct, frozen=True):
     """What the family's attention makes of packed rows."""
 
-    keeps_apart: bool = True
-    gap: int = 0
+    keeps_apart: bool
+    gap: int
 
 
-class Recipe(msgspec.Struct, kw_only=True):
+class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     fingerprint: str
     tokenizer: str  # its identity
     model: str
@@ -52,7 +52,12 @@ class Recipe(msgspec.Struct, kw_only=True):
     examples: dict[str, Any] = {}  # the `ExampleSettings` that are not defaults
     mixture: list[Part] = []
     needs_target: bool = False
-    reach: Reach = Reach()
+    reach: Reach | None = None  # it follows from the rest, and is kept for the viewer
+
+    @property
+    def key(self) -> str:
+        """Checkpoints carry it. A new field needs a default, so that earlier ones keep theirs."""
+        return digest(msgspec.structs.replace(self, reach=None))
 
     def rate(self, step: int, steps: int) -> float:
         """Warm up, hold, decay. Up to the decay it is the same for any number of steps."""

@@ -34,6 +34,10 @@ class RunView:
         self._run, record = run, run.record()
         if not record.recipe or not record.corpus:
             raise CorpusmillError(f"The run {run} has not begun to train. Try again when it has.")
+        if not record.recipe.reach:
+            raise CorpusmillError(
+                f"The run {run} lacks a note that the viewer needs. Run its training command again."
+            )
         self._recipe, self._paths = record.recipe, [record.corpus.path, *record.corpus.others]
         self._lines: tuple[str, list[Line]] = "", []
 
@@ -81,7 +85,7 @@ class RunView:
             max(lines[at : at + size], key=lambda line: line["loss"])
             for at in range(0, len(lines), size)
         ]
-        recipe = msgspec.to_builtins(self._recipe)
+        recipe = msgspec.structs.asdict(self._recipe)
         hidden = (
             "config",
             "fingerprint",
@@ -143,6 +147,7 @@ class RunView:
 
     def _as_the_model_attends(self, sequences: list[Sequence]) -> list[Sequence]:
         reach = self._recipe.reach
+        assert reach
         return [
             msgspec.structs.replace(s, keeps_apart=reach.keeps_apart, window=reach.gap)
             for s in sequences
