@@ -14,15 +14,18 @@ import corpusmill
 from corpusmill._base.console import Console
 from corpusmill._base.settings import build
 from corpusmill._train import loss, setup
+from corpusmill._train.corpora import Corpora
 from corpusmill._train.families import family_of
 from corpusmill._train.run import Record, Run
-from corpusmill._train.settings import RecipeSettings, SessionSettings
+from corpusmill._train.settings import SessionSettings
 
 
 def learner_for(corpus_path, model, **options):
     options = options_for(model, out="run", precision="fp32") | {"model": model} | options
-    console, recipe = Console(quiet=True), build(RecipeSettings, options)
-    plan = setup.plan(corpusmill.open(corpus_path), Run("run"), Record(), recipe, 10, console)
+    console = Console(quiet=True)
+    plan = setup.plan(
+        Corpora.given(corpus_path), Run("run"), Record(), options | {"steps": 10}, console
+    )
     return setup.build_learner(plan, None, build(SessionSettings, options), console)[0], plan
 
 
