@@ -61,7 +61,7 @@ def test_packed_documents_stay_apart_wherever_that_is_claimed(corpus_path, famil
     def starts(row):
         return np.flatnonzero((row["position_ids"] == 0) & (row["attention_mask"] == 1))
 
-    row = next(row for row in plan.feed.rows if len(starts(row)) >= 3)
+    row = next(row for row in plan.feed.rows.shuffled() if len(starts(row)) >= 3)
     first, second, third = starts(row)[:3]
     length = int(row["attention_mask"][second:third].sum())
     batch = {name: torch.from_numpy(array)[None] for name, array in row.items()}

@@ -11,7 +11,9 @@ export class Toolbar {
     this.files = about.files;
     this.usual = about.layout;
     this.rows = 0;
-    this.row = el("input", { type: "number", min: 0, id: "row", onchange: () => this.goTo(this.row.value) });
+    this.typing = false;
+    this.row = el("input", { type: "number", min: 0, id: "row", onchange: () => this.goTo(this.row.value),
+      oninput: () => (this.typing = true), onblur: () => (this.typing = false) });
     this.total = el("span.muted");
     this.back = el("a");
     const button = (sign, title, step) => el("button", { title, ariaLabel: title, onclick: () => this.move(step) }, sign);
@@ -57,11 +59,13 @@ export class Toolbar {
   setRows(rows, row = state().row ?? 0) {
     this.rows = rows;
     this.row.max = rows ? rows - 1 : "";
-    this.row.value = row;
+    // A row that arrives late must not wipe the number being typed.
+    if (!this.typing) this.row.value = row;
     this.total.textContent = rows ? `of ${count(rows)}` : "";
   }
 
   goTo(row) {
+    this.typing = false;
     go({ ...NO_TOKEN, row });
   }
 
