@@ -28,9 +28,8 @@ def prepare(
 ) -> tuple[Folder, Manifest, dict[str, Any]]:
     began = time.monotonic()
     with plain_os_errors(options.get("out") or "the corpus"):
-        request, found, job = as_found(
-            options, partial(_run, inputs, console, early or [], translated)
-        )
+        run = partial(_run, inputs, console, early or [], translated, is_dry=False)
+        request, found, job = as_found(options, run)
         folder, manifest = request.folder, _manifest(request, job)
         _refuse_empty(request, manifest, found)
         outcome = _outcome(request, job)  # before the folder changes
@@ -48,16 +47,17 @@ def prepare(
 def _run(
     inputs: Inputs,
     console: Console,
-    early: list[Process] | None,
+    early: list[Process],
     translated: Translated | None,
     options: Mapping[str, Any],
+    *,
+    is_dry: bool,
 ) -> tuple[Request, Found, Job]:
-    """Without `early`, a dry run."""
     request = Request(inputs, options, translated)
     found = _find(request, console)
-    new_job = partial(Job, request, found.sources, console, early is None, early or [])
+    new_job = partial(Job, request, found.sources, console, is_dry=is_dry, early=early)
     job = new_job()
-    if early is not None:
+    if not is_dry:
         request.folder.claim()
         registry.remember(request.folder)
     try:
@@ -70,7 +70,8 @@ def _run(
 
 def explain(inputs: Inputs, options: Mapping[str, Any], console: Console) -> dict[str, Any]:
     with plain_os_errors(options.get("out") or "the corpus"):
-        request, found, job = as_found(options, partial(_run, inputs, console, None, None))
+        run = partial(_run, inputs, console, [], None, is_dry=True)
+        request, found, job = as_found(options, run)
         if not job.chunks_to_do:
             _refuse_empty(request, _manifest(request, job), found)
         outcome = _outcome(request, job)
