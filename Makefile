@@ -31,5 +31,5 @@ $(VENV)/.train: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[train,hub,s3,tensorboard,dev]"
+	$(INSTALL) ".[train,hub,ray,s3,tensorboard,dev]"
 	touch $@ $(VENV)/.train
