@@ -66,14 +66,18 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-def read_versioned(path: Path, kind: type[T], newest: int, what: str) -> T:
-    """Read a JSON file that has a format number. A broken one raises ValueError."""
-    data = read_bytes(path)
-    if (version := msgspec.json.decode(data, type=_Versioned).format) > newest:
+def refuse_newer(version: int, newest: int, what: str) -> None:
+    if version > newest:
         raise CorpusmillError(
             f"{what} has format {version}, and this corpusmill reads up to {newest}. "
             "Upgrade corpusmill."
         )
+
+
+def read_versioned(path: Path, kind: type[T], newest: int, what: str) -> T:
+    """Read a JSON file that has a format number. A broken one raises ValueError."""
+    data = read_bytes(path)
+    refuse_newer(msgspec.json.decode(data, type=_Versioned).format, newest, what)
     return msgspec.json.decode(data, type=kind)
 
 

@@ -17,7 +17,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from corpusmill._base.errors import DamagedError
-from corpusmill._base.files import read_bytes, retrying, shown
+from corpusmill._base.files import read_bytes, refuse_newer, retrying, shown
 
 PAGE = 1 << 16
 _MAGIC = b"cmill\r\n1"
@@ -115,6 +115,8 @@ class Container:
             raise self.damaged("is cut short")
         footer_size, checksum, magic = _TAIL.unpack(read_bytes(self.path, end))
         pages = -(-(end - footer_size) // (PAGE + 8))
+        if magic[:-1] == _MAGIC[:-1] and magic[-1:].isdigit():  # damage would be overwritten
+            refuse_newer(int(magic[-1:]), int(_MAGIC[-1:]), shown(self.path))
         if magic != _MAGIC or footer_size > end:
             raise self.damaged("is cut short or altered")
         covered = read_bytes(self.path, max(0, end - footer_size - 8 * pages))[: -_TAIL.size]
