@@ -3,14 +3,26 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+EXTRAS := train,hub,ray,s3,tensorboard,dev
+PYTEST := pytest --numprocesses auto --maxprocesses 4 --quiet
+COLAB ?= .venv-colab
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-thorough test-colab lint bench
 
 demo: $(VENV)/.train
 	$(BIN)/python examples/demo.py build/demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --quiet
+	$(BIN)/$(PYTEST)
+
+# What is too slow for every change. Run it and test-colab before a release.
+test-thorough: $(VENV)/.dev
+	$(BIN)/$(PYTEST) -m thorough
+
+# The suite on Python 3.13 with Colab's libraries. It needs micromamba. tests/release is left
+# out, since it installs other versions.
+test-colab: $(COLAB)/.dev
+	$(COLAB)/bin/$(PYTEST) --ignore tests/release $(TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -31,5 +43,15 @@ $(VENV)/.train: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[train,hub,ray,s3,tensorboard,dev]"
+	$(INSTALL) ".[$(EXTRAS)]"
 	touch $@ $(VENV)/.train
+
+# Colab has torch 2.11. This is the nearest build for the CPU on conda-forge.
+$(COLAB)/bin/python:
+	micromamba create --quiet --yes --prefix $(abspath $(COLAB)) --channel conda-forge \
+	    python=3.13 "pytorch=2.10.0=cpu_generic*" numpy=2.1 pip
+
+$(COLAB)/.dev: pyproject.toml | $(COLAB)/bin/python
+	$(COLAB)/bin/python -m pip install --quiet --editable ".[$(EXTRAS)]" \
+	    "torch==2.10.*" "transformers==5.15.*" "tokenizers==0.22.*" "numpy==2.1.*"
+	touch $@

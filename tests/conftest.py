@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -67,6 +68,15 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("the shared corpora are not beside this checkout")
     return SHARED
+
+
+@pytest.fixture
+def dummy_aws():
+    """Variables that keep AWS's clients on this machine, at a port of ours that answers nothing."""
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        keys = dict.fromkeys(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"], "dummy")
+        yield keys | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{silent.getsockname()[1]}"}
 
 
 @pytest.fixture

@@ -202,5 +202,5 @@ def publish(run: StrPath, repo: str, *, quiet: bool = False, **options: Any) -> 
 
 
 def _require_training(purpose: str) -> None:
-    for module in ("torch", "transformers"):
-        require(module, "train", purpose)
+    require("torch", "train", purpose)
+    require("transformers", "train", purpose, major=5)  # 4 lets packed documents see each other

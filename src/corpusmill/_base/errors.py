@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+from corpusmill._base.extras import how_to_install
+
 
 class CorpusmillError(Exception):
     """Something that the user can put right: bad input, a wrong setting, a full disk."""
@@ -40,15 +42,20 @@ def plain_os_errors(place: object) -> Iterator[None]:
         ) from error
 
 
-def require(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import a package that only an extra installs."""
+def require(module: str, extra: str, purpose: str, major: int = 0) -> ModuleType:
+    """Import a package that only an extra installs, of this `major` version or a later one."""
     try:
-        return importlib.import_module(module)
+        found = importlib.import_module(module)
     except ImportError as error:
         raise CorpusmillError(
-            f"{purpose} needs the package {module} ({error}). "
-            f'In your clone of corpusmill, run: pip install ".[{extra}]"'
+            f"{purpose} needs the package {module} ({error}). {how_to_install(extra)}"
         ) from error
+    if major and int(found.__version__.partition(".")[0]) < major:
+        raise CorpusmillError(
+            f"{purpose} needs {module} {major}, and this environment has {found.__version__}. "
+            f"If something else needs that one, make another environment. {how_to_install(extra)}"
+        )
+    return found
 
 
 def first_line(error: BaseException) -> str:
