@@ -63,6 +63,17 @@ def corpus_path(tmp_path_factory, prose_file, bpe):
     return corpusmill.prepare(prose_file, bpe, out, quiet=True).path
 
 
+@pytest.fixture(scope="session")
+def small_gpt2(tmp_path_factory, corpus_path):
+    """A Hugging Face folder to stand in for the published one."""
+    import corpusmill
+
+    options = {"size": "tiny", "seq_len": 1024, "batch_size": 1, "steps": 1, "quiet": True}
+    return corpusmill.train(corpus_path, "gpt2", tmp_path_factory.mktemp("gpt2"), **options)[
+        "model"
+    ]
+
+
 @pytest.fixture
 def shared():
     if not SHARED.is_dir():

@@ -44,6 +44,6 @@ def test_the_data_path_under_transformers_4_55(wheel, prose_file, wordpiece):
 
 @pytest.mark.thorough
 def test_it_installs_beside_optimum_habana(wheel):
-    gaudi = environment_with(wheel, "optimum-habana==1.21.*")
+    gaudi = environment_with(wheel, "optimum-habana==1.21.*", "huggingface_hub<1")
     gaudi.run(gaudi.python, "-m", "pip", "check")
     gaudi.run("corpusmill", "--version")

@@ -1,0 +1,131 @@
+"""The commands of the README and the guides, run as they are written, on small stand-ins."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from backports import zstd
+from modelzoo import configure
+from stand_in_hub import stand_in_hub
+from support import ROOT, prose, write_jsonl
+
+from corpusmill._cli.main import app
+from corpusmill._train.families import FAMILIES
+
+IN_ORDER, APART = "each block builds on those before", "each block starts afresh"
+PAGES = {
+    "README.md": APART,
+    "docs/cerebras.md": IN_ORDER,
+    "docs/colab.md": IN_ORDER,
+    "docs/examples.md": IN_ORDER,
+    "docs/from-transformers.md": IN_ORDER,
+    "docs/gaudi.md": IN_ORDER,
+}
+# How a command, or a block in another language, begins, and why it is not run here.
+NOT_RUN = {
+    "make demo": "It makes an environment. The thorough test below runs its script.",
+    "make test": "This is it.",
+    "pip install": "It would change this environment. tests/release installs into fresh ones.",
+    "hf auth login": "It asks for a token. The stand-in for the Hub is given its own.",
+    "PT_HPU_LAZY_MODE=0 python": "It needs a Gaudi. tests/release/test_gaudi.py runs the rest.",
+}
+ELSEWHERE = {"/content/drive/MyDrive/": "", "your-name/": "me/"}
+
+
+def blocks_of(page):
+    """(language, steps): the commands of a shell block, and any other block whole."""
+    text = (ROOT / page).read_text("utf-8")
+    for language, block in re.findall(r"^ *```(\w*)\n(.*?)^ *```$", text, re.DOTALL | re.MULTILINE):
+        if language == "sh":
+            lines = map(str.strip, block.replace("\\\n", " ").splitlines())
+            yield language, [line for line in lines if line and not line.startswith("#")]
+        elif language not in ("", "text"):  # what a command prints
+            yield language, [block]
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory, bpe, wordpiece, small_gpt2):
+    """The files that the pages name. A folder with a Hub name's path stands in for that model."""
+    folder, texts = tmp_path_factory.mktemp("inputs"), [text[:300] for text in prose()[:60]]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        lines = write_jsonl("text/a.jsonl", texts).read_bytes()
+        Path("turkish.jsonl.zst").write_bytes(zstd.compress(lines))
+        cells = (text.replace('"', '""') for text in texts)
+        Path("train.csv").write_text("id,text\n" + "".join(f'7,"{cell}"\n' for cell in cells))
+        shutil.copy(ROOT / "examples" / "patents" / "patents.json", ".")
+        Path("images").mkdir()
+        Path("images/a.png").touch()
+        Path("llava.json").write_text(json.dumps([{"image": "a.png", "caption": "A red door."}]))
+        Path(configure("openai-community/gpt2", texts)).rename("preprocess.yaml")
+        shutil.copytree(small_gpt2, "openai-community/gpt2")
+        shutil.copytree(bpe, "HuggingFaceTB/SmolLM2-135M-Instruct")
+        shutil.copytree(wordpiece, "google-bert/bert-base-uncased")
+    return folder
+
+
+def shortened(words):
+    """A later flag wins, so training takes two small steps."""
+    if not {"train", "pretrain"} & set(words[1:]) or "corpusmill" not in words:
+        return words
+    is_sized = "--model" in words and words[words.index("--model") + 1] in FAMILIES
+    return [*words, "--steps", "2", "--batch-size", "2", *["--size", "tiny"] * is_sized]
+
+
+def run_command(line, variables):
+    for there, here in ELSEWHERE.items():
+        line = line.replace(there, here)
+    split = subprocess.run(
+        ["bash", "-uc", f"printf '%s\\0' {line}"], capture_output=True, text=True
+    )
+    assert (split.returncode, split.stderr) == (0, ""), line
+    words = shortened(split.stdout.split("\0")[:-1])
+    # In this process torch is imported already. The Hub's client reads its address only once.
+    if words[0] == "corpusmill" and words[1] != "publish":
+        assert not app.main(words[1:], "corpusmill", standalone_mode=False), line
+    else:
+        subprocess.run(["env", *words], env=variables, check=True, timeout=300)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_page_runs(page, inputs, tmp_path, monkeypatch):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    names, done = {}, 0
+    with stand_in_hub(tmp_path / "hf") as hub:
+        for number, (language, steps) in enumerate(blocks_of(page)):
+            if number == 0 or PAGES[page] == APART:
+                monkeypatch.chdir(shutil.copytree(inputs, tmp_path / f"block-{number}"))
+            for step in (step for step in steps if not step.startswith(tuple(NOT_RUN))):
+                print(step)
+                if language == "python":
+                    exec(compile(step, page, "exec"), names)
+                else:
+                    assert language == "sh", "Run this block, or give the reason in NOT_RUN."
+                    run_command(step, os.environ | hub.env | {"PATH": path})
+                done += 1
+    assert done
+
+
+def test_each_reason_not_to_run_something_is_still_needed():
+    texts = [step for page in PAGES for _, steps in blocks_of(page) for step in steps]
+    assert [start for start in NOT_RUN if not any(t.startswith(start) for t in texts)] == []
+
+
+def test_the_flags_in_the_table_for_transformers_exist():
+    flags = {flag for option in app.commands["pretrain"].params for flag in option.opts}
+    table = (ROOT / "docs" / "from-transformers.md").read_text("utf-8").split("## Flags")[1]
+    ours = [line.split(" | ")[1] for line in table.splitlines() if line.startswith("| ")]
+    named = set(re.findall(r"--[\w-]*\w", " ".join(ours)))
+    assert len(named) > 20
+    assert named <= flags
+
+
+@pytest.mark.thorough
+def test_the_demo():
+    done = subprocess.check_output([sys.executable, ROOT / "examples" / "demo.py"], text=True)
+    assert done.startswith("A class")
