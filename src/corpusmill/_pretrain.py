@@ -21,10 +21,11 @@ from corpusmill._read.sources import Inputs, absolute, find_sources, is_url, nam
 from corpusmill._rows.settings import ExampleSettings
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._store.folder import Folder
-from corpusmill._train import configs, hardware, session
+from corpusmill._train import configs, hardware, session, setup
 from corpusmill._train.families import family_of
 from corpusmill._train.heartbeat import Heartbeat
 from corpusmill._train.models import library_silenced
+from corpusmill._train.ranks import Ranks, joined
 from corpusmill._train.run import Record, Run
 from corpusmill._train.settings import RecipeSettings, SessionSettings
 from corpusmill._train.stopping import Clock
@@ -37,22 +38,39 @@ _SOURCE_SETTINGS = (VocabularySettings, EncodeSettings, ShapeSettings, ReadSetti
 def pretrain(
     inputs: Inputs, options: Mapping[str, Any], console: Console, began: float
 ) -> dict[str, Any]:
-    run = Run(build(SessionSettings, options).out)
+    call = build(SessionSettings, options)
+    run = Run(call.out)
     corpus = Folder(run.corpus)
+    with joined(call) as ranks:  # the first rank makes the corpus while the others wait
+        console = ranks.console(console)
+        if ranks.led(lambda: _make_corpus(inputs, options, run, console, ranks)):
+            if not all(seen := ranks.gather(corpus.manifest.exists())):
+                raise CorpusmillError(
+                    f"Rank {seen.index(False)} does not see {corpus}. Give `pretrain` an --out "
+                    "that all machines share, or copy that corpus to each and use `train`."
+                )
+            try:
+                return session.train(corpus.path, options, console, began)
+            except DamagedError:
+                with ranks.apart():
+                    if ranks.is_first:
+                        inventory.verify(corpus, console)
+        ranks.led(lambda: _mend(inputs, options, run, console))
+        return session.train(corpus.path, options, console, began)
+
+
+def _make_corpus(
+    inputs: Inputs, options: Mapping[str, Any], run: Run, console: Console, ranks: Ranks
+) -> bool:
+    """Unless training has begun. Returns whether it is there."""
     with plain_os_errors(run):
         record = run.record_or_new()
         if record.recipe and record.has_saved:
             _refuse_changes(run, record, _sources(inputs, options))
             _compare_text(inputs, options, run, console)
         else:
-            _begin(inputs, options, run, record, console)
-    if corpus.manifest.exists():
-        try:
-            return session.train(corpus.path, options, console, began)
-        except DamagedError:
-            inventory.verify(corpus, console)
-    _mend(inputs, options, run, console)
-    return session.train(corpus.path, options, console, began)
+            _begin(inputs, options, run, record, console, ranks)
+    return Folder(run.corpus).manifest.exists()
 
 
 def _only(options: Mapping[str, Any], *kinds: type[Settings]) -> dict[str, Any]:
@@ -133,14 +151,19 @@ def _is_tokenizer(folder: Path) -> bool:
 
 
 def _begin(
-    inputs: Inputs, options: Mapping[str, Any], run: Run, record: Record, console: Console
+    inputs: Inputs,
+    options: Mapping[str, Any],
+    run: Run,
+    record: Record,
+    console: Console,
+    ranks: Ranks,
 ) -> None:
     # Whatever can be wrong with the training's options is found before hours of tokenizing.
     recipe, call = build(RecipeSettings, options), build(SessionSettings, options)
     build(JobSettings, options)
     build(ExampleSettings, options)
     Clock(call, 0)
-    device = hardware.choose_device(call.device)
+    device = hardware.choose_device(call.device, ranks)
     hardware.choose_precision(call.precision, device, None)
     hardware.free_memory(device, call)
     with library_silenced():
@@ -148,6 +171,10 @@ def _begin(
     family = family_of(config)
     configs.objective_of(config, recipe)
     family.check(config, recipe.seq_len or configs.default_seq_len(config, size))
+    strategy = setup.strategy_of(call, ranks)
+    strategy.check(config)
+    if recipe.batch_size:
+        strategy.check_batch(recipe.batch_size)
     find_sources(inputs, build(ReadSettings, options))
     tokenizer = options.get("tokenizer") or (recipe.init and configs.weights_of(recipe.init))
     if tokenizer and (unused := _only(options, VocabularySettings)):

@@ -19,9 +19,12 @@ from corpusmill._cli.options import Options, command
 from corpusmill._export.settings import EXPORT_SETTINGS
 from corpusmill._inspect.settings import SHOW_SETTINGS
 from corpusmill._prepare.settings import PREPARE_SETTINGS
+from corpusmill._train.launch import RankError, launch
 from corpusmill._train.settings import TRAIN_SETTINGS, PublishSettings, SampleSettings
 from corpusmill._view.settings import VIEW_SETTINGS
 from corpusmill._vocabulary.settings import TOKENIZER_SETTINGS
+
+_TO_TELL = 3.0  # seconds
 
 
 @click.group(context_settings={"max_content_width": 100, "help_option_names": ["-h", "--help"]})
@@ -33,13 +36,19 @@ def app() -> None:
 app.add_command(cache.app)
 
 
+def _on_first_rank(result: dict[str, Any], options: Options) -> dict[str, Any]:
+    if options.get("parallel") and (own := launch()) and own.rank:
+        sys.exit(0)
+    return result
+
+
 @command(app, "INPUT...", *PRETRAIN_SETTINGS)
 def pretrain(inputs: Sequence[str], options: Options, as_json: bool) -> dict[str, Any]:
     """Go from text to a model: tokenizer, corpus and training.
 
     An INPUT is a file, a folder, a pattern or a URL. The same command again goes on.
     """
-    return corpusmill.pretrain(inputs, **options)
+    return _on_first_rank(corpusmill.pretrain(inputs, **options), options)
 
 
 @command(app, "INPUT...", *TOKENIZER_SETTINGS)
@@ -103,7 +112,7 @@ def train(corpus: Sequence[str], options: Options, as_json: bool) -> dict[str, A
 
     Several corpora are mixed by their shares of the tokens, as in web:0.7 books:0.3.
     """
-    return corpusmill.train(corpus, **options)
+    return _on_first_rank(corpusmill.train(corpus, **options), options)
 
 
 @command(app, "RUN [PROMPT]", SampleSettings)
@@ -130,10 +139,21 @@ def main() -> None:
     try:
         sys.exit(app.main(prog_name="corpusmill", standalone_mode=False))
     except click.ClickException as error:
-        error.show()
+        if not _is_told_by_another():
+            error.show()
         sys.exit(error.exit_code)
     except click.Abort:
         sys.exit(130)
     except corpusmill.CorpusmillError as error:
-        print(printable(f"Error: {error}"), file=sys.stderr)
-        sys.exit(2)
+        if isinstance(error, RankError) or not _is_told_by_another():
+            print(printable(f"Error: {error}"), file=sys.stderr)
+        sys.exit(1 if isinstance(error, RankError) else 2)
+
+
+def _is_told_by_another() -> bool:
+    """All ranks meet the same mistake, and the first on each machine tells of it."""
+    own = launch()
+    if not own or not own.local_rank or sys.argv[1:2] not in (["train"], ["pretrain"]):
+        return False
+    time.sleep(_TO_TELL)  # torchrun ends all ranks as soon as one has ended
+    return True

@@ -52,7 +52,8 @@ def model_card(
         "Learning rate": f"{recipe.lr:g}; warm-up over {recipe.warmup_steps:,} steps, "
         f"linear decay over the last {DECAY:.0%}",
         "Seed": recipe.seed,
-        "Hardware": f"{choices.device}, {choices.precision}",
+        "Hardware": f"{choices.device}, {choices.precision}"
+        + (f", {choices.parallel} over {choices.ranks} ranks" if choices.parallel else ""),
         "Training loss": lines and f"{lines[-1]['loss']:.4f} at step {lines[-1]['step']:,}",
         "Validation loss": validated
         and f"{validated['val_loss']:.4f} at step {validated['step']:,}, on rows of the "

@@ -10,12 +10,13 @@ from corpusmill._train.checkpoints import KEPT
 from corpusmill._train.learner import Learner, describe
 from corpusmill._train.run import Run
 from corpusmill._train.setup import Plan
+from corpusmill._train.shards import count_parameters
 
 _MEASURED_FOR = 3.0  # seconds
 
 
 def parameters(learner: Learner) -> int:
-    return sum(p.numel() for p in learner.model.parameters())
+    return count_parameters(learner.model)
 
 
 def checkpoint_size(learner: Learner) -> int:
@@ -60,13 +61,14 @@ def dry_run(
     plan: Plan, learner: Learner, done: int, memory: int, console: Console
 ) -> dict[str, Any]:
     """Time real steps. Where a step has many micro-batches, two of them stand for the rest."""
-    batch, size = plan.feed.batch(done + 1), plan.recipe.batch_size
+    strategy = plan.strategy
+    batch, size = plan.feed.batch(done + 1), strategy.most(plan.recipe.batch_size)
     rows = min(size, 2 * learner.choices.micro_batch_size)
     part = {name: tensor[:rows] for name, tensor in batch.items()}
     learner.step(part, 1, 0.0)  # the first one also allocates
     passes = whole = 0.0
     count = 0
-    while whole < _MEASURED_FOR / 2:
+    while strategy.ranks.any(whole < _MEASURED_FOR / 2):
         began = time.monotonic()
         learner.gradient(part, 1)
         middle = time.monotonic()
@@ -74,9 +76,11 @@ def dry_run(
         passes, whole, count = passes + middle - began, whole + time.monotonic() - middle, count + 1
     a_step = (whole + passes * (size / rows - 1)) / count
     left = (plan.steps - done) * a_step
-    speed = int(batch["attention_mask"].sum()) / a_step
+    speed = strategy.total(int(batch["attention_mask"].sum())) / a_step
+    each = " on each rank" if strategy.name else ""
     console.say(
-        f"Memory: about {format_size(memory)} for the model, its optimizer and its activations.\n"
+        f"Memory: about {format_size(memory)} for the model, its optimizer and its activations"
+        f"{each}.\n"
         f"Disk: up to {format_size(_disk(learner))}; "
         f"a checkpoint is {format_size(checkpoint_size(learner))}.\n"
         f"Time: {format_duration(left)} for {plural(plan.steps - done, 'step')}, "

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,16 @@ from corpusmill._train.sizes import Size
 Batch = dict[str, Tensor]
 
 
+class Block(NamedTuple):
+    """Attention or a feed-forward network, as tensor parallelism needs to know it."""
+
+    entry: Any  # the module whose input feeds all of `first`
+    first: list[Any]  # the layers that read that input
+    last: Any  # the layer that gives the block's output
+    fused: int = 1  # how many matrices lie side by side in each of `first`
+    dropout: float = 0  # between `first` and `last`
+
+
 class Family:
     """Any other architecture. Nothing is assumed of it, so each row holds one document."""
 
@@ -25,6 +35,7 @@ class Family:
     keeps_apart = False  # whether documents packed in a row are hidden from one another
     tokenizer_kind = "bpe"
     lr_factor = 1.0
+    splits = False  # whether it has `blocks`
 
     def shape(self, size: Size) -> dict[str, Any]:
         return {
@@ -52,6 +63,14 @@ class Family:
     def inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
         return {name: batch[name] for name in ("input_ids", "attention_mask")}
 
+    def fixed_inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
+        """The same, for a device on which the model must not look at values to choose its way."""
+        return self.inputs(batch, config)
+
+    def blocks(self, model: Any, ranks: int) -> Iterator[Block]:
+        """And tell the model what it must know to compute with a share of its heads."""
+        return iter(())
+
     def head(self, model: Any) -> Callable[[Tensor], Tensor] | None:
         """What lies between the last layer and the output matrix. None: use the model's logits."""
         return None
@@ -76,7 +95,7 @@ class OtherMasked(Family):
 class Gpt2(Family):
     name = model_type = "gpt2"
     packing = "concat"
-    keeps_apart = True
+    keeps_apart = splits = True
 
     def shape(self, size: Size) -> dict[str, Any]:
         return {
@@ -89,6 +108,17 @@ class Gpt2(Family):
     def inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
         # The model finds the pieces from the positions, but only with no mask and no cache.
         return {name: batch[name] for name in ("input_ids", "position_ids")} | {"use_cache": False}
+
+    def fixed_inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
+        mask = additive(same_piece(batch["position_ids"]).tril())
+        return self.inputs(batch, config) | {"attention_mask": mask}
+
+    def blocks(self, model: Any, ranks: int) -> Iterator[Block]:
+        for layer in model.transformer.h:
+            attention, mlp = layer.attn, layer.mlp
+            attention.split_size //= ranks
+            yield Block(attention, [attention.c_attn], attention.c_proj, 3, model.config.attn_pdrop)
+            yield Block(mlp, [mlp.c_fc], mlp.c_proj)
 
     def head(self, model: Any) -> Callable[[Tensor], Tensor]:
         return torch.nn.Identity()
@@ -104,12 +134,19 @@ class Llama(Gpt2):
             "tie_word_embeddings": True,
         }
 
+    def blocks(self, model: Any, ranks: int) -> Iterator[Block]:
+        for layer in model.model.layers:
+            attention, mlp = layer.self_attn, layer.mlp
+            first = [attention.q_proj, attention.k_proj, attention.v_proj]
+            yield Block(attention, first, attention.o_proj, dropout=model.config.attention_dropout)
+            yield Block(mlp, [mlp.gate_proj, mlp.up_proj], mlp.down_proj)
+
 
 class Bert(Family):
     name = model_type = "bert"
     objective = "mlm"
     packing: Packing = "concat"
-    keeps_apart = True
+    keeps_apart = splits = True
     tokenizer_kind = "wordpiece"
     lr_factor = 0.5
 
@@ -119,6 +156,15 @@ class Bert(Family):
             "position_ids": batch["position_ids"] + self.first_position(config),
             "attention_mask": additive(same_piece(batch["position_ids"])),
         }
+
+    def blocks(self, model: Any, ranks: int) -> Iterator[Block]:
+        dropout = model.config.attention_probs_dropout_prob
+        for layer in model.base_model.encoder.layer:
+            attention, last = layer.attention.self, layer.attention.output.dense
+            yield Block(
+                attention, [attention.query, attention.key, attention.value], last, 1, dropout
+            )
+            yield Block(layer.intermediate, [layer.intermediate.dense], layer.output.dense)
 
     def head(self, model: Any) -> Callable[[Tensor], Tensor]:
         transform: Callable[[Tensor], Tensor] = model.cls.predictions.transform
@@ -170,6 +216,7 @@ class ModernBert(Family):
 class Longformer(Roberta):
     name = model_type = "longformer"
     packing = "best-fit"
+    splits = False
     _WINDOWS: ClassVar = {"tiny": 64, "small": 256}
 
     def sparsity(self, size: Size) -> dict[str, Any]:
@@ -210,6 +257,7 @@ class Longformer(Roberta):
 class BigBird(Bert):
     name, model_type = "bigbird", "big_bird"
     packing = "none"
+    splits = False
     keeps_apart = False  # its global and random blocks reach across any border
     tokenizer_kind = "bpe"
     _BLOCKS: ClassVar = {"tiny": 16, "small": 64}

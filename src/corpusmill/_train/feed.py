@@ -23,8 +23,9 @@ def stack(rows: Iterable[Row]) -> Batch:
 
 
 class Feed:
-    def __init__(self, corpora: list[Corpus], recipe: Recipe) -> None:
-        self._size = recipe.batch_size
+    def __init__(self, corpora: list[Corpus], recipe: Recipe, own: range) -> None:
+        """`own` are the rows of each step that this rank trains on."""
+        self._size, self._own = recipe.batch_size, own
         self.rows = rows_of(corpora, recipe, "train")
         held_out = rows_of(corpora, recipe, "validation")
         count = min(len(held_out), 8 * self._size, max(16, _VALIDATION_TOKENS // recipe.seq_len))
@@ -32,7 +33,8 @@ class Feed:
         self.validation = stack(held_out.shuffled(count)) if count else None
 
     def batch(self, step: int) -> Batch:
-        return stack(self.rows.shuffled(self._size, start=(step - 1) * self._size))
+        start = (step - 1) * self._size + self._own.start
+        return stack(self.rows.shuffled(len(self._own), start=start))
 
     def batches(self, done: int, steps: int) -> Generator[Batch, None, None]:
         """For the steps after `done`. No earlier row is needed to find them."""
@@ -42,7 +44,8 @@ class Feed:
         reader = ThreadPoolExecutor(1)
         try:
             for at in range(0, len(order), size):
-                coming.append(reader.submit(stack, map(order.__getitem__, range(at, at + size))))
+                own = range(at + self._own.start, at + self._own.stop)
+                coming.append(reader.submit(stack, map(order.__getitem__, own)))
                 if len(coming) > _AHEAD:
                     yield coming.popleft().result()
             while coming:

@@ -6,15 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+import torch
 import transformers
 
 from corpusmill._base.console import Console
 from corpusmill._base.files import retrying, temporary_name
 from corpusmill._encode.hard_strings import hard_strings
 from corpusmill._encode.tokenizer import Tokenizer
+from corpusmill._train import accelerators
 from corpusmill._train.chatting import chat_of, stops_of
 from corpusmill._train.families import family_of
+from corpusmill._train.ranks import Ranks
+from corpusmill._train.recipe import Recipe
 from corpusmill._train.run import Finished, Record, Run
+from corpusmill._train.shards import move, weights
+from corpusmill._train.weight_files import write_weights
 
 
 def _checksum(path: Path) -> str:
@@ -34,14 +40,27 @@ def is_whole(run: Run, record: Record) -> bool:
 
 
 def write_model(
-    folder: Path, model: Any, tokenizer: Tokenizer, record: Record, console: Console
+    folder: Path, model: Any, tokenizer: Tokenizer, record: Record, console: Console, ranks: Ranks
 ) -> None:
+    """All ranks call this, and the first one writes."""
     family, recipe = family_of(model.config), record.recipe
     assert recipe
     if (chat := chat_of(record, tokenizer)) and family.objective == "causal":
         model.generation_config.eos_token_id = stops_of(chat, tokenizer)
     family.finish(model, recipe.init_type)
-    model.save_pretrained(folder)
+    if accelerators.compiles(model.device):
+        move(model, torch.device("cpu"))
+    if any(shard.cut for _, shard in weights(model)):
+        write_weights(folder, model, ranks)
+    else:
+        ranks.led(lambda: model.save_pretrained(folder))
+    ranks.led(lambda: _write_tokenizer(folder, model, tokenizer, recipe, console))
+
+
+def _write_tokenizer(
+    folder: Path, model: Any, tokenizer: Tokenizer, recipe: Recipe, console: Console
+) -> None:
+    family = family_of(model.config)
     tokenizer = tokenizer.for_prompts() if family.objective == "causal" else tokenizer
     config = tokenizer.config | {"model_max_length": recipe.seq_len}
     Tokenizer(tokenizer.info, tokenizer.json, config).save(folder)
@@ -62,16 +81,22 @@ def _loads_as_it_is(folder: Path, tokenizer: Tokenizer) -> bool:
     return bool(auto(texts)["input_ids"] == [encoding.ids for encoding in ours])
 
 
-def finish(run: Run, record: Record, model: Any, tokenizer: Tokenizer, console: Console) -> None:
+def finish(
+    run: Run, record: Record, model: Any, tokenizer: Tokenizer, console: Console, ranks: Ranks
+) -> None:
     new, old = temporary_name(run.model), temporary_name(run.model)
-    try:
-        write_model(new, model, tokenizer, record, console)
+
+    def put_in_place() -> None:
         files = {path.name: _checksum(path) for path in sorted(new.iterdir())}
         if run.model.exists():
             run.model.rename(old)
         new.rename(run.model)
+        record.finished = Finished(record.steps, files)
+        run.save(record)
+
+    try:
+        write_model(new, model, tokenizer, record, console, ranks)
+        ranks.led(put_in_place)
     finally:
         shutil.rmtree(new, ignore_errors=True)
         shutil.rmtree(old, ignore_errors=True)
-    record.finished = Finished(record.steps, files)
-    run.save(record)

@@ -10,23 +10,34 @@ from torch import Tensor
 from corpusmill._base import machine
 from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._base.units import format_size, parse_size
+from corpusmill._train import accelerators
 from corpusmill._train.families import Batch, Family
 from corpusmill._train.loss import chunk_size, loss_sum
+from corpusmill._train.ranks import Ranks
 from corpusmill._train.run import Choices
 from corpusmill._train.settings import SessionSettings
+from corpusmill._train.shards import held
+from corpusmill._train.strategies import Strategy
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CPU_TOKENS = 2048  # a CPU is no faster on more at once
+SMALLER = "Choose a smaller --size or --seq-len, or split the model over devices (--parallel fsdp)."
 _HEADROOM = 1.5  # for what the way back holds besides the saved activations
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, ranks: Ranks) -> torch.device:
+    if ranks.count > 1:
+        return _device_of_rank(name, ranks)
+    if name in accelerators.KINDS:
+        return accelerators.open_device(name)
     present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
     if name == "auto":
         return torch.device(next(kind for kind in present if present[kind]))
     kind, _, index = name.partition(":")
     if kind not in present or (index and not index.isdecimal()):
-        raise CorpusmillError(f"--device cannot be {name}. Choose auto, cpu, cuda, cuda:N or mps.")
+        raise CorpusmillError(
+            f"--device cannot be {name}. Choose auto, cpu, cuda, cuda:N, mps, xla or hpu."
+        )
     if not present[kind] or (kind == "cuda" and int(index or 0) >= torch.cuda.device_count()):
         raise CorpusmillError(
             f"--device {name} is not there for torch {torch.__version__}. On Colab, choose a GPU "
@@ -35,8 +46,27 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def _device_of_rank(name: str, ranks: Ranks) -> torch.device:
+    if name not in ("auto", "cpu", "cuda"):
+        raise CorpusmillError(
+            f"--device cannot be {name} with --parallel. Choose auto, cpu or cuda; each rank then "
+            "takes its own GPU of those in CUDA_VISIBLE_DEVICES."
+        )
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if ranks.local_rank >= (count := torch.cuda.device_count()):
+        raise CorpusmillError(
+            f"Each rank needs a GPU of its own, and torch {torch.__version__} finds {count} on "
+            "this machine. Lower torchrun's --nproc-per-node, or give --device cpu."
+        )
+    torch.cuda.set_device(ranks.local_rank)
+    return torch.device("cuda", ranks.local_rank)
+
+
 def _has_bf16(device: torch.device) -> bool:
     """In hardware. Emulated, as torch offers it on a T4 and most CPUs, it is slower than fp32."""
+    if accelerators.compiles(device):
+        return not accelerators.is_emulated(device)
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
@@ -46,6 +76,10 @@ def choose_precision(name: str, device: torch.device, saved: Choices | None) -> 
     if name == "bf16" and device.type == "cuda" and not _has_bf16(device):
         raise CorpusmillError(
             "This GPU has no bf16. Use --precision fp16, or leave the option out."
+        )
+    if name == "fp16" and accelerators.compiles(device):
+        raise CorpusmillError(
+            f"--precision fp16 needs loss scaling, which --device {device.type} lacks. Use bf16."
         )
     if name != "auto":
         return name
@@ -60,7 +94,7 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, DTYPES[precision] if is_mixed else None, enabled=is_mixed)
 
 
-def free_memory(device: torch.device, settings: SessionSettings) -> int:
+def free_memory(device: torch.device, settings: SessionSettings, sharers: int = 1) -> int:
     """For the model and all that training it takes. Ask before the model is built."""
     if settings.device_memory is not None:
         return parse_size(settings.device_memory, "--device-memory")
@@ -70,7 +104,10 @@ def free_memory(device: torch.device, settings: SessionSettings) -> int:
         return int(0.95 * torch.cuda.mem_get_info(device)[0])
     if device.type == "mps":
         return int(0.8 * torch.mps.recommended_max_memory())
-    return int(0.85 * min(psutil.virtual_memory().available, machine.memory() - machine.resident()))
+    if accelerators.compiles(device) and not accelerators.is_emulated(device):
+        return int(0.9 * accelerators.free_memory(device))
+    unused = machine.memory() - sharers * machine.resident()
+    return int(0.85 * min(psutil.virtual_memory().available, unused)) // sharers
 
 
 class Needs(NamedTuple):
@@ -84,11 +121,13 @@ class Needs(NamedTuple):
         return self.fixed + rows * (self.recomputed_row if recompute else self.row)
 
 
-def measure_needs(model: Any, family: Family, row: Batch, precision: str) -> Needs:
+def measure_needs(
+    model: Any, family: Family, row: Batch, precision: str, strategy: Strategy
+) -> Needs:
     """Count what one row's forward pass would keep, without keeping it: a CPU that runs out of
     memory gives no error to catch, so trying is no way to find out."""
     device = row["input_ids"].device
-    weights = sum(p.numel() * p.element_size() for p in model.parameters())
+    weights = sum(held(p).nbytes for p in model.parameters())
     shapes = {shape for p in model.parameters() for shape in (p.shape, p.shape[::-1])}
     activations = 0
 
@@ -102,7 +141,7 @@ def measure_needs(model: Any, family: Family, row: Batch, precision: str) -> Nee
     counting = torch.autograd.graph.saved_tensors_hooks(count, lambda x: x)
     try:
         with counting, autocast(device, precision):
-            loss_sum(model, family, row)
+            strategy.run(lambda: loss_sum(model, family, row))
     except (RuntimeError, ValueError, IndexError) as error:
         raise CorpusmillError(
             f"The model cannot compute one row of {row['input_ids'].shape[1]:,} tokens "
@@ -111,7 +150,11 @@ def measure_needs(model: Any, family: Family, row: Batch, precision: str) -> Nee
     output = model.get_output_embeddings().weight
     # Weights, gradients, two moments and a copy in low precision; then the loss's buffers.
     fixed = int(weights * 4.5) + 8 * output.numel() + 8 * chunk_size(device) * len(output)
+    fixed += strategy.passing_memory()
     layers = max(getattr(model.config, "num_hidden_layers", 1), 1)
+    if "places" in row:  # measured on the CPU, whose attention keeps no scores
+        heads = getattr(model.config, "num_attention_heads", 1)
+        activations += 8 * layers * heads * row["input_ids"].numel() ** 2
     inputs = 4 * layers * row["input_ids"].numel() * output.shape[1]
     recomputed = min(activations, 2 * activations // layers + inputs)
     return Needs(fixed, int(activations * _HEADROOM), int(recomputed * _HEADROOM))
@@ -128,7 +171,7 @@ def choose_micro_batch(
             return evenly(rows, fitting[-1]), recompute
     raise CorpusmillError(
         f"Training needs about {format_size(needs.of(1, can_recompute))} of memory for one row, "
-        f"and {format_size(free)} are free on {device}. Choose a smaller --size or --seq-len."
+        f"and {format_size(free)} are free on {device}. {SMALLER}"
     )
 
 

@@ -2,11 +2,11 @@
 
 import math
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import retrying, write_bytes
+from corpusmill._base.files import write_bytes
 from corpusmill._train.checkpoints import Checkpoints
 from corpusmill._train.families import Batch
 from corpusmill._train.heartbeat import Heartbeat
@@ -21,28 +21,37 @@ from corpusmill._train.stopping import Clock
 
 
 class Loop:
+    """All ranks go through it in step. The first one alone keeps the metrics and the heartbeat."""
+
     def __init__(
         self, run: Run, record: Record, plan: Plan, learner: Learner, clock: Clock, console: Console
     ) -> None:
         self._run, self._record, self._plan = run, record, plan
         self._learner, self._clock, self._console = learner, clock, console
-        self._checkpoints = Checkpoints(run, record, console)
+        self._ranks = plan.strategy.ranks
+        self._checkpoints = Checkpoints(run, record, console, self._ranks)
         self.done = self._saved = self._checkpoints.restore(learner.load, plan.steps)
+        self._metrics: Metrics | None = None
 
     def train(self, session: SessionSettings, heartbeat: Heartbeat) -> None:
         """Go on until the last step, the time limit or a signal, and save there."""
-        steps, clock = self._plan.steps, self._clock
-        with (
-            closing(Metrics(self._run, self._checkpoints.metrics, session.tensorboard)) as metrics,
-            closing(self._plan.feed.batches(self.done, steps)) as batches,
-            self._console.progress("Training", steps, self.done) as update,
-        ):
-            while self.done < steps and not clock.is_time_up():
+        steps, clock, ranks = self._plan.steps, self._clock, self._ranks
+        with ExitStack() as stack:
+            with ranks.apart():
+                if ranks.is_first:
+                    self._metrics = Metrics(
+                        self._run, self._checkpoints.metrics, session.tensorboard
+                    )
+                    stack.callback(self._metrics.close)
+            batches = stack.enter_context(closing(self._plan.feed.batches(self.done, steps)))
+            update = stack.enter_context(self._console.progress("Training", steps, self.done))
+            while self.done < steps and not ranks.any(clock.is_time_up()):
                 began = time.monotonic()
                 try:
-                    batch = next(batches)
+                    with ranks.apart():
+                        batch = next(batches)
                 except CorpusmillError:  # the corpus failed, not the model
-                    self._save(metrics, heartbeat)
+                    self._save(heartbeat)
                     raise
                 try:
                     line = self._step(batch, began)
@@ -50,21 +59,24 @@ class Loop:
                     break
                 if self.done % session.eval_every == 0 or self.done == steps:
                     self._validate(line)
-                heartbeat.check()
-                metrics.add(line)
+                with ranks.apart():
+                    if self._metrics:
+                        heartbeat.check()
+                        self._metrics.add(line)
                 clock.stepped(time.monotonic() - began)
                 speed = f"{line['tokens_per_second']:,.0f} tokens/s"
                 update(self.done, f"step {self.done:,}/{steps:,}, loss {line['loss']:.3f}, {speed}")
-                if clock.is_save_due(self.done) or self.done == decay_start(steps):
-                    self._save(metrics, heartbeat)
-            self._save(metrics, heartbeat)
+                if ranks.any(clock.is_save_due(self.done)) or self.done == decay_start(steps):
+                    self._save(heartbeat)
+            self._save(heartbeat)
 
     def _step(self, batch: Batch, began: float) -> Line:
         step = self.done + 1
         lr = self._plan.recipe.rate(step, self._plan.steps)
         loss, norm = self._learner.step(batch, step, lr, self._clock.is_stopping)
         self.done = step
-        speed = int(batch["attention_mask"].sum()) / (time.monotonic() - began)
+        tokens = self._plan.strategy.total(int(batch["attention_mask"].sum()))
+        speed = tokens / (time.monotonic() - began)
         line = {"step": step, "loss": loss, "lr": lr, "tokens_per_second": round(speed, 1)}
         return line | ({"grad_norm": norm} if math.isfinite(norm) else {})
 
@@ -74,15 +86,15 @@ class Loop:
             losses = f"loss {line['loss']:.3f}, validation loss {line['val_loss']:.3f}"
             self._console.say(f"Step {self.done:,}: {losses}.")
 
-    def _save(self, metrics: Metrics, heartbeat: Heartbeat) -> None:
+    def _save(self, heartbeat: Heartbeat) -> None:
         if self.done == self._saved:
             return
-        began = time.monotonic()
-        heartbeat.check(look=True)
-        self._record.choices = self._learner.choices
-        learner, lines = self._learner, bytes(metrics.data)
-        scaler = learner.scaler.state_dict()
-        retrying(lambda: self._checkpoints.save(self.done, learner.tensors(), scaler, lines))
-        write_bytes(self._run.plot, loss_plot(parse(lines)))
+        began, learner = time.monotonic(), self._learner
+        self._ranks.led(lambda: heartbeat.check(look=True))
+        self._record.choices = learner.choices
+        lines = bytes(self._metrics.data) if self._metrics else b""
+        scaler = learner.optimizer.scaler.state_dict()
+        self._checkpoints.save(self.done, learner.tensors(), scaler, lines)
+        self._ranks.led(lambda: write_bytes(self._run.plot, loss_plot(parse(lines))))
         self._saved = self.done
         self._clock.saved(time.monotonic() - began)

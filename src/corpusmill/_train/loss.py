@@ -4,9 +4,10 @@ With a vocabulary of 50,000 the logits of a batch are larger than all other acti
 model together. Here they exist for a few hundred tokens at a time.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
@@ -27,12 +28,37 @@ def targets_of(labels: Tensor, family: Family) -> Tensor:
     return functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
 
 
+class Tokens(NamedTuple):
+    """One rank's share of a vocabulary that is split."""
+
+    ids: range
+    group: Any
+
+    def find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Whether each is here, and where. Those that are not point at the first."""
+        own = (ids >= self.ids.start) & (ids < self.ids.stop)
+        return own, (ids - self.ids.start) * own
+
+
+def _over(tokens: Tokens | None, tensor: Tensor, how: Any = dist.ReduceOp.SUM) -> Tensor:
+    """Over the whole vocabulary."""
+    if tokens:
+        dist.all_reduce(tensor, how, tokens.group)
+    return tensor
+
+
 class _ChunkedLoss(torch.autograd.Function):
     """Works out the gradients on the way forward, so that no logits are kept or computed twice."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, learn: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        tokens: Tokens | None,
+        learn: bool,
     ) -> Tensor:
         kind = hidden.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
@@ -45,18 +71,22 @@ class _ChunkedLoss(torch.autograd.Function):
             size = min(chunk_size(hidden.device), max(len(hidden), 1))
             # One buffer for all chunks: fresh memory this large costs page faults every time.
             buffer = inputs.new_empty(size, len(weight))
+            own, targets = tokens.find(targets) if tokens else (torch.ones_like(targets), targets)
             for at in range(0, len(hidden), size):
                 part, wanted = inputs[at : at + size], targets[at : at + size, None]
+                is_here = own[at : at + size, None].float()
                 logits = torch.mm(part, matrix.T, out=buffer[: len(part)]).float()
                 if bias is not None:
                     logits += bias
-                logits -= logits.amax(1, keepdim=True)
-                right = logits.gather(1, wanted)
-                total = logits.exp_().sum(1, keepdim=True)
+                logits -= _over(tokens, logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
+                right = logits.gather(1, wanted) * is_here
+                right, total = _over(
+                    tokens, torch.stack([right, logits.exp_().sum(1, keepdim=True)])
+                )
                 loss += (total.log() - right).sum()
                 if d_weight is None:
                     continue
-                slope = logits.div_(total).scatter_add_(1, wanted, torch.full_like(total, -1))
+                slope = logits.div_(total).scatter_add_(1, wanted, -is_here)
                 if d_bias is not None:
                     d_bias += slope.sum(0)
                 if dtype == d_weight.dtype:
@@ -65,25 +95,32 @@ class _ChunkedLoss(torch.autograd.Function):
                     slope = buffer[: len(part)].copy_(slope)
                     d_weight += slope.T @ part
                 d_hidden[at : at + size] = slope @ matrix
-        ctx.gradients = (d_hidden, d_weight, d_bias)
+        ctx.gradients = (_over(tokens, d_hidden) if learn else None, d_weight, d_bias)
         return loss
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return (*(None if g is None else g.mul_(scale) for g in gradients), None, None)
+        return (*(None if g is None else g.mul_(scale) for g in gradients), None, None, None)
 
 
 def loss_sum(model: Any, family: Family, batch: Batch) -> Tensor:
-    targets = targets_of(batch["labels"], family).flatten()
-    places = (targets != IGNORED).nonzero().squeeze(1)
-    inputs, head = family.inputs(batch, model.config), family.head(model)
-    if head is None:
+    """A batch for a device that compiles brings its `places` and `targets`, padded to one size."""
+    if is_fixed := "places" in batch:
+        places, targets = batch["places"], batch["targets"]
+    else:
+        targets = targets_of(batch["labels"], family).flatten()
+        targets = targets[places := (targets != IGNORED).nonzero().squeeze(1)]
+    inputs = (family.fixed_inputs if is_fixed else family.inputs)(batch, model.config)
+    if (head := family.head(model)) is None:
         logits = model(**inputs).logits.flatten(0, 1).index_select(0, places)
-        return functional.cross_entropy(logits.float(), targets[places], reduction="sum")
+        return functional.cross_entropy(logits.float(), targets, reduction="sum")
     hidden = model.base_model(**inputs).last_hidden_state.flatten(0, 1).index_select(0, places)
     output, apply = model.get_output_embeddings(), _ChunkedLoss.apply
+    if is_fixed:  # a compiler lays out its own buffers, and would only unroll the chunks
+        return functional.cross_entropy(output(head(hidden)).float(), targets, reduction="sum")
+    tokens, learn = getattr(output, "tokens", None), torch.is_grad_enabled()
     loss: Tensor = apply(  # type: ignore[no-untyped-call]
-        head(hidden).float(), output.weight, output.bias, targets[places], torch.is_grad_enabled()
+        head(hidden).float(), output.weight, output.bias, targets, tokens, learn
     )
     return loss

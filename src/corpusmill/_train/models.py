@@ -16,6 +16,7 @@ from corpusmill._base.units import some
 from corpusmill._encode.tokenizer import Tokenizer, load_tokenizer, vocabulary
 from corpusmill._train.configs import weights_of
 from corpusmill._train.families import family_of
+from corpusmill._train.shards import shard_of
 
 # The same output head goes by two sets of names.
 _HEAD_NAMES = {
@@ -72,11 +73,16 @@ def check_same_tokenizer(init: str, tokenizer: Tokenizer, console: Console) -> N
 
 
 @torch.no_grad()
-def take_weights(model: Any, init: str, console: Console) -> None:
+def take_weights(model: Any, init: str, is_split: bool, console: Console) -> None:
+    """In the type that they are stored in, weights stay mapped from their files until touched."""
     name = weights_of(init)
     try:
+        how: dict[str, Any] = {"dtype": torch.float32}
+        if is_split:
+            how = {"dtype": "auto", "config": transformers.AutoConfig.from_pretrained(name)}
+            how["config"].dtype = None  # the files know better
         source, loading = auto_class(model.config).from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True
+            name, output_loading_info=True, **how
         )
     except Exception as error:  # the Hub's client, safetensors and torch each have their own
         raise CorpusmillError(
@@ -94,21 +100,28 @@ def take_weights(model: Any, init: str, console: Console) -> None:
             f"--init {init} has no language-model head, so that starts from fresh weights."
         )
     trained = dict(_by_role(source))
+    old, new = (family_of(m.config).first_position(m.config) for m in (source, model))
     for role, tensor in _by_role(model):
-        if role in trained and tensor.shape == trained[role].shape and "position_emb" not in role:
-            tensor.copy_(trained[role])
-        elif role in trained and "position_embeddings" in role:
-            old, new = (family_of(m.config).first_position(m.config) for m in (source, model))
-            # Repeating the table, as the Longformer paper does, keeps what neighbours mean.
-            table = trained[role][old:]
-            tensor[new:] = table[torch.arange(len(tensor) - new) % len(table)]
-        elif role in trained:  # the vocabulary has grown
-            tensor[: len(trained[role])] = trained[role]
-            tensor[len(trained[role]) :] = trained[role].mean(0)
+        if role in trained:
+            with shard_of(tensor).edited() as whole:
+                _take(whole, trained[role], role, old, new)
+
+
+def _take(tensor: Tensor, trained: Tensor, role: str, old: int, new: int) -> None:
+    """`old` and `new` are the models' first positions."""
+    if "position_embeddings" in role:
+        # Repeating the table, as the Longformer paper does, keeps what neighbours mean.
+        table = trained[old:]
+        tensor[new:] = table[torch.arange(len(tensor) - new) % len(table)]
+    elif tensor.shape == trained.shape:
+        tensor.copy_(trained)
+    else:  # the vocabulary has grown
+        tensor[: len(trained)] = trained
+        tensor[len(trained) :] = trained.float().mean(0)
 
 
 def _by_role(model: Any) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in model.state_dict().items():
+    for name, tensor in model.state_dict(keep_vars=True).items():
         name = name.removeprefix(f"{model.base_model_prefix}.")
         prefix = next((prefix for prefix in _HEAD_NAMES if name.startswith(prefix)), None)
         yield (_HEAD_NAMES[prefix] + name.removeprefix(prefix) if prefix else name), tensor

@@ -15,6 +15,7 @@ from corpusmill._train.finished import write_model
 from corpusmill._train.metrics import read_metrics
 from corpusmill._train.models import library_silenced
 from corpusmill._train.plot import loss_plot
+from corpusmill._train.ranks import Ranks
 from corpusmill._train.run import Run
 from corpusmill._train.settings import PublishSettings
 from corpusmill._train.trained import load_trained
@@ -35,7 +36,7 @@ def publish(run: Run, repo: str, settings: PublishSettings, console: Console) ->
             raise CorpusmillError(f"Publishing {repo} needs your Hugging Face account. {_LOG_IN}")
         model, tokenizer, step = load_trained(run, record, console)
         assert record.recipe
-        write_model(folder, model, tokenizer, record, console)
+        write_model(folder, model, tokenizer, record, console, Ranks())
         lines = [line for line in read_metrics(run) if line["step"] <= step]
         (folder / "loss.svg").write_bytes(loss_plot(lines))
         try:

@@ -29,6 +29,8 @@ class Choices(msgspec.Struct, frozen=True):
     precision: str
     micro_batch_size: int
     recompute: bool  # activations are computed again on the way back, to save memory
+    parallel: str | None = None
+    ranks: int = 1
 
 
 class Finished(msgspec.Struct):

@@ -3,6 +3,7 @@
 import signal
 from collections import deque
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import plain_os_errors
 from corpusmill._base.files import shown
 from corpusmill._base.hashing import digest
-from corpusmill._base.settings import build
+from corpusmill._base.settings import build, flag
 from corpusmill._base.units import MB
 from corpusmill._store.folder import Folder, Pin
 from corpusmill._train import estimate, finished, models, setup
@@ -21,6 +22,7 @@ from corpusmill._train.heartbeat import Heartbeat
 from corpusmill._train.learner import Learner
 from corpusmill._train.loop import Loop
 from corpusmill._train.metrics import read_metrics
+from corpusmill._train.ranks import Ranks, joined
 from corpusmill._train.run import Record, Run
 from corpusmill._train.settings import RecipeSettings, SessionSettings
 from corpusmill._train.stopping import Clock
@@ -35,16 +37,31 @@ def train(
     build(RecipeSettings, options)
     settings = build(SessionSettings, options)
     run, clock = Run(settings.out), Clock(settings, began)
-    with plain_os_errors(run), models.library_silenced(), torch.random.fork_rng(devices=[]):
-        record = run.record_or_new()
-        plan = setup.plan(Corpora.given(corpora), run, record, options, console)
-        session = _Session(run, record, plan, settings, clock, console)
-        if plan.steps == record.steps and finished.is_whole(run, record):
+    with (
+        plain_os_errors(run),
+        joined(settings) as ranks,
+        models.library_silenced(),
+        torch.random.fork_rng(devices=[]),
+    ):
+        console, record = ranks.console(console), ranks.led(run.record_or_new, Record)
+        plan = ranks.in_turn(
+            lambda: setup.plan(Corpora.given(corpora), run, record, options, console, ranks)
+        )
+        ranks.insist_on_same(_to_agree_on(plan, settings))
+        session = _Session(run, record, plan, settings, clock, console, ranks)
+        if ranks.led(lambda: plan.steps == record.steps and finished.is_whole(run, record)):
             return session.nothing_to_do()
         result = session.dry_run() if settings.dry_run else session.train()
-    if clock.signal and result["status"] == "stopped":
-        signal.raise_signal(clock.signal)  # now that the run is safe, end as was asked
+        asked = max(ranks.gather(clock.signal or 0))
+    if asked and result["status"] == "stopped":
+        signal.raise_signal(asked)  # now that the run is safe, end as was asked
     return result
+
+
+def _to_agree_on(plan: setup.Plan, settings: SessionSettings) -> dict[str, Any]:
+    names = ("parallel", "eval_every", "micro_batch_size", "dry_run")
+    facts = {flag(name): getattr(settings, name) for name in names}
+    return facts | {"--steps": plan.steps, "the corpus or the model's options": plan.recipe.key}
 
 
 @dataclass
@@ -55,37 +72,57 @@ class _Session:
     settings: SessionSettings
     clock: Clock
     console: Console
+    ranks: Ranks
 
     def nothing_to_do(self) -> dict[str, Any]:
         if not self.settings.dry_run:
-            self._write_record()
+            self.ranks.led(self._write_record)
         steps = self.plan.steps
         self.console.say(f"{self.run} is finished at step {steps:,}. Raise --steps to train on.")
-        return _result(self.run, self.record, "finished", steps)
+        return self._result("finished", steps)
 
     def dry_run(self) -> dict[str, Any]:
         learner, loop, memory = self._pick_up()
         figures = estimate.dry_run(self.plan, learner, loop.done, memory, self.console)
-        return _result(self.run, self.record, "dry-run", loop.done) | figures
+        return self._result("dry-run", loop.done) | figures
 
     def train(self) -> dict[str, Any]:
-        run, record, plan, console = self.run, self.record, self.plan, self.console
-        if not run.marker.exists():
-            run.save(record)
-        with Heartbeat(run, console) as heartbeat:
-            run.sweep()
+        run, record, plan, console, ranks = (
+            self.run,
+            self.record,
+            self.plan,
+            self.console,
+            self.ranks,
+        )
+        heartbeat = Heartbeat(run, console)
+        with ExitStack() as stack:
+            ranks.led(lambda: self._claim(stack, heartbeat))
             learner, loop, _ = self._pick_up()
-            self._write_record()
+            ranks.led(self._write_record)
+            self._look_at_sharing()
             self.clock.saved(estimate.checkpoint_size(learner) / _SLOW_DRIVE)
-            with self.clock.catching_signals():
+            with self.clock.catching_signals(is_launched=self.settings.parallel is not None):
                 loop.train(self.settings, heartbeat)
                 if loop.done == plan.steps:
-                    finished.finish(run, record, learner.model, plan.tokenizer, console)
+                    finished.finish(run, record, learner.model, plan.tokenizer, console, ranks)
                     console.say(f"Finished. The model is in {shown(run.model)}.")
-                    return _result(run, record, "finished", loop.done)
+                    return self._result("finished", loop.done)
         where = f"step {loop.done:,} of {plan.steps:,}"
         console.say(f"Stopped after {where}. The same command goes on from there.")
-        return _result(run, record, "stopped", loop.done)
+        return self._result("stopped", loop.done)
+
+    def _claim(self, stack: ExitStack, heartbeat: Heartbeat) -> None:
+        if not self.run.marker.exists():
+            self.run.save(self.record)
+        stack.enter_context(heartbeat)
+        self.run.sweep()
+
+    def _look_at_sharing(self) -> None:
+        if not all(seen := self.ranks.gather(self.run.marker.exists())):
+            self.console.warn(
+                f"rank {seen.index(False)} does not see the files of {self.run}. Saving works, but "
+                "to go on after a stop, every machine needs the checkpoints' files of all of them."
+            )
 
     def _pick_up(self) -> tuple[Learner, Loop, int]:
         """The learner as the run left it, its loop, and the memory needed. Nothing is written."""
@@ -94,14 +131,24 @@ class _Session:
         learner, memory = setup.build_learner(plan, saved, self.settings, console)
         record.recipe, record.corpus = plan.recipe, plan.facts()
         loop = Loop(self.run, record, plan, learner, self.clock, console)
-        if not loop.done and plan.recipe.init:
-            models.take_weights(learner.model, plan.recipe.init, console)
+        if not loop.done:
+            self._begin(learner.model)
         record.steps, record.parameters = plan.steps, estimate.parameters(learner)
         record.choices = learner.choices
-        estimate.announce(self.run, plan, learner, console)
+        self.ranks.led(lambda: estimate.announce(self.run, plan, learner, console))
         if loop.done:
             console.say(f"Going on from the checkpoint of step {loop.done:,}.")
         return learner, loop, memory
+
+    def _begin(self, model: Any) -> None:
+        recipe, strategy = self.plan.recipe, self.plan.strategy
+        with self.ranks.apart():
+            strategy.draw(model, recipe.seed)
+            if recipe.init:
+                models.take_weights(model, recipe.init, strategy.splits_weights, self.console)
+
+    def _result(self, status: str, step: int) -> dict[str, Any]:
+        return self.ranks.led(lambda: _result(self.run, self.record, status, step))
 
     def _write_record(self) -> None:
         """And what goes with it: the tokenizer, and the claims on the corpora's versions."""

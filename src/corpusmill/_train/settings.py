@@ -62,15 +62,26 @@ class SessionSettings(Settings, frozen=True, kw_only=True):
     time_limit: Annotated[
         str | None, about("Save and stop before this much time has passed, such as 3h.")
     ] = None
-    device: Annotated[str, about("auto, cpu, cuda, cuda:1 or mps.")] = "auto"
+    device: Annotated[str, about("auto, cpu, cuda, cuda:1, mps, xla (TPU) or hpu (Gaudi).")] = (
+        "auto"
+    )
+    parallel: Annotated[
+        Literal["ddp", "fsdp", "tensor"] | None,
+        about(
+            "How torchrun's processes share the work: by rows, by rows and weights, or by matrices."
+        ),
+    ] = None
+    rank_timeout: Annotated[
+        str, about("How long a silent rank is waited for before the job ends.")
+    ] = "10m"
     precision: Annotated[
         Literal["auto", "fp32", "bf16", "fp16"], about("The arithmetic. Weights stay in fp32.")
     ] = "auto"
     micro_batch_size: Annotated[
-        Count | None, about("Rows computed at once; by default as many as fit.")
+        Count | None, about("Rows that a device computes at once; by default as many as fit.")
     ] = None
     device_memory: Annotated[
-        str | int | None, about("Memory that training may use; by default what is free.")
+        str | int | None, about("Memory that a device may use; by default what is free.")
     ] = None
     tensorboard: Annotated[bool, about("Also write the metrics for TensorBoard.")] = False
     dry_run: Annotated[

@@ -1,26 +1,33 @@
 """From a call's settings and what the run has recorded to a model, an optimizer and their rows."""
 
 import math
+import platform
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
 import torch
 
 from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import build, chosen
 from corpusmill._encode.tokenizer import Tokenizer
 from corpusmill._rows.fim import Fim
 from corpusmill._rows.settings import ExampleSettings
-from corpusmill._train import configs, hardware, models
+from corpusmill._train import accelerators, configs, hardware, models, passes
 from corpusmill._train.corpora import Corpora
 from corpusmill._train.families import Batch, family_of
 from corpusmill._train.feed import Feed
 from corpusmill._train.learner import Learner
+from corpusmill._train.ranks import Ranks
 from corpusmill._train.recipe import Reach, Recipe, model_digest, place_of
 from corpusmill._train.run import Choices, CorpusFacts, Record, Run
 from corpusmill._train.settings import RecipeSettings, SessionSettings
+from corpusmill._train.shards import move
+from corpusmill._train.strategies import FullySharded, Replicated, Strategy
+from corpusmill._train.tensor_parallel import TensorParallel
 
 _LEAST_STEPS = 100
 _VALIDATION_DOCUMENTS = 2000
@@ -35,13 +42,24 @@ class Plan:
     recipe: Recipe
     feed: Feed
     steps: int
+    strategy: Strategy
 
     def facts(self) -> CorpusFacts:
         return msgspec.structs.replace(self.corpora.facts(), tokenizer=self.tokenizer.info)
 
 
+def strategy_of(session: SessionSettings, ranks: Ranks) -> Strategy:
+    kinds = {kind.name: kind for kind in (Strategy, Replicated, FullySharded, TensorParallel)}
+    return kinds[session.parallel](ranks)
+
+
 def plan(
-    corpora: Corpora, run: Run, record: Record, options: Mapping[str, Any], console: Console
+    corpora: Corpora,
+    run: Run,
+    record: Record,
+    options: Mapping[str, Any],
+    console: Console,
+    ranks: Ranks | None = None,
 ) -> Plan:
     settings, examples = build(RecipeSettings, options), build(ExampleSettings, options)
     # Until something is saved there is nothing to stay true to.
@@ -56,17 +74,23 @@ def plan(
         tokenizer = tokenizer.with_tokens(fim.added)
     recipe = kept or _new_recipe(settings, chosen(examples), corpora, tokenizer, console)
     config = configs.restored(recipe.config)
-    family = family_of(config)
+    family, session, ranks = family_of(config), build(SessionSettings, options), ranks or Ranks()
+    strategy = strategy_of(session, ranks)
+    strategy.check(config)
+    strategy.check_batch(recipe.batch_size)
+    if strategy.name and ranks.count == 1:
+        console.say(f"There is one process, so --parallel {strategy.name} has nothing to share.")
+        strategy = Strategy(ranks)
     if not kept and recipe.packing != "none" and not family.keeps_apart:
         console.warn(
             f"a {config.model_type} cannot keep packed documents apart: with --packing "
             f"{recipe.packing}, those in one row attend to each other."
         )
     recipe.reach = Reach(family.keeps_apart, family.gap(config))
-    feed = Feed(corpora.members, recipe)
+    feed = Feed(corpora.members, recipe, strategy.own(recipe.batch_size))
     one_pass = max(math.ceil(len(feed.rows) / recipe.batch_size), _LEAST_STEPS)
-    steps = build(SessionSettings, options).steps or (record.steps if kept else one_pass)
-    return Plan(corpora, tokenizer, recipe, feed, steps)
+    steps = session.steps or (record.steps if kept else one_pass)
+    return Plan(corpora, tokenizer, recipe, feed, steps, strategy)
 
 
 def _new_recipe(
@@ -121,26 +145,54 @@ def _new_recipe(
 def build_learner(
     plan: Plan, saved: Choices | None, session: SessionSettings, console: Console
 ) -> tuple[Learner, int]:
-    """A learner with fresh weights, and the memory that it will need."""
-    recipe, device = plan.recipe, hardware.choose_device(session.device)
-    precision = hardware.choose_precision(session.precision, device, saved)
-    free = hardware.free_memory(device, session)
-    model = models.fresh_model(configs.restored(recipe.config), recipe.seed)
-    family = family_of(model.config)
-    family.adapt(model)
-    model.to(device).train()
-    needs = hardware.measure_needs(model, family, _blank_row(plan, device), precision)
-    can_recompute = bool(model.supports_gradient_checkpointing)
-    is_as_saved = saved is not None and (saved.device, saved.precision) == (device.type, precision)
-    if rows := session.micro_batch_size and min(session.micro_batch_size, recipe.batch_size):
+    """A learner, and the memory that it will need on each device."""
+    recipe, strategy, ranks = plan.recipe, plan.strategy, plan.strategy.ranks
+    sharers = ranks.gather(platform.node()).count(platform.node())
+    with ranks.apart():
+        device = hardware.choose_device(session.device, ranks)
+        precision = hardware.choose_precision(session.precision, device, saved)
+        free = hardware.free_memory(device, session, sharers)
+    ranks.insist_on_same({"--device": device.type, "--precision": precision})
+    free = min(ranks.gather(free))
+    if accelerators.is_emulated(device):
+        console.warn("XLA runs on the CPU here. For a TPU, install libtpu and set PJRT_DEVICE=TPU.")
+    model, needs = _build_model(plan, device, precision)
+    needs = max(ranks.gather(needs, hardware.Needs))
+    can_recompute, most = (
+        bool(model.supports_gradient_checkpointing),
+        strategy.most(recipe.batch_size),
+    )
+    choices = partial(Choices, device.type, precision, parallel=strategy.name, ranks=ranks.count)
+    is_as_saved = saved is not None and saved == choices(saved.micro_batch_size, saved.recompute)
+    if rows := session.micro_batch_size and min(session.micro_batch_size, most):
         recompute = can_recompute and needs.of(rows, False) > free
     elif saved and is_as_saved and needs.of(saved.micro_batch_size, saved.recompute) <= free:
         rows, recompute = saved.micro_batch_size, saved.recompute
     else:
-        shape = (recipe.batch_size, recipe.seq_len)
+        shape = (most, recipe.seq_len)
         rows, recompute = hardware.choose_micro_batch(needs, free, shape, device, can_recompute)
-    choices = Choices(device.type, precision, rows, recompute)
-    return Learner(model, recipe, choices, console), needs.of(rows, recompute)
+    learner = Learner(model, recipe, choices(rows, recompute), strategy, console)
+    return learner, needs.of(rows, recompute)
+
+
+def _build_model(plan: Plan, device: torch.device, precision: str) -> tuple[Any, hardware.Needs]:
+    recipe, strategy = plan.recipe, plan.strategy
+    # A device that compiles would spend a graph on measuring, and cannot tell a tensor's size.
+    first_home = torch.device("cpu") if accelerators.compiles(device) else device
+    strategy.connect(device)
+    with strategy.ranks.apart():
+        try:
+            model = strategy.build(configs.restored(recipe.config), recipe.seed, first_home)
+        except torch.OutOfMemoryError:
+            raise CorpusmillError(
+                f"The model does not fit on {device}. {hardware.SMALLER}"
+            ) from None
+    family, row = family_of(model.config), _blank_row(plan, first_home)
+    if accelerators.compiles(device):
+        row = next(passes.of_one_shape(row, family, recipe))
+    needs = hardware.measure_needs(model, family, row, precision, strategy)
+    move(model, device)
+    return model, needs
 
 
 def _blank_row(plan: Plan, device: torch.device) -> Batch:

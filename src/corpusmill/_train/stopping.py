@@ -46,8 +46,9 @@ class Clock:
         return self.signal is not None
 
     @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """The first signal asks for a save. A second one has its usual effect."""
+    def catching_signals(self, is_launched: bool) -> Iterator[None]:
+        """The first signal asks for a save. A second one has its usual effect, unless a launcher
+        passes signals on: then one request may well arrive twice."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -58,7 +59,8 @@ class Clock:
 
         def catch(number: int, frame: FrameType | None) -> None:
             self.signal = number
-            restore()
+            if not is_launched:
+                restore()
 
         before = {
             number: signal.signal(number, catch) for number in (signal.SIGINT, signal.SIGTERM)

@@ -10,6 +10,7 @@ from corpusmill._train import configs, models
 from corpusmill._train.checkpoints import Checkpoints
 from corpusmill._train.finished import is_whole
 from corpusmill._train.learner import load_weights
+from corpusmill._train.ranks import Ranks
 from corpusmill._train.run import Record, Run
 
 
@@ -28,6 +29,7 @@ def load_trained(run: Run, record: Record, console: Console) -> tuple[Any, Token
         model = models.auto_class(config).from_pretrained(run.model)
         return model.eval(), tokenizer, record.steps
     model = models.fresh_model(config, record.recipe.seed)
-    step = Checkpoints(run, record, console).restore(partial(load_weights, model), record.steps)
+    checkpoints = Checkpoints(run, record, console, Ranks())
+    step = checkpoints.restore(partial(load_weights, model), record.steps)
     console.say(f"Using the checkpoint of step {step:,} of {record.steps:,}.")
     return model.eval(), tokenizer, step

@@ -1,0 +1,100 @@
+"""TPUs (`xla`) and Gaudi (`hpu`): devices that compile what they run, once for each shape.
+
+Their runtimes come from the vendors and are imported only when --device names them.
+"""
+
+import importlib
+from typing import Any
+
+import torch
+
+from corpusmill._base.errors import CorpusmillError, first_line
+
+_RUNTIMES = {
+    "xla": (
+        "torch_xla",
+        "Install the torch_xla of torch's version, as in: pip install 'torch_xla[tpu]'",
+    ),
+    "hpu": ("habana_frameworks.torch.core", "Use Intel's Gaudi container, or install its software"),
+}
+KINDS = tuple(_RUNTIMES)
+
+
+def compiles(device: torch.device) -> bool:
+    return device.type in KINDS
+
+
+def _runtime(kind: str) -> Any:
+    return importlib.import_module(_RUNTIMES[kind][0])
+
+
+def _hpu() -> Any:
+    return importlib.import_module("habana_frameworks.torch.hpu")
+
+
+def open_device(kind: str) -> torch.device:
+    module, remedy = _RUNTIMES[kind]
+    try:
+        runtime = _runtime(kind)
+    except (ImportError, OSError, RuntimeError, AssertionError) as error:
+        raise CorpusmillError(
+            f"--device {kind} needs {module.partition('.')[0]}, which does not load beside torch "
+            f"{torch.__version__} ({first_line(error)}). {remedy}. Or leave out --device."
+        ) from None
+    if kind == "hpu":
+        if not _hpu().is_available():
+            raise CorpusmillError(
+                "--device hpu finds no Gaudi. Check `hl-smi`, or leave out --device."
+            )
+        return torch.device("hpu")
+    try:
+        device: torch.device = runtime.device()
+    except (RuntimeError, ValueError, OSError) as error:
+        raise CorpusmillError(
+            f"--device xla finds no device ({first_line(error)}). Set PJRT_DEVICE=TPU, and end "
+            "any other process that holds the TPU."
+        ) from None
+    return device
+
+
+def is_emulated(device: torch.device) -> bool:
+    """torch_xla turns to the CPU if it finds no TPU."""
+    return device.type == "xla" and _runtime("xla").runtime.device_type() == "CPU"
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "hpu":
+        return int(_hpu().mem_get_info()[0])
+    info = _runtime("xla").core.xla_model.get_memory_info(device)
+    return int(info["bytes_limit"] - info["bytes_used"])
+
+
+def seed(device: torch.device, number: int) -> None:
+    torch.manual_seed(number)
+    if device.type == "xla":
+        _runtime("xla").manual_seed(number)
+    elif device.type == "hpu":
+        _hpu().random.manual_seed_all(number >> 32)
+
+
+def run_pending(device: torch.device) -> None:
+    """End the graph and start it, without waiting for it. Gaudi's eager mode has none."""
+    if device.type == "xla":
+        _runtime("xla").sync()
+    elif device.type == "hpu":
+        _runtime("hpu").mark_step()
+
+
+def scalar(value: float, device: torch.device) -> torch.Tensor | float:
+    """As data. A Python number may become a constant of the graph, which is then compiled anew."""
+    return torch.tensor([float(value)]).to(device)[0] if compiles(device) else value
+
+
+def recompute(model: Any, device: torch.device) -> None:
+    renamed = getattr(model, "activation_checkpointing_enable", None)
+    (renamed or model.gradient_checkpointing_enable)({"use_reentrant": False})
+    if device.type == "xla":  # its compiler would see that torch's does the work twice, and undo it
+        checkpoint = importlib.import_module("torch_xla.utils.checkpoint").checkpoint
+        for module in model.modules():
+            if hasattr(module, "_gradient_checkpointing_func"):
+                module._gradient_checkpointing_func = checkpoint
