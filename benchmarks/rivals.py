@@ -19,6 +19,20 @@ def _mapped(text: str, function: object) -> object:
     return records.map(function, batched=True, num_proc=2, remove_columns=records.column_names)
 
 
+def with_datatrove(shards: str, tokenizer_json: str) -> None:
+    """Two tasks on two workers, one for each file in the folder `shards`, with no shuffling."""
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    # Its default batch of 10,000 documents takes gigabytes. Forking spares it two imports.
+    writer = DocumentTokenizer("out/ids", tokenizer_json, shuffle_documents=False, batch_size=1000)
+    steps = [JsonlReader(shards), writer]
+    LocalPipelineExecutor(
+        steps, tasks=2, workers=2, logging_dir="out/logs", start_method="fork"
+    ).run()
+
+
 def blocks(text: str, tokenizer_json: str) -> None:
     """As run_clm.py does it: tokenize, then join and cut into rows of 1,024."""
     from itertools import chain
@@ -108,6 +122,7 @@ def bare(text: str, tokenizer_json: str) -> None:
 if __name__ == "__main__":
     jobs = {
         "datasets": with_datasets,
+        "datatrove": with_datatrove,
         "bare": bare,
         "blocks": blocks,
         "template": template,

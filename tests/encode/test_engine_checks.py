@@ -86,11 +86,13 @@ def test_renewing_the_engine_changes_nothing(bpe, monkeypatch):
 
 
 def test_it_runs_where_the_engine_is_not_installed(bpe, monkeypatch):
-    monkeypatch.setattr(engines.Gigatoken, "name", "no_wheel_here")
+    monkeypatch.setattr(engines.Gigatoken, "library", "no_wheel_here")
     assert prepare(write_jsonl("in.jsonl", ["a text"]), bpe).report["engine"] == "reference"
 
 
-@pytest.mark.parametrize(("kind", "engine"), [("bpe", "gigatoken"), ("wordpiece", "nanotoken")])
+@pytest.mark.parametrize(
+    ("kind", "engine"), [("bpe", "gigatoken"), ("wordpiece", "nanotoken"), ("unigram", "wordcache")]
+)
 def test_the_fingerprint_does_not_depend_on_the_engine(request, prose_file, kind, engine):
     tokenizer = request.getfixturevalue(kind)
     fast, slow = prepare(prose_file, tokenizer), prepare(prose_file, tokenizer, engine="reference")

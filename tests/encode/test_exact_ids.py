@@ -1,4 +1,4 @@
-"""Ids equal those of Hugging Face tokenizers, for published tokenizers."""
+"""Ids equal those of Hugging Face tokenizers, for published tokenizers and our own."""
 
 import json
 import random
@@ -7,7 +7,9 @@ from itertools import islice
 import pytest
 import tokenizers
 from backports import zstd
-from support import hub_tokenizer, prepare
+from support import hub_tokenizer, prepare, sentences
+
+import corpusmill
 
 ENGINES = {
     "openai-community/gpt2": "gigatoken",
@@ -16,8 +18,8 @@ ENGINES = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "gigatoken",
     "google-bert/bert-base-cased": "nanotoken",
     "google-bert/bert-base-uncased": "nanotoken",
-    "FacebookAI/xlm-roberta-base": "reference",
-    "google-t5/t5-small": "reference",
+    "FacebookAI/xlm-roberta-base": "wordcache",
+    "google-t5/t5-small": "wordcache",
 }
 PARTS = [
     *(" ", "  ", "\t", "\n", "\r\n", "\xa0", "\u2028", "\x00", "\x04", "\x85", "\u200d", "\ufeff"),
@@ -102,3 +104,20 @@ def test_the_start_of_each_shared_corpus(name, shared):
             texts += [json.loads(line)["text"] for line in islice(file, 60)]
     write(texts)
     assert_ids(prepare("in.jsonl", name, special_tokens="parse"), oracle, texts)
+
+
+@pytest.mark.parametrize("special_tokens", ["parse", "text"])
+@pytest.mark.parametrize(
+    ("kind", "engine"), [("bpe", "gigatoken"), ("wordpiece", "nanotoken"), ("unigram", "wordcache")]
+)
+def test_our_own_with_turkish_lower_casing(kind, engine, special_tokens):
+    tricky = ["IŞIK İstanbul I\u0307", "ΟΔΟΣ ΣΑΣ.", "<S> <s> [mask] [MASK]", "\U00011935\U00011930"]
+    write(texts := [*tricky, *sentences(100), *hard_strings(500)[:-1]])
+    options = {"kind": kind, "vocab_size": 600, "lowercase": True, "language": "tr"}
+    corpusmill.train_tokenizer("in.jsonl", "ours", quiet=True, **options)
+    corpus = prepare("in.jsonl", "ours", special_tokens=special_tokens)
+    assert corpus.report["engine"] == engine
+    slow = prepare("in.jsonl", "ours", "slow", special_tokens=special_tokens, engine="reference")
+    assert corpus.fingerprint == slow.fingerprint
+    if special_tokens == "parse":
+        assert_ids(corpus, tokenizers.Tokenizer.from_file("ours/tokenizer.json"), texts)

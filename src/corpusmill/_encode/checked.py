@@ -4,6 +4,7 @@ Three checks: hard strings before first use, each other character when first met
 newer Unicode tables than the reference), and a thousandth of all text as it passes.
 """
 
+import importlib.util
 import os
 import sys
 import unicodedata
@@ -19,20 +20,30 @@ from numpy.typing import NDArray
 from corpusmill._base.errors import first_line
 from corpusmill._base.files import cache_folder, read_hint, write_json
 from corpusmill._base.hashing import digest
-from corpusmill._base.machine import release_freed, resident
+from corpusmill._base.machine import resident
+from corpusmill._encode.adapting import splits_digits
 from corpusmill._encode.canonical import Json
-from corpusmill._encode.engines import Encoded, Engine, Reference, fast_engine_json, splits_digits
-from corpusmill._encode.hard_strings import hard_strings, probe
+from corpusmill._encode.engines import (
+    WORD_CACHE,
+    Encoded,
+    Engine,
+    Gigatoken,
+    Nanotoken,
+    Reference,
+    UnfitError,
+)
+from corpusmill._encode.hard_strings import hard_strings
+from corpusmill._encode.wordcache import WordCache
 
-WORD_CACHE = 100 << 20
+FAST_ENGINES: dict[str, type[Engine]] = {
+    "BPE": Gigatoken,
+    "WordPiece": Nanotoken,
+    "Unigram": WordCache,
+}
 _SAMPLED = 0.001
 _MANY = 20_000  # characters beyond ASCII in a batch
 _MOST_WRONG = 32  # an engine that fails on more of ASCII is simply wrong
 _UNTRIED, _RIGHT, _WRONG = 0, 1, 2
-
-
-class UnfitError(Exception):
-    """The engine cannot be used for this tokenizer."""
 
 
 class MismatchError(Exception):
@@ -44,24 +55,24 @@ class _Verdict(msgspec.Struct):
     wrong_characters: list[int] = []
 
 
+def fast_engine_for(kind: str) -> type[Engine] | None:
+    """None where there is none, or it has no wheel for this platform."""
+    engine = FAST_ENGINES.get(kind)
+    return engine if engine and importlib.util.find_spec(engine.library) else None
+
+
 class CheckedEngine:
     def __init__(
         self, kind: type[Engine], reference: Reference, spec: Json, key: str, parse_special: bool
     ) -> None:
         self.name = kind.name
-        self._kind, self._reference = kind, reference
-        self._json = fast_engine_json(spec, parse_special)
+        self._reference = reference
         self._splits_digits = splits_digits(spec)
-        # Tokens that swallow the spaces beside them are a known weakness.
-        self._greedy = [
-            token["content"].encode()
-            for token in spec["added_tokens"]
-            if (parse_special or not token.get("special"))
-            and any(token.get(flag) for flag in ("lstrip", "rstrip", "single_word"))
-        ]
         with _failures_as(UnfitError, "it does not load it"):
-            self._engine = kind(self._json)
-        key = digest(key, parse_special, _build_of(kind.name), _build_of("tokenizers"))
+            self._engine = kind(spec, parse_special, reference)
+            self._engine.renew()
+        builds = map(_build_of, (kind.__module__, kind.library, "tokenizers"))
+        key = digest(key, parse_special, *builds)
         self._verdict_file = cache_folder() / "verdicts" / f"{key}.json"
         verdict = read_hint(self._verdict_file, _Verdict)
         if verdict is None:
@@ -94,10 +105,10 @@ class CheckedEngine:
         return [i for i, pair in enumerate(pairs) if not np.array_equal(*pair)]
 
     def _examine(self, added_tokens: list[str]) -> _Verdict:
-        wrong = self._differing([probe(c) for c in range(0x80)])
+        wrong = self._differing(list(map(self._engine.probe, range(0x80))))
         if len(wrong) > _MOST_WRONG:
             return _Verdict(f"it differs from the reference on {len(wrong)} ASCII characters")
-        avoided = self._greedy + [chr(c).encode() for c in wrong]
+        avoided = self._engine.avoids + [chr(c).encode() for c in wrong]
         texts = [t for t in hard_strings(added_tokens) if not any(a in t for a in avoided)]
         if self._splits_digits:
             plain = ("".join(c for c in t.decode() if not _is_numeral(ord(c))) for t in texts)
@@ -129,7 +140,7 @@ class CheckedEngine:
     def _doubtful(self, texts: Sequence[bytes]) -> list[int]:
         """The texts of a kind that this engine gets wrong."""
         joined = b"".join([*texts, b"   "])
-        present = [mark for mark in self._greedy + self._wrong_ascii if mark in joined]
+        present = [mark for mark in self._engine.avoids + self._wrong_ascii if mark in joined]
         found = {i for mark in present for i, text in enumerate(texts) if mark in text}
         data = np.frombuffer(joined, np.uint8)
         places = np.flatnonzero(data >= self._lowest_lead)
@@ -151,7 +162,7 @@ class CheckedEngine:
     def _try(self, codes: NDArray[Any]) -> None:
         if untried := sorted(set(codes[self._characters[codes] == _UNTRIED].tolist())):
             self._characters[untried] = _RIGHT
-            for i in self._differing([probe(c) for c in untried]):
+            for i in self._differing(list(map(self._engine.probe, untried))):
                 self._characters[untried[i]] = _WRONG
             if self._splits_digits:
                 self._characters[[c for c in untried if _is_numeral(c)]] = _WRONG
@@ -172,9 +183,7 @@ class CheckedEngine:
 
     def _renew(self) -> None:
         """gigatoken's word cache has no limit and cannot be emptied."""
-        del self._engine
-        release_freed()
-        self._engine = self._kind(self._json)
+        self._engine.renew()
         # Memory that the host program took meanwhile must not cause a renewal at every batch.
         now = resident() - self._held
         self._baseline = max(self._baseline, now - WORD_CACHE // 2)
@@ -184,7 +193,7 @@ class CheckedEngine:
 def _failures_as(kind: type[Exception], what: str) -> Iterator[None]:
     try:
         yield
-    except (KeyboardInterrupt, SystemExit, MemoryError):
+    except (KeyboardInterrupt, SystemExit, MemoryError, UnfitError):
         raise
     except BaseException as error:  # a panic in Rust is no Exception
         raise kind(f"{what} ({first_line(error)})") from None

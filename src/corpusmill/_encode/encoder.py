@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from corpusmill._encode import borders, pieces
 from corpusmill._encode.borders import Ints, Parts
 from corpusmill._encode.canonical import Json
-from corpusmill._encode.checked import CheckedEngine, UnfitError
-from corpusmill._encode.engines import REFERENCE, Encoded, Located, Reference, fast_engine_for
+from corpusmill._encode.checked import CheckedEngine, fast_engine_for
+from corpusmill._encode.engines import REFERENCE, Encoded, Located, Reference, UnfitError, gathered
 from corpusmill._encode.spans import FRAME, Document, Ids, Marked, Marks, Style, texts_of
 from corpusmill._encode.tokenizer import TokenizerInfo
 
@@ -159,9 +159,8 @@ class Encoder:
         if len(numbers) == len(texts):
             return Encoded(ids, lengths)
         which = np.fromiter(map(numbers.__getitem__, texts), np.int64, len(texts))
-        moves = borders.offsets(lengths)[which] - borders.offsets(lengths[which])[:-1]
-        places = np.repeat(moves, lengths[which])
-        return Encoded(ids[places + np.arange(len(places))], lengths[which])
+        starts, lengths = borders.offsets(lengths)[which], lengths[which]
+        return Encoded(gathered(ids, starts, lengths), lengths)
 
     def _locate(self, parts: Parts, is_later: NDArray[np.bool_]) -> dict[int, Located]:
         """The parts whose borders only the reference can find."""

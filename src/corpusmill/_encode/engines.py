@@ -1,8 +1,6 @@
 """Engines: a batch of UTF-8 texts in, flat ids and lengths out, with nothing put around a text."""
 
-import importlib.util
 import os
-import string
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -13,11 +11,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.errors import CorpusmillError, first_line
-from corpusmill._encode.canonical import Json, model_kind, steps_of
+from corpusmill._base.machine import release_freed
+from corpusmill._encode.adapting import (
+    fast_engine_json,
+    hide_special_pieces,
+    is_greedy,
+    matched_tokens,
+)
+from corpusmill._encode.canonical import Json, model_kind
+from corpusmill._encode.hard_strings import probe
+from corpusmill._encode.normalizing import split_normalizer
 
 REFERENCE = "reference"
+WORD_CACHE = 100 << 20
 _PARALLELISM = "TOKENIZERS_PARALLELISM"
 _REFERENCE_BATCH = 1 << 16  # it takes over 100 bytes of memory for each byte of text
+
+
+class UnfitError(Exception):
+    """The engine cannot be used for this tokenizer."""
 
 
 class Encoded(NamedTuple):
@@ -34,6 +46,15 @@ class Encoded(NamedTuple):
         return [self.ids[end - n : end] for end, n in zip(ends, self.lengths.tolist(), strict=True)]
 
 
+def gathered(
+    ids: NDArray[np.uint32], starts: NDArray[Any], lengths: NDArray[Any]
+) -> NDArray[np.uint32]:
+    """Runs of `ids`, one after the other."""
+    places = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    places += np.arange(len(places))
+    return np.asarray(ids[places])
+
+
 class Located(NamedTuple):
     """One text's tokens, with the bytes that each covers."""
 
@@ -44,8 +65,17 @@ class Located(NamedTuple):
 
 class Engine(Protocol):
     name: str
+    library: str
+    avoids: list[bytes]  # it would get a text with one of these wrong
 
-    def __init__(self, json: bytes) -> None: ...
+    def __init__(self, spec: Json, parse_special: bool, reference: "Reference") -> None: ...
+    def renew(self) -> None:
+        """Start with an empty word cache. This comes before the first text."""
+
+    @staticmethod
+    def probe(code_point: int) -> bytes:
+        """A text that shows whether it gets this character right."""
+
     def encode(self, texts: Sequence[bytes]) -> Encoded: ...
 
 
@@ -70,7 +100,7 @@ class Reference:
         import tokenizers
 
         if not parse_special and model_kind(spec["model"]) != "BPE":
-            json = msgspec.json.encode(_hide_special_pieces(spec))
+            json = msgspec.json.encode(hide_special_pieces(spec))
         try:
             self._tokenizer = tokenizers.Tokenizer.from_buffer(json)
         except Exception as error:  # the library raises the base class
@@ -105,17 +135,21 @@ class Reference:
     def encode(self, texts: Sequence[bytes]) -> Encoded:
         ids = [np.empty(0, np.uint32)]
         lengths: list[int] = []
-        batch: list[str] = []
-        size = 0
-        for number, text in enumerate(texts, start=1):
-            batch.append(text.decode())
-            size += len(text) + 16
-            if size >= _REFERENCE_BATCH or number == len(texts):
-                found = self.ids(batch)
-                ids.append(np.fromiter(chain.from_iterable(found), np.uint32))
-                lengths += map(len, found)
-                batch, size = [], 0
+        for some in in_batches(texts, _REFERENCE_BATCH):
+            found = self.ids(list(map(bytes.decode, some)))
+            ids.append(np.fromiter(chain.from_iterable(found), np.uint32))
+            lengths += map(len, found)
         return Encoded(np.concatenate(ids), np.array(lengths, np.int64))
+
+
+def in_batches(texts: Sequence[bytes], size: int) -> Iterator[Sequence[bytes]]:
+    """Each ends with the text that takes it to `size` bytes."""
+    ends = np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)) + 16)
+    start = 0
+    while start < len(texts):
+        stop = 1 + int(ends.searchsorted(size + (ends[start - 1] if start else 0)))
+        yield texts[start:stop]
+        start = stop
 
 
 def _cannot_encode(error: Exception) -> CorpusmillError:
@@ -125,97 +159,54 @@ def _cannot_encode(error: Exception) -> CorpusmillError:
     )
 
 
-class Gigatoken:
-    name = "gigatoken"
+class _Compiled:
+    """An engine from a library, with our own normalizing in front where the library lacks it."""
 
-    def __init__(self, json: bytes) -> None:
+    def __init__(self, spec: Json, parse_special: bool, reference: Reference) -> None:
+        tokens = matched_tokens(spec, parse_special)
+        self._normalize, rest = split_normalizer(spec)
+        if self._normalize:
+            # Added tokens are to be found before normalizing, which only the reference can do.
+            if any(token.get("normalized") for token in tokens):
+                raise UnfitError("it cannot normalize added tokens")
+            kept = [token for token in spec["added_tokens"] if token not in tokens]
+            spec = spec | {"normalizer": rest, "added_tokens": kept}
+        self.avoids = [t["content"].encode() for t in tokens if self._normalize or is_greedy(t)]
+        self._json = fast_engine_json(spec, parse_special)
+
+    @staticmethod
+    def probe(code_point: int) -> bytes:
+        return probe(code_point)
+
+    def _normalized(self, texts: Sequence[bytes]) -> Sequence[bytes]:
+        return list(map(self._normalize, texts)) if self._normalize else texts
+
+
+class Gigatoken(_Compiled):
+    name = library = "gigatoken"
+
+    def renew(self) -> None:
         import gigatoken
 
-        self._encode = gigatoken.Tokenizer.from_json(json).backend.encode
+        self._encode: Any = None
+        release_freed()
+        self._encode = gigatoken.Tokenizer.from_json(self._json).backend.encode
 
     def encode(self, texts: Sequence[bytes]) -> Encoded:
         # Its batch call is no faster and imports awkward, which takes 0.3 s.
-        return Encoded.of(list(map(self._encode, texts)))
+        return Encoded.of(list(map(self._encode, self._normalized(texts))))
 
 
-class Nanotoken:
-    name = "nanotoken"
+class Nanotoken(_Compiled):
+    name = library = "nanotoken"
 
-    def __init__(self, json: bytes) -> None:
+    def renew(self) -> None:
         import nanotoken
 
         nanotoken.set_cache_entries(1 << 18)
-        self._tokenizer = nanotoken.Tokenizer.from_json(json)
+        self._tokenizer = nanotoken.Tokenizer.from_json(self._json)
 
     def encode(self, texts: Sequence[bytes]) -> Encoded:
+        texts = self._normalized(texts)
         found = self._tokenizer.encode_batch(texts, add_special_tokens=False, parallel=False)
         return Encoded(found.ids, found.lengths)
-
-
-FAST_ENGINES: dict[str, type[Engine]] = {"BPE": Gigatoken, "WordPiece": Nanotoken}
-
-
-def fast_engine_for(kind: str) -> type[Engine] | None:
-    """None where there is none, or it has no wheel for this platform."""
-    engine = FAST_ENGINES.get(kind)
-    return engine if engine and importlib.util.find_spec(engine.name) else None
-
-
-def fast_engine_json(spec: Json, parse_special: bool) -> bytes:
-    """The fast engines have no switch for special tokens, so they are handed a file without."""
-    if not parse_special:
-        if model_kind(spec["model"]) != "BPE":
-            spec = _hide_special_pieces(spec)
-        spec = spec | {"added_tokens": [t for t in spec["added_tokens"] if not t.get("special")]}
-    if splits_digits(spec):
-        spec = _with_digits_as_tokens(spec)
-    return msgspec.json.encode(_with_all_bytes(spec) | {"post_processor": None})
-
-
-def splits_digits(spec: Json) -> bool:
-    """As SmolLM2's and StarCoder's tokenizers do, with a step that gigatoken lacks."""
-    steps = steps_of(spec.get("pre_tokenizer"))
-    kinds = [step["type"] for step in steps]
-    return kinds == ["Digits", "ByteLevel"] and bool(steps[0].get("individual_digits"))
-
-
-def _with_digits_as_tokens(spec: Json) -> Json:
-    """An added token splits the text as that step does. Other numerals go to the reference."""
-    vocab = spec["model"]["vocab"]
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
-    digits = [{"id": vocab[d], "content": d, **flags} for d in string.digits if d in vocab]
-    splitter = steps_of(spec["pre_tokenizer"])[1]
-    return spec | {"pre_tokenizer": splitter, "added_tokens": spec["added_tokens"] + digits}
-
-
-def _with_all_bytes(spec: Json) -> Json:
-    """gigatoken refuses a vocabulary that lacks a byte. A character that needs one of the stand-ins
-    differs from the reference when it is first tried, so they never reach a corpus."""
-    kinds = {step["type"] for step in steps_of(spec.get("pre_tokenizer"))}
-    if "ByteLevel" not in kinds or model_kind(spec["model"]) != "BPE":
-        return spec
-    from tokenizers.pre_tokenizers import ByteLevel
-
-    vocab = spec["model"]["vocab"]
-    if not (missing := sorted(set(ByteLevel.alphabet()) - vocab.keys())):
-        return spec
-    first = 1 + max([*vocab.values(), *(token["id"] for token in spec["added_tokens"])])
-    vocab = vocab | {piece: id for id, piece in enumerate(missing, start=first)}
-    return spec | {"model": spec["model"] | {"vocab": vocab}}
-
-
-def _hide_special_pieces(spec: Json) -> Json:
-    """XLM-R's and T5's `</s>` is also a vocabulary piece: rename those, so no text matches."""
-    hidden = {
-        token["content"]: f"\U0010fffe{token['id']}\U0010ffff"
-        for token in spec["added_tokens"]
-        if token.get("special") and len(token["content"]) > 1
-    }
-    model: dict[str, Any] = dict(spec["model"])
-    if isinstance(model["vocab"], list):
-        model["vocab"] = [(hidden[e[0]], e[1]) if e[0] in hidden else e for e in model["vocab"]]
-    else:
-        model["vocab"] = {hidden.get(piece, piece): i for piece, i in model["vocab"].items()}
-        model["unk_token"] = hidden.get(model["unk_token"], model["unk_token"])
-    added = [t | {"content": hidden.get(t["content"], t["content"])} for t in spec["added_tokens"]]
-    return spec | {"model": model, "added_tokens": added, "post_processor": None}

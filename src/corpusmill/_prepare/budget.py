@@ -3,8 +3,8 @@
 from corpusmill._base import machine
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.units import MB, format_size, parse_size
-from corpusmill._encode.checked import WORD_CACHE
-from corpusmill._encode.engines import fast_engine_for
+from corpusmill._encode.checked import fast_engine_for
+from corpusmill._encode.engines import WORD_CACHE
 from corpusmill._encode.pieces import longest_unbroken
 from corpusmill._prepare.cutting import LARGEST, Draft
 from corpusmill._prepare.request import Request

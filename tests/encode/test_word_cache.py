@@ -1,0 +1,134 @@
+"""The Unigram engine gives the reference's ids, and stays out where a token can span a space."""
+
+import json
+from functools import cache
+
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+from support import hub_tokenizer, prepare, sentences, write_jsonl
+
+from corpusmill._encode import wordcache
+from corpusmill._encode.encoder import Encoder
+from corpusmill._encode.engines import UnfitError
+from corpusmill._encode.tokenizer import tokenizer_from
+
+PARTS = [
+    *(" ", " ", " ", "  ", "\n", "\r\n", "\t", "\xa0", "\u3000", "\u200b", "\x01", "\ufeff", "▁"),
+    *("the", "The", "a", "ab", "b", "ılık", "42", ".", "``", "漢字", "ｶﾞ", "ﬁ", "´", "🙂"),
+    *("\u0301", "\u0323", "\u200d", "\u0600", "</s>", "<mask>", "<new>"),
+]
+TEXTS = st.lists(st.lists(st.sampled_from(PARTS), max_size=12).map("".join), max_size=30)
+SPLIT = {"type": "WhitespaceSplit"}
+LINES = {"type": "Split", "pattern": {"String": "\n"}, "behavior": "Isolated", "invert": False}
+CHARSMAP = {"type": "Precompiled"}
+
+
+def metaspace(scheme="always", split=True):
+    return {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": split}
+
+
+def replace(kind, pattern, content):
+    return {"type": "Replace", "pattern": {kind: pattern}, "content": content}
+
+
+def strip(left):
+    return {"type": "Strip", "strip_left": left, "strip_right": True}
+
+
+def token(content, special=False, **flags):
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"content": content, "special": special} | plain | flags
+
+
+def spec_of(normalizers=(), splitters=None, added=(), **model):
+    """Few pieces with equal scores, so that ties abound."""
+    if CHARSMAP in normalizers:
+        real = json.loads(hub_tokenizer("google-t5/t5-small").read_bytes())["normalizer"]
+        normalizers = [real if step is CHARSMAP else step for step in normalizers]
+    letters = [*"▁\nabehtTılk42.漢\u0301"]
+    pieces = ["<unk>", "</s>", *letters, "▁a", "ab", "▁ab", "he", "▁t", "▁▁", "a▁b", "lık", "▁\n"]
+    if model.get("byte_fallback"):
+        pieces += [f"<0x{byte:02X}>" for byte in range(256)]
+    vocab = [[piece, -0.1 * (3 + len(piece) + n % 2)] for n, piece in enumerate(pieces)]
+    more = [token("<mask>", special=True, lstrip=True), token("<new>"), *added]
+    return {
+        "added_tokens": [{"id": 1} | token("</s>", special=True)]
+        + [{"id": id} | each for id, each in enumerate(more, start=len(vocab))],
+        "normalizer": {"type": "Sequence", "normalizers": list(normalizers)},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters or [metaspace()]},
+        "model": {"type": "Unigram", "unk_id": 0, "vocab": vocab} | model,
+    }
+
+
+FIT = {
+    "ours": {"normalizers": [{"type": "NFC"}], "splitters": [metaspace(), LINES]},
+    "t5": {"normalizers": [CHARSMAP], "splitters": [SPLIT, metaspace()]},
+    "first": {"normalizers": [CHARSMAP], "splitters": [metaspace("first")]},
+    "split, first": {"normalizers": [{"type": "NFKC"}], "splitters": [SPLIT, metaspace("first")]},
+    "never": {"splitters": [metaspace("never")], "byte_fallback": True},
+    "albert": {
+        "normalizers": [replace("String", "``", '"'), {"type": "NFKD"}, {"type": "Lowercase"}]
+    },
+    "flan": {"normalizers": [CHARSMAP, replace("Regex", " {2,}", " ")]},
+    "stripped": {"normalizers": [CHARSMAP, strip(left=False), replace("Regex", " {2,}", "▁")]},
+}
+UNFIT = {
+    "does not split": {"splitters": [metaspace(split=False)]},
+    "does not split the text": {"splitters": [LINES]},
+    "twice": {"splitters": [metaspace("never"), metaspace("first")]},
+    "no unknown token": {"unk_id": None},
+    "'a b' may reach": {"added": [token("a b")]},
+    "'´' may reach": {"added": [token("´", normalized=True)]},
+    "Replace step": {"normalizers": [replace("String", "a b", "ab")]},
+    "Replace step may": {"normalizers": [replace("Regex", "a.b", "ab")]},
+    "Strip step": {"normalizers": [strip(left=True)]},
+    "Prepend step": {"normalizers": [{"type": "Prepend", "prepend": "▁"}]},
+}
+
+
+@cache
+def encoder_of(name, parse_special):
+    tokenizer = tokenizer_from(name, spec_of(**FIT[name]), {})
+    return Encoder(tokenizer.info, tokenizer.json, parse_special, fast=True)
+
+
+@pytest.mark.parametrize("parse_special", [False, True])
+@pytest.mark.parametrize("name", FIT)
+@given(texts=TEXTS)
+def test_any_text_has_the_ids_of_the_reference(name, parse_special, texts):
+    encoder, texts = encoder_of(name, parse_special), [text.encode() for text in texts]
+    assert (encoder.engine, encoder.note) == ("wordcache", "")
+    ours, right = encoder.fast.encode(texts), encoder.reference.encode(texts)
+    assert [ids.tolist() for ids in ours.split()] == [ids.tolist() for ids in right.split()]
+
+
+@pytest.mark.parametrize("why", UNFIT)
+def test_it_is_refused_where_words_are_not_independent(why):
+    with pytest.raises(UnfitError, match=why):
+        wordcache.WordCache(spec_of(**UNFIT[why]), False, None)
+
+
+def test_a_token_that_spans_a_space_is_kept_by_the_reference(capsys):
+    oracle = tokenizers.Tokenizer.from_str(json.dumps(spec_of(splitters=[metaspace(split=False)])))
+    oracle.save("spans.json")
+    corpus = prepare(write_jsonl("in.jsonl", ["ba b"]), "spans.json", quiet=False)
+    assert oracle.token_to_id("a▁b") in corpus[0]
+    assert corpus.report["engine"] == "reference"
+    assert "wordcache is not used" in capsys.readouterr().err
+
+
+def test_the_cache_is_bounded_and_emptying_it_changes_nothing(unigram, monkeypatch):
+    monkeypatch.setattr(wordcache, "WORD_CACHE", 20_000)
+    monkeypatch.setattr(wordcache, "_AT_ONCE", 1000)
+    sizes, learn = [], wordcache.WordCache._learn
+    monkeypatch.setattr(
+        wordcache.WordCache,
+        "_learn",
+        lambda self, words: (learn(self, words), sizes.append(len(self._numbers))),
+    )
+    write_jsonl("in.jsonl", sentences(2000))
+    fast, slow = prepare("in.jsonl", unigram), prepare("in.jsonl", unigram, "b", engine="reference")
+    assert (fast.report["engine"], fast.fingerprint) == ("wordcache", slow.fingerprint)
+    assert max(sizes) < 300
