@@ -9,15 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import hub_tokenizer, prepare, sentences, write_jsonl
 
-from corpusmill._encode import wordcache
 from corpusmill._encode.encoder import Encoder
-from corpusmill._encode.engines import UnfitError
 from corpusmill._encode.tokenizer import tokenizer_from
+from corpusmill._encode.unigram import wordcache
 
 PARTS = [
     *(" ", " ", " ", "  ", "\n", "\r\n", "\t", "\xa0", "\u3000", "\u200b", "\x01", "\ufeff", "▁"),
     *("the", "The", "a", "ab", "b", "ılık", "42", ".", "``", "漢字", "ｶﾞ", "ﬁ", "´", "🙂"),
-    *("\u0301", "\u0323", "\u200d", "\u0600", "</s>", "<mask>", "<new>"),
+    *("\u0301", "\u0323", "\u200d", "\u0600", "</s>", "<mask>", "<new>", "\ue000"),
+    *("abababababababa", "\x00", "aaa"),
 ]
 TEXTS = st.lists(st.lists(st.sampled_from(PARTS), max_size=12).map("".join), max_size=30)
 SPLIT = {"type": "WhitespaceSplit"}
@@ -48,7 +48,21 @@ def spec_of(normalizers=(), splitters=None, added=(), **model):
         real = json.loads(hub_tokenizer("google-t5/t5-small").read_bytes())["normalizer"]
         normalizers = [real if step is CHARSMAP else step for step in normalizers]
     letters = [*"▁\nabehtTılk42.漢\u0301"]
-    pieces = ["<unk>", "</s>", *letters, "▁a", "ab", "▁ab", "he", "▁t", "▁▁", "a▁b", "lık", "▁\n"]
+    pieces = [
+        "<unk>",
+        "</s>",
+        *letters,
+        "▁a",
+        "aa",
+        "ab",
+        "▁ab",
+        "he",
+        "▁t",
+        "▁▁",
+        "a▁b",
+        "lık",
+        "▁\n",
+    ]
     if model.get("byte_fallback"):
         pieces += [f"<0x{byte:02X}>" for byte in range(256)]
     vocab = [[piece, -0.1 * (3 + len(piece) + n % 2)] for n, piece in enumerate(pieces)]
@@ -67,6 +81,12 @@ FIT = {
     "t5": {"normalizers": [CHARSMAP], "splitters": [SPLIT, metaspace()]},
     "first": {"normalizers": [CHARSMAP], "splitters": [metaspace("first")]},
     "split, first": {"normalizers": [{"type": "NFKC"}], "splitters": [SPLIT, metaspace("first")]},
+    "lines, normalized token": {
+        "normalizers": [{"type": "Lowercase"}],
+        "splitters": [metaspace(), LINES],
+        "added": [token("the", normalized=True)],
+    },
+    "digits": {"splitters": [metaspace(), {"type": "Digits", "individual_digits": True}]},
     "never": {"splitters": [metaspace("never")], "byte_fallback": True},
     "albert": {
         "normalizers": [replace("String", "``", '"'), {"type": "NFKD"}, {"type": "Lowercase"}]
@@ -88,10 +108,14 @@ UNFIT = {
 }
 
 
+def encoder_for(spec, parse_special):
+    tokenizer = tokenizer_from("test", spec, {})
+    return Encoder(tokenizer.info, tokenizer.json, parse_special, fast=True)
+
+
 @cache
 def encoder_of(name, parse_special):
-    tokenizer = tokenizer_from(name, spec_of(**FIT[name]), {})
-    return Encoder(tokenizer.info, tokenizer.json, parse_special, fast=True)
+    return encoder_for(spec_of(**FIT[name]), parse_special)
 
 
 @pytest.mark.parametrize("parse_special", [False, True])
@@ -106,8 +130,9 @@ def test_any_text_has_the_ids_of_the_reference(name, parse_special, texts):
 
 @pytest.mark.parametrize("why", UNFIT)
 def test_it_is_refused_where_words_are_not_independent(why):
-    with pytest.raises(UnfitError, match=why):
-        wordcache.WordCache(spec_of(**UNFIT[why]), False, None)
+    encoder = encoder_for(spec_of(**UNFIT[why]), parse_special=False)
+    assert encoder.engine == "reference"
+    assert why in encoder.note
 
 
 def test_a_token_that_spans_a_space_is_kept_by_the_reference(capsys):
@@ -120,13 +145,13 @@ def test_a_token_that_spans_a_space_is_kept_by_the_reference(capsys):
 
 
 def test_the_cache_is_bounded_and_emptying_it_changes_nothing(unigram, monkeypatch):
-    monkeypatch.setattr(wordcache, "WORD_CACHE", 20_000)
-    monkeypatch.setattr(wordcache, "_AT_ONCE", 1000)
+    monkeypatch.setattr(wordcache, "_FULL", 15_000)
+    monkeypatch.setattr(wordcache, "_TEXT_AT_ONCE", 1000)
     sizes, learn = [], wordcache.WordCache._learn
     monkeypatch.setattr(
         wordcache.WordCache,
         "_learn",
-        lambda self, words: (learn(self, words), sizes.append(len(self._numbers))),
+        lambda self, words: sizes.append(len(self._numbers)) or learn(self, words),
     )
     write_jsonl("in.jsonl", sentences(2000))
     fast, slow = prepare("in.jsonl", unigram), prepare("in.jsonl", unigram, "b", engine="reference")

@@ -33,7 +33,7 @@ from corpusmill._encode.engines import (
     UnfitError,
 )
 from corpusmill._encode.hard_strings import hard_strings
-from corpusmill._encode.wordcache import WordCache
+from corpusmill._encode.unigram.wordcache import WordCache
 
 FAST_ENGINES: dict[str, type[Engine]] = {
     "BPE": Gigatoken,
@@ -41,7 +41,7 @@ FAST_ENGINES: dict[str, type[Engine]] = {
     "Unigram": WordCache,
 }
 _SAMPLED = 0.001
-_MANY = 20_000  # characters beyond ASCII in a batch
+_MANY = 5000  # characters with one first byte in a batch
 _MOST_WRONG = 32  # an engine that fails on more of ASCII is simply wrong
 _UNTRIED, _RIGHT, _WRONG = 0, 1, 2
 
@@ -127,11 +127,9 @@ class CheckedEngine:
             return Encoded.of([])
         encoded = self._unchecked(texts)
         if doubtful := self._doubtful(texts):
-            arrays = encoded.split()
-            right = self._reference.encode([texts[i] for i in doubtful]).split()
-            for i, ids in zip(doubtful, right, strict=True):
-                arrays[i] = ids
-            encoded = Encoded.of(arrays)
+            encoded = encoded.replaced(
+                doubtful, self._reference.encode([texts[i] for i in doubtful])
+            )
         self._sample(texts, encoded)
         if resident() > self._baseline + self._held + WORD_CACHE:
             self._renew()
@@ -148,9 +146,10 @@ class CheckedEngine:
         b1, b2, b3 = (data[places + i].astype(np.int32) & 0x3F for i in (1, 2, 3))
         codes = np.where(lead < 0xE0, (lead & 0x1F) << 6 | b1, (lead & 0xF) << 12 | b1 << 6 | b2)
         codes = np.where(lead < 0xF0, codes, (lead & 7) << 18 | b1 << 12 | b2 << 6 | b3)
-        if len(codes) > _MANY and not self._characters[0x80:0x800].all():
-            # Where they abound, trying all characters of two bytes spares searching for them.
-            self._try(np.arange(0x80, 0x800))
+        # Where characters of two bytes abound, trying all up to them spares searching for them.
+        if len(common := np.flatnonzero(np.bincount(lead)[:0xE0] > _MANY)):
+            stop = (int(common[-1]) - 0xBF) << 6
+            self._try(np.arange(0x80, stop))
             lowest = 0x80 + int((self._characters[0x80:0x800] == _RIGHT).cumprod().sum())
             self._lowest_lead = chr(lowest).encode()[0]
         self._try(codes)

@@ -15,7 +15,7 @@ from corpusmill._encode import borders, pieces
 from corpusmill._encode.borders import Ints, Parts
 from corpusmill._encode.canonical import Json
 from corpusmill._encode.checked import CheckedEngine, fast_engine_for
-from corpusmill._encode.engines import REFERENCE, Encoded, Located, Reference, UnfitError, gathered
+from corpusmill._encode.engines import REFERENCE, Encoded, Located, Reference, UnfitError
 from corpusmill._encode.spans import FRAME, Document, Ids, Marked, Marks, Style, texts_of
 from corpusmill._encode.tokenizer import TokenizerInfo
 
@@ -155,12 +155,10 @@ class Encoder:
     def _encode_once(self, texts: list[Any]) -> Encoded:
         """Much of a template's text comes again in every document."""
         numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
-        ids, lengths = self._encode(list(numbers))
+        encoded = self._encode(list(numbers))
         if len(numbers) == len(texts):
-            return Encoded(ids, lengths)
-        which = np.fromiter(map(numbers.__getitem__, texts), np.int64, len(texts))
-        starts, lengths = borders.offsets(lengths)[which], lengths[which]
-        return Encoded(gathered(ids, starts, lengths), lengths)
+            return encoded
+        return encoded.take(np.fromiter(map(numbers.__getitem__, texts), np.int64, len(texts)))
 
     def _locate(self, parts: Parts, is_later: NDArray[np.bool_]) -> dict[int, Located]:
         """The parts whose borders only the reference can find."""

@@ -1,7 +1,7 @@
 """Engines: a batch of UTF-8 texts in, flat ids and lengths out, with nothing put around a text."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
@@ -41,6 +41,26 @@ class Encoded(NamedTuple):
         ids = np.concatenate(arrays) if arrays else np.empty(0, np.uint32)
         return cls(ids, np.fromiter(map(len, arrays), np.int64, len(arrays)))
 
+    @classmethod
+    def joined(cls, parts: Iterable["Encoded"]) -> "Encoded":
+        return cls(*map(np.concatenate, zip(cls.of([]), *parts, strict=True)))
+
+    def take(self, which: NDArray[np.int64]) -> "Encoded":
+        lengths = self.lengths[which]
+        return Encoded(
+            gathered(self.ids, np.cumsum(self.lengths)[which] - lengths, lengths), lengths
+        )
+
+    def replaced(self, which: list[int], others: "Encoded") -> "Encoded":
+        """With other ids for some texts, whose numbers are in order."""
+        ends, parts, done = np.cumsum(self.lengths), [], 0
+        for number, ids in zip(which, others.split(), strict=True):
+            parts += [self.ids[done : ends[number] - self.lengths[number]], ids]
+            done = ends[number]
+        lengths = self.lengths.copy()
+        lengths[which] = others.lengths
+        return Encoded(np.concatenate([*parts, self.ids[done:]]), lengths)
+
     def split(self) -> list[NDArray[np.uint32]]:
         ends = np.cumsum(self.lengths).tolist()
         return [self.ids[end - n : end] for end, n in zip(ends, self.lengths.tolist(), strict=True)]
@@ -66,6 +86,7 @@ class Located(NamedTuple):
 class Engine(Protocol):
     name: str
     library: str
+    memory: int  # the most that it takes beside the tokenizer
     avoids: list[bytes]  # it would get a text with one of these wrong
 
     def __init__(self, spec: Json, parse_special: bool, reference: "Reference") -> None: ...
@@ -120,6 +141,10 @@ class Reference:
             raise _cannot_encode(error) from None
         return [encoding.ids for encoding in found]
 
+    def normalize(self, text: str) -> str:
+        normalizer = self._tokenizer.normalizer
+        return str(normalizer.normalize_str(text)) if normalizer else text
+
     def locate(self, text: bytes) -> Located:
         try:
             found = self._tokenizer.encode(text.decode(), add_special_tokens=False)
@@ -161,6 +186,8 @@ def _cannot_encode(error: Exception) -> CorpusmillError:
 
 class _Compiled:
     """An engine from a library, with our own normalizing in front where the library lacks it."""
+
+    memory = WORD_CACHE * 3 // 2  # the cache doubles as it grows, and holds both tables meanwhile
 
     def __init__(self, spec: Json, parse_special: bool, reference: Reference) -> None:
         tokens = matched_tokens(spec, parse_special)

@@ -1,0 +1,1 @@
+"""The engine for Unigram tokenizers, which encodes each distinct word once."""
