@@ -100,7 +100,7 @@ UNFIT = {
     "twice": {"splitters": [metaspace("never"), metaspace("first")]},
     "no unknown token": {"unk_id": None},
     "'a b' may reach": {"added": [token("a b")]},
-    "'´' may reach": {"added": [token("´", normalized=True)]},
+    "'´' may reach": {"normalizers": [{"type": "NFKC"}], "added": [token("´", normalized=True)]},
     "Replace step": {"normalizers": [replace("String", "a b", "ab")]},
     "Replace step may": {"normalizers": [replace("Regex", "a.b", "ab")]},
     "Strip step": {"normalizers": [strip(left=True)]},
