@@ -25,6 +25,7 @@ PAGES = {
     "docs/examples.md": IN_ORDER,
     "docs/from-transformers.md": IN_ORDER,
     "docs/gaudi.md": IN_ORDER,
+    "docs/sagemaker.md": IN_ORDER,
 }
 # How a command, or a block in another language, begins, and why it is not run here.
 NOT_RUN = {
@@ -33,6 +34,7 @@ NOT_RUN = {
     "pip install": "It would change this environment. tests/release installs into fresh ones.",
     "hf auth login": "It asks for a token. The stand-in for the Hub is given its own.",
     "PT_HPU_LAZY_MODE=0 python": "It needs a Gaudi. tests/release/test_gaudi.py runs the rest.",
+    "python examples/sagemaker/launch.py": "It needs AWS. tests/release runs it against moto.",
 }
 ELSEWHERE = {"/content/drive/MyDrive/": "", "your-name/": "me/"}
 

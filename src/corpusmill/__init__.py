@@ -23,6 +23,7 @@ from corpusmill._base.errors import CorpusmillError
 if TYPE_CHECKING:
     from corpusmill._corpus import Corpus
     from corpusmill._rows.rows import Rows
+    from corpusmill._sagemaker.job import sagemaker
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "prepare",
     "pretrain",
     "publish",
+    "sagemaker",
     "sample",
     "show",
     "train",
@@ -44,7 +46,11 @@ __all__ = [
     "view",
 ]
 
-_LAZY = {"Corpus": "corpusmill._corpus", "Rows": "corpusmill._rows.rows"}
+_LAZY = {
+    "Corpus": "corpusmill._corpus",
+    "Rows": "corpusmill._rows.rows",
+    "sagemaker": "corpusmill._sagemaker.job",
+}
 
 
 def __getattr__(name: str) -> Any:

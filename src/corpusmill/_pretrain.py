@@ -1,7 +1,7 @@
 """`pretrain`: tokenizer, corpus and training in one run folder, each done once."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,14 +36,20 @@ _SOURCE_SETTINGS = (VocabularySettings, EncodeSettings, ShapeSettings, ReadSetti
 
 
 def pretrain(
-    inputs: Inputs, options: Mapping[str, Any], console: Console, began: float
+    inputs: Inputs,
+    options: Mapping[str, Any],
+    console: Console,
+    began: float,
+    share: Callable[[Ranks, Folder], None] = lambda ranks, corpus: None,
 ) -> dict[str, Any]:
+    """`share` brings the first rank's corpus to machines that have no disk in common with it."""
     call = build(SessionSettings, options)
     run = Run(call.out)
     corpus = Folder(run.corpus)
     with joined(call) as ranks:  # the first rank makes the corpus while the others wait
         console = ranks.console(console)
         if ranks.led(lambda: _make_corpus(inputs, options, run, console, ranks)):
+            share(ranks, corpus)
             if not all(seen := ranks.gather(corpus.manifest.exists())):
                 raise CorpusmillError(
                     f"Rank {seen.index(False)} does not see {corpus}. Give `pretrain` an --out "
@@ -56,6 +62,7 @@ def pretrain(
                     if ranks.is_first:
                         inventory.verify(corpus, console)
         ranks.led(lambda: _mend(inputs, options, run, console))
+        share(ranks, corpus)
         return session.train(corpus.path, options, console, began)
 
 

@@ -133,6 +133,16 @@ def publish(run: str, repo: str, options: Options, as_json: bool) -> dict[str, A
     return corpusmill.publish(run, repo, **options)
 
 
+@app.command()
+@click.argument("job", type=click.Choice(["train"]), required=False)  # SageMaker adds this word
+def sagemaker(job: str | None) -> None:
+    """Run a SageMaker training job, inside its container.
+
+    The hyperparameters are the options of `pretrain`, or of `train` if the channel is a corpus.
+    """
+    corpusmill.sagemaker()
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack a sample's characters
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,0 +1,1 @@
+"""The entry point of a SageMaker training job."""

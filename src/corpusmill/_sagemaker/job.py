@@ -1,0 +1,108 @@
+"""A training job: from the container's conventions to the ranks' tasks, and the model's place."""
+
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from corpusmill._api import PRETRAIN_SETTINGS
+from corpusmill._base import machine
+from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError, plain_os_errors, require
+from corpusmill._base.files import CORPUS_MARKER
+from corpusmill._base.settings import Settings, about, build, refuse_unknown
+from corpusmill._sagemaker.container import Container
+from corpusmill._sagemaker.rank import Task
+from corpusmill._sagemaker.supervising import StoppedError, supervise
+from corpusmill._train.settings import TRAIN_SETTINGS, Count
+
+_PORT = "7777"  # SDK 3's
+
+
+class HostSettings(Settings, frozen=True, kw_only=True):
+    ranks_per_host: Annotated[Count | None, about("By default one a GPU.")] = None
+    checkpoint_dir: Annotated[str | None, about("The job's local_path, if not the usual.")] = None
+
+
+def sagemaker() -> dict[str, Any]:
+    """Run the training job of this SageMaker container. SIGTERM saves, and ends the process."""
+    container = Container()
+    try:
+        with plain_os_errors(container.model):
+            return _run(container, Console())
+    except CorpusmillError as error:
+        container.report(str(error))
+        raise
+    except StoppedError:
+        sys.stdout.flush()
+        # The signal itself cannot end a container's first process, and the toolkit would turn
+        # SystemExit into status 0, which says that the job is complete.
+        os._exit(128 + signal.SIGTERM)
+
+
+def _run(container: Container, console: Console) -> dict[str, Any]:
+    options = container.hyperparameters()
+    refuse_unknown(options, *PRETRAIN_SETTINGS, HostSettings)
+    settings = build(HostSettings, options)
+    options = {k: v for k, v in options.items() if k not in HostSettings.__struct_fields__}
+    data, others = container.data()
+    is_corpus = (data / CORPUS_MARKER).exists()
+    _check(options, data, is_corpus)
+    for folder in others:
+        if not any(folder in str(value) for value in options.values()):
+            console.warn(f"{folder} is not used. The validation rows are held out of {data}.")
+    checkpoints = Path(settings.checkpoint_dir or container.checkpoints)
+    if not checkpoints.is_dir():
+        console.warn(
+            f"there is no {checkpoints}, so a job that is stopped will lose its work. Give the "
+            "job a checkpoint configuration, or name its local path as `checkpoint_dir`."
+        )
+    ranks = _ranks(container, settings.ranks_per_host or _gpus() or 1)
+    options["out"] = str(checkpoints / "run")
+    for kind in TRAIN_SETTINGS:  # once here, not by every rank after it has loaded torch
+        build(kind, options)
+    if ranks[0]["WORLD_SIZE"] != "1":
+        options.setdefault("parallel", "ddp")
+    result = supervise([Task(str(data), is_corpus, options, variables) for variables in ranks])
+    if result["model"] and ranks[0]["RANK"] == "0":
+        shutil.copytree(result["model"], container.model, dirs_exist_ok=True)
+        console.say(f"The model is in {container.model}.")
+        result["model"] = str(container.model)
+    return result
+
+
+def _check(options: dict[str, Any], data: Path, is_corpus: bool) -> None:
+    if "out" in options:
+        raise CorpusmillError(
+            "The hyperparameter `out` has no use here: the run lies among the job's checkpoints, "
+            "and the model goes to its output. Leave it out."
+        )
+    of_training = {name for kind in TRAIN_SETTINGS for name in kind.__struct_fields__}
+    if is_corpus and (unused := options.keys() - of_training):
+        raise CorpusmillError(
+            f"The hyperparameter `{min(unused)}` is for raw text, and {data} is a prepared corpus. "
+            "Leave it out."
+        )
+
+
+def _gpus() -> int:
+    if (told := os.environ.get("SM_NUM_GPUS", "")).isdecimal():
+        return int(told)
+    return int(require("torch", "train", "Training").cuda.device_count())
+
+
+def _ranks(container: Container, count: int) -> list[dict[str, str]]:
+    """The variables that torchrun would set, for each of this host's ranks."""
+    hosts, place = container.hosts()
+    defaults = {"OMP_NUM_THREADS": str(max(1, machine.cores() // count))}
+    if interface := container.interface():
+        defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+    shared = {name: value for name, value in defaults.items() if name not in os.environ} | {
+        "MASTER_ADDR": hosts[0],
+        "MASTER_PORT": os.environ.get("SM_MASTER_PORT") or _PORT,
+        "WORLD_SIZE": str(len(hosts) * count),
+        "LOCAL_WORLD_SIZE": str(count),
+    }
+    return [shared | {"RANK": str(place * count + n), "LOCAL_RANK": str(n)} for n in range(count)]
