@@ -1,6 +1,7 @@
-"""A corpus that has only an index, for measuring at sizes that would not fit the disk."""
+"""A corpus whose ids are all 0 and take no room, for measuring at sizes beyond the disk's."""
 
-from pathlib import Path
+import io
+import os
 
 import numpy as np
 
@@ -12,6 +13,13 @@ from corpusmill._store.folder import Folder
 from corpusmill._store.manifest import Entry, Input, Manifest, Segment, Stretch, fingerprint_of
 
 
+class _Sparse(io.FileIO):
+    is_hole = True
+
+    def write(self, data):
+        return self.seek(len(data), os.SEEK_CUR) if self.is_hole else super().write(data)
+
+
 def write_index(out: str, tokenizer_name: str, documents: int, median: int, per_chunk: int) -> None:
     """The lengths are log-normal, as a web crawl's are."""
     folder, tokenizer, rng = Folder(out), load_tokenizer(tokenizer_name), np.random.default_rng(0)
@@ -21,14 +29,16 @@ def write_index(out: str, tokenizer_name: str, documents: int, median: int, per_
         count = min(per_chunk, documents - first)
         offsets = np.cumsum([0, *(1 + rng.lognormal(np.log(median), 1, count).astype(int))])
         key = digest(first)
-        path = Path(folder.chunk(chunk_name(key, "reference")))
+        path = folder.chunk(chunk_name(key, "reference"))
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
+        with _Sparse(path, "wb") as file:
             writer = ContainerWriter(file)
+            writer.append("ids", np.zeros(offsets[-1], np.uint16))
+            file.is_hole = False
             writer.append("offsets", offsets)
             writer.append("digests", rng.integers(0, 2**64, count, np.uint64))
             for name in ("first_ids", "last_ids"):
-                writer.append(name, np.full(count, 9, np.uint16))
+                writer.append(name, np.zeros(count, np.uint16))
             writer.finish(
                 ChunkInfo(key, "reference", count, int(offsets[-1]), 0, key[:8], {}, {}, None)
             )

@@ -105,3 +105,18 @@ def forbid_tokenizing(monkeypatch):
         monkeypatch.setattr("corpusmill._prepare.pool.Pool.start", refuse)
 
     return forbid
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from stand_in_s3 import Server
+
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server):
+    """With the empty bucket `texts`."""
+    s3_server.reset()
+    return s3_server

@@ -1,6 +1,7 @@
 """A corpus as Python programs see it."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from corpusmill._base.errors import plain_os_errors
 from corpusmill._base.settings import refuse_unknown
+from corpusmill._base.urls import Url
 from corpusmill._encode.spans import IMAGE
 from corpusmill._rows.rows import Rows, checked_index
 from corpusmill._rows.settings import ROW_SETTINGS, Objective, Packing
@@ -25,12 +27,16 @@ class Corpus:
         self, folder: Folder, manifest: Manifest, report: dict[str, Any] | None = None
     ) -> None:
         self._documents = Documents(folder, manifest)
-        self.path: Path = folder.path
+        self.path: Path | str = str(folder) if isinstance(folder.path, Url) else folder.path
         self.fingerprint: str = manifest.fingerprint
         self.tokens: int = self._documents.tokens
         self.vocab_size: int = manifest.tokenizer.vocab_size
-        self.tokenizer_path: Path = folder.tokenizer(manifest.tokenizer)
         self.report = report  # what `prepare --json` prints; None if the corpus was only opened
+
+    @cached_property
+    def tokenizer_path(self) -> Path:
+        """A folder on this machine that `AutoTokenizer` loads."""
+        return self._documents.folder.local_tokenizer(self._documents.tokenizer)
 
     def __repr__(self) -> str:
         return f"<Corpus at {self.path}: {len(self):,} documents, {self.tokens:,} tokens>"

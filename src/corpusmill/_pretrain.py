@@ -11,13 +11,14 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError, plain_os_errors
 from corpusmill._base.settings import Settings, build, flag
 from corpusmill._base.units import some
+from corpusmill._base.urls import is_url
 from corpusmill._cache import inventory
 from corpusmill._encode.settings import EncodeSettings
 from corpusmill._encode.tokenizer import load_tokenizer
 from corpusmill._prepare import commands
 from corpusmill._prepare.settings import PREPARE_SETTINGS, JobSettings
 from corpusmill._read.settings import ReadSettings
-from corpusmill._read.sources import Inputs, absolute, find_sources, is_url, names_of, paths_of
+from corpusmill._read.sources import Inputs, absolute, find_sources, names_of, paths_of
 from corpusmill._rows.settings import ExampleSettings
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._store.folder import Folder
@@ -136,7 +137,7 @@ def _mend(inputs: Inputs, options: Mapping[str, Any], run: Run, console: Console
     console.warn(f"{corpus} is damaged. Mending it from {names}.")
     copies = [
         run.tokenizer,
-        *([corpus.tokenizer(record.corpus.tokenizer)] if record.corpus else []),
+        *([corpus.local_tokenizer(record.corpus.tokenizer)] if record.corpus else []),
     ]
     whole = next((str(copy) for copy in copies if _is_tokenizer(copy)), str(run.tokenizer))
     kept = {name: value for name, value in (record.sources or {}).items() if name != "inputs"}

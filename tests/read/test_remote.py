@@ -3,33 +3,12 @@
 import gzip
 import os
 
-import boto3
-import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from moto.server import ThreadedMotoServer
 from support import refusal, sentences, write_jsonl
 
 TEXTS = sentences(300)
-
-
-@pytest.fixture
-def s3(monkeypatch):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    url = "http://{}:{}".format(*server.get_host_and_port())
-    once = {"retries": {"max_attempts": 0}}
-    options = {"endpoint_url": url, "key": "dummy", "secret": "dummy", "config_kwargs": once}
-    monkeypatch.setitem(fsspec.config.conf, "s3", options)
-    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
-    keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
-    client = boto3.client("s3", endpoint_url=url, region_name="us-east-1", **keys)
-    client.create_bucket(Bucket="texts")
-    client.put = lambda key, body: client.put_object(Bucket="texts", Key=key, Body=body)
-    client.stop = server.stop
-    yield client
-    server.stop()
 
 
 def test_s3_files_folders_and_patterns(read, s3, tmp_path):
@@ -44,15 +23,15 @@ def test_s3_files_folders_and_patterns(read, s3, tmp_path):
     assert "s3://texts/none cannot be read" in refusal(read, "s3://texts/none")
 
 
-def test_an_s3_object_counts_by_its_content(read, s3, forbid_tokenizing, capsys):
+def test_an_s3_object_counts_by_its_content(read, s3, forbid_tokenizing, capsys, monkeypatch):
     s3.put("one.txt", b"aaa")
     assert read("s3://texts/one.txt") == ["aaa"]
     s3.put("one.txt", b"bbb")
     assert read("s3://texts/one.txt") == ["bbb"]
     forbid_tokenizing()
     assert read("s3://texts/one.txt") == ["bbb"]
-    s3.stop()
-    fsspec.filesystem("s3").clear_instance_cache()
+    s3.is_down = True
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
     assert read("s3://texts/one.txt") == ["bbb"]
     assert "could not be reached" in capsys.readouterr().err
 

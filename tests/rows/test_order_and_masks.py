@@ -1,3 +1,8 @@
+import copy
+import threading
+from concurrent.futures import wait
+from itertools import product
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,6 +11,7 @@ from support import prepare, reference, write_jsonl
 
 import corpusmill
 from corpusmill._rows.order import Order
+from corpusmill._rows.sheet import Sheet
 from corpusmill._store import container
 
 MASK = 4
@@ -104,3 +110,64 @@ def test_whole_words_are_masked_together(request, kind):
         assert not set(words[chosen]) & set(words[~chosen])
         seen |= set(words[chosen])
     assert len(seen) == 10 < len(words) - 8
+
+
+@given(
+    st.sampled_from([("concat", "split"), *product(["best-fit", "none"], ["split", "cut"])]),
+    st.integers(6, 300),
+    st.integers(0, 3),
+    st.booleans(),
+)
+def test_plain_rows_equal_laid_ones(corpus_path, framed, way, length, gap, has_bos):
+    corpus = corpusmill.open(framed if has_bos else corpus_path)
+    rows = corpus.rows(length, packing=way[0], gap=gap, too_long=way[1])
+    order = rows.shuffled(60, start=max(0, len(rows) - 30))
+    for index, row in enumerate(order.__getitems__(range(60))):
+        laid = rows[order._order.row_at(order._start + index)]
+        assert {k: (v.dtype, v.tolist()) for k, v in row.items()} == {
+            k: (v.dtype, v.tolist()) for k, v in laid.items()
+        }
+
+
+@pytest.fixture(scope="module")
+def framed(tmp_path_factory, prose_file, wordpiece):
+    return prepare(prose_file, wordpiece, tmp_path_factory.mktemp("framed")).path
+
+
+def test_a_batch_that_a_collator_has_changed_is_collated_as_it_is(corpus_path):
+    rows = corpusmill.open(corpus_path).rows(32)
+    batch = rows.shuffled().__getitems__([0, 1, 2, -1])
+    batch[1]["labels"] = np.full(32, 7)
+    batch[2]["input_ids"][0] = 9
+    for given_rows in (batch, copy.deepcopy(batch)):
+        collated = rows.collate(given_rows)
+        assert (collated["labels"][1] == 7).all()
+        assert collated["input_ids"][2, 0] == 9
+    batch.pop(0)
+    assert rows.collate(batch)["input_ids"].tolist() == [r["input_ids"].tolist() for r in batch]
+    with pytest.raises(IndexError):
+        rows.shuffled(5).__getitems__([5])
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_blocks_are_read_ahead_and_once(corpus_path, monkeypatch, step):
+    monkeypatch.setattr("corpusmill._rows.order._BLOCK_TOKENS", 128)
+    fetched, fetch = [], Sheet.fetch
+
+    def noting(sheet, first, count):
+        fetched.append((first, threading.current_thread() is threading.main_thread()))
+        return fetch(sheet, first, count)
+
+    monkeypatch.setattr(Sheet, "fetch", noting)
+    order = corpusmill.open(corpus_path).rows(16).shuffled()
+    for index in range(0, len(order), step):
+        order[index]
+        # The worst slow drive would have finished by the next step.
+        wait(order._reader._ahead._coming.values())
+    assert len(fetched) == len({first for first, _ in fetched}) > 500
+    assert sum(is_waited_for for _, is_waited_for in fetched) < 0.02 * len(fetched)
+    fetched.clear()
+    order = corpusmill.open(corpus_path).rows(16).shuffled()
+    for index in (9000, 50, 7000, 20):
+        order[index]
+    assert len(fetched) <= 4

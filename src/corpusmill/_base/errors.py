@@ -25,8 +25,9 @@ _NEXT_STEP = {
     errno.ENOSPC: "Free some space (`corpusmill cache prune` may help) and run the same command",
     errno.EDQUOT: "Free some space (on Google Drive, empty the bin) and run the same command",
     errno.EFBIG: "Use a disk that takes larger files",
-    errno.EACCES: "Check the permissions, or choose another place",
+    errno.EACCES: "Check the permissions or credentials, or choose another place",
     errno.EROFS: "Choose a place that can be written to",
+    errno.EHOSTUNREACH: "Check the address and the connection, then run the same command",
 }
 
 

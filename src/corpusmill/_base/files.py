@@ -16,8 +16,11 @@ import msgspec
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.units import some
+from corpusmill._base.urls import Stat, Url, is_url
 
 T = TypeVar("T")
+Location = Path | Url
+Place = TypeVar("Place", Path, Url, Location)
 
 # The files by which our own folders are known, so that none is ever read as input.
 CORPUS_MARKER = "corpusmill-corpus.txt"
@@ -45,7 +48,29 @@ def retrying(action: Callable[[], T]) -> T:
     return action()
 
 
-def read_bytes(path: Path, start: int = 0, size: int = -1) -> bytes:
+def location(given: str | os.PathLike[str] | Url) -> Location:
+    if isinstance(given, Url):
+        return given
+    name = os.fspath(given).removeprefix("file://")
+    return (
+        Url(name.rstrip("/")) if is_url(name) else Path(os.path.abspath(os.path.expanduser(name)))
+    )
+
+
+def children(folder: Location) -> list[Location]:
+    """None if there is no such folder."""
+    if isinstance(folder, Url):
+        return [*folder.children()]
+    try:
+        return [folder / name for name in retrying(lambda: os.listdir(folder))]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def read_bytes(path: Location, start: int = 0, size: int = -1) -> bytes:
+    if isinstance(path, Url):
+        return path.read(start, size)
+
     def read() -> bytes:
         with path.open("rb") as file:
             file.seek(start)
@@ -54,7 +79,7 @@ def read_bytes(path: Path, start: int = 0, size: int = -1) -> bytes:
     return retrying(read)
 
 
-def read_hint(path: Path, kind: type[T]) -> T | None:
+def read_hint(path: Location, kind: type[T]) -> T | None:
     """Read a JSON file that only saves work, so that a lost or broken one is no error."""
     try:
         return msgspec.json.decode(read_bytes(path), type=kind)
@@ -74,38 +99,49 @@ def refuse_newer(version: int, newest: int, what: str) -> None:
         )
 
 
-def read_versioned(path: Path, kind: type[T], newest: int, what: str) -> T:
+def read_versioned(path: Location, kind: type[T], newest: int, what: str) -> T:
     """Read a JSON file that has a format number. A broken one raises ValueError."""
     data = read_bytes(path)
     refuse_newer(msgspec.json.decode(data, type=_Versioned).format, newest, what)
     return msgspec.json.decode(data, type=kind)
 
 
-def temporary_name(path: Path) -> Path:
+def temporary_name(path: Place) -> Place:
     """The name tells which process writes it, so that others can tell when it is abandoned."""
-    return path.with_name(f"{path.name}.{_HOST}-{os.getpid()}-{os.urandom(4).hex()}.tmp")
+    return path.parent / f"{path.name}.{_HOST}-{os.getpid()}-{os.urandom(4).hex()}.tmp"
 
 
 @dataclass
 class Pending:
     file: BinaryIO
-    path: Path  # the writer may still choose another name in the same folder
+    path: Location  # the writer may still choose another name in the same folder
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Pending]:
+def replacing(path: Location) -> Iterator[Pending]:
     """Write a file that appears whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = temporary_name(path)
+    temporary = temporary_name(_outbox() / path.name if isinstance(path, Url) else path)
+    temporary.parent.mkdir(parents=True, exist_ok=True)
     try:
         with temporary.open("wb") as file:
             yield (pending := Pending(file, path))
-        temporary.replace(pending.path)
+        if isinstance(pending.path, Url):
+            pending.path.upload(str(temporary))
+        else:
+            temporary.replace(pending.path)
     finally:
         temporary.unlink(missing_ok=True)
 
 
-def write_bytes(path: Path, data: bytes) -> None:
+def _outbox() -> Path:
+    """Where files wait for their upload, cleared of what killed processes left."""
+    folder = cache_folder() / "uploads"
+    for path in filter(is_abandoned, children(folder)):
+        path.unlink(missing_ok=True)
+    return folder
+
+
+def write_bytes(path: Location, data: bytes) -> None:
     """Leave a file that is already right untouched: a drive would upload it again."""
     with suppress(OSError):
         if path.stat().st_size == len(data) and read_bytes(path) == data:
@@ -118,15 +154,15 @@ def write_bytes(path: Path, data: bytes) -> None:
     retrying(write)
 
 
-def write_json(path: Path, value: object) -> None:
+def write_json(path: Location, value: object) -> None:
     write_bytes(path, msgspec.json.encode(value) + b"\n")
 
 
-def is_temporary(path: Path) -> bool:
+def is_temporary(path: Location) -> bool:
     return bool(_TEMPORARY.search(path.name))
 
 
-def is_abandoned(path: Path) -> bool:
+def is_abandoned(path: Location) -> bool:
     """Whether this is a temporary file of ours whose writer is gone."""
     match = _TEMPORARY.search(path.name)
     if not match:
@@ -136,18 +172,18 @@ def is_abandoned(path: Path) -> bool:
     try:
         if match[1] == _HOST:
             return bool(psutil.Process(int(match[2])).status() == psutil.STATUS_ZOMBIE)
-        return time.time() - path.stat().st_mtime > _ABANDONED_AFTER
+        return isinstance(path, Path) and time.time() - path.stat().st_mtime > _ABANDONED_AFTER
     except psutil.NoSuchProcess:
         return True
     except (OSError, psutil.Error):
         return False
 
 
-def refuse_foreign(out: Path, marker: str, what: str, option: str = "--out") -> None:
+def refuse_foreign(out: Location, marker: str, what: str, option: str = "--out") -> None:
     """Never write among someone else's files."""
-    if out.is_file():
+    if isinstance(out, Path) and out.is_file():
         raise CorpusmillError(f"{option} {shown(out)} is a file. Name a new or empty folder.")
-    names = set(os.listdir(out)) - _LITTER if out.exists() else set()
+    names = {path.name for path in children(out)} - _LITTER
     if (found := sorted(n for n in names if not _TEMPORARY.search(n))) and marker not in names:
         raise CorpusmillError(
             f"{option} {shown(out)} holds other files ({some(found)}) and is not {what}. "
@@ -155,9 +191,9 @@ def refuse_foreign(out: Path, marker: str, what: str, option: str = "--out") -> 
         )
 
 
-def stamp_of(stat: os.stat_result) -> str:
+def stamp_of(stat: os.stat_result | Stat) -> str:
     """ctime is there because mtime can be set back after an edit."""
-    return f"{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+    return stat.version if isinstance(stat, Stat) else f"{stat.st_mtime_ns}:{stat.st_ctime_ns}"
 
 
 def is_settled(stat: os.stat_result) -> bool:
@@ -174,6 +210,6 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("corpusmill")
 
 
-def shown(path: str | Path) -> str:
+def shown(path: str | Location) -> str:
     """A path as the user would type it from here."""
     return str(path).removeprefix(os.path.join(os.getcwd(), ""))

@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError, plain_os_errors
-from corpusmill._base.files import shown, write_json
+from corpusmill._base.files import Location, shown, write_json
 from corpusmill._encode.tokenizer import load_stored
 from corpusmill._store import registry
 from corpusmill._store.chunk import Chunk, describe
@@ -16,7 +15,7 @@ from corpusmill._store.folder import Folder
 from corpusmill._store.manifest import read_manifest
 
 
-def size_of(paths: Iterable[Path]) -> int:
+def size_of(paths: Iterable[Location]) -> int:
     size = 0
     for path in paths:
         with suppress(FileNotFoundError):
@@ -29,8 +28,9 @@ def chosen(corpus: str | None) -> list[Folder]:
     if corpus is None:
         return registry.known()
     folder = Folder(corpus)
-    if not folder.marker.exists():
-        folder.read()  # says what is wrong
+    with plain_os_errors(folder):
+        if not folder.marker.exists():
+            folder.read()  # says what is wrong
     return [folder]
 
 
@@ -67,7 +67,7 @@ def verify(folder: Folder, console: Console) -> dict[str, Any]:
     expected: dict[str, Chunk] = {}
     problems, tokenizers = [], {}
     with plain_os_errors(folder):
-        for path in [*folder.versions(), *filter(Path.exists, [folder.manifest])]:
+        for path in [*folder.versions(), *[folder.manifest] * folder.manifest.exists()]:
             try:
                 manifest = read_manifest(path)
             except DamagedError:
@@ -77,10 +77,10 @@ def verify(folder: Folder, console: Console) -> dict[str, Any]:
             tokenizers[folder.tokenizer(manifest.tokenizer)] = manifest.tokenizer
         for path, info in tokenizers.items():
             try:
-                load_stored(path, info)
+                load_stored(folder.local_tokenizer(info), info)
             except DamagedError:
                 problems.append(f"{shown(path)} is missing or altered.")
-        names = sorted({*expected, *folder.chunk_names()})
+        names = sorted({*expected, *folder.chunks()})
         ledger = folder.read_ledger()
         with console.progress("Verifying", len(names)) as update:
             for done, name in enumerate(names, start=1):

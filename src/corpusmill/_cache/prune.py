@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from corpusmill._base.errors import CorpusmillError, plain_os_errors
-from corpusmill._base.files import RUN_MARKER, is_abandoned, is_temporary
+from corpusmill._base.files import RUN_MARKER, Location, children, is_abandoned, is_temporary
 from corpusmill._base.units import parse_duration, parse_size
 from corpusmill._cache.inventory import chosen, size_of
 from corpusmill._cache.settings import PruneSettings
 from corpusmill._store import registry
 from corpusmill._store.folder import Folder
+from corpusmill._store.spool import spool_folder
 
 
 def prune(corpus: str | None, settings: PruneSettings) -> dict[str, Any]:
@@ -48,20 +49,28 @@ def prune(corpus: str | None, settings: PruneSettings) -> dict[str, Any]:
                 deleted.append({"path": str(folder.path), "what": what, "size": size_of(doomed)})
                 if not settings.dry_run:
                     _delete(folder, doomed)
+        if corpus is None and (pages := children(spool_folder())):
+            what = "local copies from remote corpora"
+            deleted.append({"path": str(spool_folder()), "what": what, "size": size_of(pages)})
+            for path in [] if settings.dry_run else pages:
+                path.unlink(missing_ok=True)
     freed = sum(entry["size"] for entry in deleted)
     return {"dry_run": settings.dry_run, "freed": freed, "deleted": deleted, "kept": kept}
 
 
 def _live_runs(folder: Folder) -> dict[str, str]:
-    """Runs and their versions. One whose parent folder is gone too may be on an unmounted drive."""
+    """Runs and their versions. One whose parent folder is gone too may be on an unmounted drive,
+    and those of a remote corpus may be on any machine."""
     return {
         pin.run: pin.fingerprint
         for pin in folder.pins()
-        if Path(pin.run, RUN_MARKER).exists() or not Path(pin.run).parent.exists()
+        if folder.is_remote
+        or Path(pin.run, RUN_MARKER).exists()
+        or not Path(pin.run).parent.exists()
     }
 
 
-def _unused(folder: Folder, files: list[Path]) -> list[Path]:
+def _unused(folder: Folder, files: list[Location]) -> list[Location]:
     abandoned = [path for path in files if is_abandoned(path)]
     try:
         manifests = [folder.read(), *map(folder.read, _live_runs(folder).values())]
@@ -69,12 +78,12 @@ def _unused(folder: Folder, files: list[Path]) -> list[Path]:
         return abandoned  # with no manifest to go by, every chunk may be needed
     used = {folder.chunk(chunk.name) for manifest in manifests for chunk in manifest.chunks()}
     if folder.progress.exists():  # an unfinished call's chunks are work to keep
-        used |= set(map(folder.chunk, folder.chunk_names()))
+        used |= set(folder.chunks().values())
     prefixes = tuple(manifest.fingerprint for manifest in manifests)
     tokenizers = {folder.tokenizer(manifest.tokenizer) for manifest in manifests}
 
-    def is_unused(path: Path) -> bool:
-        kind = path.relative_to(folder.path).parts[0]
+    def is_unused(path: Location) -> bool:
+        kind = folder.name_of(path).partition("/")[0]
         if kind in ("versions", "plans"):
             return not path.name.startswith(prefixes)
         if kind == "tokenizers":
@@ -84,20 +93,20 @@ def _unused(folder: Folder, files: list[Path]) -> list[Path]:
     return abandoned + [path for path in files if not is_temporary(path) and is_unused(path)]
 
 
-def _delete(folder: Folder, files: list[Path]) -> None:
-    def order(path: Path) -> int:
+def _delete(folder: Folder, files: list[Location]) -> None:
+    def order(path: Location) -> int:
         """Manifests go first and the marker last, so that a kill leaves a usable folder."""
         return (
             0
-            if path.suffix == ".json" and "tokenizer" not in path.name
+            if path.name.endswith(".json") and "tokenizer" not in path.name
             else 1 + (path == folder.marker)
         )
 
     for path in sorted(files, key=order):
         path.unlink(missing_ok=True)
-    emptied = {up for path in files for up in path.parents if up.is_relative_to(folder.path)}
-    for path in sorted(emptied, reverse=True):
+    above = {up for path in files if isinstance(path, Path) for up in path.parents}
+    for up in sorted((up for up in above if up.is_relative_to(str(folder.path))), reverse=True):
         with suppress(OSError):  # it still holds something
-            os.rmdir(path)
+            os.rmdir(up)
     if folder.marker in files:
         registry.forget(folder)

@@ -130,7 +130,7 @@ class _Job:
         options = msgspec.structs.asdict(self._settings) | {
             "tokenizer": str(self.vocabulary.folder),
             "out": root / f"{name}-{place[:12]}",
-            "workers": setup.processes or None,
+            "workers": None if self._settings.ray else setup.processes or None,
             "memory": self._settings.memory or (share and int(share * machine.memory())),
             "document_per": "line",
         }

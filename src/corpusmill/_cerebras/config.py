@@ -19,8 +19,8 @@ Integers = Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32
 S = TypeVar("S", bound=Struct)
 
 _CLUSTER = (
-    "corpusmill submits no SLURM jobs. Its way onto a cluster is Ray, which this version does not "
-    "have yet. Remove the key to use all the cores of this machine"
+    "corpusmill submits no SLURM jobs. Remove the key to use all the cores of this machine. For a "
+    "cluster, also start Ray on its nodes and give --ray auto"
 )
 _IDS = (
     "it always crashes in ModelZoo. For records that hold token ids, use `corpusmill prepare "

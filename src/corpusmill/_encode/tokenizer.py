@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from corpusmill._base.errors import CorpusmillError, DamagedError, first_line
-from corpusmill._base.files import read_bytes, shown, write_bytes, write_json
+from corpusmill._base.files import Location, read_bytes, shown, write_bytes, write_json
 from corpusmill._base.hashing import digest
 from corpusmill._encode.canonical import Json, canonical, model_kind
 from corpusmill._encode.locate import locate
@@ -64,7 +64,7 @@ class Tokenizer:
     json: bytes
     config: Json
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Location) -> None:
         """Write a folder from which `AutoTokenizer` gives the same ids."""
         write_json(folder / "tokenizer_config.json", self.config)
         write_bytes(folder / "tokenizer.json", self.json)

@@ -34,7 +34,8 @@ class Changes:
 
     def see_draft(self, stretch: Stretch, draft: Draft) -> None:
         _collect(self._new, stretch, [draft])
-        for segment, blocks in zip(draft.segments, draft.blocks, strict=True):
+        # The records of a file that a cluster reads never come here.
+        for segment, blocks in zip(draft.segments, draft.blocks, strict=False):
             file = stretch.file_of(segment)
             if (old := self._old.get(file)) and len(old) == len(self._new[file]):
                 end = old[-1]
@@ -56,7 +57,7 @@ class Changes:
             return ["the tokenizer gives the same ids, but frames or pads a text differently"]
         found = ["its content"]
         with suppress(DamagedError):
-            stored = load_stored(self._request.folder.tokenizer(old), old)
+            stored = load_stored(self._request.folder.local_tokenizer(old), old)
             found = differences(*(msgspec.json.decode(t.json) for t in (stored, new)))
         was = f" (it was {old.name})" if old.name != new.info.name else ""
         return [f"the tokenizer differs: {', '.join(found)}{was}"]

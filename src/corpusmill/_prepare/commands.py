@@ -9,11 +9,12 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, UnreachableError, plain_os_errors
 from corpusmill._base.processes import Process
 from corpusmill._base.units import some
+from corpusmill._base.urls import is_url
 from corpusmill._prepare import report
 from corpusmill._prepare.job import Job, WrongEngineError
 from corpusmill._prepare.request import Request, Translated
 from corpusmill._read.layouts import as_found
-from corpusmill._read.sources import Found, Inputs, find_sources, is_url, paths_of, unreachable
+from corpusmill._read.sources import Found, Inputs, find_sources, paths_of, unreachable
 from corpusmill._store import registry
 from corpusmill._store.folder import Folder
 from corpusmill._store.manifest import Manifest, fingerprint_of

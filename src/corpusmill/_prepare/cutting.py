@@ -23,6 +23,7 @@ class Draft:
     key: str = ""
     weight: int = 0  # stored bytes, for progress
     resume: Place | None = None  # where the next chunk's input starts
+    ends: str = ""  # the source that it is the last of, if its stretch ends with it
 
 
 def digest_of(blocks: list[Block], records: int) -> str:

@@ -20,6 +20,7 @@ def head_start(inputs: object, options: Mapping[str, Any]) -> Iterator[list[Proc
     with suppress(OSError, TypeError, ValueError):
         if (
             not os.path.exists(options["out"])
+            and not options.get("ray")
             and int(options.get("workers") or machine.cores()) > 1
         ):
             paths: Any = inputs if isinstance(inputs, list | tuple) else [inputs]

@@ -3,6 +3,8 @@
 import shutil
 import time
 from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from corpusmill._base.console import Console, Update
 from corpusmill._base.errors import CorpusmillError
@@ -19,6 +21,9 @@ from corpusmill._prepare.scan import Begun, Scan
 from corpusmill._prepare.stock import Stock
 from corpusmill._prepare.worker import Failed, Made
 from corpusmill._read.sources import Source
+
+if TYPE_CHECKING:
+    from corpusmill._prepare.cluster.pool import RayPool
 
 
 class WrongEngineError(Exception):
@@ -52,7 +57,20 @@ class Job:
             fast=self.stock.allows_fast,
             record_limit=request.read.limit,
         )
-        self._pool = Pool(setup, self._budget, early, self._advance, self._end)
+        self._pool: Pool | RayPool
+        if request.job.ray and not is_dry:
+            from corpusmill._prepare.cluster import pool
+
+            self._pool = pool.RayPool(
+                request, setup, self._budget, console, self._provide, self._end
+            )
+            # One file is better read here, where a killed call can go on in its middle.
+            wants_all = not (request.translated and request.translated.enough)
+            if wants_all and len(files := self._scan.unread_large_files()) > 1:
+                self._pool.read(files)
+        else:
+            self._pool = Pool(setup, self._budget, early, self._advance, self._end)
+        self._last_source = sources[-1].path
         self._size = sum(source.size for source in sources)
         self._scanned = self._done = self._spared = 0.0
         self._weights: dict[str, int] = {}
@@ -65,7 +83,7 @@ class Job:
         title = "Reading" if self._is_dry else "Preparing"
         with self._console.progress(title, self._size or None) as self._update:
             try:
-                for event in self._scan:
+                for event in self._scan.events(self._pool.drafted):
                     if isinstance(event, Begun):
                         self._begin(event)
                     else:
@@ -94,6 +112,15 @@ class Job:
         self._scanned += draft.weight
         self._changes.see_draft(self.assembly.stretches[-1], draft)
         self.assembly.expect(draft)
+        if draft.blocks:  # else a cluster has read it, and it was provided then
+            self._provide(draft)
+        self._pool.poll()
+        self.assembly.settle()
+        if self.chunks_to_do and not self._is_dry:
+            self.assembly.note_progress()
+
+    def _provide(self, draft: Draft) -> None:
+        """Find the draft's chunk, or have it made."""
         chunks = self.assembly.chunks
         is_new = draft.key not in chunks
         if is_new:
@@ -104,22 +131,20 @@ class Job:
             self._submit(draft)
         else:
             self._advance(draft.weight)
-        self._pool.poll()
-        self.assembly.settle()
-        if self.chunks_to_do and not self._is_dry:
-            self.assembly.note_progress()
 
     def _submit(self, draft: Draft) -> None:
-        if self.chunks_to_do == 1 and not self._scan.is_over:
-            if self._budget.workers < self._budget.wanted:
-                workers = plural(self._budget.workers, "worker")
-                self._console.say(f"Using {workers}, not {self._budget.wanted}, to fit --memory.")
+        is_last = draft.ends == self._last_source
+        if self.chunks_to_do == 1 and not is_last:
+            budget = self._budget
+            if budget.workers < budget.wanted and self._request.job.ray in (None, "local"):
+                workers = plural(budget.workers, "worker")
+                self._console.say(f"Using {workers}, not {budget.wanted}, to fit --memory.")
             # Waiting for the end of a long job would be too late to say why it runs.
             for reason in self._changes.settings():
                 self._console.say(f"Tokenizing again, because {reason}.")
             self._pool.start(2 + int(self._size - self._scanned) // max(draft.weight, 1))
         self._weights[draft.key] = draft.weight
-        self._pool.submit(draft, self._scan.is_over)
+        self._pool.submit(draft, is_last)
 
     def _advance(self, weight: float) -> None:
         self._done += weight
@@ -133,7 +158,7 @@ class Job:
                 raise CorpusmillError(reply.message)
             self.stock.distrust(reply.wrong_engine)
             raise WrongEngineError(f"{reply.wrong_engine} gave wrong ids: {reply.message}")
-        chunk = self.assembly.chunks[key] = self.stock.add(reply.name)
+        chunk = self.assembly.chunks[key] = self.stock.add(reply.written)
         self.documents_tokenized += chunk.info.documents
         if reply.note and reply.note not in self._said:
             self._said.add(reply.note)
@@ -144,10 +169,11 @@ class Job:
 
     def _watch_disk(self, size: int, weight: int) -> None:
         """The first chunk tells how large the rest will be."""
-        if weight and "disk" not in self._said:
+        path = self._request.folder.path
+        if weight and "disk" not in self._said and isinstance(path, Path):
             self._said.add("disk")
             needed = size / weight * (self._size - self._done)
-            if needed > (free := shutil.disk_usage(self._request.folder.path).free):
+            if needed > (free := shutil.disk_usage(path).free):
                 self._console.warn(
                     f"the rest of the corpus needs about {format_size(needed)}, and its disk has "
                     f"{format_size(free)} free. Make room, or choose another --out. "

@@ -15,6 +15,7 @@ from corpusmill._prepare.head_start import WORKER
 from corpusmill._prepare.mill import Batch, Setup
 from corpusmill._prepare.worker import Advanced, Failed, Made, Reply, Task, Worker
 from corpusmill._read.blocks import BLOCK, NUMBER
+from corpusmill._read.sources import Source
 
 
 @dataclass(eq=False)
@@ -68,7 +69,7 @@ class Pool:
         """Wait for a worker and for memory, then hand the draft over."""
         cost, key, weight = self._budget.cost_of(draft), draft.key, draft.weight
         if self._budget.workers == 1 or (is_last and not self._processes):
-            batches = list(_batches(draft))
+            batches = list(batches_of(draft))
             self._on_end(key, self._own.run(key, batches, lambda s: self._on_advance(s * weight)))
             return
         while True:
@@ -81,11 +82,14 @@ class Pool:
         process = next(process for process in self._processes if not process.key)
         process.key, process.weight, process.cost = key, weight, cost
         assert process.popen.stdin
-        batches = list(_batches(draft))
+        batches = list(batches_of(draft))
         with suppress(BrokenPipeError):  # its listener reports the death
             process.is_set_up.wait()
             for message in (Task(key, len(batches)), *batches):
                 send(process.popen.stdin, message)
+
+    def drafted(self, source: Source) -> None:
+        """Only a cluster reads files for the caller."""
 
     def poll(self) -> None:
         while not self._replies.empty():
@@ -117,7 +121,7 @@ class Pool:
             stop(self._processes.pop().popen)
 
 
-def _batches(draft: Draft) -> Iterator[Batch]:
+def batches_of(draft: Draft) -> Iterator[Batch]:
     """The draft's blocks, with small ones joined. The draft lets go of them."""
     data: list[bytes] = []
     tables: list[bytes] = []

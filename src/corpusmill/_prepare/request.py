@@ -13,10 +13,11 @@ from corpusmill._base.settings import build, chosen, refuse_unknown
 from corpusmill._base.units import KB, parse_size
 from corpusmill._encode.settings import EncodeSettings
 from corpusmill._encode.tokenizer import Tokenizer, load_stored, load_tokenizer
+from corpusmill._prepare.drafting import Drafter
 from corpusmill._prepare.settings import PREPARE_SETTINGS, JobSettings
 from corpusmill._read.blocks import Wanted
 from corpusmill._read.settings import ReadSettings
-from corpusmill._read.sources import Inputs, absolute, is_url, paths_of, storable
+from corpusmill._read.sources import Inputs, absolute, paths_of, storable
 from corpusmill._shape.cerebras.settings import CerebrasShape
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._shape.shaper import fitted, image_dir, shaping, tokens_for, wanted
@@ -47,10 +48,10 @@ class Request:
         self.chunk_size = parse_size(self.job.chunk_size, "--chunk-size")
         if min(self.chunk_size, self.read.limit) < KB:
             raise CorpusmillError("--chunk-size and --max-record-size must be at least 1kB.")
-        if self.job.out and is_url(self.job.out):
-            raise CorpusmillError(
-                f"--out {self.job.out} is a URL. Name a folder; it may be mounted."
-            )
+        if self.job.ray:
+            from corpusmill._prepare.cluster.connection import check_address
+
+            check_address(self.job.ray)
         self.folder = Folder(self.job.out or _cached_place(self.arguments))
         self.folder.check_usable()
         self.earlier: Manifest | None = None
@@ -74,6 +75,9 @@ class Request:
         if self.encode.special_tokens != "text":
             self.shaping["special_tokens"] = self.encode.special_tokens
         self.recipe = recipe_of(self.tokenizer.info.digest, self.shaping)
+        self.drafter = Drafter(
+            self.read, self.wanted, self.recipe, self.chunk_size, self.job.on_error == "stop"
+        )
 
     def _load_tokenizer(self) -> Tokenizer:
         name = self.encode.tokenizer
@@ -84,7 +88,7 @@ class Request:
             stored = self.earlier and self.earlier.tokenizer
             if not stored or (stored.name, stored.added) != (name, list(added)):
                 raise
-            return load_stored(self.folder.tokenizer(stored), stored)
+            return load_stored(self.folder.local_tokenizer(stored), stored)
 
     def is_as_earlier(self) -> bool:
         """Whether the earlier manifest read, shaped and encoded in the same way."""

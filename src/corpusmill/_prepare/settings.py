@@ -12,7 +12,7 @@ class JobSettings(Settings, frozen=True, kw_only=True):
     """The job. None of it changes the documents of a corpus."""
 
     out: Annotated[
-        str | None, about("The corpus folder. By default, one under $CORPUSMILL_CACHE.")
+        str | None, about("The corpus folder or URL. By default, a folder under $CORPUSMILL_CACHE.")
     ] = None
     on_error: Annotated[
         Literal["stop", "skip"], about("Stop at a bad record, or count it, list it and go on.")
@@ -24,6 +24,10 @@ class JobSettings(Settings, frozen=True, kw_only=True):
     memory: Annotated[
         str | int | None,
         about("Memory for all processes together. By default a quarter of the machine's."),
+    ] = None
+    ray: Annotated[
+        str | None,
+        about("Spread the work over a Ray cluster: its address, auto, or local to start one."),
     ] = None
     trust_sizes: Annotated[
         bool, about("Take files of unchanged size as unchanged, as after mounting a drive again.")

@@ -3,36 +3,39 @@
 import os
 import shutil
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
 from corpusmill._base.errors import DamagedError
-from corpusmill._base.files import replacing, retrying, stamp_of, write_json
+from corpusmill._base.files import Location, replacing, retrying, stamp_of, write_json
+from corpusmill._base.urls import Stat
 from corpusmill._encode.engines import REFERENCE
 from corpusmill._prepare.request import Request
 from corpusmill._shape import images
 from corpusmill._shape.hook import HOOK_FAILED
 from corpusmill._store import registry
-from corpusmill._store.chunk import Chunk, describe, engine_and_limit
+from corpusmill._store.chunk import Chunk, Written, describe, engine_and_limit
 from corpusmill._store.container import Container
 from corpusmill._store.folder import Folder
 from corpusmill._store.marks import read_missing, read_notes
 
 
-def _by_key(folder: Folder) -> dict[str, list[str]]:
-    names = defaultdict(list)
-    for name in retrying(folder.chunk_names):
-        names[name.partition(".")[0]].append(name)
-    return names
+def _by_key(names: Iterable[str]) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for name in names:
+        found[name.partition(".")[0]].append(name)
+    return found
 
 
 class Stock:
     def __init__(self, request: Request, may_write: bool) -> None:
         self._request, self._folder, self._may_write = request, request.folder, may_write
         self._ledger = self._folder.read_ledger()
-        self._own = _by_key(self._folder)
+        self._listed = self._folder.chunks()
+        self._own = _by_key(self._listed)
         self.had_chunks = bool(self._own)
         self.damaged: set[str] = set()
         self.passed_over_engines: set[str] = set()
@@ -68,7 +71,7 @@ class Stock:
         if not self._suits(chunk.name) or self._deserves_another_try(chunk):
             return False
         with suppress(FileNotFoundError):
-            stat = retrying(self._folder.chunk(chunk.name).stat)
+            stat = self._stat(chunk.name)
             if stat.st_size == chunk.size and self._is_vouched_for(chunk.name, stat):
                 return self._has_same_images(self._folder, chunk)
         return self._examine(chunk.name) == chunk and self._has_same_images(self._folder, chunk)
@@ -85,14 +88,18 @@ class Stock:
         self.other_images = self.other_images or other
         return not other
 
-    def _is_vouched_for(self, name: str, stat: os.stat_result) -> bool:
+    def _stat(self, name: str) -> os.stat_result | Stat:
+        path = self._listed.get(name) or self._folder.chunk(name)
+        return retrying(lambda: path.stat())
+
+    def _is_vouched_for(self, name: str, stat: os.stat_result | Stat) -> bool:
         stamp = self._ledger.verified.get(name)
         return stamp == stamp_of(stat) or (stamp is not None and self._request.job.trust_sizes)
 
     def _examine(self, name: str) -> Chunk | None:
-        path = self._folder.chunk(name)
+        path = self._listed.get(name) or self._folder.chunk(name)
         try:
-            stat = retrying(path.stat)
+            stat = self._stat(name)
             is_vouched_for = self._is_vouched_for(name, stat)
             chunk = describe(path, verify=not is_vouched_for)
         except (DamagedError, FileNotFoundError):
@@ -125,7 +132,7 @@ class Stock:
             is_suspect = any(digest == entry[0] for entry in other.read_ledger().distrusted)
             if other.path != self._folder.path and not is_suspect:
                 with suppress(OSError):
-                    others.append((other, _by_key(other)))
+                    others.append((other, _by_key(other.chunks())))
         return others
 
     def _borrow(self, other: Folder, name: str) -> Chunk | None:
@@ -138,25 +145,29 @@ class Stock:
         if not self._may_write:
             return chunk
         self._ledger.verified.pop(name, None)
+        self._listed.pop(name, None)
         with suppress(FileNotFoundError):  # pruned meanwhile
             _link_or_copy(other.chunk(name), self._folder.chunk(name))
         return self._examine(name)
 
-    def add(self, name: str) -> Chunk:
+    def add(self, written: Written) -> Chunk:
         """Take in a chunk that a worker has just written."""
-        path = self._folder.chunk(name)
-        self._ledger.verified[name] = stamp_of(retrying(path.stat))
+        name = written.chunk.name
+        self._ledger.verified[name] = written.stamp
+        self._listed.pop(name, None)
         self._own[name.partition(".")[0]].append(name)
-        return describe(path, verify=False)
+        return written.chunk
 
 
-def _link_or_copy(source: Path, target: Path) -> None:
+def _link_or_copy(source: Location, target: Location) -> None:
+    assert isinstance(source, Path)  # the registry knows no remote corpus
+
     def copy() -> None:
         with source.open("rb") as original, replacing(target) as pending:
             shutil.copyfileobj(original, pending.file, 1 << 20)
 
-    target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        os.link(source, target)
-    except OSError:
-        retrying(copy)
+    if isinstance(target, Path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):
+            return os.link(source, target)
+    retrying(copy)

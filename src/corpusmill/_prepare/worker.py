@@ -10,6 +10,8 @@ from corpusmill._base.errors import CorpusmillError, plain_os_errors
 from corpusmill._base.processes import collect_rarely, receive, send
 from corpusmill._encode.checked import MismatchError
 from corpusmill._prepare.mill import Batch, Mill, Setup
+from corpusmill._store.chunk import Written
+from corpusmill._store.folder import Folder
 
 
 class Task(msgspec.Struct):
@@ -22,7 +24,7 @@ class Advanced(msgspec.Struct, tag=True):
 
 
 class Made(msgspec.Struct, tag=True):
-    name: str
+    written: Written
     note: str
 
 
@@ -51,7 +53,8 @@ class Worker:
         try:
             with plain_os_errors(self._setup.folder):
                 self._mill = self._mill or Mill(self._setup)
-                return Made(self._mill.make(key, batches, advance), self._mill.encoder.note)
+                path = Folder(self._setup.folder).chunk(self._mill.make(key, batches, advance))
+                return Made(Written.at(path), self._mill.encoder.note)
         except MismatchError as error:
             assert self._mill
             return Failed(str(error), self._mill.encoder.engine)

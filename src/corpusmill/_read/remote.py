@@ -11,6 +11,7 @@ from typing import Any
 from corpusmill._base.errors import CorpusmillError, UnreachableError, first_line, require
 from corpusmill._base.files import stamp_of
 from corpusmill._base.hashing import digest
+from corpusmill._base.urls import system_of
 from corpusmill._read import names
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Source
@@ -46,24 +47,15 @@ def _asking(url: str) -> Iterator[None]:
 
 
 def _files(url: str) -> tuple[list[Source], list[Source]]:
-    import fsspec
-
-    protocol = url.partition("://")[0]
-    if protocol in ("s3", "s3a"):
-        require("s3fs", "s3", f"Reading {url}")
-    try:
-        system, path = fsspec.core.url_to_fs(url)
-    except ImportError as error:
-        raise CorpusmillError(f"{url} needs another package: {first_line(error)}.") from None
+    system, path = system_of(url)
     system.invalidate_cache()  # a listing from an earlier call in this process may be stale
 
     def source(name: str, info: dict[str, Any]) -> Source:
         version = [str(info[key]) for key in _VERSION_FIELDS if info.get(key)]
-        opener = partial(system.open, name, "rb", block_size=16 << 20)
-        size = info.get("size") or 0
+        size, opener = info.get("size") or 0, partial(_open, url, name)
         return Source(system.unstrip_protocol(name), size, ":".join(version), opener)
 
-    if glob.has_magic(path) and not protocol.startswith("http"):
+    if glob.has_magic(path) and not url.startswith("http"):
         listing = system.glob(path, detail=True)
     elif (info := system.info(path))["type"] == "directory":
         listing = system.find(path, detail=True)
@@ -75,6 +67,11 @@ def _files(url: str) -> tuple[list[Source], list[Source]]:
         for name, info in sorted(listing.items())
         if info["type"] == "file" and not names.is_hidden(name.removeprefix(root))
     ]
+
+
+def _open(url: str, name: str) -> Any:
+    """On a Ray node, with that node's credentials."""
+    return system_of(url)[0].open(name, "rb", block_size=16 << 20)
 
 
 def _data_set(url: str, settings: ReadSettings) -> Source:

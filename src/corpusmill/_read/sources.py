@@ -3,7 +3,6 @@
 import errno
 import glob
 import os
-import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +22,7 @@ from corpusmill._base.files import (
 )
 from corpusmill._base.settings import suggestion
 from corpusmill._base.units import KB, MB
+from corpusmill._base.urls import is_url
 from corpusmill._read import names
 from corpusmill._read.objects import Objects
 from corpusmill._read.settings import ReadSettings
@@ -32,7 +32,6 @@ Inputs = Sequence[str] | Objects
 _ARROW, _DATASETS, _REMOTE, _WINDOW = 130 * MB, 500 * MB, 120 * MB, 70 * MB
 _MARKERS = {CORPUS_MARKER, RUN_MARKER, TOKENIZER_MARKER, EXPORT_MARKER}
 _OURS = "made by corpusmill"
-_URL = re.compile(r"[a-z][a-z0-9+]+://")
 
 
 @dataclass
@@ -50,10 +49,6 @@ class Source:
 class Found:
     sources: list[Source] = field(default_factory=list)
     passed_over: list[tuple[str, str]] = field(default_factory=list)  # (path, why)
-
-
-def is_url(argument: str) -> bool:
-    return bool(_URL.match(argument))
 
 
 def storable(path: str) -> str:

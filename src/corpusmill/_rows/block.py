@@ -60,7 +60,7 @@ class Block:
         self._documents, self._layout, self._first = documents, layout, first
         pieces, self._borders = plan.pieces(first, min(first + count, len(plan)))
         lengths = pieces["length"]
-        self._tokens = np.concatenate(documents.gather(pieces["start"], lengths))
+        self.tokens = np.concatenate(documents.gather(pieces["start"], lengths))
         columns = (pieces[name] for name in PIECE.names or ())
         self._numbers = np.column_stack([np.cumsum(lengths) - lengths, *columns])
         self._table, self._has_weights = None, False
@@ -68,21 +68,25 @@ class Block:
             self._table = documents.table_around(pieces["source"] >> FLAG_BITS)
             self._has_weights = bool((self._table.marks["weight"] != 1).any())
 
+    def pieces(self, row: int) -> list[list[int]]:
+        """Each one's place in `tokens`, and its fields in the plan."""
+        at = row - self._first
+        return self._numbers[self._borders[at] : self._borders[at + 1]].tolist()  # type: ignore[no-any-return]
+
     def lay(self, row: int, pad: int, *key: object) -> Laid:
         """`key` decides what is drawn at random."""
         layout, size = self._layout, self._layout.seq_len
         ids, places = np.full(size, pad, np.int64), np.full(size, -1, np.int64)
         weights = np.zeros(size, np.int64)
-        which = slice(*self._borders[row - self._first : row - self._first + 2])
         placed: list[Placed] = []
         at = 0
-        for first, start, source, length, *frame in self._numbers[which].tolist():
+        for first, start, source, length, *frame in self.pieces(row):
             head, tail = frame[:2], frame[2:]
             begins = at = at + layout.gap * bool(placed and not source & JOINED)
             if head[1]:
                 ids[at : at + head[1] - head[0]] = layout.framing.head[head[0] : head[1]]
                 at += head[1] - head[0]
-            tokens, stream = self._tokens[first : first + length], np.arange(start, start + length)
+            tokens, stream = self.tokens[first : first + length], np.arange(start, start + length)
             if source & IS_FIM and layout.fim:
                 stream = layout.fim.rearrange(stream, *key, len(placed))
                 markers = layout.fim.markers[::-1]

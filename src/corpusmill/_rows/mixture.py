@@ -7,7 +7,7 @@ from typing import Any
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._rows.block import Laid
-from corpusmill._rows.rows import Row, Rows, checked_index
+from corpusmill._rows.rows import Row, Rows, ShuffledRows, checked_index
 from corpusmill._store.documents import Documents
 
 
@@ -87,7 +87,7 @@ class Mixture:
 class MixedRows:
     def __init__(self, mixture: Mixture, start: int, count: int) -> None:
         self._mixture, self._start, self._count = mixture, start, count
-        self._orders = [rows.shuffled(0) for rows in mixture._parts]
+        self._orders = [ShuffledRows(rows, 0, start + count) for rows in mixture._parts]
 
     def __len__(self) -> int:
         return self._count
@@ -96,7 +96,7 @@ class MixedRows:
         part, position = self._mixture._locate(
             self._start + checked_index(index, self._count, "row")
         )
-        return self._orders[part]._at(position)
+        return self._orders[part]._all_at([position])[0]
 
     def _laid_at(self, position: int) -> tuple[Rows, list[Laid], tuple[str, int]]:
         part, position = self._mixture._locate(position)

@@ -26,10 +26,14 @@ class Order(NamedTuple):
     seed: int
 
     def row_at(self, position: int) -> int:
+        return int(self.rows_from(position)[0])
+
+    def rows_from(self, position: int) -> NDArray[np.int64]:
+        """To the end of that position's window."""
         epoch, position = divmod(position, self.rows)
         starts = _epoch(self, epoch)[1]
         window = int(np.searchsorted(starts, position, "right")) - 1
-        return int(_window(self, epoch, window)[position - starts[window]])
+        return _window(self, epoch, window)[position - starts[window] :]
 
     def rows_at(self, positions: range) -> NDArray[np.int64]:
         """Within the first epoch."""

@@ -3,7 +3,6 @@
 import tempfile
 from bisect import bisect_left, bisect_right
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.errors import DamagedError, plain_os_errors
-from corpusmill._base.files import cache_folder, replacing
+from corpusmill._base.files import Location, cache_folder, replacing, temporary_name, write_bytes
 from corpusmill._base.hashing import digest
+from corpusmill._base.urls import Url
 from corpusmill._rows.account import Account
 from corpusmill._rows.layout import Layout
 from corpusmill._rows.planning import FLAG_BITS, GROUP, PIECE, plan_rows
-from corpusmill._store.container import Container, ContainerWriter
+from corpusmill._store.container import SMALL_PAGE, Container, ContainerWriter, PageCache
 from corpusmill._store.documents import Documents
 
 _PLAN_FORMAT = 2
@@ -33,16 +33,24 @@ class Plan:
 
     def _open(self, documents: Documents, layout: Layout) -> Container:
         name = f"plans/{documents.fingerprint}-{self.key}.plan"
-        # The cache takes the plans of a corpus that cannot be written to.
-        places = [documents.folder.path / name, cache_folder() / name]
-        for path in places:
+        own, cached = documents.folder.path / name, cache_folder() / name
+
+        def opened(path: Location) -> Container:
+            size = documents.stored_bytes  # after the chunks, and clear of other plans if it can
+            spool = documents.spooled(size + int(self.key, 16) % size) if path is own else None
+            return Container(path, _REMEDY, PageCache(), spool=spool)
+
+        for path in (own, cached):
             with suppress(DamagedError, OSError):
-                return Container(path, _REMEDY, documents.cache)
-        try:
-            _write(path := places[0], documents, layout)
-        except OSError:
-            _write(path := places[1], documents, layout)
-        return Container(path, _REMEDY, documents.cache)
+                return opened(path)
+        with suppress(OSError):
+            if isinstance(own, Url):  # tried first, so that a refusal wastes no planning
+                write_bytes(probe := temporary_name(own), b"")
+                probe.unlink()
+            _write(own, documents, layout)
+            return opened(own)
+        _write(cached, documents, layout)  # for a corpus that cannot be written to
+        return opened(cached)
 
     def __len__(self) -> int:
         return self.account.rows
@@ -76,10 +84,10 @@ class Plan:
         return None
 
 
-def _write(path: Path, documents: Documents, layout: Layout) -> None:
+def _write(path: Location, documents: Documents, layout: Layout) -> None:
     account, count = Account(), 0
     with replacing(path) as pending, tempfile.TemporaryFile() as row_starts:
-        out = ContainerWriter(pending.file)
+        out = ContainerWriter(pending.file, SMALL_PAGE)
         for pieces, firsts in plan_rows(documents, layout, account):
             out.append("pieces", np.ascontiguousarray(pieces).view("<i8"))
             row_starts.write((count + firsts).astype("<i8").tobytes())

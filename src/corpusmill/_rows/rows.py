@@ -15,12 +15,15 @@ from corpusmill._rows.collating import collate
 from corpusmill._rows.layout import layout_of, settled
 from corpusmill._rows.masking import IGNORED, Masker
 from corpusmill._rows.order import WINDOW, Order
+from corpusmill._rows.plain import plain_rows
 from corpusmill._rows.settings import ExampleSettings
 from corpusmill._rows.sheet import Reader, Sheet
 from corpusmill._store.documents import Documents
 
 Row = dict[str, Any]
 SIDES = ("chosen", "rejected")
+_AHEAD = 8  # blocks' worth of positions
+_STRIDE = 1024  # positions that other ranks or workers may take in between
 
 
 def checked_index(index: int, length: int, what: str) -> int:
@@ -46,6 +49,7 @@ class Rows:
         self._masker = Masker(documents, settings) if settings.objective == "mlm" else None
         self._documents, self._sheet = documents, Sheet(documents, layout)
         self._sequences = 2 if documents.holds["pairs"] else 1
+        self._is_plain = not (self._masker or layout.fim or documents.holds["marked"])
         self._added = layout.fim.added if layout.fim else ()
         self.vocab_size: int = documents.tokenizer.vocab_size + len(self._added)
         account = self._sheet.plan.account
@@ -145,16 +149,52 @@ class ShuffledRows:
         block = max(1, rows._sheet.block // rows._sequences)
         self._order = Order(len(rows), block, rows._settings.seed)
         self._reader = Reader(rows._sheet, WINDOW * rows._sequences)  # a window's, each read once
+        self._near = range(0)  # positions
+        self._near_rows: list[int] = []
+        self._streak = self._expected = 0
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, index: int) -> Row:
-        return self._at(self._start + checked_index(index, self._count, "row"))
+        return self._all_at([self._start + checked_index(index, self._count, "row")])[0]
 
-    def _at(self, position: int) -> Row:
-        rows, laid, key = self._laid_at(position)
-        return rows._row(laid, *key)
+    def __getitems__(self, indices: Sequence[int]) -> list[Row]:
+        """A `DataLoader` asks for a batch at once."""
+        if len(indices) and not 0 <= min(indices) <= max(indices) < self._count:
+            indices = [checked_index(index, self._count, "row") for index in indices]
+        return self._all_at([self._start + operator.index(index) for index in indices])
+
+    def _all_at(self, positions: list[int]) -> list[Row]:
+        rows, reader = self._rows, self._reader
+        numbers = map(self._row_at, positions)
+        if rows._is_plain:
+            found = [(reader.block_of(row), row) for row in numbers]
+            return plain_rows(found, rows._sheet.layout, rows._sheet.pad)
+        keys = (("position", position) for position in positions)
+        return [
+            rows._row(rows._lay(reader.lay, row, *key), *key)
+            for row, key in zip(numbers, keys, strict=True)
+        ]
+
+    def _row_at(self, position: int) -> int:
+        if position not in self._near:
+            self._come_to(position)
+        return self._near_rows[position - self._near.start]
+
+    def _come_to(self, position: int) -> None:
+        """The longer the positions have come in order, the further ahead their blocks are read."""
+        furthest = _AHEAD * self._order.block
+        is_next = self._near and 0 <= position - self._near.stop < max(furthest, _STRIDE)
+        self._streak = min(8 * self._streak, furthest) if is_next else 1
+        self._near_rows = self._order.rows_from(position)[: -(-self._streak // 2)].tolist()
+        self._near = range(position, position + len(self._near_rows))
+        at = max(self._expected, position) if is_next else position + 1
+        while at < (stop := min(position + 2 * self._streak - 1, self._start + self._count)):
+            coming = self._order.rows_from(at)[: stop - at]
+            self._reader.expect(coming * self._rows._sequences)
+            at += len(coming)
+        self._expected = at
 
     def _laid_at(self, position: int) -> tuple[Rows, list[Laid], tuple[str, int]]:
         rows, key = self._rows, ("position", position)

@@ -1,7 +1,12 @@
 """A corpus under one layout: its laid rows by number, read a block at a time."""
 
 from collections import OrderedDict
+from functools import partial
 
+import numpy as np
+from numpy.typing import NDArray
+
+from corpusmill._base.ahead import Ahead
 from corpusmill._rows.block import Block, Laid
 from corpusmill._rows.layout import Layout
 from corpusmill._rows.order import block_rows
@@ -33,15 +38,22 @@ class Reader:
     def __init__(self, sheet: Sheet, blocks: int) -> None:
         self._sheet, self._most = sheet, blocks
         self._blocks: OrderedDict[int, Block] = OrderedDict()
+        self._ahead = Ahead(partial(sheet.fetch, count=sheet.block), blocks)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Reader, (self._sheet, self._most)  # a DataLoader worker starts with an empty one
 
-    def lay(self, row: int, *key: object) -> Laid:
-        sheet = self._sheet
-        first = row - row % sheet.block
-        block = self._blocks.pop(first, None) or sheet.fetch(first, sheet.block)
-        self._blocks[first] = block
+    def expect(self, rows: NDArray[np.int64]) -> None:
+        firsts = dict.fromkeys((rows - rows % self._sheet.block).tolist())
+        self._ahead.expect(first for first in firsts if first not in self._blocks)
+
+    def block_of(self, row: int) -> Block:
+        first = row - row % self._sheet.block
+        held = self._blocks.pop(first, None)
+        block = self._blocks[first] = held or self._ahead.take(first)
         if len(self._blocks) > self._most:
             self._blocks.popitem(last=False)
-        return block.lay(row, sheet.pad, *key)
+        return block
+
+    def lay(self, row: int, *key: object) -> Laid:
+        return self.block_of(row).lay(row, self._sheet.pad, *key)

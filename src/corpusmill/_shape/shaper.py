@@ -9,10 +9,11 @@ from typing import Any
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import digest
 from corpusmill._base.settings import chosen
+from corpusmill._base.urls import is_url
 from corpusmill._encode.spans import Document
 from corpusmill._encode.tokenizer import Tokenizer
 from corpusmill._read.blocks import JSON, Wanted
-from corpusmill._read.sources import Inputs, absolute, is_url, paths_of
+from corpusmill._read.sources import Inputs, absolute, paths_of
 from corpusmill._shape import records, template
 from corpusmill._shape.chat_templates import MARKERS_OF, given_template
 from corpusmill._shape.cleaning import cleaner

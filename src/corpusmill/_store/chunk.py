@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
@@ -10,6 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from corpusmill._base.files import Location, retrying, stamp_of
 from corpusmill._base.hashing import digest
 from corpusmill._encode.spans import Marks
 from corpusmill._store.container import Container, ContainerWriter
@@ -55,6 +55,18 @@ class Chunk(msgspec.Struct):
     info: ChunkInfo
 
 
+class Written(msgspec.Struct):
+    """A chunk as its writer left it."""
+
+    chunk: Chunk
+    stamp: str
+
+    @classmethod
+    def at(cls, path: Location) -> "Written":
+        stat = retrying(lambda: path.stat())
+        return cls(describe(path, verify=False, size=stat.st_size), stamp_of(stat))
+
+
 def chunk_name(key: str, engine: str, refused_at: int = 0, missing: Sequence[str] = ()) -> str:
     """The same records give another chunk under another limit, or with other images missing."""
     limit = f"-{refused_at}" * bool(refused_at)
@@ -66,8 +78,8 @@ def engine_and_limit(name: str) -> tuple[str, str]:
     return engine, limit
 
 
-def describe(path: Path, verify: bool) -> Chunk:
-    container = Container(path)
+def describe(path: Location, verify: bool, size: int | None = None) -> Chunk:
+    container = Container(path, size=size)
     if verify:
         container.verify()
     info = msgspec.json.decode(container.about, type=ChunkInfo)

@@ -6,10 +6,10 @@ Every read is checked, so a damaged file cannot reach a model, yet only the page
 """
 
 import struct
-import threading
 from collections import OrderedDict
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 import numpy as np
@@ -17,10 +17,15 @@ import xxhash
 from numpy.typing import NDArray
 
 from corpusmill._base.errors import DamagedError
-from corpusmill._base.files import read_bytes, refuse_newer, retrying, shown
+from corpusmill._base.files import Location, read_bytes, refuse_newer, retrying, shown
+from corpusmill._store.spool import Spool
 
-PAGE = 1 << 16
-_MAGIC = b"cmill\r\n1"
+T = TypeVar("T")
+
+PAGE, SMALL_PAGE = 1 << 16, 1 << 14  # small ones for a file that is read in small pieces
+_MAGIC = b"cmill\r\n"
+_PAGES = {_MAGIC + b"1": PAGE, _MAGIC + b"s": SMALL_PAGE}
+_USUAL_FOOTER = 2048
 _TAIL = struct.Struct("<Q16s8s")
 _PAGES_A_READ = 64
 
@@ -38,8 +43,8 @@ class _Footer(msgspec.Struct):
 
 
 class ContainerWriter:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+    def __init__(self, file: BinaryIO, page: int = PAGE) -> None:
+        self._file, self._page_size = file, page
         self._size = 0
         self._arrays: dict[str, _Array] = {}
         self._page = xxhash.xxh3_64()
@@ -52,74 +57,97 @@ class ContainerWriter:
         data = values.view(np.uint8).data
         self._file.write(data)
         while data:
-            part, data = data[: PAGE - self._size % PAGE], data[PAGE - self._size % PAGE :]
+            room = self._page_size - self._size % self._page_size
+            part, data = data[:room], data[room:]
             self._page.update(part)
             self._size += len(part)
-            if self._size % PAGE == 0:
+            if len(part) == room:
                 self._sums.append(self._page.intdigest())
                 self._page.reset()
 
     def finish(self, about: object) -> str:
         """Write the footer and return the checksum, which covers the whole file."""
-        if self._size % PAGE:
+        if self._size % self._page_size:
             self._sums.append(self._page.intdigest())
         raw = msgspec.Raw(msgspec.json.encode(about, order="deterministic"))
         footer = msgspec.json.encode(_Footer(self._size, self._arrays, raw))
         covered = np.array(self._sums, "<u8").tobytes() + footer
         checksum = xxhash.xxh3_128_digest(covered)
-        self._file.write(covered + _TAIL.pack(len(footer), checksum, _MAGIC))
+        magic = next(magic for magic, page in _PAGES.items() if page == self._page_size)
+        self._file.write(covered + _TAIL.pack(len(footer), checksum, magic))
         return checksum.hex()
 
 
 class PageCache:
-    """The pages read last, shared by the files of a corpus so that memory does not grow with it."""
+    """The pages read last, shared by the files of a corpus so that memory does not grow with it.
 
-    def __init__(self, size: int = 64 << 20) -> None:
-        self._most = size // PAGE
+    Threads share it without a lock, which a DataLoader's fork could inherit held.
+    """
+
+    def __init__(self, pages: int = 1024) -> None:
+        self._most = pages
         self._pages: OrderedDict[tuple[str, int], bytes] = OrderedDict()
-        self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PageCache, (self._most * PAGE,)  # a DataLoader worker starts with an empty one
+        return PageCache, (self._most,)  # a DataLoader worker starts with an empty one
 
     def get(self, key: tuple[str, int]) -> bytes | None:
-        with self._lock:
-            if key in self._pages:
-                self._pages.move_to_end(key)
-            return self._pages.get(key)
+        try:
+            self._pages.move_to_end(key)
+            return self._pages[key]
+        except KeyError:
+            return None
 
     def put(self, key: tuple[str, int], page: bytes) -> None:
-        with self._lock:
-            self._pages[key] = page
-            if len(self._pages) > self._most:
+        self._pages[key] = page
+        if len(self._pages) > self._most:
+            with suppress(KeyError):
                 self._pages.popitem(last=False)
 
 
 class Container:
-    def __init__(self, path: Path, remedy: str = "", cache: PageCache | None = None) -> None:
-        self.path = path
-        self._remedy = remedy
-        self._cache = cache or PageCache(0)
-        try:
-            self.size = retrying(path.stat).st_size
-        except FileNotFoundError:
-            raise self.damaged("is missing") from None
+    def __init__(
+        self,
+        path: Location,
+        remedy: str = "",
+        cache: PageCache | None = None,
+        size: int | None = None,
+        spool: tuple[Spool, int] | None = None,
+    ) -> None:
+        """A known `size` saves a request. `spool` has the place there of the file's first byte."""
+        self.path, self._remedy = path, remedy
+        self._cache, self._spool = cache or PageCache(0), spool
+        self.size = self._whether_there(lambda: size or retrying(lambda: path.stat().st_size))
         self._read_footer()
 
     def damaged(self, how: str) -> DamagedError:
         return DamagedError(f"{shown(self.path)} {how}. {self._remedy}".strip())
 
+    def _whether_there(self, look: Callable[[], T]) -> T:
+        try:
+            return look()
+        except FileNotFoundError:
+            raise self.damaged("is missing") from None
+
+    def _end(self, size: int) -> bytes:
+        size = min(size, self.size)
+        data = self._whether_there(lambda: read_bytes(self.path, self.size - size))
+        if len(data) != size or size < _TAIL.size:
+            raise self.damaged("is cut short" if len(data) <= size else "is altered at its end")
+        return data
+
     def _read_footer(self) -> None:
+        data = self._end(8 * (self.size // PAGE) + _USUAL_FOOTER)
+        footer_size, checksum, magic = _TAIL.unpack(data[-_TAIL.size :])
         end = self.size - _TAIL.size
-        if end < 0:
-            raise self.damaged("is cut short")
-        footer_size, checksum, magic = _TAIL.unpack(read_bytes(self.path, end))
-        pages = -(-(end - footer_size) // (PAGE + 8))
-        if magic[:-1] == _MAGIC[:-1] and magic[-1:].isdigit():  # damage would be overwritten
-            refuse_newer(int(magic[-1:]), int(_MAGIC[-1:]), shown(self.path))
-        if magic != _MAGIC or footer_size > end:
+        if magic.startswith(_MAGIC) and magic[-1:].isdigit():  # damage would be overwritten
+            refuse_newer(int(magic[-1:]), 1, shown(self.path))
+        if magic not in _PAGES or footer_size > end:
             raise self.damaged("is cut short or altered")
-        covered = read_bytes(self.path, max(0, end - footer_size - 8 * pages))[: -_TAIL.size]
+        self._page = _PAGES[magic]
+        pages = -(-(end - footer_size) // (self._page + 8))
+        needed = 8 * pages + footer_size + _TAIL.size
+        covered = (data if needed <= len(data) else self._end(needed))[-needed : -_TAIL.size]
         if xxhash.xxh3_128_digest(covered) != checksum:
             raise self.damaged("is altered: its checksum is wrong")
         footer = msgspec.json.decode(covered[8 * pages :], type=_Footer)
@@ -144,26 +172,43 @@ class Container:
         if count <= 0:
             return np.empty(0, dtype)
         begin = array.start + start * dtype.itemsize
-        first, last = begin // PAGE, (begin + count * dtype.itemsize - 1) // PAGE
-        pages: list[bytes] = []
-        while (number := first + len(pages)) <= last:
-            page = self._cache.get((self.checksum, number))
-            pages += [page] if page else self._load(number, last + 1)
-        return np.frombuffer(b"".join(pages), dtype, count, begin - first * PAGE)
+        pages = self._pages(begin, begin + count * dtype.itemsize)
+        return np.frombuffer(b"".join(pages), dtype, count, begin % self._page)
+
+    def fetch_after(self, name: str) -> None:
+        """Bring all that follows an array into the cache, in one read."""
+        array = self._arrays[name]
+        self._pages(array.start + array.count * np.dtype(array.dtype).itemsize, self._data_size)
 
     def verify(self) -> None:
         for first in range(0, len(self._sums), _PAGES_A_READ):
             self._load(first, min(first + _PAGES_A_READ, len(self._sums)))
 
+    def _pages(self, begin: int, end: int) -> list[bytes]:
+        first, stop = begin // self._page, -(-end // self._page)
+        pages = [self._cache.get((self.checksum, number)) or b"" for number in range(first, stop)]
+        if missing := [at for at, page in enumerate(pages) if not page]:
+            a, b = missing[0], missing[-1] + 1
+            pages[a:b] = self._load(first + a, first + b)
+        return pages
+
     def _load(self, first: int, stop: int) -> list[bytes]:
-        try:
-            size = min(stop * PAGE, self._data_size) - first * PAGE
-            data = read_bytes(self.path, first * PAGE, size)
-        except FileNotFoundError:
-            raise self.damaged("is missing") from None
-        pages = [data[i * PAGE : (i + 1) * PAGE] for i in range(stop - first)]
+        begin = first * self._page
+        size = min(stop * self._page, self._data_size) - begin
+        if self._spool:
+            spool, base = self._spool
+            with suppress(DamagedError):
+                return self._checked(spool.read(base + begin, size), first, stop)
+        data = self._whether_there(lambda: read_bytes(self.path, begin, size))
+        pages = self._checked(data, first, stop)
+        if self._spool:
+            spool.write(base + begin, data)
+        return pages
+
+    def _checked(self, data: bytes, first: int, stop: int) -> list[bytes]:
+        pages = [data[i * self._page : (i + 1) * self._page] for i in range(stop - first)]
         for number, page in enumerate(pages, start=first):
             if xxhash.xxh3_64_intdigest(page) != int(self._sums[number]):
-                raise self.damaged(f"is altered near byte {number * PAGE:,}")
+                raise self.damaged(f"is altered near byte {number * self._page:,}")
             self._cache.put((self.checksum, number), page)
         return pages

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill._base.ahead import Ahead
 from corpusmill._base.errors import plain_os_errors
 from corpusmill._encode.spans import Note, name_hash
 from corpusmill._encode.tokenizer import Tokenizer, load_stored
@@ -18,9 +19,11 @@ from corpusmill._store.container import Container, PageCache
 from corpusmill._store.folder import Folder
 from corpusmill._store.manifest import Manifest
 from corpusmill._store.marks import read_marks, read_notes
+from corpusmill._store.spool import Spool
 from corpusmill._store.table import Table, filled
 
 _OPEN_CHUNKS = 4096
+_TABLES_AHEAD = 16  # chunks
 _NEAR = 256  # documents
 _READ_THROUGH = 1 << 15  # tokens: a gap this small costs less to read than to seek over
 
@@ -51,7 +54,9 @@ class Documents:
         self._chunks = [entry.chunk for _, entry in self._entries]
         self._documents = [0, *accumulate(chunk.info.documents for chunk in self._chunks)]
         self._tokens = [0, *accumulate(chunk.info.tokens for chunk in self._chunks)]
+        self._bytes = [0, *accumulate(chunk.size for chunk in self._chunks)]
         self._open: dict[int, Container] = {}
+        self._spool = Spool() if folder.is_remote else None
 
     def __len__(self) -> int:
         return self._documents[-1]
@@ -62,11 +67,19 @@ class Documents:
         return {name_hash(name): name for chunk in self._chunks for name in chunk.info.names}
 
     def load_tokenizer(self) -> Tokenizer:
-        return load_stored(self.folder.tokenizer(self.tokenizer), self.tokenizer)
+        return load_stored(self.folder.local_tokenizer(self.tokenizer), self.tokenizer)
 
     @property
     def tokens(self) -> int:
         return self._tokens[-1]
+
+    @property
+    def stored_bytes(self) -> int:
+        return self._bytes[-1]
+
+    def spooled(self, at: int) -> tuple[Spool, int] | None:
+        """Where a remote file is kept, `at` bytes after the first chunk. Chunks lie end to end."""
+        return (self._spool, int(self.fingerprint, 16) + at) if self._spool else None
 
     def _chunk(self, number: int) -> Container:
         if (container := self._open.get(number)) is None:
@@ -75,7 +88,8 @@ class Documents:
                 "Run `corpusmill cache verify` on the corpus, then the same "
                 "`corpusmill prepare` again: only damaged chunks are redone."
             )
-            container = Container(self.folder.chunk(chunk.name), remedy, self.cache)
+            path, spool = self.folder.chunk(chunk.name), self.spooled(self._bytes[number])
+            container = Container(path, remedy, self.cache, chunk.size, spool)
             if container.checksum != chunk.checksum:
                 raise container.damaged("is not the chunk that the manifest lists")
             if len(self._open) >= _OPEN_CHUNKS:
@@ -133,10 +147,10 @@ class Documents:
             number, first = int(chunks[a]), int(firsts[a])
             base = self._tokens[number]
             ids = self._read(number, "ids", first - base, int(ends[a:b].max()) - base)
-            for i, start, end in zip(
-                order[a:b], firsts[a:b] - first, ends[a:b] - first, strict=True
-            ):
-                spans[i] = ids[start:end].copy()
+            places = (order[a:b], firsts[a:b] - first, ends[a:b] - first)
+            is_dense = 2 * lengths[order[a:b]].sum() >= len(ids)  # else let go of the gaps
+            for i, start, end in zip(*(column.tolist() for column in places), strict=True):
+                spans[i] = ids[start:end] if is_dense else ids[start:end].copy()
         return spans
 
     def table(self, first: int, stop: int) -> Table:
@@ -160,7 +174,20 @@ class Documents:
 
     def tables(self, size: int) -> Iterator[Table]:
         """The documents in groups of `size`."""
-        return (self.table(at, min(at + size, len(self))) for at in range(0, len(self), size))
+        ahead: Ahead[int, None] = Ahead(self._fetch_tables)
+        begun = 0
+        for at in range(0, len(self), size):
+            stop = min(at + size, len(self))
+            if self.folder.is_remote:  # one chunk after the other would mostly wait
+                reached = self._find(stop - 1)[0] + 1
+                ahead.expect(range(begun, min(reached + _TABLES_AHEAD, len(self._chunks))))
+                for number in range(begun, begun := reached):
+                    ahead.take(number)
+            yield self.table(at, stop)
+
+    def _fetch_tables(self, number: int) -> None:
+        with plain_os_errors(self.folder):
+            self._chunk(number).fetch_after("ids")
 
     def table_around(self, numbers: NDArray[np.int64]) -> Table:
         """Of these documents, and of those between near ones."""

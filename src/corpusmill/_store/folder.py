@@ -8,11 +8,16 @@ from pathlib import Path
 
 import msgspec
 
-from corpusmill._base.errors import CorpusmillError, DamagedError
+from corpusmill._base.errors import CorpusmillError, DamagedError, plain_os_errors
 from corpusmill._base.files import (
     CORPUS_MARKER,
+    Location,
+    cache_folder,
+    children,
     is_abandoned,
     is_temporary,
+    location,
+    read_bytes,
     read_hint,
     refuse_foreign,
     shown,
@@ -20,6 +25,7 @@ from corpusmill._base.files import (
     write_json,
 )
 from corpusmill._base.hashing import digest
+from corpusmill._base.urls import Url
 from corpusmill._encode.tokenizer import TokenizerInfo
 from corpusmill._store.manifest import Manifest, read_manifest
 
@@ -30,6 +36,7 @@ _OURS = re.compile(
     rf"|chunks/[0-9a-f]/{_CHUNK.pattern}|(versions|runs)/{_KEY}\.json|plans/{_KEY}-{_KEY}\.plan"
     rf"|tokenizers/{_KEY}/tokenizer(_config)?\.json"
 )
+_FOLDERS = re.compile(rf"chunks(/[0-9a-f])?|versions|runs|plans|tokenizers(/{_KEY})?")
 
 
 class Ledger(msgspec.Struct):
@@ -47,8 +54,11 @@ class Pin(msgspec.Struct):
 
 
 class Folder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+    """On a disk, or at a URL."""
+
+    def __init__(self, path: str | os.PathLike[str] | Url) -> None:
+        self.path = location(path)
+        self.is_remote = isinstance(self.path, Url)
         self.manifest = self.path / "manifest.json"
         self.ledger = self.path / "ledger.json"
         self.progress = self.path / "progress.json"
@@ -58,47 +68,67 @@ class Folder:
     def __str__(self) -> str:
         return shown(self.path)
 
-    def chunk(self, name: str) -> Path:
+    def chunk(self, name: str) -> Location:
         if not _CHUNK.fullmatch(name):
             raise DamagedError(f"{self} lists {name!r}, which is no chunk. Prepare it again.")
-        return self.path / "chunks" / name[0] / name  # sixteen folders: drives choke on huge ones
+        return self.path / f"chunks/{name[0]}/{name}"  # sixteen folders: drives choke on huge ones
 
-    def version(self, fingerprint: str) -> Path:
+    def version(self, fingerprint: str) -> Location:
         return self.path / "versions" / f"{fingerprint}.json"
 
-    def versions(self) -> list[Path]:
-        return sorted(p for p in self.path.glob("versions/*.json") if re.fullmatch(_KEY, p.stem))
+    def versions(self) -> list[Location]:
+        found = children(self.path / "versions")
+        return sorted((p for p in found if re.fullmatch(rf"{_KEY}\.json", p.name)), key=str)
 
-    def tokenizer(self, info: TokenizerInfo) -> Path:
+    def tokenizer(self, info: TokenizerInfo) -> Location:
         name = digest(info.identity, info.chat) if info.chat else info.identity
         return self.path / "tokenizers" / name
 
-    def chunk_names(self) -> list[str]:
-        return sorted(p.name for p in self.path.glob("chunks/?/*") if _CHUNK.fullmatch(p.name))
+    def local_tokenizer(self, info: TokenizerInfo) -> Path:
+        """Libraries load tokenizers from a disk, so a remote one is copied to the cache."""
+        if isinstance(stored := self.tokenizer(info), Path):
+            return stored
+        copy = cache_folder() / "tokenizers" / digest(str(stored))
+        with plain_os_errors(self):
+            for path in children(stored):
+                write_bytes(copy / path.name, read_bytes(path))
+        return copy
 
-    def own_files(self) -> Iterator[Path]:
+    def chunks(self) -> dict[str, Location]:
+        """Those that are here, by name."""
+        paths = (path for folder in children(self.path / "chunks") for path in children(folder))
+        return {p.name: p for p in sorted(paths, key=str) if _CHUNK.fullmatch(p.name)}
+
+    def name_of(self, path: Location) -> str:
+        """A file's path within the folder."""
+        return str(path).removeprefix(str(self.path)).replace(os.sep, "/").lstrip("/")
+
+    def own_files(self) -> Iterator[Location]:
         """Every file here that corpusmill wrote, and no other."""
-        for root, _, names in os.walk(self.path):
-            for path in (Path(root, name) for name in names):
-                if is_temporary(path) or _OURS.fullmatch(path.relative_to(self.path).as_posix()):
+        folders = [self.path]
+        while folders:
+            for path in children(folders.pop()):
+                if is_temporary(path) or _OURS.fullmatch(self.name_of(path)):
                     yield path
+                elif _FOLDERS.fullmatch(self.name_of(path)):
+                    folders.append(path)
 
     def check_usable(self) -> None:
         refuse_foreign(self.path, CORPUS_MARKER, "a corpus")
 
     def claim(self) -> None:
         """Mark the folder as a corpus, and clear away what killed calls left half written."""
-        self.path.mkdir(parents=True, exist_ok=True)
         if not self.marker.exists():
-            self.marker.write_text("A tokenized corpus. Open it with corpusmill.open().\n")
-        for path in self.own_files():
+            write_bytes(self.marker, b"A tokenized corpus. Open it with corpusmill.open().\n")
+        # An upload leaves nothing half written.
+        for path in children(self.path) if self.is_remote else self.own_files():
             if is_abandoned(path):
                 path.unlink(missing_ok=True)
 
     def read(self, fingerprint: str | None = None) -> Manifest:
         """The current manifest, or that of an earlier version."""
         path = self.version(fingerprint) if fingerprint else self.manifest
-        if self.marker.exists() and path.is_file():
+        if self.marker.exists() and path.exists():
             return read_manifest(path)
         if not self.marker.exists():
             what = "is not a corpus" if self.path.exists() else "does not exist"
@@ -126,4 +156,5 @@ class Folder:
             write_json(self.path / "runs" / f"{key}.json", pin)
 
     def pins(self) -> list[Pin]:
-        return [pin for path in self.path.glob("runs/*.json") if (pin := read_hint(path, Pin))]
+        paths = (path for path in children(self.path / "runs") if path.name.endswith(".json"))
+        return [pin for path in paths if (pin := read_hint(path, Pin))]

@@ -4,13 +4,12 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from corpusmill._base.errors import DamagedError
-from corpusmill._base.files import read_versioned, shown
+from corpusmill._base.files import Location, read_versioned, shown
 from corpusmill._base.hashing import digest
 from corpusmill._encode.tokenizer import TokenizerInfo
 from corpusmill._store.chunk import Chunk, Skip, chain_of
@@ -99,7 +98,7 @@ def fingerprint_of(tokenizer: TokenizerInfo, stretches: list[Stretch]) -> str:
     return digest(tokenizer.identity, chain_of(infos))
 
 
-def read_manifest(path: Path) -> Manifest:
+def read_manifest(path: Location) -> Manifest:
     try:
         manifest = read_versioned(path, Manifest, FORMAT, shown(path))
         if fingerprint_of(manifest.tokenizer, manifest.stretches) != manifest.fingerprint:

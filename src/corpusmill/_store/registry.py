@@ -21,6 +21,8 @@ def _note(folder: Folder) -> Path:
 
 
 def remember(folder: Folder) -> None:
+    if folder.is_remote:  # or every later command would wait on the network
+        return
     with suppress(OSError):  # a cache that cannot be written must not stop the job
         write_json(_note(folder), _Use(str(folder.path), time.time()))
 
@@ -31,7 +33,7 @@ def forget(folder: Folder) -> None:
 
 def last_used(folder: Folder) -> float:
     use = read_hint(_note(folder), _Use)
-    return use.last_used if use else folder.marker.stat().st_mtime
+    return use.last_used if use else getattr(folder.marker.stat(), "st_mtime", time.time())
 
 
 def known() -> list[Folder]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -9,6 +10,7 @@ from typing import Any
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.urls import is_url
 from corpusmill._corpus import Corpus, open_corpus
 from corpusmill._encode.tokenizer import Tokenizer
 from corpusmill._rows.mixture import check_mixable
@@ -112,9 +114,13 @@ def _weighed(item: Any) -> tuple[Any, Any]:
         raise CorpusmillError(f"A corpus is a folder made by `prepare`, not {item!r:.60}.")
     if isinstance(item, str) and not os.path.exists(item):
         path, _, weight = item.rpartition(":")
-        if path and not {"/", "\\"} & set(weight):
+        if path and not {"/", "\\"} & set(weight) and (_is_number(weight) or not is_url(item)):
             return path, weight
     return item, None
+
+
+def _is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"[-\d.]+%?", text))
 
 
 def _weight(name: object, given: Any) -> float:

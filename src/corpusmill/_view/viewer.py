@@ -12,6 +12,7 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, plain_os_errors
 from corpusmill._base.files import CORPUS_MARKER, RUN_MARKER, shown
 from corpusmill._base.settings import build, chosen, flag
+from corpusmill._base.urls import is_url
 from corpusmill._corpus import Corpus, open_corpus
 from corpusmill._rows.settings import ROW_SETTINGS
 from corpusmill._store.folder import Folder
@@ -73,6 +74,8 @@ def _view_of(target: Any, settings: ViewSettings, options: Mapping[str, Any]) ->
     }
     if isinstance(target, Corpus):
         return CorpusView(target._documents, layout, settings.image_dir)
+    if isinstance(target, str) and is_url(target):
+        return CorpusView(open_corpus(Folder(target))._documents, layout, settings.image_dir)
     path = Path(target).expanduser().absolute()
     if (path / CORPUS_MARKER).exists():
         return CorpusView(open_corpus(Folder(path))._documents, layout, settings.image_dir)

@@ -1,0 +1,189 @@
+"""A real Ray cluster of two nodes on loopback, with a shared folder and with S3."""
+
+import gzip
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from support import (
+    chunks_in,
+    cli,
+    kill,
+    prepare,
+    refusal,
+    sentences,
+    settle,
+    start,
+    texts_of,
+    wait_for,
+    write_jsonl,
+)
+
+import corpusmill
+
+TEXTS = sentences(3000)
+SMALL = ("--chunk-size", "10kB", "--json")
+# It notes who works, and the first to meet one record waits there to be killed.
+HOOK = """
+import os, time, ray
+
+def noted(record, notes):
+    if ray.is_initialized():
+        open(f"{notes}/node-{ray.get_runtime_context().get_node_id()}", "w").close()
+        if record["text"].startswith("1500 ") and not os.path.lexists(f"{notes}/victim"):
+            os.symlink(str(os.getpid()), f"{notes}/victim")
+            time.sleep(100)
+    print("not for stdout")
+    return record["text"]
+"""
+
+
+@pytest.fixture(autouse=True)
+def _on_loopback(monkeypatch):
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+
+
+@pytest.fixture(scope="module")
+def cluster(s3_server, tmp_path_factory):
+    command = [sys.executable, Path(__file__).with_name("two_nodes.py")]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    process = subprocess.Popen(command, cwd=tmp_path_factory.mktemp("nodes"), **pipes)
+    process.address = process.stdout.readline().strip()
+    assert process.address.startswith("127.0.0.1:")
+    yield process
+    process.communicate()
+
+
+def in_files(count):
+    """Plain and compressed ones with chunks of their own, and small ones between them."""
+    size = len(TEXTS) // count
+    for number in range(count):
+        texts = [{"n": 1, "body": text} for text in TEXTS[number * size :][:size]]
+        write_jsonl(f"in/{number}-b.jsonl", texts[:3])
+        path = write_jsonl(f"in/{number}-c.jsonl", texts[3:])
+        if number % 2:
+            path.with_suffix(".jsonl.gz").write_bytes(gzip.compress(path.read_bytes()))
+            path.unlink()
+    settle()
+
+
+def locally(inputs, bpe, **options):
+    """With a cache of its own, or the cluster's call would borrow its chunks."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CORPUSMILL_CACHE", os.path.abspath("other-cache"))
+        return prepare(inputs, bpe, "local", chunk_size="10kB", **options)
+
+
+def finished(process):
+    out, err = process.communicate(timeout=300)
+    assert process.returncode == 0, err
+    return json.loads(out)
+
+
+@pytest.mark.parametrize("out", ["corpus", "s3://texts/corpus"])
+def test_one_large_file_over_two_nodes_with_a_worker_killed(cluster, bpe, s3, out, tmp_path):
+    write_jsonl("in.jsonl", TEXTS)
+    Path("hook.py").write_text(HOOK)
+    s3.failing = 0.1
+    hook = ("--hook", "hook.py:noted", "--hook-arg", f"notes={tmp_path}")
+    flags = ("--tokenizer", bpe, "--out", out, "--ray", cluster.address, *hook, *SMALL)
+    process = start("prepare", "in.jsonl", *flags)
+    assert wait_for(Path("victim").is_symlink, lambda: process.poll() is None), (
+        process.stderr.read()
+    )
+    os.kill(int(os.readlink("victim")), signal.SIGKILL)
+    report = finished(process)
+    assert report["fingerprint"] == locally("in.jsonl", bpe).fingerprint
+    assert report["chunks"] > 25
+    assert len(list(tmp_path.glob("node-*"))) == 2
+    assert texts_of(corpusmill.open(out)) == TEXTS
+    assert s3.failures > 5 or out == "corpus"
+
+
+def test_nodes_read_the_files_and_one_of_them_is_lost(cluster, bpe):
+    in_files(6)
+    flags = ("--tokenizer", bpe, "--out", "corpus", "--ray", cluster.address, *SMALL)
+    process = start("prepare", "in", *flags, "--chunk-size", "1kB")
+    assert wait_for(lambda: len(chunks_in()) > 60, lambda: process.poll() is None)
+    assert any("read" in " ".join(p.cmdline()[:1]) for p in workers_of(cluster))
+    print(file=cluster.stdin, flush=True)
+    assert cluster.stdout.readline() == "replaced\n"
+    assert finished(process)["documents_tokenized"] == len(TEXTS)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CORPUSMILL_CACHE", os.path.abspath("other-cache"))
+        prepare("in", bpe, "local", chunk_size="1kB")
+    assert Path("corpus/manifest.json").read_text() == Path("local/manifest.json").read_text()
+
+
+def workers_of(cluster):
+    found = psutil.Process(cluster.pid).children(recursive=True)
+    return [process for process in found if process.name().startswith("ray::")]
+
+
+def test_from_s3_to_s3_with_the_caller_killed(cluster, bpe, s3):
+    in_files(4)
+    for path in Path("in").iterdir():
+        s3.put(path.as_posix(), path.read_bytes())
+    flags = ("--tokenizer", bpe, "--out", "s3://texts/corpus", "--ray", cluster.address, *SMALL)
+    process = start("prepare", "s3://texts/in", *flags)
+
+    def uploads():
+        return sum(method == "PUT" and "/chunks/" in path for method, path, *_ in s3.requests)
+
+    assert wait_for(lambda: uploads() > 12, lambda: process.poll() is None), process.stderr.read()
+    kill(process)
+    s3.failing = 0.05
+    report = json.loads(cli("prepare", "s3://texts/in", *flags).stdout)
+    assert report["fingerprint"] == locally("in", bpe).fingerprint
+    assert 0 < report["documents_tokenized"] < 0.85 * len(TEXTS)
+    assert "an earlier call was stopped" in report["reasons"][0]
+    assert any("continuation-token" in query for _, _, query, _ in s3.requests)
+    assert s3.failures > 5
+
+
+def test_an_error_in_a_file_that_a_node_reads_is_the_local_one(cluster, bpe):
+    in_files(3)
+    path = Path("in/1-c.jsonl.gz")
+    path.write_bytes(path.read_bytes()[:-2000])
+    settle()
+    flags = ("--tokenizer", bpe, "--out", "corpus", "--ray", cluster.address, *SMALL)
+    assert refusal(locally, "in", bpe) in cli("prepare", "in", *flags, status=2).stderr
+
+
+def test_a_corpus_that_the_nodes_cannot_reach_is_refused(cluster, bpe):
+    write_jsonl("in.jsonl", TEXTS)
+    flags = ("--tokenizer", bpe, "--out", "memory://corpus", "--ray", cluster.address, *SMALL)
+    assert "does not share memory://corpus" in cli("prepare", "in.jsonl", *flags, status=2).stderr
+
+
+def test_local_starts_a_cluster_that_keeps_to_this_machine_and_ends(bpe, monkeypatch):
+    monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
+    write_jsonl("in.jsonl", TEXTS)
+    flags = ("--tokenizer", bpe, "--out", "corpus", "--ray", "local", *SMALL)
+    process = start("prepare", "in.jsonl", *flags, "--chunk-size", "1kB")
+    assert wait_for(chunks_in, lambda: process.poll() is None), process.stderr.read()
+    family = psutil.Process(process.pid).children(recursive=True)
+    commands = [" ".join(member.cmdline()) for member in family]
+    assert any("--node_ip_address=127.0.0.1" in command for command in commands)
+    assert not any("dashboard.py" in command for command in commands)
+    assert finished(process)["fingerprint"] == locally("in.jsonl", bpe).fingerprint
+    wait_for(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
+    assert not list(Path("corpus").glob("*.tmp"))
+    assert "Ray has" not in cli("prepare", "in.jsonl", *flags, "--chunk-size", "1kB").stderr
+
+
+def test_addresses_that_lead_nowhere(bpe):
+    write_jsonl("in.jsonl", TEXTS[:5])
+    assert "Give local, auto, or" in refusal(prepare, "in.jsonl", bpe, ray="head")
+    assert "ray job submit" in refusal(prepare, "in.jsonl", bpe, ray="ray://127.0.0.1:10001")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+    flags = ("--tokenizer", bpe, "--out", "corpus", "--ray", address)
+    assert "Check with `ray status`" in cli("prepare", "in.jsonl", *flags, status=2).stderr
