@@ -4,11 +4,13 @@ import json
 import os
 import pickle
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
-from support import cli, prepare, refusal, sentences, settle, texts_of, write_jsonl
+from support import cli, files_in, prepare, refusal, sentences, settle, texts_of, write_jsonl
 
 import corpusmill
+from corpusmill._base.files import EXPORT_MARKER
 
 TEXTS = sentences(3000)
 URL = "s3://texts/corpus"
@@ -147,3 +149,16 @@ def test_mistakes_and_outages_are_clear(s3, bpe, monkeypatch):
     monkeypatch.setattr("corpusmill._base.urls._PATIENCE", 0)
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
     assert "Check the address and the connection" in refusal(corpusmill.open, URL)
+
+
+def test_it_is_shown_viewed_and_exported(remote, bpe):
+    local = prepare("in.jsonl", bpe)
+    assert json.loads(cli("show", URL, "--json").stdout)["tokens"] == local.tokens
+    with corpusmill.view(URL, no_browser=True, quiet=True) as viewer, urlopen(viewer.url) as page:
+        assert page.status == 200
+    for corpus, out in ((URL, "there"), (local, "here")):
+        corpusmill.export(corpus, "megatron", out, quiet=True)
+    assert files_in("there", but=[EXPORT_MARKER]) == files_in("here", but=[EXPORT_MARKER])
+    assert "is a URL" in refusal(corpusmill.export, URL, "megatron", "s3://texts/rows")
+    assert "is a URL" in refusal(corpusmill.train, URL, "gpt2", "s3://texts/run")
+    assert "is a URL" in refusal(corpusmill.train_tokenizer, "in.jsonl", "s3://texts/tokenizer")

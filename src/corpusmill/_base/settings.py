@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import msgspec
 
 from corpusmill._base.errors import CorpusmillError, first_line, plain_os_errors
+from corpusmill._base.urls import is_url
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -16,6 +17,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 S = TypeVar("S", bound=Settings)
+TAKES_URL = {"url": True}  # as the `extra` of an `out`
 
 
 def about(description: str, **limits: Any) -> msgspec.Meta:
@@ -60,11 +62,13 @@ def build(kind: type[S], options: Mapping[str, Any]) -> S:
 
 
 def _checked(name: str, value: Any, annotation: Any) -> Any:
-    bare = get_args(annotation)[0]
+    bare, meta = get_args(annotation)[0], get_args(annotation)[-1]
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     elif hasattr(value, "tolist"):
         value = value.tolist()
+    if name == "out" and is_url(str(value)) and meta.extra != TAKES_URL:
+        raise CorpusmillError(f"--out {value} is a URL. Name a folder; it may be mounted.")
     if bare == (str | None) and type(value) is int:  # YAML's `text-key: 0`
         value = str(value)
     if get_origin(bare) is tuple:

@@ -2,7 +2,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from corpusmill._base.settings import Settings, about
+from corpusmill._base.settings import TAKES_URL, Settings, about
 from corpusmill._encode.settings import EncodeSettings
 from corpusmill._read.settings import ReadSettings
 from corpusmill._shape.settings import ShapeSettings
@@ -12,7 +12,11 @@ class JobSettings(Settings, frozen=True, kw_only=True):
     """The job. None of it changes the documents of a corpus."""
 
     out: Annotated[
-        str | None, about("The corpus folder or URL. By default, a folder under $CORPUSMILL_CACHE.")
+        str | None,
+        about(
+            "The corpus folder or URL. By default, a folder under $CORPUSMILL_CACHE.",
+            extra=TAKES_URL,
+        ),
     ] = None
     on_error: Annotated[
         Literal["stop", "skip"], about("Stop at a bad record, or count it, list it and go on.")
