@@ -80,7 +80,7 @@ with scratch(sys.argv[1]) as text:
     prepare(text, GPT2)
     beside_datasets()
     prepare(write_texts("long.jsonl", repeated(text), 1e9), GPT2)
-    write_index("large", GPT2, 12_200_000, 500, 7000)
+    write_index("large", GPT2, 12_200_000, 500, 7000, with_ids=True)
     planning = run(sys.executable, "-c", SEEK)
     table("With 20 ms a read", "Tokens/s", "Bytes read for each one used")
     from_a_slow_drive("1 GB of the text", "out")

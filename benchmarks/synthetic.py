@@ -1,4 +1,4 @@
-"""A corpus whose ids are all 0 and take no room, for measuring at sizes beyond the disk's."""
+"""A corpus with no ids, or with zeros that take no room, for sizes beyond the disk's."""
 
 import io
 import os
@@ -20,7 +20,14 @@ class _Sparse(io.FileIO):
         return self.seek(len(data), os.SEEK_CUR) if self.is_hole else super().write(data)
 
 
-def write_index(out: str, tokenizer_name: str, documents: int, median: int, per_chunk: int) -> None:
+def write_index(
+    out: str,
+    tokenizer_name: str,
+    documents: int,
+    median: int,
+    per_chunk: int,
+    with_ids: bool = False,
+) -> None:
     """The lengths are log-normal, as a web crawl's are."""
     folder, tokenizer, rng = Folder(out), load_tokenizer(tokenizer_name), np.random.default_rng(0)
     folder.claim()
@@ -33,12 +40,12 @@ def write_index(out: str, tokenizer_name: str, documents: int, median: int, per_
         path.parent.mkdir(parents=True, exist_ok=True)
         with _Sparse(path, "wb") as file:
             writer = ContainerWriter(file)
-            writer.append("ids", np.zeros(offsets[-1], np.uint16))
+            writer.append("ids", np.zeros(offsets[-1] * with_ids, np.uint16))
             file.is_hole = False
             writer.append("offsets", offsets)
             writer.append("digests", rng.integers(0, 2**64, count, np.uint64))
             for name in ("first_ids", "last_ids"):
-                writer.append(name, np.zeros(count, np.uint16))
+                writer.append(name, np.full(count, 9, np.uint16))
             writer.finish(
                 ChunkInfo(key, "reference", count, int(offsets[-1]), 0, key[:8], {}, {}, None)
             )
