@@ -1,5 +1,6 @@
 """A real Ray cluster of two nodes on loopback, with a shared folder and with S3."""
 
+import dataclasses
 import gzip
 import json
 import os
@@ -26,6 +27,10 @@ from support import (
 )
 
 import corpusmill
+from corpusmill._encode.tokenizer import load_tokenizer
+from corpusmill._prepare.cluster.tasks import Terms
+from corpusmill._prepare.mill import Setup
+from corpusmill._shape.settings import ShapeSettings
 
 TEXTS = sentences(3000)
 SMALL = ("--chunk-size", "10kB", "--json")
@@ -155,6 +160,29 @@ def test_an_error_in_a_file_that_a_node_reads_is_the_local_one(cluster, bpe):
     settle()
     flags = ("--tokenizer", bpe, "--out", "corpus", "--ray", cluster.address, *SMALL)
     assert refusal(locally, "in", bpe) in cli("prepare", "in", *flags, status=2).stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")
+def test_files_that_only_the_caller_sees_are_read_there(cluster, bpe, monkeypatch):
+    in_files(2)
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    flags = ("--tokenizer", bpe, "--out", "corpus", "--ray", "auto", *SMALL)
+    own = os.open("in", os.O_RDONLY)
+    done = cli("prepare", f"/proc/self/fd/{own}/", *flags, pass_fds=[own])
+    os.close(own)
+    assert done.stderr.count("so it is read on this machine") == 1
+    assert json.loads(done.stdout)["fingerprint"] == locally("in", bpe).fingerprint
+
+
+def test_a_node_with_other_code_takes_no_part(bpe):
+    Path("hook.py").write_text(HOOK)
+    tokenizer, shape = load_tokenizer(str(bpe)), ShapeSettings(hook="hook.py:noted")
+    setup = Setup(".", tokenizer.info, tokenizer.json, {}, shape, None, "", False, True, 10**6)
+    terms = Terms.of_caller(setup, Path("hook.py"))
+    terms.check()
+    assert "its corpusmill differs" in refusal(dataclasses.replace(terms, code="0").check)
+    Path("hook.py").write_text(HOOK + "# another day's")
+    assert "its copy of the hook differs" in refusal(terms.check)
 
 
 def test_a_corpus_that_the_nodes_cannot_reach_is_refused(cluster, bpe):

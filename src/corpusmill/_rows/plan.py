@@ -16,8 +16,9 @@ from corpusmill._base.urls import Url
 from corpusmill._rows.account import Account
 from corpusmill._rows.layout import Layout
 from corpusmill._rows.planning import FLAG_BITS, GROUP, PIECE, plan_rows
-from corpusmill._store.container import SMALL_PAGE, Container, ContainerWriter, PageCache
+from corpusmill._store.container import SMALL_PAGE, Container, ContainerWriter
 from corpusmill._store.documents import Documents
+from corpusmill._store.page_cache import PageCache
 
 _PLAN_FORMAT = 2
 _REMEDY = "Delete that file: it is planned again when needed."

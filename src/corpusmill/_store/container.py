@@ -6,7 +6,6 @@ Every read is checked, so a damaged file cannot reach a model, yet only the page
 """
 
 import struct
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, BinaryIO, TypeVar
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 
 from corpusmill._base.errors import DamagedError
 from corpusmill._base.files import Location, read_bytes, refuse_newer, retrying, shown
+from corpusmill._store.page_cache import PageCache
 from corpusmill._store.spool import Spool
 
 T = TypeVar("T")
@@ -76,33 +76,6 @@ class ContainerWriter:
         magic = next(magic for magic, page in _PAGES.items() if page == self._page_size)
         self._file.write(covered + _TAIL.pack(len(footer), checksum, magic))
         return checksum.hex()
-
-
-class PageCache:
-    """The pages read last, shared by the files of a corpus so that memory does not grow with it.
-
-    Threads share it without a lock, which a DataLoader's fork could inherit held.
-    """
-
-    def __init__(self, pages: int = 1024) -> None:
-        self._most = pages
-        self._pages: OrderedDict[tuple[str, int], bytes] = OrderedDict()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return PageCache, (self._most,)  # a DataLoader worker starts with an empty one
-
-    def get(self, key: tuple[str, int]) -> bytes | None:
-        try:
-            self._pages.move_to_end(key)
-            return self._pages[key]
-        except KeyError:
-            return None
-
-    def put(self, key: tuple[str, int], page: bytes) -> None:
-        self._pages[key] = page
-        if len(self._pages) > self._most:
-            with suppress(KeyError):
-                self._pages.popitem(last=False)
 
 
 class Container:

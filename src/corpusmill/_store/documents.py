@@ -15,10 +15,11 @@ from corpusmill._base.errors import plain_os_errors
 from corpusmill._encode.spans import Note, name_hash
 from corpusmill._encode.tokenizer import Tokenizer, load_stored
 from corpusmill._store.chunk import Skip, read_skips
-from corpusmill._store.container import Container, PageCache
+from corpusmill._store.container import Container
 from corpusmill._store.folder import Folder
 from corpusmill._store.manifest import Manifest
 from corpusmill._store.marks import read_marks, read_notes
+from corpusmill._store.page_cache import PageCache
 from corpusmill._store.spool import Spool
 from corpusmill._store.table import Table, filled
 
