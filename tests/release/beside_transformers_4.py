@@ -1,10 +1,14 @@
-"""The Gaudi example with a plain Trainer. test_gaudi.py runs this under transformers 4.55."""
+"""The Gaudi example on a CPU. test_gaudi.py runs this under transformers 4.55."""
 
 import json
 import runpy
 import shutil
+import subprocess
 import sys
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -17,9 +21,20 @@ shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 Path("config.json").write_text(json.dumps(shape | {"model_type": "bert", "intermediate_size": 64}))
 inputs = example["Inputs"]("corpus", "config.json", 96)
 seen = []
+Trainer, Arguments, extra = transformers.Trainer, transformers.TrainingArguments, {}
+if find_spec("optimum"):
+    # It asks Intel's software for its version, and the device for its memory. Neither is here.
+    with patch("subprocess.run", return_value=subprocess.CompletedProcess([], 1, "1.24.0", "")):
+        from optimum import habana
+    patch("optimum.habana.transformers.trainer.get_hpu_memory_stats", return_value={}).start()
+    Trainer, extra = habana.GaudiTrainer, {"gaudi_config": habana.GaudiConfig()}
+    Arguments = partial(habana.GaudiTrainingArguments, use_lazy_mode=False)
 
 
-class Watched(transformers.Trainer):
+class Watched(Trainer):
+    def __init__(self, **given):
+        super().__init__(**given, **extra)
+
     def compute_loss(self, model, inputs, *args, **kwargs):
         seen.append((model.training, dict(inputs)))
         return super().compute_loss(model, inputs, *args, **kwargs)
@@ -29,7 +44,7 @@ def train():
     seen.clear()
     options = {"max_steps": 30, "save_steps": 20, "eval_strategy": "steps", "eval_steps": 15}
     options |= {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
-    arguments = transformers.TrainingArguments(
+    arguments = Arguments(
         "out", learning_rate=5e-3, use_cpu=True, report_to=[], disable_tqdm=True, **options
     )
     trainer = example["pretrain"](inputs, arguments, Watched)
@@ -52,6 +67,7 @@ def leak(attention):
 trainer, trained_on = train()
 found = {
     "transformers": transformers.__version__,
+    "trainer": Trainer.__name__,
     "fingerprint": corpus.fingerprint,
     "shapes": sorted({str({name: list(v.shape) for name, v in b.items()}) for _, b in seen}),
     "rows": trained_on,

@@ -9,24 +9,27 @@ from environments import Environment
 from support import ROOT, prepare
 
 EXAMPLE = ROOT / "examples" / "gaudi" / "pretrain_bert.py"
-LARGE = ["torch", "sympy", "networkx", "numpy", "pyarrow", "h5py"]
+REQUIREMENTS = {
+    "Trainer": ["transformers==4.55.4", "accelerate==1.10.1"],
+    "GaudiTrainer": ["optimum-habana==1.21.*", "huggingface_hub<1"],
+}
 
 
-def environment_with(wheel, *requirements):
-    environment = Environment("environment")
-    environment.borrow(*LARGE)
-    del environment.variables["PIP_CONSTRAINT"]
-    environment.install(wheel, *requirements)
-    return environment
-
-
-def test_the_data_path_under_transformers_4_55(wheel, prose_file, wordpiece):
-    gaudi = environment_with(wheel, "transformers==4.55.4", "accelerate==1.10.1")
+@pytest.mark.parametrize(
+    "trainer", ["Trainer", pytest.param("GaudiTrainer", marks=pytest.mark.thorough)]
+)
+def test_the_example_under_transformers_4_55(trainer, wheel, prose_file, wordpiece):
+    gaudi = Environment("environment")
+    gaudi.borrow("torch", "sympy", "networkx", "numpy", "pyarrow", "h5py")
+    del gaudi.variables["PIP_CONSTRAINT"]
+    gaudi.install(wheel, *REQUIREMENTS[trainer])
+    gaudi.run(gaudi.python, "-m", "pip", "check")
     script = Path(__file__).with_name("beside_transformers_4.py")
     gaudi.run(gaudi.python, script, EXAMPLE, prose_file, wordpiece)
     found = json.loads(Path("found.json").read_text())
     corpus = prepare(prose_file, wordpiece, "ours")
-    assert (found["transformers"], found["fingerprint"]) == ("4.55.4", corpus.fingerprint)
+    assert (found["transformers"], found["trainer"]) == ("4.55.4", trainer)
+    assert found["fingerprint"] == corpus.fingerprint
 
     order = corpus.rows(96, "mlm", seed=42, split="train").shuffled(30 * 4)
     assert found["rows"] == [row["input_ids"].tolist() for row in order]
@@ -40,10 +43,3 @@ def test_the_data_path_under_transformers_4_55(wheel, prose_file, wordpiece):
     # That BERT would attend across packed documents under `train`, which passes it no mask.
     done = gaudi.run("corpusmill", "train", "corpus", "--model", "bert", "--out", "run", status=2)
     assert "needs transformers 5, and this environment has 4.55.4" in done.stderr
-
-
-@pytest.mark.thorough
-def test_it_installs_beside_optimum_habana(wheel):
-    gaudi = environment_with(wheel, "optimum-habana==1.21.*", "huggingface_hub<1")
-    gaudi.run(gaudi.python, "-m", "pip", "check")
-    gaudi.run("corpusmill", "--version")
