@@ -69,9 +69,8 @@ def small_gpt2(tmp_path_factory, corpus_path):
     import corpusmill
 
     options = {"size": "tiny", "seq_len": 1024, "batch_size": 1, "steps": 1, "quiet": True}
-    return corpusmill.train(corpus_path, "gpt2", tmp_path_factory.mktemp("gpt2"), **options)[
-        "model"
-    ]
+    out = tmp_path_factory.mktemp("gpt2")
+    return corpusmill.train(corpus_path, "gpt2", out, **options)["model"]
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ PAGES = {
     "docs/from-transformers.md": IN_ORDER,
     "docs/gaudi.md": IN_ORDER,
     "docs/sagemaker.md": IN_ORDER,
+    "docs/scaling.md": IN_ORDER,
 }
 # How a command, or a block in another language, begins, and why it is not run here.
 NOT_RUN = {
@@ -35,6 +36,7 @@ NOT_RUN = {
     "hf auth login": "It asks for a token. The stand-in for the Hub is given its own.",
     "PT_HPU_LAZY_MODE=0 python": "It needs a Gaudi. tests/release/test_gaudi.py runs the rest.",
     "python examples/sagemaker/launch.py": "It needs AWS. tests/release runs it against moto.",
+    "corpusmill prepare s3://texts/crawl": "It needs a cluster. tests/cluster starts one.",
 }
 ELSEWHERE = {"/content/drive/MyDrive/": "", "your-name/": "me/"}
 
@@ -87,15 +89,15 @@ def run_command(line, variables):
     )
     assert (split.returncode, split.stderr) == (0, ""), line
     words = shortened(split.stdout.split("\0")[:-1])
-    # In this process torch is imported already. The Hub's client reads its address only once.
-    if words[0] == "corpusmill" and words[1] != "publish":
+    # Here torch is imported already. But the Hub's client and Ray read their settings only once.
+    if words[0] == "corpusmill" and not {"publish", "--ray"} & set(words):
         assert not app.main(words[1:], "corpusmill", standalone_mode=False), line
     else:
         subprocess.run(["env", *words], env=variables, check=True, timeout=300)
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_a_page_runs(page, inputs, tmp_path, monkeypatch):
+def test_a_page_runs(page, inputs, s3, tmp_path, monkeypatch):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     names, done = {}, 0
     with stand_in_hub(tmp_path / "hf") as hub:

@@ -34,11 +34,28 @@ def git_url():
     return f"git+{copy.as_uri()}"
 
 
+@pytest.fixture
+def fresh(dummy_aws):
+    environment = Environment("environment")
+    environment.variables |= dummy_aws | {"RAY_USAGE_STATS_ENABLED": "0"}
+    return environment
+
+
 def advice(environment, *arguments):
     """The command with which a refusal ends."""
     message = environment.run("corpusmill", *arguments, status=2).stderr
     assert "Traceback" not in message
     return shlex.split(message.splitlines()[-1])
+
+
+def needs(text, tokenizer):
+    """By module, a command that needs its extra and no other."""
+    prepare = ["prepare", "--tokenizer", tokenizer, "--out", "corpus"]
+    return {
+        "s3fs": [*prepare, "s3://bucket/text.jsonl"],
+        "datasets": [*prepare, f"hf://{text.parent}"],
+        "ray": [*prepare, text, "--ray", "local"],
+    }
 
 
 def page_of(environment, target):
@@ -54,13 +71,14 @@ def page_of(environment, target):
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git_url", marks=pytest.mark.thorough)])
-def test_an_install_pretrains_and_views(request, source, prose_file):
-    fresh = Environment("environment")
+def test_an_install_pretrains_and_views(request, source, fresh, prose_file, bpe):
     if source == "wheel":
         fresh.borrow("numpy", "pyarrow", "h5py")
     fresh.install(request.getfixturevalue(source))
     place = fresh.run(fresh.python, "-c", "import corpusmill; print(corpusmill.__file__)").stdout
     assert Path(place.strip()).is_relative_to(fresh.packages)
+    for module, arguments in needs(prose_file, bpe).items():
+        assert advice(fresh, *arguments)[-1].startswith(f"{module}>=")
 
     pretrain = ["pretrain", prose_file, "--model", "gpt2", "--size", "tiny", "--out", "run"]
     pretrain += ["--vocab-size", 400, "--steps", 2, "--batch-size", 2, "--json"]
@@ -77,20 +95,12 @@ def test_an_install_pretrains_and_views(request, source, prose_file):
 
 @pytest.mark.thorough
 def test_each_missing_extra_is_installed_by_the_command_that_it_names(
-    wheel, prose_file, bpe, dummy_aws
+    fresh, wheel, corpus_path, prose_file, bpe
 ):
-    fresh = Environment("environment")
     fresh.install(wheel)
-    fresh.variables |= dummy_aws | {"RAY_USAGE_STATS_ENABLED": "0"}
-    prepare = ["prepare", "--tokenizer", bpe, "--out", "corpus"]
-    fresh.run("corpusmill", *prepare, prose_file)
-    train = ["train", "corpus", "--model", "gpt2", "--size", "tiny", "--steps", 1, "--out", "run"]
-    for module, arguments in {
-        "s3fs": [*prepare, "s3://bucket/text.jsonl"],
-        "datasets": [*prepare, f"hf://{prose_file.parent}"],
-        "transformers": train,
-        "torch.utils.tensorboard": [*train, "--tensorboard"],
-    }.items():
+    train = ["train", corpus_path, "--model", "gpt2", "--size", "tiny", "--out", "run"]
+    training = {"transformers": train, "torch.utils.tensorboard": [*train, "--tensorboard"]}
+    for module, arguments in (needs(prose_file, bpe) | training).items():
         fresh.run(*advice(fresh, *arguments))
         fresh.run(fresh.python, "-c", f"import {module}")
 
