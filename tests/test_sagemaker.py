@@ -170,6 +170,14 @@ def test_what_is_refused_at_once(monkeypatch, corpus_path, options, channels, ho
     assert message in host.failure.read_text()
 
 
+def test_a_second_launcher_is_refused(monkeypatch, corpus_path):
+    host = Host("ml", TINY, {"train": corpus_path})
+    monkeypatch.setenv("SAGEMAKER_BASE_DIR", str(host.base))
+    for name, value in {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    assert "Leave `distributed`" in refusal(corpusmill.sagemaker)
+
+
 def test_outside_a_container():
     done = cli("sagemaker", status=2, env=os.environ | {"SAGEMAKER_BASE_DIR": "nowhere"})
     assert "no SageMaker training container" in done.stderr

@@ -16,6 +16,7 @@ from corpusmill._base.settings import Settings, about, build, refuse_unknown
 from corpusmill._sagemaker.container import Container
 from corpusmill._sagemaker.rank import Task
 from corpusmill._sagemaker.supervising import StoppedError, supervise
+from corpusmill._train.launch import launch
 from corpusmill._train.settings import TRAIN_SETTINGS, Count
 
 _PORT = "7777"  # SDK 3's
@@ -43,6 +44,11 @@ def sagemaker() -> dict[str, Any]:
 
 
 def _run(container: Container, console: Console) -> dict[str, Any]:
+    if launch():
+        raise CorpusmillError(
+            "This was started by torchrun (RANK is set), and corpusmill starts its ranks itself. "
+            "Leave `distributed` or `distribution` out of the job."
+        )
     options = container.hyperparameters()
     refuse_unknown(options, *PRETRAIN_SETTINGS, HostSettings)
     settings = build(HostSettings, options)

@@ -1,12 +1,12 @@
 """The hosts have no disk in common, so the first one sends its corpus to the others."""
 
-from pathlib import Path
+import os
 
 import torch
 import torch.distributed as dist
 import xxhash
 
-from corpusmill._base.files import is_temporary, read_bytes, write_bytes
+from corpusmill._base.files import Location, is_temporary, read_bytes, write_bytes
 from corpusmill._store.folder import Folder
 from corpusmill._train.ranks import Ranks
 
@@ -16,7 +16,7 @@ Listing = dict[str, tuple[int, str]]  # each file's size and hash
 def _listing(corpus: Folder) -> Listing:
     listing = {}
     for path in corpus.own_files():
-        name = path.relative_to(corpus.path).as_posix()
+        name = os.path.relpath(str(path), str(corpus.path))
         if not is_temporary(path) and not name.startswith(("plans/", "runs/", "ledger")):
             listing[name] = len(data := read_bytes(path)), xxhash.xxh3_128_hexdigest(data)
     return listing
@@ -36,7 +36,7 @@ def share(ranks: Ranks, corpus: Folder) -> None:
             _send(ranks, corpus.path / name, facts[0], lacking)
 
 
-def _send(ranks: Ranks, path: Path, size: int, receivers: list[int]) -> None:
+def _send(ranks: Ranks, path: Location, size: int, receivers: list[int]) -> None:
     """In two steps, so that a host whose disk fails leaves no other waiting for it."""
     data = torch.empty(size, dtype=torch.uint8)
     with ranks.apart():
