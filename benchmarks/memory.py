@@ -51,9 +51,9 @@ with scratch(sys.argv[1]) as text:
     flags = ("--memory", "5GB", "--max-record-size", "250MB")
     report(GPT2, "one document of 200 MB", "5GB", prepare(one, GPT2, *flags, weigh=True))
 
-    part = write_texts("part.jsonl", repeated(text), 2e7)
-    name = "FacebookAI/xlm-roberta-base"
-    report(name, "20 MB of the text", "1GB", prepare(part, name, "--memory", "1GB", weigh=True))
+    for name in ("FacebookAI/xlm-roberta-base", "google-t5/t5-small"):
+        for what in ("the text", "100 MB of new words"):
+            report(name, what, "1GB", prepare(inputs[what], name, "--memory", "1GB", weigh=True))
 
     for kind in ("bpe", "wordpiece", "unigram"):
         for what in ("the text", "100 MB of new words"):

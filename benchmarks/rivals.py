@@ -1,5 +1,6 @@
 """What `prepare` is measured against: `rivals.py JOB TEXT TOKENIZER_JSON`."""
 
+import os
 import sys
 
 
@@ -112,7 +113,8 @@ def bare(text: str, tokenizer_json: str) -> None:
         def encode(texts: list[str]) -> np.ndarray:
             return engine.encode_batch(texts, add_special_tokens=False).ids
 
-    with open(text, "rb", buffering=1 << 20) as lines, open("out.bin", "wb") as out:
+    os.mkdir("out")
+    with open(text, "rb", buffering=1 << 20) as lines, open("out/ids", "wb") as out:
         while batch := lines.readlines(1 << 24):
             encode([msgspec.json.decode(line)["text"] for line in batch]).astype(np.uint16).tofile(
                 out

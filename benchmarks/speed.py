@@ -1,28 +1,72 @@
-"""`speed.py TEXT`: prepare, whole process and cold, beside datasets.map and a bare loop."""
+"""`speed.py TEXT [TOKENIZER...]`: prepare, whole process and cold, beside its rivals."""
 
+import argparse
+import json
 import sys
 from functools import partial
+from pathlib import Path
 
-from harness import BERT, GPT2, HERE, cold_medians, prepare, row, run, scratch, table
-from huggingface_hub import hf_hub_download
+from choices import HELP, tokenizer_for
+from harness import (
+    BERT,
+    GPT2,
+    HERE,
+    cold_medians,
+    prepare,
+    repeated,
+    row,
+    run,
+    scratch,
+    table,
+    write_texts,
+)
 
-with scratch(sys.argv[1]) as text:
-    table(
-        "Tokenizer", "`prepare`", "`datasets.map`", "Times faster", "Bare loop", "Of the bare loop"
-    )
-    for name in (GPT2, BERT):
-        hf_hub_download(name, "tokenizer_config.json")
-        rival = partial(run, sys.executable, HERE / "rivals.py")
-        path = hf_hub_download(name, "tokenizer.json")
-        quick = {"ours": partial(prepare, text, name), "bare": partial(rival, "bare", text, path)}
-        took = cold_medians(quick, 9)
-        took |= cold_medians({"datasets": partial(rival, "datasets", text, path)}, 1)
-        ours, slow, bare = took["ours"], took["datasets"], took["bare"]
-        row(
-            name,
-            f"{ours:.2f} s",
-            f"{slow:.1f} s",
-            f"{slow / ours:.1f}",
-            f"{bare:.2f} s",
-            f"{ours / bare:.2f}",
-        )
+rival = partial(run, sys.executable, HERE / "rivals.py")
+
+
+def halves(text: Path) -> Path:
+    """datatrove gives each task whole files, so it gets two of equal size. That is not timed."""
+    data, folder = text.read_bytes(), Path("halves")
+    middle = data.index(b"\n", len(data) // 2) + 1
+    folder.mkdir()
+    (folder / "0.jsonl").write_bytes(data[:middle])
+    (folder / "1.jsonl").write_bytes(data[middle:])
+    return folder
+
+
+def beside_libraries(text: Path, choices: list[str], rounds: int) -> None:
+    titles = ("`prepare`", "`datasets.map`", "datatrove", "Times the faster")
+    table("Tokenizer", "Engine", *titles)
+    shards = halves(text)
+    for choice in choices:
+        name, path = tokenizer_for(choice, text)
+        engine = json.loads(prepare(text, name).out)["engine"]
+        ours = cold_medians({"ours": partial(prepare, text, name)}, rounds)["ours"]
+        inputs = {"datasets": text, "datatrove": shards}
+        slow = cold_medians({job: partial(rival, job, i, path) for job, i in inputs.items()}, 1)
+        times = (f"{seconds:.1f} s" for seconds in slow.values())
+        row(choice, engine, f"{ours:.2f} s", *times, f"{min(slow.values()) / ours:.1f}")
+
+
+def beside_the_bare_loop(text: Path, size: float, rounds: int) -> None:
+    big = write_texts("big.jsonl", repeated(text), size)
+    table(f"{size / 1e9:g} GB, repeated", "`prepare`", "Bare loop", "Of the bare loop")
+    for choice in (GPT2, BERT):
+        name, path = tokenizer_for(choice, text)
+        jobs = {"ours": partial(prepare, big, name), "bare": partial(rival, "bare", big, path)}
+        ours, bare = cold_medians(jobs, rounds).values()
+        row(choice, f"{ours:.2f} s", f"{bare:.2f} s", f"{ours / bare:.2f}")
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("text", help="JSON Lines with a text field")
+parser.add_argument("tokenizers", nargs="*", default=[GPT2, BERT], help=HELP)
+parser.add_argument("--rounds", type=int, default=5, help="for the medians; a library runs once")
+parser.add_argument(
+    "--bare", type=float, metavar="GB", help="also the bare loop, on the text repeated to this size"
+)
+given = parser.parse_args()
+with scratch(given.text) as text:
+    beside_libraries(text, given.tokenizers, given.rounds)
+    if given.bare:
+        beside_the_bare_loop(text, given.bare * 1e9, given.rounds)
