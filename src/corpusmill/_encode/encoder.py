@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain, compress, repeat
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -21,6 +22,7 @@ from corpusmill._encode.tokenizer import TokenizerInfo
 
 SPECIAL_TEXT = "special-token-text"
 _PLAIN = Style("\0")
+_CONTENT, _STYLE = itemgetter(0), itemgetter(1)  # of a span
 _FIRST_ONLY = b'"prepend_scheme":"first"'
 
 
@@ -85,10 +87,10 @@ class Encoder:
     def cut(self, document: Document, longest: int) -> Cut:
         if isinstance(document, Marked):
             spans = document.spans
-            if sum([len(span) for span, _ in spans]) > 2 * pieces.PIECE:
+            if sum(map(len, map(_CONTENT, spans))) > 2 * pieces.PIECE:
                 spans = list(pieces.with_breaks(spans, self.reference, longest))
             data = [span.encode() if isinstance(span, str) else span for span, _ in spans]
-            return Cut(data, [style for _, style in spans], document.flags)
+            return Cut(data, list(map(_STYLE, spans)), document.flags)
         if not isinstance(document, str):
             return Cut([document])
         if len(document) <= 2 * pieces.PIECE:

@@ -14,6 +14,7 @@ from typing import Any
 
 from corpusmill._base.errors import first_line
 from corpusmill._encode.spans import CONTENT, Span, Style
+from corpusmill._shape.chat_templates import BUILT_IN
 from corpusmill._shape.jinja import GENERATION_OFF, GENERATION_ON, compiled
 from corpusmill._shape.markers import Markers
 from corpusmill._shape.messages import Message
@@ -36,6 +37,7 @@ _FIXED = Style()
 class ChatTemplate:
     def __init__(self, source: str, names: dict[str, str], markers: Markers) -> None:
         self._template, self._markers = compiled(source, names), markers
+        self._is_verbatim = source in BUILT_IN.values()  # so the skeleton tells all
         self.words = set(re.findall(r"\w+", source))
         self._hidden = [*markers.ids, _ESCAPE, *map(chr, range(0xFDD0, 0xFDD4))]
         self._to_hide = re.compile("|".join(map(re.escape, self._hidden)))
@@ -149,8 +151,10 @@ class ChatTemplate:
     def _by_skeleton(self, messages: list[Message]) -> Rendered | None:
         if sum(map(len, messages)) != 2 * len(messages):
             return None
-        text = self._render(messages, {})
         skeleton = self._skeleton(tuple([message["role"] for message in messages]))
+        if skeleton and self._is_verbatim:
+            return skeleton[0], [(number, messages[number]["content"]) for number in skeleton[1]]
+        text = self._render(messages, {})
         if skeleton is None or not text.startswith(skeleton[0][0]):
             return None
         fixed, said, at = skeleton[0], [], len(skeleton[0][0])

@@ -8,6 +8,7 @@ from corpusmill._base.files import read_bytes
 from corpusmill._base.settings import suggestion
 from corpusmill._encode.canonical import Json
 
+# Each writes a message's content as it is, whatever it holds. `ChatTemplate` relies on that.
 BUILT_IN = {
     "chatml": (
         "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n"
