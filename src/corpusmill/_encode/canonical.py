@@ -6,6 +6,11 @@ from corpusmill._base.units import plural
 
 Json = dict[str, Any]
 
+# Unicode's, which `tokenizers` goes by. Python's `isspace` takes four more.
+WHITE_SPACE = "".join(
+    c for c in map(chr, range(0x3001)) if c.isspace() and not "\x1c" <= c <= "\x1f"
+)
+
 # Only offsets and decoding depend on these.
 _IGNORED = {"trim_offsets", "str_rep", "dropout"}
 # Settings that older files leave out and newer ones spell out.

@@ -1,6 +1,7 @@
 """Engines: a batch of UTF-8 texts in, flat ids and lengths out, with nothing put around a text."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -184,7 +185,7 @@ def _cannot_encode(error: Exception) -> CorpusmillError:
     )
 
 
-class _Compiled:
+class _Compiled(ABC):
     """An engine from a library, with our own normalizing in front where the library lacks it."""
 
     memory = WORD_CACHE * 3 // 2  # the cache doubles as it grows, and holds both tables meanwhile
@@ -205,6 +206,14 @@ class _Compiled:
     def probe(code_point: int) -> bytes:
         return probe(code_point)
 
+    def renew(self) -> None:
+        self._tokenizer: Any = None
+        release_freed()
+        self._tokenizer = self._load()
+
+    @abstractmethod
+    def _load(self) -> Any: ...
+
     def _normalized(self, texts: Sequence[bytes]) -> Sequence[bytes]:
         return list(map(self._normalize, texts)) if self._normalize else texts
 
@@ -212,26 +221,24 @@ class _Compiled:
 class Gigatoken(_Compiled):
     name = library = "gigatoken"
 
-    def renew(self) -> None:
+    def _load(self) -> Any:
         import gigatoken
 
-        self._encode: Any = None
-        release_freed()
-        self._encode = gigatoken.Tokenizer.from_json(self._json).backend.encode
+        return gigatoken.Tokenizer.from_json(self._json).backend
 
     def encode(self, texts: Sequence[bytes]) -> Encoded:
         # Its batch call is no faster and imports awkward, which takes 0.3 s.
-        return Encoded.of(list(map(self._encode, self._normalized(texts))))
+        return Encoded.of(list(map(self._tokenizer.encode, self._normalized(texts))))
 
 
 class Nanotoken(_Compiled):
     name = library = "nanotoken"
 
-    def renew(self) -> None:
+    def _load(self) -> Any:
         import nanotoken
 
         nanotoken.set_cache_entries(1 << 18)
-        self._tokenizer = nanotoken.Tokenizer.from_json(self._json)
+        return nanotoken.Tokenizer.from_json(self._json)
 
     def encode(self, texts: Sequence[bytes]) -> Encoded:
         texts = self._normalized(texts)

@@ -4,11 +4,8 @@ import re
 
 import numpy as np
 
-from corpusmill._encode.canonical import Json
+from corpusmill._encode.canonical import WHITE_SPACE, Json
 from corpusmill._encode.spans import Span, Style
-
-# Unicode's White_Space, which `tokenizers` strips. Python's `strip` takes four more.
-_SPACE = "".join(c for c in map(chr, range(0x3001)) if c.isspace() and not "\x1c" <= c <= "\x1f")
 
 
 class Markers:
@@ -36,6 +33,6 @@ class Markers:
                 if not isinstance(span, str):
                     is_stripping = len(span) > 0 and int(span[0]) in greedy
                 elif is_stripping:
-                    spans[i] = (span := strip(span, _SPACE)), style
+                    spans[i] = (span := strip(span, WHITE_SPACE)), style
                     is_stripping = not span
         return spans

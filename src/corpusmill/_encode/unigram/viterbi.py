@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill._encode.canonical import Json
+from corpusmill._encode.canonical import WHITE_SPACE, Json
 from corpusmill._encode.engines import Encoded
 from corpusmill._encode.unigram.rules import Rules
 from corpusmill._encode.unigram.trie import Ints, Trie, codes_of
@@ -17,8 +17,7 @@ SEPARATOR = "\ue000"  # for private use, so normalizers leave it alone
 _UNKNOWN_PENALTY = 10.0  # as in SentencePiece
 # Closer scores are left to the reference, whose choice hangs on how it parses and rounds them.
 _TIE = 1e-6
-_WHITE_SPACE = np.zeros(0x3002, bool)  # Unicode's, which Python's `isspace` is not
-_WHITE_SPACE[[c for c in range(0x3001) if chr(c).isspace() and not 0x1C <= c <= 0x1F]] = True
+_IS_BLANK = np.bincount(codes_of(WHITE_SPACE), minlength=ord(WHITE_SPACE[-1]) + 2) > 0
 
 
 class Viterbi:
@@ -55,7 +54,7 @@ class Viterbi:
         space, is_kept = ord(self._rules.space), ~is_separator
         is_blank = codes == 32
         if self._rules.drops_spaces:
-            is_blank = _WHITE_SPACE.take(codes, mode="clip")
+            is_blank = _IS_BLANK.take(codes, mode="clip")
             is_kept &= ~(is_blank & np.roll(is_blank | is_separator | (codes == space), -1))
         word = (np.cumsum(is_separator) - 1)[is_kept]
         codes = np.where(is_blank, space, codes)[is_kept]
