@@ -1,13 +1,14 @@
 """The Unigram engine gives the reference's ids, and stays out where a token can span a space."""
 
 import json
+import re
 from functools import cache
 
 import pytest
 import tokenizers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import hub_tokenizer, prepare, sentences, write_jsonl
+from support import hub_tokenizer, prepare, refusal, sentences, write_jsonl
 
 from corpusmill._encode.encoder import Encoder
 from corpusmill._encode.tokenizer import tokenizer_from
@@ -19,7 +20,9 @@ PARTS = [
     *("\u0301", "\u0323", "\u200d", "\u0600", "</s>", "<mask>", "<new>", "\ue000"),
     *("abababababababa", "\x00", "aaa"),
 ]
-TEXTS = st.lists(st.lists(st.sampled_from(PARTS), max_size=12).map("".join), max_size=30)
+TEXTS = st.lists(
+    st.lists(st.sampled_from(PARTS), max_size=12).map("".join), min_size=20, max_size=30
+)
 SPLIT = {"type": "WhitespaceSplit"}
 LINES = {"type": "Split", "pattern": {"String": "\n"}, "behavior": "Isolated", "invert": False}
 CHARSMAP = {"type": "Precompiled"}
@@ -118,14 +121,19 @@ def encoder_of(name, parse_special):
     return encoder_for(spec_of(**FIT[name]), parse_special)
 
 
-@pytest.mark.parametrize("parse_special", [False, True])
-@pytest.mark.parametrize("name", FIT)
-@given(texts=TEXTS)
-def test_any_text_has_the_ids_of_the_reference(name, parse_special, texts):
-    encoder, texts = encoder_of(name, parse_special), [text.encode() for text in texts]
+def assert_as_reference(encoder, texts):
     assert (encoder.engine, encoder.note) == ("wordcache", "")
+    texts = [text.encode() for text in texts]
     ours, right = encoder.fast.encode(texts), encoder.reference.encode(texts)
     assert [ids.tolist() for ids in ours.split()] == [ids.tolist() for ids in right.split()]
+
+
+@pytest.mark.parametrize("parse_special", [False, True])
+@pytest.mark.parametrize("name", FIT)
+@settings(max_examples=15)
+@given(texts=TEXTS)
+def test_any_text_has_the_ids_of_the_reference(name, parse_special, texts):
+    assert_as_reference(encoder_of(name, parse_special), texts)
 
 
 @pytest.mark.parametrize("why", UNFIT)
@@ -157,3 +165,38 @@ def test_the_cache_is_bounded_and_emptying_it_changes_nothing(unigram, monkeypat
     fast, slow = prepare("in.jsonl", unigram), prepare("in.jsonl", unigram, "b", engine="reference")
     assert (fast.report["engine"], fast.fingerprint) == ("wordcache", slow.fingerprint)
     assert max(sizes) < 300
+
+
+@pytest.mark.parametrize("name", ["ours", "t5", "flan"])
+def test_the_reference_sees_only_first_words_and_ties(name, monkeypatch):
+    encoder, asked = encoder_for(spec_of(**FIT[name]), parse_special=False), []
+    encode = encoder.reference.encode
+    monkeypatch.setattr(
+        encoder.reference, "encode", lambda texts: asked.extend(texts) or encode(texts)
+    )
+    encoder.fast._unchecked(["begin the ılık\n漢字 baaab the baaab".encode(), b"begin again"])
+    assert sorted(set(asked) - {b"x"}) == [b"begin", b"x baaab"]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        [""],
+        ["a", "", "b"],
+        ["\u200d\u0301 ", "a\xa0\u0301 b"],  # a blank that swallows its mark, then a space
+        ["\x01\nb", "a <new>\nb"],  # the line comes to begin a text
+        [f"a {'ab' * 2000} b"],
+        [" ".join("ab" * 7 + end for end in ("", "\x00", "a", "b", "aa", "ab"))] * 2,
+    ],
+)
+@pytest.mark.parametrize("name", FIT)
+def test_awkward_texts(name, texts):
+    assert_as_reference(encoder_of(name, False), texts)
+
+
+def test_without_room_for_the_cache_the_reference_does_the_work(unigram):
+    write_jsonl("in.jsonl", sentences(5))
+    least = int(re.search(r"least (\d+)MB", refusal(prepare, "in.jsonl", unigram, memory="1MB"))[1])
+    assert prepare("in.jsonl", unigram, memory=f"{least}MB").report["engine"] == "reference"
+    write_jsonl("in.jsonl", sentences(6))
+    assert prepare("in.jsonl", unigram, memory=f"{least + 100}MB").report["engine"] == "wordcache"

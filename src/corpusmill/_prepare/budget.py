@@ -4,7 +4,6 @@ from corpusmill._base import machine
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.units import MB, format_size, parse_size
 from corpusmill._encode.checked import fast_engine_for
-from corpusmill._encode.engines import WORD_CACHE
 from corpusmill._encode.pieces import longest_unbroken
 from corpusmill._prepare.cutting import LARGEST, Draft
 from corpusmill._prepare.request import Request
@@ -21,20 +20,24 @@ class Budget:
     def __init__(self, request: Request, sources: list[Source], is_fast: bool) -> None:
         limit, largest_chunk = request.read.limit, LARGEST * request.chunk_size
         self._unbroken = longest_unbroken(limit)
-        has_cache = is_fast and fast_engine_for(request.tokenizer.info.kind)
+        kind = request.tokenizer.info.kind
+        cache = engine.memory if is_fast and (engine := fast_engine_for(kind)) else 0
         tokenizer = _TOKENIZER * len(request.tokenizer.json)
-        # The word cache doubles as it grows, and holds both tables meanwhile.
-        worker = _WORKER + tokenizer + (WORD_CACHE * 3 // 2 if has_cache else 0)
+        worker = _WORKER + tokenizer + cache
         parent = _PARENT + reader_memory(sources, request.read) + largest_chunk + tokenizer // 8
         costliest = largest_chunk + self._record_cost(limit)
-        least = -(-(parent + worker + costliest) // (10 * MB)) * 10 * MB
+        # A Unigram is large already, so where its engine does not fit the reference does the work.
+        optional = cache if kind == "Unigram" else 0
+        least = -(-(parent + worker - optional + costliest) // (10 * MB)) * 10 * MB
         if request.job.memory is None:
-            total = max(machine.memory() // 4, least)
+            total = max(machine.memory() // 4, least + optional)
         elif (total := parse_size(request.job.memory, "--memory")) < least:
             raise CorpusmillError(
                 f"--memory {format_size(total)} is too small for this tokenizer and input. Give at "
                 f"least {least // MB}MB, or lower --max-record-size and --chunk-size."
             )
+        self.is_fast = is_fast and total >= parent + worker + costliest
+        worker -= 0 if self.is_fast else optional
         self.wanted = request.job.workers or machine.cores()
         fitting = min(
             (total - parent - costliest) // worker,  # the costliest chunk can run alone

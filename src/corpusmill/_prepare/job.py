@@ -54,7 +54,7 @@ class Job:
             cerebras=request.translated.shape if request.translated else None,
             image_dir=request.image_dir or "",
             parse_special=request.encode.special_tokens == "parse",
-            fast=self.stock.allows_fast,
+            fast=self._budget.is_fast,
             record_limit=request.read.limit,
         )
         self._pool: Pool | RayPool
