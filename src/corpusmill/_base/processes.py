@@ -15,6 +15,8 @@ from typing import IO, Any
 
 import msgspec
 
+from corpusmill._base.tuning import worker_environment
+
 Process = subprocess.Popen[bytes]
 
 # Ctrl-C reaches the whole group, and the parent answers for it.
@@ -31,7 +33,7 @@ def spawn(module: str) -> Process:
         [sys.executable, "-P", "-c", _START, module],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+        env=os.environ | worker_environment() | {"PYTHONPATH": path},
     )
     if sys.platform == "linux" and process.stdin:
         import fcntl

@@ -13,6 +13,7 @@ import click
 import corpusmill
 from corpusmill._api import PRETRAIN_SETTINGS
 from corpusmill._base.console import printable
+from corpusmill._base.tuning import tune_this_process
 from corpusmill._cerebras.settings import CerebrasSettings
 from corpusmill._cli import cache
 from corpusmill._cli.options import Options, command
@@ -63,6 +64,7 @@ def prepare(inputs: Sequence[str], options: Options, as_json: bool) -> dict[str,
 
     An INPUT is a file, a folder, a pattern, a URL or hf://owner/data-set.
     """
+    tune_this_process()
     return corpusmill.prepare(inputs, options.pop("tokenizer", None), **options).report or {}
 
 

@@ -8,9 +8,10 @@ from typing import Any
 from corpusmill._base import machine
 from corpusmill._base.processes import Process, spawn, stop
 from corpusmill._base.units import MB
+from corpusmill._read.names import text_size
 
 WORKER = "corpusmill._prepare.worker"
-_WORTH_IT = 32 * MB
+_WORTH_IT = 24 * MB  # of text: more is likely to make two chunks
 
 
 @contextmanager
@@ -24,7 +25,7 @@ def head_start(inputs: object, options: Mapping[str, Any]) -> Iterator[list[Proc
             and int(options.get("workers") or machine.cores()) > 1
         ):
             paths: Any = inputs if isinstance(inputs, list | tuple) else [inputs]
-            size = sum(os.path.getsize(os.fspath(path)) for path in paths)
+            size = sum(text_size(path, os.path.getsize(path)) for path in map(os.fspath, paths))
     early = [spawn(WORKER), spawn(WORKER)] if size >= _WORTH_IT else []
     try:
         yield early

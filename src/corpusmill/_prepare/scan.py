@@ -55,7 +55,7 @@ class Scan:
             self._earlier.setdefault(stretch.inputs[0].path, []).append((stretch, place))
 
     def _is_large(self, source: Source) -> bool:
-        size = source.size * (4 if names.is_compressed(source.path) else 1)
+        size = names.text_size(source.path, source.size)
         return size >= self._request.chunk_size or not (source.local_path or source.size)
 
     def unread_large_files(self) -> list[Source]:

@@ -36,6 +36,11 @@ def is_compressed(path: str) -> bool:
     return bool(_COMPRESSED.search(_base(path))) or format_of(path) in (*ARCHIVES, "parquet")
 
 
+def text_size(path: str, stored: int) -> int:
+    """A guess. It decides which files share chunks, so changing it would move their cuts."""
+    return stored * (4 if is_compressed(path) else 1)
+
+
 def format_of(path: str) -> str | None:
     _, dot, suffix = _COMPRESSED.sub("", _base(path)).rpartition(".")
     return _FORMAT_OF.get(suffix) if dot else None
