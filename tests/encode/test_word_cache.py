@@ -124,8 +124,9 @@ def encoder_of(name, parse_special):
 def assert_as_reference(encoder, texts):
     assert (encoder.engine, encoder.note) == ("wordcache", "")
     texts = [text.encode() for text in texts]
-    ours, right = encoder.fast.encode(texts), encoder.reference.encode(texts)
-    assert [ids.tolist() for ids in ours.split()] == [ids.tolist() for ids in right.split()]
+    right = [ids.tolist() for ids in encoder.reference.encode(texts).split()]
+    for _ in ("new words", "known words"):
+        assert [ids.tolist() for ids in encoder.fast.encode(texts).split()] == right
 
 
 @pytest.mark.parametrize("parse_special", [False, True])
@@ -186,7 +187,7 @@ def test_the_reference_sees_only_first_words_and_ties(name, monkeypatch):
         ["\u200d\u0301 ", "a\xa0\u0301 b"],  # a blank that swallows its mark, then a space
         ["\x01\nb", "a <new>\nb"],  # the line comes to begin a text
         [f"a {'ab' * 2000} b"],
-        [" ".join("ab" * 7 + end for end in ("", "\x00", "a", "b", "aa", "ab"))] * 2,
+        [" ".join("ab" * 7 + end for end in ("", "\x00", "a", "b", "aa", "ab"))],
     ],
 )
 @pytest.mark.parametrize("name", FIT)
