@@ -237,7 +237,7 @@ class Nanotoken(_Compiled):
     def _load(self) -> Any:
         import nanotoken
 
-        nanotoken.set_cache_entries(1 << 18)
+        nanotoken.set_cache_entries(1 << 19)  # 65 MB at most
         return nanotoken.Tokenizer.from_json(self._json)
 
     def encode(self, texts: Sequence[bytes]) -> Encoded:
