@@ -16,7 +16,8 @@ def tokenizer_for(choice: str, text: Path) -> tuple[str, str]:
         hf_hub_download(choice, "tokenizer_config.json")
         return choice, hf_hub_download(choice, "tokenizer.json")
     folder = f"{kind}-{language}"
-    flags = ["--kind", kind, "--sample-size", "20MB", "--out", folder]
+    sample = "3MB" if kind == "unigram" else "20MB"  # its trainer takes minutes on more
+    flags = ["--kind", kind, "--sample-size", sample, "--out", folder]
     flags += ["--lowercase", "--language", language] if language else []
     run(*CORPUSMILL, "tokenizer", text, *flags)
     return folder, f"{folder}/tokenizer.json"
