@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill._encode.batches import Encoded
 from corpusmill._encode.canonical import Json, steps_of
-from corpusmill._encode.engines import Encoded, Located, Reference
+from corpusmill._encode.engines import Located, Reference
 from corpusmill._encode.spans import IMAGE, MARK, TAKES_ONE, Marks, Style, name_hash
 from corpusmill._encode.tokenizer import vocabulary
 

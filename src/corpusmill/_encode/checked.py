@@ -22,10 +22,10 @@ from corpusmill._base.files import cache_folder, read_hint, write_json
 from corpusmill._base.hashing import digest
 from corpusmill._base.machine import resident
 from corpusmill._encode.adapting import splits_digits
+from corpusmill._encode.batches import Encoded
 from corpusmill._encode.canonical import Json
 from corpusmill._encode.engines import (
     WORD_CACHE,
-    Encoded,
     Engine,
     Gigatoken,
     Nanotoken,
@@ -127,9 +127,8 @@ class CheckedEngine:
             return Encoded.of([])
         encoded = self._unchecked(texts)
         if doubtful := self._doubtful(texts):
-            encoded = encoded.replaced(
-                doubtful, self._reference.encode([texts[i] for i in doubtful])
-            )
+            right = self._reference.encode([texts[i] for i in doubtful])
+            encoded = encoded.replaced(doubtful, right)
         self._sample(texts, encoded)
         if resident() > self._baseline + self._held + WORD_CACHE:
             self._renew()

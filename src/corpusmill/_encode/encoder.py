@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._encode import borders, pieces
+from corpusmill._encode.batches import Encoded
 from corpusmill._encode.borders import Ints, Parts
 from corpusmill._encode.canonical import Json
 from corpusmill._encode.checked import CheckedEngine, fast_engine_for
-from corpusmill._encode.engines import REFERENCE, Encoded, Located, Reference, UnfitError
+from corpusmill._encode.engines import REFERENCE, Located, Reference, UnfitError
 from corpusmill._encode.spans import FRAME, Document, Ids, Marked, Marks, Style, texts_of
 from corpusmill._encode.tokenizer import TokenizerInfo
 

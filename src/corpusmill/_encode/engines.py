@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
@@ -19,6 +19,7 @@ from corpusmill._encode.adapting import (
     is_greedy,
     matched_tokens,
 )
+from corpusmill._encode.batches import Encoded, in_batches
 from corpusmill._encode.canonical import Json, model_kind
 from corpusmill._encode.hard_strings import probe
 from corpusmill._encode.normalizing import split_normalizer
@@ -31,49 +32,6 @@ _REFERENCE_BATCH = 1 << 16  # it takes over 100 bytes of memory for each byte of
 
 class UnfitError(Exception):
     """The engine cannot be used for this tokenizer."""
-
-
-class Encoded(NamedTuple):
-    ids: NDArray[np.uint32]
-    lengths: NDArray[np.int64]
-
-    @classmethod
-    def of(cls, arrays: Sequence[NDArray[np.uint32]]) -> "Encoded":
-        ids = np.concatenate(arrays) if arrays else np.empty(0, np.uint32)
-        return cls(ids, np.fromiter(map(len, arrays), np.int64, len(arrays)))
-
-    @classmethod
-    def joined(cls, parts: Iterable["Encoded"]) -> "Encoded":
-        return cls(*map(np.concatenate, zip(cls.of([]), *parts, strict=True)))
-
-    def take(self, which: NDArray[np.int64]) -> "Encoded":
-        lengths = self.lengths[which]
-        return Encoded(
-            gathered(self.ids, np.cumsum(self.lengths)[which] - lengths, lengths), lengths
-        )
-
-    def replaced(self, which: list[int], others: "Encoded") -> "Encoded":
-        """With other ids for some texts, whose numbers are in order."""
-        ends, parts, done = np.cumsum(self.lengths), [], 0
-        for number, ids in zip(which, others.split(), strict=True):
-            parts += [self.ids[done : ends[number] - self.lengths[number]], ids]
-            done = ends[number]
-        lengths = self.lengths.copy()
-        lengths[which] = others.lengths
-        return Encoded(np.concatenate([*parts, self.ids[done:]]), lengths)
-
-    def split(self) -> list[NDArray[np.uint32]]:
-        ends = np.cumsum(self.lengths).tolist()
-        return [self.ids[end - n : end] for end, n in zip(ends, self.lengths.tolist(), strict=True)]
-
-
-def gathered(
-    ids: NDArray[np.uint32], starts: NDArray[Any], lengths: NDArray[Any]
-) -> NDArray[np.uint32]:
-    """Runs of `ids`, one after the other."""
-    places = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-    places += np.arange(len(places))
-    return np.asarray(ids[places])
 
 
 class Located(NamedTuple):
@@ -166,16 +124,6 @@ class Reference:
             ids.append(np.fromiter(chain.from_iterable(found), np.uint32))
             lengths += map(len, found)
         return Encoded(np.concatenate(ids), np.array(lengths, np.int64))
-
-
-def in_batches(texts: Sequence[bytes], size: int) -> Iterator[Sequence[bytes]]:
-    """Each ends with the text that takes it to `size` bytes."""
-    ends = np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)) + 16)
-    start = 0
-    while start < len(texts):
-        stop = 1 + int(ends.searchsorted(size + (ends[start - 1] if start else 0)))
-        yield texts[start:stop]
-        start = stop
 
 
 def _cannot_encode(error: Exception) -> CorpusmillError:

@@ -44,7 +44,8 @@ class Rules:
                 raise UnfitError(f"the added token {content!r} may reach across a space")
         self.space: str = metaspace["replacement"]
         self.isolates_lines = later == [_LINES]
-        self._sees_runs = sum(_sees_runs(step, self.space) for step in normalizers) > 0
+        runs = [_sees_runs(step, self.space) for step in normalizers]  # any step may be refused
+        self._sees_runs = any(runs)
         line = normalize("\n")
         is_line_apart = self.drops_spaces or (self.isolates_lines and not altered)
         self._cuts_lines = line == " " or (line == "\n" and is_line_apart)

@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill._encode.batches import Encoded
 from corpusmill._encode.canonical import WHITE_SPACE, Json
-from corpusmill._encode.engines import Encoded
 from corpusmill._encode.unigram.rules import Rules
 from corpusmill._encode.unigram.trie import Ints, Trie, codes_of
 

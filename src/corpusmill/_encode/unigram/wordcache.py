@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from corpusmill._base.units import MB
 from corpusmill._encode.adapting import hide_special_pieces, is_greedy, matched_tokens
+from corpusmill._encode.batches import Encoded, gathered, in_batches
 from corpusmill._encode.canonical import Json
-from corpusmill._encode.engines import Encoded, Reference, UnfitError, gathered, in_batches
+from corpusmill._encode.engines import Reference, UnfitError
 from corpusmill._encode.hard_strings import probe
 from corpusmill._encode.unigram.rules import START, Rules
 from corpusmill._encode.unigram.trie import Ints
