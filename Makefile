@@ -51,7 +51,9 @@ $(COLAB)/bin/python:
 	micromamba create --quiet --yes --prefix $(abspath $(COLAB)) --channel conda-forge \
 	    python=3.13 "pytorch=2.10.0=cpu_generic*" numpy=2.1 pip
 
-$(COLAB)/.dev: pyproject.toml | $(COLAB)/bin/python
+# Later releases of Megatron, whose reader the tests use, need Triton.
+$(COLAB)/.dev: pyproject.toml constraints.txt | $(COLAB)/bin/python
 	$(COLAB)/bin/python -m pip install --quiet --editable ".[$(EXTRAS)]" \
-	    "torch==2.10.*" "transformers==5.15.*" "tokenizers==0.22.*" "numpy==2.1.*"
+	    "torch==2.10.*" "transformers==5.15.*" "tokenizers==0.22.*" "numpy==2.1.*" \
+	    $$(grep ^megatron-core constraints.txt)
 	touch $@
