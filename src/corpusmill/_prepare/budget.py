@@ -44,6 +44,7 @@ class Budget:
             (total - parent) // (worker + largest_chunk),
         )
         self.workers = max(1, min(self.wanted, fitting))
+        self.worker = worker + largest_chunk
         self.spare = total - parent - self.workers * worker  # for the chunks in hand
 
     def _record_cost(self, size: int) -> int:

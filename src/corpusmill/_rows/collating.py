@@ -14,9 +14,10 @@ class Together(list[dict[str, Any]]):
 
     def __init__(self, arrays: dict[str, Any]) -> None:
         self._arrays, self._slices = arrays, {name: list(array) for name, array in arrays.items()}
-        super().__init__(
-            dict(zip(arrays, row, strict=False)) for row in zip(*self._slices.values(), strict=True)
-        )
+        super().__init__({} for _ in range(len(arrays["input_ids"])))
+        for name, slices in self._slices.items():
+            for row, array in zip(self, slices, strict=True):
+                row[name] = array
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)  # a copy's rows are no slices

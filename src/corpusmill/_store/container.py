@@ -28,6 +28,7 @@ _PAGES = {_MAGIC + b"1": PAGE, _MAGIC + b"s": SMALL_PAGE}
 _USUAL_FOOTER = 2048
 _TAIL = struct.Struct("<Q16s8s")
 _PAGES_A_READ = 64
+_LONG = 3 * PAGE
 
 
 class _Array(msgspec.Struct, array_like=True):
@@ -137,16 +138,22 @@ class Container:
     def count(self, name: str) -> int:
         return self._arrays[name].count
 
-    def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        """A read-only slice of an array."""
+    def read(
+        self, name: str, start: int = 0, stop: int | None = None, *, is_shared: bool = True
+    ) -> NDArray[Any]:
+        """A read-only slice of an array. A long one is cached only if others may want it too."""
         array = self._arrays[name]
         dtype = np.dtype(array.dtype)
         count = (array.count if stop is None else stop) - start
         if count <= 0:
             return np.empty(0, dtype)
         begin = array.start + start * dtype.itemsize
-        pages = self._pages(begin, begin + count * dtype.itemsize)
-        return np.frombuffer(b"".join(pages), dtype, count, begin % self._page)
+        end = begin + count * dtype.itemsize
+        if end - begin > _LONG and not is_shared:
+            data = self._load(begin // self._page, -(-end // self._page))
+        else:
+            data = b"".join(self._pages(begin, end))
+        return np.frombuffer(data, dtype, count, begin % self._page)
 
     def fetch_after(self, name: str) -> None:
         """Bring all that follows an array into the cache, in one read."""
@@ -161,11 +168,13 @@ class Container:
         first, stop = begin // self._page, -(-end // self._page)
         pages = [self._cache.get((self.checksum, number)) or b"" for number in range(first, stop)]
         if missing := [at for at, page in enumerate(pages) if not page]:
-            a, b = missing[0], missing[-1] + 1
-            pages[a:b] = self._load(first + a, first + b)
+            data = self._load(first + missing[0], first + missing[-1] + 1)
+            for at, start in enumerate(range(0, len(data), self._page), missing[0]):
+                pages[at] = data[start : start + self._page]
+                self._cache.put((self.checksum, first + at), pages[at])
         return pages
 
-    def _load(self, first: int, stop: int) -> list[bytes]:
+    def _load(self, first: int, stop: int) -> bytes:
         begin = first * self._page
         size = min(stop * self._page, self._data_size) - begin
         if self._spool:
@@ -173,15 +182,14 @@ class Container:
             with suppress(DamagedError):
                 return self._checked(spool.read(base + begin, size), first, stop)
         data = self._whether_there(lambda: read_bytes(self.path, begin, size))
-        pages = self._checked(data, first, stop)
+        self._checked(data, first, stop)
         if self._spool:
             spool.write(base + begin, data)
-        return pages
+        return data
 
-    def _checked(self, data: bytes, first: int, stop: int) -> list[bytes]:
-        pages = [data[i * self._page : (i + 1) * self._page] for i in range(stop - first)]
-        for number, page in enumerate(pages, start=first):
-            if xxhash.xxh3_64_intdigest(page) != int(self._sums[number]):
-                raise self.damaged(f"is altered near byte {number * self._page:,}")
-            self._cache.put((self.checksum, number), page)
-        return pages
+    def _checked(self, data: bytes, first: int, stop: int) -> bytes:
+        view = memoryview(data)
+        for at, expected in enumerate(self._sums[first:stop].tolist()):
+            if xxhash.xxh3_64_intdigest(view[at * self._page :][: self._page]) != expected:
+                raise self.damaged(f"is altered near byte {(first + at) * self._page:,}")
+        return data

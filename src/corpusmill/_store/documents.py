@@ -100,7 +100,7 @@ class Documents:
 
     def _read(self, number: int, name: str, start: int, stop: int) -> NDArray[Any]:
         with plain_os_errors(self.folder):
-            return self._chunk(number).read(name, start, stop)
+            return self._chunk(number).read(name, start, stop, is_shared=name != "ids")
 
     def _find(self, index: int) -> tuple[int, int]:
         """A document's chunk, and its number there."""

@@ -81,7 +81,7 @@ class RayPool:
 
     @cached_property
     def _make(self) -> Any:
-        return self._ray.remote(max_retries=_RETRIES)(tasks.make)
+        return self._ray.remote(max_retries=_RETRIES, memory=self._budget.worker)(tasks.make)
 
     @cached_property
     def _read(self) -> Any:
