@@ -4,6 +4,8 @@ Their runtimes come from the vendors and are imported only when --device names t
 """
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -54,6 +56,13 @@ def open_device(kind: str) -> torch.device:
             f"--device xla finds no device ({first_line(error)}). Set PJRT_DEVICE=TPU, and end "
             "any other process that holds the TPU."
         ) from None
+    try:  # torch counts the devices once, at a process's first way back
+        torch.ones(1, device=device, requires_grad=True).sum().backward()  # type: ignore[no-untyped-call]
+    except RuntimeError as error:
+        raise CorpusmillError(
+            f"--device xla cannot compute gradients ({first_line(error):.80}). That happens in a "
+            "process that has trained on another device before. Start a new one."
+        ) from None
     return device
 
 
@@ -98,3 +107,17 @@ def recompute(model: Any, device: torch.device) -> None:
         for module in model.modules():
             if hasattr(module, "_gradient_checkpointing_func"):
                 module._gradient_checkpointing_func = checkpoint
+
+
+@contextmanager
+def plain_shortage() -> Iterator[None]:
+    """XLA tells of it whenever a graph is compiled or waited for, too late to try again."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise CorpusmillError(
+            f"The device ran out of memory ({first_line(error)}). The same command with a lower "
+            "--micro-batch-size goes on from the last checkpoint."
+        ) from None

@@ -13,7 +13,7 @@ from corpusmill._base.units import format_size, parse_size
 from corpusmill._train import accelerators
 from corpusmill._train.families import Batch, Family
 from corpusmill._train.loss import chunk_size, loss_sum
-from corpusmill._train.ranks import Ranks
+from corpusmill._train.ranks import Ranks, is_of_the_link
 from corpusmill._train.run import Choices
 from corpusmill._train.settings import SessionSettings
 from corpusmill._train.shards import held
@@ -143,7 +143,10 @@ def measure_needs(
         with counting, autocast(device, precision):
             strategy.run(lambda: loss_sum(model, family, row))
     except (RuntimeError, ValueError, IndexError) as error:
-        raise CorpusmillError(
+        if is_of_the_link(error):
+            raise
+        is_alone = isinstance(error, torch.OutOfMemoryError)
+        raise (strategy.ranks.error_of_one if is_alone else CorpusmillError)(
             f"The model cannot compute one row of {row['input_ids'].shape[1]:,} tokens "
             f"({first_line(error)}). Check its configuration, or lower --seq-len."
         ) from error
@@ -152,9 +155,6 @@ def measure_needs(
     fixed = int(weights * 4.5) + 8 * output.numel() + 8 * chunk_size(device) * len(output)
     fixed += strategy.passing_memory()
     layers = max(getattr(model.config, "num_hidden_layers", 1), 1)
-    if "places" in row:  # measured on the CPU, whose attention keeps no scores
-        heads = getattr(model.config, "num_attention_heads", 1)
-        activations += 8 * layers * heads * row["input_ids"].numel() ** 2
     inputs = 4 * layers * row["input_ids"].numel() * output.shape[1]
     recomputed = min(activations, 2 * activations // layers + inputs)
     return Needs(fixed, int(activations * _HEADROOM), int(recomputed * _HEADROOM))

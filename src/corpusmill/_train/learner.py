@@ -179,7 +179,7 @@ class Learner:
             for _, part in self._parts(own, bool):
                 losses.append(self._loss(part))
                 accelerators.run_pending(self._device)
-            return sum(loss.item() for loss in losses)
+            return float(sum(torch.stack(losses).tolist()))
 
         self.model.eval()
         return self._strategy.total(self._fitting(total)) / self._targets(own)

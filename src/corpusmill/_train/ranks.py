@@ -177,6 +177,10 @@ class Ranks:
         )
 
 
+def is_of_the_link(error: Exception) -> bool:
+    return isinstance(error, dist.DistError) or "gloo" in str(error).lower()
+
+
 def _report(error: BaseException) -> _Report:
     if isinstance(error, CorpusmillError):
         kind = DamagedError if isinstance(error, DamagedError) else CorpusmillError
@@ -229,6 +233,6 @@ def joined(settings: SessionSettings) -> Iterator[Ranks]:
     try:
         yield ranks
     except RuntimeError as error:
-        if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
+        if is_of_the_link(error):
             raise ranks.lost(error) from None
         raise

@@ -16,7 +16,7 @@ from corpusmill._base.hashing import digest
 from corpusmill._base.settings import build, flag
 from corpusmill._base.units import MB
 from corpusmill._store.folder import Folder, Pin
-from corpusmill._train import estimate, finished, models, setup
+from corpusmill._train import accelerators, estimate, finished, models, setup
 from corpusmill._train.corpora import Corpora
 from corpusmill._train.heartbeat import Heartbeat
 from corpusmill._train.learner import Learner
@@ -40,6 +40,7 @@ def train(
     with (
         plain_os_errors(run),
         joined(settings) as ranks,
+        accelerators.plain_shortage(),
         models.library_silenced(),
         torch.random.fork_rng(devices=[]),
     ):
@@ -100,7 +101,8 @@ class _Session:
             learner, loop, _ = self._pick_up()
             ranks.led(self._write_record)
             self._look_at_sharing()
-            self.clock.saved(estimate.checkpoint_size(learner) / _SLOW_DRIVE)
+            writers = ranks.count if plan.strategy.splits_weights else 1
+            self.clock.saved(estimate.checkpoint_size(learner) / writers / _SLOW_DRIVE)
             with self.clock.catching_signals(is_launched=self.settings.parallel is not None):
                 loop.train(self.settings, heartbeat)
                 if loop.done == plan.steps:

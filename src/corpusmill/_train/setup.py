@@ -189,6 +189,7 @@ def _build_model(plan: Plan, device: torch.device, precision: str) -> tuple[Any,
             ) from None
     family, row = family_of(model.config), _blank_row(plan, first_home)
     if accelerators.compiles(device):
+        model.set_attn_implementation("eager")  # XLA's autocast does not reach the fused kind
         row = next(passes.of_one_shape(row, family, recipe))
     needs = hardware.measure_needs(model, family, row, precision, strategy)
     move(model, device)

@@ -1,0 +1,73 @@
+"""What can be shown of TPUs and Gaudi without their runtimes. tests/xla has the real XLA."""
+
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from ranks import configuration, exact
+from support import refusal
+from training import FAMILIES, metrics, train
+
+from corpusmill._base.settings import build
+from corpusmill._train import accelerators, hardware, learner
+from corpusmill._train.ranks import Ranks
+from corpusmill._train.settings import SessionSettings
+
+
+@pytest.mark.parametrize(
+    ("device", "runtime"), [("xla", "torch_xla"), ("hpu", "habana_frameworks")]
+)
+def test_a_missing_runtime_is_named(little, monkeypatch, device, runtime):
+    monkeypatch.setitem(sys.modules, runtime, None)
+    assert f"--device {device} needs {runtime}, which does not" in refusal(
+        train, little, device=device
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_passes_of_one_shape_give_the_usual_run(corpus_path, family, monkeypatch):
+    """On the CPU, taken for a device that compiles."""
+    options = {"steps": 6, "whole_word_masking": True, "mask_probability": 0.03}
+    options |= {"micro_batch_size": 1 if family == "bert" else 2, "packing": "best-fit"}
+    exact(corpus_path, configuration(family), "usual", **options)
+    shapes, real = [], learner.loss_sum
+
+    def watched(model, family, batch):
+        shapes.append({name: tensor.shape for name, tensor in batch.items()})
+        return real(model, family, batch)
+
+    monkeypatch.setattr(learner, "loss_sum", watched)
+    monkeypatch.setattr(accelerators, "compiles", lambda device: True)
+    monkeypatch.setattr(accelerators, "free_memory", lambda device: 1 << 30)
+    monkeypatch.setattr("torch.optim.adam._get_capturable_supported_devices", lambda **_: ["cpu"])
+    exact(corpus_path, configuration(family), "fixed", **options)
+    assert all(shape == shapes[0] for shape in shapes)
+    assert (shapes[0]["places"].numel() < 8) == (family not in ("gpt2", "llama"))
+    for usual, fixed in zip(metrics("usual"), metrics("fixed"), strict=True):
+        del usual["tokens_per_second"], fixed["tokens_per_second"]
+        assert fixed == pytest.approx(usual, abs=1e-4)
+
+
+def test_xlas_shortage_of_memory_is_told_plainly(little, monkeypatch):
+    short = RuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.")
+    monkeypatch.setattr(learner, "loss_sum", mock.Mock(side_effect=short))
+    assert "with a lower --micro-batch-size goes on" in refusal(train, little)
+
+
+def test_the_calls_to_gaudis_runtime(monkeypatch):
+    core, seed = SimpleNamespace(mark_step=mock.Mock()), mock.Mock()
+    hpu = SimpleNamespace(is_available=lambda: False, mem_get_info=lambda: (1000, 4000))
+    hpu.random = SimpleNamespace(manual_seed_all=seed)
+    monkeypatch.setitem(sys.modules, "habana_frameworks.torch.core", core)
+    monkeypatch.setitem(sys.modules, "habana_frameworks.torch.hpu", hpu)
+    assert "finds no Gaudi" in refusal(hardware.choose_device, "hpu", Ranks())
+    hpu.is_available = lambda: True
+    assert (device := hardware.choose_device("hpu", Ranks())) == torch.device("hpu")
+    assert hardware.choose_precision("auto", device, None) == "bf16"
+    assert hardware.free_memory(device, build(SessionSettings, {"out": "run"})) == 900
+    accelerators.run_pending(device)
+    accelerators.seed(device, 2**64 - 1)
+    core.mark_step.assert_called_once_with()
+    seed.assert_called_once_with(2**32 - 1)
