@@ -32,17 +32,20 @@ def test_passes_of_one_shape_give_the_usual_run(corpus_path, family, monkeypatch
     options = {"steps": 6, "whole_word_masking": True, "mask_probability": 0.03}
     options |= {"micro_batch_size": 1 if family == "bert" else 2, "packing": "best-fit"}
     exact(corpus_path, configuration(family), "usual", **options)
-    shapes, real = [], learner.loss_sum
+    shapes, spills, real = [], [], learner.loss_sum
 
     def watched(model, family, batch):
         shapes.append({name: tensor.shape for name, tensor in batch.items()})
+        spills.append((batch["labels"] >= 0).sum() > len(batch["places"]))
         return real(model, family, batch)
 
     monkeypatch.setattr(learner, "loss_sum", watched)
     monkeypatch.setattr(accelerators, "compiles", lambda device: True)
     monkeypatch.setattr(accelerators, "free_memory", lambda device: 1 << 30)
-    monkeypatch.setattr("torch.optim.adam._get_capturable_supported_devices", lambda **_: ["cpu"])
+    adam = sys.modules["torch.optim.adam"]
+    monkeypatch.setattr(adam, "_get_capturable_supported_devices", lambda **_: ["cpu"])
     exact(corpus_path, configuration(family), "fixed", **options)
+    assert any(spills) or family != "bert"
     assert all(shape == shapes[0] for shape in shapes)
     assert (shapes[0]["places"].numel() < 8) == (family not in ("gpt2", "llama"))
     for usual, fixed in zip(metrics("usual"), metrics("fixed"), strict=True):
@@ -59,12 +62,13 @@ def test_xlas_shortage_of_memory_is_told_plainly(little, monkeypatch):
 def test_the_calls_to_gaudis_runtime(monkeypatch):
     core, seed = SimpleNamespace(mark_step=mock.Mock()), mock.Mock()
     hpu = SimpleNamespace(is_available=lambda: False, mem_get_info=lambda: (1000, 4000))
-    hpu.random = SimpleNamespace(manual_seed_all=seed)
+    hpu.manual_seed_all = seed
     monkeypatch.setitem(sys.modules, "habana_frameworks.torch.core", core)
     monkeypatch.setitem(sys.modules, "habana_frameworks.torch.hpu", hpu)
     assert "finds no Gaudi" in refusal(hardware.choose_device, "hpu", Ranks())
     hpu.is_available = lambda: True
-    assert (device := hardware.choose_device("hpu", Ranks())) == torch.device("hpu")
+    device = hardware.choose_device("hpu", Ranks())
+    assert device == torch.device("hpu")
     assert hardware.choose_precision("auto", device, None) == "bf16"
     assert hardware.free_memory(device, build(SessionSettings, {"out": "run"})) == 900
     accelerators.run_pending(device)

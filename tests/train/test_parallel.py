@@ -126,7 +126,6 @@ def test_a_rank_holds_half_of_a_split_model_and_never_all_of_it(odd):
         call = partial(ranks.patched, call, "corpusmill._train.weight_files.FILE_SIZE", size // 3)
         calls.append(partial(ranks.weighed, call))
     results = Job(*calls).results()[2:]
-    print(size, *results, sep="\n")
     for found in (found for result in results for found in result):
         assert 0.49 * size < found["weights"] < 0.52 * size
         assert 0.49 * size < found["moments"] / 2 < 0.52 * size

@@ -3,6 +3,7 @@
 import importlib
 import os
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from ranks import configuration, exact, until
 from support import refusal
 from training import FAMILIES, metrics, weights
 
+from corpusmill._train import learner
 from corpusmill._train.learner import Learner
 
 os.environ |= {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
@@ -49,11 +51,6 @@ def test_it_compiles_only_at_first_and_gives_the_cpus_losses(corpus_path, family
     run = partial(exact, corpus_path, config, packing="best-fit", batch_size=3, **options)
     run("cpu")
     assert run("xla", device="xla")["device"] == "xla"
-    print(
-        {k: v for k, v in watched.items()},
-        [n for n in counters.counter_names() if "aten::" in n],
-        max(abs(a - b) for a, b in zip(losses("xla"), losses("cpu"))),
-    )
     assert 0 < watched[4][0] == watched[14][0]
     if family != "longformer":  # which asks, in each pass, whether any token is global
         assert watched[6][1] - watched[4][1] == 2
@@ -74,7 +71,9 @@ def test_whole_words_beyond_the_heads_room_take_a_pass_of_the_same_shape(corpus_
         exact, corpus_path, config, validation_fraction=0, mask_probability=0.03, **options
     )
     run("cpu")
-    run("xla", device="xla")
+    with mock.patch.object(learner, "loss_sum", side_effect=learner.loss_sum) as passes:
+        run("xla", device="xla")
+    assert passes.call_count > 20 * 3
     assert watched[3][0] == watched[20][0]
     assert losses("xla") == pytest.approx(losses("cpu"), abs=1e-4)
 

@@ -38,3 +38,12 @@ def release_freed() -> None:
 
         with suppress(AttributeError, OSError):
             ctypes.CDLL(None).malloc_trim(0)
+
+
+def release_large_at_once() -> None:
+    """From now on. glibc would come to keep freed blocks of up to 32 MB, with gaps between."""
+    if sys.platform == "linux":
+        import ctypes
+
+        with suppress(AttributeError, OSError):
+            ctypes.CDLL(None).mallopt(-3, 1 << 20)  # M_MMAP_THRESHOLD

@@ -83,7 +83,7 @@ def seed(device: torch.device, number: int) -> None:
     if device.type == "xla":
         _runtime("xla").manual_seed(number)
     elif device.type == "hpu":
-        _hpu().random.manual_seed_all(number >> 32)
+        _hpu().manual_seed_all(number >> 32)
 
 
 def run_pending(device: torch.device) -> None:

@@ -77,9 +77,8 @@ class Learner:
         for number, at in enumerate(range(0, max(self._ranks.gather(len(batch["labels"]))), size)):
             self._agree(_State.STOPPING if is_stopping() else _State.FINE)
             rows = passes.rows_at(batch, range(at, at + size), size if compiles else 1)
-            for part in (
-                passes.of_one_shape(rows, self._family, self._recipe) if compiles else [rows]
-            ):
+            parts = passes.of_one_shape(rows, self._family, self._recipe) if compiles else [rows]
+            for part in parts:
                 yield number, {name: tensor.to(self._device) for name, tensor in part.items()}
 
     def _targets(self, batch: Batch) -> int:
@@ -114,10 +113,8 @@ class Learner:
         self, batch: Batch, step: int, lr: float, is_stopping: Callable[[], bool] = bool
     ) -> tuple[float, float]:
         """Returns the loss, and the gradient's norm before clipping."""
-        total = self._strategy.add_up(
-            self._fitting(lambda: self._gradient(batch, step, is_stopping))
-        )
-        figures = torch.stack([total, self.optimizer.step(lr)])
+        own = self._fitting(lambda: self._gradient(batch, step, is_stopping))
+        figures = torch.stack([self._strategy.add_up(own), self.optimizer.step(lr)])
         accelerators.run_pending(self._device)
         loss, norm = figures.tolist()  # the one time that a step waits for the device
         # In fp16 an overflowing gradient is routine: the scaler skips the step and scales down.
@@ -145,11 +142,7 @@ class Learner:
             if not self._strategy.splits_weights:
                 return None
         rows = self.choices.micro_batch_size
-        less = (
-            f"--micro-batch-size {rows // 2}"
-            if rows > 1
-            else "a lower --device-memory, or more ranks"
-        )
+        less = f"--micro-batch-size {rows // 2}" if rows > 1 else "more ranks"
         raise self._ranks.error_of_one(  # the others are inside the pass, waiting for this one
             f"{self._device} ran out of memory with a micro-batch of {rows}. "
             f"The same command with {less} goes on from the last checkpoint."

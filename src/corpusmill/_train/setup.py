@@ -158,10 +158,8 @@ def build_learner(
         console.warn("XLA runs on the CPU here. For a TPU, install libtpu and set PJRT_DEVICE=TPU.")
     model, needs = _build_model(plan, device, precision)
     needs = max(ranks.gather(needs, hardware.Needs))
-    can_recompute, most = (
-        bool(model.supports_gradient_checkpointing),
-        strategy.most(recipe.batch_size),
-    )
+    can_recompute = bool(model.supports_gradient_checkpointing)
+    most = strategy.most(recipe.batch_size)
     choices = partial(Choices, device.type, precision, parallel=strategy.name, ranks=ranks.count)
     is_as_saved = saved is not None and saved == choices(saved.micro_batch_size, saved.recompute)
     if rows := session.micro_batch_size and min(session.micro_batch_size, most):

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from corpusmill._base import machine
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.units import plural
 from corpusmill._train import hollow, models
@@ -159,6 +160,8 @@ class FullySharded(Strategy):
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import fully_shard
 
+        if device.type == "cpu":  # or the layers that come and go take twice the whole model's room
+            machine.release_large_at_once()
         mesh, self._root = DeviceMesh.from_group(self._group, device.type), _Root(model)
         layers = next(m for m in model.modules() if isinstance(m, nn.ModuleList))
         in_layers = sum(p.nbytes for p in layers.parameters())
