@@ -7,7 +7,7 @@ EXTRAS := train,hub,ray,s3,tensorboard,dev
 PYTEST := pytest --numprocesses auto --maxprocesses 4 --quiet
 COLAB ?= .venv-colab
 
-.PHONY: demo test test-thorough test-colab lint bench
+.PHONY: demo test test-thorough test-colab test-xla lint bench
 
 demo: $(VENV)/.train
 	$(BIN)/python examples/demo.py build/demo
@@ -23,6 +23,10 @@ test-thorough: $(VENV)/.dev
 # out, since it installs other versions.
 test-colab: $(COLAB)/.dev
 	$(COLAB)/bin/$(PYTEST) --ignore tests/release $(TESTS)
+
+# --device xla, on its CPU back end. It needs micromamba.
+test-xla:
+	tests/xla/run.sh
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

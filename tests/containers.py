@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -16,12 +15,6 @@ from training import steps_logged
 
 EXAMPLE = ROOT / "examples" / "sagemaker"
 TOOLKIT = [sys.executable, "-m", "sagemaker_training.cli.train"]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def example_hyperparameters(**changes):

@@ -11,9 +11,11 @@ from pathlib import Path
 import pytest
 from backports import zstd
 from modelzoo import configure
+from ranks import LOOPBACK, free_port
 from stand_in_hub import stand_in_hub
 from support import ROOT, prose, write_jsonl
 
+import corpusmill
 from corpusmill._cli.main import app
 from corpusmill._train.families import FAMILIES
 
@@ -25,6 +27,7 @@ PAGES = {
     "docs/examples.md": IN_ORDER,
     "docs/from-transformers.md": IN_ORDER,
     "docs/gaudi.md": IN_ORDER,
+    "docs/parallel.md": IN_ORDER,
     "docs/sagemaker.md": IN_ORDER,
     "docs/scaling.md": IN_ORDER,
 }
@@ -37,8 +40,10 @@ NOT_RUN = {
     "PT_HPU_LAZY_MODE=0 python": "It needs a Gaudi. tests/release/test_gaudi.py runs the rest.",
     "python examples/sagemaker/launch.py": "It needs AWS. tests/release runs it against moto.",
     "corpusmill prepare s3://texts/crawl": "It needs a cluster. tests/cluster starts one.",
+    "corpusmill train corpus --model bert --out run --device xla": "tests/xla has the runtime.",
+    "torchrun --nnodes": "It needs a second machine. tests/train gives each rank a folder.",
 }
-ELSEWHERE = {"/content/drive/MyDrive/": "", "your-name/": "me/"}
+ELSEWHERE = {"/content/drive/MyDrive/": "", "your-name/": "me/", "-per-node 8": "-per-node 2"}
 
 
 def blocks_of(page):
@@ -70,6 +75,7 @@ def inputs(tmp_path_factory, bpe, wordpiece, small_gpt2):
         shutil.copytree(small_gpt2, "openai-community/gpt2")
         shutil.copytree(bpe, "HuggingFaceTB/SmolLM2-135M-Instruct")
         shutil.copytree(wordpiece, "google-bert/bert-base-uncased")
+        corpusmill.prepare("text", bpe, "corpus", workers=1, quiet=True)
     return folder
 
 
@@ -99,6 +105,7 @@ def run_command(line, variables):
 @pytest.mark.parametrize("page", PAGES)
 def test_a_page_runs(page, inputs, s3, tmp_path, monkeypatch):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    local = LOOPBACK | {"PATH": path, "PET_MASTER_PORT": str(free_port())}
     names, done = {}, 0
     with stand_in_hub(tmp_path / "hf") as hub:
         for number, (language, steps) in enumerate(blocks_of(page)):
@@ -110,7 +117,7 @@ def test_a_page_runs(page, inputs, s3, tmp_path, monkeypatch):
                     exec(compile(step, page, "exec"), names)
                 else:
                     assert language == "sh", "Run this block, or give the reason in NOT_RUN."
-                    run_command(step, os.environ | hub.env | {"PATH": path})
+                    run_command(step, os.environ | hub.env | local)
                 done += 1
     assert done
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 import transformers
-from containers import TOOLKIT, Host, copy, example_hyperparameters, free_port
+from containers import TOOLKIT, Host, copy, example_hyperparameters
+from ranks import free_port
 from support import COMMAND, ROOT, chunks_in, cli, files_in, refusal, sentences, write_jsonl
 from training import checkpoints, metrics, weights
 
