@@ -11,6 +11,7 @@ from urllib.request import urlopen
 
 import pytest
 from environments import Environment, build
+from packaging.requirements import Requirement
 from support import ROOT, kill
 
 PACKAGE = ROOT / "src" / "corpusmill"
@@ -78,7 +79,7 @@ def test_an_install_pretrains_and_views(request, source, fresh, prose_file, bpe)
     place = fresh.run(fresh.python, "-c", "import corpusmill; print(corpusmill.__file__)").stdout
     assert Path(place.strip()).is_relative_to(fresh.packages)
     for module, arguments in needs(prose_file, bpe).items():
-        assert advice(fresh, *arguments)[-1].startswith(f"{module}>=")
+        assert Requirement(advice(fresh, *arguments)[-1]).name == module
 
     pretrain = ["pretrain", prose_file, "--model", "gpt2", "--size", "tiny", "--out", "run"]
     pretrain += ["--vocab-size", 400, "--steps", 2, "--batch-size", 2, "--json"]
