@@ -25,8 +25,9 @@ from corpusmill._store.folder import Folder
 from corpusmill._train import configs, hardware, session, setup
 from corpusmill._train.families import family_of
 from corpusmill._train.heartbeat import Heartbeat
+from corpusmill._train.joining import joined
 from corpusmill._train.models import library_silenced
-from corpusmill._train.ranks import Ranks, joined
+from corpusmill._train.ranks import Ranks
 from corpusmill._train.run import Record, Run
 from corpusmill._train.settings import RecipeSettings, SessionSettings
 from corpusmill._train.stopping import Clock

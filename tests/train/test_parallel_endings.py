@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -72,6 +73,7 @@ def test_a_signal_to_one_rank_saves_and_ends_all(odd):
 
 def torchrun(*args):
     where = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", 2]
+    where += ["--max-restarts", 1]
     command = [sys.executable, "-m", "torch.distributed.run", *where, "-m", "corpusmill", *args]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(list(map(str, command)), env=os.environ | LOOPBACK, **pipes)
@@ -86,13 +88,26 @@ def ended(process):
                 member.kill()
 
 
-def test_pretrain_under_torchrun_saves_on_sigterm_and_speaks_once():
+def test_pretrain_under_torchrun_outlives_a_rank_saves_on_sigterm_and_speaks_once():
     text = write_jsonl("text.jsonl", sentences(300))
     command = ["pretrain", text, "--model", configuration("gpt2"), "--out", "run", "--json"]
     command += ["--parallel", "tensor", "--vocab-size", 300, "--batch-size", 2, "--workers", 1]
     process = torchrun(*command, "--steps", 10**6)
+
+    def is_running():
+        return process.poll() is None
+
+    def trainer():
+        with suppress(FileNotFoundError):
+            return json.loads(Path("run/heartbeat.json").read_text())["pid"]
+
     try:
-        wait_for(lambda: steps_logged() > 2, lambda: process.poll() is None)
+        assert wait_for(lambda: steps_logged() > 2, is_running)
+        [first] = (p for p in psutil.Process(process.pid).children() if p.pid == trainer())
+        first.kill()
+        Path("run/metrics.jsonl").unlink()
+        assert wait_for(lambda: trainer() not in (None, first.pid), is_running)
+        assert wait_for(lambda: steps_logged() > 2, is_running)
     finally:
         process.terminate()
         _, said = ended(process)

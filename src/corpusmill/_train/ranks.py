@@ -4,9 +4,7 @@ Decisions and errors travel as JSON over gloo, whatever the device, so they neve
 Every wait has a time-out: a rank that is gone ends the job.
 """
 
-import atexit
 import functools
-import os
 import platform
 import threading
 from collections.abc import Callable, Iterator
@@ -21,15 +19,12 @@ from torch import Tensor
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError, first_line, plain_os_errors
-from corpusmill._base.units import parse_duration
-from corpusmill._train.launch import Launch, RankError, launch
-from corpusmill._train.settings import SessionSettings
+from corpusmill._train.launch import Launch, RankError
 
 T = TypeVar("T")
 
 _SHORT = 120  # bytes: a message up to this size takes one exchange, a longer one two
 _PULSE = 5.0  # seconds
-_TO_JOIN = 900.0  # seconds: machines start at different times
 _ERRORS = {kind.__name__: kind for kind in (CorpusmillError, DamagedError)}
 
 
@@ -192,47 +187,3 @@ def _report(error: BaseException) -> _Report:
 def _group(backend: str, timeout: float, purpose: str) -> Any:
     """Groups last as long as the process: torch cannot reliably set them up a second time."""
     return dist.new_group(backend=backend, timeout=timedelta(seconds=timeout))
-
-
-def _connect(own: Launch, timeout: float) -> None:
-    if dist.is_initialized():
-        return
-    try:
-        dist.init_process_group("gloo", timeout=timedelta(seconds=max(timeout, _TO_JOIN)))
-    except (RuntimeError, ValueError) as error:
-        address = ":".join(os.environ.get(name, "?") for name in ("MASTER_ADDR", "MASTER_PORT"))
-        raise RankError(
-            f"Rank {own.rank} could not join the others at {address} ({first_line(error)}). Check "
-            "that all have started and can reach it; GLOO_SOCKET_IFNAME chooses the network."
-        ) from None
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-
-
-@contextmanager
-def joined(settings: SessionSettings) -> Iterator[Ranks]:
-    timeout, own = parse_duration(settings.rank_timeout, "--rank-timeout"), launch()
-    if timeout < 1:
-        raise CorpusmillError(f"--rank-timeout cannot be {settings.rank_timeout}. Give 1s or more.")
-    if settings.parallel and not own:
-        raise CorpusmillError(
-            f"--parallel {settings.parallel} needs a process for each device. Start them with "
-            "`torchrun --nproc-per-node N -m corpusmill ...`, or leave out --parallel."
-        )
-    # A script with its own process group may well train on one of its ranks alone.
-    if own and own.ranks > 1 and not settings.parallel and not dist.is_initialized():
-        raise CorpusmillError(
-            f"This is one of {own.ranks} processes (WORLD_SIZE), and --parallel does not say how "
-            "they share the work. Give --parallel ddp, or fsdp or tensor for a model that is too "
-            "large for one device."
-        )
-    if not own or own.ranks == 1 or not settings.parallel:
-        yield Ranks()
-        return
-    _connect(own, timeout)
-    ranks = Ranks(own, timeout, settings.out)
-    try:
-        yield ranks
-    except RuntimeError as error:
-        if is_of_the_link(error):
-            raise ranks.lost(error) from None
-        raise

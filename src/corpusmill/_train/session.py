@@ -19,10 +19,11 @@ from corpusmill._store.folder import Folder, Pin
 from corpusmill._train import accelerators, estimate, finished, models, setup
 from corpusmill._train.corpora import Corpora
 from corpusmill._train.heartbeat import Heartbeat
+from corpusmill._train.joining import joined
 from corpusmill._train.learner import Learner
 from corpusmill._train.loop import Loop
 from corpusmill._train.metrics import read_metrics
-from corpusmill._train.ranks import Ranks, joined
+from corpusmill._train.ranks import Ranks
 from corpusmill._train.run import Record, Run
 from corpusmill._train.settings import RecipeSettings, SessionSettings
 from corpusmill._train.stopping import Clock
