@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 EXTRAS := train,hub,ray,s3,tensorboard,dev
 PYTEST := pytest --numprocesses auto --maxprocesses 4 --quiet
+TOKENIZERS ?= openai-community/gpt2 google-bert/bert-base-uncased HuggingFaceTB/SmolLM2-135M-Instruct \
+    answerdotai/ModernBERT-base FacebookAI/xlm-roberta-base google-t5/t5-small unigram
 COLAB ?= .venv-colab
 
 .PHONY: demo test test-thorough test-colab test-xla lint bench
@@ -37,7 +39,9 @@ lint: $(VENV)/.dev
 # TEXT is a JSON Lines file with a "text" field, of about 100 MB once decompressed.
 bench: $(VENV)/.dev
 	$(if $(TEXT),,$(error Name the text: make bench TEXT=english.jsonl.zst))
-	for name in speed examples planning cerebras viewer scale memory training; do $(BIN)/python benchmarks/$$name.py "$(TEXT)" || exit; done
+	$(BIN)/python benchmarks/speed.py "$(TEXT)" $(TOKENIZERS) --bare 1
+	for name in examples loading planning cerebras viewer scale cluster memory training; do \
+	    $(BIN)/python benchmarks/$$name.py "$(TEXT)" || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -19,18 +19,8 @@ import corpusmill
 from corpusmill._cli.main import app
 from corpusmill._train.families import FAMILIES
 
-IN_ORDER, APART = "each block builds on those before", "each block starts afresh"
-PAGES = {
-    "README.md": APART,
-    "docs/cerebras.md": IN_ORDER,
-    "docs/colab.md": IN_ORDER,
-    "docs/examples.md": IN_ORDER,
-    "docs/from-transformers.md": IN_ORDER,
-    "docs/gaudi.md": IN_ORDER,
-    "docs/parallel.md": IN_ORDER,
-    "docs/sagemaker.md": IN_ORDER,
-    "docs/scaling.md": IN_ORDER,
-}
+GUIDES = ("cerebras", "colab", "examples", "from-transformers", "gaudi", "parallel", "sagemaker", "scaling")
+PAGES = ["README.md", *(f"docs/{name}.md" for name in GUIDES)]  # each block builds on those before
 # How a command, or a block in another language, begins, and why it is not run here.
 NOT_RUN = {
     "make demo": "It makes an environment. The thorough test below runs its script.",
