@@ -19,7 +19,16 @@ import corpusmill
 from corpusmill._cli.main import app
 from corpusmill._train.families import FAMILIES
 
-GUIDES = ("cerebras", "colab", "examples", "from-transformers", "gaudi", "parallel", "sagemaker", "scaling")
+GUIDES = (
+    "cerebras",
+    "colab",
+    "examples",
+    "from-transformers",
+    "gaudi",
+    "parallel",
+    "sagemaker",
+    "scaling",
+)
 PAGES = ["README.md", *(f"docs/{name}.md" for name in GUIDES)]  # each block builds on those before
 # How a command, or a block in another language, begins, and why it is not run here.
 NOT_RUN = {
@@ -97,10 +106,9 @@ def test_a_page_runs(page, inputs, s3, tmp_path, monkeypatch):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     local = LOOPBACK | {"PATH": path, "PET_MASTER_PORT": str(free_port())}
     names, done = {}, 0
+    monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "page"))
     with stand_in_hub(tmp_path / "hf") as hub:
-        for number, (language, steps) in enumerate(blocks_of(page)):
-            if number == 0 or PAGES[page] == APART:
-                monkeypatch.chdir(shutil.copytree(inputs, tmp_path / f"block-{number}"))
+        for language, steps in blocks_of(page):
             for step in (step for step in steps if not step.startswith(tuple(NOT_RUN))):
                 print(step)
                 if language == "python":
