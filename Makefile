@@ -14,7 +14,9 @@ COLAB ?= .venv-colab
 demo: $(VENV)/.train
 	$(BIN)/python examples/demo.py build/demo
 
+# The tests start hundreds of processes, which may have been told to keep no bytecode.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/$(PYTEST)
 
 # What is too slow for every change. Run it and test-colab before a release.
