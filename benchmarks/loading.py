@@ -51,10 +51,12 @@ def from_a_slow_drive(title: str, path: str) -> None:
     from torch.utils.data import DataLoader
 
     import corpusmill
-    from corpusmill._rows.order import WINDOW, block_rows
+    from corpusmill._rows.order import Order, block_rows
     from corpusmill._store import container
 
-    corpusmill.open(path).rows(LENGTH)
+    order, count = Order(len(corpusmill.open(path).rows(LENGTH)), block_rows(LENGTH), 0), 0
+    for _ in range(3):
+        count += len(order.rows_from(count))
     read, sizes = container.read_bytes, []
 
     def slowly(*arguments):
@@ -63,7 +65,7 @@ def from_a_slow_drive(title: str, path: str) -> None:
         return data
 
     container.read_bytes = slowly
-    began, count = time.perf_counter(), 3 * WINDOW * block_rows(LENGTH) * 99 // 100
+    began = time.perf_counter()
     rows = corpusmill.open(path).rows(LENGTH)
     speed(DataLoader(rows.shuffled(count), BATCH, collate_fn=rows.collate))
     rate = count * LENGTH / (time.perf_counter() - began)

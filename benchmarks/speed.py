@@ -12,6 +12,7 @@ from harness import (
     GPT2,
     HERE,
     cold_medians,
+    forget,
     prepare,
     repeated,
     row,
@@ -40,6 +41,7 @@ def beside_libraries(text: Path, choices: list[str], rounds: int) -> None:
     shards = halves(text)
     for choice in choices:
         name, path = tokenizer_for(choice, text)
+        forget()
         engine = json.loads(prepare(text, name).out)["engine"]
         ours = cold_medians({"ours": partial(prepare, text, name)}, rounds)["ours"]
         inputs = {"datasets": text, "datatrove": shards}
