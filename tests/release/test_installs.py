@@ -71,7 +71,8 @@ def page_of(environment, target):
         kill(viewer)
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git_url", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("source", ["wheel", "git_url"])
 def test_an_install_pretrains_and_views(request, source, fresh, prose_file, bpe):
     if source == "wheel":
         fresh.borrow("numpy", "pyarrow", "h5py")
