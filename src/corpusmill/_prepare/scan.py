@@ -86,7 +86,8 @@ class Scan:
             if (
                 (end == len(run) or (end < len(run) and stretch.closed))
                 and all(map(self._is_unchanged, stretch.inputs, run[at:end]))
-                and all(self._stock.holds(entry.chunk) for entry in stretch.entries)
+                # Every one is looked at, so that all that are lost are counted.
+                and False not in [self._stock.holds(entry.chunk) for entry in stretch.entries]
             ):
                 return stretch, resume
         return Stretch([], [], closed=False), None
