@@ -42,8 +42,13 @@ def release_freed() -> None:
 
 def release_large_at_once() -> None:
     """From now on. glibc would come to keep freed blocks of up to 32 MB, with gaps between."""
+    set_malloc(-3, 1 << 20)  # M_MMAP_THRESHOLD
+
+
+def set_malloc(number: int, value: int) -> None:
+    """glibc's `mallopt`, where there is one."""
     if sys.platform == "linux":
         import ctypes
 
         with suppress(AttributeError, OSError):
-            ctypes.CDLL(None).mallopt(-3, 1 << 20)  # M_MMAP_THRESHOLD
+            ctypes.CDLL(None).mallopt(number, value)

@@ -7,8 +7,8 @@ again page by page. That was an eighth of the time of `prepare`.
 import atexit
 import gc
 import os
-import sys
-from contextlib import suppress
+
+from corpusmill._base.machine import set_malloc
 
 # glibc's name for each, its number for `mallopt`, and the value.
 _MALLOC = (
@@ -30,9 +30,6 @@ def tune_this_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)  # spares a last search through all objects
-    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
-        import ctypes
-
-        with suppress(AttributeError, OSError):
-            for _, number, value in _MALLOC:
-                ctypes.CDLL(None).mallopt(number, value)
+    if "GLIBC_TUNABLES" not in os.environ:
+        for _, number, value in _MALLOC:
+            set_malloc(number, value)
