@@ -1,5 +1,6 @@
 """Helpers for the tests of several ranks. What a rank runs must be importable, so it lives here."""
 
+import atexit
 import gc
 import itertools
 import json
@@ -236,3 +237,11 @@ def weighed(call):
     with mock.patch.object(Learner, "step", step), mock.patch.object(Shard, "fill", fill):
         call()
     return found
+
+
+def threads_at_exit(call):
+    """The names of this rank's threads once its exit handlers have run, which a fork skips."""
+    atexit._clear()
+    call()
+    atexit._run_exitfuncs()
+    return [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]

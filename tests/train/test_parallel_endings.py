@@ -71,6 +71,13 @@ def test_a_signal_to_one_rank_saves_and_ends_all(odd):
     assert weights() == weights("unbroken")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
+def test_no_thread_of_gloo_is_left_to_abort_a_finished_rank(odd):
+    run = partial(exact, odd, configuration("gpt2"), "run", steps=1, parallel="ddp")
+    [threads] = Job(partial(ranks.threads_at_exit, run)).results()
+    assert not [name for names in threads for name in names if "gloo" in name]
+
+
 def torchrun(*args):
     where = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", 2]
     where += ["--max-restarts", 1]
@@ -116,7 +123,7 @@ def test_pretrain_under_torchrun_outlives_a_rank_saves_on_sigterm_and_speaks_onc
 
     steps = 2 * steps_logged()
     printed, said = ended(process := torchrun(*command, "--steps", steps))
-    assert process.returncode == 0, said
+    assert (process.returncode, printed.count("\n")) == (0, 1), said
     assert json.loads(printed)["step"] == steps
     assert said.count("tensor over 2 ranks") == said.count("Finished.") == 1
 

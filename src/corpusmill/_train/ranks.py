@@ -4,7 +4,7 @@ Decisions and errors travel as JSON over gloo, whatever the device, so they neve
 Every wait has a time-out: a rank that is gone ends the job.
 """
 
-import functools
+import atexit
 import platform
 import threading
 from collections.abc import Callable, Iterator
@@ -26,6 +26,7 @@ T = TypeVar("T")
 _SHORT = 120  # bytes: a message up to this size takes one exchange, a longer one two
 _PULSE = 5.0  # seconds
 _ERRORS = {kind.__name__: kind for kind in (CorpusmillError, DamagedError)}
+_groups: dict[tuple[str, float, str], Any] = {}
 
 
 class _Report(msgspec.Struct, omit_defaults=True):
@@ -183,7 +184,19 @@ def _report(error: BaseException) -> _Report:
     return _Report(False, "unexpected", f"{first_line(error)}.", platform.node())
 
 
-@functools.cache
 def _group(backend: str, timeout: float, purpose: str) -> Any:
     """Groups last as long as the process: torch cannot reliably set them up a second time."""
-    return dist.new_group(backend=backend, timeout=timedelta(seconds=timeout))
+    if (key := (backend, timeout, purpose)) not in _groups:
+        if not _groups:
+            atexit.register(_end_groups)
+        _groups[key] = dist.new_group(backend=backend, timeout=timedelta(seconds=timeout))
+    return _groups[key]
+
+
+def _end_groups() -> None:
+    """A group's threads end with its last reference. One that is still freeing the last message
+    when Python shuts down aborts the process, and torchrun takes the finished job for failed."""
+    while _groups:
+        group = _groups.popitem()[1]
+        with suppress(ValueError):  # the script has ended all groups itself
+            dist.destroy_process_group(group)
