@@ -1,5 +1,7 @@
 import copy
+import math
 import threading
+import time
 from concurrent.futures import wait
 from itertools import product
 
@@ -11,7 +13,7 @@ from support import prepare, reference, write_jsonl
 
 import corpusmill
 from corpusmill._rows.order import Order
-from corpusmill._rows.sheet import Sheet
+from corpusmill._rows.plan import Plan
 from corpusmill._store import container
 
 MASK = 4
@@ -149,16 +151,30 @@ def test_a_batch_that_a_collator_has_changed_is_collated_as_it_is(corpus_path):
         rows.shuffled(5).__getitems__([5])
 
 
-@pytest.mark.parametrize("step", [1, 3])
-def test_blocks_are_read_ahead_and_once(corpus_path, monkeypatch, step):
+def noted_reads(monkeypatch, first_takes):
+    """Of blocks: the first row of each, and whether the caller had to wait for it."""
     monkeypatch.setattr("corpusmill._rows.order._BLOCK_TOKENS", 128)
-    fetched, fetch = [], Sheet.fetch
+    fetched, pieces = [], Plan.pieces
 
-    def noting(sheet, first, count):
+    def noting(plan, first, stop):
+        time.sleep(0 if fetched else first_takes)
         fetched.append((first, threading.current_thread() is threading.main_thread()))
-        return fetch(sheet, first, count)
+        return pieces(plan, first, stop)
 
-    monkeypatch.setattr(Sheet, "fetch", noting)
+    monkeypatch.setattr(Plan, "pieces", noting)
+    return fetched
+
+
+def test_no_thread_reads_while_no_read_is_slow(corpus_path, monkeypatch):
+    monkeypatch.setattr("corpusmill._base.ahead._SLOW", math.inf)
+    fetched = noted_reads(monkeypatch, 0)
+    list(corpusmill.open(corpus_path).rows(16).shuffled())
+    assert {is_waited_for for _, is_waited_for in fetched} == {True}
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_blocks_of_a_slow_drive_are_read_ahead_and_once(corpus_path, monkeypatch, step):
+    fetched = noted_reads(monkeypatch, 0.02)
     order = corpusmill.open(corpus_path).rows(16).shuffled()
     for index in range(0, len(order), step):
         order[index]

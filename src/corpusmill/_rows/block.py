@@ -60,7 +60,7 @@ class Block:
         self._documents, self._layout, self._first = documents, layout, first
         pieces, self._borders = plan.pieces(first, min(first + count, len(plan)))
         lengths = pieces["length"]
-        self.tokens = np.concatenate(documents.gather(pieces["start"], lengths))
+        self._tokens = np.concatenate(documents.gather(pieces["start"], lengths))
         columns = (pieces[name] for name in PIECE.names or ())
         self._numbers = np.column_stack([np.cumsum(lengths) - lengths, *columns])
         self._table, self._has_weights = None, False
@@ -68,8 +68,8 @@ class Block:
             self._table = documents.table_around(pieces["source"] >> FLAG_BITS)
             self._has_weights = bool((self._table.marks["weight"] != 1).any())
 
-    def pieces(self, row: int) -> list[list[int]]:
-        """Each one's place in `tokens`, and its fields in the plan."""
+    def _pieces(self, row: int) -> list[list[int]]:
+        """Each one's place among the tokens, and its fields in the plan."""
         at = row - self._first
         return self._numbers[self._borders[at] : self._borders[at + 1]].tolist()  # type: ignore[no-any-return]
 
@@ -80,13 +80,13 @@ class Block:
         weights = np.zeros(size, np.int64)
         placed: list[Placed] = []
         at = 0
-        for first, start, source, length, *frame in self.pieces(row):
+        for first, start, source, length, *frame in self._pieces(row):
             head, tail = frame[:2], frame[2:]
             begins = at = at + layout.gap * bool(placed and not source & JOINED)
             if head[1]:
                 ids[at : at + head[1] - head[0]] = layout.framing.head[head[0] : head[1]]
                 at += head[1] - head[0]
-            tokens, stream = self.tokens[first : first + length], np.arange(start, start + length)
+            tokens, stream = self._tokens[first : first + length], np.arange(start, start + length)
             if source & IS_FIM and layout.fim:
                 stream = layout.fim.rearrange(stream, *key, len(placed))
                 markers = layout.fim.markers[::-1]

@@ -12,12 +12,15 @@ from corpusmill._base.errors import require
 class Together(list[dict[str, Any]]):
     """Rows that are slices of a batch's arrays, so that collating them need copy nothing."""
 
-    def __init__(self, arrays: dict[str, Any]) -> None:
-        self._arrays, self._slices = arrays, {name: list(array) for name, array in arrays.items()}
-        super().__init__({} for _ in range(len(arrays["input_ids"])))
-        for name, slices in self._slices.items():
-            for row, array in zip(self, slices, strict=True):
-                row[name] = array
+    def __init__(self, ids: Any, labels: Any, positions: Any, attention: Any) -> None:
+        self._arrays = {"input_ids": ids, "labels": labels, "position_ids": positions}
+        self._slices = {name: list(array) for name, array in self._arrays.items()}
+        super().__init__(
+            [
+                {"input_ids": a, "labels": b, "position_ids": c, "attention_mask": d}
+                for a, b, c, d in zip(*self._slices.values(), attention, strict=True)
+            ]
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)  # a copy's rows are no slices

@@ -15,7 +15,7 @@ from corpusmill._rows.collating import collate
 from corpusmill._rows.layout import layout_of, settled
 from corpusmill._rows.masking import IGNORED, Masker
 from corpusmill._rows.order import WINDOW, Order
-from corpusmill._rows.plain import plain_rows
+from corpusmill._rows.plain import PlainReader
 from corpusmill._rows.settings import ExampleSettings
 from corpusmill._rows.sheet import Reader, Sheet
 from corpusmill._store.documents import Documents
@@ -148,7 +148,10 @@ class ShuffledRows:
         self._rows, self._start, self._count = rows, start, count
         block = max(1, rows._sheet.block // rows._sequences)
         self._order = Order(len(rows), block, rows._settings.seed)
-        self._reader = Reader(rows._sheet, WINDOW * rows._sequences)  # a window's, each read once
+        held = WINDOW * rows._sequences  # a window's blocks, so that each is read once
+        self._reader = (
+            PlainReader(rows._sheet, held) if rows._is_plain else Reader(rows._sheet, held)
+        )
         self._near = range(0)  # positions
         self._near_rows: list[int] = []
         self._streak = self._expected = 0
@@ -163,24 +166,23 @@ class ShuffledRows:
         """A `DataLoader` asks for a batch at once."""
         if len(indices) and not 0 <= min(indices) <= max(indices) < self._count:
             indices = [checked_index(index, self._count, "row") for index in indices]
-        return self._all_at([self._start + operator.index(index) for index in indices])
+        return self._all_at([self._start + index for index in map(operator.index, indices)])
 
     def _all_at(self, positions: list[int]) -> list[Row]:
-        rows, reader = self._rows, self._reader
-        numbers = map(self._row_at, positions)
-        if rows._is_plain:
-            found = [(reader.block_of(row), row) for row in numbers]
-            return plain_rows(found, rows._sheet.layout, rows._sheet.pad)
+        rows, reader, numbers = self._rows, self._reader, self._rows_at(positions)
+        if isinstance(reader, PlainReader):
+            return reader.rows(numbers) if positions else []
         keys = (("position", position) for position in positions)
         return [
             rows._row(rows._lay(reader.lay, row, *key), *key)
             for row, key in zip(numbers, keys, strict=True)
         ]
 
-    def _row_at(self, position: int) -> int:
-        if position not in self._near:
-            self._come_to(position)
-        return self._near_rows[position - self._near.start]
+    def _rows_at(self, positions: list[int]) -> Iterator[int]:
+        for position in positions:
+            if position not in self._near:
+                self._come_to(position)
+            yield self._near_rows[position - self._near.start]
 
     def _come_to(self, position: int) -> None:
         """The longer the positions have come in order, the further ahead their blocks are read."""
@@ -198,7 +200,7 @@ class ShuffledRows:
 
     def _laid_at(self, position: int) -> tuple[Rows, list[Laid], tuple[str, int]]:
         rows, key = self._rows, ("position", position)
-        return rows, rows._lay(self._reader.lay, self._order.row_at(position), *key), key
+        return rows, rows._lay(rows._sheet.lay, self._order.row_at(position), *key), key
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(self._count))
