@@ -10,6 +10,7 @@ import sys
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import compress
 from typing import Any
 
 import msgspec
@@ -136,10 +137,16 @@ class CheckedEngine:
 
     def _doubtful(self, texts: Sequence[bytes]) -> list[int]:
         """The texts of a kind that this engine gets wrong."""
-        joined = b"".join([*texts, b"   "])
-        present = [mark for mark in self._engine.avoids + self._wrong_ascii if mark in joined]
+        marks = self._engine.avoids + self._wrong_ascii
+        joined = b"".join(texts) if marks else b""
+        present = [mark for mark in marks if mark in joined]
         found = {i for mark in present for i, text in enumerate(texts) if mark in text}
-        data = np.frombuffer(joined, np.uint8)
+        return sorted(found.union(self._with_wrong_characters(texts)))
+
+    def _with_wrong_characters(self, texts: Sequence[bytes]) -> list[int]:
+        is_wide = ~np.fromiter(map(bytes.isascii, texts), bool, len(texts))
+        texts = list(compress(texts, is_wide.tolist()))
+        data = np.frombuffer(b"".join([*texts, b"   "]), np.uint8)
         places = np.flatnonzero(data >= self._lowest_lead)
         lead = data[places].astype(np.int32)
         b1, b2, b3 = (data[places + i].astype(np.int32) & 0x3F for i in (1, 2, 3))
@@ -152,10 +159,10 @@ class CheckedEngine:
             lowest = 0x80 + int((self._characters[0x80:0x800] == _RIGHT).cumprod().sum())
             self._lowest_lead = chr(lowest).encode()[0]
         self._try(codes)
-        if len(wrong := places[self._characters[codes] == _WRONG]):
-            ends = np.cumsum([len(text) for text in texts])
-            found.update(np.searchsorted(ends, wrong, "right").tolist())
-        return sorted(found)
+        if not len(wrong := places[self._characters[codes] == _WRONG]):
+            return []
+        ends = np.cumsum([len(text) for text in texts])
+        return list(np.flatnonzero(is_wide)[np.searchsorted(ends, wrong, "right")].tolist())
 
     def _try(self, codes: NDArray[Any]) -> None:
         if untried := sorted(set(codes[self._characters[codes] == _UNTRIED].tolist())):

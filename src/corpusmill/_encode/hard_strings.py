@@ -29,4 +29,7 @@ def hard_strings(added_tokens: Iterable[str]) -> list[bytes]:
 def probe(code_point: int) -> bytes:
     """A character beside a letter, a digit, a sign, combining marks and spaces."""
     c = chr(code_point)
+    # Most of what a mixed text holds. They have been plain letters in every table since 1996.
+    if "\u4e00" <= c <= "\u9fa5" or "\uac00" <= c <= "\ud7a3":
+        return f"a{c}'s".encode()
     return f"a{c}'s 1{c}2 {c}. e{c}\u0323 o\u0345{c}  {c}".encode()

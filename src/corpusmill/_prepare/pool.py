@@ -117,6 +117,8 @@ class Pool:
             self._on_end(key, reply)
 
     def close(self) -> None:
+        for process in self._processes:  # they free their memory side by side
+            process.popen.kill()
         while self._processes:
             stop(self._processes.pop().popen)
 

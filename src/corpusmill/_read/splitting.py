@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from corpusmill._read.blocks import BLOCK, Block, File, Gatherer, Place
 from corpusmill._read.streams import Stream
+
+_LONG_LINE = 1000  # bytes
 
 
 class Split(NamedTuple):
@@ -69,6 +72,16 @@ def leading_lines(record: bytes) -> int:
     return blank[0].count(b"\n") if blank else 0
 
 
+def _line_ends(data: bytes) -> NDArray[np.int64]:
+    """Searching from one to the next is far quicker where they are few."""
+    ends, at = [], 0
+    while at := data.find(b"\n", at) + 1:
+        ends.append(at)
+        if len(ends) > 32 + at // _LONG_LINE:
+            return np.flatnonzero(np.frombuffer(data, np.uint8) == 10) + 1
+    return np.array(ends, np.int64)
+
+
 def lines(stream: Stream, file: File, kind: int) -> Iterator[Block]:
     """A record for each line that is not blank. Only a line feed ends one: U+2028 does not."""
 
@@ -80,7 +93,7 @@ def lines(stream: Stream, file: File, kind: int) -> Iterator[Block]:
         if b"\r" in data:
             data = data.replace(b"\r\n", b"\n")
         octets = np.frombuffer(data, np.uint8)
-        ends = np.flatnonzero(octets == 10) + 1
+        ends = _line_ends(data)
         lengths = np.diff(ends, prepend=0)
         starts = ends - lengths
         keep = lengths > 1
