@@ -24,6 +24,7 @@ from harness import (
     texts_in,
     write_texts,
 )
+from zlib_ng import gzip_ng
 
 
 def convert(source: Path) -> list[str]:
@@ -34,9 +35,10 @@ def convert(source: Path) -> list[str]:
     with pq.ParquetWriter("big.parquet", pa.schema({"text": pa.string()})) as out:
         while group := list(islice(texts, 10_000)):
             out.write_table(pa.table({"text": group}))
-    with source.open("rb") as plain, zstd.open("big.jsonl.zst", "wb") as packed:
-        shutil.copyfileobj(plain, packed)
-    return [str(source), "big.csv", "big.parquet", "big.jsonl.zst"]
+    for packed in (zstd.open("big.jsonl.zst", "wb"), gzip_ng.open("big.jsonl.gz", "wb", 6)):
+        with source.open("rb") as plain, packed:
+            shutil.copyfileobj(plain, packed)
+    return [str(source), "big.csv", "big.parquet", "big.jsonl.zst", "big.jsonl.gz"]
 
 
 def edit(source: Path, share: float, added: int, removed: int) -> None:

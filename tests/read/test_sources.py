@@ -54,6 +54,22 @@ def test_a_truncated_stream_is_never_a_short_success(read, suffix, keep):
     assert "cut short or damaged" in message
 
 
+def test_gzip_with_a_member_for_each_record_as_crawls_have(read):
+    """Enough of them for headers and checksums to lie across the reader's buffers."""
+    texts, out = [f"text {n}" for n in range(12_000)], io.BytesIO()
+    for text in texts:
+        with gzip.GzipFile(f"{text}{'-' * 60}", "wb", 1, out, mtime=0) as member:
+            member.write(json.dumps({"text": text}).encode() + b"\n")
+    assert read("in.jsonl.gz", out.getvalue() + bytes(512)) == texts
+
+
+@pytest.mark.parametrize("at", [40, -6, -2])
+def test_an_altered_gzip_is_refused(read, at):
+    content = bytearray(gzip.compress(LINES))
+    content[at] ^= 0x10
+    assert "cut short or damaged" in refusal(read, "in.jsonl.gz", bytes(content), on_error="skip")
+
+
 def test_a_misleading_or_missing_suffix(read):
     assert read("in.jsonl", gzip.compress(LINES)) == read("in.jsonl.gz", LINES) == TEXTS
     assert read("download", LINES) == TEXTS

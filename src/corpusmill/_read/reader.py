@@ -22,7 +22,7 @@ _DEEPEST_ARCHIVE = 3
 _SAMPLE_RECORDS = 100
 _SPREADSHEET = re.compile(r"\.(xls[xmb]?|ods|numbers)$", re.IGNORECASE)
 # What decompressors and Arrow raise, by module, so that none need be imported to name its errors.
-_DAMAGE = re.compile(r"(zlib|gzip|_?lzma|tarfile|zipfile|pyarrow|.*zstd)\b")
+_DAMAGE = re.compile(r"(zlib(_ng)?|gzip|_?lzma|tarfile|zipfile|pyarrow|.*zstd)\b")
 
 
 class Reading:

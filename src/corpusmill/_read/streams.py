@@ -89,6 +89,11 @@ class Stream:
         self.offset += len(data)
         return data
 
+    def readinto(self, buffer: memoryview) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
     def jump(self, offset: int) -> None:
         assert self.file
         self.offset = self.file.seek(offset)
@@ -121,9 +126,9 @@ def decompressed(stream: Stream) -> Stream:
     magic = stream.peek(10)
     source: Any = stream
     if magic.startswith(b"\x1f\x8b"):
-        import gzip
+        from zlib_ng import gzip_ng
 
-        return Stream(gzip.GzipFile(fileobj=source, mode="rb"))
+        return Stream(gzip_ng.GzipNGFile(fileobj=source, mode="rb"))  # type: ignore[no-untyped-call]
     if magic.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
         # The zstandard package's reader ends a truncated file without a word.
         if sys.version_info >= (3, 14):
