@@ -10,7 +10,7 @@ import pytest
 from support import cli, files_in, prepare, refusal, sentences, settle, texts_of, write_jsonl
 
 import corpusmill
-from corpusmill._base.files import EXPORT_MARKER
+from corpusmill._base.ownership import EXPORT_MARKER
 
 TEXTS = sentences(3000)
 URL = "s3://texts/corpus"

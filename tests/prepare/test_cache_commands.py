@@ -6,7 +6,8 @@ from pathlib import Path
 from support import chunks_in, cli, files_in, flip_a_byte, prepare, sentences, texts_of, write_jsonl
 
 import corpusmill
-from corpusmill._base.files import RUN_MARKER, temporary_name
+from corpusmill._base.files import temporary_name
+from corpusmill._base.ownership import RUN_MARKER
 from corpusmill._store.folder import Folder, Pin
 
 

@@ -4,9 +4,10 @@ import errno
 import os
 import platform
 import re
+import shutil
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,20 +16,12 @@ from typing import BinaryIO, TypeVar
 import msgspec
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.units import some
 from corpusmill._base.urls import Stat, Url, is_url
 
 T = TypeVar("T")
 Location = Path | Url
 Place = TypeVar("Place", Path, Url, Location)
 
-# The files by which our own folders are known, so that none is ever read as input.
-CORPUS_MARKER = "corpusmill-corpus.txt"
-RUN_MARKER = "corpusmill-run.json"
-TOKENIZER_MARKER = "corpusmill-tokenizer.json"
-EXPORT_MARKER = ".corpusmill-export.jsonl"  # hidden, or `datasets` would take it for data
-
-_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found"}
 _PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET}
 _PAUSES = (0, 0.01, 0.05, 0.2, 0.5, 1, 2, 4)
 _HOST = f"{zlib.crc32(platform.node().encode()):08x}"
@@ -136,8 +129,7 @@ def replacing(path: Location) -> Iterator[Pending]:
 def _outbox() -> Path:
     """Where files wait for their upload, cleared of what killed processes left."""
     folder = cache_folder() / "uploads"
-    for path in filter(is_abandoned, children(folder)):
-        path.unlink(missing_ok=True)
+    sweep(children(folder))
     return folder
 
 
@@ -179,16 +171,13 @@ def is_abandoned(path: Location) -> bool:
         return False
 
 
-def refuse_foreign(out: Location, marker: str, what: str, option: str = "--out") -> None:
-    """Never write among someone else's files."""
-    if isinstance(out, Path) and out.is_file():
-        raise CorpusmillError(f"{option} {shown(out)} is a file. Name a new or empty folder.")
-    names = {path.name for path in children(out)} - _LITTER
-    if (found := sorted(n for n in names if not _TEMPORARY.search(n))) and marker not in names:
-        raise CorpusmillError(
-            f"{option} {shown(out)} holds other files ({some(found)}) and is not {what}. "
-            "Name a new or empty folder."
-        )
+def sweep(paths: Iterable[Location]) -> None:
+    """Clear away those that killed processes left half written."""
+    for path in filter(is_abandoned, paths):
+        if isinstance(path, Path) and path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
 
 
 def stamp_of(stat: os.stat_result | Stat) -> str:

@@ -51,6 +51,13 @@ def stop(process: Process) -> None:
     process.wait()
 
 
+def obituary(process: Process) -> str:
+    return (
+        f"A worker process ended with status {process.wait()}; the system may have run out of "
+        "memory. Finished work is kept. Run the same command again"
+    )
+
+
 def send(pipe: IO[bytes], message: object) -> None:
     data = msgspec.msgpack.encode(message)
     pipe.write(_SIZE.pack(len(data)))

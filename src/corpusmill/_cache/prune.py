@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from corpusmill._base.errors import CorpusmillError, plain_os_errors
-from corpusmill._base.files import RUN_MARKER, Location, children, is_abandoned, is_temporary
+from corpusmill._base.files import Location, children, is_abandoned, is_temporary
+from corpusmill._base.ownership import RUN_MARKER
 from corpusmill._base.units import parse_duration, parse_size
 from corpusmill._cache.inventory import chosen, size_of
 from corpusmill._cache.settings import PruneSettings

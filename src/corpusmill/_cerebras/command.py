@@ -11,8 +11,9 @@ import numpy as np
 from corpusmill._base import machine
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, plain_os_errors
-from corpusmill._base.files import EXPORT_MARKER, cache_folder, refuse_foreign, shown
+from corpusmill._base.files import cache_folder, shown
 from corpusmill._base.hashing import digest
+from corpusmill._base.ownership import EXPORT_MARKER, refuse_foreign
 from corpusmill._base.units import format_size, plural
 from corpusmill._cerebras import modes
 from corpusmill._cerebras.config import Config, read_config

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill._base.arrays import Ints
 from corpusmill._encode.spans import CONTENT, name_hash
 from corpusmill._rows.cutting import Kept, truncated
-from corpusmill._rows.packing import Binned, Concat, Ints, Load, Pieces
+from corpusmill._rows.packing import Binned, Concat, Load, Pieces
 
 _PROMPTS = [name_hash(name) for name in ("prompt", "user")]
 _ANSWERS = [name_hash(name) for name in ("completion", "assistant")]

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from corpusmill._cerebras import fitting, forms
-from corpusmill._cerebras.config import Config, Truncation
+from corpusmill._cerebras.config import Config
+from corpusmill._cerebras.keys import Truncation
 from corpusmill._cerebras.tokenizer import Vocabulary
 from corpusmill._export.samples import Form, Masked, Paired, Shifted
 from corpusmill._rows.fim import Fim

@@ -8,7 +8,8 @@ from msgspec import UNSET
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import suggestion
-from corpusmill._cerebras.config import INERT, Config
+from corpusmill._cerebras.config import Config
+from corpusmill._cerebras.keys import INERT
 from corpusmill._cerebras.tokenizer import Vocabulary, with_colon
 from corpusmill._shape.cerebras.hooks import BUILT_IN
 from corpusmill._shape.cerebras.settings import CerebrasShape

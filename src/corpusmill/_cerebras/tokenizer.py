@@ -2,7 +2,7 @@
 
 import json
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from corpusmill._base.files import cache_folder
 from corpusmill._base.hashing import digest
 from corpusmill._cerebras.config import Config
 from corpusmill._encode.hard_strings import hard_strings
+from corpusmill._encode.locate import SlowTokenizerError
 from corpusmill._encode.tokenizer import Tokenizer, load_tokenizer, tokenizer_from, vocabulary
 from corpusmill._shape.hook import load_object
 
@@ -70,11 +71,8 @@ def vocabulary_of(config: Config) -> Vocabulary:
 def _load(config: Config) -> Tokenizer:
     name, params = config.processing.huggingface_tokenizer, config.processing.tokenizer_params
     if name and params.keys() <= _HARMLESS:
-        try:
+        with suppress(SlowTokenizerError):
             return load_tokenizer(name)
-        except CorpusmillError as error:
-            if "has no tokenizer.json" not in str(error):
-                raise
     if name:
         purpose = "A tokenizer with tokenizer_params, or without a tokenizer.json,"
         auto = require("transformers", "train", purpose).AutoTokenizer

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill._base.arrays import Ints, offsets
 from corpusmill._encode.batches import Encoded
 from corpusmill._encode.canonical import Json, steps_of
 from corpusmill._encode.engines import Located, Reference
 from corpusmill._encode.spans import IMAGE, MARK, TAKES_ONE, Marks, Style, name_hash
 from corpusmill._encode.tokenizer import vocabulary
 
-Ints = NDArray[np.int64]
 _SPLITS_ONLY = {"ByteLevel", "Split", "Digits", "Punctuation"}
 
 
@@ -38,10 +38,6 @@ class ByteLengths:
         if not self._is_normalized or text.isascii():
             return self.apply
         return self.apply and unicodedata.is_normalized("NFC", text.decode())
-
-
-def offsets(sizes: NDArray[Any]) -> Ints:
-    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
 
 
 class Parts:

@@ -12,9 +12,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill._base.arrays import Ints, offsets
 from corpusmill._encode import borders, pieces
 from corpusmill._encode.batches import Encoded
-from corpusmill._encode.borders import Ints, Parts
+from corpusmill._encode.borders import Parts
 from corpusmill._encode.canonical import Json
 from corpusmill._encode.checked import CheckedEngine, fast_engine_for
 from corpusmill._encode.engines import REFERENCE, Located, Reference, UnfitError
@@ -189,4 +190,4 @@ class Encoder:
 
 def _sums(values: Ints, counts: Ints) -> Ints:
     """Of consecutive groups."""
-    return np.diff(borders.offsets(values)[borders.offsets(counts)])
+    return np.diff(offsets(values)[offsets(counts)])

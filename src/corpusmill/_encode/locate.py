@@ -16,6 +16,10 @@ _CONVERT = (
 )
 
 
+class SlowTokenizerError(CorpusmillError):
+    """The tokenizer has no tokenizer.json."""
+
+
 def locate(name: str) -> Path:
     """The tokenizer.json that a name stands for. Its side files lie beside it."""
     path = Path(name).expanduser()
@@ -24,7 +28,7 @@ def locate(name: str) -> Path:
     if (path / "tokenizer.json").is_file():
         return path / "tokenizer.json"
     if path.is_dir():
-        raise CorpusmillError(f"The tokenizer folder {name} has no tokenizer.json. {_CONVERT}")
+        raise SlowTokenizerError(f"The tokenizer folder {name} has no tokenizer.json. {_CONVERT}")
     match = _HUB_NAME.fullmatch(name)
     if not match or name.endswith(".json"):
         raise CorpusmillError(f"The tokenizer {name} does not exist. {_FORMS}")
@@ -67,7 +71,7 @@ def _download(repo: str, revision: str) -> Path:
         ) from None
     except Exception as error:  # the client's network errors share no base class
         if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, OSError):
-            raise CorpusmillError(f"{repo} has no tokenizer.json. {_CONVERT}") from None
+            raise SlowTokenizerError(f"{repo} has no tokenizer.json. {_CONVERT}") from None
         raise UnreachableError(
             f"The tokenizer {repo} is not a path here and could not be fetched from the Hub "
             f"({first_line(error.__cause__ or error)}). Check its name and the connection. {_FORMS}"

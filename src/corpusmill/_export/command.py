@@ -24,13 +24,13 @@ from corpusmill._rows.account import Account
 from corpusmill._rows.framing import Framing
 from corpusmill._rows.layout import selection_of, usual_objective
 from corpusmill._rows.rows import Rows
+from corpusmill._rows.selection import usual_validation_fraction
 from corpusmill._rows.settings import ExampleSettings, RowSettings
 from corpusmill._rows.sheet import Sheet
 from corpusmill._store.documents import Documents
 
 _FORMAT = 1  # raised when the same settings would give other files
 _SHARD_TOKENS = {"llmc": 10**8, "parquet": 5 * 10**7, "hdf5": 2 * 10**7, "sagemaker": 10**7}
-_VALIDATION_DOCUMENTS = 2000
 
 
 def export(documents: Documents, options: Mapping[str, Any], console: Console) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def export(documents: Documents, options: Mapping[str, Any], console: Console) -
     if held_out is None and (
         settings.format in ("nanogpt", "llmc") or options.get("split") not in (None, "all")
     ):
-        held_out = min(0.01, _VALIDATION_DOCUMENTS / len(documents))
+        held_out = usual_validation_fraction(len(documents))
     splits = ["train", "validation"] if held_out else ["all"]
     if options.get("split") not in (None, "all"):
         splits = [options["split"]]

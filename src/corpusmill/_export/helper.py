@@ -34,10 +34,7 @@ class Helper:
             processes.send(self._process.stdin, message)
             reply: _Reply = processes.receive(self._process.stdout, _Reply)
         except (EOFError, BrokenPipeError):
-            raise CorpusmillError(
-                f"A worker process ended with status {self._process.wait()}; the system may have "
-                "run out of memory. Finished files are kept. Run the same command again."
-            ) from None
+            raise CorpusmillError(f"{processes.obituary(self._process)}.") from None
         if reply.error:
             raise CorpusmillError(reply.error)
         return reply

@@ -8,14 +8,8 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import (
-    EXPORT_MARKER,
-    is_abandoned,
-    read_bytes,
-    refuse_foreign,
-    shown,
-    write_bytes,
-)
+from corpusmill._base.files import read_bytes, shown, sweep, write_bytes
+from corpusmill._base.ownership import EXPORT_MARKER, refuse_foreign
 
 PARTIAL = ".partial"
 
@@ -43,7 +37,7 @@ class Journal:
         self.replaced = 0
         if head and head.key != key:
             self.replaced, self.steps = _remove(out, head.files), {}
-        sweep(out)
+        sweep(out.rglob("*.tmp"))
         _refuse_strays(out, files)
         lines = (msgspec.json.encode(line) for line in (_Head(key, files), *self.steps.values()))
         write_bytes(self._path, b"\n".join(lines) + b"\n")
@@ -64,12 +58,6 @@ class Journal:
             self.steps[step.name] = step
 
 
-def sweep(out: Path) -> None:
-    """Clear away what killed calls left half written."""
-    for path in filter(is_abandoned, out.rglob("*.tmp")):
-        path.unlink(missing_ok=True)
-
-
 def _remove(out: Path, names: list[str]) -> int:
     """The summaries go first, since they vouch for the rest."""
     inside = [n for n in names if not os.path.isabs(n) and ".." not in PurePosixPath(n).parts]
@@ -78,7 +66,7 @@ def _remove(out: Path, names: list[str]) -> int:
         count += path.exists()
         path.unlink(missing_ok=True)
         path.with_name(path.name + PARTIAL).unlink(missing_ok=True)
-    sweep(out)
+    sweep(out.rglob("*.tmp"))
     for folder in sorted(
         {up for n in inside for up in PurePosixPath(n).parents[:-1]}, reverse=True
     ):

@@ -15,10 +15,17 @@ import xxhash
 from corpusmill._base import machine
 from corpusmill._base.console import Console
 from corpusmill._base.errors import plain_os_errors
-from corpusmill._base.files import read_bytes, retrying, stamp_of, temporary_name, write_bytes
+from corpusmill._base.files import (
+    read_bytes,
+    retrying,
+    stamp_of,
+    sweep,
+    temporary_name,
+    write_bytes,
+)
 from corpusmill._base.units import plural
 from corpusmill._export.helper import Helper
-from corpusmill._export.journal import PARTIAL, Journal, Step, sweep
+from corpusmill._export.journal import PARTIAL, Journal, Step
 from corpusmill._export.parts import Counts, Growing, Last, Part, Whole
 
 _READ = 8 << 20
@@ -48,7 +55,7 @@ def write_export(
         with console.progress("Writing", len(files), len(files) - len(to_do)) as update:
             for done, _ in enumerate(writer.write_all(to_do, workers), len(files) - len(to_do) + 1):
                 update(done, f"{done:,} of {plural(len(files), 'file')}")
-        sweep(out)  # a killed call's helper may have gone on for a moment
+        sweep(out.rglob("*.tmp"))  # a killed call's helper may have gone on for a moment
         counts: dict[str, Counts] = defaultdict(Counter)
         for part in files:
             counts[os.path.dirname(part.name)].update(writer.journal.steps[part.name].counts)

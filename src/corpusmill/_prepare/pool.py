@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from corpusmill._base.processes import Process, receive, send, spawn, stop
+from corpusmill._base.processes import Process, obituary, receive, send, spawn, stop
 from corpusmill._prepare.budget import Budget
 from corpusmill._prepare.cutting import Draft
 from corpusmill._prepare.head_start import WORKER
@@ -108,11 +108,7 @@ class Pool:
         if reply is None:
             self._processes.remove(process)
             stop(process.popen)
-            reply = Failed(
-                f"A worker process ended with status {process.popen.returncode}; the system may "
-                "have run out of memory. Finished work is kept. Run the same command again, "
-                "with a lower --memory if this recurs."
-            )
+            reply = Failed(f"{obituary(process.popen)}, with a lower --memory if this recurs.")
         if key:
             self._on_end(key, reply)
 

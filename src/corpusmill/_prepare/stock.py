@@ -44,8 +44,7 @@ class Stock:
 
     @property
     def allows_fast(self) -> bool:
-        digest = self._request.tokenizer.info.digest
-        caught = any(digest == entry[0] for entry in self._ledger.distrusted)
+        caught = self._ledger.distrusts(self._request.tokenizer.info)
         return self._request.encode.engine == "auto" and not caught
 
     def distrust(self, engine: str) -> None:
@@ -127,9 +126,9 @@ class Stock:
 
     @cached_property
     def _others(self) -> list[tuple[Folder, dict[str, list[str]]]]:
-        others, digest = [], self._request.tokenizer.info.digest
+        others = []
         for other in registry.known():
-            is_suspect = any(digest == entry[0] for entry in other.read_ledger().distrusted)
+            is_suspect = other.read_ledger().distrusts(self._request.tokenizer.info)
             if other.path != self._folder.path and not is_suspect:
                 with suppress(OSError):
                     others.append((other, _by_key(other.chunks())))

@@ -8,7 +8,7 @@ import msgspec
 from corpusmill._base.units import plural
 from corpusmill._read import fields, splitting
 from corpusmill._read.blocks import BLOCK, JSON, TEXT, Block, File, Gatherer
-from corpusmill._read.csv_header import Layout, sniff
+from corpusmill._read.csv_header import CsvLayout, sniff
 from corpusmill._read.encodings import NAME_THE_ENCODING
 from corpusmill._read.streams import Stream
 
@@ -27,7 +27,7 @@ def read_csv(stream: Stream, file: File, usual_delimiter: bytes) -> Iterator[Blo
     return splitting.split(stream, file, table.split, None, line)
 
 
-def _columns(layout: Layout, file: File) -> dict[str, int]:
+def _columns(layout: CsvLayout, file: File) -> dict[str, int]:
     """The columns to read, by name."""
     names = [cell.strip() or str(i) for i, cell in enumerate(layout.header.cells)]
     keys = file.wanted.keys
@@ -53,7 +53,7 @@ def _columns(layout: Layout, file: File) -> dict[str, int]:
 
 
 class _Table:
-    def __init__(self, layout: Layout, file: File, header: bytes) -> None:
+    def __init__(self, layout: CsvLayout, file: File, header: bytes) -> None:
         self._dialect = dialect = layout.dialect
         self._file = file
         self._header = header.rstrip(b"\r\n")

@@ -15,7 +15,7 @@ _EXCEL_HINT = re.compile(rb'"?sep=(.)"?[,;]*\r?\n', re.IGNORECASE)
 _NUMBER_OR_DATE = re.compile(r"[-+]?\d[\d.,:/ T-]*")
 
 
-class Layout(NamedTuple):
+class CsvLayout(NamedTuple):
     dialect: Dialect
     header: Row
     rows: list[Row]  # a sample of those below it
@@ -33,7 +33,7 @@ class Layout(NamedTuple):
         )
 
 
-def sniff(head: bytes, file: File, usual: bytes) -> Layout | None:
+def sniff(head: bytes, file: File, usual: bytes) -> CsvLayout | None:
     """None if there is no row at all. `head` ends with a line."""
     delimiters = [*dict.fromkeys([usual, b",", b";", b"\t", b"|"]), b""]
     start = 0
@@ -75,10 +75,10 @@ def _expected(row: Row, file: File) -> int | None:
     return next((i for i, cell in enumerate(row.cells) if fields.loose(cell) in keys), None)
 
 
-def _with_header(dialect: Dialect, rows: list[Row], file: File) -> Layout:
+def _with_header(dialect: Dialect, rows: list[Row], file: File) -> CsvLayout:
     if file.settings.no_header:
         names = [str(i) for i in range(_commonest(len(row.cells) for row in rows))]
-        return Layout(dialect, Row(names, rows[0].start, rows[0].start), rows)
+        return CsvLayout(dialect, Row(names, rows[0].start, rows[0].start), rows)
     # A title fills few cells. A header may leave its index unnamed, and one more in a wide table.
     width = _commonest(row.width for row in rows)
     wide = [
@@ -87,12 +87,12 @@ def _with_header(dialect: Dialect, rows: list[Row], file: File) -> Layout:
         if len(row.cells) >= width
         and 1 + sum(bool(cell.strip()) for cell in row.cells[1:]) >= min(width, max(2, width - 1))
     ] or [0]
-    first = Layout(dialect, rows[wide[0]], rows[wide[0] + 1 :])
+    first = CsvLayout(dialect, rows[wide[0]], rows[wide[0] + 1 :])
     if _expected(first.header, file) is not None:
         return first
     # A title can be as wide as the table. Then the header is a row of names above prose.
     for count, at in enumerate(wide[1:6], start=1):
-        later, column = Layout(dialect, rows[at], rows[at + 1 :]), _expected(rows[at], file)
+        later, column = CsvLayout(dialect, rows[at], rows[at + 1 :]), _expected(rows[at], file)
         if column is not None and all(map(_is_name, later.header.cells)):
             between = [cell for i in wide[1:count] for cell in rows[i].cells[column : column + 1]]
             if fields.is_prose(later.column(column)) and not fields.is_prose(between):
@@ -102,7 +102,7 @@ def _with_header(dialect: Dialect, rows: list[Row], file: File) -> Layout:
     return first
 
 
-def _is_second_header(layout: Layout) -> bool:
+def _is_second_header(layout: CsvLayout) -> bool:
     """As below a row that names groups of columns: single words, above numbers and above prose."""
     cells, columns = layout.header.cells, list(map(layout.column, range(len(layout.header.cells))))
     if len(layout.rows) < 2 or not all(cell.isidentifier() for cell in cells):
@@ -111,7 +111,7 @@ def _is_second_header(layout: Layout) -> bool:
     return has_numbers and any(map(fields.is_prose, columns))
 
 
-def _score(layout: Layout, wrong: int, file: File) -> tuple[int, float]:
+def _score(layout: CsvLayout, wrong: int, file: File) -> tuple[int, float]:
     """How much the header looks like one, then how well the rows below fit it."""
     header, is_named = layout.header, _expected(layout.header, file) is not None
     if len(header.cells) == 1 or (header.width == 1 and not is_named):

@@ -8,7 +8,7 @@ from itertools import islice
 from corpusmill._read import splitting
 from corpusmill._read.blocks import BLOCK, JSON, Block, File, Gatherer
 from corpusmill._read.json_cursor import Cursor
-from corpusmill._read.json_layout import Layout, layout_of
+from corpusmill._read.json_layout import JsonLayout, layout_of
 from corpusmill._read.streams import Stream
 
 _LOOK_AHEAD = 4 * BLOCK
@@ -53,7 +53,7 @@ def _read_document(stream: Stream, file: File) -> Iterator[Block]:
         yield gatherer.take()
 
 
-def _record_starts(cursor: Cursor, layout: Layout, file: File) -> Iterator[object]:
+def _record_starts(cursor: Cursor, layout: JsonLayout, file: File) -> Iterator[object]:
     """Stop at each record, for the caller to read it."""
     while first := cursor.peek():
         if first == "[" or (first == "{" and layout.kind == "values"):
@@ -66,7 +66,7 @@ def _record_starts(cursor: Cursor, layout: Layout, file: File) -> Iterator[objec
         cursor.take(",")
 
 
-def _member_starts(cursor: Cursor, name: str, layout: Layout, file: File) -> Iterator[object]:
+def _member_starts(cursor: Cursor, name: str, layout: JsonLayout, file: File) -> Iterator[object]:
     opening, is_read = cursor.peek(), layout.kind == "column" and name == layout.column
     for number, _ in enumerate(cursor.items() if opening in ("[", "{") else [""]):
         if not number and layout.kind == "wrapper":

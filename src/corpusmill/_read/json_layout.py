@@ -14,7 +14,7 @@ _SAMPLE = 20  # items of each member
 _MANY = 20  # an object of so many texts is a collection, not one record
 
 
-class Layout(NamedTuple):
+class JsonLayout(NamedTuple):
     # record: the object itself. values: each of its values. wrapper: the items of its arrays of
     # records. column: the items of one member.
     kind: Literal["record", "values", "wrapper", "column"]
@@ -51,10 +51,10 @@ def _has_prose(records: list[Any]) -> bool:
     return any(name in fields.USUAL or fields.is_prose([value]) for name, value in texts)
 
 
-def layout_of(head: bytes, file: File) -> Layout:
+def layout_of(head: bytes, file: File) -> JsonLayout:
     members, is_followed = _members(head, file)
     if is_followed or not members:
-        return Layout("record")
+        return JsonLayout("record")
     keys, names = file.wanted.keys, list(members)
     own = {name: m.values[0] for name, m in members.items() if not m.is_container and m.values}
     lists = [name for name, member in members.items() if member.holds_records]
@@ -63,29 +63,29 @@ def layout_of(head: bytes, file: File) -> Layout:
         return _pandas_column(members, file)
     if "columns" in members and lists == ["data"] and members["columns"].holds_texts:
         _name_pandas_position(members["columns"].values, members["data"].values, file)
-        return Layout("wrapper")
+        return JsonLayout("wrapper")
     for key in keys or fields.USUAL:
         name = fields.match(names, key)
         if name is None:
             if keys and fields.match(names, key.partition(".")[0]) is not None:
-                return Layout("record")
+                return JsonLayout("record")
         elif members[name].opening == "[" and (members[name].holds_texts or name in lists):
-            return Layout("column", name) if len(keys) < 2 else Layout("record")
+            return JsonLayout("column", name) if len(keys) < 2 else JsonLayout("record")
         elif members[name].opening != "{" and (keys or key == "text" or not has_inner_prose):
-            return Layout("record")
+            return JsonLayout("record")
     if lists:
-        return Layout("record" if _has_prose([own]) and not has_inner_prose else "wrapper")
+        return JsonLayout("record" if _has_prose([own]) and not has_inner_prose else "wrapper")
     arrays = [name for name, member in members.items() if member.opening == "["]
     if len(arrays) == 1 and members[arrays[0]].holds_texts and not _has_prose([own]):
-        return Layout("column", arrays[0])
+        return JsonLayout("column", arrays[0])
     texts = [value for value in own.values() if isinstance(value, str)]
     is_many = len(members) >= _MANY and (len(own) * 2 < len(members) or fields.is_prose(texts))
     if own and is_many:
         file.note("each value of the object is a record")
-    return Layout("values" if is_many or not own else "record")
+    return JsonLayout("values" if is_many or not own else "record")
 
 
-def _pandas_column(members: dict[str, _Member], file: File) -> Layout:
+def _pandas_column(members: dict[str, _Member], file: File) -> JsonLayout:
     if file.wanted.whole and len(file.wanted.keys) != 1:
         raise file.error("it is stored by columns. Save it with to_json(orient='records').")
     columns = (member.values for member in members.values())
@@ -93,7 +93,7 @@ def _pandas_column(members: dict[str, _Member], file: File) -> Layout:
     key = file.wanted.keys[0] if file.wanted.keys else fields.find_text(samples, file)
     if (name := fields.match(list(members), key)) is None:
         raise file.error(f"{fields.refusal(key, members)}.")
-    return Layout("column", name)
+    return JsonLayout("column", name)
 
 
 def _name_pandas_position(names: list[str], rows: list[Any], file: File) -> None:

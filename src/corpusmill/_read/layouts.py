@@ -11,19 +11,19 @@ IMAGES = ("image", "images")
 T = TypeVar("T")
 
 
-class Layout(NamedTuple):
+class ExampleLayout(NamedTuple):
     kind: str
     keys: tuple[str, ...]
 
 
 # A record may fit several, as a preference pair that also has `messages`. The first counts.
 LAYOUTS = (
-    Layout("pair", ("chosen", "rejected")),
-    *(Layout("chat", (key,)) for key in MESSAGES),
-    Layout("alpaca", ("instruction", "output")),
-    Layout("alpaca", ("instruction", "response")),
-    Layout("completion", ("prompt", "completion")),
-    Layout("completion", ("prompt", "response")),
+    ExampleLayout("pair", ("chosen", "rejected")),
+    *(ExampleLayout("chat", (key,)) for key in MESSAGES),
+    ExampleLayout("alpaca", ("instruction", "output")),
+    ExampleLayout("alpaca", ("instruction", "response")),
+    ExampleLayout("completion", ("prompt", "completion")),
+    ExampleLayout("completion", ("prompt", "response")),
 )
 
 

@@ -11,15 +11,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import (
-    CORPUS_MARKER,
-    EXPORT_MARKER,
-    RUN_MARKER,
-    TOKENIZER_MARKER,
-    is_settled,
-    retrying,
-    stamp_of,
-)
+from corpusmill._base.files import is_settled, retrying, stamp_of
+from corpusmill._base.ownership import CORPUS_MARKER, EXPORT_MARKER, RUN_MARKER, TOKENIZER_MARKER
 from corpusmill._base.settings import suggestion
 from corpusmill._base.units import KB, MB
 from corpusmill._base.urls import is_url

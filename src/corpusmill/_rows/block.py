@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill._base.arrays import Ints
 from corpusmill._encode.spans import IMAGE
 from corpusmill._rows.layout import Layout
 from corpusmill._rows.plan import Plan
 from corpusmill._rows.planning import FLAG_BITS, IS_FIM, JOINED, PIECE
 from corpusmill._store.documents import Documents
 from corpusmill._store.table import Table
-
-Ints = NDArray[np.int64]
 
 
 class Placed(NamedTuple):

@@ -6,10 +6,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill._base.arrays import Ints
 from corpusmill._encode.spans import CONTENT, IMAGE
 from corpusmill._rows.settings import Side
-
-Ints = NDArray[np.int64]
 
 
 @dataclass

@@ -4,9 +4,8 @@ from bisect import bisect_left, insort
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+from corpusmill._base.arrays import Ints
 
 Solid = list[tuple[int, int, int]]  # stretches that must not be split, with the images in each
 

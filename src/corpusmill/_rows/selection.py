@@ -13,6 +13,7 @@ from corpusmill._store.table import Table
 
 _AT_ONCE = 1 << 22  # digests sorted in one pass, which bounds the memory
 _SCAN = 1 << 16
+_VALIDATION_DOCUMENTS = 2000
 
 
 class Share(NamedTuple):
@@ -25,6 +26,10 @@ class Share(NamedTuple):
     def holds(self, digests: NDArray[np.uint64]) -> NDArray[np.bool_]:
         draws = digests if self.seed is None else scrambled(digests, self.seed)
         return ~below(draws, self.low) & below(draws, self.high)
+
+
+def usual_validation_fraction(documents: int) -> float:
+    return min(0.01, _VALIDATION_DOCUMENTS / documents)
 
 
 def below(draws: NDArray[np.uint64], chance: float) -> NDArray[np.bool_]:

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill._base.arrays import Ints
 from corpusmill._base.hashing import scrambled, seed_of
 from corpusmill._encode.spans import ENDED, IMAGE, VERBATIM
 from corpusmill._rows.account import Account
 from corpusmill._rows.cutting import Kept
 from corpusmill._rows.fim import MARKERS
 from corpusmill._rows.layout import Layout
-from corpusmill._rows.packing import Ints, Load, Solid
+from corpusmill._rows.packing import Load, Solid
 from corpusmill._rows.selection import below
 from corpusmill._store.table import Table
 

@@ -11,7 +11,7 @@ from corpusmill._api import PRETRAIN_SETTINGS
 from corpusmill._base import machine
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, plain_os_errors, require
-from corpusmill._base.files import CORPUS_MARKER
+from corpusmill._base.ownership import CORPUS_MARKER
 from corpusmill._base.settings import Settings, about, build, refuse_unknown
 from corpusmill._sagemaker.container import Container
 from corpusmill._sagemaker.rank import Task

@@ -5,7 +5,7 @@ from typing import Any
 
 from corpusmill._encode.spans import CHAT, Document, Marked, Note
 from corpusmill._read import fields
-from corpusmill._read.layouts import IMAGES, LAYOUTS, Layout
+from corpusmill._read.layouts import IMAGES, LAYOUTS, ExampleLayout
 from corpusmill._shape import records
 from corpusmill._shape.context import Context
 from corpusmill._shape.conversations import Conversations
@@ -22,20 +22,20 @@ from corpusmill._shape.settings import ShapeSettings
 UNUSED_SYSTEM = "unused-system"
 
 
-def layouts_for(settings: ShapeSettings) -> tuple[Layout, ...]:
+def layouts_for(settings: ShapeSettings) -> tuple[ExampleLayout, ...]:
     """The one that the options name, or else all the usual ones."""
     s = settings
     if s.chosen_key or s.rejected_key:
-        return (Layout("pair", (s.chosen_key or "chosen", s.rejected_key or "rejected")),)
+        return (ExampleLayout("pair", (s.chosen_key or "chosen", s.rejected_key or "rejected")),)
     if s.messages_key:
-        return (Layout("chat", (s.messages_key,)),)
+        return (ExampleLayout("chat", (s.messages_key,)),)
     if s.caption_key:
-        return (Layout("caption", (s.caption_key,)),)
+        return (ExampleLayout("caption", (s.caption_key,)),)
     if s.completion_key or s.prompt_key:
         answers = (s.completion_key,) if s.completion_key else ("response", "completion")
-        named = (Layout("completion", (s.prompt_key or "prompt", key)) for key in answers)
+        named = (ExampleLayout("completion", (s.prompt_key or "prompt", key)) for key in answers)
         return (*LAYOUTS[: not s.completion_key], *named)
-    captions = (Layout("caption", (key,)) for key in ("caption", "text") if s.has_images)
+    captions = (ExampleLayout("caption", (key,)) for key in ("caption", "text") if s.has_images)
     return (*LAYOUTS, *captions)
 
 
@@ -86,7 +86,7 @@ class Examples:
             document.notices += (UNUSED_SYSTEM,)
         return document
 
-    def _recognise(self, record: Any) -> tuple[Layout, list[Any]]:
+    def _recognise(self, record: Any) -> tuple[ExampleLayout, list[Any]]:
         is_dict = isinstance(record, dict)
         for layout in self._layouts:
             if is_dict and None not in map(record.get, layout.keys):

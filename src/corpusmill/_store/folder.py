@@ -10,21 +10,20 @@ import msgspec
 
 from corpusmill._base.errors import CorpusmillError, DamagedError, plain_os_errors
 from corpusmill._base.files import (
-    CORPUS_MARKER,
     Location,
     cache_folder,
     children,
-    is_abandoned,
     is_temporary,
     location,
     read_bytes,
     read_hint,
-    refuse_foreign,
     shown,
+    sweep,
     write_bytes,
     write_json,
 )
 from corpusmill._base.hashing import digest
+from corpusmill._base.ownership import CORPUS_MARKER, refuse_foreign
 from corpusmill._base.urls import Url
 from corpusmill._encode.tokenizer import TokenizerInfo
 from corpusmill._store.manifest import Manifest, read_manifest
@@ -44,6 +43,9 @@ class Ledger(msgspec.Struct):
 
     verified: dict[str, str] = {}  # chunk name to the stamp that it had when found whole
     distrusted: list[tuple[str, str]] = []  # (tokenizer digest, engine) caught giving wrong ids
+
+    def distrusts(self, tokenizer: TokenizerInfo) -> bool:
+        return any(digest == tokenizer.digest for digest, _ in self.distrusted)
 
 
 class Pin(msgspec.Struct):
@@ -121,9 +123,7 @@ class Folder:
         if not self.marker.exists():
             write_bytes(self.marker, b"A tokenized corpus. Open it with corpusmill.open().\n")
         # An upload leaves nothing half written.
-        for path in children(self.path) if self.is_remote else self.own_files():
-            if is_abandoned(path):
-                path.unlink(missing_ok=True)
+        sweep(children(self.path) if self.is_remote else self.own_files())
 
     def read(self, fingerprint: str | None = None) -> Manifest:
         """The current manifest, or that of an earlier version."""

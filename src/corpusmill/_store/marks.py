@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from corpusmill._encode.borders import offsets
+from corpusmill._base.arrays import offsets
 from corpusmill._encode.spans import CHAT, IMAGE, MARK, Marks, Note
 from corpusmill._store.container import Container, ContainerWriter
 

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill._base.arrays import Ints
 from corpusmill._encode.spans import CONTENT, MARK, Marks
-
-Ints = NDArray[np.int64]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError
-from corpusmill._base.files import RUN_MARKER, replacing, retrying, shown, temporary_name
+from corpusmill._base.files import replacing, retrying, shown, temporary_name
+from corpusmill._base.ownership import RUN_MARKER
 from corpusmill._train.ranks import Ranks
 from corpusmill._train.recipe import DECAY, decay_start
 from corpusmill._train.run import Record, Run

@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 
 from corpusmill._base.errors import CorpusmillError, first_line
-from corpusmill._base.files import RUN_MARKER
+from corpusmill._base.ownership import RUN_MARKER
 from corpusmill._base.settings import suggestion
 from corpusmill._encode.tokenizer import TokenizerInfo
 from corpusmill._rows.settings import Objective

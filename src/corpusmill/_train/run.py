@@ -1,21 +1,14 @@
 """The run folder: where its files lie, and the record of what it is."""
 
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import (
-    RUN_MARKER,
-    is_abandoned,
-    read_versioned,
-    refuse_foreign,
-    shown,
-    write_bytes,
-)
+from corpusmill._base.files import read_versioned, shown, sweep, write_bytes
+from corpusmill._base.ownership import RUN_MARKER, refuse_foreign
 from corpusmill._encode.tokenizer import TokenizerInfo
 from corpusmill._train.recipe import Recipe
 
@@ -106,8 +99,4 @@ class Run:
     def sweep(self) -> None:
         """Clear away what killed calls left half written."""
         for folder in (self.path, self.checkpoints, self.tokenizer):
-            for path in filter(is_abandoned, folder.glob("*.tmp")):
-                if path.is_dir():
-                    shutil.rmtree(path, ignore_errors=True)
-                else:
-                    path.unlink(missing_ok=True)
+            sweep(folder.glob("*.tmp"))

@@ -15,6 +15,8 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import build, chosen
 from corpusmill._encode.tokenizer import Tokenizer
 from corpusmill._rows.fim import Fim
+from corpusmill._rows.masking import IGNORED
+from corpusmill._rows.selection import usual_validation_fraction
 from corpusmill._rows.settings import ExampleSettings
 from corpusmill._train import accelerators, configs, hardware, models, passes
 from corpusmill._train.corpora import Corpora
@@ -30,7 +32,6 @@ from corpusmill._train.strategies import FullySharded, Replicated, Strategy
 from corpusmill._train.tensor_parallel import TensorParallel
 
 _LEAST_STEPS = 100
-_VALIDATION_DOCUMENTS = 2000
 
 
 @dataclass
@@ -107,7 +108,7 @@ def _new_recipe(
     if settings.init:
         models.check_same_tokenizer(settings.init, tokenizer, console)
     model = settings.model or family.name or config.model_type
-    held_out = min(0.01, _VALIDATION_DOCUMENTS / max(map(len, corpora.members)))
+    held_out = usual_validation_fraction(max(map(len, corpora.members)))
     keeps_whole = "cut_field" in examples or examples.get("too_long") == "cut"
     keeps_whole |= any(corpus._documents.holds["examples"] for corpus in corpora.members)
     packing = "best-fit" if keeps_whole and family.packing == "concat" else family.packing
@@ -201,7 +202,7 @@ def _blank_row(plan: Plan, device: torch.device) -> Batch:
     share = recipe.mask_probability if recipe.objective == "mlm" else 1.0
     row = {
         "input_ids": ids,
-        "labels": ids.masked_fill(positions > share * recipe.seq_len, -100),
+        "labels": ids.masked_fill(positions > share * recipe.seq_len, IGNORED),
         "position_ids": positions,
         "attention_mask": torch.ones_like(positions),
     }

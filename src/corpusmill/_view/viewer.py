@@ -10,7 +10,8 @@ from typing import Any, Self
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, plain_os_errors
-from corpusmill._base.files import CORPUS_MARKER, RUN_MARKER, shown
+from corpusmill._base.files import shown
+from corpusmill._base.ownership import CORPUS_MARKER, RUN_MARKER
 from corpusmill._base.settings import build, chosen, flag
 from corpusmill._base.urls import is_url
 from corpusmill._corpus import Corpus, open_corpus

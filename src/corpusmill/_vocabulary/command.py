@@ -11,8 +11,9 @@ import msgspec
 from corpusmill._base import machine
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, plain_os_errors
-from corpusmill._base.files import TOKENIZER_MARKER, read_hint, refuse_foreign, shown, write_json
+from corpusmill._base.files import read_hint, shown, write_json
 from corpusmill._base.hashing import digest
+from corpusmill._base.ownership import TOKENIZER_MARKER, refuse_foreign
 from corpusmill._base.settings import build, chosen
 from corpusmill._base.units import KB, MB, format_size, parse_size, some
 from corpusmill._encode.tokenizer import Tokenizer, load_tokenizer, tokenizer_from

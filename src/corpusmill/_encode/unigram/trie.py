@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+from corpusmill._base.arrays import Ints
+
 _SCATTER = np.int64(0x1E3779B97F4A7C15)
 _CODE_BITS = 21
 

@@ -6,10 +6,11 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill._base.arrays import Ints
 from corpusmill._encode.batches import Encoded
 from corpusmill._encode.canonical import WHITE_SPACE, Json
 from corpusmill._encode.unigram.rules import Rules
-from corpusmill._encode.unigram.trie import Ints, Trie, codes_of
+from corpusmill._encode.unigram.trie import Trie, codes_of
 
 Flags = NDArray[np.bool_]
 

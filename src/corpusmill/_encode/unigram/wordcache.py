@@ -9,6 +9,7 @@ from itertools import count, islice
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill._base.arrays import Ints
 from corpusmill._base.units import MB
 from corpusmill._encode.adapting import hide_special_pieces, is_greedy, matched_tokens
 from corpusmill._encode.batches import Encoded, gathered, in_batches
@@ -16,7 +17,6 @@ from corpusmill._encode.canonical import Json
 from corpusmill._encode.engines import Reference, UnfitError
 from corpusmill._encode.hard_strings import probe
 from corpusmill._encode.unigram.rules import START, Rules
-from corpusmill._encode.unigram.trie import Ints
 from corpusmill._encode.unigram.viterbi import SEPARATOR, Viterbi
 
 _FULL = 50 * MB  # of words and their ids

@@ -1,0 +1,26 @@
+"""The files by which our own folders are known, so that none is read as input or written over."""
+
+from pathlib import Path
+
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.files import Location, children, is_temporary, shown
+from corpusmill._base.units import some
+
+CORPUS_MARKER = "corpusmill-corpus.txt"
+RUN_MARKER = "corpusmill-run.json"
+TOKENIZER_MARKER = "corpusmill-tokenizer.json"
+EXPORT_MARKER = ".corpusmill-export.jsonl"  # hidden, or `datasets` would take it for data
+
+_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found"}
+
+
+def refuse_foreign(out: Location, marker: str, what: str, option: str = "--out") -> None:
+    """Never write among someone else's files."""
+    if isinstance(out, Path) and out.is_file():
+        raise CorpusmillError(f"{option} {shown(out)} is a file. Name a new or empty folder.")
+    found = sorted({path.name for path in children(out) if not is_temporary(path)} - _LITTER)
+    if found and marker not in found:
+        raise CorpusmillError(
+            f"{option} {shown(out)} holds other files ({some(found)}) and is not {what}. "
+            "Name a new or empty folder."
+        )
