@@ -56,7 +56,7 @@ def forget() -> None:
 
 
 def run(*command: object, weigh: bool = False) -> Measured:
-    """Weighing costs time, so a run is either timed or weighed."""
+    """Weighing costs time, so a weighed run's time compares only with another's."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         began, peak = time.perf_counter(), 0
         process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=err)

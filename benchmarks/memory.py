@@ -1,4 +1,4 @@
-"""`memory.py TEXT`: the peak memory of all processes together, against what --memory allows."""
+"""`memory.py TEXT`: the peak memory of all processes together, and the time, under a --memory."""
 
 import sys
 from itertools import islice
@@ -22,7 +22,7 @@ from harness import (
 
 
 def report(job: str, what: str, memory: str, done: Measured) -> None:
-    row(job, what, memory, f"{done.peak / 1e6:.0f} MB")
+    row(job, what, memory, f"{done.peak / 1e6:.0f} MB", f"{done.seconds:.1f} s")
     if done.peak > int(memory.removesuffix("GB")) * 1e9:
         sys.exit("That is more than --memory allows.")
     forget()
@@ -35,7 +35,7 @@ with scratch(sys.argv[1]) as text:
         "100 MB of new words": write_texts("new.jsonl", new_words(), 1e8),
         "1 GB of new words": write_texts("big-new.jsonl", new_words(), 1e9),
     }
-    table("Job", "Input", "`--memory`", "Peak")
+    table("Job", "Input", "`--memory`", "Peak", "Time")
     for name in (GPT2, BERT):
         for what, path in inputs.items():
             report(name, what, "1GB", prepare(path, name, "--memory", "1GB", weigh=True))

@@ -36,18 +36,27 @@ def halves(text: Path) -> Path:
 
 
 def beside_libraries(text: Path, choices: list[str], rounds: int) -> None:
-    titles = ("`prepare`", "`datasets.map`", "datatrove", "Times the faster")
+    """Our start-up is a whole run on one short record."""
+    titles = ("`prepare`", "Of that, start-up", "`datasets.map`", "datatrove", "Times the faster")
     table("Tokenizer", "Engine", *titles)
-    shards = halves(text)
+    shards, short = halves(text), write_texts("short.jsonl", iter(["One record."]), 0)
     for choice in choices:
         name, path = tokenizer_for(choice, text)
         forget()
         engine = json.loads(prepare(text, name).out)["engine"]
-        ours = cold_medians({"ours": partial(prepare, text, name)}, rounds)["ours"]
+        jobs = {"ours": partial(prepare, text, name), "start": partial(prepare, short, name)}
+        ours, start = cold_medians(jobs, rounds).values()
         inputs = {"datasets": text, "datatrove": shards}
         slow = cold_medians({job: partial(rival, job, i, path) for job, i in inputs.items()}, 1)
         times = (f"{seconds:.1f} s" for seconds in slow.values())
-        row(choice, engine, f"{ours:.2f} s", *times, f"{min(slow.values()) / ours:.1f}")
+        row(
+            choice,
+            engine,
+            f"{ours:.2f} s",
+            f"{start:.2f} s",
+            *times,
+            f"{min(slow.values()) / ours:.1f}",
+        )
 
 
 def beside_the_bare_loop(text: Path, size: float, rounds: int) -> None:
