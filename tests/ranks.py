@@ -98,7 +98,8 @@ def configuration(family, name=None, **changes):
     """A model that is quick to train, with sizes that do not all divide among the ranks."""
     own = {
         "gpt2": {"n_inner": 51},
-        "modernbert": {"local_attention": 16},
+        # transformers 5.15 refuses a ModernBERT without a sliding layer.
+        "modernbert": {"local_attention": 16, "num_hidden_layers": 2},
         "longformer": {"attention_window": 8},
         "bigbird": {"model_type": "big_bird", "block_size": 4, "num_random_blocks": 1},
     }

@@ -40,9 +40,8 @@ def assert_same_run(run, expected):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_strategy_gives_the_losses_and_the_model_of_one_process(odd, family):
     changes = {"num_key_value_heads": 2, "attention_bias": True} if family == "llama" else {}
-    # transformers 5.15 refuses a ModernBERT without a sliding layer.
-    layers = 2 if family in ("gpt2", "modernbert") else 1
-    run = partial(exact, odd, configuration(family, num_hidden_layers=layers, **changes))
+    changes |= {"num_hidden_layers": 2} if family == "gpt2" else {}
+    run = partial(exact, odd, configuration(family, **changes))
     strategies = STRATEGIES if family in SPLIT else STRATEGIES[:2]
     with Job(*(partial(run, name, parallel=name) for name in strategies)) as job:
         alone = run("alone")

@@ -235,7 +235,12 @@ def test_a_click_on_the_curve_leads_to_that_steps_batch(
     point = "l => { const p = l.points[4].matrixTransform(l.getScreenCTM()); return [p.x, p.y]; }"
     page.mouse.click(*page.locator(".curve").first.evaluate(point))
     expect(page.locator("#step")).to_have_value("5")
-    expect(page.locator(".entry:has-text('other.jsonl')")).to_have_count(2)
+    # Its share of the rows goes by their padding, and so by this Python's documentation.
+    its_ids = {*np.concatenate(list(other)).tolist(), *other._documents.tokenizer.special}
+    texts = batches[5]["input_ids"].where(batches[5]["labels"] < 0, batches[5]["labels"])
+    its_rows = sum(set(ids) <= its_ids for ids in texts.tolist())
+    assert 0 < its_rows < 4
+    expect(page.locator(".entry:has-text('other.jsonl')")).to_have_count(its_rows)
     page.click(".entry >> nth=0")
     for number in range(4):
         assert_shows(

@@ -14,6 +14,7 @@ from torch.distributed.rendezvous import rendezvous
 from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._base.hashing import digest
 from corpusmill._base.units import parse_duration
+from corpusmill._train.groups import without_greetings
 from corpusmill._train.launch import Launch, RankError, launch
 from corpusmill._train.ranks import Ranks, is_of_the_link
 from corpusmill._train.settings import SessionSettings
@@ -45,9 +46,10 @@ def _connect(own: Launch, timeout: float) -> None:
     patience = timedelta(seconds=max(timeout, _TO_JOIN))
     try:
         store = _store_of_this_start(own, patience)
-        dist.init_process_group(
-            "gloo", timeout=patience, world_size=own.ranks, rank=own.rank, store=store
-        )
+        with without_greetings():
+            dist.init_process_group(
+                "gloo", timeout=patience, world_size=own.ranks, rank=own.rank, store=store
+            )
     except (RuntimeError, ValueError) as error:
         address = ":".join(os.environ.get(name, "?") for name in ("MASTER_ADDR", "MASTER_PORT"))
         raise RankError(

@@ -4,12 +4,10 @@ Decisions and errors travel as JSON over gloo, whatever the device, so they neve
 Every wait has a time-out: a rank that is gone ends the job.
 """
 
-import atexit
 import platform
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import msgspec
@@ -19,6 +17,7 @@ from torch import Tensor
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError, first_line, plain_os_errors
+from corpusmill._train.groups import group_for
 from corpusmill._train.launch import Launch, RankError
 
 T = TypeVar("T")
@@ -26,7 +25,6 @@ T = TypeVar("T")
 _SHORT = 120  # bytes: a message up to this size takes one exchange, a longer one two
 _PULSE = 5.0  # seconds
 _ERRORS = {kind.__name__: kind for kind in (CorpusmillError, DamagedError)}
-_groups: dict[tuple[str, float, str], Any] = {}
 
 
 class _Report(msgspec.Struct, omit_defaults=True):
@@ -54,13 +52,13 @@ class Ranks:
 
     def group(self, device: torch.device) -> Any:
         """For the model's tensors."""
-        return _group("nccl" if device.type == "cuda" else "gloo", self._timeout, "model")
+        return group_for("nccl" if device.type == "cuda" else "gloo", self._timeout, "model")
 
     @property
     def _talk(self) -> Any:
         if self._lost:
             raise self._lost
-        return _group("gloo", self._timeout, "talk")
+        return group_for("gloo", self._timeout, "talk")
 
     def gather(self, value: T, kind: Any = Any) -> list[T]:
         """Every rank's value, on every rank."""
@@ -182,21 +180,3 @@ def _report(error: BaseException) -> _Report:
         kind = DamagedError if isinstance(error, DamagedError) else CorpusmillError
         return _Report(False, kind.__name__, str(error), platform.node())
     return _Report(False, "unexpected", f"{first_line(error)}.", platform.node())
-
-
-def _group(backend: str, timeout: float, purpose: str) -> Any:
-    """Groups last as long as the process: torch cannot reliably set them up a second time."""
-    if (key := (backend, timeout, purpose)) not in _groups:
-        if not _groups:
-            atexit.register(_end_groups)
-        _groups[key] = dist.new_group(backend=backend, timeout=timedelta(seconds=timeout))
-    return _groups[key]
-
-
-def _end_groups() -> None:
-    """A group's threads end with its last reference. One that is still freeing the last message
-    when Python shuts down aborts the process, and torchrun takes the finished job for failed."""
-    while _groups:
-        group = _groups.popitem()[1]
-        with suppress(ValueError):  # the script has ended all groups itself
-            dist.destroy_process_group(group)
