@@ -1,6 +1,7 @@
 """Sizes, durations and counts as people write them."""
 
 import re
+from functools import lru_cache
 
 from corpusmill._base.errors import CorpusmillError
 
@@ -21,6 +22,7 @@ def _quantity(value: object, units: dict[str, int], option: str, examples: str) 
     return float(match[1]) * units[match[2]]
 
 
+@lru_cache(16, typed=True)  # the limit on records is asked for at every file
 def parse_size(value: int | str, option: str) -> int:
     return int(_quantity(value, _BYTES, option, "500MB or 2GB"))
 

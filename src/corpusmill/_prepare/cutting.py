@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 
 from corpusmill._base.hashing import digest
-from corpusmill._read.blocks import JSON, KIND, LENGTH, NUMBER, Block, Place
+from corpusmill._read.blocks import JSON, LENGTH, NUMBER, Block, Place
 from corpusmill._store.manifest import Segment
 
 LARGEST = 3  # times the least size
@@ -36,7 +36,7 @@ def digest_of(blocks: list[Block], records: int) -> str:
         data.update(block.data)
         table.update((block.table - origin).astype("<i8").tobytes())
         records -= len(block)
-    has_fields = any((block.table[:, KIND] == JSON).any() for block in blocks)
+    has_fields = any(JSON in block.kinds for block in blocks)
     return digest(blocks[0].file.key if has_fields else None, data.hexdigest(), table.hexdigest())
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from corpusmill._prepare.cutting import Cutter, Draft
 from corpusmill._read.blocks import BAD, KIND, NUMBER, Block, Place, Wanted
@@ -64,7 +65,7 @@ class Drafter(NamedTuple):
 
 def _stop_at_bad_record(block: Block) -> None:
     """At once, where the reader has seen it: the rest of the record may be a bomb's gigabytes."""
-    if (is_bad := block.table[:, KIND] == BAD).any():
-        at = int(is_bad.argmax())
+    if BAD in block.kinds:
+        at = int(np.argmax(block.table[:, KIND] == BAD))
         detail = block.records()[at].decode().partition("\t")[2]
         raise block.file.error(f"{detail}, {SKIP_ADVICE}", int(block.table[at, NUMBER]))

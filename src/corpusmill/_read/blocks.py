@@ -1,6 +1,7 @@
 """What readers give: records as bytes, about a megabyte at a time, to be parsed by the workers."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import msgspec
 import numpy as np
@@ -79,6 +80,12 @@ class Block:
 
     def __len__(self) -> int:
         return len(self.table)
+
+    @cached_property
+    def kinds(self) -> set[int]:
+        """Most small files are one record, on which NumPy would spend longer than reading did."""
+        column = self.table[:, KIND]
+        return set((np.flatnonzero(np.bincount(column)) if len(column) > 100 else column).tolist())
 
     def cut(self, count: int) -> tuple["Block", "Block"]:
         size = int(self.table[:count, LENGTH].sum())

@@ -62,7 +62,7 @@ class _ClassicMacLines:
 
 def as_utf8(stream: Stream, file: File) -> Stream:
     head = stream.peek()
-    mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
+    mark = next(filter(head.startswith, _MARKS), b"")
     encoding = _MARKS.get(mark) or _unmarked(head, file)
     stream.read(len(mark))
     if encoding != "utf-8":
@@ -82,7 +82,8 @@ def _unmarked(head: bytes, file: File) -> str:
     if given and given.startswith(("utf-16-", "utf-32-")):
         return given
     # Spaces, digits and line ends put a zero in every other byte of UTF-16 in any language.
-    even, odd = head[0:4096:2].count(0), head[1:4096:2].count(0)
+    start = head[:4096] if head.find(0, 0, 4096) >= 0 else b""
+    even, odd = start[::2].count(0), start[1::2].count(0)
     if max(even, odd) > max(4 * min(even, odd) + 1, min(len(head), 4096) // 40):
         return "utf-16-le" if odd > even else "utf-16-be"
     if given in ("utf-16", "utf-32"):

@@ -9,7 +9,7 @@ from contextlib import suppress
 from corpusmill._base.errors import CorpusmillError, first_line, plain_os_errors
 from corpusmill._base.files import retrying, shown, stamp_of
 from corpusmill._read import fields, names
-from corpusmill._read.blocks import JSON, KIND, Block, File, Place, Wanted
+from corpusmill._read.blocks import JSON, Block, File, Place, Wanted
 from corpusmill._read.csv_files import read_csv
 from corpusmill._read.encodings import as_utf8
 from corpusmill._read.json_files import read_json
@@ -164,7 +164,7 @@ def _records(stream: Stream, file: File, format: str) -> Iterator[Block]:
 
 def _find_key(block: Block) -> None:
     """Settle the file's text field from its first records."""
-    if (block.table[:, KIND] == JSON).any():
+    if JSON in block.kinds:
         samples = []
         for record in block.cut(min(len(block), _SAMPLE_RECORDS))[0].records():
             with suppress(ValueError, RecursionError):

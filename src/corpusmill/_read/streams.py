@@ -11,6 +11,8 @@ from corpusmill._base.errors import first_line
 from corpusmill._base.files import retrying
 from corpusmill._read.blocks import BLOCK
 
+_LEAST_READ = 1 << 14  # so that sniffing a small file takes one read
+
 
 class Readable(Protocol):
     def read(self, size: int, /) -> bytes: ...
@@ -75,8 +77,10 @@ class Stream:
 
     def peek(self, size: int = BLOCK) -> bytes:
         parts, held = [self._ahead], len(self._ahead)
+        if held >= size or self._ended:
+            return self._ahead[:size]
         while held < size and not self._ended:
-            parts.append(self._inner.read(size - held))
+            parts.append(self._inner.read(max(size - held, _LEAST_READ if self.file else 0)))
             held += len(parts[-1])
             self._ended = not parts[-1]
         self._ahead = b"".join(part for part in parts if part)
