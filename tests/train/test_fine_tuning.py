@@ -23,7 +23,8 @@ def test_the_loss_is_that_of_the_targets_alone(bpe, corpus_path):
     train(corpus_path, out="base", steps=2)
     records = [{"q": text, "a": text[:9]} for text in sentences(4)]
     corpus = prepare(records, bpe, template="{q}<|sep|>{a}", train_on="a", add_token="<|sep|>")
-    train(corpus, init="base", steps=1, lr=1e-12, packing="none", validation_fraction=0)
+    options = {"lr": 1e-12, "packing": "none", "validation_fraction": 0, "precision": "fp32"}
+    train(corpus, init="base", steps=1, **options)
     model, rows = AutoModelForCausalLM.from_pretrained("run/model"), corpus.rows(48, packing="none")
     with torch.no_grad():
         expected = model(**rows.collate(list(rows))).loss.item()

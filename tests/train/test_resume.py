@@ -148,8 +148,9 @@ def test_a_finished_run_is_left_alone_and_can_be_extended(little):
 
 
 def test_resuming_reads_no_earlier_row_and_any_micro_batch_keeps_the_order(little, monkeypatch):
-    train(little, out="unbroken", steps=12)
-    stop_after(monkeypatch, 8, little, steps=12, checkpoint_every=4, validation_fraction=0.01)
+    options = {"steps": 12, "precision": "fp32"}
+    train(little, out="unbroken", **options)
+    stop_after(monkeypatch, 8, little, checkpoint_every=4, validation_fraction=0.01, **options)
     positions, real = [], ShuffledRows._rows_at
 
     def watched(rows, asked):
@@ -158,7 +159,7 @@ def test_resuming_reads_no_earlier_row_and_any_micro_batch_keeps_the_order(littl
         return real(rows, asked)
 
     monkeypatch.setattr(ShuffledRows, "_rows_at", watched)
-    train(little, steps=12, micro_batch_size=1)
+    train(little, micro_batch_size=1, **options)
     assert positions == list(range(8 * 4, 12 * 4))
     assert [x[1] for x in losses()] == pytest.approx([x[1] for x in losses("unbroken")], rel=1e-4)
 

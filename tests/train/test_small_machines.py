@@ -31,7 +31,7 @@ def test_less_memory_means_smaller_micro_batches_then_recomputing_then_a_refusal
 
 
 def test_running_out_of_memory_in_a_step_shrinks_it_and_loses_nothing(little, monkeypatch):
-    train(little, out="roomy", steps=4)
+    train(little, out="roomy", steps=4, precision="fp32")
     real = learner.loss_sum
 
     def tight(model, family, batch):
@@ -40,7 +40,7 @@ def test_running_out_of_memory_in_a_step_shrinks_it_and_loses_nothing(little, mo
         return real(model, family, batch)
 
     monkeypatch.setattr(learner, "loss_sum", tight)
-    result = train(little, steps=4)
+    result = train(little, steps=4, precision="fp32")
     assert (result["micro_batch_size"], result["recompute"]) == (1, True)
     assert [x[1] for x in losses()] == pytest.approx([x[1] for x in losses("roomy")], rel=1e-4)
     monkeypatch.setattr(learner, "loss_sum", real)
