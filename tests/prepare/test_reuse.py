@@ -164,7 +164,7 @@ def test_going_back_to_an_earlier_tokenizer(first, wordpiece, forbid_tokenizing)
 def opened(monkeypatch):
     """The sizes of the inputs that get opened from here on."""
     sizes, real = [], SteadyFile.__init__
-    monkeypatch.setattr(SteadyFile, "__init__", lambda s, o, n: sizes.append(n) or real(s, o, n))
+    monkeypatch.setattr(SteadyFile, "__init__", lambda s, *a: sizes.append(a[1]) or real(s, *a))
     return sizes
 
 

@@ -6,6 +6,7 @@ import os
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import s3fs
 from support import refusal, sentences, write_jsonl
 
 TEXTS = sentences(300)
@@ -32,8 +33,35 @@ def test_an_s3_object_counts_by_its_content(read, s3, forbid_tokenizing, capsys,
     assert read("s3://texts/one.txt") == ["bbb"]
     s3.is_down = True
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
+    monkeypatch.setattr("corpusmill._base.urls._PATIENCE", 0)
     assert read("s3://texts/one.txt") == ["bbb"]
     assert "could not be reached" in capsys.readouterr().err
+
+
+def test_a_store_that_fails_every_other_request_is_listed_and_read(read, s3):
+    for number in range(8):
+        s3.put(f"all/{number}.txt", TEXTS[number].encode())
+    s3.failing = 0.5
+    assert read("s3://texts/all") == TEXTS[:8]
+    assert s3.failures > 10
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_an_object_that_changes_as_it_is_read_stops_the_job(read, s3, monkeypatch, is_deleted):
+    s3.put("a.txt", b"the old text")
+    fetch = s3fs.core.S3File._fetch_range
+
+    def change_then_fetch(*args):
+        if is_deleted:
+            s3.client.delete_object(Bucket="texts", Key="a.txt")
+        else:
+            s3.put("a.txt", b"the new text")
+        return fetch(*args)
+
+    monkeypatch.setattr(s3fs.core.S3File, "_fetch_range", change_then_fetch)
+    said = refusal(read, "s3://texts/a.txt")
+    assert said.startswith("s3://texts/a.txt: ")
+    assert ("does not exist" if is_deleted else "It changed while it was read") in said
 
 
 CARD = """---

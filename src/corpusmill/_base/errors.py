@@ -27,6 +27,7 @@ _NEXT_STEP = {
     errno.EFBIG: "Use a disk that takes larger files",
     errno.EACCES: "Check the permissions or credentials, or choose another place",
     errno.EROFS: "Choose a place that can be written to",
+    errno.ESTALE: "Run the same command again",
     errno.EHOSTUNREACH: "Check the address and the connection, then run the same command",
 }
 

@@ -41,6 +41,34 @@ def system_of(url: str) -> tuple[Any, str]:
     return system, path
 
 
+def patiently(address: str, request: Callable[[], T]) -> T:
+    """Repeats a request while that may help, and then raises the client's own error."""
+    store, began, pause = "/".join(address.split("/")[:3]), time.monotonic(), 0.05
+    while True:
+        try:
+            answer = request()
+        except Exception as error:  # each client has its own family of errors
+            patience = _PATIENCE if store in _answered else _FIRST_PATIENCE
+            if _lasting(error) or time.monotonic() - began > patience:
+                raise
+            time.sleep(pause := min(2 * pause, 5))
+        else:
+            _answered.add(store)
+            return answer
+
+
+def asking(address: str, request: Callable[[], T]) -> T:
+    """The same, failing as a file on a disk does."""
+    try:
+        return patiently(address, request)
+    except CorpusmillError:
+        raise
+    except Exception as error:
+        number = _lasting(error)
+        cause = _cause(number, error) if number else first_line(error)
+        raise OSError(number or errno.EHOSTUNREACH, cause, address) from error
+
+
 class Stat(NamedTuple):
     st_size: int
     version: str  # changes with the content
@@ -71,21 +99,7 @@ class Url:
 
     def _ask(self, request: Callable[[Any, str], T]) -> T:
         system, path = system_of(self.address)
-        store, began, pause = "/".join(self.address.split("/")[:3]), time.monotonic(), 0.05
-        while True:
-            try:
-                answer = request(system, path)
-            except Exception as error:  # each client has its own family of errors
-                if number := _lasting(error):
-                    raise OSError(number, _cause(number, error), self.address) from error
-                if time.monotonic() - began > (
-                    _PATIENCE if store in _answered else _FIRST_PATIENCE
-                ):
-                    raise OSError(errno.EHOSTUNREACH, first_line(error), self.address) from error
-                time.sleep(pause := min(2 * pause, 5))
-            else:
-                _answered.add(store)
-                return answer
+        return asking(self.address, lambda: request(system, path))
 
     def stat(self) -> Stat:
         def ask(system: Any, path: str) -> Stat:
@@ -147,9 +161,14 @@ def _lasting(error: Exception) -> int | None:
         return errno.EACCES
     if isinstance(error, NotImplementedError):
         return errno.EROFS
-    return errno.EINVAL if "ParamValidation" in type(error).__name__ else None
+    if type(error).__name__ == "FileExpired":  # s3fs's; opening it again would join two versions
+        return errno.ESTALE
+    is_mistake = isinstance(error, ValueError | CorpusmillError)
+    return errno.EINVAL if is_mistake or "ParamValidation" in type(error).__name__ else None
 
 
 def _cause(number: int, error: Exception) -> str:
+    if number == errno.ESTALE:
+        return "It changed while it was read"
     said = first_line(error)
     return said if " " in said else os.strerror(number)  # some clients give only the path

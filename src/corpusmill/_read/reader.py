@@ -100,7 +100,8 @@ class Reading:
             yield from read_tables(self.source.tables(), self._file)
             return
         assert self.source.open
-        with SteadyFile(self.source.open, self.source.size) as self._raw:
+        url = None if self.source.local_path else self.source.path
+        with SteadyFile(self.source.open, self.source.size, url) as self._raw:
             yield from self._unwrap(Stream(self._raw), self._file, 0)
 
     def _unwrap(self, stream: Stream, file: File, depth: int) -> Iterator[Block]:

@@ -11,7 +11,7 @@ from typing import Any
 from corpusmill._base.errors import CorpusmillError, UnreachableError, first_line, require
 from corpusmill._base.files import stamp_of
 from corpusmill._base.hashing import digest
-from corpusmill._base.urls import system_of
+from corpusmill._base.urls import patiently, system_of
 from corpusmill._read import names
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Source
@@ -25,7 +25,9 @@ def expand(url: str, settings: ReadSettings) -> tuple[list[Source], list[Source]
     # hf://datasets/owner/name/file is fsspec's address of one file.
     is_data_set = url.startswith("hf://") and not url.startswith("hf://datasets/")
     with _asking(url):
-        return ([_data_set(url, settings)], []) if is_data_set else _files(url)
+        if is_data_set:
+            return [_data_set(url, settings)], []
+        return patiently(url, partial(_files, url))
 
 
 @contextmanager

@@ -1,14 +1,14 @@
 """Byte streams: reads that are retried, a look ahead for sniffing, and decompression."""
 
-import errno
 import io
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, BinaryIO, Protocol
 
-from corpusmill._base.errors import first_line
 from corpusmill._base.files import retrying
+from corpusmill._base.urls import asking
 from corpusmill._read.blocks import BLOCK
 
 _LEAST_READ = 1 << 14  # so that sniffing a small file takes one read
@@ -21,8 +21,9 @@ class Readable(Protocol):
 class SteadyFile(io.RawIOBase):
     """A file that is opened again where it was when a read fails."""
 
-    def __init__(self, opener: Callable[[], BinaryIO], size: int) -> None:
+    def __init__(self, opener: Callable[[], BinaryIO], size: int, url: str | None) -> None:
         self._opener, self._size = opener, size
+        self._insist = partial(asking, url) if url else retrying
         self._file: BinaryIO | None = None
         self._at = 0
         self.consumed = 0
@@ -38,7 +39,7 @@ class SteadyFile(io.RawIOBase):
         return self._at
 
     def read(self, size: int = -1) -> bytes:
-        data = retrying(lambda: self._read(size))
+        data = self._insist(lambda: self._read(size))
         self._at += len(data)
         self.consumed += len(data)
         return data
@@ -49,11 +50,9 @@ class SteadyFile(io.RawIOBase):
             if self._file.tell() != self._at:
                 self._file.seek(self._at)
             return self._file.read(size)
-        except Exception as error:
+        except Exception:
             self._drop()
-            if isinstance(error, OSError) and error.errno:
-                raise
-            raise OSError(errno.EIO, first_line(error)) from error  # a remote client's own error
+            raise
 
     def _drop(self) -> None:
         if self._file:
