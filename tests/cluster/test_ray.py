@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from modelzoo import configure, read_hdf5
 from support import (
     chunks_in,
     cli,
@@ -151,6 +152,16 @@ def test_from_s3_to_s3_with_the_caller_killed(cluster, bpe, s3):
     assert "an earlier call was stopped" in report["reasons"][0]
     assert any("continuation-token" in query for _, _, query, _ in s3.requests)
     assert s3.failures > 5
+
+
+def test_a_modelzoo_configuration_gives_the_local_rows(cluster, bpe, monkeypatch):
+    config = configure(bpe, TEXTS[:300])
+    assert "Ray has 2 cores" in cli("cerebras", "--config", config, "--ray", cluster.address).stderr
+    Path("output").rename("spread")
+    monkeypatch.setenv("CORPUSMILL_CACHE", os.path.abspath("another-cache"))
+    corpusmill.cerebras(config, quiet=True)
+    assert len(read_hdf5()["data"]) > 300
+    assert read_hdf5("spread")["data"].tolist() == read_hdf5()["data"].tolist()
 
 
 def test_an_error_in_a_file_that_a_node_reads_is_the_local_one(cluster, bpe):
