@@ -17,6 +17,7 @@ from corpusmill._base.ownership import EXPORT_MARKER, refuse_foreign
 from corpusmill._base.units import format_size, plural
 from corpusmill._cerebras import modes
 from corpusmill._cerebras.config import Config, read_config
+from corpusmill._cerebras.forms import form_key
 from corpusmill._cerebras.inputs import subsets_of
 from corpusmill._cerebras.settings import CerebrasSettings
 from corpusmill._cerebras.shape import sections_of, shape_of
@@ -105,7 +106,8 @@ class _Job:
         # ModelZoo closes a file after a read chunk, whose rows take about three times its size.
         size = 1024 * max(processing.write_chunk_size, 3 * processing.read_chunk_size)
         self.parts += samples.parts(folder, int(size) // (_BYTES_A_POSITION * length))
-        self.keys.append(samples.key)
+        rows_key = [documents.fingerprint, sheet.plan.key, form_key(recipe.form)]
+        self.keys.append([*rows_key, processing.seed, shuffle, count])
         account = msgspec.to_builtins(sheet.plan.account)
         lost = {"skipped": documents.manifest.counted("skipped")} | {
             k: account[k] for k in ("left_out", "cut")

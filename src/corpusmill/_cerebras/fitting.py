@@ -1,4 +1,4 @@
-"""ModelZoo's ways of packing and truncating."""
+"""ModelZoo's ways of packing and truncating. Each `key` is frozen, as part of `plan_key`."""
 
 from dataclasses import dataclass
 
@@ -17,6 +17,7 @@ _ANSWERS = [name_hash(name) for name in ("completion", "assistant")]
 class LongestFirst(Binned):
     """For VSL pretraining: a row takes pieces until one does not fit."""
 
+    key = "corpusmill._cerebras.fitting.LongestFirst"
     SPARE = 0
 
     def bins(self, costs: Ints) -> tuple[Ints, Ints]:
@@ -33,11 +34,14 @@ class LongestFirst(Binned):
 class LongestFirstShifted(LongestFirst):
     """Only a window that is alone uses the position that the shift frees."""
 
+    key = "corpusmill._cerebras.fitting.LongestFirstShifted"
     SPARE = 1
 
 
 class MergingBack(Binned):
     """For VSL fine-tuning: from the last on, each example joins the nearest earlier that fits."""
+
+    key = "corpusmill._cerebras.fitting.MergingBack"
 
     def bins(self, costs: Ints) -> tuple[Ints, Ints]:
         totals, members = costs.copy(), [[piece] for piece in range(len(costs))]
@@ -54,11 +58,14 @@ class MergingBack(Binned):
 class Overlapping(Concat):
     """Every window begins with the last token of the one before."""
 
+    key = "corpusmill._cerebras.fitting.Overlapping"
     OVERLAP = 1
 
 
 class OverlappingAlone(Overlapping):
     """The same within each document."""
+
+    key = "corpusmill._cerebras.fitting.OverlappingAlone"
 
     def pack(self, load: Load) -> Pieces:
         stride = self._seq_len - 1
@@ -76,6 +83,10 @@ def _lengths(marks: NDArray[np.void]) -> Ints:
 
 @dataclass(frozen=True)
 class KeepStart:
+    @property
+    def key(self) -> str:
+        return "KeepStart()"
+
     def __call__(self, sequences: list[NDArray[np.void]], room: int, tail: int) -> list[Kept]:
         return [
             Kept(truncated(_lengths(m), m, room + tail), np.zeros(len(m), bool), is_whole=False)
@@ -89,6 +100,10 @@ class Turns:
 
     keeps_end: bool
     least: int
+
+    @property
+    def key(self) -> str:
+        return f"Turns(keeps_end={self.keeps_end}, least={self.least})"
 
     def __call__(
         self, sequences: list[NDArray[np.void]], room: int, tail: int
@@ -110,6 +125,10 @@ class Turns:
 @dataclass(frozen=True)
 class PromptThenAnswer:
     longest_prompt: int
+
+    @property
+    def key(self) -> str:
+        return f"PromptThenAnswer(longest_prompt={self.longest_prompt})"
 
     def __call__(self, sequences: list[NDArray[np.void]], room: int, tail: int) -> list[Kept]:
         kept = []

@@ -10,7 +10,7 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import shown
 from corpusmill._base.hashing import draws
 from corpusmill._export.parts import Counts
-from corpusmill._export.samples import Base, Sample
+from corpusmill._export.samples import Base, Form, Masked, Paired, Sample, Shifted
 from corpusmill._rows.block import Laid
 from corpusmill._shape.cerebras.generators import arrays_of
 from corpusmill._store.documents import Documents
@@ -94,3 +94,35 @@ class Generated:
 def _stored(documents: Documents, number: int) -> tuple[int, Sample, dict[str, int]]:
     note = documents.note(number)
     return int(documents.table(number, number + 1).starts[0]), arrays_of(note), note.counts
+
+
+def form_key(form: Form) -> str:
+    """The form's part of the key in an output folder's journal.
+
+    Version 0.1 used the form's `repr`, so the names in these strings are frozen: they stay as they
+    are when a class or a field is renamed. Add a new field only when it is not at its default.
+    """
+    if isinstance(form, Generated):
+        return f"Generated(features={list(form.features)})"
+    assert isinstance(form, Base)
+    base = f"length={form.length}, pad={form.pad}, eos={form.eos}"
+    match form:
+        case Shifted():
+            return (
+                f"Shifted({base}, head={form.head}, has_spans={form.has_spans}, "
+                f"is_inverted={form.is_inverted}, short_chance={form.short_chance}, "
+                f"images={form.images}, patches={form.patches}, "
+                f"keeps_placeholder={form.keeps_placeholder})"
+            )
+        case Masked(masking=Masking() as masking):
+            return (
+                f"Masked({base}, masking=Masking(share={masking.share}, mask={masking.mask}, "
+                f"spared={tuple(masking.spared)}, excluded={tuple(masking.excluded)}, "
+                f"vocab_size={masking.vocab_size}), mask={form.mask}, ignored={form.ignored}, "
+                f"gathered_share={form.gathered_share}, has_spans={form.has_spans})"
+            )
+        case Paired():
+            return f"Paired({base})"
+        case Encoded():
+            return f"Encoded({base}, has_id={form.has_id})"
+    raise AssertionError(f"{form} has no key.")

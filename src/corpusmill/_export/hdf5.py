@@ -38,14 +38,6 @@ class Samples:
         block = max(1, sheet.block // each)
         self._order = None if shuffle is None else Order(self.count, block, shuffle)
         self._reader = Reader(sheet, WINDOW * each + 1 if self._order else 2)
-        self.key = [
-            sheet.documents.fingerprint,
-            sheet.plan.key,
-            repr(form),
-            seed,
-            shuffle,
-            self.count,
-        ]
 
     def at(self, positions: range, counts: Counts) -> Iterator[Sample]:
         numbers = self._order.rows_at(positions).tolist() if self._order else positions

@@ -18,8 +18,6 @@ _SPANS = ["attention_span", "position_ids"]
 
 
 class Form(Protocol):
-    """Its `repr` is part of an export's key."""
-
     @property
     def features(self) -> list[str]: ...
 

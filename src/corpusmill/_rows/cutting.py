@@ -21,7 +21,9 @@ class Kept:
 
 
 class Cutter(Protocol):
-    """Its `repr` is part of a plan's key."""
+    @property
+    def key(self) -> str:
+        """This frozen text is part of `plan_key`. It holds every setting of the cutter."""
 
     def __call__(
         self, sequences: list[NDArray[np.void]], room: int, tail: int
@@ -55,6 +57,10 @@ def truncated(lengths: Ints, marks: NDArray[np.void], room: int) -> Ints:
 class PromptCutter:
     side: Side
     names: tuple[int, ...]  # of the fields to cut; none: all that is not trained on
+
+    @property
+    def key(self) -> str:
+        return f"PromptCutter(side='{self.side}', names={tuple(self.names)})"
 
     def __call__(
         self, sequences: list[NDArray[np.void]], room: int, tail: int

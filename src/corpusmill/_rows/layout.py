@@ -22,7 +22,7 @@ from corpusmill._store.documents import Documents
 
 @dataclass(frozen=True)
 class Layout:
-    """Its `repr` is the key of its plan."""
+    """Every field must count in `plan_key`, or a stored plan of other rows would be used."""
 
     seq_len: int
     framing: Framing

@@ -1,7 +1,7 @@
 """Which pieces of which documents share a row. It needs only lengths, and drops nothing."""
 
 from bisect import bisect_left, insort
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -30,6 +30,9 @@ class Pieces(NamedTuple):
 
 
 class Packer(Protocol):
+    # This frozen name is part of `plan_key`. Every packer needs its own, even a subclass.
+    key: ClassVar[str]
+
     def __init__(self, seq_len: int) -> None: ...
     def pack(self, load: Load) -> Pieces: ...
 
@@ -69,6 +72,8 @@ def split(load: Load, seq_len: int) -> tuple[Ints, Ints, Ints]:
 class Binned:
     """The base of packers that put whole pieces into rows."""
 
+    key: ClassVar[str] = "corpusmill._rows.packing.Binned"
+
     def __init__(self, seq_len: int) -> None:
         self._seq_len, self._rows = seq_len, 0
 
@@ -91,6 +96,8 @@ class Binned:
 
 class BestFit(Binned):
     """Best-fit decreasing: only documents longer than a row are split (Ding et al., 2024)."""
+
+    key = "corpusmill._rows.packing.BestFit"
 
     def bins(self, costs: Ints) -> tuple[Ints, Ints]:
         # A bin is named after its first piece. An open one is kept as free * count + name.
@@ -116,6 +123,7 @@ class BestFit(Binned):
 class Concat:
     """Documents end to end, cut wherever a row is full. A row may span two groups."""
 
+    key: ClassVar[str] = "corpusmill._rows.packing.Concat"
     OVERLAP = 0  # tokens that a full row hands on to the next
 
     def __init__(self, seq_len: int) -> None:

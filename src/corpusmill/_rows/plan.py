@@ -11,23 +11,22 @@ from numpy.typing import NDArray
 
 from corpusmill._base.errors import DamagedError, plain_os_errors
 from corpusmill._base.files import Location, cache_folder, replacing, temporary_name, write_bytes
-from corpusmill._base.hashing import digest
 from corpusmill._base.urls import Url
 from corpusmill._rows.account import Account
+from corpusmill._rows.keys import plan_key
 from corpusmill._rows.layout import Layout
 from corpusmill._rows.planning import FLAG_BITS, GROUP, PIECE, plan_rows
 from corpusmill._store.container import SMALL_PAGE, Container, ContainerWriter
 from corpusmill._store.documents import Documents
 from corpusmill._store.page_cache import PageCache
 
-_PLAN_FORMAT = 2
 _REMEDY = "Delete that file: it is planned again when needed."
 _WORDS = PIECE.itemsize // 8
 
 
 class Plan:
     def __init__(self, documents: Documents, layout: Layout) -> None:
-        self.key = digest(_PLAN_FORMAT, repr(layout))
+        self.key = plan_key(layout)
         with plain_os_errors(documents.folder):
             self._file = self._open(documents, layout)
         self.account = msgspec.json.decode(self._file.about, type=Account)

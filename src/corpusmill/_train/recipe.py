@@ -16,7 +16,9 @@ from corpusmill._train.settings import RecipeSettings
 DECAY = 0.2  # the share of steps over which the learning rate falls
 
 
-class Part(msgspec.Struct, frozen=True):
+class Part(msgspec.Struct, frozen=True, omit_defaults=True):
+    """It is hashed in `Recipe.key`, so a new field needs a default here too."""
+
     fingerprint: str
     weight: float | None
 

@@ -53,6 +53,21 @@ def train_tokenizer(
     return as_found(options, partial(_train_tokenizer, inputs, console, keep))
 
 
+def _settings_key(settings: VocabularySettings) -> msgspec.Raw:
+    """Stored tokenizers' keys hold these five names in this order, so both are frozen.
+
+    Add a new setting only when it is not at its default.
+    """
+    fields = {
+        "kind": settings.kind,
+        "vocab_size": settings.vocab_size,
+        "lowercase": settings.lowercase,
+        "language": settings.language,
+        "sample_size": settings.sample_size,
+    }
+    return msgspec.Raw(msgspec.json.encode(fields))  # `digest` would sort the names.
+
+
 def _train_tokenizer(
     inputs: Inputs, console: Console, keep: bool, options: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -72,7 +87,9 @@ def _train_tokenizer(
         stamps = [(source.path, source.size, source.stamp) for source in sources]
         total = sum(source.size for source in sources)
         hook = shape.hook and hook_digest(shape.hook)
-        key = digest(settings, job.add_token, job.seed, chosen(read), chosen(shape), hook)
+        key = digest(
+            _settings_key(settings), job.add_token, job.seed, chosen(read), chosen(shape), hook
+        )
         made = read_hint(out / TOKENIZER_MARKER, _Made) or _Made()
         is_same_text = made.stamps == digest(stamps) and all(source.stamp for source in sources)
         if keep:
