@@ -1,11 +1,28 @@
 """Files that earlier releases wrote keep working, and those of later ones are refused."""
 
 import json
+import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
-from fixtures.record import LAYOUTS, PREPARED, RUNS, STEPS, STOPPED_AT, describe
+import xxhash
+from fixtures.record import (
+    EXPORTS,
+    INPUTS,
+    LAYOUTS,
+    PREPARED,
+    RUNS,
+    STEPS,
+    STOPPED_AT,
+    describe,
+    describe_input,
+    pretrain,
+    train_sharded,
+)
+from modelzoo import read_hdf5
+from ranks import Job
 from support import ROOT, chunks_in, files_in, prepare, refusal
 from training import checkpoints, metrics
 
@@ -19,7 +36,19 @@ UPGRADE = "has format 2, and this corpusmill reads up to 1. Upgrade corpusmill."
 def expected(request):
     """The files lie in the working folder, far from where they were made."""
     shutil.copytree(FIXTURES / request.param, ".", dirs_exist_ok=True)
-    return json.loads(Path("expected.json").read_text())
+    parts = (json.loads(path.read_text()) for path in Path().glob("expected*.json"))
+    return {name: value for part in parts for name, value in part.items()}
+
+
+def stored_work():
+    """Every chunk, plan and exported data file, here and in the cache, with its bytes and time."""
+    found = {}
+    for root in (Path(), Path(os.environ["CORPUSMILL_CACHE"])):
+        for path in root.rglob("*"):
+            is_data = path.suffix in (".h5", ".bin", ".idx") and "checkpoints" not in path.parts
+            if is_data or path.suffix in (".chunk", ".plan"):
+                found[path] = path.read_bytes(), path.stat().st_mtime_ns
+    return found
 
 
 def resume(name):
@@ -31,7 +60,9 @@ def resume(name):
 def test_a_corpus_gives_the_same_ids_rows_and_order(expected, name, has_plans):
     if not has_plans:
         shutil.rmtree(f"{name}/plans")
+    before = stored_work()
     assert describe(corpusmill.open(name), LAYOUTS[name]) == expected[name]
+    assert (stored_work() == before) is has_plans
 
 
 @pytest.mark.parametrize("name", PREPARED)
@@ -41,11 +72,111 @@ def test_an_upgrade_tokenizes_nothing(expected, name, forbid_tokenizing):
     assert (report["up_to_date"], report["fingerprint"]) == (True, expected[name]["fingerprint"])
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_run_goes_on_as_it_would_have(expected, name):
+@pytest.mark.parametrize("has_plans", [True, False])
+@pytest.mark.parametrize("name", INPUTS)
+def test_tables_chats_and_pairs_give_the_same_ids_spans_and_rows(expected, name, has_plans):
+    if not has_plans:
+        shutil.rmtree(f"{name}/plans")
+    before = stored_work()
+    assert describe_input(corpusmill.open(name), name) == expected[name]
+    assert (stored_work() == before) is has_plans
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_tables_chats_and_pairs_are_not_tokenized_again(expected, name, forbid_tokenizing):
+    """The files have moved, so they are read again, and must give the very same records."""
+    file, options, _ = INPUTS[name]
+    before = stored_work()
+    forbid_tokenizing()
+    report = prepare(file, "tokenizer", name, **options).report
+    assert (report["up_to_date"], report["documents_tokenized"]) == (True, 0)
+    assert report["fingerprint"] == expected[name]["fingerprint"]
+    assert stored_work() == before
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_tables_chats_and_pairs_give_the_same_corpus_afresh(expected, name):
+    file, options, _ = INPUTS[name]
+    corpus = prepare(file, "tokenizer", "fresh", **options)
+    assert corpus.report["documents_tokenized"] == len(corpus)
+    assert describe_input(corpus, name) == expected[name]
+
+
+def export(format, out):
+    corpus, options = EXPORTS[format]
+    return corpusmill.export(corpus, format, out, workers=1, quiet=True, **options)
+
+
+def arrays_in(folder):
+    return {name: values.tolist() for name, values in read_hdf5(folder).items()}
+
+
+@pytest.mark.parametrize("format", EXPORTS)
+def test_an_export_is_not_written_again(expected, format):
+    before = stored_work()
+    assert export(format, format)["files_written"] == 0
+    assert stored_work() == before
+
+
+def test_exports_come_out_the_same_afresh(expected):
+    """HDF5's own bytes may change with its library, so the arrays are compared."""
+    export("hdf5", "fresh-hdf5")
+    assert arrays_in("fresh-hdf5")["data"] == arrays_in("hdf5")["data"]
+    assert files_in("fresh-hdf5")["data_params.json"] == files_in("hdf5")["data_params.json"]
+    export("megatron", "fresh-megatron")
+    journal = [".corpusmill-export.jsonl"]
+    assert files_in("fresh-megatron", but=journal) == files_in("megatron", but=journal)
+
+
+@pytest.fixture
+def modelzoo_corpus(expected):
+    """Its folder is named after the input's absolute path, so it gets the name for this place."""
+    [folder], source = Path("modelzoo/corpora").iterdir(), str(Path("modelzoo/input").absolute())
+    place = json.dumps([source, "", "modelzoo/input"], separators=(",", ":"), ensure_ascii=False)
+    name = f"cerebras-input-{xxhash.xxh3_128_hexdigest(place.encode())[:12]}"
+    return folder.rename(folder.with_name(name))
+
+
+def test_a_modelzoo_job_does_nothing_again(expected, modelzoo_corpus, forbid_tokenizing):
+    before, params = stored_work(), Path("modelzoo/output/data_params.json").read_text()
+    forbid_tokenizing()
+    result = corpusmill.cerebras("modelzoo/config.yaml", quiet=True)
+    assert (result["documents_tokenized"], result["files_written"]) == (0, 0)
+    assert stored_work() == before
+    assert Path("modelzoo/output/data_params.json").read_text() == params
+    assert describe(corpusmill.open(modelzoo_corpus), []) == expected["modelzoo"]
+
+
+@pytest.mark.parametrize("has_corpus", [True, False])
+def test_a_modelzoo_job_gives_the_same_arrays(modelzoo_corpus, has_corpus):
+    Path("modelzoo/output").rename("earlier")
+    if not has_corpus:
+        shutil.rmtree(modelzoo_corpus)
+    result = corpusmill.cerebras("modelzoo/config.yaml", quiet=True)
+    assert (result["documents_tokenized"] == 0) is has_corpus
+    assert arrays_in("modelzoo/output")["data"] == arrays_in("earlier")["data"]
+
+
+def resume_on_two_ranks():
+    [results] = Job(partial(train_sharded, "sharded", parallel="fsdp")).results()
+    return results[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "go_on"),
+    [
+        *(pytest.param(name, partial(resume, name), id=name) for name in RUNS),
+        pytest.param("pretrained", partial(pretrain, "pretrained"), id="pretrain"),
+        pytest.param("sharded", partial(train_sharded, "sharded"), id="sharded, on one rank"),
+        pytest.param("sharded", resume_on_two_ranks, id="sharded, on two ranks"),
+    ],
+)
+def test_a_run_goes_on_as_it_would_have(expected, name, go_on, forbid_tokenizing):
     assert corpusmill.sample(name, "The", tokens=2, quiet=True)["step"] == STOPPED_AT
-    before = metrics(name)
-    assert resume(name)["step"] == STEPS
+    before, work = metrics(name), stored_work()
+    forbid_tokenizing()
+    assert go_on()["step"] == STEPS
+    assert stored_work() == work
     assert metrics(name)[:STOPPED_AT] == before  # their speeds too, so they were not done again
     assert [line["loss"] for line in metrics(name)] == pytest.approx(expected[name], abs=1e-4)
 
