@@ -1,0 +1,604 @@
+"""The public surface: commands, flags, functions, attributes, routes and the keys of results.
+
+Users' scripts rely on all of it. A feature adds to these lists, and nothing leaves them.
+"""
+
+import http.client
+import inspect
+import json
+import re
+import runpy
+import shutil
+import sys
+from contextlib import closing
+from unittest import mock
+
+import click
+import huggingface_hub
+import pytest
+from fixtures.record import STEPS
+from support import ROOT, cli, kill, start
+from training import metrics
+
+import corpusmill
+
+# A flag is written with its value or choices, `...` if it may be repeated, and its default.
+GENERAL = ["--config FILE", "--json"]
+READING = [
+    "--format auto|jsonl|json|csv|tsv|txt|parquet|arrow|fasta = auto",
+    "--encoding TEXT",
+    "--document-per auto|file|paragraph|line = auto",
+    "--separator TEXT",
+    "--delimiter TEXT",
+    "--no-header",
+    "--hf-split TEXT = train",
+    "--hf-config TEXT",
+    "--hf-revision TEXT",
+    "--max-record-size TEXT = 16MB",
+]
+SHAPING = [
+    "--text-key TEXT",
+    "--template TEXT",
+    "--train-on TEXT...",
+    "--examples",
+    "--chat",
+    "--chat-template TEXT",
+    "--messages-key TEXT",
+    "--prompt-key TEXT",
+    "--completion-key TEXT",
+    "--chosen-key TEXT",
+    "--rejected-key TEXT",
+    "--image-key TEXT",
+    "--caption-key TEXT",
+    "--image-dir TEXT",
+    "--image-token TEXT = <image>",
+    "--image-positions N = 576",
+    "--hook TEXT",
+    "--hook-arg TEXT...",
+    "--ids-key TEXT",
+    "--normalize none|NFC|NFKC|NFD|NFKD = none",
+    "--ftfy",
+    "--wikitext-detokenize",
+]
+PREPARING = [
+    *READING,
+    *SHAPING,
+    "--tokenizer TEXT",
+    "--add-token TEXT...",
+    "--special-tokens text|parse = text",
+    "--engine auto|reference = auto",
+    "--on-error stop|skip = stop",
+    "--workers N",
+    "--memory TEXT",
+    "--ray TEXT",
+    "--trust-sizes",
+    "--chunk-size TEXT = 16MB",
+]
+VOCABULARY = [
+    "--kind bpe|wordpiece|unigram",
+    "--vocab-size N",
+    "--lowercase",
+    "--language TEXT",
+    "--sample-size TEXT = 250MB",
+]
+EXAMPLES = [
+    "--too-long auto|cut|drop|split = auto",
+    "--cut-side start|end = start",
+    "--cut-field TEXT...",
+    "--min-tokens N = 0",
+    "--dedupe",
+    "--fim-rate X = 0.5",
+    "--fim-spm-rate X = 0.5",
+    "--fim-token TEXT...",
+]
+ROWS = [
+    *EXAMPLES,
+    "--seq-len N = 1024",
+    "--objective causal|mlm|fim",
+    "--packing concat|best-fit|none",
+    "--seed N = 0",
+    "--split all|train|validation = all",
+    "--mask-probability X = 0.15",
+    "--whole-word",
+    "--gap N = 0",
+]
+TRAINING = [
+    *EXAMPLES,
+    "--model TEXT",
+    "--size tiny|small|base|large",
+    "--init TEXT",
+    "--objective causal|mlm|fim",
+    "--seq-len N",
+    "--batch-size N",
+    "--lr X",
+    "--warmup-steps N",
+    "--weight-decay X",
+    "--dropout X",
+    "--seed N",
+    "--packing concat|best-fit|none",
+    "--mask-probability X",
+    "--whole-word-masking",
+    "--validation-fraction X",
+    "--out TEXT",
+    "--steps N",
+    "--checkpoint-every TEXT = 10m",
+    "--eval-every N = 200",
+    "--time-limit TEXT",
+    "--device TEXT = auto",
+    "--parallel ddp|fsdp|tensor",
+    "--rank-timeout TEXT = 10m",
+    "--precision auto|fp32|bf16|fp16 = auto",
+    "--micro-batch-size N",
+    "--device-memory TEXT",
+    "--tensorboard",
+    "--dry-run",
+]
+# Each command's usage, and its flags.
+COMMANDS = {
+    "": ("COMMAND [ARGS]...", ["--version"]),
+    "cache": ("COMMAND [ARGS]...", []),
+    "cache list": ("", GENERAL),
+    "cache verify": ("[CORPUS]", GENERAL),
+    "cache prune": ("[CORPUS]", [*GENERAL, "--older-than TEXT", "--max-size TEXT", "--dry-run"]),
+    "pretrain": ("INPUT...", [*GENERAL, *TRAINING, *VOCABULARY, *PREPARING]),
+    "tokenizer": (
+        "INPUT...",
+        [
+            *GENERAL,
+            *READING,
+            *SHAPING,
+            *VOCABULARY,
+            "--out TEXT",
+            "--add-token TEXT...",
+            "--seed N = 0",
+            "--memory TEXT",
+            "--on-error stop|skip = stop",
+        ],
+    ),
+    "prepare": ("INPUT...", [*GENERAL, *PREPARING, "--out TEXT"]),
+    "explain": ("INPUT...", [*GENERAL, *PREPARING, "--out TEXT"]),
+    "show": (
+        "CORPUS",
+        [
+            *GENERAL,
+            *ROWS,
+            "--validation-fraction X = 0.01",
+            "--row N = 0",
+            "--rows N = 2",
+            "--color auto|always|never = auto",
+        ],
+    ),
+    "view": (
+        "TARGET",
+        [
+            *GENERAL,
+            *ROWS,
+            "--validation-fraction X = 0.01",
+            "--port N",
+            "--host TEXT = 127.0.0.1",
+            "--allow-host TEXT...",
+            "--no-browser",
+            "--image-dir TEXT",
+            "--tokenizer TEXT",
+            "--data-params TEXT",
+        ],
+    ),
+    "export": (
+        "CORPUS",
+        [
+            *GENERAL,
+            *ROWS,
+            "--format hdf5|megatron|parquet|nanogpt|llmc|sagemaker",
+            "--out TEXT",
+            "--shuffle",
+            "--validation-fraction X",
+            "--shard-tokens N",
+            "--workers N",
+        ],
+    ),
+    "cerebras": (
+        "",
+        [
+            "--config TEXT",
+            "--special-tokens text|parse = text",
+            "--memory TEXT",
+            "--ray TEXT",
+            "--max-record-size TEXT",
+            "--encoding TEXT",
+            "--json",
+        ],
+    ),
+    "train": ("CORPUS...", [*GENERAL, *TRAINING]),
+    "sample": (
+        "RUN [PROMPT]",
+        [*GENERAL, "--tokens N = 100", "--temperature X = 0.8", "--top-k N = 40", "--seed N = 0"],
+    ),
+    "publish": ("RUN REPO", [*GENERAL, "--private", "--language TEXT", "--license TEXT"]),
+    "sagemaker": ("[train]", []),
+}
+
+
+def run_here(*arguments):
+    """The command line runs in this process, which spares starting Python."""
+    with (
+        mock.patch.object(sys, "argv", ["corpusmill", *map(str, arguments)]),
+        pytest.raises(SystemExit) as end,
+    ):
+        runpy.run_module("corpusmill", run_name="__main__")
+    assert not end.value.code
+
+
+@pytest.fixture(scope="module")
+def commands():
+    """Click's objects, found by watching which group the program starts."""
+    with mock.patch.object(click.Group, "main", autospec=True, side_effect=SystemExit) as main:
+        run_here()
+
+    def walk(name, command, parent):
+        context = click.Context(command, parent, **command.context_settings)
+        yield name, (command, context)
+        for word in command.list_commands(context) if isinstance(command, click.Group) else ():
+            yield from walk(f"{name} {word}".strip(), command.get_command(context, word), context)
+
+    return dict(walk("", main.call_args.args[0], None))
+
+
+def flags_of(command, context):
+    for option in command.params:
+        if isinstance(option, click.Option):
+            flag, text = option.get_help_record(context)
+            default = re.search(r"Default: (\S+)\.$", text)
+            yield (
+                flag + ("..." if option.multiple else "") + (f" = {default[1]}" if default else "")
+            )
+
+
+def test_the_commands(commands):
+    assert sorted(commands) == sorted(COMMANDS)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_commands_arguments_and_flags(commands, name):
+    (command, context), (usage, flags) = commands[name], COMMANDS[name]
+    assert " ".join(command.collect_usage_pieces(context)) == f"[OPTIONS] {usage}".strip()
+    assert sorted(flags_of(command, context)) == sorted(flags)
+
+
+@pytest.mark.parametrize("flag", ["-h", "--help"])
+def test_both_flags_for_help(capsys, flag):
+    run_here("prepare", flag)
+    assert capsys.readouterr().out.startswith("Usage: corpusmill prepare [OPTIONS] INPUT...")
+
+
+def test_the_packages_names():
+    assert sorted(corpusmill.__all__) == [
+        "Corpus",
+        "CorpusmillError",
+        "Rows",
+        "cerebras",
+        "explain",
+        "export",
+        "mix",
+        "open",
+        "prepare",
+        "pretrain",
+        "publish",
+        "sagemaker",
+        "sample",
+        "show",
+        "train",
+        "train_tokenizer",
+        "view",
+    ]
+    assert all(callable(getattr(corpusmill, name)) for name in corpusmill.__all__)
+
+
+def positional(function):
+    """Keyword-only parameters are left out, so that a signature may spell out its options."""
+    parameters = inspect.signature(function).parameters.values()
+    return ", ".join(
+        p.name if p.default is p.empty else f"{p.name}={p.default!r}"
+        for p in parameters
+        if p.kind is p.POSITIONAL_OR_KEYWORD
+    )
+
+
+POSITIONAL = {
+    "cerebras": "config",
+    "explain": "inputs, tokenizer, out=None",
+    "export": "corpus, format, out",
+    "mix": "weights",
+    "open": "path",
+    "prepare": "inputs, tokenizer, out=None",
+    "pretrain": "inputs, model=None, out=None",
+    "publish": "run, repo",
+    "sagemaker": "",
+    "sample": "run, prompt=''",
+    "show": "corpus",
+    "train": "corpus, model=None, out=None",
+    "train_tokenizer": "inputs, out",
+    "view": "target",
+}
+
+
+def test_the_functions_positional_parameters():
+    names = (name for name in corpusmill.__all__ if name.islower())
+    assert {name: positional(getattr(corpusmill, name)) for name in names} == POSITIONAL
+
+
+def keywords(flags):
+    return {flag.split()[0].removeprefix("--").replace("-", "_") for flag in flags}
+
+
+def accepted_by(function, *arguments):
+    """Of all commands' options, those that a call takes, with None for their defaults.
+
+    Each one that is refused is left out, until the call succeeds or stops at the input `missing`.
+    """
+    names = keywords(flag for _, flags in COMMANDS.values() for flag in flags)
+    names |= {"quiet", "fingerprint", "no_such_option"}
+    names -= set(re.findall(r"(?:^|, )(\w+)", positional(function)))
+    while True:
+        try:
+            function(*arguments, **dict.fromkeys(names))
+        except (corpusmill.CorpusmillError, TypeError) as error:
+            if unknown := re.search(
+                r"(?:no option |unexpected keyword argument ')(\w+)", str(error)
+            ):
+                names.remove(unknown[1])
+                continue
+            if "missing" not in str(error):
+                raise
+        return names
+
+
+@pytest.fixture
+def stored():
+    """Tiny corpora, runs and exports, in the working folder."""
+    shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", ".", dirs_exist_ok=True)
+
+
+CALLS = {
+    "cerebras": ["missing"],
+    "explain": ["missing", "tokenizer", "out"],
+    "export": ["missing", "hdf5", "out"],
+    "prepare": ["missing", "tokenizer", "out"],
+    "pretrain": ["missing", "llama.json", "out"],
+    "publish": ["missing", "me/model"],
+    "sample": ["missing"],
+    "show": ["missing"],
+    "train": ["missing", "llama.json", "out"],
+    "train_tokenizer": ["missing", "out"],
+    "view": ["missing"],
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_function_takes_its_commands_flags_as_keywords(stored, name):
+    flags = COMMANDS["tokenizer" if name == "train_tokenizer" else name][1]
+    others = keywords(GENERAL) | set(re.findall(r"\w+", POSITIONAL[name]))
+    assert accepted_by(getattr(corpusmill, name), *CALLS[name]) == keywords(flags) - others | {
+        "quiet"
+    }
+
+
+def test_the_keywords_of_open_and_rows(stored):
+    assert accepted_by(corpusmill.open, "plain") == {"fingerprint"}
+    options = keywords(ROWS) - {"seq_len", "objective", "packing", "seed"} | {"validation_fraction"}
+    assert accepted_by(corpusmill.open("plain").rows) == options
+
+
+def members(thing):
+    """Public attributes, methods with their positional parameters, and Python's protocols."""
+    protocols = {"__len__", "__getitem__", "__getitems__", "__iter__", "__enter__", "__exit__"}
+    found = set(dir(thing)) & protocols
+    for name in (name for name in dir(thing) if not name.startswith("_")):
+        value = getattr(thing, name)
+        found.add(f"{name}({positional(value)})" if callable(value) else name)
+    return found
+
+
+SEQUENCE = {"__len__", "__getitem__", "__iter__"}
+
+
+def test_a_corpus(stored):
+    corpus = corpusmill.open("marked")
+    assert isinstance(corpus, corpusmill.Corpus)
+    assert members(corpus) == SEQUENCE | {
+        "fingerprint",
+        "path",
+        "report",
+        "tokenizer_path",
+        "tokens",
+        "vocab_size",
+        "spans(index)",
+        "rows(seq_len=1024, objective='causal', packing='concat', seed=0)",
+    }
+    assert corpus.spans(0)[0].keys() == {"start", "stop", "name", "trained", "sequence", "image"}
+
+
+def test_rows(stored):
+    rows = corpusmill.open("plain").rows(32)
+    assert isinstance(rows, corpusmill.Rows)
+    assert members(rows) == SEQUENCE | {
+        "account",
+        "vocab_size",
+        "collate(rows)",
+        "shuffled(count=None)",
+    }
+    assert members(rows.shuffled(start=1)) == SEQUENCE | {"__getitems__"}
+    arrays = {"input_ids", "labels", "position_ids", "attention_mask"}
+    assert rows[0].keys() == arrays
+    pair = corpusmill.open("pairs").rows(32)[0]
+    assert pair.keys() == {f"{side}_{name}" for side in ("chosen", "rejected") for name in arrays}
+    assert sorted(rows.account) == KEYS["account"].split()
+
+
+def test_a_mixture(stored):
+    mixture = corpusmill.mix({corpusmill.open(name).rows(32): 1 for name in ("plain", "utf-16")})
+    assert members(mixture) == {"__len__", "collate(rows)", "shuffled(count=None)"}
+    assert members(mixture.shuffled(start=1)) == SEQUENCE
+
+
+def view(target):
+    return corpusmill.view(target, port=0, no_browser=True, quiet=True)
+
+
+def test_the_viewer(stored):
+    with view("plain") as viewer:
+        assert members(viewer) == {"__enter__", "__exit__", "close()", "port", "url"}
+
+
+# What a route answers: the keys of a JSON object, another type, or a status. There is no image to
+# show, so that route answers 400 where it exists.
+SHARED_ROUTES = {
+    "/": "text/html",
+    "/api/row?row=1": "row rows sequences",
+    "/api/warnings": "list",
+    "/api/summary": "accounts histogram tables tiles",
+    "/api/search?text=e": "hits next of",
+    "/api/image": 400,
+    "/api/curves": 404,
+    "/api/batch": 404,
+    "/api/other": 404,
+}
+ROUTES = {
+    "plain": SHARED_ROUTES | {"/api/about": "kind layout name unfit"},
+    "hdf5": SHARED_ROUTES | {"/api/about": "files kind name"},
+    "gpt2": SHARED_ROUTES
+    | {
+        "/api/about": "files kind layout name",
+        "/api/image": 404,
+        "/api/curves": "last loss settings speed steps validation",
+        "/api/batch": "line rows size step",
+    },
+}
+
+
+def answer(port, route):
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", route)
+        response = connection.getresponse()
+        body, kind = response.read(), response.headers.get_content_type()
+    if response.status != 200:
+        assert json.loads(body).keys() == {"error"}
+        return response.status
+    if kind != "application/json":
+        return kind
+    found = json.loads(body)
+    return " ".join(sorted(found)) if isinstance(found, dict) else type(found).__name__
+
+
+@pytest.mark.parametrize("target", ROUTES)
+def test_the_viewers_routes(stored, target):
+    with view(target) as viewer:
+        assert {route: answer(viewer.port, route) for route in ROUTES[target]} == ROUTES[target]
+
+
+TRAIN = f"--steps {STEPS} --precision fp32 --device cpu"
+COMMAND_LINES = {
+    "tokenizer": "tokenizer text.jsonl --text-key said --vocab-size 300 --out new",
+    "explain": "explain text.jsonl --text-key said --tokenizer tokenizer --out new",
+    "show": "show plain --seq-len 32",
+    "export": "export plain --format parquet --out new --workers 1",
+    "cerebras": "cerebras --config modelzoo/config.yaml",
+    "train": f"train marked --out gpt2 {TRAIN}",
+    "train --dry-run": f"train marked --out gpt2 --dry-run {TRAIN}",
+    "pretrain": f"pretrain text.jsonl --out pretrained {TRAIN}",
+    "sample": "sample gpt2 The --tokens 2",
+    "sample, masked": "sample bert The",
+    "cache list": "cache list",
+    "cache verify": "cache verify plain",
+    "cache prune": "cache prune plain --dry-run",
+}
+# For some results, the way to an object inside them whose keys are held too.
+INNER = {
+    "export": lambda result: result["splits"]["all"],
+    "cerebras": lambda result: result["outputs"][""],
+    "sample, masked": lambda result: result["masks"][0][0],
+    "cache list": lambda result: result["corpora"][0],
+    "cache verify": lambda result: result["corpora"][0],
+}
+
+
+@pytest.mark.parametrize("case", COMMAND_LINES)
+def test_the_keys_of_a_result(stored, capsys, case):
+    corpusmill.open("plain")  # The cache now knows of a corpus.
+    run_here(*COMMAND_LINES[case].split(), "--json")
+    result = json.loads(capsys.readouterr().out)
+    assert sorted(result) == KEYS[case].split()
+    if case in INNER:
+        assert sorted(INNER[case](result)) == KEYS[f"inside {case}"].split()
+
+
+def test_the_keys_of_prepares_result(stored):
+    """The command tunes its process's memory, so it gets a process of its own."""
+    done = cli("prepare", "pairs.jsonl", "--tokenizer", "tokenizer", "--out", "new", "--json")
+    assert sorted(json.loads(done.stdout)) == KEYS["prepare"].split()
+    report = corpusmill.prepare("pairs.jsonl", "tokenizer", "new", quiet=True).report
+    assert sorted(report) == KEYS["prepare"].split()
+
+
+def test_the_keys_of_views_result(stored):
+    process = start("view", "plain", "--port", 0, "--no-browser", "--json")
+    try:
+        assert sorted(json.loads(process.stdout.readline())) == KEYS["view"].split()
+    finally:
+        kill(process)
+
+
+def test_the_keys_of_publishs_result(stored, capsys, monkeypatch):
+    address = "http://127.0.0.1"
+    monkeypatch.setenv("HF_TOKEN", "hf_dummy")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    url = huggingface_hub.RepoUrl(f"{address}/me/model", endpoint=address)
+    monkeypatch.setattr(huggingface_hub.HfApi, "create_repo", mock.Mock(return_value=url))
+    monkeypatch.setattr(huggingface_hub.HfApi, "create_commit", mock.Mock())
+    run_here("publish", "gpt2", "me/model", "--json")
+    assert sorted(json.loads(capsys.readouterr().out)) == KEYS["publish"].split()
+
+
+def test_the_keys_of_the_metrics(stored):
+    run_here(*COMMAND_LINES["train"].split())
+    *_, usual, last = metrics("gpt2")
+    assert usual.keys() == {"step", "loss", "lr", "tokens_per_second", "grad_norm"}
+    assert last.keys() == usual.keys() | {"val_loss"}
+
+
+# The keys of each `--json` result, and of `Rows.account`.
+KEYS = {
+    "account": "added cut cut_targets documents in_rows left_out padding pieces rows "
+    "rows_without_target split stored targets",
+    "tokenizer": "bytes_per_token held_out_bytes kind sample_bytes skipped text_bytes tokenizer "
+    "unknown_share up_to_date vocab_size",
+    "explain": "chunks chunks_to_do corpus reasons up_to_date",
+    "show": "account bytes_per_token chats corpus documents fields fingerprint images objective "
+    "packing pairs records rows seq_len skipped tokenizer tokens trained_tokens "
+    "vocab_size warnings",
+    "export": "files files_written format out splits stored_bytes vocab_size",
+    "inside export": "added cut cut_targets documents in_rows left_out pieces rows "
+    "rows_without_target split stored targets",
+    "cerebras": "documents_tokenized files files_written out outputs stored_bytes",
+    "inside cerebras": "cut left_out max_seq_length rows skipped",
+    "train": "device loss micro_batch_size model parallel parameters precision ranks recompute "
+    "run status step steps val_loss",
+    "train --dry-run": "device disk loss memory micro_batch_size model parallel parameters "
+    "precision ranks recompute run seconds status step steps tokens_per_second "
+    "val_loss",
+    "pretrain": "device loss micro_batch_size model parallel parameters precision ranks recompute "
+    "run status step steps val_loss",
+    "sample": "step text",
+    "sample, masked": "masks step text",
+    "inside sample, masked": "probability token",
+    "cache list": "cache corpora",
+    "inside cache list": "documents fingerprint inputs last_used path size state tokenizer tokens "
+    "versions",
+    "cache verify": "corpora ok",
+    "inside cache verify": "chunks path problems",
+    "cache prune": "deleted dry_run freed kept",
+    "prepare": "chunks corpus documents documents_tokenized engine files fingerprint notes "
+    "noticed passed_over reasons seconds skipped stored_bytes text_bytes tokens "
+    "trained_tokens up_to_date",
+    "view": "url",
+    "publish": "files repo step url",
+}
