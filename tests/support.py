@@ -1,15 +1,19 @@
 """Helpers that many tests use."""
 
 import functools
+import gc
+import io
 import json
 import os
 import random
+import runpy
 import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, redirect_stderr, suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import tokenizers
@@ -82,6 +86,24 @@ def cli(*args, status=0, **kwargs):
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def refused_command(*args):
+    """Run the command in this process, expect status 2, and return what it wrote to stderr."""
+    said = io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["corpusmill", *map(str, args)]),
+        # The command tunes malloc and the collector, which must not affect later tests.
+        mock.patch.dict(os.environ, GLIBC_TUNABLES=""),
+        redirect_stderr(said),
+        ExitStack() as afterwards,
+    ):
+        afterwards.callback(gc.set_threshold, *gc.get_threshold())
+        with pytest.raises(SystemExit) as ended:
+            runpy.run_module("corpusmill", run_name="__main__")
+    assert ended.value.code == 2, said.getvalue()
+    assert "Traceback" not in said.getvalue()
+    return said.getvalue()
 
 
 def start(*args):

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import COMMAND, cli, refusal, sentences, write_jsonl
+from support import COMMAND, cli, refusal, refused_command, sentences, write_jsonl
 
 import corpusmill
 from corpusmill._base.settings import build
@@ -65,7 +65,7 @@ def test_options_from_a_file_and_flags_over_them(bpe):
 )
 def test_a_mistake_exits_with_2_and_no_traceback(bpe, arguments, message):
     write_jsonl("in.jsonl", ["a"])
-    assert message in cli(*(bpe if a == "T" else a for a in arguments.split()), status=2).stderr
+    assert message in refused_command(*(bpe if a == "T" else a for a in arguments.split()))
 
 
 @pytest.mark.parametrize("written", ["3e-4", "0.0003", ".0003", "3E-04"])
@@ -75,7 +75,7 @@ def test_a_number_as_people_type_it(written):
 
 def test_text_from_a_file_cannot_drive_the_terminal(bpe):
     write_jsonl("in.jsonl", [{"\x1b[2J[red]": "a b c", "other": "d e f"}])
-    message = cli("prepare", "in.jsonl", "--tokenizer", bpe, status=2).stderr
+    message = refused_command("prepare", "in.jsonl", "--tokenizer", bpe)
     assert "\\x1b[2J[red]" in message
     assert "\x1b" not in message
 

@@ -15,11 +15,11 @@ import transformers
 from modelzoo import params, read_hdf5, shown, windows
 from support import (
     ROOT,
-    cli,
     files_in,
     hub_tokenizer,
     prepare,
     refusal,
+    refused_command,
 )
 
 import corpusmill
@@ -294,9 +294,8 @@ def test_pairs_and_images_in_hdf5_and_parquet(bpe):
 @pytest.mark.parametrize("format", ["megatron", "nanogpt", "llmc", "sagemaker"])
 def test_a_loss_mask_is_refused_where_it_cannot_be_held(bpe, format):
     prepare(MASKED, bpe)
-    assert (
-        "has a loss mask"
-        in cli("export", "corpus", "--format", format, "--out", "output", status=2).stderr
+    assert "has a loss mask" in refused_command(
+        "export", "corpus", "--format", format, "--out", "output"
     )
     assert not Path("output").exists()
 

@@ -14,7 +14,17 @@ import pyarrow.parquet as pq
 import pytest
 from backports import zstd
 from modelzoo import HOOKS, configure, params, read_hdf5, run, shown
-from support import cli, files_in, kill, refusal, sentences, start, wait_for, write_jsonl
+from support import (
+    cli,
+    files_in,
+    kill,
+    refusal,
+    refused_command,
+    sentences,
+    start,
+    wait_for,
+    write_jsonl,
+)
 
 import corpusmill
 
@@ -64,9 +74,8 @@ def test_every_format_in_the_order_of_the_paths(bpe, capsys):
 def test_a_broken_line_stops_the_job_unless_it_may_be_skipped(bpe):
     configure(bpe, ["0"], dataset=ALONE)
     Path("input/in.jsonl").write_text('{"text": "0"}\n{"text": "1\n{"text": "2"}\n')
-    assert (
-        "input/in.jsonl, line 2: not valid JSON"
-        in cli("cerebras", "--config", "config.yaml", status=2).stderr
+    assert "input/in.jsonl, line 2: not valid JSON" in refused_command(
+        "cerebras", "--config", "config.yaml"
     )
     assert not Path("output").exists()
     run(bpe, dataset=ALONE, processing={"UNSAFE_skip_jsonl_decoding_errors": True})
@@ -240,9 +249,8 @@ def test_a_hook_that_fails_fails_the_job(bpe):
         "    return [{'content': [{'text': 1 / len(record[text_key])}]}]"
     )
     configure(bpe, ["0", ""], hook="own.turns")
-    assert (
-        "line 2: the hook raised ZeroDivisionError"
-        in cli("cerebras", "--config", "config.yaml", status=2).stderr
+    assert "line 2: the hook raised ZeroDivisionError" in refused_command(
+        "cerebras", "--config", "config.yaml"
     )
 
 

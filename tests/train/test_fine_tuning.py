@@ -7,7 +7,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, cli, hub_tokenizer, prepare, refusal, sentences, wait_for, write_jsonl
+from support import (
+    ROOT,
+    hub_tokenizer,
+    prepare,
+    refusal,
+    refused_command,
+    sentences,
+    wait_for,
+    write_jsonl,
+)
 from training import in_a_process, losses, steps_logged, train, weights
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -78,10 +87,8 @@ def test_a_killed_mixture_goes_on_exactly(bpe, corpus_path):
 
 def test_mixtures_that_are_refused(bpe, wordpiece, corpus_path):
     prepare([{"text": "a b"}], wordpiece, "other")
-    done = cli(
-        "train", f"{corpus_path}:0.7", "other:0.3", "--model", "gpt2", "--out", "run", status=2
-    )
-    assert "different tokenizers" in done.stderr
+    command = ("train", f"{corpus_path}:0.7", "other:0.3", "--model", "gpt2", "--out", "run")
+    assert "different tokenizers" in refused_command(*command)
     assert "each corpus a weight" in refusal(train, [f"{corpus_path}:1", "other"])
     assert "cannot be lots" in refusal(train, f"{corpus_path}:lots")
     assert "Name it once" in refusal(train, [corpus_path, corpus_path])
