@@ -6,6 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import SHARED, prose
 
+pytest_plugins = ["tiers", "watchdog"]
+
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "AWS_EC2_METADATA_DISABLED": "true"}
 # The suite runs a process a core, and equal weights need equal threads.
 os.environ |= {"OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "2"}

@@ -13,6 +13,7 @@ from corpusmill._base.settings import build
 from corpusmill._train.settings import RecipeSettings
 
 
+@pytest.mark.medium
 def test_json_goes_to_stdout_and_words_to_stderr(bpe):
     write_jsonl("in.jsonl", ["one </s>", "", "two"])
     done = cli("prepare", "in.jsonl", "--tokenizer", bpe, "--out", "corpus", "--json")
@@ -34,6 +35,7 @@ def test_json_goes_to_stdout_and_words_to_stderr(bpe):
     assert (told.stdout, "is up to date" in told.stderr) == ("", True)
 
 
+@pytest.mark.medium
 def test_options_from_a_file_and_flags_over_them(bpe):
     write_jsonl("in.jsonl", [{"a": "x", "b": "y"}])
     Path("job.yaml").write_text(f"inputs: in.jsonl\ntokenizer: {bpe}\ntext-key: a\nout: one\n")
@@ -80,6 +82,7 @@ def test_text_from_a_file_cannot_drive_the_terminal(bpe):
     assert "\x1b" not in message
 
 
+@pytest.mark.medium
 def test_a_terminal_gets_a_bar_with_speed_and_time_left(bpe):
     write_jsonl("in.jsonl", sentences(30000))
     ours, theirs = pty.openpty()
@@ -95,6 +98,7 @@ def test_a_terminal_gets_a_bar_with_speed_and_time_left(bpe):
     assert b" left" in screen
 
 
+@pytest.mark.medium
 def test_prepare_loads_no_heavy_library_and_needs_no_main_guard(bpe):
     write_jsonl("in.jsonl", sentences(300))
     Path("script.py").write_text(

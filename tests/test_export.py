@@ -74,6 +74,7 @@ def documents_in(prefix):
     return [read[i].tolist() for i in range(len(read))]
 
 
+@pytest.mark.medium
 @pytest.mark.filterwarnings("ignore")
 def test_megatron(corpus, bpe):
     export(corpus, "megatron", split="all")
@@ -117,6 +118,7 @@ def test_megatron_offsets_beyond_two_to_the_31(bpe, monkeypatch):
     assert read[2999][-1] == 77
 
 
+@pytest.mark.medium
 def test_nanogpt(corpus, bpe):
     export(corpus, "nanogpt")
     train, val = (
@@ -128,6 +130,7 @@ def test_nanogpt(corpus, bpe):
     assert "none above 65,535" in refusal(export, wide(bpe), "nanogpt", "large")
 
 
+@pytest.mark.medium
 def test_llmc(corpus, bpe):
     def read(path, dtype):
         head, ids = np.fromfile(path, np.int32, 256), np.fromfile(path, dtype, offset=1024)
@@ -151,6 +154,7 @@ def test_llmc_when_a_template_writes_eos_before_its_end(bpe):
     assert np.fromfile("output/train_000000.bin", np.uint16, offset=1024).tolist() == expected
 
 
+@pytest.mark.medium
 def test_sagemaker(corpus):
     export(corpus, "sagemaker", seq_len=64, shard_tokens=20_000, validation_fraction=0.2)
     for split in ("train", "validation"):
@@ -187,6 +191,7 @@ TRAINING = {
 }
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("objective", ["causal", "mlm", "fim"])
 def test_parquet_holds_the_rows(corpus, objective):
     options = {"seq_len": 48, "objective": objective, "validation_fraction": 0.1}
@@ -250,6 +255,7 @@ def test_trls_dpo_trainer_takes_pairs(bpe):
     )
 
 
+@pytest.mark.medium
 def test_hdf5(corpus, bpe):
     export(corpus, "hdf5", seq_len=32, shard_tokens=20_000)
     data = read_hdf5()["data"]
@@ -300,6 +306,7 @@ def test_a_loss_mask_is_refused_where_it_cannot_be_held(bpe, format):
     assert not Path("output").exists()
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("format", FORMATS)
 def test_any_number_of_workers_writes_the_same(corpus, format):
     options = {"shuffle": True, "shard_tokens": 20_000, "validation_fraction": 0.1}
@@ -309,6 +316,7 @@ def test_any_number_of_workers_writes_the_same(corpus, format):
     assert export(corpus, format, "four", **options)["files_written"] == 0
 
 
+@pytest.mark.medium
 def test_an_earlier_export_is_replaced_and_nothing_else_is_touched(corpus):
     export(corpus, "hdf5", shard_tokens=20_000, validation_fraction=0.1)
     Path("output/notes.txt").write_text("mine")
@@ -331,6 +339,7 @@ corpusmill.export(sys.argv[3], sys.argv[1], "output", shuffle=True, shard_tokens
 """
 
 
+@pytest.mark.kills
 @pytest.mark.parametrize("format", FORMATS)
 def test_kills(corpus, format, monkeypatch):
     options = {"shuffle": True, "shard_tokens": 9000}

@@ -101,6 +101,7 @@ def run_command(line, variables):
         subprocess.run(["env", *words], env=variables, check=True, timeout=300)
 
 
+@pytest.mark.guides
 @pytest.mark.parametrize("page", PAGES)
 def test_a_page_runs(page, inputs, s3, tmp_path, monkeypatch):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

@@ -42,6 +42,7 @@ def patents():
     return {"train": "patents"}
 
 
+@pytest.mark.sagemaker
 @pytest.mark.parametrize("hosts", [TWO[:1], pytest.param(TWO, marks=pytest.mark.thorough)])
 def test_the_example_is_stopped_on_two_hosts_and_goes_on(start, patents, small_gpt2, hosts):
     options = example_hyperparameters(init=small_gpt2, precision="fp32", steps=10**6)
@@ -103,6 +104,7 @@ def test_a_chunk_that_did_not_reach_s3_is_made_again_once(start):
     assert len(metrics(second[0].run)) == 9
 
 
+@pytest.mark.sagemaker
 def test_an_entry_script_trains_on_a_corpus_that_cannot_be_written_to(start, corpus_path):
     """As SDK 2 starts a job: each value in JSON, and settings of its own among them."""
     given = TINY | {"sagemaker_program": "entry.py", "_tuning_objective_metric": "loss"}
@@ -119,6 +121,7 @@ def test_an_entry_script_trains_on_a_corpus_that_cannot_be_written_to(start, cor
     assert (host.model / "model.safetensors").read_bytes() == weights("alone")
 
 
+@pytest.mark.sagemaker
 def test_a_mistake_becomes_the_failure_reason(start, patents):
     host = start(Host("ml", TINY | {"learning-rate": 1, "seq_length": 8}, patents))
     host.ends_with(1)
@@ -135,6 +138,7 @@ def test_a_mistake_becomes_the_failure_reason(start, patents):
     assert "Traceback" not in host.log
 
 
+@pytest.mark.sagemaker
 def test_a_killed_rank_ends_the_job(start, corpus_path):
     host = start(Host("ml", TINY | {"ranks_per_host": 2}, {"train": corpus_path}))
 
@@ -179,6 +183,7 @@ def test_a_second_launcher_is_refused(monkeypatch, corpus_path):
     assert "Leave `distributed`" in refusal(corpusmill.sagemaker)
 
 
+@pytest.mark.medium
 def test_outside_a_container():
     done = cli("sagemaker", status=2, env=os.environ | {"SAGEMAKER_BASE_DIR": "nowhere"})
     assert "no SageMaker training container" in done.stderr

@@ -9,6 +9,7 @@ from corpusmill._encode.texts import TokenTexts
 from corpusmill._encode.tokenizer import load_tokenizer
 
 
+@pytest.mark.medium
 def test_the_account_and_the_rows(bpe):
     records = [
         {"prompt": "0123456789", "completion": "çay\x1b[2J[red]"},
@@ -57,6 +58,7 @@ def test_a_sound_corpus_has_no_warning():
     )
 
 
+@pytest.mark.medium
 def test_each_warning(bpe, wordpiece):
     gpt2 = hub_tokenizer("openai-community/gpt2")
     texts = [{"text": text} for text in prose()[:40]]

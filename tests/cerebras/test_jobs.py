@@ -135,6 +135,7 @@ def test_subsets_splits_and_lengths(bpe):
     assert not Path("output/a").exists()
 
 
+@pytest.mark.medium
 def test_shuffling_and_processes(bpe):
     plain = run(bpe, sentences(300), processing=SMALL_FILES)["data"].tolist()
     processing = SMALL_FILES | {"shuffle": True, "shuffle_seed": 5}
@@ -186,6 +187,7 @@ def test_a_token_limit_ends_with_a_document_and_spares_the_rest(bpe, monkeypatch
     assert len(run(bpe, **options)["data"]) == 102
 
 
+@pytest.mark.kills
 def test_a_killed_job_ends_as_an_unbroken_one(bpe):
     options = {"processing": SMALL_FILES | {"shuffle": True}}
     run(bpe, sentences(3000), setup={"output_dir": "unbroken"}, **options)

@@ -31,6 +31,7 @@ def ids_of(folder, text):
     return reference(folder).encode(text, add_special_tokens=False).ids
 
 
+@pytest.mark.medium
 @given(
     lengths=st.lists(st.integers(1, 25), min_size=1, max_size=6),
     length=st.integers(2, 12),
@@ -395,6 +396,7 @@ class Wrapped:
 """
 
 
+@pytest.mark.medium
 def test_other_ways_to_give_a_tokenizer(bpe):
     gpt2, texts = hub_tokenizer("openai-community/gpt2"), sentences(5)
     expected = run(gpt2, texts)["data"].tolist()

@@ -137,6 +137,7 @@ def test_fim_stays_within_documents_and_loses_no_text(case):
     assert orders == {True, False}
 
 
+@pytest.mark.medium
 def test_the_command_and_its_counters(case):
     ours, _ = case("finetune_prompt_completion")
     assert "Up to date: output" in cli("cerebras", "--config", "config.yaml").stderr

@@ -33,6 +33,8 @@ from corpusmill._prepare.cluster.tasks import Terms
 from corpusmill._prepare.mill import Setup
 from corpusmill._shape.settings import ShapeSettings
 
+pytestmark = pytest.mark.ray
+
 TEXTS = sentences(3000)
 SMALL = ("--chunk-size", "10kB", "--json")
 # It notes who works, and the first to meet one record waits there to be killed.

@@ -12,6 +12,8 @@ from support import cli, files_in, prepare, refusal, sentences, settle, texts_of
 import corpusmill
 from corpusmill._base.ownership import EXPORT_MARKER
 
+pytestmark = pytest.mark.s3
+
 TEXTS = sentences(3000)
 URL = "s3://texts/corpus"
 

@@ -66,6 +66,7 @@ def assert_ids(corpus, oracle, texts):
     assert [ids.tolist() for ids in corpus] == [ids for ids in expected if ids]
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", ENGINES)
 def test_hard_strings_with_special_tokens_parsed(name):
     oracle = tokenizers.Tokenizer.from_file(str(hub_tokenizer(name)))
@@ -75,6 +76,7 @@ def test_hard_strings_with_special_tokens_parsed(name):
     assert_ids(corpus, oracle, texts)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", ENGINES)
 def test_hard_strings_stay_text(name):
     spec = json.loads(hub_tokenizer(name).read_bytes())
@@ -94,6 +96,7 @@ def test_hard_strings_stay_text(name):
     assert corpus.report["noticed"] == {"special-token-text": typed}
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", ENGINES)
 def test_the_start_of_each_shared_corpus(name, shared):
     """benchmarks/exact.py compares them in full."""

@@ -30,6 +30,7 @@ def round_trip(text):
     return tokenizer.decode(tokenizer.encode(text).ids).strip()
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("kind", KINDS)
 def test_auto_tokenizer_gives_the_corpus_ids(request, kind, prose_file):
     from transformers import AutoTokenizer
@@ -55,6 +56,7 @@ def test_lower_casing_follows_turkish(kind):
     assert round_trip("IŞIK") == "işik"
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("kind", KINDS)
 def test_training_is_repeatable(request, kind, prose_file):
     cli("tokenizer", prose_file, "--kind", kind, "--vocab-size", 600, "--out", "again")

@@ -129,6 +129,7 @@ def assert_as_reference(encoder, texts):
         assert [ids.tolist() for ids in encoder.fast.encode(texts).split()] == right
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("parse_special", [False, True])
 @pytest.mark.parametrize("name", FIT)
 @settings(max_examples=15)

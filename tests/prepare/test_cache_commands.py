@@ -3,12 +3,15 @@ import os
 import time
 from pathlib import Path
 
+import pytest
 from support import chunks_in, cli, files_in, flip_a_byte, prepare, sentences, texts_of, write_jsonl
 
 import corpusmill
 from corpusmill._base.files import temporary_name
 from corpusmill._base.ownership import RUN_MARKER
 from corpusmill._store.folder import Folder, Pin
+
+pytestmark = pytest.mark.medium
 
 
 def cache(*args, **kwargs):

@@ -106,6 +106,7 @@ HARMLESS = {
 }
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("change", HARMLESS)
 def test_nothing_is_tokenized_after(first, forbid_tokenizing, change):
     forbid_tokenizing()
@@ -132,6 +133,7 @@ def test_nothing_is_tokenized_after_upgrading_libraries(first, forbid_tokenizing
     assert again(**_touch()).report["up_to_date"]
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "google-bert/bert-base-uncased"])
 def test_a_published_tokenizer_is_the_same_when_saved_again(name, forbid_tokenizing):
     from transformers import AutoTokenizer
@@ -255,6 +257,7 @@ def test_adding_and_removing_small_files(bpe):
         assert corpus.report["documents_tokenized"] < 0.15 * len(TEXTS)
 
 
+@pytest.mark.medium
 @settings(max_examples=15)
 @given(st.lists(st.tuples(st.integers(0, 7), st.integers(0, 120)), min_size=1, max_size=8))
 def test_any_history_of_edits_ends_in_the_chunks_of_a_fresh_start(bpe, tmp_path_factory, edits):
@@ -269,6 +272,7 @@ def test_any_history_of_edits_ends_in_the_chunks_of_a_fresh_start(bpe, tmp_path_
     assert (kept.path / "manifest.json").read_bytes() == (fresh.path / "manifest.json").read_bytes()
 
 
+@pytest.mark.medium
 @settings(max_examples=6)
 @given(st.integers(2, 3), st.integers(1, 60), st.integers(0, 400))
 def test_the_fingerprint_is_the_same_for_any_workers_cuts_and_files(
@@ -285,6 +289,7 @@ def test_the_fingerprint_is_the_same_for_any_workers_cuts_and_files(
     assert fingerprint(parts, workers=workers, chunk_size=f"{kilobytes}kB") == whole
 
 
+@pytest.mark.medium
 def test_workers_that_start_early_are_used_or_ended(bpe, monkeypatch):
     monkeypatch.setattr("corpusmill._prepare.head_start._WORTH_IT", 0)
     write_jsonl("in.jsonl", TEXTS)
@@ -299,6 +304,7 @@ def test_the_fingerprint_tells_order_and_borders_apart(bpe):
     assert len({prepare(write_jsonl("in.jsonl", v), bpe).fingerprint for v in versions}) == 4
 
 
+@pytest.mark.medium
 def test_a_finished_corpus_needs_no_network_and_no_hub_cache(tmp_path):
     hub_tokenizer(name := "openai-community/gpt2")
     prepare(write_jsonl("in.jsonl", TEXTS[:5]), name)
@@ -322,6 +328,7 @@ def test_a_folder_of_other_files_is_refused(bpe):
     assert os.listdir("data") == ["in.jsonl"]
 
 
+@pytest.mark.medium
 def test_mending_a_late_bad_record_keeps_the_work_before_it(bpe):
     with write_jsonl("train.jsonl", TEXTS).open("a") as file:
         file.write("{broken\n")

@@ -53,6 +53,7 @@ def unbroken(bpe, monkeypatch, tmp_path):
     return contents("unbroken")
 
 
+@pytest.mark.kills
 @pytest.mark.parametrize("seed", range(2))
 def test_kills_at_random_moments_end_in_the_unbroken_bytes(bpe, unbroken, seed):
     """Twenty-five for each seed, each of a process that is still at work."""
@@ -78,6 +79,7 @@ def test_kills_at_random_moments_end_in_the_unbroken_bytes(bpe, unbroken, seed):
             shutil.rmtree("corpus")
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", ["in.jsonl", "in.csv", "in.txt"])
 def test_a_stopped_call_goes_on_inside_a_file(bpe, monkeypatch, name):
     monkeypatch.setattr("corpusmill._read.splitting.BLOCK", 20_000)
@@ -132,6 +134,7 @@ def slow_job(bpe):
     return process, psutil.Process(process.pid).children()
 
 
+@pytest.mark.medium
 def test_workers_do_not_outlive_a_killed_parent(bpe):
     process, workers = slow_job(bpe)
     assert len(workers) == 2
@@ -140,6 +143,7 @@ def test_workers_do_not_outlive_a_killed_parent(bpe):
     assert len(chunks_in()) < 20
 
 
+@pytest.mark.medium
 def test_a_killed_worker_is_a_clear_error(bpe):
     process, workers = slow_job(bpe)
     workers[0].kill()
@@ -147,6 +151,7 @@ def test_a_killed_worker_is_a_clear_error(bpe):
     assert process.returncode == 2
 
 
+@pytest.mark.medium
 def test_ctrl_c_ends_quietly(bpe):
     process, _ = slow_job(bpe)
     os.killpg(process.pid, signal.SIGINT)
@@ -154,6 +159,7 @@ def test_ctrl_c_ends_quietly(bpe):
     assert process.returncode == 130
 
 
+@pytest.mark.medium
 def test_two_calls_at_once(bpe, unbroken):
     command = ("prepare", "in.jsonl", "--tokenizer", bpe, "--out", "corpus", *FLAGS)
     for process in [start(*command), start(*command)]:
@@ -187,6 +193,7 @@ def drive(monkeypatch):
     return drive
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("share", [0.1, 0.5, 0.97])
 def test_a_full_disk_is_a_clear_error_and_loses_nothing(bpe, unbroken, drive, share):
     def fault(operation, size):
@@ -203,6 +210,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(bpe, unbroken, drive, sh
     assert contents("corpus") == unbroken
 
 
+@pytest.mark.medium
 def test_a_write_that_the_system_refuses_in_a_worker(bpe, unbroken):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
@@ -213,6 +221,7 @@ def test_a_write_that_the_system_refuses_in_a_worker(bpe, unbroken):
     assert contents("corpus") == unbroken
 
 
+@pytest.mark.medium
 def test_a_disk_that_will_not_hold_the_result_is_noticed_at_once(bpe, monkeypatch, capsys):
     monkeypatch.setattr("corpusmill._read.splitting.BLOCK", 8000)
     counts = []
@@ -272,6 +281,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_chunk_is_never_served_and_is_redone(bpe, unbroken, damage):
     prepare("in.jsonl", bpe, **SMALL)

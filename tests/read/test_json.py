@@ -143,6 +143,7 @@ def test_a_truncated_array_is_never_a_short_success(read, cut):
     assert "cut short" in refusal(read, "in.json", content, on_error="skip")
 
 
+@pytest.mark.medium
 @given(st.lists(st.text(min_size=1), min_size=1, max_size=5), st.booleans())
 def test_any_text_comes_through(read, texts, escaped):
     assert read("in.json", json.dumps([{"text": t} for t in texts], ensure_ascii=escaped)) == texts

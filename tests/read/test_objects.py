@@ -11,6 +11,7 @@ import corpusmill
 RECORDS = [{"n": i, "body": text} for i, text in enumerate(sentences(300))]
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "make",
     [
@@ -48,6 +49,7 @@ def test_a_long_iterator_of_examples_loses_none_to_finding_their_kind(bpe):
     assert len(prepare(records, bpe)) == 4000
 
 
+@pytest.mark.medium
 def test_mistakes(bpe):
     assert "record 2: it holds a object" in refusal(
         prepare, [{"text": "a"}, {"text": object()}], bpe

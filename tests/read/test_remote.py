@@ -12,6 +12,7 @@ from support import refusal, sentences, write_jsonl
 TEXTS = sentences(300)
 
 
+@pytest.mark.s3
 def test_s3_files_folders_and_patterns(read, s3, tmp_path):
     lines = write_jsonl("a.jsonl", TEXTS[:100]).read_bytes()
     pq.write_table(pa.table({"text": TEXTS[100:]}), "b.parquet")
@@ -24,6 +25,7 @@ def test_s3_files_folders_and_patterns(read, s3, tmp_path):
     assert "s3://texts/none cannot be read" in refusal(read, "s3://texts/none")
 
 
+@pytest.mark.s3
 def test_an_s3_object_counts_by_its_content(read, s3, forbid_tokenizing, capsys, monkeypatch):
     s3.put("one.txt", b"aaa")
     assert read("s3://texts/one.txt") == ["aaa"]
@@ -38,6 +40,7 @@ def test_an_s3_object_counts_by_its_content(read, s3, forbid_tokenizing, capsys,
     assert "could not be reached" in capsys.readouterr().err
 
 
+@pytest.mark.s3
 def test_a_store_that_fails_every_other_request_is_listed_and_read(read, s3):
     for number in range(8):
         s3.put(f"all/{number}.txt", TEXTS[number].encode())
@@ -46,6 +49,7 @@ def test_a_store_that_fails_every_other_request_is_listed_and_read(read, s3):
     assert s3.failures > 10
 
 
+@pytest.mark.s3
 @pytest.mark.parametrize("is_deleted", [False, True])
 def test_an_object_that_changes_as_it_is_read_stops_the_job(read, s3, monkeypatch, is_deleted):
     s3.put("a.txt", b"the old text")

@@ -36,6 +36,7 @@ def test_cleaning(read, options, text, cleaned):
 MENDED = [*"a <\n\n\r‘’“”–—…é\x85\x1bﬁ\u0301Ã¼", "&amp;", "â€™", "√©", "\u2028"]
 
 
+@pytest.mark.medium
 @settings(max_examples=1500)
 @given(
     st.lists(st.sampled_from(MENDED), max_size=14).map("".join) | st.text(),
@@ -83,6 +84,7 @@ def test_a_hook(read, hook):
     assert read.report["skipped"] == {"empty": 1, "hook-failed": 1}
 
 
+@pytest.mark.medium
 def test_a_hook_may_print_in_a_worker(read):
     Path("noisy.py").write_text("def text(r):\n    print('hello')\n    return r['text']")
     texts = sentences(200)

@@ -54,6 +54,7 @@ def test_a_truncated_stream_is_never_a_short_success(read, suffix, keep):
     assert "cut short or damaged" in message
 
 
+@pytest.mark.medium
 def test_gzip_with_a_member_for_each_record_as_crawls_have(read):
     """Enough of them for headers and checksums to lie across the reader's buffers."""
     texts, out = [f"text {n}" for n in range(12_000)], io.BytesIO()

@@ -8,6 +8,8 @@ import pytest
 from environments import Environment
 from support import ROOT, prepare
 
+pytestmark = pytest.mark.guides
+
 EXAMPLE = ROOT / "examples" / "gaudi" / "pretrain_bert.py"
 REQUIREMENTS = {
     "Trainer": ["transformers==4.55.4", "accelerate==1.10.1"],

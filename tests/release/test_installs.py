@@ -107,6 +107,7 @@ def test_each_missing_extra_is_installed_by_the_command_that_it_names(
         fresh.run(fresh.python, "-c", f"import {module}")
 
 
+@pytest.mark.medium
 def test_the_archives_hold_what_they_should(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}

@@ -75,6 +75,7 @@ def test_a_template_with_no_prompt_is_split_like_any_text(bpe):
     assert texts(corpus, 8, cut_field="a") == ["<s>«6789XQ</s>»"]
 
 
+@pytest.mark.medium
 @settings(max_examples=200)
 @given(
     sizes=st.lists(st.tuples(*[st.integers(0, 14)] * 3), min_size=1, max_size=9),

@@ -78,6 +78,7 @@ def test_best_fit_takes_the_tightest_row(bpe):
     assert [sorted(map(len, pieces_of(row))) for row in rows] == [[3, 7], [4, 6], [5, 5]]
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("packing", ["concat", "best-fit"])
 def test_rows_do_not_depend_on_chunks(bpe, packing):
     write_jsonl("in.jsonl", sentences(5000))

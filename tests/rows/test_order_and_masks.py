@@ -114,6 +114,7 @@ def test_whole_words_are_masked_together(request, kind):
     assert len(seen) == 10 < len(words) - 8
 
 
+@pytest.mark.medium
 @given(
     st.sampled_from([("concat", "split"), *product(["best-fit", "none"], ["split", "cut"])]),
     st.integers(6, 300),
@@ -165,6 +166,7 @@ def noted_reads(monkeypatch, first_takes):
     return fetched
 
 
+@pytest.mark.medium
 def test_no_thread_reads_while_no_read_is_slow(corpus_path, monkeypatch):
     monkeypatch.setattr("corpusmill._base.ahead._SLOW", math.inf)
     fetched = noted_reads(monkeypatch, 0)

@@ -17,6 +17,7 @@ def model_for(objective, **extra):
     return transformers.AutoModelForCausalLM.from_config(transformers.GPT2Config(**CONFIG), **extra)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_data_loader_with_workers_gives_the_same_rows(corpus_path, method):
     rows = corpusmill.open(corpus_path).rows(64, "mlm").shuffled(40)
@@ -25,6 +26,7 @@ def test_a_data_loader_with_workers_gives_the_same_rows(corpus_path, method):
     assert torch.equal(torch.cat([batch["input_ids"] for batch in loader]), expected)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("objective", ["causal", "mlm"])
 def test_trainer_learns_from_them(corpus_path, objective):
     rows = corpusmill.open(corpus_path).rows(64, objective, "best-fit")

@@ -65,6 +65,7 @@ def theirs(corpus, record, **options):
     return auto.apply_chat_template(record["messages"], return_dict=True, **options)
 
 
+@pytest.mark.medium
 def test_the_shared_chats_token_by_token(shared):
     records = list(map(json.loads, (shared / "samples/chat.jsonl").read_text().splitlines()))
     records += [
@@ -124,6 +125,7 @@ TYPED = st.lists(
 ).map("".join)
 
 
+@pytest.mark.medium
 @given(question=TYPED, answer=TYPED, extra=st.sampled_from([{}, {"id": "<|u|>"}]))
 def test_a_marker_typed_in_a_message_stays_text(bpe, question, answer, extra):
     record = chat(question, answer)

@@ -58,6 +58,7 @@ def test_a_token_is_trained_on_if_any_part_of_it_is(request, kind, records):
     )
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_the_shared_instructions_token_by_token(shared, name):
     records = list(
@@ -80,6 +81,7 @@ def test_the_shared_instructions_token_by_token(shared, name):
     )
 
 
+@pytest.mark.medium
 def test_a_token_that_straddles_the_border():
     write_jsonl(
         "in.jsonl",
@@ -146,6 +148,7 @@ def test_an_eos_that_also_pads_is_trained_on():
     assert row["labels"].tolist() == [-100, 275, 50256, -100, -100]
 
 
+@pytest.mark.medium
 def test_marks_are_in_the_fingerprint_and_cuts_and_engines_are_not(bpe):
     write_jsonl("in.jsonl", [{"a": text, "b": text[::-1]} for text in prose()[:200]])
     options = {"template": "{a} {b}", "train_on": "b"}

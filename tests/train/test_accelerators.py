@@ -26,6 +26,7 @@ def test_a_missing_runtime_is_named(little, monkeypatch, device, runtime):
     )
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("family", FAMILIES)
 def test_passes_of_one_shape_give_the_usual_run(corpus_path, family, monkeypatch):
     """On the CPU, taken for a device that compiles."""

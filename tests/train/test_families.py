@@ -52,6 +52,7 @@ def test_loss_and_gradient_equal_the_stock_forward_however_the_step_is_split(
         torch.testing.assert_close(gradients(model), expected, rtol=1e-3, atol=2e-6)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("family", FAMILIES)
 def test_packed_documents_stay_apart_wherever_that_is_claimed(corpus_path, family):
     learner, plan = learner_for(corpus_path, family, packing="best-fit", seq_len=384)
@@ -77,6 +78,7 @@ def test_packed_documents_stay_apart_wherever_that_is_claimed(corpus_path, famil
     assert torch.allclose(before, after, atol=1e-6) == kind.keeps_apart == (family != "bigbird")
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_loss_falls_on_real_text_and_the_model_works_in_a_pipeline(corpus_path, family):
     result = train(corpus_path, family, steps=40, eval_every=40)
@@ -95,6 +97,7 @@ def test_the_loss_falls_on_real_text_and_the_model_works_in_a_pipeline(corpus_pa
         assert ours["masks"][0][0]["token"] == best[0]["token_str"].strip()
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_mixed_precision_gives_nearly_the_same_step(corpus_path, family, precision):
@@ -105,6 +108,7 @@ def test_mixed_precision_gives_nearly_the_same_step(corpus_path, family, precisi
     assert step(precision) == pytest.approx(step("fp32"), rel=0.03)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("family", FAMILIES)
 def test_recomputing_activations_changes_no_gradient(corpus_path, family):
     learner, plan = learner_for(corpus_path, family, dropout=0.1)
@@ -122,6 +126,7 @@ def test_a_batch_without_targets_gives_no_nan(corpus_path):
     assert learner.step(batch, 1, 1e-3) == (0, 0)
 
 
+@pytest.mark.medium
 def test_bigbird_stays_sparse_or_says_so_beforehand(corpus_path):
     assert "Give at least 192" in refusal(train, corpus_path, "bigbird", seq_len=176)
     assert not Path("run").exists()
@@ -139,6 +144,7 @@ def test_packing_that_a_family_cannot_keep_apart_is_warned_of(corpus_path, capsy
     assert "cannot keep packed documents apart" in capsys.readouterr().err
 
 
+@pytest.mark.medium
 def test_longformer_leaves_no_random_global_weights(corpus_path):
     train(corpus_path, "longformer", steps=3)
     state = transformers.AutoModelForMaskedLM.from_pretrained("run/model").state_dict()
@@ -147,6 +153,7 @@ def test_longformer_leaves_no_random_global_weights(corpus_path):
     assert all(torch.equal(state[name], state[name.replace("_global", "")]) for name in names)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "config",
     [
@@ -174,6 +181,7 @@ def test_models_that_cannot_be_trained(corpus_path):
     assert "Did you mean longformer?" in refusal(train, corpus_path, "long former", size=None)
 
 
+@pytest.mark.medium
 def test_init_goes_on_from_trained_weights_and_grows_for_added_tokens(corpus_path, prose_file, bpe):
     first = train(corpus_path, steps=40, out="first")
     corpus = prepare(prose_file, bpe, add_token="<|sep|>")
@@ -184,12 +192,14 @@ def test_init_goes_on_from_trained_weights_and_grows_for_added_tokens(corpus_pat
     assert "cannot become a bert" in refusal(train, corpus, "bert", "other", init="first")
 
 
+@pytest.mark.medium
 def test_init_with_another_tokenizer_is_refused(corpus_path, prose_file, wordpiece):
     train(corpus_path, steps=1, out="first")
     other = prepare(prose_file, wordpiece)
     assert "another tokenizer" in refusal(train, other, None, init="first")
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("target", ["longformer", "bigbird"])
 @pytest.mark.parametrize("source", ["bert", "roberta"])
 def test_a_grown_model_begins_as_the_one_that_it_grew_from(corpus_path, source, target):
@@ -207,6 +217,7 @@ def test_a_grown_model_begins_as_the_one_that_it_grew_from(corpus_path, source, 
     )
 
 
+@pytest.mark.medium
 def test_a_published_tokenizer_with_no_pad_and_no_bos(prose_file):
     hub_tokenizer(name := "openai-community/gpt2")
     train(prepare(prose_file, name), steps=1, batch_size=1)
@@ -216,6 +227,7 @@ def test_a_published_tokenizer_with_no_pad_and_no_bos(prose_file):
     assert corpusmill.sample("run", tokens=60, quiet=True)["text"]
 
 
+@pytest.mark.medium
 def test_init_whose_weights_do_not_load_is_refused(corpus_path):
     train(corpus_path, "bert", "first", steps=1)
     path = "first/model/model.safetensors"
@@ -223,6 +235,7 @@ def test_init_whose_weights_do_not_load_is_refused(corpus_path):
     assert "lacks weights" in refusal(train, corpus_path, None, init="first")
 
 
+@pytest.mark.medium
 def test_a_trained_longformer_keeps_its_global_weights(corpus_path):
     train(corpus_path, "longformer", "first", steps=1)
     model = transformers.AutoModelForMaskedLM.from_pretrained("first/model")

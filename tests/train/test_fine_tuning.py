@@ -42,6 +42,7 @@ def test_the_loss_is_that_of_the_targets_alone(bpe, corpus_path):
     assert AutoTokenizer.from_pretrained("run/model").convert_tokens_to_ids("<|sep|>") == 600
 
 
+@pytest.mark.medium
 def test_a_chat_model_answers_and_stops(bpe):
     corpus = prepare(CHATS * 20, bpe, chat_template="chatml")
     train(corpus, steps=80, lr=3e-3, warmup_steps=5, validation_fraction=0)
@@ -57,6 +58,7 @@ def test_a_chat_model_answers_and_stops(bpe):
     )
 
 
+@pytest.mark.medium
 def test_pretrain_finds_chats(bpe):
     write_jsonl("in.jsonl", [{"prompt": text, "completion": text[::-1]} for text in sentences(300)])
     options = {"size": "tiny", "seq_len": 64, "batch_size": 2, "vocab_size": 300, "quiet": True}
@@ -65,6 +67,7 @@ def test_pretrain_finds_chats(bpe):
     assert [span["trained"] for span in corpusmill.open("run/corpus").spans(0)] == [False, True]
 
 
+@pytest.mark.kills
 def test_a_killed_mixture_goes_on_exactly(bpe, corpus_path):
     prepare([{"prompt": text, "completion": " yes"} for text in sentences(60)], bpe, "pairs")
     mixture, options = [f"{corpus_path}:0.7", "pairs:0.3"], {"steps": 30, "checkpoint_every": 4}
@@ -95,6 +98,7 @@ def test_mixtures_that_are_refused(bpe, wordpiece, corpus_path):
     assert not Path("run").exists()
 
 
+@pytest.mark.medium
 def test_fill_in_the_middle_grows_the_tokenizer_without_tokenizing(corpus_path, forbid_tokenizing):
     forbid_tokenizing()
     train(corpus_path, objective="fim", steps=2)
@@ -107,6 +111,7 @@ def test_fill_in_the_middle_grows_the_tokenizer_without_tokenizing(corpus_path, 
     assert "has the objective mlm" in refusal(train, corpus_path, "bert", "other", objective="fim")
 
 
+@pytest.mark.guides
 def test_the_patents_example():
     hub_tokenizer("openai-community/gpt2")
     script = ROOT / "examples" / "patents" / "run.sh"

@@ -37,6 +37,7 @@ def assert_same_run(run, expected):
     torch.testing.assert_close(stored(run), stored(expected), rtol=0, atol=1e-4)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_strategy_gives_the_losses_and_the_model_of_one_process(odd, family):
     changes = {"num_key_value_heads": 2, "attention_bias": True} if family == "llama" else {}
@@ -74,6 +75,7 @@ def test_weights_drawn_a_matrix_at_a_time_are_those_of_the_whole_model(family, i
     torch.testing.assert_close(dict(part.named_buffers()), dict(whole.named_buffers()))
 
 
+@pytest.mark.kills
 def test_a_run_moves_between_numbers_of_ranks_and_strategies(odd):
     run = partial(exact, odd, configuration("gpt2"), checkpoint_every=3)
     run("alone")
@@ -96,6 +98,7 @@ def test_a_run_moves_between_numbers_of_ranks_and_strategies(odd):
     assert [len(list(f.glob("shard-*"))) for f in checkpoints("tensor")] == [3, 3, 3]
 
 
+@pytest.mark.kills
 def test_three_ranks_resume_bit_for_bit_with_dropout_and_recomputing(odd):
     run = partial(exact, odd, configuration("bert"), steps=6, checkpoint_every=3, dropout=0.1)
     calls = []
@@ -112,6 +115,7 @@ def test_three_ranks_resume_bit_for_bit_with_dropout_and_recomputing(odd):
         )
 
 
+@pytest.mark.medium
 def test_a_rank_holds_half_of_a_split_model_and_never_all_of_it(odd):
     wide = configuration("gpt2", hidden_size=192, num_hidden_layers=24, n_inner=768)
     run = partial(exact, odd, steps=1, batch_size=2, seq_len=8, validation_fraction=0)
@@ -139,6 +143,7 @@ def test_a_rank_holds_half_of_a_split_model_and_never_all_of_it(odd):
     assert torch.equal(loaded.lm_head.weight, stored("fsdp")["transformer.wte.weight"])
 
 
+@pytest.mark.medium
 def test_init_is_taken_in_parts_also_where_the_model_grows(corpus_path, odd):
     exact(corpus_path, configuration("roberta"), "first", steps=3)
     run = partial(exact, odd, None, init="first", steps=3, seq_len=48)
@@ -151,6 +156,7 @@ def test_init_is_taken_in_parts_also_where_the_model_grows(corpus_path, odd):
     torch.testing.assert_close(stored("again"), stored("alone"), rtol=0, atol=1e-3)
 
 
+@pytest.mark.medium
 def test_a_rank_without_targets_or_rows_to_validate_on(bpe):
     few = prepare(write_jsonl("few.jsonl", [f"The class {n} is" for n in range(30)]), bpe)
     held_out = few.rows(seq_len=32, objective="mlm", split="validation", validation_fraction=0.05)
@@ -163,6 +169,7 @@ def test_a_rank_without_targets_or_rows_to_validate_on(bpe):
         assert_same_run(name, "alone")
 
 
+@pytest.mark.medium
 def test_what_one_rank_meets_all_act_on(odd):
     run = partial(exact, odd, configuration("llama"), steps=4)
     half = partial(run, precision="fp16", steps=3, batch_size=2, seq_len=8, validation_fraction=0)
@@ -191,6 +198,7 @@ def test_what_one_rank_meets_all_act_on(odd):
     assert not Path("dry").exists()
 
 
+@pytest.mark.medium
 def test_a_damaged_shard_or_a_failed_save_costs_one_checkpoint(odd):
     run = partial(exact, odd, configuration("gpt2"), steps=12, checkpoint_every=2, parallel="fsdp")
     *_, full = Job(
@@ -212,6 +220,7 @@ def test_a_damaged_shard_or_a_failed_save_costs_one_checkpoint(odd):
     assert weights() == weights("unbroken")
 
 
+@pytest.mark.medium
 def test_machines_with_a_folder_each_save_and_go_on_once_they_have_all_files(odd):
     run = partial(
         exact, odd, configuration("gpt2"), steps=12, checkpoint_every=1, parallel="tensor"
@@ -233,6 +242,7 @@ def test_machines_with_a_folder_each_save_and_go_on_once_they_have_all_files(odd
     assert weights("a/run") == weights("a/unbroken")
 
 
+@pytest.mark.medium
 def test_what_cannot_be_shared_is_refused_on_every_rank(odd):
     run = partial(exact, odd, out="run")
     gpt2, qwen = configuration("gpt2"), configuration("qwen2", num_key_value_heads=2)

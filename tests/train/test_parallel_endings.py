@@ -16,7 +16,10 @@ from ranks import LOOPBACK, Job, configuration, exact, free_port
 from support import sentences, wait_for, write_jsonl
 from training import checkpoints, steps_logged, weights
 
+pytestmark = pytest.mark.medium
 
+
+@pytest.mark.kills
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "tensor"])
 def test_a_killed_rank_ends_the_job_and_the_same_command_finishes_it(odd, strategy):
     run = partial(exact, odd, configuration("gpt2"), steps=10, dropout=0.1, checkpoint_every=2)
@@ -95,6 +98,7 @@ def ended(process):
                 member.kill()
 
 
+@pytest.mark.kills
 def test_pretrain_under_torchrun_outlives_a_rank_saves_on_sigterm_and_speaks_once():
     text = write_jsonl("text.jsonl", sentences(300))
     command = ["pretrain", text, "--model", configuration("gpt2"), "--out", "run", "--json"]

@@ -27,6 +27,7 @@ def test_the_tokenizer_suits_the_model(model, kind):
     assert json.loads(Path("drive/run/model/tokenizer.json").read_text())["model"]["type"] == kind
 
 
+@pytest.mark.medium
 def test_killed_in_every_stage_it_ends_with_the_unbroken_weights():
     options = {"chunk_size": "2kB", "checkpoint_every": 2, "steps": 40}
     run, text = os.path.abspath("drive/run"), os.path.abspath("drive/text")
@@ -56,6 +57,7 @@ def test_once_training_has_begun_the_raw_text_is_not_needed(forbid_tokenizing):
     assert files_in("mounted-elsewhere/run/tokenizer") == tokenizer
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "lost",
     ["chunks/*/*.chunk", "tokenizers/*/tokenizer.json", "manifest.json", "../tokenizer/t*.json"],
@@ -69,6 +71,7 @@ def test_what_the_drive_lost_is_made_again(lost):
     assert weights("drive/run") == weights("unbroken")
 
 
+@pytest.mark.medium
 def test_mending_needs_the_text_as_it_was():
     pretrain()
     chunks_in("drive/run/corpus")[0].unlink()
@@ -78,6 +81,7 @@ def test_mending_needs_the_text_as_it_was():
     assert pretrain(steps=20)["step"] == 20
 
 
+@pytest.mark.medium
 def test_a_trial_on_other_text_does_not_leave_its_tokenizer():
     pretrain(inputs=write_jsonl("trial.jsonl", ["zzz " * 99, "yyy " * 99]), time_limit="0s")
     pretrain()
@@ -85,6 +89,7 @@ def test_a_trial_on_other_text_does_not_leave_its_tokenizer():
     assert weights("drive/run") == weights("fresh")
 
 
+@pytest.mark.medium
 def test_other_text_or_another_tokenizer_is_refused_by_name(bpe):
     pretrain()
     assert "began with --vocab-size 500" in refusal(pretrain, vocab_size=400)
@@ -100,6 +105,7 @@ def test_a_mistake_in_the_training_options_is_found_before_any_tokenizing():
     assert not Path("drive/run").exists()
 
 
+@pytest.mark.medium
 def test_the_commands_from_text_to_a_sample(bpe):
     flags = ("--size", "tiny", "--steps", 2, "--batch-size", 2, "--json")
     done = cli(

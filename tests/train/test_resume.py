@@ -40,6 +40,7 @@ def stop_after(monkeypatch, step, *args, **options):
             train(*args, **options)
 
 
+@pytest.mark.kills
 @pytest.mark.parametrize("family", ["gpt2", "bert", "longformer", "bigbird"])
 def test_killed_at_random_moments_it_ends_with_the_unbroken_weights(little, family, capsys):
     options = {"steps": 48, "dropout": 0.1, "checkpoint_every": 3, "micro_batch_size": 2}
@@ -87,6 +88,7 @@ def _vanishes(look):
         return True
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_before_it_ends_the_process(little, number):
     train(little, out="unbroken", steps=150)
@@ -100,6 +102,7 @@ def test_a_signal_saves_before_it_ends_the_process(little, number):
     assert weights() == weights("unbroken")
 
 
+@pytest.mark.medium
 def test_checkpoints_by_the_clock_and_a_time_limit(little):
     result = train(little, steps=10**6, checkpoint_every="0.2s", time_limit="6s")
     assert result["status"] == "stopped"
@@ -118,6 +121,7 @@ def test_with_no_whole_checkpoint_it_stops_and_never_restarts(little, monkeypatc
     assert files_in("run") == before
 
 
+@pytest.mark.medium
 def test_small_files_that_a_drive_lost_are_restored(little, monkeypatch):
     train(little, out="unbroken", steps=10)
     stop_after(monkeypatch, 5, little, steps=10, checkpoint_every=2)
@@ -147,6 +151,7 @@ def test_a_finished_run_is_left_alone_and_can_be_extended(little):
     assert losses() == losses("longer")
 
 
+@pytest.mark.medium
 def test_resuming_reads_no_earlier_row_and_any_micro_batch_keeps_the_order(little, monkeypatch):
     options = {"steps": 12, "precision": "fp32"}
     train(little, out="unbroken", **options)
@@ -179,6 +184,7 @@ def test_another_recipe_is_refused_by_name(little, change, message):
     assert message in refusal(train, little, steps=2, **change)
 
 
+@pytest.mark.medium
 def test_a_run_stays_on_its_corpus(bpe, wordpiece, capsys):
     first = prepare(write_jsonl("in.jsonl", sentences(40)), bpe)
     train("corpus", steps=5)
@@ -205,6 +211,7 @@ def test_a_loss_that_is_not_finite_overwrites_nothing(little, monkeypatch):
     assert files_in("run/checkpoints") == before
 
 
+@pytest.mark.medium
 def test_a_full_disk_during_a_save_keeps_the_older_checkpoints(little, monkeypatch):
     stop_after(monkeypatch, 4, little, steps=10, checkpoint_every=2)
     before = files_in("run/checkpoints")
@@ -217,6 +224,7 @@ def test_a_full_disk_during_a_save_keeps_the_older_checkpoints(little, monkeypat
     assert files_in("run/checkpoints") == before
 
 
+@pytest.mark.medium
 def test_fp16_resumes_with_its_loss_scale(little, monkeypatch):
     options = {"steps": 4, "precision": "fp16", "batch_size": 1, "seq_len": 8}
     train(little, out="unbroken", **options)
@@ -225,6 +233,7 @@ def test_fp16_resumes_with_its_loss_scale(little, monkeypatch):
     assert weights() == weights("unbroken")
 
 
+@pytest.mark.medium
 def test_a_second_process_on_this_machine_is_refused(little):
     process = in_a_process(train, little, out=os.path.abspath("run"), steps=10**6)
     try:
@@ -241,6 +250,7 @@ def beat_from_elsewhere(age=0):
     os.replace("run/beat", "run/heartbeat.json")
 
 
+@pytest.mark.medium
 def test_another_machine_is_noticed_only_while_it_lives(little, monkeypatch):
     monkeypatch.setattr(heartbeat, "BEAT", 0.5)
     train(little, steps=1)
@@ -268,6 +278,7 @@ def test_a_call_that_was_taken_over_stops_without_saving(little, monkeypatch):
     assert Path("run/heartbeat.json").exists()
 
 
+@pytest.mark.medium
 def test_lowering_steps_never_throws_work_away(little, monkeypatch):
     stop_after(monkeypatch, 31, little, steps=1000, checkpoint_every=10)
     assert "is at step 30" in (message := refusal(train, little, steps=13))
@@ -275,6 +286,7 @@ def test_lowering_steps_never_throws_work_away(little, monkeypatch):
     assert train(little, steps=38)["status"] == "finished"
 
 
+@pytest.mark.medium
 def test_an_extension_that_is_given_up_leaves_the_finished_run(little):
     train(little, steps=20)
     before = losses(), weights()
@@ -283,6 +295,7 @@ def test_an_extension_that_is_given_up_leaves_the_finished_run(little):
     assert (losses(), weights()) == before
 
 
+@pytest.mark.medium
 def test_a_run_is_known_by_its_checkpoints_if_its_record_and_metrics_are_gone(little):
     train(little, steps=5)
     os.remove("run/corpusmill-run.json")

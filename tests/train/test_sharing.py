@@ -10,6 +10,8 @@ from stand_in_hub import stand_in_hub
 from support import ROOT, cli, prose, write_jsonl
 from training import metrics, train, weights
 
+pytestmark = pytest.mark.medium
+
 
 @pytest.fixture
 def hub(tmp_path):
@@ -39,6 +41,7 @@ def test_publish_uploads_a_model_that_loads_and_a_true_card(corpus_path, hub, tm
     assert not any(str(tmp_path.parent).encode() in content for content in hub.files.values())
 
 
+@pytest.mark.guides
 def test_the_colab_notebook_goes_from_text_to_the_hub(hub, tmp_path, monkeypatch):
     notebook = nbformat.read(ROOT / "examples" / "colab.ipynb", as_version=4)
     write_jsonl("text/a.jsonl", prose()[:200])

@@ -30,6 +30,7 @@ def test_less_memory_means_smaller_micro_batches_then_recomputing_then_a_refusal
         assert hardware.choose_micro_batch(found, free, (4, 512), cpu, True) == choice
 
 
+@pytest.mark.medium
 def test_running_out_of_memory_in_a_step_shrinks_it_and_loses_nothing(little, monkeypatch):
     train(little, out="roomy", steps=4, precision="fp32")
     real = learner.loss_sum
@@ -63,6 +64,7 @@ def test_precision_suits_the_gpu(monkeypatch, capability, saved, chosen):
     assert hardware.choose_precision("auto", torch.device("cuda"), saved) == chosen
 
 
+@pytest.mark.medium
 def test_a_dry_run_measures_and_writes_nothing(little, capsys):
     result = train(little, steps=100, dry_run=True, quiet=False)
     said = capsys.readouterr().err

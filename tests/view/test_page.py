@@ -17,6 +17,8 @@ from training import metrics, train
 import corpusmill
 from corpusmill._train.learner import Learner
 
+pytestmark = pytest.mark.medium
+
 CELLS = """cells => cells.map(cell => ({
     input: cell.children[0].textContent, id: +cell.children[1].textContent,
     label: cell.children[2].textContent, label_id: +cell.children[3].textContent,

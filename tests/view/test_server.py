@@ -38,6 +38,7 @@ def view(target, **options):
     return corpusmill.view(target, **{"port": 0, "no_browser": True, "quiet": True} | options)
 
 
+@pytest.mark.medium
 def test_the_command_listens_on_loopback_until_ctrl_c(corpus_path):
     process = start("view", corpus_path, "--port", 0, "--no-browser", "--json")
     url = json.loads(process.stdout.readline())["url"]
@@ -52,6 +53,7 @@ def test_the_command_listens_on_loopback_until_ctrl_c(corpus_path):
     assert ("Traceback" in process.communicate()[1], process.returncode) == (False, 0)
 
 
+@pytest.mark.medium
 def test_only_its_own_names_and_files_are_served(corpus_path):
     with view(corpus_path, allow_host="proxy.test") as viewer:
         for host in ("localhost:1", "[::1]:80", "127.0.0.1", "PROXY.test"):
@@ -87,6 +89,7 @@ def test_what_cannot_be_viewed():
     assert "--data-params" in refusal(view, "files")
 
 
+@pytest.mark.medium
 def test_modelzoos_missing_eos_is_warned_of():
     data = np.full((40, 3, 8), 7, np.int32)
     data[:, 1], data[::2, 2, -1], data[3, 1] = 1, 9, 0
@@ -120,6 +123,7 @@ def test_every_token_is_found_in_its_row(bpe, monkeypatch, lengths, packing, min
         assert sheet.plan.row_of(document, end - 1) == rows.get(end - 1)
 
 
+@pytest.mark.medium
 def test_inline_in_jupyter(corpus_path):
     code = f"import corpusmill\nprint(corpusmill.view({str(corpus_path)!r}, quiet=True).url)"
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
@@ -127,6 +131,7 @@ def test_inline_in_jupyter(corpus_path):
     assert f'src="{printed.text.strip()}"' in frame.data["text/html"]
 
 
+@pytest.mark.medium
 def test_inline_in_a_stand_in_for_colab(corpus_path, monkeypatch):
     ports = []
     output = types.SimpleNamespace(
@@ -138,6 +143,7 @@ def test_inline_in_a_stand_in_for_colab(corpus_path, monkeypatch):
         assert get(viewer.port, "/", Host="8600-m-abc.us-west1-a.prod.colab.dev")[0] == 200
 
 
+@pytest.mark.medium
 def test_the_page_is_in_the_wheel():
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()],
@@ -149,6 +155,7 @@ def test_the_page_is_in_the_wheel():
     assert {f"corpusmill/_view/page/{path.name}" for path in page.iterdir()} <= names
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "google-bert/bert-base-uncased"])
 def test_text_pasted_from_a_document_is_found(name):
     texts = ["Un Café\u00a0noir", "中文\u3000世", "other"]
@@ -158,6 +165,7 @@ def test_text_pasted_from_a_document_is_found(name):
             assert [hit["item"] for hit in found["hits"]] == [number]
 
 
+@pytest.mark.medium
 def test_each_folder_of_hdf5_has_its_own_tokenizer(bpe, wordpiece):
     for name, tokenizer in (("a", bpe), ("b", wordpiece)):
         corpus = prepare([{"text": "the class"}], tokenizer)

@@ -14,7 +14,8 @@ if [ "$(cat "$env/.made" 2>/dev/null)" != "$stamp" ]; then
     fi
     grep -v '^torch==' constraints.txt >"$env/constraints.txt"
     "$env/bin/python" -m pip install --quiet --root-user-action ignore \
-        --constraint "$env/constraints.txt" --editable ".[train]" torch_xla==2.9.0 pytest hypothesis
+        --constraint "$env/constraints.txt" --editable ".[train]" torch_xla==2.9.0 \
+        pytest pytest-timeout hypothesis
     echo "$stamp" >"$env/.made"
 fi
 

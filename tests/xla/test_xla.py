@@ -15,6 +15,8 @@ from training import FAMILIES, metrics, weights
 from corpusmill._train import learner
 from corpusmill._train.learner import Learner
 
+pytestmark = pytest.mark.medium
+
 os.environ |= {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
 if not os.environ.get("CORPUSMILL_NEEDS_XLA"):
     pytest.importorskip("torch_xla", reason="torch_xla needs its own environment: tests/xla/run.sh")
