@@ -4,27 +4,42 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 EXTRAS := train,hub,ray,s3,tensorboard,dev
-PYTEST := pytest --numprocesses auto --maxprocesses 4 --quiet
+# Tests are handed out one at a time, or the first worker would get all the long ones.
+PYTEST := pytest --numprocesses auto --maxprocesses 4 --maxschedchunk 1 --quiet
 TOKENIZERS ?= openai-community/gpt2 google-bert/bert-base-uncased HuggingFaceTB/SmolLM2-135M-Instruct \
     answerdotai/ModernBERT-base FacebookAI/xlm-roberta-base google-t5/t5-small unigram
 COLAB ?= .venv-colab
 
-.PHONY: demo test test-thorough test-colab test-xla lint bench
+.PHONY: demo bytecode quick test test-slow test-changed test-thorough test-colab test-xla lint bench
 
 demo: $(VENV)/.train
 	$(BIN)/python examples/demo.py build/demo
 
 # The tests start hundreds of processes, which may have been told to keep no bytecode.
-test: $(VENV)/.dev
+bytecode: $(VENV)/.dev
 	$(BIN)/python -m compileall -q src
-	$(BIN)/$(PYTEST)
 
-# What is too slow for every change. Run it and test-colab before a release.
+# The tests that start no process and take little time. docs/architecture.md explains the tiers.
+quick: $(VENV)/.dev
+	$(BIN)/$(PYTEST) -m quick
+
+test: bytecode
+	$(BIN)/$(PYTEST) -m "quick or medium"
+
+# All slow groups, or some: make test-slow ONLY="ray s3". A pass is recorded in .ci/passed.
+test-slow: bytecode
+	$(BIN)/python tests/tiers.py $(ONLY)
+
+# The slow groups whose files have changed since they last passed.
+test-changed: bytecode
+	$(BIN)/python tests/tiers.py --changed
+
+# Installs and other long checks. Run this and test-colab before a release.
 test-thorough: $(VENV)/.dev
 	$(BIN)/$(PYTEST) -m thorough
 
-# The suite on Python 3.13 with Colab's libraries. It needs micromamba. tests/release is left
-# out, since it installs other versions.
+# The quick, medium and slow tiers on Python 3.13 with Colab's libraries. It needs micromamba.
+# tests/release is left out, since it installs other versions.
 test-colab: $(COLAB)/.dev
 	$(COLAB)/bin/$(PYTEST) --ignore tests/release $(TESTS)
 
