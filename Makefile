@@ -10,7 +10,7 @@ TOKENIZERS ?= openai-community/gpt2 google-bert/bert-base-uncased HuggingFaceTB/
     answerdotai/ModernBERT-base FacebookAI/xlm-roberta-base google-t5/t5-small unigram
 COLAB ?= .venv-colab
 
-.PHONY: demo bytecode quick test test-slow test-changed test-thorough test-colab test-xla lint bench
+.PHONY: demo bytecode quick test test-slow test-changed test-thorough test-colab test-xla lint keywords bench
 
 demo: $(VENV)/.train
 	$(BIN)/python examples/demo.py build/demo
@@ -52,6 +52,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# After a change to the settings: what editors and type checkers know of the options.
+keywords: $(VENV)/.dev
+	$(BIN)/python scripts/keywords.py
 
 # TEXT is a JSON Lines file with a "text" field, of about 100 MB once decompressed.
 bench: $(VENV)/.dev

@@ -20,8 +20,8 @@ from harness import (
 )
 
 from corpusmill._base.hashing import digest
-from corpusmill._store.folder import Folder
-from corpusmill._store.manifest import Entry, Input, Stretch, fingerprint_of
+from corpusmill._store.folder import CorpusFolder
+from corpusmill._store.manifest import ChunkEntry, FileGroup, InputStamp, fingerprint_of
 
 TEN_TB, FILE = 10**13, 10**9
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -47,21 +47,25 @@ def caller(source: str, chunk_size: str) -> tuple[float, int]:
 
 def simulate(size: int) -> None:
     """A real manifest's entries over and over, under new names, in files of 1 GB."""
-    real, folder = Folder("out").read(), Folder("vast")
-    stretches = []
+    real, folder = CorpusFolder("out").read(), CorpusFolder("vast")
+    file_groups = []
     for file in range(TEN_TB // FILE):
         entries = []
-        for number, entry in enumerate(real.stretches[0].entries):
+        for number, entry in enumerate(real.file_groups[0].entries):
             info = msgspec.structs.replace(entry.chunk.info, key=digest(file, number))
             name = f"{info.key}.{info.engine}.chunk"
             entries.append(
-                Entry(entry.segments, msgspec.structs.replace(entry.chunk, name=name, info=info))
+                ChunkEntry(
+                    entry.segments, msgspec.structs.replace(entry.chunk, name=name, info=info)
+                )
             )
-        stretches.append(
-            Stretch([Input(f"s3://crawl/{file:05}.jsonl", size, digest(file))], entries, False)
+        file_groups.append(
+            FileGroup(
+                [InputStamp(f"s3://crawl/{file:05}.jsonl", size, digest(file))], entries, False
+            )
         )
-    fingerprint = fingerprint_of(real.tokenizer, stretches)
-    vast = msgspec.structs.replace(real, stretches=stretches, fingerprint=fingerprint)
+    fingerprint = fingerprint_of(real.tokenizer, file_groups)
+    vast = msgspec.structs.replace(real, file_groups=file_groups, fingerprint=fingerprint)
     folder.claim()
     folder.publish(vast)
     timed, weighed = (run(sys.executable, "-c", OPEN, weigh=weigh) for weigh in (False, True))
@@ -101,7 +105,7 @@ with scratch(sys.argv[1]) as text:
         simulate(long.stat().st_size)
     tokens, documents = (report[name] * TEN_TB // FILE for name in ("tokens", "documents"))
     run(sys.executable, "-c", "import corpusmill; corpusmill.open('out').rows(1024)")
-    plan = next(Folder("out").path.glob("plans/*")).stat().st_size * TEN_TB / FILE
+    plan = next(CorpusFolder("out").path.glob("plans/*")).stat().st_size * TEN_TB / FILE
     timed, weighed = (run(sys.executable, "-c", ORDER, tokens, weigh=w) for w in (False, True))
     table("Tokens", "Documents", "Plan at 1,024", "An epoch's order")
     order = f"{timed.seconds:.1f} s, {weighed.peak / 1e6:.0f} MB"

@@ -6,11 +6,18 @@ import os
 import numpy as np
 
 from corpusmill._base.hashing import digest
-from corpusmill._encode.tokenizer import load_tokenizer
-from corpusmill._store.chunk import ChunkInfo, chunk_name, describe
+from corpusmill._store.chunk import ChunkInfo, chunk_name, describe_chunk
 from corpusmill._store.container import ContainerWriter
-from corpusmill._store.folder import Folder
-from corpusmill._store.manifest import Entry, Input, Manifest, Segment, Stretch, fingerprint_of
+from corpusmill._store.folder import CorpusFolder
+from corpusmill._store.manifest import (
+    ChunkEntry,
+    FileGroup,
+    InputStamp,
+    Manifest,
+    Segment,
+    fingerprint_of,
+)
+from corpusmill._tokenize.tokenizer import load_tokenizer
 
 
 class _Sparse(io.FileIO):
@@ -29,7 +36,11 @@ def write_index(
     with_ids: bool = False,
 ) -> None:
     """The lengths are log-normal, as a web crawl's are."""
-    folder, tokenizer, rng = Folder(out), load_tokenizer(tokenizer_name), np.random.default_rng(0)
+    folder, tokenizer, rng = (
+        CorpusFolder(out),
+        load_tokenizer(tokenizer_name),
+        np.random.default_rng(0),
+    )
     folder.claim()
     entries = []
     for first in range(0, documents, per_chunk):
@@ -50,11 +61,13 @@ def write_index(
                 ChunkInfo(key, "reference", count, int(offsets[-1]), 0, key[:8], {}, {}, None)
             )
         segment = Segment(0, "", "line", first + 1, count, key)
-        entries.append(Entry([segment], describe(path, verify=False)))
-    stretches = [Stretch([Input("synthetic", 0, "")], entries, closed=True)]
+        entries.append(ChunkEntry([segment], describe_chunk(path, verify=False)))
+    file_groups = [FileGroup([InputStamp("synthetic", 0, "")], entries, closed=True)]
     tokenizer.save(folder.tokenizer(tokenizer.info))
-    fingerprint = fingerprint_of(tokenizer.info, stretches)
+    fingerprint = fingerprint_of(tokenizer.info, file_groups)
     empty = {"arguments": [], "reading": {}, "shaping": {}}
     folder.publish(
-        Manifest(fingerprint=fingerprint, tokenizer=tokenizer.info, stretches=stretches, **empty)
+        Manifest(
+            fingerprint=fingerprint, tokenizer=tokenizer.info, file_groups=file_groups, **empty
+        )
     )

@@ -99,11 +99,11 @@ def forbid_tokenizing(monkeypatch):
         raise AssertionError("something was tokenized")
 
     def forbid():
-        from corpusmill._encode import engines
+        from corpusmill._tokenize import engines
 
         for engine in (engines.Reference, engines.Gigatoken, engines.Nanotoken):
             monkeypatch.setattr(engine, "encode", refuse)
-        monkeypatch.setattr("corpusmill._prepare.pool.Pool.start", refuse)
+        monkeypatch.setattr("corpusmill._prepare.pool.LocalPool.start", refuse)
 
     return forbid
 

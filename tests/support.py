@@ -147,7 +147,7 @@ def flip_a_byte(path, at=10):
 @functools.cache
 def hub_tokenizer(name):
     """A published tokenizer.json. Only CI insists on reaching the Hub."""
-    from corpusmill._encode.locate import locate
+    from corpusmill._tokenize.locate import locate
 
     try:
         return locate(name)

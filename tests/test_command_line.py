@@ -9,8 +9,8 @@ import pytest
 from support import COMMAND, cli, refusal, refused_command, sentences, write_jsonl
 
 import corpusmill
-from corpusmill._base.settings import build
-from corpusmill._train.settings import RecipeSettings
+from corpusmill._base.settings import parse
+from corpusmill._train.settings import TrainOptions
 
 
 @pytest.mark.medium
@@ -72,7 +72,7 @@ def test_a_mistake_exits_with_2_and_no_traceback(bpe, arguments, message):
 
 @pytest.mark.parametrize("written", ["3e-4", "0.0003", ".0003", "3E-04"])
 def test_a_number_as_people_type_it(written):
-    assert build(RecipeSettings, {"lr": written, "dropout": "0"}).lr == 3e-4
+    assert parse(TrainOptions, {"lr": written, "dropout": "0", "out": "run"}).recipe.lr == 3e-4
 
 
 def test_text_from_a_file_cannot_drive_the_terminal(bpe):

@@ -99,7 +99,7 @@ ROWS = [
     "--seed N = 0",
     "--split all|train|validation = all",
     "--mask-probability X = 0.15",
-    "--whole-word",
+    "--whole-word, --whole-word-masking",
     "--gap N = 0",
 ]
 TRAINING = [
@@ -114,10 +114,10 @@ TRAINING = [
     "--warmup-steps N",
     "--weight-decay X",
     "--dropout X",
-    "--seed N",
+    "--seed N = 0",
     "--packing concat|best-fit|none",
-    "--mask-probability X",
-    "--whole-word-masking",
+    "--mask-probability X = 0.15",
+    "--whole-word, --whole-word-masking",
     "--validation-fraction X",
     "--out TEXT",
     "--steps N",
@@ -203,7 +203,7 @@ COMMANDS = {
             "--special-tokens text|parse = text",
             "--memory TEXT",
             "--ray TEXT",
-            "--max-record-size TEXT",
+            "--max-record-size TEXT = 16MB",
             "--encoding TEXT",
             "--json",
         ],
@@ -327,7 +327,7 @@ def test_the_functions_positional_parameters():
 
 
 def keywords(flags):
-    return {flag.split()[0].removeprefix("--").replace("-", "_") for flag in flags}
+    return {name.replace("-", "_") for flag in flags for name in re.findall(r"--([\w-]+)", flag)}
 
 
 def accepted_by(function, *arguments):
@@ -444,6 +444,7 @@ def view(target):
     return corpusmill.view(target, port=0, no_browser=True, quiet=True)
 
 
+@pytest.mark.medium
 def test_the_viewer(stored):
     with view("plain") as viewer:
         assert members(viewer) == {"__enter__", "__exit__", "close()", "port", "url"}
@@ -489,6 +490,7 @@ def answer(port, route):
     return " ".join(sorted(found)) if isinstance(found, dict) else type(found).__name__
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("target", ROUTES)
 def test_the_viewers_routes(stored, target):
     with view(target) as viewer:
@@ -531,6 +533,7 @@ def test_the_keys_of_a_result(stored, capsys, case):
         assert sorted(INNER[case](result)) == KEYS[f"inside {case}"].split()
 
 
+@pytest.mark.medium
 def test_the_keys_of_prepares_result(stored):
     """The command tunes its process's memory, so it gets a process of its own."""
     done = cli("prepare", "pairs.jsonl", "--tokenizer", "tokenizer", "--out", "new", "--json")
@@ -539,6 +542,7 @@ def test_the_keys_of_prepares_result(stored):
     assert sorted(report) == KEYS["prepare"].split()
 
 
+@pytest.mark.medium
 def test_the_keys_of_views_result(stored):
     process = start("view", "plain", "--port", 0, "--no-browser", "--json")
     try:

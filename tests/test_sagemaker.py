@@ -170,7 +170,7 @@ def test_a_killed_rank_ends_the_job(start, corpus_path):
 def test_what_is_refused_at_once(monkeypatch, corpus_path, options, channels, how, message):
     host = Host("ml", TINY | options, dict.fromkeys(channels, corpus_path), TWO, **how)
     monkeypatch.setenv("SAGEMAKER_BASE_DIR", str(host.base))
-    monkeypatch.setattr("corpusmill._base.processes.spawn", None)
+    monkeypatch.setattr("corpusmill._base.workers.spawn", None)
     assert message in refusal(corpusmill.sagemaker)
     assert message in host.failure.read_text()
 

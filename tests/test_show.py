@@ -5,8 +5,8 @@ import pytest
 from support import cli, hub_tokenizer, prepare, prose, reference, write_jsonl
 
 import corpusmill
-from corpusmill._encode.texts import TokenTexts
-from corpusmill._encode.tokenizer import load_tokenizer
+from corpusmill._tokenize.texts import TokenTexts
+from corpusmill._tokenize.tokenizer import load_tokenizer
 
 
 @pytest.mark.medium

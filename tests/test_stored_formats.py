@@ -168,7 +168,9 @@ def resume_on_two_ranks():
         *(pytest.param(name, partial(resume, name), id=name) for name in RUNS),
         pytest.param("pretrained", partial(pretrain, "pretrained"), id="pretrain"),
         pytest.param("sharded", partial(train_sharded, "sharded"), id="sharded, on one rank"),
-        pytest.param("sharded", resume_on_two_ranks, id="sharded, on two ranks"),
+        pytest.param(
+            "sharded", resume_on_two_ranks, id="sharded, on two ranks", marks=pytest.mark.medium
+        ),
     ],
 )
 def test_a_run_goes_on_as_it_would_have(expected, name, go_on, forbid_tokenizing):

@@ -21,16 +21,15 @@ PASSED = ".ci/passed"  # This folder holds each group's digest from when it last
 # The files that each slow group covers, as patterns from the root or from the package (`@`).
 # A group also covers the test files that use its marker, and those in EVERY_GROUP.
 GROUPS = {
-    "ray": "@_prepare @_read/sources.py @_store/folder.py @_cerebras/command.py "
+    "ray": "@_ray @_prepare @_read/sources.py @_store/folder.py @_modelzoo/command.py "
     "tests/cluster/two_nodes.py tests/stand_in_s3.py",
-    "s3": "@_base/urls.py @_base/files.py @_read/remote.py @_read/sources.py @_read/streams.py "
-    "@_store @_cache @_corpus.py @_prepare/commands.py @_prepare/stock.py @_rows/plan.py "
+    "s3": "@_base/urls.py @_base/files.py @_read @_store @_corpus.py @_prepare @_rows/plan.py "
     "@_train/corpora.py tests/stand_in_s3.py",
-    "sagemaker": "@_sagemaker @_pretrain.py @_base/processes.py @_train/launch.py @_train/ranks.py "
-    "@_train/checkpoints.py @_train/stopping.py examples/sagemaker tests/containers.py",
-    "guides": "README.md docs/*.md examples @_cli @_api.py @_pretrain.py @**/settings.py "
+    "sagemaker": "@_sagemaker @_pretrain @_base/workers.py @_train "
+    "examples/sagemaker tests/containers.py",
+    "guides": "README.md docs/*.md examples @_cli @_api.py @_pretrain @**/settings.py "
     "@__init__.py @_corpus.py @_rows tests/stand_in_*.py tests/environments.py tests/release",
-    "kills": "@_base @_store @_prepare @_rows @_train @_pretrain.py @_export @_cerebras "
+    "kills": "@_base @_store @_prepare @_rows @_train @_pretrain @_export @_modelzoo "
     "tests/ranks.py tests/training.py tests/modelzoo.py",
 }
 EVERY_GROUP = "pyproject.toml constraints.txt tests/**/conftest.py tests/support.py tests/tiers.py"

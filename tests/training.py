@@ -46,7 +46,7 @@ def in_a_process(function, *args, **kwargs):
     context = multiprocessing.get_context("forkserver")
     models = ["gpt2", "llama", "bert", "longformer", "big_bird"]
     context.set_forkserver_preload(
-        ["corpusmill._pretrain", "torch._dynamo", "torch.distributed.fsdp"]
+        ["corpusmill._pretrain.command", "torch._dynamo", "torch.distributed.fsdp"]
         + [f"transformers.models.{name}.modeling_{name}" for name in models]
     )
     process = context.Process(target=function, args=args, kwargs=kwargs, daemon=True)

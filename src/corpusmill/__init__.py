@@ -21,8 +21,7 @@ from corpusmill._api import (
 from corpusmill._base.errors import CorpusmillError
 
 if TYPE_CHECKING:
-    from corpusmill._corpus import Corpus
-    from corpusmill._rows.rows import Rows
+    from corpusmill._corpus import Corpus, Rows
     from corpusmill._sagemaker.job import sagemaker
 
 __version__ = "0.1.0"
@@ -48,7 +47,7 @@ __all__ = [
 
 _LAZY = {
     "Corpus": "corpusmill._corpus",
-    "Rows": "corpusmill._rows.rows",
+    "Rows": "corpusmill._corpus",
     "sagemaker": "corpusmill._sagemaker.job",
 }
 

@@ -1,40 +1,49 @@
-"""The public functions. Each imports its stage when called, so that `import` stays quick."""
+"""The public functions.
+
+Each parses its options, once, and hands them to its stage. A stage is imported only when it is
+called, so that `import corpusmill` stays quick. This is also where the core is given the parts
+that it must not know, such as Ray.
+"""
 
 from __future__ import annotations
 
 import os
 import time
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, Unpack
 
+from corpusmill import _keywords
 from corpusmill._base.console import Console
 from corpusmill._base.errors import require
-from corpusmill._base.settings import build, refuse_unknown
-from corpusmill._cerebras.settings import CerebrasSettings
-from corpusmill._export.settings import EXPORT_SETTINGS
-from corpusmill._inspect.settings import SHOW_SETTINGS
-from corpusmill._prepare.settings import PREPARE_SETTINGS
-from corpusmill._train.settings import TRAIN_SETTINGS, PublishSettings, SampleSettings
-from corpusmill._view.settings import VIEW_SETTINGS
-from corpusmill._vocabulary.settings import TOKENIZER_SETTINGS, VocabularySettings
+from corpusmill._base.settings import parse, show_options
+from corpusmill._export.settings import ExportOptions
+from corpusmill._inspect.settings import ShowOptions
+from corpusmill._modelzoo.settings import CerebrasOptions
+from corpusmill._prepare.settings import JobSettings, PrepareOptions
+from corpusmill._pretrain.settings import PretrainOptions
+from corpusmill._train.settings import PublishOptions, SampleOptions, TrainOptions
+from corpusmill._view.settings import ViewOptions
+from corpusmill._vocabulary.settings import TokenizerOptions
 
 if TYPE_CHECKING:
-    from corpusmill._corpus import Corpus
-    from corpusmill._rows.mixture import Mixture
-    from corpusmill._rows.rows import Rows
+    from corpusmill._base.workers import Process
+    from corpusmill._corpus import Corpus, Mixture, Rows
+    from corpusmill._prepare.pool import PoolFactory
+    from corpusmill._store.documents import Documents
     from corpusmill._view.viewer import Viewer
 
 StrPath = str | os.PathLike[str]
-PRETRAIN_SETTINGS = (*TRAIN_SETTINGS, VocabularySettings, *PREPARE_SETTINGS)
 
 
+@show_options(PrepareOptions)
 def prepare(
     inputs: StrPath | Iterable[Any],
     tokenizer: StrPath,
     out: StrPath | None = None,
     *,
     quiet: bool = False,
-    **options: Any,
+    **options: Unpack[_keywords.PrepareKeywords],
 ) -> Corpus:
     """Tokenize files, folders, patterns or URLs into a corpus, doing only what is not done yet.
 
@@ -43,46 +52,50 @@ def prepare(
     """
     from corpusmill._prepare.head_start import head_start
 
-    options |= {"tokenizer": tokenizer, "out": out}
-    with head_start(inputs, options) as early:
+    parsed = parse(PrepareOptions, {**options, "tokenizer": tokenizer, "out": out})
+    with head_start(inputs, parsed.job) as early:
         from corpusmill._corpus import Corpus
-        from corpusmill._prepare import commands
+        from corpusmill._prepare import command
         from corpusmill._read.sources import inputs_of
 
-        return Corpus(*commands.prepare(inputs_of(inputs), options, Console(quiet), early))
+        pool = pool_for(parsed.job, early)
+        return Corpus(*command.prepare(inputs_of(inputs), parsed, Console(quiet), pool))
 
 
+@show_options(PrepareOptions)
 def explain(
     inputs: StrPath | Iterable[Any],
     tokenizer: StrPath,
     out: StrPath | None = None,
     *,
     quiet: bool = False,
-    **options: Any,
+    **options: Unpack[_keywords.PrepareKeywords],
 ) -> dict[str, Any]:
     """Say what `prepare` would reuse or redo with these arguments, and why. Nothing is written."""
-    from corpusmill._prepare import commands
+    from corpusmill._prepare import command
     from corpusmill._read.sources import inputs_of
 
-    options |= {"tokenizer": tokenizer, "out": out}
-    return commands.explain(inputs_of(inputs), options, Console(quiet))
+    parsed = parse(PrepareOptions, {**options, "tokenizer": tokenizer, "out": out})
+    pool_for(parsed.job)  # This refuses a wrong --ray, as `prepare` would.
+    return command.explain(inputs_of(inputs), parsed, Console(quiet))
 
 
 def open(path: StrPath, *, fingerprint: str | None = None) -> Corpus:
     """Open a corpus's current version, or the earlier one with this fingerprint."""
     from corpusmill._corpus import open_corpus
-    from corpusmill._store.folder import Folder
+    from corpusmill._store.folder import CorpusFolder
 
-    return open_corpus(Folder(path), fingerprint)
+    return open_corpus(CorpusFolder(path), fingerprint)
 
 
+@show_options(TrainOptions)
 def train(
     corpus: StrPath | Corpus | Iterable[StrPath | Corpus] | Mapping[Any, float],
     model: StrPath | None = None,
     out: StrPath | None = None,
     *,
     quiet: bool = False,
-    **options: Any,
+    **options: Unpack[_keywords.TrainKeywords],
 ) -> dict[str, Any]:
     """Train a model on a corpus, or go on with the run in `out`. Returns what `--json` prints.
 
@@ -90,117 +103,160 @@ def train(
     The options are those of `corpusmill train`, with underscores: `seq_len=512`.
     """
     began = time.monotonic()
-    refuse_unknown(options, *TRAIN_SETTINGS)
-    _require_training("Training")
+    parsed = parse(TrainOptions, {**options, "model": model, "out": out})
+    require_training("Training")
     from corpusmill._train import session
 
-    return session.train(corpus, options | {"model": model, "out": out}, Console(quiet), began)
+    return session.train(corpus, parsed, Console(quiet), began)
 
 
 def mix(weights: Mapping[Rows, float]) -> Mixture:
-    """One training order over several corpora's rows, each with its share of the tokens."""
-    from corpusmill._rows.mixture import Mixture
+    """Put several corpora's rows in one training order, each with its share of the tokens."""
+    from corpusmill._corpus import Mixture
 
-    return Mixture(list(weights), list(weights.values()))
+    return Mixture(weights)
 
 
-def show(corpus: StrPath | Corpus, *, quiet: bool = False, **options: Any) -> dict[str, Any]:
+@show_options(ShowOptions)
+def show(
+    corpus: StrPath | Corpus, *, quiet: bool = False, **options: Unpack[_keywords.ShowKeywords]
+) -> dict[str, Any]:
     """Print a corpus's account and some of its rows. Returns what `--json` prints.
 
     The options are those of `corpusmill show`, with underscores: `seq_len=512`.
     """
-    from corpusmill._inspect import terminal
+    parsed = parse(ShowOptions, options)
+    from corpusmill._inspect.show import show
 
-    refuse_unknown(options, *SHOW_SETTINGS)
-    return terminal.show(_opened(corpus)._documents, options, quiet)
+    return show(_documents_of(corpus), parsed, quiet)
 
 
-def view(target: StrPath | Corpus, *, quiet: bool = False, **options: Any) -> Viewer:
+@show_options(ViewOptions)
+def view(
+    target: StrPath | Corpus, *, quiet: bool = False, **options: Unpack[_keywords.ViewKeywords]
+) -> Viewer:
     """Open a page on a corpus, a run or HDF5 files: inline in a notebook, else in the browser.
 
     It is served in the background until `close()`. The options are those of `corpusmill view`.
     """
+    parsed = parse(ViewOptions, options)
     from corpusmill._view.viewer import Viewer
 
-    refuse_unknown(options, *VIEW_SETTINGS)
-    return Viewer(target, options, Console(quiet))
+    return Viewer(target, parsed, Console(quiet))
 
 
+@show_options(ExportOptions)
 def export(
-    corpus: StrPath | Corpus, format: str, out: StrPath, *, quiet: bool = False, **options: Any
+    corpus: StrPath | Corpus,
+    format: str,
+    out: StrPath,
+    *,
+    quiet: bool = False,
+    **options: Unpack[_keywords.ExportKeywords],
 ) -> dict[str, Any]:
     """Write a corpus for another trainer, with the options of `corpusmill export`."""
+    parsed = parse(ExportOptions, {**options, "format": format, "out": out})
     from corpusmill._export import command
 
-    refuse_unknown(options, *EXPORT_SETTINGS)
-    options |= {"format": format, "out": out}
-    return command.export(_opened(corpus)._documents, options, Console(quiet))
+    return command.export(_documents_of(corpus), parsed, Console(quiet))
 
 
-def cerebras(config: StrPath, *, quiet: bool = False, **options: Any) -> dict[str, Any]:
+@show_options(CerebrasOptions)
+def cerebras(
+    config: StrPath, *, quiet: bool = False, **options: Unpack[_keywords.CerebrasKeywords]
+) -> dict[str, Any]:
     """Run a ModelZoo preprocessing configuration. Its paths start at the working directory."""
-    from corpusmill._cerebras import command
+    parsed = parse(CerebrasOptions, {**options, "config": config})
+    from corpusmill._modelzoo import command
 
-    refuse_unknown(options, CerebrasSettings)
-    return command.cerebras(build(CerebrasSettings, options | {"config": config}), Console(quiet))
-
-
-def _opened(corpus: StrPath | Corpus) -> Corpus:
-    return open(corpus) if isinstance(corpus, str | os.PathLike) else corpus
+    return command.cerebras(parsed, Console(quiet), pool_for(parsed.job))
 
 
+@show_options(SampleOptions)
 def sample(
-    run: StrPath, prompt: str = "", *, quiet: bool = False, **options: Any
+    run: StrPath,
+    prompt: str = "",
+    *,
+    quiet: bool = False,
+    **options: Unpack[_keywords.SampleKeywords],
 ) -> dict[str, Any]:
     """Continue a prompt with a run's model, or fill in its masks. The answer is `text`."""
-    refuse_unknown(options, SampleSettings)
-    _require_training("Sampling")
+    parsed = parse(SampleOptions, options)
+    require_training("Sampling")
     from corpusmill._train import sampling
     from corpusmill._train.run import Run
 
-    return sampling.sample(Run(run), prompt, build(SampleSettings, options), Console(quiet))
+    return sampling.sample(Run(run), prompt, parsed.sample, Console(quiet))
 
 
+@show_options(TokenizerOptions)
 def train_tokenizer(
-    inputs: StrPath | Iterable[Any], out: StrPath, *, quiet: bool = False, **options: Any
+    inputs: StrPath | Iterable[Any],
+    out: StrPath,
+    *,
+    quiet: bool = False,
+    **options: Unpack[_keywords.TokenizerKeywords],
 ) -> dict[str, Any]:
     """Train a tokenizer on a sample of the inputs, with the options of `corpusmill tokenizer`."""
+    parsed = parse(TokenizerOptions, {**options, "out": out})
     from corpusmill._read.sources import inputs_of
     from corpusmill._vocabulary import command
 
-    refuse_unknown(options, *TOKENIZER_SETTINGS)
-    return command.train_tokenizer(inputs_of(inputs), options | {"out": out}, Console(quiet))
+    return command.train_tokenizer(inputs_of(inputs), parsed, Console(quiet))
 
 
+@show_options(PretrainOptions)
 def pretrain(
     inputs: StrPath | Iterable[Any],
     model: StrPath | None = None,
     out: StrPath | None = None,
     *,
     quiet: bool = False,
-    **options: Any,
+    **options: Unpack[_keywords.PretrainKeywords],
 ) -> dict[str, Any]:
-    """From text to a model: `train_tokenizer`, `prepare` and `train`, all inside `out`."""
+    """Go from text to a model: `train_tokenizer`, `prepare` and `train`, all inside `out`."""
     began = time.monotonic()
-    refuse_unknown(options, *PRETRAIN_SETTINGS)
-    _require_training("Training")
-    from corpusmill import _pretrain
+    parsed = parse(PretrainOptions, {**options, "model": model, "out": out})
+    require_training("Training")
+    from corpusmill._pretrain import command
     from corpusmill._read.sources import inputs_of
 
-    options |= {"model": model, "out": out}
-    return _pretrain.pretrain(inputs_of(inputs), options, Console(quiet), began)
+    return command.pretrain(inputs_of(inputs), parsed, Console(quiet), began, pool_for(parsed.job))
 
 
-def publish(run: StrPath, repo: str, *, quiet: bool = False, **options: Any) -> dict[str, Any]:
+@show_options(PublishOptions)
+def publish(
+    run: StrPath, repo: str, *, quiet: bool = False, **options: Unpack[_keywords.PublishKeywords]
+) -> dict[str, Any]:
     """Upload a run's model, its tokenizer and a model card to the Hugging Face Hub."""
-    refuse_unknown(options, PublishSettings)
-    _require_training("Publishing")
+    parsed = parse(PublishOptions, options)
+    require_training("Publishing")
     from corpusmill._train import publishing
     from corpusmill._train.run import Run
 
-    return publishing.publish(Run(run), repo, build(PublishSettings, options), Console(quiet))
+    return publishing.publish(Run(run), repo, parsed.publish, Console(quiet))
 
 
-def _require_training(purpose: str) -> None:
+def pool_for(job: JobSettings, early: list[Process] | None = None) -> PoolFactory:
+    """Choose where chunks are made: in processes on this machine, or on a Ray cluster."""
+    if not job.ray:
+        from corpusmill._prepare.pool import LocalPool
+
+        return partial(LocalPool, early=early)
+    from corpusmill._ray.connection import check_address
+    from corpusmill._ray.pool import RayPool
+
+    check_address(job.ray)
+    return RayPool
+
+
+def require_training(purpose: str) -> None:
     require("torch", "train", purpose)
-    require("transformers", "train", purpose, major=5)  # 4 lets packed documents see each other
+    # Under transformers 4, packed documents would see each other.
+    require("transformers", "train", purpose, major=5)
+
+
+def _documents_of(corpus: StrPath | Corpus) -> Documents:
+    from corpusmill._corpus import documents_of
+
+    return documents_of(open(corpus) if isinstance(corpus, str | os.PathLike) else corpus)

@@ -1,30 +1,36 @@
-"""A corpus as Python programs see it."""
+"""A corpus, its rows and their mixtures as Python programs see them.
 
-from collections.abc import Iterator
+Whatever is public on these classes is a promise, so they are thin, and the package's own code uses
+the objects behind them.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill._base.errors import plain_os_errors
-from corpusmill._base.settings import refuse_unknown
+from corpusmill._base.errors import explain_os_errors
+from corpusmill._base.settings import parse, show_options
 from corpusmill._base.urls import Url
-from corpusmill._encode.spans import IMAGE
-from corpusmill._rows.rows import Rows, checked_index
-from corpusmill._rows.settings import ROW_SETTINGS, Objective, Packing
+from corpusmill._keywords import RowsKeywords
+from corpusmill._rows.dataset import Row, RowDataset, ShuffledRows, checked_index
+from corpusmill._rows.mixture import MixedRows, RowMixture
+from corpusmill._rows.settings import ObjectiveName, Packing, RowOptions
 from corpusmill._store import registry
 from corpusmill._store.documents import Documents
-from corpusmill._store.folder import Folder
+from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.manifest import Manifest
+from corpusmill._tokenize.spans import IMAGE
 
 
 class Corpus:
     """One version of a tokenized corpus: its documents' ids. Made by `prepare` or `open`."""
 
     def __init__(
-        self, folder: Folder, manifest: Manifest, report: dict[str, Any] | None = None
+        self, folder: CorpusFolder, manifest: Manifest, report: dict[str, Any] | None = None
     ) -> None:
         self._documents = Documents(folder, manifest)
         self.path: Path | str = str(folder) if isinstance(folder.path, Url) else folder.path
@@ -64,25 +70,101 @@ class Corpus:
             spans.append(span | {"trained": bool(weight), "sequence": sequence, "image": image})
         return spans
 
+    @show_options(RowOptions)
     def rows(
         self,
         seq_len: int = 1024,
-        objective: Objective = "causal",
+        objective: ObjectiveName = "causal",
         packing: Packing = "concat",
         seed: int = 0,
-        **options: Any,
-    ) -> Rows:
+        **options: Unpack[RowsKeywords],
+    ) -> "Rows":
         """Lay the documents out as rows of `seq_len` tokens. This never tokenizes anything.
 
         The other options are those of `corpusmill show`, with underscores: `split="train"`.
         """
-        refuse_unknown(options, *ROW_SETTINGS)
-        options |= {"seq_len": seq_len, "objective": objective, "packing": packing, "seed": seed}
-        return Rows(self._documents, options)
+        named = {"seq_len": seq_len, "objective": objective, "packing": packing, "seed": seed}
+        parsed = parse(RowOptions, {**options, **named})
+        return Rows(RowDataset(self._documents, parsed.rows, parsed.examples))
 
 
-def open_corpus(folder: Folder, fingerprint: str | None = None) -> Corpus:
-    with plain_os_errors(folder):
+class Rows:
+    """A corpus as a map-style data set, in corpus order. Made by `Corpus.rows`.
+
+    A row holds `input_ids`, `labels` (not shifted; -100 where there is no loss), `position_ids`
+    (restarting with each piece of a document) and `attention_mask` (0 on padding). With images it
+    also has `image_paths`. A preference pair has the four twice: `chosen_input_ids` and so on.
+    """
+
+    def __init__(self, dataset: RowDataset) -> None:
+        self._dataset = dataset
+        self.vocab_size: int = dataset.vocab_size
+
+    def __repr__(self) -> str:
+        return repr(self._dataset)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> Row:
+        return self._dataset[index]
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self._dataset)
+
+    @property
+    def account(self) -> dict[str, Any]:
+        """Where the documents' tokens went. docs/rows.md explains each count."""
+        return self._dataset.account
+
+    def shuffled(self, count: int | None = None, *, start: int = 0) -> ShuffledRows:
+        """Return `count` rows of the training order from position `start`, by default one epoch.
+
+        Every epoch has its own order and masks, so `start` is all that resuming needs.
+        """
+        return self._dataset.shuffled(count, start=start)
+
+    def collate(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """Make a batch of tensors in which packed documents do not attend to one another.
+
+        It suits `transformers` models built like GPT-2 and Llama (causal) or BERT (masked).
+        """
+        return self._dataset.collate(rows)
+
+
+class Mixture:
+    """Rows of several corpora, mixed by weight. Made by `corpusmill.mix`.
+
+    A weight is a share of the tokens, padding aside. Each corpus goes through its own epochs.
+    """
+
+    def __init__(self, weights: Mapping[Rows, float]) -> None:
+        parts = [rows._dataset for rows in weights]  # noqa: SLF001
+        self._mixture = RowMixture(parts, list(weights.values()))
+
+    def __repr__(self) -> str:
+        return repr(self._mixture)
+
+    def __len__(self) -> int:
+        """Count the rows of all the corpora together."""
+        return len(self._mixture)
+
+    def shuffled(self, count: int | None = None, *, start: int = 0) -> MixedRows:
+        """Return the training order from position `start`, which is all that resuming needs."""
+        return self._mixture.shuffled(count, start=start)
+
+    def collate(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """Make a batch of tensors, as `Rows.collate` does."""
+        return self._mixture.collate(rows)
+
+
+def documents_of(corpus: Corpus) -> Documents:
+    """Return the store behind a corpus, for the package's own use."""
+    return corpus._documents  # noqa: SLF001
+
+
+def open_corpus(folder: CorpusFolder, fingerprint: str | None = None) -> Corpus:
+    with explain_os_errors(folder):
         corpus = Corpus(folder, folder.read(fingerprint))
     registry.remember(folder)
     return corpus

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from backports import zstd
 from modelzoo import HOOKS, configure, params, read_hdf5, run, shown
+from msgspec.structs import replace
 from support import (
     cli,
     files_in,
@@ -166,12 +167,14 @@ def test_another_length_or_objective_tokenizes_nothing_and_leaves_nothing_behind
 
 
 def test_a_token_limit_ends_with_a_document_and_spares_the_rest(bpe, monkeypatch):
-    from corpusmill._cerebras import command
+    from corpusmill._modelzoo import command
 
-    real = command.commands.prepare
-    monkeypatch.setattr(
-        command.commands, "prepare", lambda i, o, *rest: real(i, o | {"chunk_size": "4kB"}, *rest)
-    )
+    real = command.command.prepare
+
+    def in_small_chunks(inputs, options, *rest):
+        return real(inputs, replace(options, job=replace(options.job, chunk_size=4000)), *rest)
+
+    monkeypatch.setattr(command.command, "prepare", in_small_chunks)
     texts = [f"{i:03}" + "7" * (28 if i % 3 else 4) for i in range(900)]
     options = {
         "dataset": ALONE,

@@ -28,10 +28,11 @@ from support import (
 )
 
 import corpusmill
-from corpusmill._encode.tokenizer import load_tokenizer
-from corpusmill._prepare.cluster.tasks import Terms
-from corpusmill._prepare.mill import Setup
+from corpusmill._prepare.worker import WorkerSetup
+from corpusmill._ray.tasks import NodeContract
 from corpusmill._shape.settings import ShapeSettings
+from corpusmill._shape.shaper import RecordShape
+from corpusmill._tokenize.tokenizer import load_tokenizer
 
 pytestmark = pytest.mark.ray
 
@@ -190,12 +191,12 @@ def test_files_that_only_the_caller_sees_are_read_there(cluster, bpe, monkeypatc
 def test_a_node_with_other_code_takes_no_part(bpe):
     Path("hook.py").write_text(HOOK)
     tokenizer, shape = load_tokenizer(str(bpe)), ShapeSettings(hook="hook.py:noted")
-    setup = Setup(".", tokenizer.info, tokenizer.json, {}, shape, None, "", False, True, 10**6)
-    terms = Terms.of_caller(setup, Path("hook.py"))
-    terms.check()
-    assert "its corpusmill differs" in refusal(dataclasses.replace(terms, code="0").check)
+    setup = WorkerSetup(".", tokenizer, RecordShape(shape, None), False, True, 10**6)
+    contract = NodeContract.of_caller(setup, Path("hook.py"))
+    contract.check()
+    assert "its corpusmill differs" in refusal(dataclasses.replace(contract, code="0").check)
     Path("hook.py").write_text(HOOK + "# another day's")
-    assert "its copy of the hook differs" in refusal(terms.check)
+    assert "its copy of the hook differs" in refusal(contract.check)
 
 
 def test_a_corpus_that_the_nodes_cannot_reach_is_refused(cluster, bpe):

@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 from support import prepare, reference, refusal, sentences, texts_of, write_jsonl
 
-from corpusmill._encode import checked, engines
+from corpusmill._tokenize import checked, engines
 
 
 def sabotage(monkeypatch, is_victim):

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import hub_tokenizer, prepare, refusal, sentences, write_jsonl
 
-from corpusmill._encode.encoder import Encoder
-from corpusmill._encode.tokenizer import tokenizer_from
-from corpusmill._encode.unigram import wordcache
+from corpusmill._tokenize.encoder import Encoder
+from corpusmill._tokenize.tokenizer import tokenizer_from
+from corpusmill._tokenize.unigram import wordcache
 
 PARTS = [
     *(" ", " ", " ", "  ", "\n", "\r\n", "\t", "\xa0", "\u3000", "\u200b", "\x01", "\ufeff", "▁"),

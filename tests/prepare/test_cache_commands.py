@@ -9,7 +9,7 @@ from support import chunks_in, cli, files_in, flip_a_byte, prepare, sentences, t
 import corpusmill
 from corpusmill._base.files import temporary_name
 from corpusmill._base.ownership import RUN_MARKER
-from corpusmill._store.folder import Folder, Pin
+from corpusmill._store.folder import CorpusFolder, Pin
 
 pytestmark = pytest.mark.medium
 
@@ -82,7 +82,7 @@ def test_prune_by_age_and_by_size(bpe, monkeypatch):
 def test_prune_keeps_what_a_run_uses(bpe):
     old = prepare(write_jsonl("in.jsonl", ["old"]), bpe)
     marker = write_jsonl(f"run/{RUN_MARKER}", [])
-    Folder("corpus").pin("0" * 32, Pin(os.path.abspath("run"), old.fingerprint))
+    CorpusFolder("corpus").pin("0" * 32, Pin(os.path.abspath("run"), old.fingerprint))
     prepare(write_jsonl("in.jsonl", ["new"]), bpe)
     assert "uses it" in cache("prune", "corpus", "--max-size", 0)["kept"][0]["why"]
     assert texts_of(corpusmill.open("corpus", fingerprint=old.fingerprint)) == ["old"]

@@ -32,7 +32,7 @@ from support import (
 )
 
 import corpusmill
-from corpusmill._prepare.mill import Mill
+from corpusmill._prepare.worker import ChunkBuilder
 from corpusmill._read.streams import SteadyFile
 
 TEXTS = sentences(4000)
@@ -83,12 +83,12 @@ def test_kills_at_random_moments_end_in_the_unbroken_bytes(bpe, unbroken, seed):
 @pytest.mark.parametrize("name", ["in.jsonl", "in.csv", "in.txt"])
 def test_a_stopped_call_goes_on_inside_a_file(bpe, monkeypatch, name):
     monkeypatch.setattr("corpusmill._read.splitting.BLOCK", 20_000)
-    monkeypatch.setattr("corpusmill._prepare.assembly._NOTE_COST", 0)
+    monkeypatch.setattr("corpusmill._prepare.assembly._SAVE_COST", 0)
     write_jsonl("in.jsonl", [{"n": 1, "body": text} for text in TEXTS])
     Path("in.csv").write_text("n,body\r\n" + "".join(f'1,"{text}"\r\n' for text in TEXTS))
     Path("in.txt").write_text("\n\n".join(TEXTS))
     settle()
-    options, make, jumps = SMALL | {"document_per": "paragraph"}, Mill.make, []
+    options, make, jumps = SMALL | {"document_per": "paragraph"}, ChunkBuilder.make, []
 
     def stop_halfway(*args):
         if len(chunks_in()) == 30:
@@ -96,7 +96,7 @@ def test_a_stopped_call_goes_on_inside_a_file(bpe, monkeypatch, name):
         return make(*args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Mill, "make", stop_halfway)
+        patch.setattr(ChunkBuilder, "make", stop_halfway)
         with pytest.raises(KeyboardInterrupt):
             prepare(name, bpe, **options)
     assert "is not finished" in refusal(corpusmill.open, "corpus")
@@ -294,14 +294,14 @@ def test_a_damaged_chunk_is_never_served_and_is_redone(bpe, unbroken, damage):
 
 
 def test_a_file_that_grows_while_it_is_read(bpe, monkeypatch):
-    make = Mill.make
+    make = ChunkBuilder.make
 
     def append(*args):
         if not chunks_in():
             write_jsonl("in.jsonl", ["late"], "a")
         return make(*args)
 
-    monkeypatch.setattr(Mill, "make", append)
+    monkeypatch.setattr(ChunkBuilder, "make", append)
     write_jsonl("in.jsonl", TEXTS[:500])
     assert "changed while it was being read" in refusal(prepare, "in.jsonl", bpe, **SMALL)
     assert texts_of(prepare("in.jsonl", bpe, **SMALL))[-1] == "late"

@@ -13,7 +13,7 @@ from support import prepare, reference, write_jsonl
 
 import corpusmill
 from corpusmill._rows.order import Order
-from corpusmill._rows.plan import Plan
+from corpusmill._rows.plan import RowPlan
 from corpusmill._store import container
 
 MASK = 4
@@ -155,20 +155,20 @@ def test_a_batch_that_a_collator_has_changed_is_collated_as_it_is(corpus_path):
 def noted_reads(monkeypatch, first_takes):
     """Of blocks: the first row of each, and whether the caller had to wait for it."""
     monkeypatch.setattr("corpusmill._rows.order._BLOCK_TOKENS", 128)
-    fetched, pieces = [], Plan.pieces
+    fetched, pieces = [], RowPlan.pieces
 
     def noting(plan, first, stop):
         time.sleep(0 if fetched else first_takes)
         fetched.append((first, threading.current_thread() is threading.main_thread()))
         return pieces(plan, first, stop)
 
-    monkeypatch.setattr(Plan, "pieces", noting)
+    monkeypatch.setattr(RowPlan, "pieces", noting)
     return fetched
 
 
 @pytest.mark.medium
 def test_no_thread_reads_while_no_read_is_slow(corpus_path, monkeypatch):
-    monkeypatch.setattr("corpusmill._base.ahead._SLOW", math.inf)
+    monkeypatch.setattr("corpusmill._base.prefetch._SLOW", math.inf)
     fetched = noted_reads(monkeypatch, 0)
     list(corpusmill.open(corpus_path).rows(16).shuffled())
     assert {is_waited_for for _, is_waited_for in fetched} == {True}

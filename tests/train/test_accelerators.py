@@ -10,10 +10,9 @@ from ranks import configuration, exact
 from support import refusal
 from training import FAMILIES, metrics, train
 
-from corpusmill._base.settings import build
 from corpusmill._train import accelerators, hardware, learner
 from corpusmill._train.ranks import Ranks
-from corpusmill._train.settings import SessionSettings
+from corpusmill._train.settings import CallSettings
 
 
 @pytest.mark.parametrize(
@@ -71,7 +70,7 @@ def test_the_calls_to_gaudis_runtime(monkeypatch):
     device = hardware.choose_device("hpu", Ranks())
     assert device == torch.device("hpu")
     assert hardware.choose_precision("auto", device, None) == "bf16"
-    assert hardware.free_memory(device, build(SessionSettings, {"out": "run"})) == 900
+    assert hardware.free_memory(device, CallSettings(out="run")) == 900
     accelerators.run_pending(device)
     accelerators.seed(device, 2**64 - 1)
     core.mark_step.assert_called_once_with()

@@ -12,21 +12,21 @@ from training import FAMILIES, metrics, options_for, train
 
 import corpusmill
 from corpusmill._base.console import Console
-from corpusmill._base.settings import build
+from corpusmill._base.settings import parse
 from corpusmill._train import loss, setup
 from corpusmill._train.corpora import Corpora
 from corpusmill._train.families import family_of
-from corpusmill._train.run import Record, Run
-from corpusmill._train.settings import SessionSettings
+from corpusmill._train.run import Run, RunState
+from corpusmill._train.settings import TrainOptions
 
 
 def learner_for(corpus_path, model, **options):
     options = options_for(model, out="run", precision="fp32") | {"model": model} | options
     console = Console(quiet=True)
-    plan = setup.plan(
-        Corpora.given(corpus_path), Run("run"), Record(), options | {"steps": 10}, console
-    )
-    return setup.build_learner(plan, None, build(SessionSettings, options), console)[0], plan
+    del options["quiet"]
+    options = parse(TrainOptions, options | {"steps": 10})
+    plan = setup.plan(Corpora.given(corpus_path), Run("run"), RunState(), options, console)
+    return setup.build_learner(plan, None, options.call, console)[0], plan
 
 
 def gradients(model):

@@ -16,9 +16,9 @@ from support import files_in, flip_a_byte, prepare, refusal, sentences, wait_for
 from training import checkpoints, in_a_process, losses, metrics, steps_logged, train, weights
 
 import corpusmill
-from corpusmill._cache.prune import PruneSettings, prune
-from corpusmill._rows.rows import ShuffledRows
+from corpusmill._rows.dataset import ShuffledRows
 from corpusmill._store.container import ContainerWriter
+from corpusmill._store.prune import PruneSettings, prune
 from corpusmill._train import heartbeat, learner
 from corpusmill._train.learner import Learner
 from corpusmill._train.metrics import Metrics
@@ -159,7 +159,7 @@ def test_resuming_reads_no_earlier_row_and_any_micro_batch_keeps_the_order(littl
     positions, real = [], ShuffledRows._rows_at
 
     def watched(rows, asked):
-        if rows._rows._settings.split == "train":
+        if rows._rows.settings.split == "train":
             positions.extend(asked)
         return real(rows, asked)
 

@@ -117,8 +117,8 @@ def test_every_token_is_found_in_its_row(bpe, monkeypatch, lengths, packing, min
     corpus = prepare(
         [{"ids": [9] * n} for n in [*lengths, 25]], bpe, ids_key="ids", engine="reference"
     )
-    sheet = corpus.rows(12, packing=packing, min_tokens=min_tokens)._sheet
-    rows = {int(place): row for row in range(len(sheet)) for place in sheet.lay(row).places}
+    sheet = corpus.rows(12, packing=packing, min_tokens=min_tokens)._dataset.source
+    rows = {int(place): row for row in range(len(sheet)) for place in sheet.pack(row).places}
     for document, end in enumerate(np.cumsum(lengths).tolist()):
         assert sheet.plan.row_of(document, end - 1) == rows.get(end - 1)
 

@@ -2,11 +2,12 @@
 
 import errno
 import importlib
+import re
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
-
-from corpusmill._base.extras import how_to_install
 
 
 class CorpusmillError(Exception):
@@ -33,7 +34,7 @@ _NEXT_STEP = {
 
 
 @contextmanager
-def plain_os_errors(place: object) -> Iterator[None]:
+def explain_os_errors(place: object) -> Iterator[None]:
     """Turn a failure of the disk into an error that says what to do."""
     try:
         yield
@@ -64,3 +65,24 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".")[:300] if lines else type(error).__name__
+
+
+def requirements(extra: str) -> list[str]:
+    """Such as `torch>=2.9`. There are none to find where corpusmill runs from bare source."""
+    from importlib import metadata
+
+    try:
+        lines = metadata.requires("corpusmill") or []
+    except metadata.PackageNotFoundError:
+        return []
+    pairs = (line.partition(";") for line in lines)
+    return [what for what, _, when in pairs if re.fullmatch(rf" ?extra == .{extra}.", when)]
+
+
+def how_to_install(extra: str) -> str:
+    """By the packages' names: corpusmill is in no index, where its name could be a stranger's."""
+    in_a_clone = f'In a clone of corpusmill, run: pip install ".[{extra}]"'
+    if not (packages := requirements(extra)):
+        return in_a_clone
+    command = shlex.join([sys.executable, "-m", "pip", "install", *packages])
+    return f"{in_a_clone}. Or, anywhere:\n  {command}"

@@ -20,7 +20,7 @@ from corpusmill._base.urls import Stat, Url, is_url
 
 T = TypeVar("T")
 Location = Path | Url
-Place = TypeVar("Place", Path, Url, Location)
+AnyLocation = TypeVar("AnyLocation", Path, Url, Location)
 
 _PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET}
 _PAUSES = (0, 0.01, 0.05, 0.2, 0.5, 1, 2, 4)
@@ -29,7 +29,7 @@ _TEMPORARY = re.compile(r"\.([0-9a-f]{8})-(\d+)-[0-9a-f]{8}\.tmp$")
 _ABANDONED_AFTER = 3600
 
 
-def retrying(action: Callable[[], T]) -> T:
+def retry(action: Callable[[], T]) -> T:
     """Network drives fail reads at random; the same read usually works a moment later."""
     for pause in _PAUSES:
         try:
@@ -55,7 +55,7 @@ def children(folder: Location) -> list[Location]:
     if isinstance(folder, Url):
         return [*folder.children()]
     try:
-        return [folder / name for name in retrying(lambda: os.listdir(folder))]
+        return [folder / name for name in retry(lambda: os.listdir(folder))]
     except (FileNotFoundError, NotADirectoryError):
         return []
 
@@ -69,10 +69,10 @@ def read_bytes(path: Location, start: int = 0, size: int = -1) -> bytes:
             file.seek(start)
             return file.read(size)
 
-    return retrying(read)
+    return retry(read)
 
 
-def read_hint(path: Location, kind: type[T]) -> T | None:
+def read_optional_json(path: Location, kind: type[T]) -> T | None:
     """Read a JSON file that only saves work, so that a lost or broken one is no error."""
     try:
         return msgspec.json.decode(read_bytes(path), type=kind)
@@ -99,25 +99,25 @@ def read_versioned(path: Location, kind: type[T], newest: int, what: str) -> T:
     return msgspec.json.decode(data, type=kind)
 
 
-def temporary_name(path: Place) -> Place:
+def temporary_name(path: AnyLocation) -> AnyLocation:
     """The name tells which process writes it, so that others can tell when it is abandoned."""
     return path.parent / f"{path.name}.{_HOST}-{os.getpid()}-{os.urandom(4).hex()}.tmp"
 
 
 @dataclass
-class Pending:
+class PendingFile:
     file: BinaryIO
     path: Location  # the writer may still choose another name in the same folder
 
 
 @contextmanager
-def replacing(path: Location) -> Iterator[Pending]:
+def atomic_write(path: Location) -> Iterator[PendingFile]:
     """Write a file that appears whole or not at all."""
     temporary = temporary_name(_outbox() / path.name if isinstance(path, Url) else path)
     temporary.parent.mkdir(parents=True, exist_ok=True)
     try:
         with temporary.open("wb") as file:
-            yield (pending := Pending(file, path))
+            yield (pending := PendingFile(file, path))
         if isinstance(pending.path, Url):
             pending.path.upload(str(temporary))
         else:
@@ -129,7 +129,7 @@ def replacing(path: Location) -> Iterator[Pending]:
 def _outbox() -> Path:
     """Where files wait for their upload, cleared of what killed processes left."""
     folder = cache_folder() / "uploads"
-    sweep(children(folder))
+    remove_abandoned(children(folder))
     return folder
 
 
@@ -140,10 +140,10 @@ def write_bytes(path: Location, data: bytes) -> None:
             return
 
     def write() -> None:
-        with replacing(path) as pending:
+        with atomic_write(path) as pending:
             pending.file.write(data)
 
-    retrying(write)
+    retry(write)
 
 
 def write_json(path: Location, value: object) -> None:
@@ -171,7 +171,7 @@ def is_abandoned(path: Location) -> bool:
         return False
 
 
-def sweep(paths: Iterable[Location]) -> None:
+def remove_abandoned(paths: Iterable[Location]) -> None:
     """Clear away those that killed processes left half written."""
     for path in filter(is_abandoned, paths):
         if isinstance(path, Path) and path.is_dir():
@@ -185,7 +185,7 @@ def stamp_of(stat: os.stat_result | Stat) -> str:
     return stat.version if isinstance(stat, Stat) else f"{stat.st_mtime_ns}:{stat.st_ctime_ns}"
 
 
-def is_settled(stat: os.stat_result) -> bool:
+def has_reliable_stamp(stat: os.stat_result) -> bool:
     """Whether the clock has ticked since the last change, so that another would alter the stamp."""
     tick = 0.02 if stat.st_ctime_ns % 10**9 else 2.0
     return abs(time.time() - stat.st_ctime) > tick
@@ -199,6 +199,6 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("corpusmill")
 
 
-def shown(path: str | Location) -> str:
+def display_path(path: str | Location) -> str:
     """A path as the user would type it from here."""
     return str(path).removeprefix(os.path.join(os.getcwd(), ""))

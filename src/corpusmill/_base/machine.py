@@ -1,5 +1,12 @@
-"""What this machine, or the container around us, has to offer."""
+"""What this machine, or the container around us, has to offer, and tuning its allocator.
 
+Text passes through in buffers of a megabyte, which glibc would hand back to the system and fault in
+again page by page. That would be an eighth of the time of `prepare`. Only processes that are ours
+alone are tuned: workers and the command line, never a caller's.
+"""
+
+import atexit
+import gc
 import math
 import os
 import sys
@@ -52,3 +59,28 @@ def set_malloc(number: int, value: int) -> None:
 
         with suppress(AttributeError, OSError):
             ctypes.CDLL(None).mallopt(number, value)
+
+
+# glibc's name for each, its number for `mallopt`, and the value.
+_MALLOC = (
+    ("trim_threshold", -1, 48 << 20),
+    ("top_pad", -2, 8 << 20),
+    ("mmap_threshold", -3, 8 << 20),
+)
+
+
+def worker_environment() -> dict[str, str]:
+    """Huge pages can only be asked for before a process starts. The user's own settings win."""
+    tunables = [f"glibc.malloc.{name}={value}" for name, _, value in _MALLOC]
+    tunables += ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES", "")]
+    return {"GLIBC_TUNABLES": ":".join(filter(None, tunables)), "OPENBLAS_NUM_THREADS": "1"}
+
+
+def tune_this_process() -> None:
+    """Before NumPy is imported, whose idle threads would spin."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # spares a last search through all objects
+    if "GLIBC_TUNABLES" not in os.environ:
+        for _, number, value in _MALLOC:
+            set_malloc(number, value)

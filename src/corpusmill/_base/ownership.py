@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import Location, children, is_temporary, shown
-from corpusmill._base.units import some
+from corpusmill._base.files import Location, children, display_path, is_temporary
+from corpusmill._base.units import first_few
 
 CORPUS_MARKER = "corpusmill-corpus.txt"
 RUN_MARKER = "corpusmill-run.json"
@@ -17,10 +17,13 @@ _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+
 def refuse_foreign(out: Location, marker: str, what: str, option: str = "--out") -> None:
     """Never write among someone else's files."""
     if isinstance(out, Path) and out.is_file():
-        raise CorpusmillError(f"{option} {shown(out)} is a file. Name a new or empty folder.")
+        raise CorpusmillError(
+            f"{option} {display_path(out)} is a file. Name a new or empty folder."
+        )
     found = sorted({path.name for path in children(out) if not is_temporary(path)} - _LITTER)
     if found and marker not in found:
         raise CorpusmillError(
-            f"{option} {shown(out)} holds other files ({some(found)}) and is not {what}. "
+            f"{option} {display_path(out)} holds other files ({first_few(found)}) and is not "
+            f"{what}. "
             "Name a new or empty folder."
         )

@@ -1,27 +1,240 @@
-"""Typed settings. Each field is declared once and becomes a keyword, a flag and a YAML key."""
+"""Typed options. A setting is declared once, and becomes a keyword, a flag and a YAML key.
 
+A `Settings` class declares a group of related settings, beside the code that they configure. An
+`Options` class lists the groups that one command takes:
+
+    class ShowSettings(Settings):
+        count: Annotated[int, about("How many rows to print.", ge=0)] = 2
+
+    class ShowOptions(Options):
+        show: ShowSettings
+        rows: Annotated[RowSettings, Part(without=("gap",))]
+
+    options = parse(ShowOptions, {"count": "5", "seq_len": 512})
+    options.show.count, options.rows.seq_len, options.given  # 5, 512, {"count", "seq_len"}
+
+The public functions call `parse` once, and everything below them takes its result.
+"""
+
+import inspect
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 import msgspec
 
-from corpusmill._base.errors import CorpusmillError, first_line, plain_os_errors
+from corpusmill._base import units
+from corpusmill._base.errors import CorpusmillError, explain_os_errors, first_line
 from corpusmill._base.urls import is_url
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """Fields are `Annotated[type, about("help text")]`."""
+    """A group of settings. The first sentence of its docstring is its title in `--help`."""
 
 
-S = TypeVar("S", bound=Settings)
-TAKES_URL = {"url": True}  # as the `extra` of an `out`
+class Options(msgspec.Struct, frozen=True, kw_only=True):
+    """All the settings of one command, with a field for each group."""
+
+    # The names that the caller gave, which tells a default from the same value given on purpose.
+    given: frozenset[str] = frozenset()
+
+    def given_in(self, group: Settings) -> dict[str, Any]:
+        """Return those of a group's values that the caller gave."""
+        values = msgspec.structs.asdict(group)
+        return {name: value for name, value in values.items() if name in self.given}
 
 
-def about(description: str, **limits: Any) -> msgspec.Meta:
-    return msgspec.Meta(description=description, **limits)
+SettingsT = TypeVar("SettingsT", bound=Settings)
+OptionsT = TypeVar("OptionsT", bound=Options)
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+
+class Part(NamedTuple):
+    """Narrows a group for a command that takes only some of its settings."""
+
+    only: tuple[str, ...] = ()
+    without: tuple[str, ...] = ()
+    # The command works these out when they are not given, so their usual defaults are not shown.
+    own_default: tuple[str, ...] = ()
+
+
+class Unit(NamedTuple):
+    """Turns a quantity as people write it, such as 2GB, into the number that the code uses."""
+
+    parse: Callable[[Any, str], Any]  # It takes the text, and the flag for its error.
+    format: Callable[[Any], str]
+
+
+BYTES = Unit(units.parse_size, lambda size: units.format_size(size).replace(" ", ""))
+SECONDS = Unit(units.parse_duration, lambda seconds: f"{seconds / 60:g}m")
+
+
+class _Traits(NamedTuple):
+    unit: Unit | None
+    alias: str | None
+    is_path: bool
+    is_local: bool
+
+
+def about(
+    description: str,
+    *,
+    unit: Unit | None = None,
+    alias: str | None = None,
+    is_path: bool = False,
+    is_local: bool = False,
+    **limits: Any,
+) -> msgspec.Meta:
+    """Describe a setting.
+
+    `alias` is a second name for it. `is_path` tells a type checker that a `Path` will do, and
+    `is_local` marks a path that cannot be a URL. `limits` are those of `msgspec.Meta`.
+    """
+    traits = _Traits(unit, alias, is_path or is_local, is_local)
+    return msgspec.Meta(description=description, extra={"traits": traits}, **limits)
+
+
+class Setting(NamedTuple):
+    """One setting as a command takes it."""
+
+    name: str
+    group: type[Settings]
+    type: Any  # It has the limits, but not the description.
+    default: Any  # It is None if there is none to show.
+    description: str
+    traits: _Traits
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, self.traits.alias) if self.traits.alias else (self.name,)
+
+    @property
+    def written_default(self) -> Any:
+        """The default as a user would write it."""
+        unit = self.traits.unit
+        return unit.format(self.default) if unit and self.default is not None else self.default
+
+
+@cache
+def _groups(kind: type[Options]) -> dict[str, tuple[type[Settings], Part]]:
+    return {
+        field.name: get_args(field.type) or (field.type, Part())
+        for field in msgspec.structs.fields(kind)
+        if field.name != "given"
+    }
+
+
+@cache
+def _fields(group: type[Settings]) -> tuple[msgspec.structs.FieldInfo, ...]:
+    return msgspec.structs.fields(group)
+
+
+@cache
+def settings_of(kind: type[Options]) -> tuple[Setting, ...]:
+    """List the settings that a command takes, in the order of its `--help`."""
+    found = []
+    for group, part in _groups(kind).values():
+        for field in _fields(group):
+            if field.name in part.without or (part.only and field.name not in part.only):
+                continue
+            meta = get_args(field.type)[-1]
+            default = None if field.required or field.name in part.own_default else field.default
+            traits = meta.extra["traits"]
+            found.append(Setting(field.name, group, field.type, default, meta.description, traits))
+    return tuple(found)
+
+
+def parse(kind: type[OptionsT], keywords: Mapping[str, Any]) -> OptionsT:
+    """Check and convert a call's options. None stands for the default."""
+    known = {name: setting for setting in settings_of(kind) for name in setting.names}
+    refuse_unknown(keywords, known)
+    values: dict[type[Settings], dict[str, Any]] = {
+        group: {} for group, _ in _groups(kind).values()
+    }
+    for name, value in keywords.items():
+        if value is not None:
+            setting = known[name]
+            values[setting.group][setting.name] = _convert(setting, flag(name), value)
+    for group, given in values.items():
+        for field in _fields(group):
+            if field.required and field.name not in given:
+                raise CorpusmillError(f"{flag(field.name)} is needed.")
+    groups = {name: group(**values[group]) for name, (group, _) in _groups(kind).items()}
+    return kind(given=frozenset().union(*values.values()), **groups)
+
+
+def show_options(kind: type[Options]) -> Callable[[FunctionT], FunctionT]:
+    """Spell out a function's `**options` in its signature, which `help` and notebooks show."""
+
+    def decorate(function: FunctionT) -> FunctionT:
+        signature = inspect.signature(function)
+        *named, _ = signature.parameters.values()
+        keywords = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=setting.written_default)
+            for setting in settings_of(kind)
+            for name in setting.names
+            if name not in signature.parameters
+        ]
+        vars(function)["__signature__"] = signature.replace(parameters=[*named, *keywords])
+        return function
+
+    return decorate
+
+
+def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
+    known = list(known)
+    for name in names:
+        if name not in known:
+            hint = suggestion(name, known) or f" The options are {', '.join(known)}."
+            raise CorpusmillError(f"There is no option {name}.{hint}")
+
+
+def _convert(setting: Setting, option: str, value: Any) -> Any:
+    bare = get_args(setting.type)[0]
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif hasattr(value, "tolist"):  # It is a NumPy number or array.
+        value = value.tolist()
+    if setting.traits.unit:
+        return setting.traits.unit.parse(value, option)
+    if setting.traits.is_local and is_url(str(value)):
+        raise CorpusmillError(f"{option} {value} is a URL. Name a folder; it may be mounted.")
+    if bare == (str | None) and type(value) is int:  # YAML reads `text-key: 0` as a number.
+        value = str(value)
+    if get_origin(bare) is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        value = [str(item) if type(item) is int else item for item in items]
+    is_text = str in (bare, *get_args(bare))
+    if not is_text and isinstance(value, str) and re.fullmatch(r"\.\d+", value):
+        value = f"0{value}"  # msgspec reads numbers as JSON does, which needs the zero.
+    try:
+        return msgspec.convert(value, setting.type, strict=False)
+    except msgspec.ValidationError as error:
+        raise CorpusmillError(f"{option} cannot be {value}. {expectation(bare, error)}.") from None
+
+
+def expectation(kind: Any, error: msgspec.ValidationError) -> str:
+    """Say what a value of this type should have been."""
+    for option in (kind, *get_args(kind)):
+        if get_origin(option) is Literal:
+            return "Choose one of " + ", ".join(get_args(option))
+    return str(error).replace("`", "")
+
+
+def changed(settings: SettingsT, **values: Any) -> SettingsT:
+    """Copy settings with other values. Unlike msgspec's `replace`, this always checks them."""
+    return type(settings)(**msgspec.structs.asdict(settings) | values)
+
+
+def non_defaults(settings: Settings) -> dict[str, Any]:
+    """Return the values that are not defaults, so that a new setting changes no stored key."""
+    pairs = ((field, getattr(settings, field.name)) for field in _fields(type(settings)))
+    return {field.name: value for field, value in pairs if value != field.default}
 
 
 def flag(name: str) -> str:
@@ -35,65 +248,11 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def refuse_unknown(options: Iterable[str], *kinds: type[Settings]) -> None:
-    known = [name for kind in kinds for name in kind.__struct_fields__]
-    for name in options:
-        if name not in known:
-            hint = suggestion(name, known) or f" The options are {', '.join(known)}."
-            raise CorpusmillError(f"There is no option {name}.{hint}")
-
-
-def chosen(settings: Settings) -> dict[str, Any]:
-    """The values that are not defaults, so that a new option leaves stored keys as they are."""
-    pairs = ((field, getattr(settings, field.name)) for field in msgspec.structs.fields(settings))
-    return {field.name: value for field, value in pairs if value != field.default}
-
-
-def build(kind: type[S], options: Mapping[str, Any]) -> S:
-    """Check the options that belong to `kind`. None stands for the default."""
-    values = {}
-    for field in msgspec.structs.fields(kind):
-        value = options.get(field.name)
-        if value is not None:
-            values[field.name] = _checked(field.name, value, field.type)
-        elif field.required:
-            raise CorpusmillError(f"{flag(field.name)} is needed.")
-    return kind(**values)
-
-
-def _checked(name: str, value: Any, annotation: Any) -> Any:
-    bare, meta = get_args(annotation)[0], get_args(annotation)[-1]
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    elif hasattr(value, "tolist"):
-        value = value.tolist()
-    if name == "out" and is_url(str(value)) and meta.extra != TAKES_URL:
-        raise CorpusmillError(f"--out {value} is a URL. Name a folder; it may be mounted.")
-    if bare == (str | None) and type(value) is int:  # YAML's `text-key: 0`
-        value = str(value)
-    if get_origin(bare) is tuple:
-        items = value if isinstance(value, list | tuple) else [value]
-        value = [str(item) if type(item) is int else item for item in items]
-    if isinstance(value, str) and re.fullmatch(r"\.\d+", value):  # JSON's numbers need the 0
-        value = value if str in (bare, *get_args(bare)) else f"0{value}"
-    try:
-        return msgspec.convert(value, annotation, strict=False)
-    except msgspec.ValidationError as error:
-        step = expectation(bare, error)
-        raise CorpusmillError(f"{flag(name)} cannot be {value}. {step}.") from None
-
-
-def expectation(kind: Any, error: msgspec.ValidationError) -> str:
-    for choice in (option for option in (kind, *get_args(kind)) if get_origin(option) is Literal):
-        return "Choose one of " + ", ".join(get_args(choice))
-    return str(error).replace("`", "")
-
-
 def read_yaml(path: Path) -> dict[Any, Any]:
     import yaml
 
     try:
-        with plain_os_errors(path):
+        with explain_os_errors(path):
             found = yaml.safe_load(path.read_bytes()) or {}
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)

@@ -26,7 +26,7 @@ def is_url(argument: str) -> bool:
     return bool(_URL.match(argument))
 
 
-def system_of(url: str) -> tuple[Any, str]:
+def filesystem_of(url: str) -> tuple[Any, str]:
     """fsspec's file system and the path in it. fsspec keeps one for each process and thread."""
     import fsspec
 
@@ -41,7 +41,7 @@ def system_of(url: str) -> tuple[Any, str]:
     return system, path
 
 
-def patiently(address: str, request: Callable[[], T]) -> T:
+def retry_request(address: str, request: Callable[[], T]) -> T:
     """Repeats a request while that may help, and then raises the client's own error."""
     store, began, pause = "/".join(address.split("/")[:3]), time.monotonic(), 0.05
     while True:
@@ -57,10 +57,10 @@ def patiently(address: str, request: Callable[[], T]) -> T:
             return answer
 
 
-def asking(address: str, request: Callable[[], T]) -> T:
+def retry_file_request(address: str, request: Callable[[], T]) -> T:
     """The same, failing as a file on a disk does."""
     try:
-        return patiently(address, request)
+        return retry_request(address, request)
     except CorpusmillError:
         raise
     except Exception as error:
@@ -98,8 +98,8 @@ class Url:
         return Url(self.address.rpartition("/")[0])
 
     def _ask(self, request: Callable[[Any, str], T]) -> T:
-        system, path = system_of(self.address)
-        return asking(self.address, lambda: request(system, path))
+        system, path = filesystem_of(self.address)
+        return retry_file_request(self.address, lambda: request(system, path))
 
     def stat(self) -> Stat:
         def ask(system: Any, path: str) -> Stat:

@@ -11,19 +11,19 @@ from typing import Any
 import click
 
 import corpusmill
-from corpusmill._api import PRETRAIN_SETTINGS
 from corpusmill._base.console import printable
-from corpusmill._base.tuning import tune_this_process
-from corpusmill._cerebras.settings import CerebrasSettings
+from corpusmill._base.machine import tune_this_process
 from corpusmill._cli import cache
-from corpusmill._cli.options import Options, command
-from corpusmill._export.settings import EXPORT_SETTINGS
-from corpusmill._inspect.settings import SHOW_SETTINGS
-from corpusmill._prepare.settings import PREPARE_SETTINGS
+from corpusmill._cli.options import Keywords, command
+from corpusmill._export.settings import ExportOptions
+from corpusmill._inspect.settings import ShowOptions
+from corpusmill._modelzoo.settings import CerebrasOptions
+from corpusmill._prepare.settings import PrepareOptions
+from corpusmill._pretrain.settings import PretrainOptions
 from corpusmill._train.launch import RankError, launch
-from corpusmill._train.settings import TRAIN_SETTINGS, PublishSettings, SampleSettings
-from corpusmill._view.settings import VIEW_SETTINGS
-from corpusmill._vocabulary.settings import TOKENIZER_SETTINGS
+from corpusmill._train.settings import PublishOptions, SampleOptions, TrainOptions
+from corpusmill._view.settings import ViewOptions
+from corpusmill._vocabulary.settings import TokenizerOptions
 
 _TO_TELL = 3.0  # seconds
 
@@ -37,14 +37,14 @@ def app() -> None:
 app.add_command(cache.app)
 
 
-def _on_first_rank(result: dict[str, Any], options: Options) -> dict[str, Any]:
+def _on_first_rank(result: dict[str, Any], options: Keywords) -> dict[str, Any]:
     if options.get("parallel") and (own := launch()) and own.rank:
         sys.exit(0)
     return result
 
 
-@command(app, "INPUT...", *PRETRAIN_SETTINGS)
-def pretrain(inputs: Sequence[str], options: Options, as_json: bool) -> dict[str, Any]:
+@command(app, "INPUT...", PretrainOptions)
+def pretrain(inputs: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
     """Go from text to a model: tokenizer, corpus and training.
 
     An INPUT is a file, a folder, a pattern or a URL. The same command again goes on.
@@ -52,14 +52,14 @@ def pretrain(inputs: Sequence[str], options: Options, as_json: bool) -> dict[str
     return _on_first_rank(corpusmill.pretrain(inputs, **options), options)
 
 
-@command(app, "INPUT...", *TOKENIZER_SETTINGS)
-def tokenizer(inputs: Sequence[str], options: Options, as_json: bool) -> dict[str, Any]:
+@command(app, "INPUT...", TokenizerOptions)
+def tokenizer(inputs: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
     """Train a tokenizer on a sample of the text."""
     return corpusmill.train_tokenizer(inputs, options.pop("out", None), **options)
 
 
-@command(app, "INPUT...", *PREPARE_SETTINGS)
-def prepare(inputs: Sequence[str], options: Options, as_json: bool) -> dict[str, Any]:
+@command(app, "INPUT...", PrepareOptions)
+def prepare(inputs: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
     """Tokenize text into a corpus, doing only what is not done yet.
 
     An INPUT is a file, a folder, a pattern, a URL or hf://owner/data-set.
@@ -68,20 +68,20 @@ def prepare(inputs: Sequence[str], options: Options, as_json: bool) -> dict[str,
     return corpusmill.prepare(inputs, options.pop("tokenizer", None), **options).report or {}
 
 
-@command(app, "INPUT...", *PREPARE_SETTINGS)
-def explain(inputs: Sequence[str], options: Options, as_json: bool) -> dict[str, Any]:
+@command(app, "INPUT...", PrepareOptions)
+def explain(inputs: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
     """Say what `prepare` would reuse or redo, and why. Nothing is written."""
     return corpusmill.explain(inputs, options.pop("tokenizer", None), **options)
 
 
-@command(app, "CORPUS", *SHOW_SETTINGS)
-def show(corpus: str, options: Options, as_json: bool) -> dict[str, Any]:
+@command(app, "CORPUS", ShowOptions)
+def show(corpus: str, options: Keywords, as_json: bool) -> dict[str, Any]:
     """Print a corpus's account, and rows with the targets coloured."""
     return corpusmill.show(corpus, quiet=as_json, **options)
 
 
-@command(app, "TARGET", *VIEW_SETTINGS)
-def view(target: str, options: Options, as_json: bool) -> dict[str, Any]:
+@command(app, "TARGET", ViewOptions)
+def view(target: str, options: Keywords, as_json: bool) -> dict[str, Any]:
     """See exactly what the model sees, in the browser. Ctrl-C ends it.
 
     TARGET is a corpus, a run, or a folder or file of Cerebras HDF5.
@@ -94,22 +94,22 @@ def view(target: str, options: Options, as_json: bool) -> dict[str, Any]:
     sys.exit(0)
 
 
-@command(app, "CORPUS", *EXPORT_SETTINGS)
-def export(corpus: str, options: Options, as_json: bool) -> dict[str, Any]:
+@command(app, "CORPUS", ExportOptions)
+def export(corpus: str, options: Keywords, as_json: bool) -> dict[str, Any]:
     """Write a corpus in another trainer's format. The same command again goes on."""
     return corpusmill.export(
         corpus, options.pop("format", None), options.pop("out", None), **options
     )
 
 
-@command(app, "", CerebrasSettings)
-def cerebras(options: Options, as_json: bool) -> dict[str, Any]:
+@command(app, "", CerebrasOptions)
+def cerebras(options: Keywords, as_json: bool) -> dict[str, Any]:
     """Write the HDF5 files of a Cerebras ModelZoo configuration."""
     return corpusmill.cerebras(options.pop("config", None), **options)
 
 
-@command(app, "CORPUS...", *TRAIN_SETTINGS)
-def train(corpus: Sequence[str], options: Options, as_json: bool) -> dict[str, Any]:
+@command(app, "CORPUS...", TrainOptions)
+def train(corpus: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
     """Train a model on a corpus. The same command again goes on from the last checkpoint.
 
     Several corpora are mixed by their shares of the tokens, as in web:0.7 books:0.3.
@@ -117,8 +117,8 @@ def train(corpus: Sequence[str], options: Options, as_json: bool) -> dict[str, A
     return _on_first_rank(corpusmill.train(corpus, **options), options)
 
 
-@command(app, "RUN [PROMPT]", SampleSettings)
-def sample(run: str, prompt: str | None, options: Options, as_json: bool) -> dict[str, Any]:
+@command(app, "RUN [PROMPT]", SampleOptions)
+def sample(run: str, prompt: str | None, options: Keywords, as_json: bool) -> dict[str, Any]:
     """Continue a prompt with a run's model, or fill in its [MASK]s."""
     result = corpusmill.sample(run, prompt or "", **options)
     if not as_json:
@@ -129,8 +129,8 @@ def sample(run: str, prompt: str | None, options: Options, as_json: bool) -> dic
     return result
 
 
-@command(app, "RUN REPO", PublishSettings)
-def publish(run: str, repo: str, options: Options, as_json: bool) -> dict[str, Any]:
+@command(app, "RUN REPO", PublishOptions)
+def publish(run: str, repo: str, options: Keywords, as_json: bool) -> dict[str, Any]:
     """Upload a run's model to the Hugging Face Hub, as REPO: owner/name."""
     return corpusmill.publish(run, repo, **options)
 

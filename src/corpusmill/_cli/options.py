@@ -1,4 +1,4 @@
-"""Turning settings classes into flags, so that a setting is declared in one place."""
+"""Building click commands from `Options` classes, so that no flag is declared a second time."""
 
 import json
 import types
@@ -8,36 +8,38 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import click
-import msgspec
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.settings import Settings, flag, read_yaml, refuse_unknown
+from corpusmill._base.settings import Options, Setting, flag, read_yaml, refuse_unknown, settings_of
 
-Options = dict[str, Any]
-# Called with the arguments, the options and whether --json was given. Returns what --json prints.
+# The options as they were typed. The Python function that a handler calls parses them.
+Keywords = dict[str, Any]
+# A handler takes the arguments, the keywords and whether --json was given. It returns the result.
 Handler = Callable[..., dict[str, Any]]
 
 
-def _simple(annotation: Any) -> Any:
+def _bare_type(annotation: Any) -> Any:
+    """Strip a type of its limits and of `| None`."""
     is_wrapped = get_origin(annotation) in (Annotated, Union, types.UnionType)
-    return _simple(get_args(annotation)[0]) if is_wrapped else annotation
+    return _bare_type(get_args(annotation)[0]) if is_wrapped else annotation
 
 
-def _option(field: msgspec.structs.FieldInfo) -> click.Option:
-    """Values stay strings here: the settings do the checking, and word the errors."""
-    kind, about = _simple(field.type), get_args(field.type)[-1].description
+def _option(setting: Setting) -> click.Option:
+    """Values stay strings here, because `parse` checks them and words the errors."""
+    kind = str if setting.traits.unit else _bare_type(setting.type)
+    flags, description = [*map(flag, setting.names), setting.name], setting.description
     if kind is bool:
-        return click.Option([flag(field.name)], is_flag=True, help=about)
-    if field.default not in (None, (), msgspec.NODEFAULT):
-        about += f" Default: {field.default}."
+        return click.Option(flags, is_flag=True, help=description)
+    if setting.default not in (None, ()):
+        description += f" Default: {setting.written_default}."
     choices = "|".join(get_args(kind)) if get_origin(kind) is Literal else None
     metavar = choices or {int: "N", float: "X"}.get(kind, "TEXT")
     is_many = get_origin(kind) is tuple
-    return click.Option([flag(field.name)], metavar=metavar, multiple=is_many, help=about)
+    return click.Option(flags, metavar=metavar, multiple=is_many, help=description)
 
 
 class _Command(click.Command):
-    """Its help lists the options under the titles of their settings."""
+    """A command whose help lists the options under the titles of their groups."""
 
     titles: dict[str | None, str]
 
@@ -52,53 +54,53 @@ class _Command(click.Command):
 
 
 def command(
-    group: click.Group, arguments: str, *settings: type[Settings]
+    group: click.Group, usage: str, kind: type[Options] = Options
 ) -> Callable[[Handler], Handler]:
-    """Register a handler. `arguments` is as usage shows it, such as `RUN [PROMPT]`."""
-    shown = {
-        word.strip("[].").lower() + "s" * (word == "INPUT..."): word for word in arguments.split()
-    }
+    """Register a handler as a command. `usage` gives its arguments, such as `RUN [PROMPT]`."""
+    arguments = {_argument_name(word): word for word in usage.split()}
+    settings = settings_of(kind)
 
     def register(handler: Handler) -> Handler:
         def run(as_json: bool, options_file: str | None = None, **given: Any) -> None:
-            options = _read_config(Path(options_file)) if options_file else {}
-            options |= {name: v for name, v in given.items() if v not in (None, False, ())}
-            values = [options.pop(name, None) for name in shown]
-            refuse_unknown(options, *settings)
-            for value, word in zip(values, shown.values(), strict=True):
+            keywords = _read_config(Path(options_file)) if options_file else {}
+            keywords |= {name: v for name, v in given.items() if v not in (None, False, ())}
+            values = [keywords.pop(name, None) for name in arguments]
+            # A key such as `quiet` must not pass from a file to the function's own parameters.
+            refuse_unknown(keywords, (name for setting in settings for name in setting.names))
+            for value, word in zip(values, arguments.values(), strict=True):
                 if not value and not word.startswith("["):
                     raise CorpusmillError(f"{word.rstrip('.')} is needed. See --help.")
-            result = handler(*values, options, as_json)
+            result = handler(*values, keywords, as_json)
             if as_json:
                 print(json.dumps(result))
 
-        parameters: list[click.Parameter] = [
-            click.Argument([name], required=False, nargs=-1 if "..." in word else 1, metavar=word)
-            for name, word in shown.items()
-        ]
-        made = _Command(
-            handler.__name__.rstrip("_"), callback=run, params=parameters, help=handler.__doc__
-        )
-        made.titles = {}
-        for kind in settings:
-            for field in msgspec.structs.fields(kind):
-                if field.name not in made.titles:  # where two share a name, the first describes it
-                    made.titles[field.name] = (kind.__doc__ or "Options").split(".")[0]
-                    made.params.append(_option(field))
-        if "config" not in made.titles:
-            about = "A YAML file of options. Flags win."
-            made.params.append(
-                click.Option(["--config", "options_file"], metavar="FILE", help=about)
-            )
-        made.params.append(
-            click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
-        )
+        name, parameters = handler.__name__.rstrip("_"), _parameters(arguments, settings)
+        made = _Command(name, callback=run, params=parameters, help=handler.__doc__)
+        made.titles = {s.name: (s.group.__doc__ or "Options").split(".")[0] for s in settings}
         group.add_command(made)
         return handler
 
     return register
 
 
-def _read_config(path: Path) -> Options:
+def _argument_name(word: str) -> str:
+    """This is also the argument's key in a --config file."""
+    return "inputs" if word == "INPUT..." else word.strip("[].").lower()
+
+
+def _parameters(arguments: dict[str, str], settings: tuple[Setting, ...]) -> list[click.Parameter]:
+    parameters: list[click.Parameter] = [
+        click.Argument([name], required=False, nargs=-1 if "..." in word else 1, metavar=word)
+        for name, word in arguments.items()
+    ]
+    parameters += map(_option, settings)
+    if all(setting.name != "config" for setting in settings):
+        about = "A YAML file of options. Flags win."
+        parameters.append(click.Option(["--config", "options_file"], metavar="FILE", help=about))
+    as_json = click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
+    return [*parameters, as_json]
+
+
+def _read_config(path: Path) -> Keywords:
     found = read_yaml(path)
     return {str(name).lstrip("-").replace("-", "_"): value for name, value in found.items()}

@@ -11,11 +11,11 @@ import msgspec
 import numpy as np
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._encode.tokenizer import Tokenizer
-from corpusmill._export.parts import Counts, Last, Part, Whole, shards
-from corpusmill._export.samples import Form, Sample, sum_up
+from corpusmill._export.outputs import Counts, Output, SummaryFile, WholeFile, shards
+from corpusmill._export.samples import Sample, SampleFormat, sum_up
 from corpusmill._rows.order import WINDOW, Order
-from corpusmill._rows.sheet import Reader, Sheet
+from corpusmill._rows.source import RowReader, RowSource
+from corpusmill._tokenize.tokenizer import Tokenizer
 
 TOKENIZER_FOLDER = ".tokenizer"  # for the viewer
 
@@ -25,8 +25,8 @@ class Samples:
 
     def __init__(
         self,
-        sheet: Sheet,
-        form: Form,
+        sheet: RowSource,
+        form: SampleFormat,
         seed: int,
         shuffle: int | None,
         each: int = 1,
@@ -37,19 +37,19 @@ class Samples:
         self.count = len(sheet) // each if count is None else count
         block = max(1, sheet.block // each)
         self._order = None if shuffle is None else Order(self.count, block, shuffle)
-        self._reader = Reader(sheet, WINDOW * each + 1 if self._order else 2)
+        self._reader = RowReader(sheet, WINDOW * each + 1 if self._order else 2)
 
     def at(self, positions: range, counts: Counts) -> Iterator[Sample]:
         numbers = self._order.rows_at(positions).tolist() if self._order else positions
         for number in numbers:
             key = self._seed, "row", number
-            rows = [self._reader.lay(number * self._each + i, *key) for i in range(self._each)]
+            rows = [self._reader.pack(number * self._each + i, *key) for i in range(self._each)]
             yield self.form(rows, counts, *key)
 
-    def parts(self, folder: str, per_file: int) -> list[Part]:
+    def parts(self, folder: str, per_file: int) -> list[Output]:
         stem = "output_chunk_" if self._order else "output_chunk_0_"
         ranges = enumerate(shards(self.count, per_file))
-        return [Whole(f"{folder}{stem}{n}.h5", partial(self._write, r)) for n, r in ranges]
+        return [WholeFile(f"{folder}{stem}{n}.h5", partial(self._write, r)) for n, r in ranges]
 
     def _write(self, positions: range, path: Path) -> Counts:
         import h5py
@@ -97,7 +97,7 @@ def _dataset(file: Any, name: str, first: Any, rows: int) -> Any:
 
 def data_params(
     folder: str, sections: dict[str, Any], features: list[str], length: int, known: Counts
-) -> Last:
+) -> SummaryFile:
     """`known` are the counters that do not come from the rows."""
 
     def content(counts: Counts) -> bytes:
@@ -105,16 +105,17 @@ def data_params(
         params = sections | {"features": features, "post-process": sum_up(counts, length, features)}
         return msgspec.json.format(msgspec.json.encode(params, enc_hook=str), indent=4) + b"\n"
 
-    return Last(f"{folder}data_params.json", content)
+    return SummaryFile(f"{folder}data_params.json", content)
 
 
-def tokenizer_parts(tokenizer: Tokenizer) -> list[Part]:
+def tokenizer_parts(tokenizer: Tokenizer) -> list[Output]:
     files = {
         "tokenizer.json": tokenizer.json,
         "tokenizer_config.json": msgspec.json.encode(tokenizer.config),
     }
     return [
-        Last(f"{TOKENIZER_FOLDER}/{name}", partial(_constant, data)) for name, data in files.items()
+        SummaryFile(f"{TOKENIZER_FOLDER}/{name}", partial(_constant, data))
+        for name, data in files.items()
     ]
 
 

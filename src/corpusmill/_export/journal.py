@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import read_bytes, shown, sweep, write_bytes
+from corpusmill._base.files import display_path, read_bytes, remove_abandoned, write_bytes
 from corpusmill._base.ownership import EXPORT_MARKER, refuse_foreign
 
 PARTIAL = ".partial"
@@ -37,7 +37,7 @@ class Journal:
         self.replaced = 0
         if head and head.key != key:
             self.replaced, self.steps = _remove(out, head.files), {}
-        sweep(out.rglob("*.tmp"))
+        remove_abandoned(out.rglob("*.tmp"))
         _refuse_strays(out, files)
         lines = (msgspec.json.encode(line) for line in (_Head(key, files), *self.steps.values()))
         write_bytes(self._path, b"\n".join(lines) + b"\n")
@@ -66,7 +66,7 @@ def _remove(out: Path, names: list[str]) -> int:
         count += path.exists()
         path.unlink(missing_ok=True)
         path.with_name(path.name + PARTIAL).unlink(missing_ok=True)
-    sweep(out.rglob("*.tmp"))
+    remove_abandoned(out.rglob("*.tmp"))
     for folder in sorted(
         {up for n in inside for up in PurePosixPath(n).parents[:-1]}, reverse=True
     ):
@@ -83,6 +83,7 @@ def _refuse_strays(out: Path, names: list[str]) -> None:
         for path in folder.iterdir():
             if path.suffix in suffixes and path not in ours:
                 raise CorpusmillError(
-                    f"{shown(path)} is not part of this export, and a trainer would read it too. "
+                    f"{display_path(path)} is not part of this export, and a trainer would read it "
+                    "too. "
                     "Move it away, or name another folder."
                 )

@@ -1,12 +1,9 @@
 """What each format can hold. Anything else is refused, never dropped."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.settings import build, chosen, flag
-from corpusmill._rows.settings import ExampleSettings, RowSettings
+from corpusmill._base.settings import flag, non_defaults
+from corpusmill._export.settings import ExportOptions
 from corpusmill._store.documents import Documents
 
 STREAMS = ("megatron", "nanogpt", "llmc")
@@ -14,8 +11,8 @@ _OF_STREAMS = {"seq_len", "seed", "split", "validation_fraction", "min_tokens", 
 _SAGEMAKER_VOCABULARY = 50257
 
 
-def check(documents: Documents, format: str, options: Mapping[str, Any], console: Console) -> None:
-    holds, info = documents.holds, documents.tokenizer
+def check(documents: Documents, options: ExportOptions, console: Console) -> None:
+    format, holds, info = options.export.format, documents.holds, documents.tokenizer
     kinds = {"pairs": "preference pairs", "images": "images", "examples": "a loss mask"}
     if format not in ("hdf5", "parquet") and (kind := next(filter(holds.get, kinds), None)):
         raise CorpusmillError(
@@ -27,7 +24,7 @@ def check(documents: Documents, format: str, options: Mapping[str, Any], console
             f"The tokenizer {info.name} has ids up to {info.vocab_size - 1:,}, and nanogpt holds "
             "none above 65,535. Use --format llmc or megatron."
         )
-    given = chosen(build(RowSettings, options)) | chosen(build(ExampleSettings, options))
+    given = non_defaults(options.rows) | non_defaults(options.examples)
     given = {name: v for name, v in given.items() if v not in ("causal", "concat")}
     if format in STREAMS and (unused := sorted(given.keys() - _OF_STREAMS)):
         raise CorpusmillError(

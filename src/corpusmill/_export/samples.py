@@ -9,23 +9,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.hashing import draws
-from corpusmill._encode.spans import IMAGE, UNATTENDED
-from corpusmill._export.parts import Counts
-from corpusmill._rows.block import Laid
+from corpusmill._export.outputs import Counts
+from corpusmill._rows.source import PackedRow
+from corpusmill._tokenize.spans import IMAGE, UNATTENDED
 
 Sample = dict[str, NDArray[Any]]
 _SPANS = ["attention_span", "position_ids"]
 
 
-class Form(Protocol):
+class SampleFormat(Protocol):
     @property
     def features(self) -> list[str]: ...
 
-    def __call__(self, rows: list[Laid], counts: Counts, *key: object) -> Sample: ...
+    def __call__(self, rows: list[PackedRow], counts: Counts, *key: object) -> Sample: ...
 
 
 @dataclass(frozen=True)
-class Base:
+class BaseFormat:
     length: int
     pad: int
     eos: int | None
@@ -44,7 +44,7 @@ class Base:
         counts["num_masked_tokens"] += int(inputs.size - trained if masked is None else masked)
 
 
-def _fill_spans(rows: NDArray[np.int32], laid: Laid, size: int, counts: Counts) -> None:
+def _fill_spans(rows: NDArray[np.int32], laid: PackedRow, size: int, counts: Counts) -> None:
     for _, start, stop, _ in laid.pieces:
         steps = np.arange(min(stop, size) - start)
         rows[:, start : start + len(steps)] = steps[::-1], steps
@@ -52,7 +52,7 @@ def _fill_spans(rows: NDArray[np.int32], laid: Laid, size: int, counts: Counts) 
 
 
 @dataclass(frozen=True)
-class Shifted(Base):
+class ShiftedFormat(BaseFormat):
     """A causal row: from up to `length` + 1 tokens, the inputs, labels and labels' weights."""
 
     head: int = 0  # tokens that the layout puts before a document
@@ -75,7 +75,7 @@ class Shifted(Base):
             ]
         return ["input_ids", "attention_mask", "labels", *_SPANS * self.has_spans]
 
-    def __call__(self, rows: list[Laid], counts: Counts, *key: object) -> Sample:
+    def __call__(self, rows: list[PackedRow], counts: Counts, *key: object) -> Sample:
         laid = rows[0]
         ids, weights, size = laid.ids, laid.weights, self._size(laid, counts, key) - 1
         for _, start, stop, _ in laid.pieces[1:] if self.head else ():
@@ -95,7 +95,7 @@ class Shifted(Base):
             _fill_spans(data[3:], laid, size, counts)
         return {"data": data} | (self._images(data, laid, size) if self.images else {})
 
-    def _size(self, laid: Laid, counts: Counts, key: tuple[object, ...]) -> int:
+    def _size(self, laid: PackedRow, counts: Counts, key: tuple[object, ...]) -> int:
         if self.short_chance:
             chance, length = draws(2, "short", *key).tolist()
             if chance < self.short_chance * 2**64:
@@ -104,7 +104,7 @@ class Shifted(Base):
                 return int(size)
         return laid.size
 
-    def _images(self, data: NDArray[np.int32], laid: Laid, size: int) -> Sample:
+    def _images(self, data: NDArray[np.int32], laid: PackedRow, size: int) -> Sample:
         flags = laid.marked("flags")[:size]
         data[3], data[4, :size] = 1, flags & IMAGE > 0
         data[3, :size] = flags & UNATTENDED > 0
@@ -119,7 +119,7 @@ Masking = Callable[..., NDArray[np.int64]]  # masks a laid row in place, and giv
 
 
 @dataclass(frozen=True)
-class Masked(Base):
+class MaskedFormat(BaseFormat):
     masking: Masking
     mask: int
     ignored: int = -100
@@ -131,7 +131,7 @@ class Masked(Base):
         gathered = ["masked_lm_positions", "masked_lm_mask"] * bool(self.gathered_share)
         return ["input_ids", "attention_mask", *_SPANS * self.has_spans, "labels", *gathered]
 
-    def __call__(self, rows: list[Laid], counts: Counts, *key: object) -> Sample:
+    def __call__(self, rows: list[PackedRow], counts: Counts, *key: object) -> Sample:
         laid = rows[0]
         labels = self.masking(laid, *key)
         data, chosen = self.blank(0, 0, *[0, 0] * self.has_spans), np.flatnonzero(labels >= 0)
@@ -151,13 +151,13 @@ class Masked(Base):
 
 
 @dataclass(frozen=True)
-class Paired(Base):
+class PairFormat(BaseFormat):
     @property
     def features(self) -> list[str]:
         names = ("input_ids", "attention_mask", "labels")
         return [f"{side}_{name}" for side in ("chosen", "rejected") for name in names]
 
-    def __call__(self, rows: list[Laid], counts: Counts, *key: object) -> Sample:
+    def __call__(self, rows: list[PackedRow], counts: Counts, *key: object) -> Sample:
         data = self.blank(*[self.pad, 0, self.pad] * 2)
         for (ids, mask, labels), laid in zip((data[:3], data[3:]), rows, strict=True):
             ids[:], mask[:-1] = laid.ids, laid.weights[1:] != 0

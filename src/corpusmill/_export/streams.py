@@ -10,12 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._export.parts import Growing, Part, Whole, shards, slices
-from corpusmill._rows.framing import Framing
-from corpusmill._rows.layout import Layout
+from corpusmill._export.outputs import GrowingFile, Output, WholeFile, shards, slices
+from corpusmill._rows.layout import Framing, Layout
 from corpusmill._rows.order import Order, block_rows
-from corpusmill._rows.packing import Binned
-from corpusmill._rows.plan import Plan
+from corpusmill._rows.packing import BinPacker
+from corpusmill._rows.plan import RowPlan
 from corpusmill._rows.selection import Selection
 from corpusmill._store.documents import Documents
 
@@ -32,7 +31,7 @@ class Stream:
         self, documents: Documents, framing: Framing, selection: Selection, seed: int | None
     ) -> None:
         self._documents, self._framing = documents, framing
-        self.plan = Plan(documents, Layout(_LONGEST, framing, Binned, selection=selection))
+        self.plan = RowPlan(documents, Layout(_LONGEST, framing, BinPacker, selection=selection))
         self.mean = max(1, self.plan.account.filled // max(len(self.plan), 1))
         self._block = block_rows(self.mean)
         self._order = None if seed is None else Order(len(self.plan), self._block, seed)
@@ -69,11 +68,11 @@ class Stream:
         return (self.ids(batch, dtype).tobytes() for batch in self.batches[first:])
 
 
-def megatron(stream: Stream, split: str, vocab_size: int) -> list[Part]:
+def megatron(stream: Stream, split: str, vocab_size: int) -> list[Output]:
     dtype = "<u2" if vocab_size < _MEGATRON_UINT16_BELOW else "<i4"
     return [
-        Growing(f"{split}.bin", partial(stream.blocks, dtype)),
-        Whole(f"{split}.idx", partial(write_megatron_index, stream, np.dtype(dtype).itemsize)),
+        GrowingFile(f"{split}.bin", partial(stream.blocks, dtype)),
+        WholeFile(f"{split}.idx", partial(write_megatron_index, stream, np.dtype(dtype).itemsize)),
     ]
 
 
@@ -93,14 +92,14 @@ def write_megatron_index(stream: Stream, width: int, path: Path) -> None:
             file.write(np.arange(numbers.start, numbers.stop, dtype="<i8").tobytes())
 
 
-def nanogpt(stream: Stream, split: str) -> list[Part]:
-    return [Growing(f"{split}.bin", partial(stream.blocks, "<u2"))]
+def nanogpt(stream: Stream, split: str) -> list[Output]:
+    return [GrowingFile(f"{split}.bin", partial(stream.blocks, "<u2"))]
 
 
-def llmc(stream: Stream, split: str, vocab_size: int, shard_tokens: int) -> list[Part]:
+def llmc(stream: Stream, split: str, vocab_size: int, shard_tokens: int) -> list[Output]:
     write = partial(_write_llmc, stream, "<u2" if vocab_size <= 1 << 16 else "<u4")
     ranges = enumerate(shards(len(stream.plan), shard_tokens // stream.mean))
-    return [Whole(f"{split}_{n:06}.bin", partial(write, positions)) for n, positions in ranges]
+    return [WholeFile(f"{split}_{n:06}.bin", partial(write, positions)) for n, positions in ranges]
 
 
 def _write_llmc(stream: Stream, dtype: str, positions: range, path: Path) -> None:

@@ -9,20 +9,20 @@ import deflate
 import msgspec
 import numpy as np
 
-from corpusmill._export.parts import slices
+from corpusmill._export.outputs import slices
+from corpusmill._rows.dataset import SIDES, Row, RowDataset
 from corpusmill._rows.masking import IGNORED
-from corpusmill._rows.rows import SIDES, Row, Rows
 
 _GROUP_TOKENS = 1 << 20
 RowAt = Callable[[int], Row]
 
 
-def _groups(rows: Rows, row_at: RowAt, positions: range) -> Iterator[list[Row]]:
-    size = _GROUP_TOKENS // rows._settings.seq_len
+def _groups(rows: RowDataset, row_at: RowAt, positions: range) -> Iterator[list[Row]]:
+    size = _GROUP_TOKENS // rows.settings.seq_len
     return (list(map(row_at, group)) for group in slices(positions, size))
 
 
-def write_sagemaker(rows: Rows, row_at: RowAt, positions: range, path: Path) -> None:
+def write_sagemaker(rows: RowDataset, row_at: RowAt, positions: range, path: Path) -> None:
     with path.open("wb") as file:
         for group in _groups(rows, row_at, positions):
             lines = [
@@ -33,7 +33,7 @@ def write_sagemaker(rows: Rows, row_at: RowAt, positions: range, path: Path) -> 
 
 
 def write_parquet(
-    rows: Rows,
+    rows: RowDataset,
     columns_of: Callable[[Row], dict[str, Any]],
     row_at: RowAt,
     positions: range,
@@ -83,10 +83,10 @@ def pair_columns(coder: Any, prefix: list[int], row: Row) -> dict[str, Any]:
     return texts | {f"{name}_ids": found for name, found in ids.items()}
 
 
-def columns_for(rows: Rows) -> Callable[[Row], dict[str, Any]]:
-    if rows._sequences == 1:
+def columns_for(rows: RowDataset) -> Callable[[Row], dict[str, Any]]:
+    if rows.sequences == 1:
         return row_columns
     from tokenizers import Tokenizer
 
-    tokenizer = rows._documents.load_tokenizer()
+    tokenizer = rows.documents.load_tokenizer()
     return partial(pair_columns, Tokenizer.from_buffer(tokenizer.json), tokenizer.info.prefix)

@@ -14,19 +14,19 @@ import xxhash
 
 from corpusmill._base import machine
 from corpusmill._base.console import Console
-from corpusmill._base.errors import plain_os_errors
+from corpusmill._base.errors import explain_os_errors
 from corpusmill._base.files import (
     read_bytes,
-    retrying,
+    remove_abandoned,
+    retry,
     stamp_of,
-    sweep,
     temporary_name,
     write_bytes,
 )
 from corpusmill._base.units import plural
-from corpusmill._export.helper import Helper
 from corpusmill._export.journal import PARTIAL, Journal, Step
-from corpusmill._export.parts import Counts, Growing, Last, Part, Whole
+from corpusmill._export.outputs import Counts, GrowingFile, Output, SummaryFile, WholeFile
+from corpusmill._export.worker import Helper
 
 _READ = 8 << 20
 _MOST_WORKERS = 32  # each takes about 200 MB
@@ -40,12 +40,12 @@ def _hash(path: Path, size: int) -> Any:
 
 
 def write_export(
-    out: Path, key: str, parts: list[Part], workers: int | None, console: Console
+    out: Path, key: str, parts: list[Output], workers: int | None, console: Console
 ) -> dict[str, Any]:
     """`key` stands for all that decides the files."""
-    files = [part for part in parts if not isinstance(part, Last)]
-    summaries = [part for part in parts if isinstance(part, Last)]
-    with plain_os_errors(out):
+    files = [part for part in parts if not isinstance(part, SummaryFile)]
+    summaries = [part for part in parts if isinstance(part, SummaryFile)]
+    with explain_os_errors(out):
         writer = _Writer(out, Journal(out, key, [part.name for part in (*files, *summaries)]))
         if writer.journal.replaced:
             console.say(f"Removed {plural(writer.journal.replaced, 'file')} of an earlier export.")
@@ -55,7 +55,7 @@ def write_export(
         with console.progress("Writing", len(files), len(files) - len(to_do)) as update:
             for done, _ in enumerate(writer.write_all(to_do, workers), len(files) - len(to_do) + 1):
                 update(done, f"{done:,} of {plural(len(files), 'file')}")
-        sweep(out.rglob("*.tmp"))  # a killed call's helper may have gone on for a moment
+        remove_abandoned(out.rglob("*.tmp"))  # a killed call's helper may have gone on for a moment
         counts: dict[str, Counts] = defaultdict(Counter)
         for part in files:
             counts[os.path.dirname(part.name)].update(writer.journal.steps[part.name].counts)
@@ -78,20 +78,22 @@ class _Writer:
         step, path = self.journal.steps.get(name), self._out / name
         if step is None or step.blocks is not None or not path.is_file():
             return False
-        stat = retrying(path.stat)
+        stat = retry(path.stat)
         return stat.st_size == step.size and (
             stamp_of(stat) == step.stamp or _hash(path, step.size).hexdigest() == step.checksum
         )
 
-    def write_all(self, parts: list[Whole | Growing], workers: int | None) -> Iterator[None]:
+    def write_all(
+        self, parts: list[WholeFile | GrowingFile], workers: int | None
+    ) -> Iterator[None]:
         """Yields as each is done."""
-        wholes = {part.name: part for part in parts if isinstance(part, Whole)}
+        wholes = {part.name: part for part in parts if isinstance(part, WholeFile)}
         count = workers or (machine.cores() if len(wholes) > 2 else 1)
         helpers = [Helper() for _ in range(min(count, len(wholes), _MOST_WORKERS) - 1)]
         pickled = pickle.dumps(wholes) if helpers else b""
         waiting, own = list(helpers), threading.local()
 
-        def write(part: Whole | Growing) -> None:
+        def write(part: WholeFile | GrowingFile) -> None:
             if not hasattr(own, "helper"):  # one thread finds none, and does the work itself
                 own.helper = None
                 with suppress(IndexError):
@@ -108,10 +110,10 @@ class _Writer:
             for helper in helpers:
                 helper.close()
 
-    def _write(self, part: Whole | Growing, helper: Helper | None) -> None:
+    def _write(self, part: WholeFile | GrowingFile, helper: Helper | None) -> None:
         path = self._out / part.name
         path.parent.mkdir(parents=True, exist_ok=True)
-        if isinstance(part, Growing):
+        if isinstance(part, GrowingFile):
             self._grow(part, path)
             return
         temporary = temporary_name(path)
@@ -121,7 +123,7 @@ class _Writer:
         finally:
             temporary.unlink(missing_ok=True)
 
-    def _grow(self, part: Growing, path: Path) -> None:
+    def _grow(self, part: GrowingFile, path: Path) -> None:
         partial, step = path.with_name(path.name + PARTIAL), self.journal.steps.get(part.name)
         blocks, size, state = 0, 0, xxhash.xxh3_128()
         if step and step.blocks and partial.is_file():

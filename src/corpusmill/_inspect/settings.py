@@ -1,7 +1,9 @@
+"""The options of `show`."""
+
 from typing import Annotated, Literal
 
-from corpusmill._base.settings import Settings, about
-from corpusmill._rows.settings import ROW_SETTINGS
+from corpusmill._base.settings import Options, Settings, about
+from corpusmill._rows.settings import ExampleSettings, RowSettings
 
 
 class ShowSettings(Settings, frozen=True, kw_only=True):
@@ -15,4 +17,7 @@ class ShowSettings(Settings, frozen=True, kw_only=True):
     ] = "auto"
 
 
-SHOW_SETTINGS = (ShowSettings, *ROW_SETTINGS)
+class ShowOptions(Options, frozen=True, kw_only=True):
+    show: ShowSettings
+    rows: RowSettings
+    examples: ExampleSettings

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from corpusmill._base.units import plural
-from corpusmill._rows.rows import Rows
+from corpusmill._rows.dataset import RowDataset
 from corpusmill._store.documents import Documents
 
 _SAMPLED_ROWS, _SAMPLED_TOKENS = 200, 200_000
@@ -35,9 +35,9 @@ def corpus_facts(documents: Documents) -> dict[str, Any]:
     }
 
 
-def warnings_for(rows: Rows) -> dict[str, str]:
+def warnings_for(rows: RowDataset) -> dict[str, str]:
     """By a short name. Those that need ids go by a sample from all over the corpus."""
-    documents, account, settings = rows._documents, rows._sheet.plan.account, rows._settings
+    documents, account, settings = rows.documents, rows.source.plan.account, rows.settings
     found = _sampled(rows)
     lacking = account.left_out.get("no-target")
     if lacking:
@@ -69,10 +69,10 @@ def warnings_for(rows: Rows) -> dict[str, str]:
     return found
 
 
-def _sampled(rows: Rows) -> dict[str, str]:
-    sheet, info = rows._sheet, rows._documents.tokenizer
+def _sampled(rows: RowDataset) -> dict[str, str]:
+    sheet, info = rows.source, rows.documents.tokenizer
     count = min(len(sheet), _SAMPLED_ROWS, max(8, _SAMPLED_TOKENS // sheet.layout.seq_len))
-    laid = [sheet.lay(n * len(sheet) // count, 0) for n in range(count)]
+    laid = [sheet.pack(n * len(sheet) // count, 0) for n in range(count)]
     pieces = [
         (row.ids[a:b], row.weights[a:b], row.places[a:b])
         for row in laid
@@ -85,7 +85,7 @@ def _sampled(rows: Rows) -> dict[str, str]:
             f"{doubled:,} of {len(pieces):,} sampled documents begin with two BOS tokens. "
             "Take one out of the template or the text."
         )
-    if rows._documents.holds["chats"] and rows._masker is None:
+    if rows.documents.holds["chats"] and rows.masker is None:
         ends = sum(np.isin(ids[weights != 0], info.special).any() for ids, weights, _ in pieces)
         if ends * 2 < len(pieces) and not sheet.plan.account.is_heavy_loss():
             found["no-eos"] = (
@@ -102,7 +102,7 @@ def _sampled(rows: Rows) -> dict[str, str]:
             f"{share:.1%} of the tokens are the unknown token, and their text is lost. "
             "Use a tokenizer for this language, or train one with `corpusmill tokenizer`."
         )
-    return found | _fit(rows._documents)
+    return found | _fit(rows.documents)
 
 
 def _bytes_per_token(documents: Documents) -> float | None:

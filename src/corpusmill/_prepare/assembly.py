@@ -1,4 +1,4 @@
-"""Putting chunks into the manifest's order as they finish, and noting how far that has got."""
+"""Putting chunks into the manifest's order as they finish, and saving how far that has got."""
 
 import time
 from collections import deque
@@ -7,96 +7,102 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import shown, write_json
-from corpusmill._prepare.cutting import Draft
+from corpusmill._base.files import display_path, write_json
+from corpusmill._prepare.cache import ChunkCache
+from corpusmill._prepare.chunking import ChunkInput
 from corpusmill._prepare.request import Request
 from corpusmill._prepare.scan import Progress
-from corpusmill._prepare.stock import Stock
-from corpusmill._read.blocks import Place
+from corpusmill._read.blocks import ResumePoint
 from corpusmill._shape.records import SKIP_ADVICE
 from corpusmill._store.chunk import Chunk
-from corpusmill._store.manifest import Entry, Segment, Stretch
+from corpusmill._store.manifest import ChunkEntry, FileGroup, Segment
 
-_NOTE_COST = 50  # noting progress takes at most one part in so many of the time
+_SAVE_COST = 50  # Saving progress takes at most one part in so many of the time.
 
 
 @dataclass
-class _Slot:
-    stretch: int
+class _Expected:
+    """A place in the corpus whose chunk may still be under way."""
+
+    group: int
     segments: list[Segment]
     key: str
-    resume: Place | None
+    resume: ResumePoint | None
 
 
-def first_bad_record(stretch: Stretch, entry: Entry) -> str | None:
+def first_bad_record(group: FileGroup, entry: ChunkEntry) -> str | None:
     if (skip := entry.chunk.info.first_bad) is None:
         return None
-    _, (file, unit, number) = next(stretch.places(entry.segments, [skip]))
-    return f"{shown(file)}, {unit} {number}: {skip.detail}"
+    _, (file, unit, number) = next(group.places(entry.segments, [skip]))
+    return f"{display_path(file)}, {unit} {number}: {skip.detail}"
 
 
 class Assembly:
-    def __init__(self, request: Request, stock: Stock) -> None:
-        self._request, self._stock = request, stock
-        self.stretches: list[Stretch] = []
-        self.chunks: dict[str, Chunk | None] = {}  # by key; None while it is being made
-        self._waiting: deque[_Slot] = deque()
-        self._last: _Slot | None = None
-        self._next_note = 0.0
-        self._enough = request.translated and request.translated.enough
+    def __init__(self, request: Request, cache: ChunkCache) -> None:
+        self._request, self._cache = request, cache
+        self.file_groups: list[FileGroup] = []
+        self.chunks: dict[str, Chunk | None] = {}  # A key has None while its chunk is made.
+        self._waiting: deque[_Expected] = deque()
+        self._last: _Expected | None = None
+        self._next_save = 0.0
+        self._token_limit = request.token_limit
         self._tokens = 0
 
     @property
     def has_enough(self) -> bool:
-        return bool(self._enough and self._tokens >= self._enough)
+        return bool(self._token_limit and self._tokens >= self._token_limit)
 
     def trim(self) -> None:
-        """End with the chunk that gives enough, however many more the workers had in hand."""
+        """End with the chunk that reaches the token limit, however many more were under way."""
         tokens = 0
-        for number, stretch in enumerate(self.stretches if self.has_enough else ()):
-            for count, entry in enumerate(stretch.entries, start=1):
-                if (tokens := tokens + entry.chunk.info.tokens) >= (self._enough or 0):
+        for number, group in enumerate(self.file_groups if self.has_enough else ()):
+            for count, entry in enumerate(group.entries, start=1):
+                if (tokens := tokens + entry.chunk.info.tokens) >= (self._token_limit or 0):
                     # With no stamp, no later call takes these files for finished.
-                    inputs = [replace(input, stamp="") for input in stretch.inputs]
-                    self.stretches[number:] = [Stretch(inputs, stretch.entries[:count], False)]
+                    inputs = [replace(input, stamp="") for input in group.inputs]
+                    self.file_groups[number:] = [FileGroup(inputs, group.entries[:count], False)]
                     return
 
-    def begin(self, stretch: Stretch) -> None:
-        self.stretches.append(stretch)
-        for entry in stretch.entries:
-            self._check(stretch, entry)
+    def begin(self, group: FileGroup) -> None:
+        self.file_groups.append(group)
+        for entry in group.entries:
+            self._check(group, entry)
 
-    def expect(self, draft: Draft) -> None:
+    def expect(self, chunk_input: ChunkInput) -> None:
         self._waiting.append(
-            _Slot(len(self.stretches) - 1, draft.segments, draft.key, draft.resume)
+            _Expected(
+                len(self.file_groups) - 1, chunk_input.segments, chunk_input.key, chunk_input.resume
+            )
         )
 
-    def settle(self) -> None:
+    def place_finished(self) -> None:
+        """Enter chunks in order, up to the first one that is not finished."""
         while self._waiting and (chunk := self.chunks.get(self._waiting[0].key)):
-            self._last = slot = self._waiting.popleft()
-            stretch = self.stretches[slot.stretch]
-            stretch.entries.append(Entry(slot.segments, chunk))
-            self._check(stretch, stretch.entries[-1])
+            self._last = expected = self._waiting.popleft()
+            group = self.file_groups[expected.group]
+            group.entries.append(ChunkEntry(expected.segments, chunk))
+            self._check(group, group.entries[-1])
 
-    def _check(self, stretch: Stretch, entry: Entry) -> None:
+    def _check(self, group: FileGroup, entry: ChunkEntry) -> None:
         if self.has_enough:
             return
         self._tokens += entry.chunk.info.tokens
-        if self._request.job.on_error == "stop" and (bad := first_bad_record(stretch, entry)):
+        if self._request.job.on_error == "stop" and (bad := first_bad_record(group, entry)):
             self._waiting.clear()
             raise CorpusmillError(f"{bad}, {SKIP_ADVICE}")
 
-    def note_progress(self) -> None:
-        if self._last is None or (began := time.monotonic()) < self._next_note:
+    def save_progress(self) -> None:
+        """Write progress.json, with which a killed call need not read its files again."""
+        if self._last is None or (began := time.monotonic()) < self._next_save:
             return
         last = self._last
-        # The stretch of the last entry is whole once a later one has begun.
-        is_whole = last.stretch < (
-            self._waiting[0].stretch if self._waiting else len(self.stretches) - 1
+        # The group of the last entry is whole once a later one has begun.
+        is_whole = last.group < (
+            self._waiting[0].group if self._waiting else len(self.file_groups) - 1
         )
         resume = None if is_whole else last.resume
-        stretches = self.stretches[: last.stretch + bool(is_whole or resume)]
-        self._stock.save()
-        progress = Progress(Progress.settings_of(self._request), stretches, resume)
+        file_groups = self.file_groups[: last.group + 1 if is_whole or resume else last.group]
+        self._cache.save()
+        progress = Progress(Progress.settings_of(self._request), file_groups, resume)
         write_json(self._request.folder.progress, progress)
-        self._next_note = began + _NOTE_COST * (time.monotonic() - began)
+        self._next_save = began + _SAVE_COST * (time.monotonic() - began)

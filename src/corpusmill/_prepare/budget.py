@@ -2,23 +2,25 @@
 
 from corpusmill._base import machine
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.units import MB, format_size, parse_size
-from corpusmill._encode.checked import fast_engine_for
-from corpusmill._encode.pieces import longest_unbroken
-from corpusmill._prepare.cutting import LARGEST, Draft
+from corpusmill._base.units import MB, format_size
+from corpusmill._prepare.chunking import MAX_SIZE_FACTOR, ChunkInput
 from corpusmill._prepare.request import Request
 from corpusmill._read.blocks import LENGTH
 from corpusmill._read.sources import Source, reader_memory
+from corpusmill._tokenize.checked import fast_engine_for
+from corpusmill._tokenize.pieces import longest_unbroken
 
 _PARENT = 70 * MB
 _WORKER = 55 * MB
-# For each byte: of tokenizer.json, of a record in a worker, and of unbroken text.
+# Each byte costs this many bytes: of tokenizer.json, of a record in a worker, and of unbroken text.
 _TOKENIZER, _SHAPING, _REFERENCE = 40, 9, 250
 
 
-class Budget:
+class MemoryBudget:
+    """Decides how many workers fit, and whether the fast engine does."""
+
     def __init__(self, request: Request, sources: list[Source], is_fast: bool) -> None:
-        limit, largest_chunk = request.read.limit, LARGEST * request.chunk_size
+        limit, largest_chunk = request.read.limit, MAX_SIZE_FACTOR * request.chunk_size
         self._unbroken = longest_unbroken(limit)
         kind = request.tokenizer.info.kind
         cache = engine.memory if is_fast and (engine := fast_engine_for(kind)) else 0
@@ -31,25 +33,27 @@ class Budget:
         least = -(-(parent + worker - optional + costliest) // (10 * MB)) * 10 * MB
         if request.job.memory is None:
             total = max(machine.memory() // 4, least + optional)
-        elif (total := parse_size(request.job.memory, "--memory")) < least:
+        elif (total := request.job.memory) < least:
             raise CorpusmillError(
                 f"--memory {format_size(total)} is too small for this tokenizer and input. Give at "
                 f"least {least // MB}MB, or lower --max-record-size and --chunk-size."
             )
         self.is_fast = is_fast and total >= parent + worker + costliest
         worker -= 0 if self.is_fast else optional
-        self.wanted = request.job.workers or machine.cores()
+        self.wanted_workers = request.job.workers or machine.cores()
         fitting = min(
-            (total - parent - costliest) // worker,  # the costliest chunk can run alone
+            (total - parent - costliest) // worker,  # The costliest chunk can run alone.
             (total - parent) // (worker + largest_chunk),
         )
-        self.workers = max(1, min(self.wanted, fitting))
-        self.worker = worker + largest_chunk
-        self.spare = total - parent - self.workers * worker  # for the chunks in hand
+        self.workers = max(1, min(self.wanted_workers, fitting))
+        self.per_worker = worker + largest_chunk
+        self.for_chunks = total - parent - self.workers * worker  # The chunks under way share this.
 
     def _record_cost(self, size: int) -> int:
         return _SHAPING * size + _REFERENCE * min(size, self._unbroken)
 
-    def cost_of(self, draft: Draft) -> int:
-        largest = max(int(b.table[:, LENGTH].max()) for blocks in draft.blocks for b in blocks)
-        return draft.size + self._record_cost(largest)
+    def memory_for(self, chunk_input: ChunkInput) -> int:
+        largest = max(
+            int(b.table[:, LENGTH].max()) for blocks in chunk_input.blocks for b in blocks
+        )
+        return chunk_input.size + self._record_cost(largest)

@@ -8,41 +8,46 @@ from typing import Any
 import msgspec
 
 from corpusmill._base.errors import DamagedError
-from corpusmill._base.files import shown
+from corpusmill._base.files import display_path
 from corpusmill._base.settings import flag
-from corpusmill._base.units import plural, some
-from corpusmill._encode.canonical import differences
-from corpusmill._encode.tokenizer import load_stored
-from corpusmill._prepare.cutting import Draft, digest_of
+from corpusmill._base.units import first_few, plural
+from corpusmill._prepare.chunking import ChunkInput, segment_digest
 from corpusmill._prepare.request import Request
-from corpusmill._store.manifest import Entry, Manifest, Segment, Stretch
+from corpusmill._store.manifest import ChunkEntry, FileGroup, Manifest, Segment
+from corpusmill._tokenize.canonical import differences
+from corpusmill._tokenize.tokenizer import load_stored
 
-_NAMED = 5  # changed files that get a sentence each
+_NAMED = 5  # So many changed files get a sentence each.
 
 
 class Changes:
+    """Compares each file's segments in the earlier manifest with those that this call finds."""
+
     def __init__(self, request: Request) -> None:
         self._request = request
         self._old: dict[str, list[Segment]] = defaultdict(list)
         self._new: dict[str, list[Segment]] = defaultdict(list)
-        self._kept_ends: set[str] = set()
-        for stretch in request.earlier.stretches if request.earlier else ():
-            _collect(self._old, stretch, stretch.entries)
+        self._kept_ends: set[str] = set()  # These files still have their old last records.
+        for group in request.earlier.file_groups if request.earlier else ():
+            _collect(self._old, group, group.entries)
 
-    def see_entries(self, stretch: Stretch) -> None:
-        _collect(self._new, stretch, stretch.entries)
+    def see_entries(self, group: FileGroup) -> None:
+        _collect(self._new, group, group.entries)
 
-    def see_draft(self, stretch: Stretch, draft: Draft) -> None:
-        _collect(self._new, stretch, [draft])
-        # The records of a file that a cluster reads never come here.
-        for segment, blocks in zip(draft.segments, draft.blocks, strict=False):
-            file = stretch.file_of(segment)
+    def see_chunk_input(self, group: FileGroup, chunk_input: ChunkInput) -> None:
+        _collect(self._new, group, [chunk_input])
+        # The records of a file that the pool has read never come here.
+        for segment, blocks in zip(chunk_input.segments, chunk_input.blocks, strict=False):
+            file = group.file_of(segment)
             if (old := self._old.get(file)) and len(old) == len(self._new[file]):
                 end = old[-1]
-                if end.digest == segment.digest or end.digest == digest_of(blocks, end.records):
+                if end.digest == segment.digest or end.digest == segment_digest(
+                    blocks, end.records
+                ):
                     self._kept_ends.add(file)
 
     def settings(self) -> list[str]:
+        """Say how the tokenizer and the options differ."""
         request, earlier = self._request, self._request.earlier
         if earlier is None:
             return []
@@ -63,6 +68,7 @@ class Changes:
         return [f"the tokenizer differs: {', '.join(found)}{was}"]
 
     def files(self) -> list[str]:
+        """Say which files were changed, added, removed or moved."""
         request, earlier = self._request, self._request.earlier
         if earlier is None:
             return []
@@ -88,14 +94,14 @@ class Changes:
                 is_longer = (
                     file in self._kept_ends and old[file][:-1] == content[: len(old[file]) - 1]
                 )
-                changed.append(f"{shown(file)}: {self._change(file, is_longer)}")
+                changed.append(f"{display_path(file)}: {self._change(file, is_longer)}")
         reasons = changed[:_NAMED]
         if changed[_NAMED:]:
             reasons.append(f"{plural(len(changed) - _NAMED, 'more file')} changed")
         removed = sorted(file for files in gone.values() for file in files)
         for files, what in ((added, "added"), (removed, "removed"), (moved, "renamed or moved")):
             if files:
-                names = some([shown(file) for file in files])
+                names = first_few([display_path(file) for file in files])
                 reasons.append(f"{plural(len(files), 'file')} {what}: {names}")
         order = [was for file in new if (was := moved.get(file, file)) in old]
         kept = set(order)
@@ -113,11 +119,11 @@ class Changes:
 
 
 def _collect(
-    files: dict[str, list[Segment]], stretch: Stretch, holders: Iterable[Entry | Draft]
+    files: dict[str, list[Segment]], group: FileGroup, holders: Iterable[ChunkEntry | ChunkInput]
 ) -> None:
     for holder in holders:
         for segment in holder.segments:
-            files[stretch.file_of(segment)].append(segment)
+            files[group.file_of(segment)].append(segment)
 
 
 def _options(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The account of a finished `prepare`: as data, as sentences, and as a list of skipped records."""
+"""The report of a finished `prepare`: as data, as sentences, and as a list of skipped records."""
 
 import shlex
 from collections import defaultdict
@@ -6,18 +6,18 @@ from typing import Any
 
 import msgspec
 
-from corpusmill._base.files import replacing, shown
-from corpusmill._base.units import format_duration, format_size, plural, some
-from corpusmill._encode.encoder import SPECIAL_TEXT
+from corpusmill._base.files import atomic_write, display_path
+from corpusmill._base.units import first_few, format_duration, format_size, plural
 from corpusmill._prepare.assembly import first_bad_record
-from corpusmill._prepare.mill import SURROGATES
+from corpusmill._prepare.worker import SURROGATES
 from corpusmill._read.fields import match
 from corpusmill._shape.conversations import UNKNOWN_ROLE, UNRENDERED
 from corpusmill._shape.examples import UNUSED_SYSTEM
 from corpusmill._shape.pairs import SAME_ANSWERS
 from corpusmill._store.documents import skips_in
-from corpusmill._store.folder import Folder
+from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.manifest import Manifest
+from corpusmill._tokenize.encoder import SPECIAL_TEXT
 
 _NOTICES = {
     SPECIAL_TEXT: "a special token's name, kept as ordinary text. "
@@ -32,13 +32,14 @@ _NOTICES = {
 
 
 def describe(
-    folder: Folder, manifest: Manifest, passed_over: list[tuple[str, str]]
+    folder: CorpusFolder, manifest: Manifest, passed_over: list[tuple[str, str]]
 ) -> dict[str, Any]:
-    inputs = [input for stretch in manifest.stretches for input in stretch.inputs]
+    """Return what `--json` prints of the corpus itself."""
+    inputs = [input for group in manifest.file_groups for input in group.inputs]
     files = defaultdict(list)
     for input in inputs:
         for note in input.notes:
-            files[note].append(shown(input.path))
+            files[note].append(display_path(input.path))
     members = [(f"{i.path}/{member}", why) for i in inputs for member, why in i.passed_over]
     chunks = list(manifest.chunks())
     return {
@@ -54,19 +55,20 @@ def describe(
         "engine": "+".join(sorted({chunk.info.engine for chunk in chunks})),
         "skipped": manifest.counted("skipped"),
         "noticed": manifest.counted("noticed"),
-        "passed_over": {shown(path): why for path, why in passed_over + members},
-        "notes": [f"{some(names)}: {note}" for note, names in files.items()],
+        "passed_over": {display_path(path): why for path, why in passed_over + members},
+        "notes": [f"{first_few(names)}: {note}" for note, names in files.items()],
     }
 
 
 def first_bad(manifest: Manifest) -> str | None:
-    found = (first_bad_record(s, entry) for s in manifest.stretches for entry in s.entries)
+    found = (first_bad_record(s, entry) for s in manifest.file_groups for entry in s.entries)
     return next(filter(None, found), None)
 
 
-def doubt(manifest: Manifest) -> str | None:
+def likely_mistake(manifest: Manifest) -> str | None:
+    """Word a warning if the finished corpus suggests that an option was wrong."""
     names = sorted({name for chunk in manifest.chunks() for name in chunk.info.names})
-    there = f"The fields or roles are {some(names, 10)}; --train-on chooses among them."
+    there = f"The fields or roles are {first_few(names, 10)}; --train-on chooses among them."
     for name in manifest.shaping.get("train_on", ()):
         if match(names, name) is None:
             return f"no document has text under --train-on {name}. {there}"
@@ -79,11 +81,11 @@ def doubt(manifest: Manifest) -> str | None:
     return None
 
 
-def why(reasons: list[str]) -> list[str]:
+def reason_lines(reasons: list[str]) -> list[str]:
     return [f"  Why: {reason}." for reason in reasons]
 
 
-def sentences(report: dict[str, Any], folder: Folder, manifest: Manifest) -> list[str]:
+def sentences(report: dict[str, Any], folder: CorpusFolder, manifest: Manifest) -> list[str]:
     size = f"{plural(report['documents'], 'document')}, {plural(report['tokens'], 'token')}"
     if report["up_to_date"]:
         lines = [f"{folder} is up to date: {size}. Nothing was tokenized."]
@@ -92,7 +94,7 @@ def sentences(report: dict[str, Any], folder: Folder, manifest: Manifest) -> lis
         if count := report["documents_tokenized"]:
             took = format_duration(report["seconds"])
             lines.append(f"  Tokenized {plural(count, 'document')} in {took} ({report['engine']}).")
-    lines += why(report["reasons"])
+    lines += reason_lines(report["reasons"])
     if (holds := manifest.counted("holds")).get("examples"):
         kinds = {"chats": "chat", "pairs": "preference pair", "images": "image"}
         found = ", ".join(
@@ -106,7 +108,7 @@ def sentences(report: dict[str, Any], folder: Folder, manifest: Manifest) -> lis
     lines += [f"  {note}." for note in report["notes"][:10]]
     if report["skipped"]:
         counts = ", ".join(f"{count:,} {reason}" for reason, count in report["skipped"].items())
-        lines.append(f"  Skipped records: {counts}. {shown(folder.skipped)} lists them.")
+        lines.append(f"  Skipped records: {counts}. {display_path(folder.skipped)} lists them.")
     if bad := first_bad(manifest):
         lines.append(f"  The first bad one: {bad}.")
     for notice, count in report["noticed"].items():
@@ -115,15 +117,16 @@ def sentences(report: dict[str, Any], folder: Folder, manifest: Manifest) -> lis
     for path, reason in report["passed_over"].items():
         by_reason[reason].append(path)
     return lines + [
-        f"  Passed over {some(paths)} ({reason})." for reason, paths in by_reason.items()
+        f"  Passed over {first_few(paths)} ({reason})." for reason, paths in by_reason.items()
     ]
 
 
-def list_skipped(folder: Folder, manifest: Manifest) -> None:
+def write_skipped(folder: CorpusFolder, manifest: Manifest) -> None:
+    """List every skipped record with its file, line and reason in skipped.jsonl."""
     if not manifest.counted("skipped"):
         folder.skipped.unlink(missing_ok=True)
         return
-    with replacing(folder.skipped) as pending:
+    with atomic_write(folder.skipped) as pending:
         for skip, (file, unit, number) in skips_in(folder, manifest):
             line = {"file": file, unit: number, "reason": skip.reason}
             line |= {"detail": skip.detail} if skip.detail else {}

@@ -2,104 +2,90 @@
 
 import os
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from corpusmill._base.errors import CorpusmillError, DamagedError, UnreachableError
 from corpusmill._base.files import cache_folder
 from corpusmill._base.hashing import digest
-from corpusmill._base.settings import build, chosen, refuse_unknown
-from corpusmill._base.units import KB, parse_size
-from corpusmill._encode.settings import EncodeSettings
-from corpusmill._encode.tokenizer import Tokenizer, load_stored, load_tokenizer
-from corpusmill._prepare.drafting import Drafter
-from corpusmill._prepare.settings import PREPARE_SETTINGS, JobSettings
-from corpusmill._read.blocks import Wanted
-from corpusmill._read.settings import ReadSettings
+from corpusmill._base.settings import non_defaults
+from corpusmill._base.units import KB
+from corpusmill._prepare.chunking import Chunker
+from corpusmill._prepare.settings import PrepareOptions
 from corpusmill._read.sources import Inputs, absolute, paths_of, storable
-from corpusmill._shape.cerebras.settings import CerebrasShape
 from corpusmill._shape.settings import ShapeSettings
-from corpusmill._shape.shaper import fitted, image_dir, shaping, tokens_for, wanted
-from corpusmill._store.folder import Folder
+from corpusmill._shape.shaper import RecordShape, Shape, tokens_for, with_chat_template
+from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.manifest import FORMAT, Manifest
+from corpusmill._tokenize.tokenizer import Tokenizer, load_stored, load_tokenizer
 
 
-class Translated(NamedTuple):
-    """What a ModelZoo configuration asks for that no option can."""
+class CustomShape(NamedTuple):
+    """A caller's own way from records to ids, in place of what the options would give."""
 
-    shape: CerebrasShape
+    shape: Shape
     tokenizer: Tokenizer
-    enough: int | None  # tokens: the chunk that reaches them is the last
+    token_limit: int | None  # The chunk that reaches it is the last.
 
 
 class Request:
     def __init__(
-        self, inputs: Inputs, options: Mapping[str, Any], translated: Translated | None = None
+        self, inputs: Inputs, options: PrepareOptions, custom: CustomShape | None = None
     ) -> None:
-        self.translated = translated
-        refuse_unknown(options, *PREPARE_SETTINGS)
-        self.job = build(JobSettings, options)
-        self.read = build(ReadSettings, options)
-        self.shape = build(ShapeSettings, options)
-        self.encode = build(EncodeSettings, options)
+        self.job, self.read, self.tokenize = options.job, options.read, options.tokenize
+        if not custom and self.tokenize.tokenizer is None:
+            raise CorpusmillError("--tokenizer is needed.")
         self.inputs = inputs
         self.arguments = [storable(absolute(argument)) for argument in paths_of(inputs)]
-        self.chunk_size = parse_size(self.job.chunk_size, "--chunk-size")
+        self.chunk_size = self.job.chunk_size
         if min(self.chunk_size, self.read.limit) < KB:
             raise CorpusmillError("--chunk-size and --max-record-size must be at least 1kB.")
-        if self.job.ray:
-            from corpusmill._prepare.cluster.connection import check_address
-
-            check_address(self.job.ray)
-        self.folder = Folder(self.job.out or _cached_place(self.arguments))
+        self.folder = CorpusFolder(self.job.out or _cached_place(self.arguments))
         self.folder.check_usable()
         self.earlier: Manifest | None = None
         if self.folder.manifest.exists():
-            with suppress(DamagedError):  # it is rebuilt from the chunks
+            with suppress(DamagedError):  # A damaged manifest is rebuilt from the chunks.
                 self.earlier = self.folder.read()
-        if translated:
-            from corpusmill._shape.cerebras.shaper import cerebras_shaping
-
-            self.wanted, self.tokenizer = Wanted(whole=True), translated.tokenizer
-            self.image_dir = translated.shape.image_dir or None
-            self.shaping = cerebras_shaping(translated.shape, self.tokenizer.config)
-        else:
-            self.wanted, self.image_dir = wanted(self.shape), image_dir(self.shape, inputs)
-            self.tokenizer = fitted(self._load_tokenizer(), self.shape)
-            self.shaping = shaping(self.shape, self.tokenizer)
-        # `reading` decides which records a file gives, `recipe` which ids a record gives.
-        self.reading = chosen(self.read) | {"chunk_size": self.chunk_size}
-        if self.shape.text_key:
-            self.reading["text_key"] = self.shape.text_key
-        if self.encode.special_tokens != "text":
-            self.shaping["special_tokens"] = self.encode.special_tokens
-        self.recipe = recipe_of(self.tokenizer.info.digest, self.shaping)
-        self.drafter = Drafter(
-            self.read, self.wanted, self.recipe, self.chunk_size, self.job.on_error == "stop"
+        self.shape = custom.shape if custom else RecordShape.of(options.shape, inputs)
+        self.wanted = self.shape.wanted()
+        self.tokenizer = custom.tokenizer if custom else self._load_tokenizer(options.shape)
+        self.token_limit = custom.token_limit if custom else None
+        # `reading` decides which records a file gives, and `shaping` which document a record gives.
+        self.reading = non_defaults(self.read) | {"chunk_size": self.chunk_size}
+        if options.shape.text_key:
+            self.reading["text_key"] = options.shape.text_key
+        self.shaping = self.shape.identity(self.tokenizer)
+        if self.tokenize.special_tokens != "text":
+            self.shaping["special_tokens"] = self.tokenize.special_tokens
+        self.pipeline_key = _pipeline_key(self.tokenizer.info.digest, self.shaping)
+        self.chunker = Chunker(
+            self.read, self.wanted, self.pipeline_key, self.chunk_size, self.job.on_error == "stop"
         )
 
-    def _load_tokenizer(self) -> Tokenizer:
-        name = self.encode.tokenizer
-        added = tuple(dict.fromkeys(self.encode.add_token + tokens_for(self.shape)))
+    def _load_tokenizer(self, shape: ShapeSettings) -> Tokenizer:
+        """Without a network, the corpus's own copy of the same tokenizer will do."""
+        name = self.tokenize.tokenizer or ""
+        added = tuple(dict.fromkeys(self.tokenize.add_token + tokens_for(shape)))
         try:
-            return load_tokenizer(name, added)
+            tokenizer = load_tokenizer(name, added)
         except UnreachableError:
             stored = self.earlier and self.earlier.tokenizer
             if not stored or (stored.name, stored.added) != (name, list(added)):
                 raise
-            return load_stored(self.folder.local_tokenizer(stored), stored)
+            tokenizer = load_stored(self.folder.local_tokenizer(stored), stored)
+        return with_chat_template(tokenizer, shape)
 
     def is_as_earlier(self) -> bool:
-        """Whether the earlier manifest read, shaped and encoded in the same way."""
+        """Tell whether the earlier manifest read, shaped and tokenized in the same way."""
         old = self.earlier
-        return old is not None and (self.recipe, self.reading) == (
-            recipe_of(old.tokenizer.digest, old.shaping),
+        return old is not None and (self.pipeline_key, self.reading) == (
+            _pipeline_key(old.tokenizer.digest, old.shaping),
             old.reading,
         )
 
 
-def recipe_of(tokenizer_digest: str, shaping: dict[str, Any]) -> str:
+def _pipeline_key(tokenizer_digest: str, shaping: dict[str, Any]) -> str:
+    """Hash all that decides the ids of a record. A chunk's key is this and its records."""
     return digest(FORMAT, tokenizer_digest, shaping)
 
 

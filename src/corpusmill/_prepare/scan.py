@@ -1,98 +1,97 @@
-"""One pass over the sources: take over what is unchanged without reading it, and cut the rest."""
+"""Dividing the sources into file groups, and finding those that need not be read again."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from itertools import groupby
+from typing import NamedTuple
 
 import msgspec
 
-from corpusmill._base.files import read_hint
+from corpusmill._base.files import read_optional_json
 from corpusmill._base.hashing import digest
-from corpusmill._prepare.cutting import Draft
+from corpusmill._prepare.cache import ChunkCache
 from corpusmill._prepare.request import Request
-from corpusmill._prepare.stock import Stock
-from corpusmill._read import names
-from corpusmill._read.blocks import Place
+from corpusmill._read import formats
+from corpusmill._read.blocks import ResumePoint
 from corpusmill._read.sources import Source
-from corpusmill._store.manifest import Input, Stretch
-
-Drafted = tuple[Stretch, list[Draft]]  # a file's, without their records
+from corpusmill._store.manifest import FileGroup, InputStamp
 
 
 class Progress(msgspec.Struct):
-    """What an unfinished call got done. It only saves reading: chunks are found by content."""
+    """What an unfinished call got done. It only saves reading, as chunks are found by content."""
 
     settings: str
-    stretches: list[Stretch]
-    resume: Place | None = None  # if set, the last stretch is finished only up to here
+    file_groups: list[FileGroup] = msgspec.field(name="stretches")
+    resume: ResumePoint | None = None  # If this is set, the last group is done only up to here.
 
     @staticmethod
     def settings_of(request: Request) -> str:
-        return digest(request.recipe, request.reading)
+        return digest(request.pipeline_key, request.reading)
 
 
-@dataclass
-class Begun:
-    """A stretch begins. Its entries so far stand, and its drafts follow."""
+class GroupStart(NamedTuple):
+    """The next file group: empty, taken over whole from an earlier call, or taken over in part."""
 
-    stretch: Stretch
-    spared: int  # bytes that need not be read
+    group: FileGroup
+    resume: ResumePoint | None
+    sources: list[Source]  # The group's files are the first of these. It is empty if none is left.
+    is_large: bool
+
+    @property
+    def reused_bytes(self) -> int:
+        return self.resume.offset if self.resume else sum(file.size for file in self.group.inputs)
 
 
 class Scan:
-    def __init__(self, request: Request, sources: list[Source], stock: Stock) -> None:
-        self._request, self._sources, self._stock = request, sources, stock
-        self._earlier: dict[str, list[tuple[Stretch, Place | None]]] = {}
+    def __init__(self, request: Request, sources: list[Source], cache: ChunkCache) -> None:
+        self._request, self._sources, self._cache = request, sources, cache
+        # It holds the groups of the last manifest and of a killed call, by their first file.
+        self._earlier: dict[str, list[tuple[FileGroup, ResumePoint | None]]] = {}
         if request.earlier and request.is_as_earlier():
-            self._offer(request.earlier.stretches, None)
-        progress = read_hint(request.folder.progress, Progress)
+            self._remember(request.earlier.file_groups, None)
+        progress = read_optional_json(request.folder.progress, Progress)
         if progress and progress.settings == Progress.settings_of(request):
-            self._offer(progress.stretches, progress.resume)
+            self._remember(progress.file_groups, progress.resume)
 
-    def _offer(self, stretches: list[Stretch], resume: Place | None) -> None:
-        for stretch in stretches:
-            place = resume if stretch is stretches[-1] else None
-            self._earlier.setdefault(stretch.inputs[0].path, []).append((stretch, place))
+    def _remember(self, groups: list[FileGroup], resume: ResumePoint | None) -> None:
+        for group in groups:
+            point = resume if group is groups[-1] else None
+            self._earlier.setdefault(group.inputs[0].path, []).append((group, point))
 
     def _is_large(self, source: Source) -> bool:
-        size = names.text_size(source.path, source.size)
+        size = formats.text_size(source.path, source.size)
         return size >= self._request.chunk_size or not (source.local_path or source.size)
 
     def unread_large_files(self) -> list[Source]:
-        """Each of these has chunks of its own, so any machine that sees it can draft them."""
+        """Each of these has chunks of its own, so any machine that sees it can read it."""
         large = (source for source in self._sources if source.open and self._is_large(source))
         return [source for source in large if not self._take_over([source], 0)[0].inputs]
 
-    def events(self, drafted: Callable[[Source], Drafted | None]) -> Iterator[Begun | Draft]:
-        """`drafted` gives what another machine has made of a file."""
-        # A large file has chunks of its own; small ones in a row share theirs.
-        for is_large, group in groupby(self._sources, self._is_large):
-            for run in [[source] for source in group] if is_large else [list(group)]:
+    def groups(self) -> Iterator[GroupStart]:
+        """Yield the groups in order. The caller reads files into each before taking the next."""
+        # A large file has chunks of its own, and neighbouring small ones share theirs.
+        for is_large, neighbours in groupby(self._sources, self._is_large):
+            for sources in [[source] for source in neighbours] if is_large else [list(neighbours)]:
                 at = 0
-                while at < len(run):
-                    stretch, resume = self._take_over(run, at)
-                    spared = resume.offset if resume else sum(i.size for i in stretch.inputs)
-                    yield Begun(stretch, spared)
-                    if not stretch.inputs and (elsewhere := drafted(run[at])):
-                        stretch.inputs, stretch.closed = elsewhere[0].inputs, elsewhere[0].closed
-                        yield from elsewhere[1]
-                    elif resume or not stretch.inputs:
-                        yield from self._request.drafter.drafts(run[at:], stretch, resume, is_large)
-                    at += len(stretch.inputs)
+                while at < len(sources):
+                    group, resume = self._take_over(sources, at)
+                    unread = sources[at:] if resume or not group.inputs else []
+                    yield GroupStart(group, resume, unread, is_large)
+                    at += len(group.inputs)
 
-    def _take_over(self, run: list[Source], at: int) -> tuple[Stretch, Place | None]:
-        for stretch, resume in self._earlier.get(run[at].path, ()):
-            end = at + len(stretch.inputs)
+    def _take_over(self, sources: list[Source], at: int) -> tuple[FileGroup, ResumePoint | None]:
+        """Find an earlier group that starts here and still holds, or make an empty one."""
+        for group, resume in self._earlier.get(sources[at].path, ()):
+            end = at + len(group.inputs)
             if (
-                (end == len(run) or (end < len(run) and stretch.closed))
-                and all(map(self._is_unchanged, stretch.inputs, run[at:end]))
-                # Every one is looked at, so that all that are lost are counted.
-                and False not in [self._stock.holds(entry.chunk) for entry in stretch.entries]
+                (end == len(sources) or (end < len(sources) and group.closed))
+                and all(map(self._is_unchanged, group.inputs, sources[at:end]))
+                # Every chunk is looked at, so that all that are lost are counted.
+                and False not in [self._cache.holds(entry.chunk) for entry in group.entries]
             ):
-                return stretch, resume
-        return Stretch([], [], closed=False), None
+                return group, resume
+        return FileGroup([], [], closed=False), None
 
-    def _is_unchanged(self, then: Input, now: Source) -> bool:
+    def _is_unchanged(self, then: InputStamp, now: Source) -> bool:
         if (then.path, then.size) != (now.path, now.size):
             return False
         trusted = self._request.job.trust_sizes and bool(now.open)

@@ -1,11 +1,12 @@
+"""The options of `prepare` and `explain`."""
+
 from typing import Annotated, Literal
 
-from msgspec import Meta
-
-from corpusmill._base.settings import TAKES_URL, Settings, about
-from corpusmill._encode.settings import EncodeSettings
+from corpusmill._base.settings import BYTES, Count, Options, Settings, about
+from corpusmill._base.units import MB
 from corpusmill._read.settings import ReadSettings
 from corpusmill._shape.settings import ShapeSettings
+from corpusmill._tokenize.settings import TokenizeSettings
 
 
 class JobSettings(Settings, frozen=True, kw_only=True):
@@ -15,19 +16,21 @@ class JobSettings(Settings, frozen=True, kw_only=True):
         str | None,
         about(
             "The corpus folder or URL. By default, a folder under $CORPUSMILL_CACHE.",
-            extra=TAKES_URL,
+            is_path=True,
         ),
     ] = None
     on_error: Annotated[
         Literal["stop", "skip"], about("Stop at a bad record, or count it, list it and go on.")
     ] = "stop"
     workers: Annotated[
-        Annotated[int, Meta(ge=1)] | None,
+        Count | None,
         about("Tokenizing processes. By default one a core, as far as --memory allows."),
     ] = None
     memory: Annotated[
-        str | int | None,
-        about("Memory for all processes together. By default a quarter of the machine's."),
+        int | None,
+        about(
+            "Memory for all processes together. By default a quarter of the machine's.", unit=BYTES
+        ),
     ] = None
     ray: Annotated[
         str | None,
@@ -37,8 +40,13 @@ class JobSettings(Settings, frozen=True, kw_only=True):
         bool, about("Take files of unchanged size as unchanged, as after mounting a drive again.")
     ] = False
     chunk_size: Annotated[
-        str | int, about("The least text in a chunk. A chunk holds up to three times as much.")
-    ] = "16MB"
+        int,
+        about("The least text in a chunk. A chunk holds up to three times as much.", unit=BYTES),
+    ] = 16 * MB
 
 
-PREPARE_SETTINGS = (EncodeSettings, JobSettings, ShapeSettings, ReadSettings)
+class PrepareOptions(Options, frozen=True, kw_only=True):
+    tokenize: TokenizeSettings
+    job: JobSettings
+    shape: ShapeSettings
+    read: ReadSettings

@@ -1,31 +1,172 @@
-"""A worker process, and the messages that pass through its pipes."""
+"""A worker: it shapes a chunk's records, tokenizes them and writes the chunk's file."""
 
+import pickle
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from typing import IO
+from itertools import compress
+from typing import IO, NamedTuple
 
 import msgspec
+import numpy as np
 
-from corpusmill._base.errors import CorpusmillError, plain_os_errors
-from corpusmill._base.processes import collect_rarely, receive, send
-from corpusmill._encode.checked import MismatchError
-from corpusmill._prepare.mill import Batch, Mill, Setup
-from corpusmill._store.chunk import Written
-from corpusmill._store.folder import Folder
+from corpusmill._base.errors import CorpusmillError, explain_os_errors
+from corpusmill._base.files import atomic_write
+from corpusmill._base.units import format_size
+from corpusmill._base.workers import collect_rarely, receive, send
+from corpusmill._shape.context import Markers, ShapeContext
+from corpusmill._shape.images import MissingImageError
+from corpusmill._shape.records import BadRecordError, without_surrogates
+from corpusmill._shape.shaper import Shape
+from corpusmill._store.chunk import EMPTY, ChunkWriter, SkippedRecord, WrittenChunk, chunk_name
+from corpusmill._store.folder import CorpusFolder
+from corpusmill._tokenize.checked import EngineMismatchError
+from corpusmill._tokenize.encoder import SPECIAL_TEXT, Encoder, SplitDocument
+from corpusmill._tokenize.pieces import NoBreakError, longest_unbroken
+from corpusmill._tokenize.spans import Document, MarkedDocument, Marks
+from corpusmill._tokenize.tokenizer import Tokenizer
+
+SURROGATES = "lone-surrogate"
+
+
+class WorkerSetup(NamedTuple):
+    """What a worker needs for all its chunks. It is pickled, and passes only through a pipe."""
+
+    folder: str
+    tokenizer: Tokenizer
+    shape: Shape
+    parse_special: bool
+    fast: bool
+    record_limit: int
+
+
+class RecordMessage(msgspec.Struct):
+    """Records on their way to a worker. Line numbers count from their segment's first."""
+
+    data: bytes
+    table: bytes
+    key: str  # It names the field that holds the text.
+
+
+class ChunkBuilder:
+    def __init__(self, setup: WorkerSetup) -> None:
+        self._setup = setup
+        self._longest = longest_unbroken(setup.record_limit)
+        tokenizer, shape = setup.tokenizer, setup.shape
+        self.encoder = Encoder(tokenizer.info, tokenizer.json, setup.parse_special, setup.fast)
+        markers = Markers(self.encoder.added_tokens)
+        self._shaper = shape.shaper(
+            ShapeContext(
+                tokenizer.info,
+                tokenizer.config,
+                markers,
+                setup.parse_special,
+                shape.image_dir or "",
+            )
+        )
+
+    def make(
+        self, key: str, messages: list[RecordMessage], advance: Callable[[float], None]
+    ) -> str:
+        """Return the chunk's name. `messages` is emptied as the work goes, to free its memory."""
+        folder, engine = CorpusFolder(self._setup.folder), self.encoder.engine
+        size = sum(len(message.data) + len(message.table) for message in messages)
+        if self.encoder.fast:
+            self.encoder.fast.start_chunk(size)
+        self._noticed: Counter[str] = Counter()
+        self._record = self._text_bytes = 0
+        self._has_refused = False
+        with atomic_write(folder.chunk(chunk_name(key, engine))) as pending:
+            writer = ChunkWriter(pending.file, self._setup.tokenizer.info.vocab_size)
+            while messages:
+                message = messages.pop(0)
+                self._add(message, writer)
+                advance((len(message.data) + len(message.table)) / size)
+            writer.finish(key, engine, self._text_bytes, self._noticed)
+            # A name also holds what decided the chunk beyond its key.
+            limit = self._setup.record_limit if self._has_refused else 0
+            missing = writer.marks.missing
+            pending.path = folder.chunk(chunk_name(key, engine, limit, sorted(missing)))
+        return pending.path.name
+
+    def _add(self, message: RecordMessage, writer: ChunkWriter) -> None:
+        """Make each record a document, or skip it with a reason."""
+        documents, notes, places, skips, at = [], [], [], [], 0
+        for length, line, kind in np.frombuffer(message.table, np.int64).reshape(-1, 3).tolist():
+            try:
+                document = self._shaper.shape(message.data[at : at + length], kind, message.key)
+                documents.append(self._split(document))
+            except BadRecordError as bad:
+                skips.append(
+                    (SkippedRecord(self._record, line, bad.reason, bad.detail), bad.is_fault)
+                )
+                if isinstance(bad, MissingImageError):
+                    writer.marks.missing.add(bad.path)
+            else:
+                note = isinstance(document, MarkedDocument) and document.note
+                notes.append(note.packed() if note else b"")
+                places.append((self._record, line))
+                if isinstance(document, MarkedDocument) and document.notices:
+                    self._noticed.update(document.notices)
+            self._record += 1
+            at += length
+        ids, lengths, marks, names, text_bytes, markers = self.encoder.encode(documents)
+        self._text_bytes += text_bytes
+        skips += [(SkippedRecord(*places[i], EMPTY), False) for i in np.flatnonzero(lengths == 0)]
+        for skip, is_fault in sorted(skips, key=lambda pair: pair[0].record):
+            writer.skip(skip, is_fault)
+        kept = lengths > 0
+        if marks:
+            marks = Marks(marks.counts[kept], marks.items)
+            writer.marks.holds["markers"] += markers
+            writer.marks.name(names)
+        kept_places = np.array(places, np.int64).reshape(-1, 2)[kept]
+        writer.add(ids, lengths[kept], kept_places, marks, list(compress(notes, kept)))
+
+    def _split(self, document: Document) -> SplitDocument:
+        """Split a long text where no id changes, so that no engine holds much of it at once."""
+        try:
+            try:
+                split = self.encoder.cut(document, self._longest)
+            except UnicodeEncodeError:
+                split = self.encoder.cut(_without_surrogates(document), self._longest)
+                self._noticed[SURROGATES] += 1
+        except NoBreakError:
+            self._has_refused = True
+            raise BadRecordError(
+                "no-break",
+                f"the text runs for over {self._longest:,} characters with no place to cut it. "
+                f"That limit grows with --max-record-size, now "
+                f"{format_size(self._setup.record_limit)}. Raise it",
+            ) from None
+        if self.encoder.holds_special_text(document):
+            self._noticed[SPECIAL_TEXT] += 1
+        return split
+
+
+def _without_surrogates(document: Document) -> Document:
+    if isinstance(document, MarkedDocument):
+        document.spans = [
+            (without_surrogates(span) if isinstance(span, str) else span, style)
+            for span, style in document.spans
+        ]
+    return without_surrogates(document) if isinstance(document, str) else document
 
 
 class Task(msgspec.Struct):
+    """It announces a chunk, and so many messages of records follow."""
+
     key: str
-    batches: int
+    messages: int
 
 
-class Advanced(msgspec.Struct, tag=True):
+class Progressed(msgspec.Struct, tag=True):
     share: float
 
 
-class Made(msgspec.Struct, tag=True):
-    written: Written
-    note: str
+class Finished(msgspec.Struct, tag=True):
+    written: WrittenChunk
+    note: str  # It is for the user, such as why the fast engine was not used.
 
 
 class Failed(msgspec.Struct, tag=True):
@@ -33,40 +174,42 @@ class Failed(msgspec.Struct, tag=True):
     wrong_engine: str = ""
 
 
-Reply = Advanced | Made | Failed
+Reply = Progressed | Finished | Failed
 
 
 class Worker:
-    """The same work in a process of its own or in the caller's."""
+    """Makes chunks, in a process of its own or in the caller's, and turns errors into replies."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: WorkerSetup) -> None:
         self._setup = setup
-        self._mill: Mill | None = None
+        self._builder: ChunkBuilder | None = None
 
     def warm_up(self) -> None:
-        with suppress(CorpusmillError, OSError):  # the first chunk meets it again, and reports it
-            self._mill = Mill(self._setup)
+        with suppress(CorpusmillError, OSError):  # The first chunk meets it again, and reports it.
+            self._builder = ChunkBuilder(self._setup)
 
     def run(
-        self, key: str, batches: list[Batch], advance: Callable[[float], None]
-    ) -> Made | Failed:
+        self, key: str, messages: list[RecordMessage], advance: Callable[[float], None]
+    ) -> Finished | Failed:
         try:
-            with plain_os_errors(self._setup.folder):
-                self._mill = self._mill or Mill(self._setup)
-                path = Folder(self._setup.folder).chunk(self._mill.make(key, batches, advance))
-                return Made(Written.at(path), self._mill.encoder.note)
-        except MismatchError as error:
-            assert self._mill
-            return Failed(str(error), self._mill.encoder.engine)
+            with explain_os_errors(self._setup.folder):
+                self._builder = self._builder or ChunkBuilder(self._setup)
+                path = CorpusFolder(self._setup.folder).chunk(
+                    self._builder.make(key, messages, advance)
+                )
+                return Finished(WrittenChunk.at(path), self._builder.encoder.note)
+        except EngineMismatchError as error:
+            assert self._builder
+            return Failed(str(error), self._builder.encoder.engine)
         except CorpusmillError as error:
             return Failed(str(error))
 
 
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
-    worker = Worker(receive(requests, Setup))
+    worker = Worker(pickle.loads(receive(requests, bytes)))
     worker.warm_up()
     collect_rarely()
     while True:
         task = receive(requests, Task)
-        batches = [receive(requests, Batch) for _ in range(task.batches)]
-        send(replies, worker.run(task.key, batches, lambda s: send(replies, Advanced(s))))
+        messages = [receive(requests, RecordMessage) for _ in range(task.messages)]
+        send(replies, worker.run(task.key, messages, lambda s: send(replies, Progressed(s))))

@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from corpusmill._read import names
+from corpusmill._read import formats
 from corpusmill._read.streams import Stream, random_access
 
 _MOST_PADDING = 1 << 20
@@ -33,8 +33,10 @@ def tar_members(stream: Stream, format: str, pass_over: PassOver) -> Iterator[tu
             name = member.name.removeprefix("./")
             if member.isdir():
                 continue
-            why = names.passed_over([name], format, among_data=True).get(name)
-            why = names.HIDDEN if names.is_hidden(name) else why if member.isfile() else "a link"
+            why = formats.passed_over([name], format, among_data=True).get(name)
+            why = (
+                formats.HIDDEN if formats.is_hidden(name) else why if member.isfile() else "a link"
+            )
             if why:
                 pass_over(name, why)
             elif content := tar.extractfile(member):
@@ -52,11 +54,11 @@ def zip_members(stream: Stream, format: str, pass_over: PassOver) -> Iterator[tu
         members = sorted(
             (m for m in archive.infolist() if not m.is_dir()), key=lambda m: m.filename
         )
-        visible = [m.filename for m in members if not names.is_hidden(m.filename)]
-        why = names.passed_over(visible, format)
+        visible = [m.filename for m in members if not formats.is_hidden(m.filename)]
+        why = formats.passed_over(visible, format)
         for member in members:
-            if names.is_hidden(name := member.filename) or name in why:
-                pass_over(name, why.get(name, names.HIDDEN))
+            if formats.is_hidden(name := member.filename) or name in why:
+                pass_over(name, why.get(name, formats.HIDDEN))
             elif member.flag_bits & 1:
                 raise zipfile.BadZipFile(f"{name} has a password; unpack the archive first")
             else:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import shown
+from corpusmill._base.files import display_path
 from corpusmill._base.units import format_size
 from corpusmill._read.settings import ReadSettings
 
@@ -20,7 +20,7 @@ TEXT, LINE, JSON, BAD = range(4)
 LENGTH, NUMBER, KIND = range(3)
 
 
-class Place(msgspec.Struct, frozen=True):
+class ResumePoint(msgspec.Struct, frozen=True):
     """Where reading a plain file can start again."""
 
     offset: int
@@ -30,7 +30,7 @@ class Place(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Wanted:
+class WantedFields:
     """What the shape stage needs of a record: one text, or whole fields."""
 
     whole: bool = False
@@ -39,15 +39,15 @@ class Wanted:
 
 
 @dataclass(eq=False)
-class File:
+class InputFile:
     """One file being read, on disk or inside an archive."""
 
     path: str
     member: str
     settings: ReadSettings
-    wanted: Wanted
+    wanted: WantedFields
     notes: list[str]
-    start: Place | None = None
+    start: ResumePoint | None = None
     unit: str = "line"
     key: str | None = None  # the field that holds the text of JSON records
     limit: int = field(init=False)
@@ -60,7 +60,7 @@ class File:
             self.notes.append(note)
 
     def error(self, message: str, line: int | None = None) -> CorpusmillError:
-        name = shown(self.path) + (f"/{self.member}" if self.member else "")
+        name = display_path(self.path) + (f"/{self.member}" if self.member else "")
         return CorpusmillError(f"{name}{f', {self.unit} {line}' if line else ''}: {message}")
 
     @property
@@ -72,11 +72,11 @@ class File:
 
 
 @dataclass
-class Block:
-    file: File
+class RecordBlock:
+    file: InputFile
     data: bytes
     table: NDArray[np.int64]  # a row for each record: length, line or row number, kind
-    start: Place | None = None
+    start: ResumePoint | None = None
 
     def __len__(self) -> int:
         return len(self.table)
@@ -87,12 +87,14 @@ class Block:
         column = self.table[:, KIND]
         return set((np.flatnonzero(np.bincount(column)) if len(column) > 100 else column).tolist())
 
-    def cut(self, count: int) -> tuple["Block", "Block"]:
+    def cut(self, count: int) -> tuple["RecordBlock", "RecordBlock"]:
         size = int(self.table[:count, LENGTH].sum())
-        later = self.start and Place(self.start.offset, self.start.line, self.start.drop + count)
+        later = self.start and ResumePoint(
+            self.start.offset, self.start.line, self.start.drop + count
+        )
         return (
-            Block(self.file, self.data[:size], self.table[:count], self.start),
-            Block(self.file, self.data[size:], self.table[count:], later),
+            RecordBlock(self.file, self.data[:size], self.table[:count], self.start),
+            RecordBlock(self.file, self.data[size:], self.table[count:], later),
         )
 
     def records(self) -> list[bytes]:
@@ -100,10 +102,10 @@ class Block:
         return [self.data[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 
-class Gatherer:
+class BlockBuilder:
     """Builds a block a record at a time."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: InputFile) -> None:
         self._file = file
         self._records: list[bytes] = []
         self._table: list[int] = []
@@ -123,8 +125,8 @@ class Gatherer:
     def too_large(self, number: int) -> None:
         self.bad(number, "too-large", self._file.too_large)
 
-    def take(self) -> Block:
+    def take(self) -> RecordBlock:
         table = np.array(self._table, np.int64).reshape(-1, 3)
-        block = Block(self._file, b"".join(self._records), table)
+        block = RecordBlock(self._file, b"".join(self._records), table)
         self._records, self._table, self.size = [], [], 0
         return block

@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from corpusmill._read import fields
-from corpusmill._read.blocks import BLOCK, JSON, TEXT, Block, File, Gatherer
+from corpusmill._read.blocks import BLOCK, JSON, TEXT, BlockBuilder, InputFile, RecordBlock
 from corpusmill._read.streams import Stream, random_access
 
 _SAMPLE_ROWS = 32
 _MOST_ROWS = 4096
 
 
-def read_parquet(stream: Stream, file: File) -> Iterator[Block]:
+def read_parquet(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
     import pyarrow.parquet as pq
 
     file.unit = "row"
@@ -33,7 +33,7 @@ def read_parquet(stream: Stream, file: File) -> Iterator[Block]:
         yield from _blocks((_flat(batch, file) for batch in batches), file)
 
 
-def _flat(table: Any, file: File) -> Any:
+def _flat(table: Any, file: InputFile) -> Any:
     """Each field of a struct as a column under its dotted name. A hook gets records as they are."""
     is_kept = file.wanted.whole and not file.wanted.keys
     while not is_kept and any(map(pa.types.is_struct, table.schema.types)):
@@ -46,7 +46,7 @@ def _select(table: Any, names: list[str]) -> Any:
     return table.select([table.schema.names.index(name) for name in names])
 
 
-def _parquet_batches(parquet: Any, columns: list[str], file: File) -> Iterator[Any]:
+def _parquet_batches(parquet: Any, columns: list[str], file: InputFile) -> Iterator[Any]:
     before = 0
     for number in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(number)
@@ -66,7 +66,7 @@ def _parquet_batches(parquet: Any, columns: list[str], file: File) -> Iterator[A
         before += group.num_rows
 
 
-def read_arrow(stream: Stream, file: File) -> Iterator[Block]:
+def read_arrow(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
     is_indexed = stream.peek(6) == b"ARROW1"
     with random_access(stream) as source:
         if is_indexed:
@@ -76,7 +76,7 @@ def read_arrow(stream: Stream, file: File) -> Iterator[Block]:
             yield from read_tables(pa.ipc.open_stream(source), file)
 
 
-def read_tables(tables: Iterable[Any], file: File) -> Iterator[Block]:
+def read_tables(tables: Iterable[Any], file: InputFile) -> Iterator[RecordBlock]:
     file.unit = "row"
     columns: list[str] = []
 
@@ -103,7 +103,7 @@ def _textual(schema: Any) -> list[str]:
     return [c.name for c in schema if _is_string(c.type) and "binary" not in str(c.type)]
 
 
-def _columns(schema: Any, sample: Callable[[], list[Any]], file: File) -> list[str]:
+def _columns(schema: Any, sample: Callable[[], list[Any]], file: InputFile) -> list[str]:
     names, keys = schema.names, file.wanted.keys
     if not keys and file.wanted.whole:
         return list(dict.fromkeys(names))
@@ -118,7 +118,7 @@ def _columns(schema: Any, sample: Callable[[], list[Any]], file: File) -> list[s
         paths = [key, *(key[:at] for at in range(len(key) - 1, 0, -1) if key[at] == ".")]
         name = next(filter(None, (fields.match(names, path) for path in paths)), None)
         if name is None:
-            raise file.error(f"{fields.refusal(key, names)}.")
+            raise file.error(f"{fields.missing_field_message(key, names)}.")
         columns.append(name)
     if not file.wanted.whole:
         file.key = key
@@ -127,14 +127,14 @@ def _columns(schema: Any, sample: Callable[[], list[Any]], file: File) -> list[s
     return list(dict.fromkeys(columns))
 
 
-def _blocks(batches: Iterable[Any], file: File) -> Iterator[Block]:
+def _blocks(batches: Iterable[Any], file: InputFile) -> Iterator[RecordBlock]:
     row = 1
     for batch in batches:
         column = batch.column(0)
         if not file.wanted.whole and _is_string(column.type):
             yield _texts(column, row, file)
         else:
-            gatherer = Gatherer(file)
+            gatherer = BlockBuilder(file)
             for number, record in enumerate(batch.to_pylist(), start=row):
                 try:
                     plain = {
@@ -150,7 +150,7 @@ def _blocks(batches: Iterable[Any], file: File) -> Iterator[Block]:
         row += len(batch)
 
 
-def _texts(column: Any, row: int, file: File) -> Block:
+def _texts(column: Any, row: int, file: InputFile) -> RecordBlock:
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
     # Casting and filling load Arrow's compute functions, which takes 0.1 s.
@@ -161,11 +161,11 @@ def _texts(column: Any, row: int, file: File) -> Block:
     offsets = np.frombuffer(offset_buffer, width)[column.offset : column.offset + len(column) + 1]
     lengths = np.diff(offsets).astype(np.int64)
     if lengths.max(initial=0) > file.limit:
-        gatherer = Gatherer(file)
+        gatherer = BlockBuilder(file)
         for number, (start, length) in enumerate(zip(offsets, lengths, strict=False), start=row):
             gatherer.add(
                 data[start : start + min(length, file.limit + 1)].to_pybytes(), number, TEXT
             )
         return gatherer.take()
     table = np.column_stack([lengths, np.arange(len(column)) + row, np.full(len(column), TEXT)])
-    return Block(file, data[offsets[0] : offsets[-1]].to_pybytes() if data else b"", table)
+    return RecordBlock(file, data[offsets[0] : offsets[-1]].to_pybytes() if data else b"", table)

@@ -7,13 +7,13 @@ import msgspec
 
 from corpusmill._base.units import plural
 from corpusmill._read import fields, splitting
-from corpusmill._read.blocks import BLOCK, JSON, TEXT, Block, File, Gatherer
+from corpusmill._read.blocks import BLOCK, JSON, TEXT, BlockBuilder, InputFile, RecordBlock
 from corpusmill._read.csv_header import CsvLayout, sniff
 from corpusmill._read.encodings import NAME_THE_ENCODING
 from corpusmill._read.streams import Stream
 
 
-def read_csv(stream: Stream, file: File, usual_delimiter: bytes) -> Iterator[Block]:
+def read_csv(stream: Stream, file: InputFile, usual_delimiter: bytes) -> Iterator[RecordBlock]:
     head = stream.peek()
     head = head[: head.rfind(b"\n") + 1] if len(head) == BLOCK else head + b"\n"
     if (layout := sniff(head, file, usual_delimiter)) is None:
@@ -27,7 +27,7 @@ def read_csv(stream: Stream, file: File, usual_delimiter: bytes) -> Iterator[Blo
     return splitting.split(stream, file, table.split, None, line)
 
 
-def _columns(layout: CsvLayout, file: File) -> dict[str, int]:
+def _columns(layout: CsvLayout, file: InputFile) -> dict[str, int]:
     """The columns to read, by name."""
     names = [cell.strip() or str(i) for i, cell in enumerate(layout.header.cells)]
     keys = file.wanted.keys
@@ -43,7 +43,7 @@ def _columns(layout: CsvLayout, file: File) -> dict[str, int]:
     for key in keys or names:
         name = fields.match(names, key)
         if name is None and not (key.isdecimal() and int(key) < len(names)):
-            raise file.error(f"{fields.refusal(key, names)}.")
+            raise file.error(f"{fields.missing_field_message(key, names)}.")
         if keys and names.count(name or "") > 1:
             raise file.error(f"two columns are called {name}. Name one by its number, from 0.")
         columns[key] = int(key) if name is None else names.index(name)
@@ -53,7 +53,7 @@ def _columns(layout: CsvLayout, file: File) -> dict[str, int]:
 
 
 class _Table:
-    def __init__(self, layout: CsvLayout, file: File, header: bytes) -> None:
+    def __init__(self, layout: CsvLayout, file: InputFile, header: bytes) -> None:
         self._dialect = dialect = layout.dialect
         self._file = file
         self._header = header.rstrip(b"\r\n")
@@ -84,7 +84,7 @@ class _Table:
         if final and not buffer.endswith(b"\n"):
             buffer += b"\n"
         stop, at, number = buffer.rfind(b"\n") + 1, 0, line
-        gatherer = Gatherer(self._file)
+        gatherer = BlockBuilder(self._file)
         while at < stop:
             if blank := self._blank.match(buffer, at, stop):
                 end = blank.end()
@@ -125,7 +125,7 @@ class _Table:
             return False
         return buffer[at:end].rstrip(b"\r\n").removeprefix(b"\xef\xbb\xbf") == self._header
 
-    def _add(self, gatherer: Gatherer, row: re.Match[bytes], line: int) -> None:
+    def _add(self, gatherer: BlockBuilder, row: re.Match[bytes], line: int) -> None:
         if row.start(self._last) < 0:
             wanted = self._file.wanted
             if row.start(self._groups[-1]) < 0 and (wanted.keys or not wanted.whole):

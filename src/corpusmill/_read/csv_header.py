@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._read import fields
-from corpusmill._read.blocks import File
+from corpusmill._read.blocks import InputFile
 from corpusmill._read.csv_dialect import Dialect, Row, best_quoting
 
 _TITLE_ROWS = 30
@@ -33,7 +33,7 @@ class CsvLayout(NamedTuple):
         )
 
 
-def sniff(head: bytes, file: File, usual: bytes) -> CsvLayout | None:
+def sniff(head: bytes, file: InputFile, usual: bytes) -> CsvLayout | None:
     """None if there is no row at all. `head` ends with a line."""
     delimiters = [*dict.fromkeys([usual, b",", b";", b"\t", b"|"]), b""]
     start = 0
@@ -69,13 +69,13 @@ def _is_name(cell: str) -> bool:
     )
 
 
-def _expected(row: Row, file: File) -> int | None:
+def _expected(row: Row, file: InputFile) -> int | None:
     """The column that has the name that was given, or a usual one."""
     keys = {fields.loose(key) for key in file.wanted.keys or fields.USUAL}
     return next((i for i, cell in enumerate(row.cells) if fields.loose(cell) in keys), None)
 
 
-def _with_header(dialect: Dialect, rows: list[Row], file: File) -> CsvLayout:
+def _with_header(dialect: Dialect, rows: list[Row], file: InputFile) -> CsvLayout:
     if file.settings.no_header:
         names = [str(i) for i in range(_commonest(len(row.cells) for row in rows))]
         return CsvLayout(dialect, Row(names, rows[0].start, rows[0].start), rows)
@@ -111,7 +111,7 @@ def _is_second_header(layout: CsvLayout) -> bool:
     return has_numbers and any(map(fields.is_prose, columns))
 
 
-def _score(layout: CsvLayout, wrong: int, file: File) -> tuple[int, float]:
+def _score(layout: CsvLayout, wrong: int, file: InputFile) -> tuple[int, float]:
     """How much the header looks like one, then how well the rows below fit it."""
     header, is_named = layout.header, _expected(layout.header, file) is not None
     if len(header.cells) == 1 or (header.width == 1 and not is_named):

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._read.blocks import BLOCK, File
+from corpusmill._read.blocks import BLOCK, InputFile
 from corpusmill._read.streams import Stream
 
 NAME_THE_ENCODING = (
@@ -60,7 +60,7 @@ class _ClassicMacLines:
         return self._stream.read(size).replace(b"\r", b"\n")
 
 
-def as_utf8(stream: Stream, file: File) -> Stream:
+def as_utf8(stream: Stream, file: InputFile) -> Stream:
     head = stream.peek()
     mark = next(filter(head.startswith, _MARKS), b"")
     encoding = _MARKS.get(mark) or _unmarked(head, file)
@@ -77,7 +77,7 @@ def as_utf8(stream: Stream, file: File) -> Stream:
     return stream
 
 
-def _unmarked(head: bytes, file: File) -> str:
+def _unmarked(head: bytes, file: InputFile) -> str:
     given = _checked(file.settings.encoding)
     if given and given.startswith(("utf-16-", "utf-32-")):
         return given

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from corpusmill._base.settings import suggestion
-from corpusmill._base.units import some
-from corpusmill._read.blocks import File
-from corpusmill._read.layouts import ExamplesFoundError, options_for
+from corpusmill._base.units import first_few
+from corpusmill._read.blocks import InputFile
+from corpusmill._read.examples import ExamplesFoundError, options_for
 
 MISSING: Any = object()
 USUAL = ("text", "content", "body", "document", "raw_content", "article", "sentence", "metin")
@@ -59,13 +59,13 @@ def leaves(record: Any, depth: int = 4) -> Iterator[tuple[str, Any]]:
                 yield name, value
 
 
-def refusal(key: str, names: Iterable[str]) -> str:
+def missing_field_message(key: str, names: Iterable[str]) -> str:
     names = [name[:60] for name in names]
-    there = f"The fields are {some(names, 20)}." if names else "The record has no fields."
+    there = f"The fields are {first_few(names, 20)}." if names else "The record has no fields."
     return f"there is no field {key}. {there}{suggestion(key, names)} Name one that is there"
 
 
-def find_text(samples: Sequence[Any], file: File, names: Sequence[str] = ()) -> str:
+def find_text(samples: Sequence[Any], file: InputFile, names: Sequence[str] = ()) -> str:
     """The text field, if there is no doubt about it."""
     values: dict[str, list[Any]] = defaultdict(list, {name: [] for name in names})
     for record in samples:
@@ -109,7 +109,7 @@ def find_text(samples: Sequence[Any], file: File, names: Sequence[str] = ()) -> 
         return "text"
     raise file.error(
         f"it is not obvious which field holds the text. The fields are "
-        f"{some([path[:60] for path in values], 20)}. Name one with --text-key, "
+        f"{first_few([path[:60] for path in values], 20)}. Name one with --text-key, "
         "or combine several with --template."
     )
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._read.blocks import BLOCK, File
+from corpusmill._read.blocks import BLOCK, InputFile
 from corpusmill._read.streams import Readable
 
 TOO_DEEP = "the record is nested too deeply (500 levels are always read). Flatten it"
@@ -16,7 +16,7 @@ _DECODER = json.JSONDecoder(strict=False, parse_int=float)
 
 
 class Cursor:
-    def __init__(self, stream: Readable, file: File) -> None:
+    def __init__(self, stream: Readable, file: InputFile) -> None:
         self._stream, self._file = stream, file
         # Bytes that are not UTF-8 pass through, to spoil only their own record.
         self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")

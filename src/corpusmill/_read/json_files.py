@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from corpusmill._read import splitting
-from corpusmill._read.blocks import BLOCK, JSON, Block, File, Gatherer
+from corpusmill._read.blocks import BLOCK, JSON, BlockBuilder, InputFile, RecordBlock
 from corpusmill._read.json_cursor import Cursor
 from corpusmill._read.json_layout import JsonLayout, layout_of
 from corpusmill._read.streams import Stream
@@ -14,7 +14,7 @@ from corpusmill._read.streams import Stream
 _LOOK_AHEAD = 4 * BLOCK
 
 
-def read_json(stream: Stream, file: File, named_lines: bool) -> Iterator[Block]:
+def read_json(stream: Stream, file: InputFile, named_lines: bool) -> Iterator[RecordBlock]:
     if _is_lines(stream.peek(), named_lines):
         return splitting.lines(stream, file, JSON)
     return _read_document(stream, file)
@@ -40,9 +40,9 @@ def _parses(row: bytes) -> bool:
     return True
 
 
-def _read_document(stream: Stream, file: File) -> Iterator[Block]:
+def _read_document(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
     layout = layout_of(stream.peek(_LOOK_AHEAD), file)
-    cursor, gatherer = Cursor(stream, file), Gatherer(file)
+    cursor, gatherer = Cursor(stream, file), BlockBuilder(file)
     for _ in _record_starts(cursor, layout, file):
         cursor.peek()
         line = cursor.line
@@ -53,7 +53,7 @@ def _read_document(stream: Stream, file: File) -> Iterator[Block]:
         yield gatherer.take()
 
 
-def _record_starts(cursor: Cursor, layout: JsonLayout, file: File) -> Iterator[object]:
+def _record_starts(cursor: Cursor, layout: JsonLayout, file: InputFile) -> Iterator[object]:
     """Stop at each record, for the caller to read it."""
     while first := cursor.peek():
         if first == "[" or (first == "{" and layout.kind == "values"):
@@ -66,7 +66,9 @@ def _record_starts(cursor: Cursor, layout: JsonLayout, file: File) -> Iterator[o
         cursor.take(",")
 
 
-def _member_starts(cursor: Cursor, name: str, layout: JsonLayout, file: File) -> Iterator[object]:
+def _member_starts(
+    cursor: Cursor, name: str, layout: JsonLayout, file: InputFile
+) -> Iterator[object]:
     opening, is_read = cursor.peek(), layout.kind == "column" and name == layout.column
     for number, _ in enumerate(cursor.items() if opening in ("[", "{") else [""]):
         if not number and layout.kind == "wrapper":

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._read import fields
-from corpusmill._read.blocks import File
+from corpusmill._read.blocks import InputFile
 from corpusmill._read.json_cursor import Cursor
 
 _SAMPLE = 20  # items of each member
@@ -51,7 +51,7 @@ def _has_prose(records: list[Any]) -> bool:
     return any(name in fields.USUAL or fields.is_prose([value]) for name, value in texts)
 
 
-def layout_of(head: bytes, file: File) -> JsonLayout:
+def layout_of(head: bytes, file: InputFile) -> JsonLayout:
     members, is_followed = _members(head, file)
     if is_followed or not members:
         return JsonLayout("record")
@@ -85,18 +85,18 @@ def layout_of(head: bytes, file: File) -> JsonLayout:
     return JsonLayout("values" if is_many or not own else "record")
 
 
-def _pandas_column(members: dict[str, _Member], file: File) -> JsonLayout:
+def _pandas_column(members: dict[str, _Member], file: InputFile) -> JsonLayout:
     if file.wanted.whole and len(file.wanted.keys) != 1:
         raise file.error("it is stored by columns. Save it with to_json(orient='records').")
     columns = (member.values for member in members.values())
     samples = [dict(zip(members, row, strict=True)) for row in zip(*columns, strict=False)]
     key = file.wanted.keys[0] if file.wanted.keys else fields.find_text(samples, file)
     if (name := fields.match(list(members), key)) is None:
-        raise file.error(f"{fields.refusal(key, members)}.")
+        raise file.error(f"{fields.missing_field_message(key, members)}.")
     return JsonLayout("column", name)
 
 
-def _name_pandas_position(names: list[str], rows: list[Any], file: File) -> None:
+def _name_pandas_position(names: list[str], rows: list[Any], file: InputFile) -> None:
     """Under orient="split" a record is a list, and the names stand apart."""
     if not file.wanted.whole:
         key = file.key or fields.find_text([dict(zip(names, r, strict=False)) for r in rows], file)
@@ -104,7 +104,7 @@ def _name_pandas_position(names: list[str], rows: list[Any], file: File) -> None
         file.key = key if name is None else str(names.index(name))
 
 
-def _members(head: bytes, file: File) -> tuple[dict[str, _Member], bool]:
+def _members(head: bytes, file: InputFile) -> tuple[dict[str, _Member], bool]:
     """The outer object's members as far as the head shows, and whether another value follows it."""
     cursor, members = Cursor(io.BytesIO(head), file), {}
     with suppress(CorpusmillError):

@@ -10,8 +10,8 @@ import msgspec
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import digest
-from corpusmill._base.units import some
-from corpusmill._read.blocks import BLOCK, JSON, Block, File, Gatherer
+from corpusmill._base.units import first_few
+from corpusmill._read.blocks import BLOCK, JSON, BlockBuilder, InputFile, RecordBlock
 
 _ROWS = 256
 _REPLAYED = 2 * BLOCK  # of an iterator: more than is read to tell what its records are
@@ -63,7 +63,7 @@ class Objects:
         if isinstance(inputs, str | bytes | os.PathLike) or not isinstance(inputs, Iterable):
             return [inputs]
         if isinstance(inputs, Mapping):
-            keys = some(list(map(str, inputs)))
+            keys = first_few(list(map(str, inputs)))
             raise CorpusmillError(
                 f"The input is a {type(inputs).__name__} with {keys}. "
                 'Give one of its splits, such as data["train"], or a list of records.'
@@ -102,13 +102,13 @@ class Objects:
                 self._head = None
             yield line
 
-    def blocks(self, file: File) -> Iterator[Block]:
+    def blocks(self, file: InputFile) -> Iterator[RecordBlock]:
         if (tables := self.tables()) is not None:
             from corpusmill._read.columnar import read_tables
 
             yield from read_tables(tables, file)
             return
-        file.unit, gatherer = "record", Gatherer(file)
+        file.unit, gatherer = "record", BlockBuilder(file)
         for number, line in enumerate(self._lines(), start=1):
             if isinstance(line, bytes):
                 gatherer.add(line, number, JSON)

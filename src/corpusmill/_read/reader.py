@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from corpusmill._base.errors import CorpusmillError, first_line, plain_os_errors
-from corpusmill._base.files import retrying, shown, stamp_of
-from corpusmill._read import fields, names
-from corpusmill._read.blocks import JSON, Block, File, Place, Wanted
+from corpusmill._base.errors import CorpusmillError, explain_os_errors, first_line
+from corpusmill._base.files import display_path, retry, stamp_of
+from corpusmill._read import fields, formats
+from corpusmill._read.blocks import JSON, InputFile, RecordBlock, ResumePoint, WantedFields
 from corpusmill._read.csv_files import read_csv
 from corpusmill._read.encodings import as_utf8
 from corpusmill._read.json_files import read_json
@@ -25,16 +25,16 @@ _SPREADSHEET = re.compile(r"\.(xls[xmb]?|ods|numbers)$", re.IGNORECASE)
 _DAMAGE = re.compile(r"(zlib(_ng)?|gzip|_?lzma|tarfile|zipfile|pyarrow|.*zstd)\b")
 
 
-class Reading:
+class SourceReader:
     """One pass over one source."""
 
     def __init__(
         self,
         source: Source,
         settings: ReadSettings,
-        wanted: Wanted,
+        wanted: WantedFields,
         notes: list[str],
-        start: Place | None = None,
+        start: ResumePoint | None = None,
     ) -> None:
         self.source, self._settings, self._wanted, self._start = source, settings, wanted, start
         self._notes = notes
@@ -48,15 +48,15 @@ class Reading:
         before = self._start.offset if self._start else 0
         return min(before + self._raw.consumed, self.source.size) if self._raw else 0
 
-    def _new_file(self, member: str) -> File:
-        file = File(self.source.path, member, self._settings, self._wanted, self._notes)
+    def _new_file(self, member: str) -> InputFile:
+        file = InputFile(self.source.path, member, self._settings, self._wanted, self._notes)
         file.start = None if member else self._start
         if not self._wanted.whole:
             file.key = next(iter(self._wanted.keys), file.start.key if file.start else None)
         return file
 
-    def __iter__(self) -> Iterator[Block]:
-        with plain_os_errors(shown(self.source.path)):
+    def __iter__(self) -> Iterator[RecordBlock]:
+        with explain_os_errors(display_path(self.source.path)):
             try:
                 for block in filter(len, self._blocks()):
                     if block.file.key is None and not self._wanted.whole:
@@ -81,7 +81,7 @@ class Reading:
 
     def _check_unchanged(self) -> None:
         if path := self.source.local_path:
-            now = retrying(lambda: os.stat(path))
+            now = retry(lambda: os.stat(path))
             if now.st_size != self.source.size:
                 raise self._new_file("").error(
                     "the file changed while it was being read. "
@@ -90,7 +90,7 @@ class Reading:
             if stamp_of(now) != self.source.stamp:
                 self.source.stamp = ""
 
-    def _blocks(self) -> Iterator[Block]:
+    def _blocks(self) -> Iterator[RecordBlock]:
         if self.source.objects:
             yield from self.source.objects.blocks(self._file)
             return
@@ -104,14 +104,14 @@ class Reading:
         with SteadyFile(self.source.open, self.source.size, url) as self._raw:
             yield from self._unwrap(Stream(self._raw), self._file, 0)
 
-    def _unwrap(self, stream: Stream, file: File, depth: int) -> Iterator[Block]:
+    def _unwrap(self, stream: Stream, file: InputFile, depth: int) -> Iterator[RecordBlock]:
         self._file = file
         name = file.member or file.path
-        if not stream.peek(1) and names.is_compressed(name):
+        if not stream.peek(1) and formats.is_compressed(name):
             raise EOFError("it is empty")
         stream = decompressed(stream)
         format = self._format(stream, file)
-        if format not in names.ARCHIVES:
+        if format not in formats.ARCHIVES:
             yield from _records(stream, file, format)
             return
         if depth == _DEEPEST_ARCHIVE:
@@ -132,25 +132,25 @@ class Reading:
             yield from self._unwrap(content, self._new_file(inside(member)), depth + 1)
             self._file = file
 
-    def _format(self, stream: Stream, file: File) -> str:
+    def _format(self, stream: Stream, file: InputFile) -> str:
         head, name = stream.peek(512), file.member or file.path
         if _SPREADSHEET.search(name) or head.startswith(b"\xd0\xcf\x11\xe0"):
             raise file.error("this is a spreadsheet. Save it as 'CSV UTF-8' and give that file.")
-        by_name = names.format_of(name)
+        by_name = formats.format_of(name)
         if head.startswith(b"PK\x03\x04") and by_name != "zip" and b".xml" in stream.peek(4096):
             raise file.error("this is an office document. Save it as 'CSV UTF-8' or plain text.")
         if head.startswith(b"PK\x03\x04") or head[257:265] in (b"ustar\x0000", b"ustar  \0"):
             return "zip" if head.startswith(b"PK\x03\x04") else "tar"
-        if by_name not in names.ARCHIVES and self._settings.format != "auto":
+        if by_name not in formats.ARCHIVES and self._settings.format != "auto":
             return self._settings.format
         if head.startswith((b"PAR1\x15", b"ARROW1\0")):
             return "parquet" if head.startswith(b"PAR1") else "arrow"
         if by_name or re.match(rb'(\xef\xbb\xbf)?[\s\[]*{\s*"', head):
             return by_name or "json"
-        raise file.error(f"the file's format is not known. {names.FORMATS}")
+        raise file.error(f"the file's format is not known. {formats.FORMATS}")
 
 
-def _records(stream: Stream, file: File, format: str) -> Iterator[Block]:
+def _records(stream: Stream, file: InputFile, format: str) -> Iterator[RecordBlock]:
     if format in ("parquet", "arrow"):
         from corpusmill._read.columnar import read_arrow, read_parquet
 
@@ -163,7 +163,7 @@ def _records(stream: Stream, file: File, format: str) -> Iterator[Block]:
     return (read_fasta if format == "fasta" else read_text)(stream, file)
 
 
-def _find_key(block: Block) -> None:
+def _find_key(block: RecordBlock) -> None:
     """Settle the file's text field from its first records."""
     if JSON in block.kinds:
         samples = []

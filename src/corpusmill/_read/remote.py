@@ -11,8 +11,8 @@ from typing import Any
 from corpusmill._base.errors import CorpusmillError, UnreachableError, first_line, require
 from corpusmill._base.files import stamp_of
 from corpusmill._base.hashing import digest
-from corpusmill._base.urls import patiently, system_of
-from corpusmill._read import names
+from corpusmill._base.urls import filesystem_of, retry_request
+from corpusmill._read import formats
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Source
 
@@ -27,7 +27,7 @@ def expand(url: str, settings: ReadSettings) -> tuple[list[Source], list[Source]
     with _asking(url):
         if is_data_set:
             return [_data_set(url, settings)], []
-        return patiently(url, partial(_files, url))
+        return retry_request(url, partial(_files, url))
 
 
 @contextmanager
@@ -49,7 +49,7 @@ def _asking(url: str) -> Iterator[None]:
 
 
 def _files(url: str) -> tuple[list[Source], list[Source]]:
-    system, path = system_of(url)
+    system, path = filesystem_of(url)
     system.invalidate_cache()  # a listing from an earlier call in this process may be stale
 
     def source(name: str, info: dict[str, Any]) -> Source:
@@ -67,13 +67,13 @@ def _files(url: str) -> tuple[list[Source], list[Source]]:
     return [], [
         source(name, info)
         for name, info in sorted(listing.items())
-        if info["type"] == "file" and not names.is_hidden(name.removeprefix(root))
+        if info["type"] == "file" and not formats.is_hidden(name.removeprefix(root))
     ]
 
 
 def _open(url: str, name: str) -> Any:
     """On a Ray node, with that node's credentials."""
-    return system_of(url)[0].open(name, "rb", block_size=16 << 20)
+    return filesystem_of(url)[0].open(name, "rb", block_size=16 << 20)
 
 
 def _data_set(url: str, settings: ReadSettings) -> Source:

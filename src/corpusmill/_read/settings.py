@@ -1,3 +1,5 @@
+"""The settings that decide which records a file gives."""
+
 from typing import Annotated, Literal
 
 from corpusmill._base.settings import Settings, about
@@ -33,6 +35,7 @@ class ReadSettings(Settings, frozen=True, kw_only=True):
     hf_split: Annotated[str, about("The split of hf:// data sets.")] = "train"
     hf_config: Annotated[str | None, about("The configuration of hf:// data sets.")] = None
     hf_revision: Annotated[str | None, about("The revision of hf:// data sets.")] = None
+    # Manifests store it as it was written, so it stays text.
     max_record_size: Annotated[
         str | int, about("The largest record that is read. A larger limit needs more --memory.")
     ] = "16MB"

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import is_settled, retrying, stamp_of
+from corpusmill._base.files import has_reliable_stamp, retry, stamp_of
 from corpusmill._base.ownership import CORPUS_MARKER, EXPORT_MARKER, RUN_MARKER, TOKENIZER_MARKER
 from corpusmill._base.settings import suggestion
 from corpusmill._base.units import KB, MB
 from corpusmill._base.urls import is_url
-from corpusmill._read import names
+from corpusmill._read import formats
 from corpusmill._read.objects import Objects
 from corpusmill._read.settings import ReadSettings
 
@@ -39,7 +39,7 @@ class Source:
 
 
 @dataclass
-class Found:
+class SourceList:
     sources: list[Source] = field(default_factory=list)
     passed_over: list[tuple[str, str]] = field(default_factory=list)  # (path, why)
 
@@ -75,18 +75,18 @@ def names_of(inputs: Inputs) -> list[str]:
     return [storable(os.path.basename(absolute(path).rstrip("/"))) for path in paths_of(inputs)]
 
 
-def find_sources(arguments: Inputs, settings: ReadSettings) -> Found:
+def find_sources(arguments: Inputs, settings: ReadSettings) -> SourceList:
     """In the order of the arguments, then of relative paths."""
     if isinstance(arguments, Objects):
-        return Found([Source(arguments.path, 0, "", objects=arguments)])
-    found, seen = Found(), set()
+        return SourceList([Source(arguments.path, 0, "", objects=arguments)])
+    found, seen = SourceList(), set()
     for argument in arguments:
         named, listed = _expand(argument, settings, found)
-        why = names.passed_over([source.path for source in listed], settings.format)
+        why = formats.passed_over([source.path for source in listed], settings.format)
         found.passed_over += why.items()
         usable = named + [source for source in listed if source.path not in why]
         if not usable:
-            raise CorpusmillError(f"{argument} holds no file that can be read. {names.FORMATS}")
+            raise CorpusmillError(f"{argument} holds no file that can be read. {formats.FORMATS}")
         for source in usable:
             if source.path in seen:
                 found.passed_over.append((source.path, "named twice, read once"))
@@ -98,11 +98,11 @@ def find_sources(arguments: Inputs, settings: ReadSettings) -> Found:
 
 def reader_memory(sources: list[Source], settings: ReadSettings) -> int:
     """The most that reading takes: its libraries, a decompressor, the list and a few records."""
-    formats = {names.format_of(source.path) for source in sources}
+    present = {formats.format_of(source.path) for source in sources}
     libraries = (
-        _ARROW * bool(formats & {"parquet", "arrow", *names.ARCHIVES, None})
+        _ARROW * bool(present & {"parquet", "arrow", *formats.ARCHIVES, None})
         + _REMOTE * any(not source.local_path for source in sources)
-        + _WINDOW * any(names.is_compressed(source.path) for source in sources)
+        + _WINDOW * any(formats.is_compressed(source.path) for source in sources)
     )
     if any(source.tables for source in sources):
         libraries = _DATASETS
@@ -110,7 +110,7 @@ def reader_memory(sources: list[Source], settings: ReadSettings) -> int:
 
 
 def _expand(
-    argument: str, settings: ReadSettings, found: Found
+    argument: str, settings: ReadSettings, found: SourceList
 ) -> tuple[list[Source], list[Source]]:
     """The sources that an argument names outright, and those that it only contains."""
     if is_url(argument):
@@ -136,7 +136,7 @@ def _expand(
         return [], list(files.values())
     if glob.has_magic(argument) and "\n" not in argument:
         raise CorpusmillError(f"No file matches {argument}. Check the pattern and the folder.")
-    if len(argument.split()) > 3 and not names.format_of(argument):
+    if len(argument.split()) > 3 and not formats.format_of(argument):
         raise CorpusmillError(
             f"{argument[:60]!r} is not a path. Give texts as records: [{{'text': ...}}, ...]."
         )
@@ -151,8 +151,8 @@ def _is_within_ours(folder: str) -> bool:
     return any((path / marker).exists() for path in above for marker in _MARKERS)
 
 
-def _walk(folder: str, found: Found, above: set[str]) -> Iterator[Source]:
-    entries = retrying(partial(os.listdir, folder))
+def _walk(folder: str, found: SourceList, above: set[str]) -> Iterator[Source]:
+    entries = retry(partial(os.listdir, folder))
     if _MARKERS.intersection(entries):
         found.passed_over.append((folder, _OURS))
         return
@@ -161,16 +161,16 @@ def _walk(folder: str, found: Found, above: set[str]) -> Iterator[Source]:
         return
     sources: list[Source] = []
     for name in entries:
-        if names.is_hidden(name):
-            found.passed_over.append((os.path.join(folder, name), names.HIDDEN))
+        if formats.is_hidden(name):
+            found.passed_over.append((os.path.join(folder, name), formats.HIDDEN))
         else:
             sources += _entry(os.path.join(folder, name), found, above | {real})
     yield from sorted(sources, key=lambda source: source.path.replace(os.sep, "/"))
 
 
-def _entry(path: str, found: Found, above: set[str]) -> Iterator[Source]:
+def _entry(path: str, found: SourceList, above: set[str]) -> Iterator[Source]:
     try:
-        info = retrying(partial(os.stat, path))
+        info = retry(partial(os.stat, path))
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ELOOP):
             raise
@@ -185,8 +185,8 @@ def _entry(path: str, found: Found, above: set[str]) -> Iterator[Source]:
 
 
 def _local(path: str, info: os.stat_result | None = None) -> Source:
-    info = info or retrying(partial(os.stat, path))
-    stamp = stamp_of(info) if is_settled(info) else ""
+    info = info or retry(partial(os.stat, path))
+    stamp = stamp_of(info) if has_reliable_stamp(info) else ""
     return Source(storable(path), info.st_size, stamp, partial(_open, path), local_path=path)
 
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill._read.blocks import BLOCK, Block, File, Gatherer, Place
+from corpusmill._read.blocks import BLOCK, BlockBuilder, InputFile, RecordBlock, ResumePoint
 from corpusmill._read.streams import Stream
 
 _LONG_LINE = 1000  # bytes
 
 
 class Split(NamedTuple):
-    block: Block
+    block: RecordBlock
     used: int  # bytes of the buffer
     lines: int  # line ends among them
 
@@ -24,8 +24,12 @@ Splitter = Callable[[bytes, int, bool], Split]
 
 
 def split(
-    stream: Stream, file: File, splitter: Splitter, border: re.Pattern[bytes] | None, line: int = 1
-) -> Iterator[Block]:
+    stream: Stream,
+    file: InputFile,
+    splitter: Splitter,
+    border: re.Pattern[bytes] | None,
+    line: int = 1,
+) -> Iterator[RecordBlock]:
     """`border` finds the end of a record that is too large; with none, such a record is fatal."""
     drop = 0
     if file.start and stream.file:
@@ -39,7 +43,7 @@ def split(
         final = len(more) < size
         block, used, lines = splitter(buffer, line, final)
         if stream.file:
-            block.start = Place(stream.offset - len(buffer), line)
+            block.start = ResumePoint(stream.offset - len(buffer), line)
         if drop:
             block, drop = block.cut(min(drop, len(block)))[1], max(0, drop - len(block))
         if len(block):
@@ -50,7 +54,7 @@ def split(
         if len(buffer) > file.limit + BLOCK // 2:
             if border is None:
                 raise file.error(f"{file.too_large}, unless a quote is left open here.", line)
-            gatherer = Gatherer(file)
+            gatherer = BlockBuilder(file)
             gatherer.too_large(line + leading_lines(buffer))
             yield gatherer.take()
             buffer, line = _pass_record(stream, buffer, line, border)
@@ -82,7 +86,7 @@ def _line_ends(data: bytes) -> NDArray[np.int64]:
     return np.array(ends, np.int64)
 
 
-def lines(stream: Stream, file: File, kind: int) -> Iterator[Block]:
+def lines(stream: Stream, file: InputFile, kind: int) -> Iterator[RecordBlock]:
     """A record for each line that is not blank. Only a line feed ends one: U+2028 does not."""
 
     def splitter(buffer: bytes, line: int, final: bool) -> Split:
@@ -101,28 +105,28 @@ def lines(stream: Stream, file: File, kind: int) -> Iterator[Block]:
             keep[i] = bool(data[starts[i] : ends[i]].strip(b" \t\r\n\x1a"))
         numbers = np.arange(line, line + len(ends))
         if len(data) > file.limit and lengths.max() > file.limit:
-            gatherer = Gatherer(file)
+            gatherer = BlockBuilder(file)
             for i in np.flatnonzero(keep).tolist():
                 gatherer.add(data[starts[i] : ends[i]], line + i, kind)
             return Split(gatherer.take(), used, len(ends))
         table = np.column_stack([lengths, numbers, np.full(len(ends), kind)])
         if not keep.all():
             data, table = octets[np.repeat(keep, lengths)].tobytes(), table[keep]
-        return Split(Block(file, data, table), used, len(ends))
+        return Split(RecordBlock(file, data, table), used, len(ends))
 
     return split(stream, file, splitter, re.compile(b"\n"))
 
 
 def separated(
     stream: Stream,
-    file: File,
+    file: InputFile,
     border: re.Pattern[bytes],
-    add: Callable[[Gatherer, bytes, int], None],
-) -> Iterator[Block]:
+    add: Callable[[BlockBuilder, bytes, int], None],
+) -> Iterator[RecordBlock]:
     """A record for whatever lies between borders, unless it is blank."""
 
     def splitter(buffer: bytes, line: int, final: bool) -> Split:
-        gatherer, used, number = Gatherer(file), 0, line
+        gatherer, used, number = BlockBuilder(file), 0, line
         spans = [found.span() for found in border.finditer(buffer)]
         for start, end in [*spans, (len(buffer), len(buffer))] if final else spans:
             if (record := buffer[used:start]) and not record.isspace():

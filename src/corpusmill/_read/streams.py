@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, BinaryIO, Protocol
 
-from corpusmill._base.files import retrying
-from corpusmill._base.urls import asking
+from corpusmill._base.files import retry
+from corpusmill._base.urls import retry_file_request
 from corpusmill._read.blocks import BLOCK
 
 _LEAST_READ = 1 << 14  # so that sniffing a small file takes one read
@@ -23,7 +23,7 @@ class SteadyFile(io.RawIOBase):
 
     def __init__(self, opener: Callable[[], BinaryIO], size: int, url: str | None) -> None:
         self._opener, self._size = opener, size
-        self._insist = partial(asking, url) if url else retrying
+        self._insist = partial(retry_file_request, url) if url else retry
         self._file: BinaryIO | None = None
         self._at = 0
         self.consumed = 0

@@ -7,7 +7,7 @@ import msgspec
 
 from corpusmill._base.units import MB
 from corpusmill._read import splitting
-from corpusmill._read.blocks import JSON, LINE, TEXT, Block, File, Gatherer
+from corpusmill._read.blocks import JSON, LINE, TEXT, BlockBuilder, InputFile, RecordBlock
 from corpusmill._read.encodings import NAME_THE_ENCODING
 from corpusmill._read.streams import Stream
 
@@ -16,7 +16,7 @@ _LEADING_BLANK_LINES = re.compile(rb"(?:[ \t\r]*+\n)++")
 _NEXT_SEQUENCE = re.compile(rb"\n(?=>)")
 
 
-def read_text(stream: Stream, file: File) -> Iterator[Block]:
+def read_text(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
     if file.key not in (None, "text"):
         file.note("plain text has no fields, so --text-key does not apply")
     if separator := file.settings.separator:
@@ -36,8 +36,8 @@ def read_text(stream: Stream, file: File) -> Iterator[Block]:
     return _whole(stream, file)
 
 
-def _whole(stream: Stream, file: File) -> Iterator[Block]:
-    gatherer = Gatherer(file)
+def _whole(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
+    gatherer = BlockBuilder(file)
     if len(data := stream.read(file.limit + 1)) > file.limit:
         gatherer.bad(1, "too-large", f"{file.too_large}, or use --document-per paragraph")
     else:
@@ -45,7 +45,7 @@ def _whole(stream: Stream, file: File) -> Iterator[Block]:
     yield gatherer.take()
 
 
-def _add_text(gatherer: Gatherer, text: bytes, line: int) -> None:
+def _add_text(gatherer: BlockBuilder, text: bytes, line: int) -> None:
     if b"\r" in text:
         text = text.replace(b"\r\n", b"\n")
     if blank := _LEADING_BLANK_LINES.match(text):
@@ -54,11 +54,11 @@ def _add_text(gatherer: Gatherer, text: bytes, line: int) -> None:
     gatherer.add((text if end < 0 else text[:end]).rstrip(b"\r"), line, TEXT)
 
 
-def read_fasta(stream: Stream, file: File) -> Iterator[Block]:
+def read_fasta(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
     """The text is the sequence. The other fields are `id` and `description`."""
     wants_fields = file.wanted.whole or bool(set(file.wanted.keys) - {"text", "sequence"})
 
-    def add(gatherer: Gatherer, record: bytes, line: int) -> None:
+    def add(gatherer: BlockBuilder, record: bytes, line: int) -> None:
         rows = [row for row in record.splitlines() if row.strip() and not row.startswith(b";")]
         if not rows:
             return

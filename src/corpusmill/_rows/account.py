@@ -6,7 +6,7 @@ import msgspec
 from numpy.typing import NDArray
 
 from corpusmill._base.units import plural
-from corpusmill._store.table import Table
+from corpusmill._store.table import DocumentTable
 
 LEFT_OUT = {
     "duplicate": ("document", "an exact copy"),
@@ -38,7 +38,7 @@ class Account(msgspec.Struct):
     targets: int = 0  # under mlm, the tokens that may be chosen
     rows_without_target: int = 0  # among `rows`
 
-    def see(self, table: Table) -> None:
+    def see(self, table: DocumentTable) -> None:
         self.documents += len(table)
         self.stored += int(table.lengths.sum())
 
@@ -47,7 +47,7 @@ class Account(msgspec.Struct):
             count = self.left_out.setdefault(reason, Count())
             count.items, count.tokens = count.items + int(items), count.tokens + int(tokens)
 
-    def without(self, table: Table, which: NDArray[Any], reason: str) -> Table:
+    def without(self, table: DocumentTable, which: NDArray[Any], reason: str) -> DocumentTable:
         self.leave_out(reason, which.sum(), table.lengths[which].sum())
         return table.pick(~which)
 

@@ -42,7 +42,7 @@ def same_piece(positions: Any) -> Any:
     return piece[:, :, None] == piece[:, None, :]
 
 
-def additive(allowed: Any) -> Any:
+def additive_mask(allowed: Any) -> Any:
     """Eager attention would add a boolean mask's ones and zeros as they are."""
     import torch
 
@@ -57,6 +57,6 @@ def collate(rows: Sequence[Mapping[str, Any]], is_masked: bool) -> dict[str, Any
     if "image_paths" in rows[0]:
         batch["image_paths"] = [row["image_paths"] for row in rows]
     if is_masked:
-        return batch | {"attention_mask": additive(same_piece(batch["position_ids"]))}
+        return batch | {"attention_mask": additive_mask(same_piece(batch["position_ids"]))}
     # The model finds the pieces from the positions, but only with no mask and no cache.
     return batch if is_pair else batch | {"use_cache": False}

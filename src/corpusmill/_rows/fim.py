@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import draws
-from corpusmill._encode.tokenizer import Tokenizer, vocabulary
 from corpusmill._rows.settings import ExampleSettings
+from corpusmill._tokenize.tokenizer import Tokenizer, vocabulary
 
 _USUAL = [
     tuple(pattern.format(part) for part in ("prefix", "suffix", "middle"))

@@ -10,8 +10,7 @@ A new field that changes the rows must be added to the key, but only when it is 
 
 from corpusmill._base.hashing import digest
 from corpusmill._rows.fim import Fim
-from corpusmill._rows.framing import Framing
-from corpusmill._rows.layout import Layout
+from corpusmill._rows.layout import Framing, Layout
 from corpusmill._rows.selection import Selection
 
 _PLAN_FORMAT = 2

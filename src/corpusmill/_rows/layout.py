@@ -1,23 +1,54 @@
-"""A layout: all that decides which tokens lie in which row."""
+"""The special tokens that an objective puts around documents and their pieces.
 
-from collections.abc import Mapping
+A layout: all that decides which tokens lie in which row.
+"""
+
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.settings import build, suggestion
-from corpusmill._base.units import some
-from corpusmill._encode.spans import name_hash
+from corpusmill._base.settings import suggestion
+from corpusmill._base.units import first_few
 from corpusmill._read import fields
-from corpusmill._rows.cutting import Cutter, PromptCutter
 from corpusmill._rows.fim import MARKERS, Fim
-from corpusmill._rows.framing import Framing
 from corpusmill._rows.packing import PACKERS, Packer
 from corpusmill._rows.selection import Selection, Share
-from corpusmill._rows.settings import ExampleSettings, Objective, RowSettings, TooLong
+from corpusmill._rows.settings import ExampleSettings, ObjectiveName, RowSettings, TooLong
+from corpusmill._rows.truncation import PromptTruncator, Truncator
 from corpusmill._store.documents import Documents
+from corpusmill._store.table import DocumentTable
+from corpusmill._tokenize.spans import name_hash
+from corpusmill._tokenize.tokenizer import TokenizerInfo
+
+
+class Framing(NamedTuple):
+    head: list[int]
+    tail: list[int]
+    each_piece: bool  # else once around the whole document
+
+    @classmethod
+    def of(cls, tokenizer: TokenizerInfo, objective: ObjectiveName) -> "Framing":
+        if objective == "mlm":
+            if "mask" not in tokenizer.roles:
+                raise CorpusmillError(
+                    f"The tokenizer {tokenizer.name} has no mask token, as a masked model needs. "
+                    "Prepare the corpus with one such as google-bert/bert-base-cased, "
+                    'or with --add-token "[MASK]".'
+                )
+            return cls(tokenizer.prefix, tokenizer.suffix, each_piece=True)
+        if tokenizer.eos is None:
+            raise tokenizer.lacks_eos()
+        return cls(tokenizer.prefix, [tokenizer.eos], each_piece=False)
+
+    def found_in(self, table: DocumentTable) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Which documents have the head and the tail already, so that none is doubled."""
+        has_head = table.first_ids == (self.head[0] if len(self.head) == 1 else -1)
+        has_tail = table.last_ids == (self.tail[0] if len(self.tail) == 1 else -1)
+        return has_head, has_tail & (table.lengths > has_head)
 
 
 @dataclass(frozen=True)
@@ -30,7 +61,7 @@ class Layout:
     gap: int = 0
     selection: Selection = field(default_factory=Selection)
     too_long: TooLong = "split"
-    cutter: Cutter | None = None
+    cutter: Truncator | None = None
     fim: Fim | None = None
     fim_seed: int = 0
     shortest_piece: int = 0  # with its frame
@@ -49,18 +80,15 @@ class Layout:
             )
 
 
-def usual_objective(documents: Documents) -> Objective:
+def usual_objective(documents: Documents) -> ObjectiveName:
     roles = documents.tokenizer.roles
     is_bert = "mask" in roles and "eos" not in roles and not documents.holds["examples"]
     return "mlm" if is_bert else "causal"
 
 
-def settled(documents: Documents, options: Mapping[str, Any]) -> RowSettings:
-    """With the objective and the packing that suit the corpus, where none is given."""
-    given, packing = (
-        build(RowSettings, options),
-        "best-fit" if documents.holds["examples"] else "concat",
-    )
+def with_usual_choices(documents: Documents, given: RowSettings) -> RowSettings:
+    """Fill in the objective and the packing that suit the corpus, where none is given."""
+    packing = "best-fit" if documents.holds["examples"] else "concat"
     return replace(
         given,
         objective=given.objective or usual_objective(documents),
@@ -95,7 +123,7 @@ def layout_of(
         fim = Fim.of(documents.load_tokenizer(), examples)
     cutter = None
     if too_long in ("auto", "cut"):
-        cutter = PromptCutter(examples.cut_side, _hashes(documents, examples.cut_field))
+        cutter = PromptTruncator(examples.cut_side, _hashes(documents, examples.cut_field))
     return Layout(
         seq_len=rows.seq_len,
         framing=framing,
@@ -116,7 +144,7 @@ def selection_of(rows: RowSettings, examples: ExampleSettings) -> Selection:
     return Selection(shares[rows.split], examples.min_tokens, examples.dedupe)
 
 
-def _check_pairs(documents: Documents, objective: Objective, too_long: TooLong) -> None:
+def _check_pairs(documents: Documents, objective: ObjectiveName, too_long: TooLong) -> None:
     if documents.holds["pairs"] < len(documents):
         raise CorpusmillError(
             f"{documents.folder} holds preference pairs and other documents, whose rows differ. "
@@ -133,7 +161,11 @@ def _hashes(documents: Documents, names: tuple[str, ...]) -> tuple[int, ...]:
     known = sorted(documents.names.values())
     found = [fields.match(known, name) for name in names]
     for name in (name for name, match in zip(names, found, strict=True) if match is None):
-        there = f"It has {some(known, 20)}" if known else "Only a template or an example has fields"
+        there = (
+            f"It has {first_few(known, 20)}"
+            if known
+            else "Only a template or an example has fields"
+        )
         raise CorpusmillError(
             f"--cut-field {name} is not a field or role in {documents.folder}. "
             f"{there}.{suggestion(name, known)}"

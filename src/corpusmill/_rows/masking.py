@@ -4,9 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.hashing import draws
-from corpusmill._encode.words import Words
 from corpusmill._rows.settings import RowSettings
 from corpusmill._store.documents import Documents
+from corpusmill._tokenize.words import WordBoundaries
 
 IGNORED = -100
 
@@ -22,7 +22,7 @@ class Masker:
             self._is_target[tokenizer.roles["unk"]] = True
         self._words = None
         if settings.whole_word:
-            self._words = Words(documents.load_tokenizer())
+            self._words = WordBoundaries(documents.load_tokenizer())
 
     def mask(
         self, ids: NDArray[np.int64], is_text: NDArray[np.bool_], *key: object

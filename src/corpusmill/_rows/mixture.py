@@ -6,8 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._rows.block import Laid
-from corpusmill._rows.rows import Row, Rows, ShuffledRows, checked_index
+from corpusmill._rows.dataset import Row, RowDataset, ShuffledRows, checked_index
 from corpusmill._store.documents import Documents
 
 
@@ -28,23 +27,23 @@ def check_mixable(parts: Sequence[Documents]) -> None:
             )
 
 
-class Mixture:
-    """Rows of several corpora, mixed by weight. Made by `corpusmill.mix`.
+class RowMixture:
+    """Rows of several corpora, mixed by weight. Users see it through `corpusmill.mix`.
 
     A weight is a share of the tokens, padding aside. Each corpus goes through its own epochs.
     """
 
-    def __init__(self, parts: Sequence[Rows], weights: Sequence[float] | None) -> None:
+    def __init__(self, parts: Sequence[RowDataset], weights: Sequence[float] | None) -> None:
         if (
-            len({(rows._settings.seq_len, rows._masker is None, rows._sequences) for rows in parts})
+            len({(rows.settings.seq_len, rows.masker is None, rows.sequences) for rows in parts})
             != 1
         ):
             raise CorpusmillError("Only rows of the same length and kind mix. Lay them out alike.")
         if not all(0 < weight < math.inf for weight in weights or ()):
             raise CorpusmillError(f"The weights cannot be {weights}. Give numbers above 0.")
-        check_mixable([rows._documents for rows in parts])
-        self._parts = list(parts)
-        tokens = [rows._sheet.plan.account.filled for rows in parts]
+        check_mixable([rows.documents for rows in parts])
+        self.parts = list(parts)
+        tokens = [rows.source.plan.account.filled for rows in parts]
         given = [Fraction(str(weight)) for weight in weights or tokens]
         # Rows that are half padding must come twice as often.
         rates = [
@@ -53,16 +52,16 @@ class Mixture:
         ]
         # Each corpus in turn takes its share of the positions that those before it left.
         self._shares = [rate / (sum(rates[i:]) or 1) for i, rate in enumerate(rates)]
-        self._rates = [rate / (sum(rates) or 1) for rate in rates]
+        self.rates = [rate / (sum(rates) or 1) for rate in rates]
 
     def __repr__(self) -> str:
-        return f"<Mixture of {', '.join(map(repr, self._parts))}>"
+        return f"<Mixture of {', '.join(map(repr, self.parts))}>"
 
     def __len__(self) -> int:
         """The rows of all the corpora together."""
-        return sum(map(len, self._parts))
+        return sum(map(len, self.parts))
 
-    def _locate(self, position: int) -> tuple[int, int]:
+    def locate(self, position: int) -> tuple[int, int]:
         """A corpus, and the position in its own order."""
         for number, share in enumerate(self._shares):
             taken, then = (
@@ -81,26 +80,22 @@ class Mixture:
         return MixedRows(self, start, count)
 
     def collate(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        return self._parts[0].collate(rows)
+        return self.parts[0].collate(rows)
 
 
 class MixedRows:
-    def __init__(self, mixture: Mixture, start: int, count: int) -> None:
+    def __init__(self, mixture: RowMixture, start: int, count: int) -> None:
         self._mixture, self._start, self._count = mixture, start, count
-        self._orders = [ShuffledRows(rows, 0, start + count) for rows in mixture._parts]
+        self._orders = [ShuffledRows(rows, 0, start + count) for rows in mixture.parts]
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, index: int) -> Row:
-        part, position = self._mixture._locate(
+        part, position = self._mixture.locate(
             self._start + checked_index(index, self._count, "row")
         )
-        return self._orders[part]._all_at([position])[0]
-
-    def _laid_at(self, position: int) -> tuple[Rows, list[Laid], tuple[str, int]]:
-        part, position = self._mixture._locate(position)
-        return self._orders[part]._laid_at(position)
+        return self._orders[part][position]
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(self._count))

@@ -10,7 +10,7 @@ from corpusmill._base.arrays import Ints
 Solid = list[tuple[int, int, int]]  # stretches that must not be split, with the images in each
 
 
-class Load(NamedTuple):
+class PackingInput(NamedTuple):
     """A group of documents to pack."""
 
     lengths: Ints
@@ -34,7 +34,7 @@ class Packer(Protocol):
     key: ClassVar[str]
 
     def __init__(self, seq_len: int) -> None: ...
-    def pack(self, load: Load) -> Pieces: ...
+    def pack(self, load: PackingInput) -> Pieces: ...
 
 
 def _fitting(offset: int, size: int, solid: Solid) -> int:
@@ -52,7 +52,7 @@ def _with_images(offset: int, size: int, solid: Solid, room: int) -> tuple[int, 
     return size, room
 
 
-def split(load: Load, seq_len: int) -> tuple[Ints, Ints, Ints]:
+def split(load: PackingInput, seq_len: int) -> tuple[Ints, Ints, Ints]:
     """Documents in pieces of at most a row: which, from where, how long."""
     lengths, rooms = load.lengths, seq_len - load.overheads
     counts, by_hand = -(-lengths // rooms), {}
@@ -69,7 +69,7 @@ def split(load: Load, seq_len: int) -> tuple[Ints, Ints, Ints]:
     return documents, starts, np.where(stops, stops, lengths[documents]) - starts
 
 
-class Binned:
+class BinPacker:
     """The base of packers that put whole pieces into rows."""
 
     key: ClassVar[str] = "corpusmill._rows.packing.Binned"
@@ -81,7 +81,7 @@ class Binned:
         """The pieces in row order, and the bin of each. Here a row for each piece."""
         return np.arange(len(costs)), np.arange(len(costs))
 
-    def pack(self, load: Load) -> Pieces:
+    def pack(self, load: PackingInput) -> Pieces:
         documents, offsets, sizes = split(load, self._seq_len)
         costs = sizes + load.overheads[documents]
         packed, short = (
@@ -94,7 +94,7 @@ class Binned:
         return Pieces(rows, documents[order], offsets[order], sizes[order])
 
 
-class BestFit(Binned):
+class BestFitPacker(BinPacker):
     """Best-fit decreasing: only documents longer than a row are split (Ding et al., 2024)."""
 
     key = "corpusmill._rows.packing.BestFit"
@@ -120,7 +120,7 @@ class BestFit(Binned):
         return order, bins[order]
 
 
-class Concat:
+class ConcatPacker:
     """Documents end to end, cut wherever a row is full. A row may span two groups."""
 
     key: ClassVar[str] = "corpusmill._rows.packing.Concat"
@@ -129,7 +129,7 @@ class Concat:
     def __init__(self, seq_len: int) -> None:
         self._seq_len, self._row, self._free, self._images = seq_len, 0, seq_len, 0
 
-    def pack(self, load: Load) -> Pieces:
+    def pack(self, load: PackingInput) -> Pieces:
         pieces: list[int] = []
         row, free, most = self._row, self._free, load.most_images or self._seq_len
         pairs = zip(load.lengths.tolist(), load.overheads.tolist(), strict=True)
@@ -152,4 +152,8 @@ class Concat:
         return Pieces(*np.array(pieces, np.int64).reshape(-1, 4).T)
 
 
-PACKERS: dict[str, type[Packer]] = {"concat": Concat, "best-fit": BestFit, "none": Binned}
+PACKERS: dict[str, type[Packer]] = {
+    "concat": ConcatPacker,
+    "best-fit": BestFitPacker,
+    "none": BinPacker,
+}

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from corpusmill._rows.collating import Together
 from corpusmill._rows.masking import IGNORED
-from corpusmill._rows.sheet import Blocks, Sheet
+from corpusmill._rows.source import BlockCache, RowSource
 
 
 class _Runs(NamedTuple):
@@ -26,7 +26,7 @@ class _Runs(NamedTuple):
     position_edges: list[int]
 
 
-def _runs(sheet: Sheet, counting: NDArray[np.int64], first: int) -> _Runs:
+def _runs(sheet: RowSource, counting: NDArray[np.int64], first: int) -> _Runs:
     length, gap = sheet.layout.seq_len, sheet.layout.gap
     pieces, borders = sheet.plan.pieces(first, min(first + sheet.block, len(sheet)))
     bodies = sheet.documents.gather(pieces["start"], pieces["length"])
@@ -55,8 +55,8 @@ def _runs(sheet: Sheet, counting: NDArray[np.int64], first: int) -> _Runs:
     return runs
 
 
-class PlainReader(Blocks[_Runs]):
-    def __init__(self, sheet: Sheet, blocks: int) -> None:
+class PlainReader(BlockCache[_Runs]):
+    def __init__(self, sheet: RowSource, blocks: int) -> None:
         super().__init__(sheet, blocks, partial(_runs, sheet, np.arange(sheet.layout.seq_len)))
 
     def rows(self, numbers: Iterable[int]) -> Together:

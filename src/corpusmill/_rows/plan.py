@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill._base.errors import DamagedError, plain_os_errors
-from corpusmill._base.files import Location, cache_folder, replacing, temporary_name, write_bytes
+from corpusmill._base.errors import DamagedError, explain_os_errors
+from corpusmill._base.files import Location, atomic_write, cache_folder, temporary_name, write_bytes
 from corpusmill._base.urls import Url
 from corpusmill._rows.account import Account
 from corpusmill._rows.keys import plan_key
@@ -24,10 +24,10 @@ _REMEDY = "Delete that file: it is planned again when needed."
 _WORDS = PIECE.itemsize // 8
 
 
-class Plan:
+class RowPlan:
     def __init__(self, documents: Documents, layout: Layout) -> None:
         self.key = plan_key(layout)
-        with plain_os_errors(documents.folder):
+        with explain_os_errors(documents.folder):
             self._file = self._open(documents, layout)
         self.account = msgspec.json.decode(self._file.about, type=Account)
 
@@ -57,7 +57,7 @@ class Plan:
 
     def pieces(self, first: int, stop: int) -> tuple[NDArray[Any], list[int]]:
         """The pieces of consecutive rows, and where each row's begin and end among them."""
-        with plain_os_errors(self._file.path):
+        with explain_os_errors(self._file.path):
             borders = self._file.read("rows", first, stop + 1)
             words = self._file.read("pieces", int(borders[0]) * _WORDS, int(borders[-1]) * _WORDS)
         return words.view(PIECE), (borders - borders[0]).tolist()
@@ -86,7 +86,7 @@ class Plan:
 
 def _write(path: Location, documents: Documents, layout: Layout) -> None:
     account, count = Account(), 0
-    with replacing(path) as pending, tempfile.TemporaryFile() as row_starts:
+    with atomic_write(path) as pending, tempfile.TemporaryFile() as row_starts:
         out = ContainerWriter(pending.file, SMALL_PAGE)
         for pieces, firsts in plan_rows(documents, layout, account):
             out.append("pieces", np.ascontiguousarray(pieces).view("<i8"))

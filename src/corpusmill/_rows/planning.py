@@ -11,7 +11,7 @@ from corpusmill._rows.layout import Layout
 from corpusmill._rows.packing import Pieces
 from corpusmill._rows.units import Units, units_of
 from corpusmill._store.documents import Documents
-from corpusmill._store.table import Table
+from corpusmill._store.table import DocumentTable
 
 GROUP = 4096  # documents packed together
 
@@ -48,7 +48,7 @@ def plan_rows(
     yield _settled(held, layout, account)
 
 
-def _drafts(table: Table, units: Units, packed: Pieces, layout: Layout) -> NDArray[np.void]:
+def _drafts(table: DocumentTable, units: Units, packed: Pieces, layout: Layout) -> NDArray[np.void]:
     unit, drafts = units.items[packed.documents], np.zeros(len(packed.rows), _DRAFT)
     head, body, tail, each = (unit[name] for name in ("head", "body", "tail", "each_piece"))
     pieces, edges = drafts["piece"], []
@@ -69,7 +69,7 @@ def _drafts(table: Table, units: Units, packed: Pieces, layout: Layout) -> NDArr
     return drafts
 
 
-def _targets(table: Table, pieces: NDArray[np.void], layout: Layout) -> NDArray[np.int64]:
+def _targets(table: DocumentTable, pieces: NDArray[np.void], layout: Layout) -> NDArray[np.int64]:
     starts, lengths = pieces["start"], pieces["length"]
     if layout.framing.each_piece:
         return table.targets(starts, starts + lengths)
@@ -87,7 +87,7 @@ def _with_cuts(
     drafts: NDArray[np.void],
     units: Units,
     packed: Pieces,
-    table: Table,
+    table: DocumentTable,
     layout: Layout,
     is_dropped: NDArray[np.bool_],
 ) -> NDArray[np.void]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from corpusmill._base.hashing import scrambled
 from corpusmill._rows.account import Account
 from corpusmill._store.documents import Documents
-from corpusmill._store.table import Table
+from corpusmill._store.table import DocumentTable
 
 _AT_ONCE = 1 << 22  # digests sorted in one pass, which bounds the memory
 _SCAN = 1 << 16
@@ -42,9 +42,9 @@ class Selection(NamedTuple):
     dedupe: bool = False
     needs_target: bool = True
 
-    def groups(self, documents: Documents, size: int, account: Account) -> Iterator[Table]:
+    def groups(self, documents: Documents, size: int, account: Account) -> Iterator[DocumentTable]:
         copies = _copies(documents) if self.dedupe else None
-        held: list[Table] = []
+        held: list[DocumentTable] = []
         for table in documents.tables(size):
             for share in self.shares:
                 table = table.pick(share.holds(table.digests))
@@ -57,12 +57,12 @@ class Selection(NamedTuple):
                 table = account.without(table, ~table.have(table.marks["weight"]), "no-target")
             held.append(table)
             if sum(map(len, held)) >= size:
-                table = Table.joined(held)
+                table = DocumentTable.joined(held)
                 is_first = np.arange(len(table)) < size
                 yield table.pick(is_first)
                 held = [table.pick(~is_first)]
         if sum(map(len, held)):
-            yield Table.joined(held)
+            yield DocumentTable.joined(held)
 
 
 def _copies(documents: Documents) -> NDArray[np.uint8]:

@@ -1,10 +1,12 @@
+"""The settings of rows, which `train`, `show`, `view`, `export` and `Corpus.rows` share."""
+
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from corpusmill._base.settings import Settings, about
+from corpusmill._base.settings import Options, Settings, about
 
-Objective = Literal["causal", "mlm", "fim"]
+ObjectiveName = Literal["causal", "mlm", "fim"]
 Packing = Literal["concat", "best-fit", "none"]
 Split = Literal["all", "train", "validation"]
 TooLong = Literal["auto", "cut", "drop", "split"]
@@ -37,12 +39,17 @@ class RowSettings(Settings, frozen=True, kw_only=True):
 
     seq_len: Annotated[int, about("Tokens in a row.", ge=1, le=1 << 24)] = 1024
     objective: Annotated[
-        Objective | None, about("What the model predicts; mlm for a tokenizer like BERT's.")
+        ObjectiveName | None,
+        about(
+            "What the model predicts; by default what suits the model or tokenizer. "
+            "fim teaches a causal model to fill in a text's middle too."
+        ),
     ] = None
     packing: Annotated[
-        Packing | None, about("How documents share rows: best-fit for examples, else concat.")
+        Packing | None,
+        about("How documents share rows; by default what suits the model and the corpus."),
     ] = None
-    seed: Annotated[int, about("Decides the order and the masks.")] = 0
+    seed: Annotated[int, about("Decides order and masks, and in training weights and dropout.")] = 0
     split: Annotated[Split, about("Which documents to lay out.")] = "all"
     validation_fraction: Annotated[float, about("The share of documents held out.", ge=0, lt=1)] = (
         0.01
@@ -50,8 +57,12 @@ class RowSettings(Settings, frozen=True, kw_only=True):
     mask_probability: Annotated[
         float, about("Under mlm, the share of tokens to predict.", gt=0, le=1)
     ] = 0.15
-    whole_word: Annotated[bool, about("Mask all the tokens of a word together.")] = False
+    whole_word: Annotated[
+        bool, about("Mask all the tokens of a word together.", alias="whole_word_masking")
+    ] = False
     gap: Annotated[int, about("Padding between pieces, for local attention.", ge=0)] = 0
 
 
-ROW_SETTINGS = (RowSettings, ExampleSettings)
+class RowOptions(Options, frozen=True, kw_only=True):
+    rows: RowSettings
+    examples: ExampleSettings

@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 
 from corpusmill._base.arrays import Ints
 from corpusmill._base.hashing import scrambled, seed_of
-from corpusmill._encode.spans import ENDED, IMAGE, VERBATIM
 from corpusmill._rows.account import Account
-from corpusmill._rows.cutting import Kept
 from corpusmill._rows.fim import MARKERS
 from corpusmill._rows.layout import Layout
-from corpusmill._rows.packing import Load, Solid
+from corpusmill._rows.packing import PackingInput, Solid
 from corpusmill._rows.selection import below
-from corpusmill._store.table import Table
+from corpusmill._rows.truncation import KeptLengths
+from corpusmill._store.table import DocumentTable
+from corpusmill._tokenize.spans import ENDED, IMAGE, VERBATIM
 
 UNIT = np.dtype(
     [
@@ -31,10 +31,10 @@ class Units:
 
     items: NDArray[np.void]
     ranges: dict[int, list[tuple[int, int]]]  # of a unit that was cut: what stays, in the stream
-    load: Load
+    load: PackingInput
 
 
-def units_of(table: Table, layout: Layout, account: Account) -> Units:
+def units_of(table: DocumentTable, layout: Layout, account: Account) -> Units:
     items = _framed(table, layout)
     room = layout.seq_len - items["head"] - items["tail"] - MARKERS * items["is_fim"]
     must_fit = np.full(len(table), layout.too_long != "split")
@@ -66,11 +66,13 @@ def units_of(table: Table, layout: Layout, account: Account) -> Units:
     lengths = items["body"] + frames * ~items["each_piece"]
     overheads = frames * items["each_piece"] + MARKERS * items["is_fim"] + layout.gap
     solid = {int(firsts[index]): stretches for index, stretches in solid.items() if counts[index]}
-    load = Load(np.maximum(lengths, 1), overheads, solid, layout.most_images, layout.shortest_piece)
+    load = PackingInput(
+        np.maximum(lengths, 1), overheads, solid, layout.most_images, layout.shortest_piece
+    )
     return Units(items, ranges, load)
 
 
-def _framed(table: Table, layout: Layout) -> NDArray[np.void]:
+def _framed(table: DocumentTable, layout: Layout) -> NDArray[np.void]:
     framing, items = layout.framing, np.zeros(len(table), UNIT)
     is_framed = framing.each_piece | ~table.have(table.marks["flags"] & VERBATIM)
     has_head, has_tail = (has & is_framed for has in framing.found_in(table))
@@ -86,7 +88,7 @@ def _framed(table: Table, layout: Layout) -> NDArray[np.void]:
     return items
 
 
-def _body_marks(table: Table, index: int, item: Any) -> NDArray[np.void]:
+def _body_marks(table: DocumentTable, index: int, item: Any) -> NDArray[np.void]:
     marks = table.marks_of(index).copy()
     marks["length"][0] -= np.uint32(item["own"] & 1)
     marks["length"][-1] -= np.uint32(item["own"] >> 1)
@@ -113,7 +115,9 @@ def _fitted(
     lengths = marks["length"].astype(np.int64)
     starts = item["start"] + np.cumsum(lengths) - lengths
     sequences, firsts = np.split(marks, borders), np.split(starts, borders)
-    kept: list[Kept] | None = [Kept(n, np.zeros(len(n), bool)) for n in np.split(lengths, borders)]
+    kept: list[KeptLengths] | None = [
+        KeptLengths(n, np.zeros(len(n), bool)) for n in np.split(lengths, borders)
+    ]
     if is_cut := any(sequence["length"].sum() > room for sequence in sequences):
         tail = int(item["tail"]) * (not item["each_piece"])
         kept = layout.cutter(sequences, room, tail) if layout.cutter and room >= 0 else None

@@ -7,17 +7,17 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-from corpusmill._api import PRETRAIN_SETTINGS
 from corpusmill._base import machine
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError, plain_os_errors, require
+from corpusmill._base.errors import CorpusmillError, explain_os_errors, require
 from corpusmill._base.ownership import CORPUS_MARKER
-from corpusmill._base.settings import Settings, about, build, refuse_unknown
+from corpusmill._base.settings import Count, Settings, about, parse, settings_of
+from corpusmill._pretrain.settings import PretrainOptions
 from corpusmill._sagemaker.container import Container
 from corpusmill._sagemaker.rank import Task
 from corpusmill._sagemaker.supervising import StoppedError, supervise
 from corpusmill._train.launch import launch
-from corpusmill._train.settings import TRAIN_SETTINGS, Count
+from corpusmill._train.settings import TrainOptions
 
 _PORT = "7777"  # SDK 3's
 
@@ -27,11 +27,15 @@ class HostSettings(Settings, frozen=True, kw_only=True):
     checkpoint_dir: Annotated[str | None, about("The job's local_path, if not the usual.")] = None
 
 
+class JobOptions(PretrainOptions, frozen=True, kw_only=True):
+    host: HostSettings
+
+
 def sagemaker() -> dict[str, Any]:
     """Run the training job of this SageMaker container. SIGTERM saves, and ends the process."""
     container = Container()
     try:
-        with plain_os_errors(container.model):
+        with explain_os_errors(container.model):
             return _run(container, Console())
     except CorpusmillError as error:
         container.report(str(error))
@@ -50,8 +54,8 @@ def _run(container: Container, console: Console) -> dict[str, Any]:
             "Leave `distributed` or `distribution` out of the job."
         )
     options = container.hyperparameters()
-    refuse_unknown(options, *PRETRAIN_SETTINGS, HostSettings)
-    settings = build(HostSettings, options)
+    # Mistakes are found here, and not by every rank after it has loaded torch.
+    settings = parse(JobOptions, options | {"out": "run"}).host
     options = {k: v for k, v in options.items() if k not in HostSettings.__struct_fields__}
     data, others = container.data()
     is_corpus = (data / CORPUS_MARKER).exists()
@@ -67,8 +71,6 @@ def _run(container: Container, console: Console) -> dict[str, Any]:
         )
     ranks = _ranks(container, settings.ranks_per_host or _gpus() or 1)
     options["out"] = str(checkpoints / "run")
-    for kind in TRAIN_SETTINGS:  # once here, not by every rank after it has loaded torch
-        build(kind, options)
     if ranks[0]["WORLD_SIZE"] != "1":
         options.setdefault("parallel", "ddp")
     result = supervise([Task(str(data), is_corpus, options, variables) for variables in ranks])
@@ -85,7 +87,7 @@ def _check(options: dict[str, Any], data: Path, is_corpus: bool) -> None:
             "The hyperparameter `out` has no use here: the run lies among the job's checkpoints, "
             "and the model goes to its output. Leave it out."
         )
-    of_training = {name for kind in TRAIN_SETTINGS for name in kind.__struct_fields__}
+    of_training = {name for setting in settings_of(TrainOptions) for name in setting.names}
     if is_corpus and (unused := options.keys() - of_training):
         raise CorpusmillError(
             f"The hyperparameter `{min(unused)}` is for raw text, and {data} is a prepared corpus. "

@@ -13,7 +13,9 @@ import msgspec
 from corpusmill import _api
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, first_line
-from corpusmill._base.processes import receive, send
+from corpusmill._base.settings import parse
+from corpusmill._base.workers import receive, send
+from corpusmill._pretrain.settings import PretrainOptions
 
 
 class Task(msgspec.Struct):
@@ -37,12 +39,14 @@ def _work(task: Task) -> dict[str, Any]:
     if task.is_corpus:
         return _api.train(task.data, **task.options)
     began = time.monotonic()
-    _api._require_training("Training")
-    from corpusmill._pretrain import pretrain
+    _api.require_training("Training")
+    from corpusmill._pretrain.command import pretrain
     from corpusmill._read.sources import inputs_of
     from corpusmill._sagemaker.sharing import share
 
-    return pretrain(inputs_of(task.data), task.options, Console(), began, share)
+    options = parse(PretrainOptions, task.options)
+    pool = _api.pool_for(options.job)
+    return pretrain(inputs_of(task.data), options, Console(), began, pool, share)
 
 
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:

@@ -7,13 +7,13 @@ import torch.distributed as dist
 import xxhash
 
 from corpusmill._base.files import Location, is_temporary, read_bytes, write_bytes
-from corpusmill._store.folder import Folder
+from corpusmill._store.folder import CorpusFolder
 from corpusmill._train.ranks import Ranks
 
 Listing = dict[str, tuple[int, str]]  # each file's size and hash
 
 
-def _listing(corpus: Folder) -> Listing:
+def _listing(corpus: CorpusFolder) -> Listing:
     listing = {}
     for path in corpus.own_files():
         name = os.path.relpath(str(path), str(corpus.path))
@@ -22,7 +22,7 @@ def _listing(corpus: Folder) -> Listing:
     return listing
 
 
-def share(ranks: Ranks, corpus: Folder) -> None:
+def share(ranks: Ranks, corpus: CorpusFolder) -> None:
     """Only what a host lacks or has otherwise: after a restart, most has come from S3."""
     if sum(ranks.gather(ranks.is_first_here)) == 1:
         return

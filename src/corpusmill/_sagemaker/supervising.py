@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from typing import Any
 
-from corpusmill._base import processes
+from corpusmill._base import workers
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._sagemaker import rank
@@ -16,11 +16,11 @@ class StoppedError(Exception):
     """A signal ended the ranks, after they had saved."""
 
 
-def _answer(process: processes.Process) -> Answer:
+def _answer(process: workers.Process) -> Answer:
     assert process.stdout
     with process.stdout:
         try:
-            answer: Answer = processes.receive(process.stdout, Answer)
+            answer: Answer = workers.receive(process.stdout, Answer)
         except EOFError:
             answer = Answer(error=_cause(process.wait()))
     return answer
@@ -39,7 +39,7 @@ def _cause(status: int) -> str:
 
 def supervise(tasks: list[Task]) -> dict[str, Any]:
     """Give each task a process, and return the first one's result. One failure ends them all."""
-    children = [processes.spawn(rank.__name__) for _ in tasks]
+    children = [workers.spawn(rank.__name__) for _ in tasks]
     pipes = [child.stdin for child in children if child.stdin]
 
     def ask_to_stop(*_: object) -> None:
@@ -48,8 +48,8 @@ def supervise(tasks: list[Task]) -> dict[str, Any]:
 
     with ThreadPoolExecutor(len(children)) as pool, ExitStack() as afterwards:
         for child, pipe, task in zip(children, pipes, tasks, strict=True):
-            afterwards.callback(processes.stop, child)
-            processes.send(pipe, task)
+            afterwards.callback(workers.stop, child)
+            workers.send(pipe, task)
         for number in (signal.SIGINT, signal.SIGTERM):
             afterwards.callback(signal.signal, number, signal.signal(number, ask_to_stop))
         answers = [pool.submit(_answer, child) for child in children]

@@ -13,12 +13,12 @@ from itertools import pairwise
 from typing import Any
 
 from corpusmill._base.errors import first_line
-from corpusmill._encode.spans import CONTENT, Span, Style
 from corpusmill._shape.chat_templates import BUILT_IN
+from corpusmill._shape.context import Markers
 from corpusmill._shape.jinja import GENERATION_OFF, GENERATION_ON, compiled
-from corpusmill._shape.markers import Markers
 from corpusmill._shape.messages import Message
 from corpusmill._shape.records import BadRecordError
+from corpusmill._tokenize.spans import CONTENT, Span, SpanStyle
 
 # The template's own texts, and between them the number and the text of each message.
 Rendered = tuple[list[str], list[tuple[int, str]]]
@@ -31,7 +31,7 @@ _ESCAPE = "7305918246031975"
 _ESCAPED = re.compile(rf"{_ESCAPE}(\d{{6}})")
 _SPOKEN = ("content", "tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
 _TRIMS = (str, str.strip, str.lstrip, str.rstrip)
-_FIXED = Style()
+_FIXED = SpanStyle()
 
 
 class ChatTemplate:
@@ -78,7 +78,7 @@ class ChatTemplate:
             ) from None
 
     def spans(
-        self, messages: list[Message], styles: Sequence[Style], extras: dict[str, Any]
+        self, messages: list[Message], styles: Sequence[SpanStyle], extras: dict[str, Any]
     ) -> tuple[list[Span], int]:
         """And how many messages they show. A trained one's style covers its closing token too."""
         rendered = None if extras else self._by_skeleton(messages)
@@ -97,7 +97,7 @@ class ChatTemplate:
             spans = [(self._reveal(s) if isinstance(s, str) else s, style) for s, style in spans]
         return spans, len(dict(said))
 
-    def _frame(self, fixed: tuple[str, ...], styles: tuple[Style, ...]) -> list[list[Span]]:
+    def _frame(self, fixed: tuple[str, ...], styles: tuple[SpanStyle, ...]) -> list[list[Span]]:
         """The template's own texts as spans, given the styles of the messages between them."""
         frame, inside = [], False
         for text, (before, after) in zip(fixed, pairwise([None, *styles, None]), strict=True):
@@ -106,13 +106,13 @@ class ChatTemplate:
         return frame
 
     def _fixed_spans(
-        self, text: str, before: Style | None, after: Style | None, inside: bool
+        self, text: str, before: SpanStyle | None, after: SpanStyle | None, inside: bool
     ) -> tuple[list[Span], bool]:
         """The template's text between two messages, and whether a generation block is open."""
         items = _SIGNS.split(text)
         plain = "".join(items[0::2])
         closing = self._closing(plain) if before and before.weight else 0
-        edges: list[tuple[int, Style | None]] = []
+        edges: list[tuple[int, SpanStyle | None]] = []
         # A generation block belongs to the message inside it.
         owner, at = before if inside else None, 0
         for number, item in enumerate(items):

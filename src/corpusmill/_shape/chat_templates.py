@@ -6,7 +6,7 @@ from typing import Any
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import read_bytes
 from corpusmill._base.settings import suggestion
-from corpusmill._encode.canonical import Json
+from corpusmill._tokenize.canonical import Json
 
 # Each writes a message's content as it is, whatever it holds. `ChatTemplate` relies on that.
 BUILT_IN = {

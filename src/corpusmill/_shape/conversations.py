@@ -5,11 +5,10 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._encode.spans import CHAT, VERBATIM, Marked, Style
 from corpusmill._read import fields
 from corpusmill._shape import records
 from corpusmill._shape.chat_templates import templates_in, token_names
-from corpusmill._shape.context import Context
+from corpusmill._shape.context import ShapeContext
 from corpusmill._shape.messages import (
     KNOWN_ROLES,
     Message,
@@ -18,6 +17,7 @@ from corpusmill._shape.messages import (
     unpacked,
 )
 from corpusmill._shape.settings import ShapeSettings
+from corpusmill._tokenize.spans import CHAT, VERBATIM, MarkedDocument, SpanStyle
 
 if TYPE_CHECKING:
     from corpusmill._shape.chat import ChatTemplate
@@ -28,16 +28,18 @@ UNRENDERED, UNKNOWN_ROLE = "not-in-template", "unknown-role"
 
 class Conversations:
     def __init__(
-        self, settings: ShapeSettings, context: Context, clean: Callable[[str], str]
+        self, settings: ShapeSettings, context: ShapeContext, clean: Callable[[str], str]
     ) -> None:
         self._settings, self._context, self._clean = settings, context, clean
         self.is_asked_for = settings.chat or bool(settings.chat_template)  # also for plain texts
         self._image_token = settings.image_token if settings.has_images else ""
         self.style = lru_cache(256)(self._style_of)
 
-    def _style_of(self, name: str, by_default: bool) -> Style:
+    def _style_of(self, name: str, by_default: bool) -> SpanStyle:
         train_on = self._settings.train_on
-        return Style.of(name, fields.match(train_on, name) is not None if train_on else by_default)
+        return SpanStyle.of(
+            name, fields.match(train_on, name) is not None if train_on else by_default
+        )
 
     @cached_property
     def _templates(self) -> dict[str, "ChatTemplate"]:
@@ -71,10 +73,10 @@ class Conversations:
 
     def chat(
         self, record: Any, messages: list[Message], answers: int | None, paths: list[str]
-    ) -> Marked:
+    ) -> MarkedDocument:
         """Only the last `answers` messages are trained on, if that is given."""
         if not any(message["content"] or len(message) > 2 for message in messages):
-            return Marked([])
+            return MarkedDocument([])
         extras = {}
         if isinstance(record, dict) and len(record) > 1:
             if messages[0]["role"] != "system" and (system := optional_text(record, "system")):
@@ -105,7 +107,7 @@ class Conversations:
                 )
             if role not in KNOWN_ROLES and not self._settings.train_on:
                 notices.append(UNKNOWN_ROLE)
-            styles.append(style if is_said else Style.of(role, False))
+            styles.append(style if is_said else SpanStyle.of(role, False))
         spans, shown = template.spans(messages, styles, extras)
         notices += [UNRENDERED] * (shown < len(messages))
-        return Marked(spans, VERBATIM | CHAT, None, tuple(set(notices)))
+        return MarkedDocument(spans, VERBATIM | CHAT, None, tuple(set(notices)))

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from corpusmill._encode.spans import CHAT, Document, Marked, Note
 from corpusmill._read import fields
-from corpusmill._read.layouts import IMAGES, LAYOUTS, ExampleLayout
+from corpusmill._read.examples import IMAGES, LAYOUTS, ExampleLayout
 from corpusmill._shape import records
-from corpusmill._shape.context import Context
+from corpusmill._shape.context import ShapeContext
 from corpusmill._shape.conversations import Conversations
 from corpusmill._shape.images import Images, paths_in
 from corpusmill._shape.messages import (
@@ -18,6 +17,7 @@ from corpusmill._shape.messages import (
 from corpusmill._shape.pairs import Pairs
 from corpusmill._shape.records import BadRecordError
 from corpusmill._shape.settings import ShapeSettings
+from corpusmill._tokenize.spans import CHAT, Document, MarkedDocument, Note
 
 UNUSED_SYSTEM = "unused-system"
 
@@ -43,7 +43,7 @@ class Examples:
     def __init__(
         self,
         settings: ShapeSettings,
-        context: Context,
+        context: ShapeContext,
         images: Images | None,
         clean: Callable[[str], str],
     ) -> None:
@@ -81,7 +81,7 @@ class Examples:
         self._context.markers.tidy(document.spans)
         return self._noting_system(record, document)
 
-    def _noting_system(self, record: Any, document: Marked) -> Marked:
+    def _noting_system(self, record: Any, document: MarkedDocument) -> MarkedDocument:
         if not document.flags & CHAT and isinstance(record, dict) and record.get("system"):
             document.notices += (UNUSED_SYSTEM,)
         return document
@@ -125,25 +125,25 @@ class Examples:
         self._images.check(paths)
         return paths
 
-    def _caption(self, key: str, value: Any, images: int) -> Marked:
+    def _caption(self, key: str, value: Any, images: int) -> MarkedDocument:
         text = self._talk.text(value, key)
         text = (
             text
             if self._settings.image_token in text
             else self._settings.image_token * images + text
         )
-        return Marked([(text, self._talk.style(key, True))] if text else [])
+        return MarkedDocument([(text, self._talk.style(key, True))] if text else [])
 
     def _completion(
         self, record: Any, keys: tuple[str, ...], values: list[Any], paths: list[str]
-    ) -> Marked:
+    ) -> MarkedDocument:
         if self._talk.is_asked_for or any(isinstance(unpacked(value), list) for value in values):
             asked = self._talk.messages(values[0], keys[0], "user")
             answer = self._talk.messages(values[1], keys[1], "assistant")
             return self._talk.chat(record, asked + answer, len(answer), paths)
         prompt, completion = map(self._talk.text, values, keys)
         prompt = self._talk.with_images(prompt, len(paths))
-        return Marked(
+        return MarkedDocument(
             [
                 (prompt, self._talk.style(keys[0], False)),
                 (completion, self._talk.style(keys[1], True)),

@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
-from corpusmill._encode.spans import Document, Marked, Note, Span, Style
+from corpusmill._shape.context import Markers
 from corpusmill._shape.examples import Examples
 from corpusmill._shape.hook import HOOK_FAILED
 from corpusmill._shape.images import Images
-from corpusmill._shape.markers import Markers
 from corpusmill._shape.records import BadRecordError
+from corpusmill._tokenize.spans import Document, MarkedDocument, Note, Span, SpanStyle
 
 
 class _Span(msgspec.Struct, forbid_unknown_fields=True):
@@ -73,7 +73,7 @@ class HookResults:
                 if given.marker not in self._markers.ids:
                     raise _refusal(f"the marker {given.marker}", "Add it with --add-token")
                 spans.append(
-                    (self._markers.ids[given.marker], Style.of(given.name, given.train, 0))
+                    (self._markers.ids[given.marker], SpanStyle.of(given.name, given.train, 0))
                 )
-            spans.append((self._clean(given.text), Style.of(given.name, given.train)))
-        return Marked(self._markers.tidy(spans), note=Note(images=paths) if paths else None)
+            spans.append((self._clean(given.text), SpanStyle.of(given.name, given.train)))
+        return MarkedDocument(self._markers.tidy(spans), note=Note(images=paths) if paths else None)

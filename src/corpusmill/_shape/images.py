@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from corpusmill._encode.spans import CONTENT, IMAGE, Span, Style
 from corpusmill._shape.records import BadRecordError
+from corpusmill._tokenize.spans import CONTENT, IMAGE, Span, SpanStyle
 
-_STYLE = Style("image", 0, IMAGE)
+_STYLE = SpanStyle("image", 0, IMAGE)
 
 
 class MissingImageError(BadRecordError):

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from corpusmill._encode.spans import FRAME, VERBATIM, Marked, Span, Style
 from corpusmill._read import fields
 from corpusmill._shape import records
-from corpusmill._shape.context import Context
+from corpusmill._shape.context import ShapeContext
 from corpusmill._shape.conversations import Conversations
 from corpusmill._shape.messages import (
     Message,
@@ -18,15 +17,16 @@ from corpusmill._shape.messages import (
 )
 from corpusmill._shape.records import BadRecordError
 from corpusmill._shape.settings import ShapeSettings
+from corpusmill._tokenize.spans import FRAME, VERBATIM, MarkedDocument, Span, SpanStyle
 
 SAME_ANSWERS = "same-answers"
 
 
 class Pairs:
-    def __init__(self, settings: ShapeSettings, context: Context, talk: Conversations) -> None:
+    def __init__(self, settings: ShapeSettings, context: ShapeContext, talk: Conversations) -> None:
         self._settings, self._context, self._talk = settings, context, talk
 
-    def document(self, record: Any, keys: tuple[str, ...], values: list[Any]) -> Marked:
+    def document(self, record: Any, keys: tuple[str, ...], values: list[Any]) -> MarkedDocument:
         """Both sequences whole, each with its own copy of the prompt."""
         prompt_key = self._settings.prompt_key or "prompt"
         prompt = fields.lookup(record, prompt_key)
@@ -54,11 +54,11 @@ class Pairs:
             for span, style in self._context.markers.tidy(side.spans)
         ]
         notices = {*sides[0].notices, *sides[1].notices, *[SAME_ANSWERS] * (values[0] == values[1])}
-        return Marked(spans, VERBATIM | sides[0].flags, notices=tuple(notices))
+        return MarkedDocument(spans, VERBATIM | sides[0].flags, notices=tuple(notices))
 
     def _chat_sides(
         self, record: Any, prompt: list[Message], keys: tuple[str, ...], values: list[Any]
-    ) -> list[Marked]:
+    ) -> list[MarkedDocument]:
         sides = [
             self._talk.messages(v, key, "assistant") for v, key in zip(values, keys, strict=True)
         ]
@@ -74,7 +74,9 @@ class Pairs:
             self._talk.chat(record, chat, len(chat) - len(prompt) - shared, []) for chat in chats
         ]
 
-    def _text_sides(self, prompt: str, keys: tuple[str, ...], values: list[Any]) -> list[Marked]:
+    def _text_sides(
+        self, prompt: str, keys: tuple[str, ...], values: list[Any]
+    ) -> list[MarkedDocument]:
         answers = list(map(self._talk.text, values, keys))
         if not prompt:  # it is what both begin with, up to the last whole word
             shared = os.path.commonprefix(answers)
@@ -84,16 +86,16 @@ class Pairs:
             raise BadRecordError(
                 "invalid-pair", "the pair has no prompt. Name it with --prompt-key"
             )
-        asked = prompt, Style.of("prompt", False)
+        asked = prompt, SpanStyle.of("prompt", False)
         return [
-            self._framed([asked, (a, Style.of(key, True))])
+            self._framed([asked, (a, SpanStyle.of(key, True))])
             for a, key in zip(answers, keys, strict=True)
         ]
 
-    def _framed(self, spans: list[Span]) -> Marked:
+    def _framed(self, spans: list[Span]) -> MarkedDocument:
         """Rows frame a document's two ends only, and a pair has four."""
         if (tokenizer := self._context.tokenizer) is None:
-            return Marked(spans)
+            return MarkedDocument(spans)
         if tokenizer.eos is None:
             raise tokenizer.lacks_eos()
         (prompt, asked), (answer, answered) = spans
@@ -104,6 +106,6 @@ class Pairs:
             prompt = prompt.removeprefix("".join(names.get(id, "") for id in tokenizer.prefix))
             answer = answer.removesuffix(names.get(tokenizer.eos, ""))
         head, tail = (np.array(ids, np.uint32) for ids in (tokenizer.prefix, [tokenizer.eos]))
-        return Marked(
+        return MarkedDocument(
             [(head, FRAME), (prompt, asked), (answer, answered), (tail, answered._replace(flags=0))]
         )

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill._encode.tokenizer import TokenizerInfo
 from corpusmill._read import fields
 from corpusmill._shape.records import BadRecordError, field
+from corpusmill._tokenize.tokenizer import TokenizerInfo
 
 _WRITTEN_LIST = re.compile(r"[\[(]?[\d\s,-]*[\])]?", re.ASCII)
 

@@ -77,7 +77,7 @@ def field(record: Any, key: str) -> Any:
     value = fields.lookup(record, key)
     if value is fields.MISSING:
         names = (name for name, _ in fields.leaves(record))
-        raise BadRecordError("missing-field", fields.refusal(key, names))
+        raise BadRecordError("missing-field", fields.missing_field_message(key, names))
     return value
 
 

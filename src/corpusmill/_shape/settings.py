@@ -1,3 +1,5 @@
+"""The settings that decide which document a record becomes."""
+
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -34,7 +36,8 @@ class ShapeSettings(Settings, frozen=True, kw_only=True):
     ] = False
     chat: Annotated[bool, about("Render prompts and their answers as chats too.")] = False
     chat_template: Annotated[
-        str | None, about("chatml, plain or a Jinja file, in place of the tokenizer's own.")
+        str | None,
+        about("chatml, plain or a Jinja file, in place of the tokenizer's own.", is_path=True),
     ] = None
     messages_key: Annotated[str | None, about("The field that holds a chat's messages.")] = None
     prompt_key: Annotated[str | None, about("The field that holds the prompt.")] = None
@@ -44,7 +47,8 @@ class ShapeSettings(Settings, frozen=True, kw_only=True):
     image_key: Annotated[str | None, about("The field that holds the images' paths.")] = None
     caption_key: Annotated[str | None, about("The field that holds an image's caption.")] = None
     image_dir: Annotated[
-        str | None, about("Where those paths start; by default the first input's folder.")
+        str | None,
+        about("Where those paths start; by default the first input's folder.", is_path=True),
     ] = None
     image_token: Annotated[
         str, about("Stands for an image in a text, and is added to the tokenizer.")

@@ -4,37 +4,92 @@ import os
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import digest
-from corpusmill._base.settings import chosen
+from corpusmill._base.settings import changed, non_defaults
 from corpusmill._base.urls import is_url
-from corpusmill._encode.spans import Document
-from corpusmill._encode.tokenizer import Tokenizer
-from corpusmill._read.blocks import JSON, Wanted
+from corpusmill._read.blocks import JSON, WantedFields
+from corpusmill._read.examples import ExamplesFoundError
 from corpusmill._read.sources import Inputs, absolute, paths_of
 from corpusmill._shape import records, template
 from corpusmill._shape.chat_templates import MARKERS_OF, given_template
 from corpusmill._shape.cleaning import cleaner
-from corpusmill._shape.context import Context
+from corpusmill._shape.context import ShapeContext
 from corpusmill._shape.examples import Examples
 from corpusmill._shape.hook import hook_digest, load_hook
 from corpusmill._shape.hook_results import HookResults
 from corpusmill._shape.images import Images
 from corpusmill._shape.pretokenized import bare_ids
 from corpusmill._shape.settings import ShapeSettings
+from corpusmill._tokenize.spans import Document
+from corpusmill._tokenize.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 
-def wanted(settings: ShapeSettings) -> Wanted:
+class Shaper(Protocol):
+    """Turns records into documents, in a worker."""
+
+    def shape(self, data: bytes, kind: int, key: str) -> Document:
+        """`kind` is one of those in `_read.blocks`, and `key` is the field that holds the text."""
+
+
+class Shape(Protocol):
+    """A way to turn records into documents, as `prepare` is handed it. Workers get it pickled."""
+
+    @property
+    def image_dir(self) -> str | None:
+        """The folder in which the paths of images start, if documents have images."""
+
+    def wanted(self) -> WantedFields:
+        """Say which fields of a record the readers must keep."""
+
+    def identity(self, tokenizer: Tokenizer) -> dict[str, Any]:
+        """Return all that decides a document, as JSON values. It is part of every chunk's key."""
+
+    def shaper(self, context: ShapeContext) -> Shaper:
+        """Set up the work, which may load a user's hook."""
+
+
+class RecordShape(NamedTuple):
+    """The shape that the options of `prepare` describe."""
+
+    settings: ShapeSettings
+    image_dir: str | None
+
+    @classmethod
+    def of(cls, settings: ShapeSettings, inputs: Inputs) -> "RecordShape":
+        return cls(settings, _image_dir(settings, inputs))
+
+    def wanted(self) -> WantedFields:
+        return _wanted(self.settings)
+
+    def identity(self, tokenizer: Tokenizer) -> dict[str, Any]:
+        return _identity(self.settings, tokenizer)
+
+    def shaper(self, context: ShapeContext) -> Shaper:
+        return RecordShaper(self.settings, context)
+
+
+def as_found(settings: ShapeSettings, work: Callable[[ShapeSettings], T]) -> T:
+    """Do the work, and again with the options for examples if that is what the records are."""
+    try:
+        return work(settings)
+    except ExamplesFoundError as found:
+        return work(changed(settings, **found.options))
+
+
+def _wanted(settings: ShapeSettings) -> WantedFields:
     if settings.template:
         template.check_train_on(settings.template, settings.train_on)
-        return Wanted(True, tuple(dict.fromkeys(template.parse(settings.template)[1])))
+        return WantedFields(True, tuple(dict.fromkeys(template.parse(settings.template)[1])))
     if settings.ids_key:
-        return Wanted(True, (settings.ids_key,))
+        return WantedFields(True, (settings.ids_key,))
     if settings.hook or settings.has_examples:
-        return Wanted(True)
-    return Wanted(False, (settings.text_key,) if settings.text_key else ())
+        return WantedFields(True)
+    return WantedFields(False, (settings.text_key,) if settings.text_key else ())
 
 
 def tokens_for(settings: ShapeSettings) -> tuple[str, ...]:
@@ -45,7 +100,7 @@ def tokens_for(settings: ShapeSettings) -> tuple[str, ...]:
     )
 
 
-def image_dir(settings: ShapeSettings, inputs: Inputs) -> str | None:
+def _image_dir(settings: ShapeSettings, inputs: Inputs) -> str | None:
     if not settings.has_images:
         return None
     first = paths_of(inputs)[0]
@@ -56,14 +111,14 @@ def image_dir(settings: ShapeSettings, inputs: Inputs) -> str | None:
     return folder
 
 
-def fitted(tokenizer: Tokenizer, settings: ShapeSettings) -> Tokenizer:
+def with_chat_template(tokenizer: Tokenizer, settings: ShapeSettings) -> Tokenizer:
     given = settings.chat_template
     return tokenizer.with_chat_template(given_template(given)) if given else tokenizer
 
 
-def shaping(settings: ShapeSettings, tokenizer: Tokenizer) -> dict[str, Any]:
+def _identity(settings: ShapeSettings, tokenizer: Tokenizer) -> dict[str, Any]:
     """What of the settings decides a document."""
-    deciding, info = chosen(settings), tokenizer.info
+    deciding, info = non_defaults(settings), tokenizer.info
     deciding.pop("text_key", None)  # the field that was used, given or found, is part of the input
     if deciding.pop("image_dir", None):
         deciding["images"] = True
@@ -78,8 +133,8 @@ def shaping(settings: ShapeSettings, tokenizer: Tokenizer) -> dict[str, Any]:
     return {name: list(v) if isinstance(v, tuple) else v for name, v in deciding.items()}
 
 
-class Shaper:
-    def __init__(self, settings: ShapeSettings, context: Context) -> None:
+class RecordShaper:
+    def __init__(self, settings: ShapeSettings, context: ShapeContext) -> None:
         self._clean = clean = cleaner(settings)
         images = None
         if settings.has_images:

@@ -6,11 +6,11 @@ from typing import Any
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import suggestion
-from corpusmill._base.units import some
-from corpusmill._encode.spans import ENDED, Document, Marked, Style
+from corpusmill._base.units import first_few
 from corpusmill._read import fields
 from corpusmill._shape import records
-from corpusmill._shape.context import Context
+from corpusmill._shape.context import ShapeContext
+from corpusmill._tokenize.spans import ENDED, Document, MarkedDocument, SpanStyle
 
 _ITEM = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|\\[nt\\]|[{}]")
 _ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n", "\\t": "\t", "\\\\": "\\"}
@@ -44,17 +44,18 @@ def check_train_on(template: str, train_on: tuple[str, ...]) -> None:
         if fields.match(keys, name) is None:
             raise CorpusmillError(
                 f"--train-on {name} is not a field of the template, which has "
-                f"{some(list(dict.fromkeys(keys)), 20)}.{suggestion(name, keys) or ' Name one.'}"
+                f"{first_few(list(dict.fromkeys(keys)), 20)}."
+                f"{suggestion(name, keys) or ' Name one.'}"
             )
 
 
 class Template:
-    def __init__(self, template: str, train_on: tuple[str, ...], context: Context) -> None:
+    def __init__(self, template: str, train_on: tuple[str, ...], context: ShapeContext) -> None:
         texts, self._keys = parse(template)
         self._markers = markers = context.markers
         chosen = {fields.match(self._keys, name) for name in train_on}
-        self._styles = [Style.of(key, not chosen or key in chosen) for key in self._keys]
-        self._fixed = [markers.split(text, Style.of("", not chosen, 0)) for text in texts]
+        self._styles = [SpanStyle.of(key, not chosen or key in chosen) for key in self._keys]
+        self._fixed = [markers.split(text, SpanStyle.of("", not chosen, 0)) for text in texts]
         self._flags, ending = 0, self._fixed[-1]
         eos = [context.tokenizer.eos] if context.tokenizer else None
         for at, (span, _) in enumerate(ending):
@@ -62,7 +63,7 @@ class Template:
                 is_eos = span.tolist() == eos
                 # A model that never learns the marker after its answer cannot stop.
                 if is_eos or (at == 0 and self._styles[-1].weight):
-                    ending[at] = span, Style.of("", True, 0)
+                    ending[at] = span, SpanStyle.of("", True, 0)
                 self._flags |= ENDED * (is_eos and at < len(ending) - 1)
 
     def render(self, record: Any, clean: Callable[[str], str]) -> Document:
@@ -72,4 +73,4 @@ class Template:
         spans = list(self._fixed[0])
         for value, style, fixed in zip(values, self._styles, self._fixed[1:], strict=True):
             spans += [(value, style), *fixed]
-        return Marked(self._markers.tidy(spans), self._flags)
+        return MarkedDocument(self._markers.tidy(spans), self._flags)

@@ -9,11 +9,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from corpusmill._base.files import Location, retrying, stamp_of
+from corpusmill._base.files import Location, retry, stamp_of
 from corpusmill._base.hashing import digest
-from corpusmill._encode.spans import Marks
 from corpusmill._store.container import Container, ContainerWriter
 from corpusmill._store.marks import MarksWriter
+from corpusmill._tokenize.spans import Marks
 
 EMPTY = "empty"
 _DETAILS_KEPT = 100
@@ -23,7 +23,7 @@ _PRIME = 2**127 - 1
 _BASE = 0x2545F4914F6CDD1D9E3779B97F4A7C15
 
 
-class Skip(msgspec.Struct, array_like=True):
+class SkippedRecord(msgspec.Struct, array_like=True):
     """A record that became no document."""
 
     record: int  # counted from the chunk's first
@@ -41,7 +41,7 @@ class ChunkInfo(msgspec.Struct, omit_defaults=True):
     chain: str
     skipped: dict[str, int]
     noticed: dict[str, int]
-    first_bad: Skip | None
+    first_bad: SkippedRecord | None
     holds: dict[str, int] = {}  # what its marks tell: see `tally`
     names: list[str] = []  # of its marks
 
@@ -55,16 +55,16 @@ class Chunk(msgspec.Struct):
     info: ChunkInfo
 
 
-class Written(msgspec.Struct):
+class WrittenChunk(msgspec.Struct):
     """A chunk as its writer left it."""
 
     chunk: Chunk
     stamp: str
 
     @classmethod
-    def at(cls, path: Location) -> "Written":
-        stat = retrying(lambda: path.stat())
-        return cls(describe(path, verify=False, size=stat.st_size), stamp_of(stat))
+    def at(cls, path: Location) -> "WrittenChunk":
+        stat = retry(lambda: path.stat())
+        return cls(describe_chunk(path, verify=False, size=stat.st_size), stamp_of(stat))
 
 
 def chunk_name(key: str, engine: str, refused_at: int = 0, missing: Sequence[str] = ()) -> str:
@@ -78,7 +78,7 @@ def engine_and_limit(name: str) -> tuple[str, str]:
     return engine, limit
 
 
-def describe(path: Location, verify: bool, size: int | None = None) -> Chunk:
+def describe_chunk(path: Location, verify: bool, size: int | None = None) -> Chunk:
     container = Container(path, size=size)
     if verify:
         container.verify()
@@ -95,9 +95,9 @@ def chain_of(infos: Iterable[ChunkInfo]) -> str:
     return f"{chain:x}"
 
 
-def read_skips(container: Container) -> Iterable[Skip]:
+def read_skips(container: Container) -> Iterable[SkippedRecord]:
     lines = container.read("skips").tobytes().splitlines()
-    return (msgspec.json.decode(line, type=Skip) for line in lines)
+    return (msgspec.json.decode(line, type=SkippedRecord) for line in lines)
 
 
 class ChunkWriter:
@@ -110,7 +110,7 @@ class ChunkWriter:
         self.marks = MarksWriter()
         self._skips = bytearray()
         self._skipped: Counter[str] = Counter()
-        self._first_bad: Skip | None = None
+        self._first_bad: SkippedRecord | None = None
         self._documents = self._tokens = self._chain = 0
         self.add(np.empty(0, np.uint32), np.empty(0, np.int64), np.empty((0, 2), np.int64))
 
@@ -145,12 +145,12 @@ class ChunkWriter:
         self._documents += len(lengths)
         self._tokens += len(ids)
 
-    def skip(self, skip: Skip, is_fault: bool) -> None:
+    def skip(self, skip: SkippedRecord, is_fault: bool) -> None:
         self._skipped[skip.reason] += 1
         if is_fault and self._first_bad is None:
             self._first_bad = skip
         if self._skipped[skip.reason] > _DETAILS_KEPT:
-            skip = Skip(skip.record, skip.line, skip.reason)
+            skip = SkippedRecord(skip.record, skip.line, skip.reason)
         self._skips += msgspec.json.encode(skip) + b"\n"
 
     def finish(self, key: str, engine: str, text_bytes: int, noticed: dict[str, int]) -> ChunkInfo:

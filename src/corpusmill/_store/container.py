@@ -16,7 +16,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from corpusmill._base.errors import DamagedError
-from corpusmill._base.files import Location, read_bytes, refuse_newer, retrying, shown
+from corpusmill._base.files import Location, display_path, read_bytes, refuse_newer, retry
 from corpusmill._store.page_cache import PageCache
 from corpusmill._store.spool import Spool
 
@@ -91,11 +91,11 @@ class Container:
         """A known `size` saves a request. `spool` has the place there of the file's first byte."""
         self.path, self._remedy = path, remedy
         self._cache, self._spool = cache or PageCache(0), spool
-        self.size = self._whether_there(lambda: size or retrying(lambda: path.stat().st_size))
+        self.size = self._whether_there(lambda: size or retry(lambda: path.stat().st_size))
         self._read_footer()
 
     def damaged(self, how: str) -> DamagedError:
-        return DamagedError(f"{shown(self.path)} {how}. {self._remedy}".strip())
+        return DamagedError(f"{display_path(self.path)} {how}. {self._remedy}".strip())
 
     def _whether_there(self, look: Callable[[], T]) -> T:
         try:
@@ -115,7 +115,7 @@ class Container:
         footer_size, checksum, magic = _TAIL.unpack(data[-_TAIL.size :])
         end = self.size - _TAIL.size
         if magic.startswith(_MAGIC) and magic[-1:].isdigit():  # damage would be overwritten
-            refuse_newer(int(magic[-1:]), 1, shown(self.path))
+            refuse_newer(int(magic[-1:]), 1, display_path(self.path))
         if magic not in _PAGES or footer_size > end:
             raise self.damaged("is cut short or altered")
         self._page = _PAGES[magic]

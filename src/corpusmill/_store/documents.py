@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill._base.ahead import Ahead
-from corpusmill._base.errors import plain_os_errors
-from corpusmill._encode.spans import Note, name_hash
-from corpusmill._encode.tokenizer import Tokenizer, load_stored
-from corpusmill._store.chunk import Skip, read_skips
+from corpusmill._base.errors import explain_os_errors
+from corpusmill._base.prefetch import Prefetcher
+from corpusmill._store.chunk import SkippedRecord, read_skips
 from corpusmill._store.container import Container
-from corpusmill._store.folder import Folder
+from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.manifest import Manifest
 from corpusmill._store.marks import read_marks, read_notes
 from corpusmill._store.page_cache import PageCache
 from corpusmill._store.spool import Spool
-from corpusmill._store.table import Table, filled
+from corpusmill._store.table import DocumentTable, filled
+from corpusmill._tokenize.spans import Note, name_hash
+from corpusmill._tokenize.tokenizer import Tokenizer, load_stored
 
 _OPEN_CHUNKS = 4096
 _TABLES_AHEAD = 16  # chunks
@@ -29,17 +29,19 @@ _NEAR = 256  # documents
 _READ_THROUGH = 1 << 15  # tokens: a gap this small costs less to read than to seek over
 
 
-def skips_in(folder: Folder, manifest: Manifest) -> Iterator[tuple[Skip, tuple[str, str, int]]]:
+def skips_in(
+    folder: CorpusFolder, manifest: Manifest
+) -> Iterator[tuple[SkippedRecord, tuple[str, str, int]]]:
     """Each skipped record with its file, unit and number."""
-    for stretch in manifest.stretches:
-        for entry in (entry for entry in stretch.entries if entry.chunk.info.skipped):
-            yield from stretch.places(
+    for group in manifest.file_groups:
+        for entry in (entry for entry in group.entries if entry.chunk.info.skipped):
+            yield from group.places(
                 entry.segments, read_skips(Container(folder.chunk(entry.chunk.name)))
             )
 
 
 class Documents:
-    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+    def __init__(self, folder: CorpusFolder, manifest: Manifest) -> None:
         self.folder = folder
         self.fingerprint = manifest.fingerprint
         self.tokenizer = manifest.tokenizer
@@ -47,9 +49,9 @@ class Documents:
         self.manifest = manifest
         self.holds = Counter(manifest.counted("holds"))
         self._entries = [
-            (stretch, entry)
-            for stretch in manifest.stretches
-            for entry in stretch.entries
+            (group, entry)
+            for group in manifest.file_groups
+            for entry in group.entries
             if entry.chunk.info.documents
         ]
         self._chunks = [entry.chunk for _, entry in self._entries]
@@ -99,7 +101,7 @@ class Documents:
         return container
 
     def _read(self, number: int, name: str, start: int, stop: int) -> NDArray[Any]:
-        with plain_os_errors(self.folder):
+        with explain_os_errors(self.folder):
             return self._chunk(number).read(name, start, stop, is_shared=name != "ids")
 
     def _find(self, index: int) -> tuple[int, int]:
@@ -120,11 +122,11 @@ class Documents:
         while (left := stop - first - len(notes)) > 0:
             number, at = self._find(stop - left)
             end = min(at + left, self._chunks[number].info.documents)
-            with plain_os_errors(self.folder):
+            with explain_os_errors(self.folder):
                 notes += read_notes(self._chunk(number), at, end)
         return notes
 
-    def skips(self) -> Iterator[tuple[Skip, tuple[str, str, int]]]:
+    def skips(self) -> Iterator[tuple[SkippedRecord, tuple[str, str, int]]]:
         return skips_in(self.folder, self.manifest)
 
     def source(self, index: int) -> tuple[str, str, int]:
@@ -133,8 +135,8 @@ class Documents:
         record, line = (
             int(self._read(number, n, index, index + 1)[0]) for n in ("records", "lines")
         )
-        stretch, entry = self._entries[number]
-        return next(stretch.places(entry.segments, [Skip(record, line, "")]))[1]
+        group, entry = self._entries[number]
+        return next(group.places(entry.segments, [SkippedRecord(record, line, "")]))[1]
 
     def gather(self, starts: NDArray[Any], lengths: NDArray[Any]) -> list[NDArray[Any]]:
         """Spans of the token stream, each within a document. Neighbours come in one long read."""
@@ -154,7 +156,7 @@ class Documents:
                 spans[i] = ids[start:end] if is_dense else ids[start:end].copy()
         return spans
 
-    def table(self, first: int, stop: int) -> Table:
+    def table(self, first: int, stop: int) -> DocumentTable:
         parts = []
         while first < stop:
             number, at = self._find(first)
@@ -164,18 +166,20 @@ class Documents:
                 self._read(number, name, at, at + count)
                 for name in ("digests", "first_ids", "last_ids")
             )
-            with plain_os_errors(self.folder):
+            with explain_os_errors(self.folder):
                 marks = read_marks(self._chunk(number), at, at + count)
             numbers, lengths = np.arange(first, first + count), np.diff(offsets)
             marks = filled(marks, lengths) if self.holds["marked"] else marks
             starts = offsets[:-1] + self._tokens[number]
-            parts.append(Table(numbers, starts, lengths, digests, first_ids, last_ids, *marks))
+            parts.append(
+                DocumentTable(numbers, starts, lengths, digests, first_ids, last_ids, *marks)
+            )
             first += count
-        return Table.joined(parts)
+        return DocumentTable.joined(parts)
 
-    def tables(self, size: int) -> Iterator[Table]:
+    def tables(self, size: int) -> Iterator[DocumentTable]:
         """The documents in groups of `size`."""
-        ahead: Ahead[int, None] = Ahead(self._fetch_tables)
+        ahead: Prefetcher[int, None] = Prefetcher(self._fetch_tables)
         begun = 0
         for at in range(0, len(self), size):
             stop = min(at + size, len(self))
@@ -187,11 +191,11 @@ class Documents:
             yield self.table(at, stop)
 
     def _fetch_tables(self, number: int) -> None:
-        with plain_os_errors(self.folder):
+        with explain_os_errors(self.folder):
             self._chunk(number).fetch_after("ids")
 
-    def table_around(self, numbers: NDArray[np.int64]) -> Table:
+    def table_around(self, numbers: NDArray[np.int64]) -> DocumentTable:
         """Of these documents, and of those between near ones."""
         numbers = np.unique(numbers)
         runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > _NEAR) + 1)
-        return Table.joined([self.table(int(run[0]), int(run[-1]) + 1) for run in runs])
+        return DocumentTable.joined([self.table(int(run[0]), int(run[-1]) + 1) for run in runs])

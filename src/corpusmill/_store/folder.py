@@ -8,25 +8,25 @@ from pathlib import Path
 
 import msgspec
 
-from corpusmill._base.errors import CorpusmillError, DamagedError, plain_os_errors
+from corpusmill._base.errors import CorpusmillError, DamagedError, explain_os_errors
 from corpusmill._base.files import (
     Location,
     cache_folder,
     children,
+    display_path,
     is_temporary,
     location,
     read_bytes,
-    read_hint,
-    shown,
-    sweep,
+    read_optional_json,
+    remove_abandoned,
     write_bytes,
     write_json,
 )
 from corpusmill._base.hashing import digest
 from corpusmill._base.ownership import CORPUS_MARKER, refuse_foreign
 from corpusmill._base.urls import Url
-from corpusmill._encode.tokenizer import TokenizerInfo
 from corpusmill._store.manifest import Manifest, read_manifest
+from corpusmill._tokenize.tokenizer import TokenizerInfo
 
 _KEY = "[0-9a-f]{32}"
 _CHUNK = re.compile(rf"{_KEY}\.[\w-]+\.chunk")
@@ -55,7 +55,7 @@ class Pin(msgspec.Struct):
     fingerprint: str
 
 
-class Folder:
+class CorpusFolder:
     """On a disk, or at a URL."""
 
     def __init__(self, path: str | os.PathLike[str] | Url) -> None:
@@ -68,7 +68,7 @@ class Folder:
         self.marker = self.path / CORPUS_MARKER
 
     def __str__(self) -> str:
-        return shown(self.path)
+        return display_path(self.path)
 
     def chunk(self, name: str) -> Location:
         if not _CHUNK.fullmatch(name):
@@ -91,7 +91,7 @@ class Folder:
         if isinstance(stored := self.tokenizer(info), Path):
             return stored
         copy = cache_folder() / "tokenizers" / digest(str(stored))
-        with plain_os_errors(self):
+        with explain_os_errors(self):
             for path in children(stored):
                 write_bytes(copy / path.name, read_bytes(path))
         return copy
@@ -123,7 +123,7 @@ class Folder:
         if not self.marker.exists():
             write_bytes(self.marker, b"A tokenized corpus. Open it with corpusmill.open().\n")
         # An upload leaves nothing half written.
-        sweep(children(self.path) if self.is_remote else self.own_files())
+        remove_abandoned(children(self.path) if self.is_remote else self.own_files())
 
     def read(self, fingerprint: str | None = None) -> Manifest:
         """The current manifest, or that of an earlier version."""
@@ -149,7 +149,7 @@ class Folder:
         write_bytes(self.manifest, data)
 
     def read_ledger(self) -> Ledger:
-        return read_hint(self.ledger, Ledger) or Ledger()
+        return read_optional_json(self.ledger, Ledger) or Ledger()
 
     def pin(self, key: str, pin: Pin) -> None:
         with suppress(OSError):  # a read-only corpus cannot be pruned either
@@ -157,4 +157,4 @@ class Folder:
 
     def pins(self) -> list[Pin]:
         paths = (path for path in children(self.path / "runs") if path.name.endswith(".json"))
-        return [pin for path in paths if (pin := read_hint(path, Pin))]
+        return [pin for path in paths if (pin := read_optional_json(path, Pin))]

@@ -9,15 +9,15 @@ from typing import Any
 import msgspec
 
 from corpusmill._base.errors import DamagedError
-from corpusmill._base.files import Location, read_versioned, shown
+from corpusmill._base.files import Location, display_path, read_versioned
 from corpusmill._base.hashing import digest
-from corpusmill._encode.tokenizer import TokenizerInfo
-from corpusmill._store.chunk import Chunk, Skip, chain_of
+from corpusmill._store.chunk import Chunk, SkippedRecord, chain_of
+from corpusmill._tokenize.tokenizer import TokenizerInfo
 
 FORMAT = 1
 
 
-class Input(msgspec.Struct, omit_defaults=True):
+class InputStamp(msgspec.Struct, omit_defaults=True):
     """A file as it was when read. An empty stamp means that only its content can vouch for it."""
 
     path: str
@@ -30,7 +30,7 @@ class Input(msgspec.Struct, omit_defaults=True):
 class Segment(msgspec.Struct, array_like=True):
     """Consecutive records of one file within a chunk."""
 
-    input: int  # an index into the stretch's inputs
+    input: int  # an index into the group's inputs
     member: str  # the name inside an archive
     unit: str  # what `first_line` counts: "line" or "row"
     first_line: int
@@ -38,21 +38,21 @@ class Segment(msgspec.Struct, array_like=True):
     digest: str
 
 
-class Entry(msgspec.Struct):
+class ChunkEntry(msgspec.Struct):
     segments: list[Segment]
     chunk: Chunk
 
 
-class Stretch(msgspec.Struct):
+class FileGroup(msgspec.Struct):
     """Whole files and the chunks that hold exactly them: what can be reused without reading."""
 
-    inputs: list[Input]
-    entries: list[Entry]
+    inputs: list[InputStamp]
+    entries: list[ChunkEntry]
     closed: bool  # ended by its content, so that files after it cannot change it
 
     def places(
-        self, segments: list[Segment], skips: Iterable[Skip]
-    ) -> Iterator[tuple[Skip, tuple[str, str, int]]]:
+        self, segments: list[Segment], skips: Iterable[SkippedRecord]
+    ) -> Iterator[tuple[SkippedRecord, tuple[str, str, int]]]:
         """Each skipped record with its file, unit and number."""
         ends = list(accumulate(segment.records for segment in segments))
         for skip in skips:
@@ -71,11 +71,11 @@ class Manifest(msgspec.Struct, kw_only=True):
     arguments: list[str]
     reading: dict[str, Any]
     shaping: dict[str, Any]
-    stretches: list[Stretch]
+    file_groups: list[FileGroup] = msgspec.field(name="stretches")
     image_dir: str | None = None  # where the paths of its images start
 
     def chunks(self) -> Iterator[Chunk]:
-        return (entry.chunk for stretch in self.stretches for entry in stretch.entries)
+        return (entry.chunk for group in self.file_groups for entry in group.entries)
 
     @property
     def documents(self) -> int:
@@ -93,19 +93,19 @@ class Manifest(msgspec.Struct, kw_only=True):
         return dict(sorted(total.items()))
 
 
-def fingerprint_of(tokenizer: TokenizerInfo, stretches: list[Stretch]) -> str:
-    infos = (entry.chunk.info for stretch in stretches for entry in stretch.entries)
+def fingerprint_of(tokenizer: TokenizerInfo, file_groups: list[FileGroup]) -> str:
+    infos = (entry.chunk.info for group in file_groups for entry in group.entries)
     return digest(tokenizer.identity, chain_of(infos))
 
 
 def read_manifest(path: Location) -> Manifest:
     try:
-        manifest = read_versioned(path, Manifest, FORMAT, shown(path))
-        if fingerprint_of(manifest.tokenizer, manifest.stretches) != manifest.fingerprint:
+        manifest = read_versioned(path, Manifest, FORMAT, display_path(path))
+        if fingerprint_of(manifest.tokenizer, manifest.file_groups) != manifest.fingerprint:
             raise ValueError("its chunks do not give its fingerprint")
     except ValueError as error:
         raise DamagedError(
-            f"{shown(path)} is damaged ({error}). Run the same `corpusmill prepare` again: "
+            f"{display_path(path)} is damaged ({error}). Run the same `corpusmill prepare` again: "
             "it rebuilds the manifest from the chunks."
         ) from None
     return manifest

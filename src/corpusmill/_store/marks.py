@@ -10,8 +10,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from corpusmill._base.arrays import offsets
-from corpusmill._encode.spans import CHAT, IMAGE, MARK, Marks, Note
 from corpusmill._store.container import Container, ContainerWriter
+from corpusmill._tokenize.spans import CHAT, IMAGE, MARK, Marks, Note
 
 _NAMES_KEPT = 200
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from corpusmill._base.files import cache_folder, read_hint, write_json
+from corpusmill._base.files import cache_folder, read_optional_json, write_json
 from corpusmill._base.hashing import digest
-from corpusmill._store.folder import Folder
+from corpusmill._store.folder import CorpusFolder
 
 
 class _Use(msgspec.Struct):
@@ -16,38 +16,38 @@ class _Use(msgspec.Struct):
     last_used: float
 
 
-def _note(folder: Folder) -> Path:
+def _note(folder: CorpusFolder) -> Path:
     return cache_folder() / "known" / f"{digest(str(folder.path))}.json"
 
 
-def remember(folder: Folder) -> None:
+def remember(folder: CorpusFolder) -> None:
     if folder.is_remote:  # or every later command would wait on the network
         return
     with suppress(OSError):  # a cache that cannot be written must not stop the job
         write_json(_note(folder), _Use(str(folder.path), time.time()))
 
 
-def forget(folder: Folder) -> None:
+def forget(folder: CorpusFolder) -> None:
     _note(folder).unlink(missing_ok=True)
 
 
-def last_used(folder: Folder) -> float:
-    use = read_hint(_note(folder), _Use)
+def last_used(folder: CorpusFolder) -> float:
+    use = read_optional_json(_note(folder), _Use)
     return use.last_used if use else getattr(folder.marker.stat(), "st_mtime", time.time())
 
 
-def known() -> list[Folder]:
+def known() -> list[CorpusFolder]:
     """Those that are there now. One on a drive that is not mounted stays remembered."""
-    notes = (read_hint(path, _Use) for path in cache_folder().glob("known/*.json"))
+    notes = (read_optional_json(path, _Use) for path in cache_folder().glob("known/*.json"))
     paths = {Path(use.path) for use in notes if use} | set(cache_folder().glob("corpora/*"))
     found = []
-    for folder in map(Folder, sorted(paths)):
+    for folder in map(CorpusFolder, sorted(paths)):
         with suppress(OSError):
             if folder.marker.exists():
                 found.append(folder)
     return found
 
 
-def is_cached(folder: Folder) -> bool:
+def is_cached(folder: CorpusFolder) -> bool:
     """Whether we chose its place, rather than the user with --out."""
-    return folder.path.parent == Folder(cache_folder() / "corpora").path
+    return folder.path.parent == CorpusFolder(cache_folder() / "corpora").path

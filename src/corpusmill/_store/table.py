@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.arrays import Ints
-from corpusmill._encode.spans import CONTENT, MARK, Marks
+from corpusmill._tokenize.spans import CONTENT, MARK, Marks
 
 
 @dataclass(frozen=True)
-class Table:
+class DocumentTable:
     """Documents in corpus order. In a corpus with marks every one has at least one."""
 
     numbers: Ints
@@ -27,20 +27,22 @@ class Table:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def _columns(self) -> list[NDArray[Any]]:
+    def columns(self) -> list[NDArray[Any]]:
         return [getattr(self, field.name) for field in fields(self)]
 
-    def pick(self, which: NDArray[np.bool_]) -> "Table":
+    def pick(self, which: NDArray[np.bool_]) -> "DocumentTable":
         if which.all():
             return self
-        *columns, marks = self._columns()
-        return Table(*(c[which] for c in columns), marks[np.repeat(which, self.mark_counts)])  # type: ignore[call-arg]
+        *columns, marks = self.columns()
+        return DocumentTable(
+            *(c[which] for c in columns), marks[np.repeat(which, self.mark_counts)]
+        )  # type: ignore[call-arg]
 
     @classmethod
-    def joined(cls, tables: list["Table"]) -> "Table":
+    def joined(cls, tables: list["DocumentTable"]) -> "DocumentTable":
         if len(tables) == 1:
             return tables[0]
-        return cls(*map(np.concatenate, zip(*(t._columns() for t in tables), strict=True)))
+        return cls(*map(np.concatenate, zip(*(t.columns() for t in tables), strict=True)))
 
     @cached_property
     def first_marks(self) -> Ints:

@@ -106,7 +106,7 @@ def recompute(model: Any, device: torch.device) -> None:
         checkpoint = importlib.import_module("torch_xla.utils.checkpoint").checkpoint
         for module in model.modules():
             if hasattr(module, "_gradient_checkpointing_func"):
-                module._gradient_checkpointing_func = checkpoint
+                module._gradient_checkpointing_func = checkpoint  # noqa: SLF001
 
 
 @contextmanager

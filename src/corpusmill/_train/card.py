@@ -8,7 +8,7 @@ import yaml
 
 from corpusmill._train.metrics import Line
 from corpusmill._train.recipe import DECAY
-from corpusmill._train.run import Record
+from corpusmill._train.run import RunState
 from corpusmill._train.settings import PublishSettings
 
 
@@ -21,7 +21,7 @@ def _name(name: str) -> str:
 
 
 def model_card(
-    repo: str, record: Record, step: int, lines: list[Line], settings: PublishSettings
+    repo: str, record: RunState, step: int, lines: list[Line], settings: PublishSettings
 ) -> str:
     recipe, corpus, choices = record.recipe, record.corpus, record.choices
     assert recipe

@@ -2,14 +2,14 @@
 
 import msgspec
 
-from corpusmill._encode.tokenizer import Tokenizer, vocabulary
 from corpusmill._shape.chat import ChatTemplate
 from corpusmill._shape.chat_templates import templates_in, token_names
-from corpusmill._shape.markers import Markers
-from corpusmill._train.run import Record
+from corpusmill._shape.context import Markers
+from corpusmill._tokenize.tokenizer import Tokenizer, vocabulary
+from corpusmill._train.run import RunState
 
 
-def chat_of(record: Record, tokenizer: Tokenizer) -> ChatTemplate | None:
+def chat_of(record: RunState, tokenizer: Tokenizer) -> ChatTemplate | None:
     source = templates_in(tokenizer.config).get("default")
     if not (source and record.corpus and record.corpus.has_chats):
         return None

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError
-from corpusmill._base.files import replacing, retrying, shown, temporary_name
+from corpusmill._base.files import atomic_write, display_path, retry, temporary_name
 from corpusmill._base.ownership import RUN_MARKER
 from corpusmill._train.ranks import Ranks
 from corpusmill._train.recipe import DECAY, decay_start
-from corpusmill._train.run import Record, Run
+from corpusmill._train.run import Run, RunState
 from corpusmill._train.shards import Shard
 from corpusmill._train.stored import STATE, About, Stored, write_shard, write_state
 
@@ -25,7 +25,7 @@ Tensors = list[tuple[str, Shard]]
 
 
 class Checkpoints:
-    def __init__(self, run: Run, record: Record, console: Console, ranks: Ranks) -> None:
+    def __init__(self, run: Run, record: RunState, console: Console, ranks: Ranks) -> None:
         self._run, self._record, self._console, self._ranks = run, record, console, ranks
         self._recipe = record.recipe.key if record.recipe else ""
         self._useless: set[int] = set()
@@ -67,7 +67,8 @@ class Checkpoints:
             elif self._record.choices and max(self._record.choices.ranks, self._ranks.count) > 1:
                 other_way = f"Every machine needs the files that all ranks wrote. {other_way}"
             raise CorpusmillError(
-                f"No checkpoint{lacking} in {shown(self._run.checkpoints)} is whole, so the run "
+                f"No checkpoint{lacking} in {display_path(self._run.checkpoints)} is whole, so the "
+                "run "
                 f"cannot go on. If a drive is still uploading, wait and try again. {other_way}"
             )
         return 0
@@ -76,7 +77,7 @@ class Checkpoints:
         stored = Stored(self._folder(step))
         about = stored.about
         if (about.recipe, about.step) != (self._recipe, step):
-            raise DamagedError(f"{shown(self._folder(step))} belongs to another run.")
+            raise DamagedError(f"{display_path(self._folder(step))} belongs to another run.")
         if about.steps == steps or step <= decay_start(min(about.steps, steps)):
             load(stored)
             self.metrics = stored.metrics()
@@ -96,7 +97,7 @@ class Checkpoints:
             about.shards = self._write_shards(step, split)
         common = [(name, shard) for name, shard in tensors if not shard.cut]
         commit = self._commit_shards if split else self._write_whole
-        ranks.led(lambda: retrying(lambda: commit(common, metrics, about)))
+        ranks.led(lambda: retry(lambda: commit(common, metrics, about)))
         self._useless.discard(step)
         kept = ranks.led(self._tidy)
         with ranks.apart():
@@ -125,7 +126,7 @@ class Checkpoints:
         try:
             with ranks.apart():
                 folder.mkdir(parents=True, exist_ok=True)
-                checksum = retrying(lambda: write_shard(path, tensors, step))
+                checksum = retry(lambda: write_shard(path, tensors, step))
         except CorpusmillError:
             with suppress(OSError):
                 path.unlink(missing_ok=True)
@@ -135,7 +136,7 @@ class Checkpoints:
 
     def _commit_shards(self, tensors: Tensors, metrics: bytes, about: About) -> None:
         folder = self._folder(about.step)
-        with replacing(folder / STATE) as pending:
+        with atomic_write(folder / STATE) as pending:
             write_state(pending.file, tensors, metrics, about)
         self._record.has_saved = True
         self._run.save(self._record, folder)

@@ -10,8 +10,8 @@ import transformers
 from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._base.ownership import RUN_MARKER
 from corpusmill._base.settings import suggestion
-from corpusmill._encode.tokenizer import TokenizerInfo
-from corpusmill._rows.settings import Objective
+from corpusmill._rows.settings import ObjectiveName
+from corpusmill._tokenize.tokenizer import TokenizerInfo
 from corpusmill._train import sizes
 from corpusmill._train.families import FAMILIES, BigBird, Family, Longformer, family_of
 from corpusmill._train.settings import RecipeSettings
@@ -98,14 +98,14 @@ def _from_init(
     return source, size
 
 
-def objective_of(config: Any, settings: RecipeSettings) -> Objective:
+def objective_of(config: Any, given: ObjectiveName | None) -> ObjectiveName:
     own = family_of(config).objective
-    if settings.objective and (settings.objective == "mlm") != (own == "mlm"):
+    if given and (given == "mlm") != (own == "mlm"):
         raise CorpusmillError(
-            f"A {config.model_type} has the objective {own}, not {settings.objective}. "
+            f"A {config.model_type} has the objective {own}, not {given}. "
             "Leave out --objective, or choose another --model."
         )
-    return settings.objective or own
+    return given or own
 
 
 def default_seq_len(config: Any, size: sizes.Size) -> int:

@@ -11,13 +11,13 @@ from typing import Any
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.urls import is_url
-from corpusmill._corpus import Corpus, open_corpus
-from corpusmill._encode.tokenizer import Tokenizer
+from corpusmill._corpus import Corpus, documents_of, open_corpus
 from corpusmill._rows.mixture import check_mixable
 from corpusmill._shape.chat_templates import templates_in
-from corpusmill._store.folder import Folder
+from corpusmill._store.folder import CorpusFolder
+from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train.recipe import Part, Recipe
-from corpusmill._train.run import CorpusFacts, Record, Run
+from corpusmill._train.run import CorpusFacts, Run, RunState
 
 
 @dataclass
@@ -38,8 +38,8 @@ class Corpora:
             raise CorpusmillError(
                 "Give each corpus a weight, as in web:0.7 books:0.3, or none to mix them by size."
             )
-        members = [c if isinstance(c, Corpus) else open_corpus(Folder(c)) for c, _ in pairs]
-        check_mixable([corpus._documents for corpus in members])
+        members = [c if isinstance(c, Corpus) else open_corpus(CorpusFolder(c)) for c, _ in pairs]
+        check_mixable([documents_of(corpus) for corpus in members])
         for corpus in members:
             _check_trainable(corpus)
         shares = [round(weight / sum(weights), 12) for weight in weights]
@@ -50,9 +50,9 @@ class Corpora:
 
     def tokenizer(self, console: Console) -> Tokenizer:
         """That of a corpus of chats, if there is one, since it has their template."""
-        chats = [corpus for corpus in self.members if corpus._documents.holds["chats"]]
+        chats = [corpus for corpus in self.members if documents_of(corpus).holds["chats"]]
         first, *others = (
-            corpus._documents.load_tokenizer() for corpus in chats or self.members[:1]
+            documents_of(corpus).load_tokenizer() for corpus in chats or self.members[:1]
         )
         if any(templates_in(other.config) != templates_in(first.config) for other in others):
             console.warn(f"the chat templates differ. The model gets that of {chats[0].path}.")
@@ -64,12 +64,12 @@ class Corpora:
             path=str(first.path),
             documents=sum(map(len, members)),
             tokens=sum(corpus.tokens for corpus in members),
-            tokenizer=first._documents.tokenizer,
+            tokenizer=documents_of(first).tokenizer,
             others=[str(corpus.path) for corpus in members[1:]],
-            has_chats=any(corpus._documents.holds["chats"] for corpus in members),
+            has_chats=any(documents_of(corpus).holds["chats"] for corpus in members),
         )
 
-    def as_begun(self, run: Run, record: Record, kept: Recipe, console: Console) -> "Corpora":
+    def as_begun(self, run: Run, record: RunState, kept: Recipe, console: Console) -> "Corpora":
         assert record.corpus
         paths = [record.corpus.path, *record.corpus.others]
         parts = kept.mixture or [Part(kept.fingerprint, None)]
@@ -82,7 +82,7 @@ class Corpora:
             )
         members = []
         for corpus, part, path in zip(self.members, parts, paths, strict=True):
-            folder = Folder(corpus.path)
+            folder = CorpusFolder(corpus.path)
             if corpus.fingerprint != part.fingerprint:
                 if not folder.version(part.fingerprint).exists():
                     raise _other_corpus(run, record.corpus, path, corpus)
@@ -95,13 +95,13 @@ class Corpora:
 
 
 def _other_corpus(run: Run, was: CorpusFacts, path: str, corpus: Corpus) -> CorpusmillError:
-    how, now = "other text", corpus._documents.tokenizer
+    how, now = "other text", documents_of(corpus).tokenizer
     if now.identity != was.tokenizer.identity:
         how = f"another tokenizer ({now.name}, not {was.tokenizer.name})"
     elif not was.others:
         how += f" ({len(corpus):,} documents, where that had {was.documents:,})"
     return CorpusmillError(
-        f"The run {run} began on the corpus {path}, and the corpus {Folder(corpus.path)} has "
+        f"The run {run} began on the corpus {path}, and the corpus {CorpusFolder(corpus.path)} has "
         f"{how}. Give that corpus, or start a new run in another --out; --init {run} takes its "
         "model along."
     )
@@ -135,8 +135,9 @@ def _weight(name: object, given: Any) -> float:
 
 def _check_trainable(corpus: Corpus) -> None:
     for kind, what in (("pairs", "preference pairs"), ("images", "images")):
-        if corpus._documents.holds[kind]:
+        if documents_of(corpus).holds[kind]:
             raise CorpusmillError(
-                f"{Folder(corpus.path)} holds {what}, and `train` trains language models on text. "
+                f"{CorpusFolder(corpus.path)} holds {what}, and `train` trains language models on "
+                "text. "
                 "Give its rows to a trainer for those: `corpus.rows()`, or `corpusmill export`."
             )

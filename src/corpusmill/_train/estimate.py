@@ -36,9 +36,9 @@ def announce(run: Run, plan: Plan, learner: Learner, console: Console) -> None:
         f"{plural(plan.steps, 'step')} of {plural(recipe.batch_size, 'row')} of {recipe.seq_len:,} "
         f"tokens: {passes:.3g} passes over {plural(len(feed.rows), 'row')}."
     )
-    for rows, rate in zip(feed.rows._parts, feed.rows._rates, strict=True):
-        name, account = rows._documents.folder, rows._sheet.plan.account
-        if len(feed.rows._parts) > 1:
+    for rows, rate in zip(feed.rows.parts, feed.rows.rates, strict=True):
+        name, account = rows.documents.folder, rows.source.plan.account
+        if len(feed.rows.parts) > 1:
             its = plan.steps * recipe.batch_size * float(rate) / len(rows)
             console.say(f"  {name}: {float(rate):.1%} of the rows, {its:.3g} passes over it.")
         if losses := account.losses():

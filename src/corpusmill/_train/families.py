@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._rows.collating import additive, same_piece
-from corpusmill._rows.settings import Objective, Packing
+from corpusmill._rows.collating import additive_mask, same_piece
+from corpusmill._rows.settings import ObjectiveName, Packing
 from corpusmill._train.sizes import Size
 
 Batch = dict[str, Tensor]
@@ -30,7 +30,7 @@ class Family:
     """Any other architecture. Nothing is assumed of it, so each row holds one document."""
 
     name = model_type = ""
-    objective: Objective = "causal"
+    objective: ObjectiveName = "causal"
     packing: Packing = "none"
     keeps_apart = False  # whether documents packed in a row are hidden from one another
     tokenizer_kind = "bpe"
@@ -110,7 +110,7 @@ class Gpt2(Family):
         return {name: batch[name] for name in ("input_ids", "position_ids")} | {"use_cache": False}
 
     def fixed_inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
-        mask = additive(same_piece(batch["position_ids"]).tril())
+        mask = additive_mask(same_piece(batch["position_ids"]).tril())
         return self.inputs(batch, config) | {"attention_mask": mask}
 
     def blocks(self, model: Any, ranks: int) -> Iterator[Block]:
@@ -154,7 +154,7 @@ class Bert(Family):
         return {
             "input_ids": batch["input_ids"],
             "position_ids": batch["position_ids"] + self.first_position(config),
-            "attention_mask": additive(same_piece(batch["position_ids"])),
+            "attention_mask": additive_mask(same_piece(batch["position_ids"])),
         }
 
     def blocks(self, model: Any, ranks: int) -> Iterator[Block]:
@@ -203,7 +203,10 @@ class ModernBert(Family):
         same = same_piece(batch["position_ids"])
         steps = torch.arange(same.shape[1], device=same.device)
         near = (steps[:, None] - steps).abs() <= config.local_attention // 2
-        masks = {"full_attention": additive(same), "sliding_attention": additive(same & near)}
+        masks = {
+            "full_attention": additive_mask(same),
+            "sliding_attention": additive_mask(same & near),
+        }
         return {name: batch[name] for name in ("input_ids", "position_ids")} | {
             "attention_mask": masks
         }

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from corpusmill._corpus import Corpus
-from corpusmill._rows.rows import Row
+from corpusmill._rows.dataset import Row
 from corpusmill._train.batches import rows_of
 from corpusmill._train.families import Batch
 from corpusmill._train.recipe import Recipe

@@ -10,15 +10,15 @@ import torch
 import transformers
 
 from corpusmill._base.console import Console
-from corpusmill._base.files import retrying, temporary_name
-from corpusmill._encode.hard_strings import hard_strings
-from corpusmill._encode.tokenizer import Tokenizer
+from corpusmill._base.files import retry, temporary_name
+from corpusmill._tokenize.hard_strings import hard_strings
+from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train import accelerators
 from corpusmill._train.chatting import chat_of, stops_of
 from corpusmill._train.families import family_of
 from corpusmill._train.ranks import Ranks
 from corpusmill._train.recipe import Recipe
-from corpusmill._train.run import Finished, Record, Run
+from corpusmill._train.run import Finished, Run, RunState
 from corpusmill._train.shards import move, weights
 from corpusmill._train.weight_files import write_weights
 
@@ -28,10 +28,10 @@ def _checksum(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
-    return retrying(read)
+    return retry(read)
 
 
-def is_whole(run: Run, record: Record) -> bool:
+def is_whole(run: Run, record: RunState) -> bool:
     """Whether model/ is the end of the run as it is now planned, and undamaged."""
     if record.finished is None or record.finished.steps != record.steps:
         return False
@@ -40,7 +40,7 @@ def is_whole(run: Run, record: Record) -> bool:
 
 
 def write_model(
-    folder: Path, model: Any, tokenizer: Tokenizer, record: Record, console: Console, ranks: Ranks
+    folder: Path, model: Any, tokenizer: Tokenizer, record: RunState, console: Console, ranks: Ranks
 ) -> None:
     """All ranks call this, and the first one writes."""
     family, recipe = family_of(model.config), record.recipe
@@ -82,7 +82,7 @@ def _loads_as_it_is(folder: Path, tokenizer: Tokenizer) -> bool:
 
 
 def finish(
-    run: Run, record: Record, model: Any, tokenizer: Tokenizer, console: Console, ranks: Ranks
+    run: Run, record: RunState, model: Any, tokenizer: Tokenizer, console: Console, ranks: Ranks
 ) -> None:
     new, old = temporary_name(run.model), temporary_name(run.model)
 

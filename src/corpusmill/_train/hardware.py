@@ -9,13 +9,13 @@ from torch import Tensor
 
 from corpusmill._base import machine
 from corpusmill._base.errors import CorpusmillError, first_line
-from corpusmill._base.units import format_size, parse_size
+from corpusmill._base.units import format_size
 from corpusmill._train import accelerators
 from corpusmill._train.families import Batch, Family
 from corpusmill._train.loss import chunk_size, loss_sum
 from corpusmill._train.ranks import Ranks, is_of_the_link
 from corpusmill._train.run import Choices
-from corpusmill._train.settings import SessionSettings
+from corpusmill._train.settings import CallSettings
 from corpusmill._train.shards import held
 from corpusmill._train.strategies import Strategy
 
@@ -94,10 +94,10 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, DTYPES[precision] if is_mixed else None, enabled=is_mixed)
 
 
-def free_memory(device: torch.device, settings: SessionSettings, sharers: int = 1) -> int:
+def free_memory(device: torch.device, settings: CallSettings, sharers: int = 1) -> int:
     """For the model and all that training it takes. Ask before the model is built."""
     if settings.device_memory is not None:
-        return parse_size(settings.device_memory, "--device-memory")
+        return settings.device_memory
     gc.collect()  # in a notebook, an earlier call's model may still be held
     if device.type == "cuda":
         torch.cuda.empty_cache()

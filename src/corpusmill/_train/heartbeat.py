@@ -13,7 +13,7 @@ import psutil
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import read_hint, write_json
+from corpusmill._base.files import read_optional_json, write_json
 from corpusmill._train.run import Run
 
 BEAT = 5.0  # seconds
@@ -56,7 +56,7 @@ class Heartbeat:
         return self
 
     def _other(self) -> _Beat | None:
-        beat = read_hint(self._run.heartbeat, _Beat)
+        beat = read_optional_json(self._run.heartbeat, _Beat)
         is_fresh = beat is not None and time.time() - beat.time < _SURELY_DEAD
         return beat if beat and is_fresh and beat.token not in self._dead else None
 

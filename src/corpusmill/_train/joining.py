@@ -13,11 +13,10 @@ from torch.distributed.rendezvous import rendezvous
 
 from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._base.hashing import digest
-from corpusmill._base.units import parse_duration
 from corpusmill._train.groups import without_greetings
 from corpusmill._train.launch import Launch, RankError, launch
 from corpusmill._train.ranks import Ranks, is_of_the_link
-from corpusmill._train.settings import SessionSettings
+from corpusmill._train.settings import CallSettings
 
 _TO_JOIN = 900.0  # seconds: machines start at different times
 
@@ -60,10 +59,8 @@ def _connect(own: Launch, timeout: float) -> None:
 
 
 @contextmanager
-def joined(settings: SessionSettings) -> Iterator[Ranks]:
-    timeout, own = parse_duration(settings.rank_timeout, "--rank-timeout"), launch()
-    if timeout < 1:
-        raise CorpusmillError(f"--rank-timeout cannot be {settings.rank_timeout}. Give 1s or more.")
+def joined(settings: CallSettings) -> Iterator[Ranks]:
+    timeout, own = settings.rank_timeout, launch()
     if settings.parallel and not own:
         raise CorpusmillError(
             f"--parallel {settings.parallel} needs a process for each device. Start them with "

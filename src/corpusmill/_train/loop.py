@@ -14,8 +14,8 @@ from corpusmill._train.learner import AbandonedError, Learner
 from corpusmill._train.metrics import Line, Metrics, parse
 from corpusmill._train.plot import loss_plot
 from corpusmill._train.recipe import decay_start
-from corpusmill._train.run import Record, Run
-from corpusmill._train.settings import SessionSettings
+from corpusmill._train.run import Run, RunState
+from corpusmill._train.settings import CallSettings
 from corpusmill._train.setup import Plan
 from corpusmill._train.stopping import Clock
 
@@ -24,7 +24,13 @@ class Loop:
     """All ranks go through it in step. The first one alone keeps the metrics and the heartbeat."""
 
     def __init__(
-        self, run: Run, record: Record, plan: Plan, learner: Learner, clock: Clock, console: Console
+        self,
+        run: Run,
+        record: RunState,
+        plan: Plan,
+        learner: Learner,
+        clock: Clock,
+        console: Console,
     ) -> None:
         self._run, self._record, self._plan = run, record, plan
         self._learner, self._clock, self._console = learner, clock, console
@@ -33,7 +39,7 @@ class Loop:
         self.done = self._saved = self._checkpoints.restore(learner.load, plan.steps)
         self._metrics: Metrics | None = None
 
-    def train(self, session: SessionSettings, heartbeat: Heartbeat) -> None:
+    def train(self, session: CallSettings, heartbeat: Heartbeat) -> None:
         """Go on until the last step, the time limit or a signal, and save there."""
         steps, clock, ranks = self._plan.steps, self._clock, self._ranks
         with ExitStack() as stack:

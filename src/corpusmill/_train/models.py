@@ -12,8 +12,8 @@ from torch import Tensor
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._base.hashing import seed_of
-from corpusmill._base.units import some
-from corpusmill._encode.tokenizer import Tokenizer, load_tokenizer, vocabulary
+from corpusmill._base.units import first_few
+from corpusmill._tokenize.tokenizer import Tokenizer, load_tokenizer, vocabulary
 from corpusmill._train.configs import weights_of
 from corpusmill._train.families import family_of
 from corpusmill._train.shards import shard_of
@@ -92,7 +92,7 @@ def take_weights(model: Any, init: str, is_split: bool, console: Console) -> Non
     missing = sorted(name for name in loading["missing_keys"] if "pooler" not in name)
     if any(name.startswith(f"{source.base_model_prefix}.") for name in missing):
         raise CorpusmillError(
-            f"--init {init} lacks weights that its configuration calls for: {some(missing)}. "
+            f"--init {init} lacks weights that its configuration calls for: {first_few(missing)}. "
             "Name a folder that was saved with save_pretrained."
         )
     if missing:

@@ -9,7 +9,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError, first_line, plain_os_errors
+from corpusmill._base.errors import CorpusmillError, explain_os_errors, first_line
 from corpusmill._train.card import model_card
 from corpusmill._train.finished import write_model
 from corpusmill._train.metrics import read_metrics
@@ -30,7 +30,7 @@ def publish(run: Run, repo: str, settings: PublishSettings, console: Console) ->
         raise CorpusmillError(
             f"{repo} is no name for a Hub repository. Write owner/name."
         ) from None
-    with plain_os_errors(run), library_silenced(), tempfile.TemporaryDirectory() as staging:
+    with explain_os_errors(run), library_silenced(), tempfile.TemporaryDirectory() as staging:
         record, folder = run.record(), Path(staging)
         if not huggingface_hub.get_token():
             raise CorpusmillError(f"Publishing {repo} needs your Hugging Face account. {_LOG_IN}")

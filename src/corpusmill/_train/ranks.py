@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError, DamagedError, first_line, plain_os_errors
+from corpusmill._base.errors import CorpusmillError, DamagedError, explain_os_errors, first_line
 from corpusmill._train.groups import group_for
 from corpusmill._train.launch import Launch, RankError
 
@@ -110,7 +110,7 @@ class Ranks:
         (thread := threading.Thread(target=keep_in_touch, daemon=True)).start()
         mine, failure = _Report(), None
         try:
-            with plain_os_errors(self._run):
+            with explain_os_errors(self._run):
                 yield
         except BaseException as error:
             mine, failure = _report(error), error

@@ -9,9 +9,9 @@ import msgspec
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import read_bytes
 from corpusmill._base.hashing import digest
-from corpusmill._base.settings import build, flag
-from corpusmill._rows.settings import ExampleSettings, Objective, Packing
-from corpusmill._train.settings import RecipeSettings
+from corpusmill._base.settings import flag
+from corpusmill._rows.settings import ExampleSettings, ObjectiveName, Packing
+from corpusmill._train.settings import TrainOptions
 
 DECAY = 0.2  # the share of steps over which the learning rate falls
 
@@ -39,7 +39,7 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     init: str | None
     init_type: str | None
     config: dict[str, Any]
-    objective: Objective
+    objective: ObjectiveName
     seq_len: int
     batch_size: int
     lr: float
@@ -66,18 +66,22 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
         decay = (steps + 1 - step) / (steps + 1 - decay_start(steps))
         return self.lr * min(1.0, step / self.warmup_steps) * min(1.0, decay)
 
-    def refuse_changes(
-        self, settings: RecipeSettings, examples: dict[str, Any], run: object
-    ) -> None:
-        """`examples` are the `ExampleSettings` that this call names."""
-        mine = msgspec.structs.asdict(build(ExampleSettings, self.examples))
-        for name, given in (msgspec.structs.asdict(settings) | examples).items():
-            kept = mine[name] if name in mine else getattr(self, name)
-            if name == "model" and given is not None:
+    @property
+    def example_settings(self) -> ExampleSettings:
+        return msgspec.convert(self.examples, ExampleSettings)
+
+    def refuse_changes(self, options: TrainOptions, run: object) -> None:
+        mine = msgspec.structs.asdict(self) | msgspec.structs.asdict(self.example_settings)
+        asked = options.given_in(options.recipe) | options.given_in(options.rows)
+        if "whole_word" in asked:
+            asked["whole_word_masking"] = asked.pop("whole_word")
+        for name, given in (asked | options.given_in(options.examples)).items():
+            kept = mine[name]
+            if name == "model":
                 is_same = model_digest(given) == self.model_digest
                 given = f"{given} (whose content changed)" if given == kept else given
             else:
-                is_same = given is None or (place_of(given) if name == "init" else given) == kept
+                is_same = (place_of(given) if name == "init" else given) == kept
             if not is_same:
                 was = f"no {flag(name)}" if kept is None else f"{flag(name)} {kept}"
                 raise CorpusmillError(

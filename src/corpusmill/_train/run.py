@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import read_versioned, shown, sweep, write_bytes
+from corpusmill._base.files import display_path, read_versioned, remove_abandoned, write_bytes
 from corpusmill._base.ownership import RUN_MARKER, refuse_foreign
-from corpusmill._encode.tokenizer import TokenizerInfo
+from corpusmill._tokenize.tokenizer import TokenizerInfo
 from corpusmill._train.recipe import Recipe
 
 FORMAT = 1
@@ -40,7 +40,7 @@ class CorpusFacts(msgspec.Struct):
     has_chats: bool = False
 
 
-class Record(msgspec.Struct, kw_only=True):
+class RunState(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     sources: dict[str, Any] | None = None  # what `pretrain` made its tokenizer and corpus from
     corpus: CorpusFacts | None = None
@@ -65,38 +65,39 @@ class Run:
         self.heartbeat = self.path / "heartbeat.json"
 
     def __str__(self) -> str:
-        return shown(self.path)
+        return display_path(self.path)
 
     def _records(self) -> list[Path]:
         """Every checkpoint holds a copy, for when a drive has lost this small file."""
         copies = sorted(self.checkpoints.glob(f"step-*[0-9]/{RUN_MARKER}"), reverse=True)
         return [self.marker, *copies] if self.marker.exists() else copies
 
-    def record_or_new(self) -> Record:
+    def record_or_new(self) -> RunState:
         if self._records():
             return self.record()
         refuse_foreign(self.path, RUN_MARKER, "a run")
-        return Record()
+        return RunState()
 
-    def record(self) -> Record:
+    def record(self) -> RunState:
         if not (paths := self._records()):
             what = "is not a run" if self.path.exists() else "does not exist"
             raise CorpusmillError(f"{self} {what}. Name the --out folder of `train` or `pretrain`.")
         for path in paths:
             try:
-                return read_versioned(path, Record, FORMAT, f"The run {self}")
+                return read_versioned(path, RunState, FORMAT, f"The run {self}")
             except ValueError:
                 continue
         raise CorpusmillError(
-            f"{shown(self.marker)} is damaged, and no checkpoint has a copy. If a drive is still "
+            f"{display_path(self.marker)} is damaged, and no checkpoint has a copy. "
+            "If a drive is still "
             "uploading it, wait; otherwise name another --out to start again."
         )
 
-    def save(self, record: Record, folder: Path | None = None) -> None:
+    def save(self, record: RunState, folder: Path | None = None) -> None:
         data = msgspec.json.format(msgspec.json.encode(record)) + b"\n"
         write_bytes((folder or self.path) / RUN_MARKER, data)
 
     def sweep(self) -> None:
         """Clear away what killed calls left half written."""
         for folder in (self.path, self.checkpoints, self.tokenizer):
-            sweep(folder.glob("*.tmp"))
+            remove_abandoned(folder.glob("*.tmp"))

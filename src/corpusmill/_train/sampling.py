@@ -7,9 +7,9 @@ import tokenizers
 import torch
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError, plain_os_errors
+from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.hashing import seed_of
-from corpusmill._encode.tokenizer import TokenizerInfo
+from corpusmill._tokenize.tokenizer import TokenizerInfo
 from corpusmill._train.chatting import chat_of, stops_of
 from corpusmill._train.models import library_silenced
 from corpusmill._train.run import Run
@@ -21,7 +21,7 @@ _GUESSES = 5
 
 def sample(run: Run, prompt: str, settings: SampleSettings, console: Console) -> dict[str, Any]:
     prompt = prompt.encode(errors="replace").decode()
-    with plain_os_errors(run), library_silenced(), torch.no_grad(), torch.random.fork_rng([]):
+    with explain_os_errors(run), library_silenced(), torch.no_grad(), torch.random.fork_rng([]):
         record = run.record()
         model, tokenizer, step = load_trained(run, record, console)
         assert record.recipe

@@ -2,7 +2,6 @@
 
 import signal
 from collections import deque
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +9,12 @@ from typing import Any
 import torch
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import plain_os_errors
-from corpusmill._base.files import shown
+from corpusmill._base.errors import explain_os_errors
+from corpusmill._base.files import display_path
 from corpusmill._base.hashing import digest
-from corpusmill._base.settings import build, flag
+from corpusmill._base.settings import flag
 from corpusmill._base.units import MB
-from corpusmill._store.folder import Folder, Pin
+from corpusmill._store.folder import CorpusFolder, Pin
 from corpusmill._train import accelerators, estimate, finished, models, setup
 from corpusmill._train.corpora import Corpora
 from corpusmill._train.heartbeat import Heartbeat
@@ -24,28 +23,25 @@ from corpusmill._train.learner import Learner
 from corpusmill._train.loop import Loop
 from corpusmill._train.metrics import read_metrics
 from corpusmill._train.ranks import Ranks
-from corpusmill._train.run import Record, Run
-from corpusmill._train.settings import RecipeSettings, SessionSettings
+from corpusmill._train.run import Run, RunState
+from corpusmill._train.settings import CallSettings, TrainOptions
 from corpusmill._train.stopping import Clock
 
 _SLOW_DRIVE = 20 * MB  # bytes a second, assumed until a save has been timed
 
 
-def train(
-    corpora: Any, options: Mapping[str, Any], console: Console, began: float
-) -> dict[str, Any]:
+def train(corpora: Any, options: TrainOptions, console: Console, began: float) -> dict[str, Any]:
     """`corpora` is what `Corpora.given` takes."""
-    build(RecipeSettings, options)
-    settings = build(SessionSettings, options)
+    settings = options.call
     run, clock = Run(settings.out), Clock(settings, began)
     with (
-        plain_os_errors(run),
+        explain_os_errors(run),
         joined(settings) as ranks,
         accelerators.plain_shortage(),
         models.library_silenced(),
         torch.random.fork_rng(devices=[]),
     ):
-        console, record = ranks.console(console), ranks.led(run.record_or_new, Record)
+        console, record = ranks.console(console), ranks.led(run.record_or_new, RunState)
         plan = ranks.in_turn(
             lambda: setup.plan(Corpora.given(corpora), run, record, options, console, ranks)
         )
@@ -60,7 +56,7 @@ def train(
     return result
 
 
-def _to_agree_on(plan: setup.Plan, settings: SessionSettings) -> dict[str, Any]:
+def _to_agree_on(plan: setup.Plan, settings: CallSettings) -> dict[str, Any]:
     names = ("parallel", "eval_every", "micro_batch_size", "dry_run")
     facts = {flag(name): getattr(settings, name) for name in names}
     return facts | {"--steps": plan.steps, "the corpus or the model's options": plan.recipe.key}
@@ -69,9 +65,9 @@ def _to_agree_on(plan: setup.Plan, settings: SessionSettings) -> dict[str, Any]:
 @dataclass
 class _Session:
     run: Run
-    record: Record
+    record: RunState
     plan: setup.Plan
-    settings: SessionSettings
+    settings: CallSettings
     clock: Clock
     console: Console
     ranks: Ranks
@@ -108,7 +104,7 @@ class _Session:
                 loop.train(self.settings, heartbeat)
                 if loop.done == plan.steps:
                     finished.finish(run, record, learner.model, plan.tokenizer, console, ranks)
-                    console.say(f"Finished. The model is in {shown(run.model)}.")
+                    console.say(f"Finished. The model is in {display_path(run.model)}.")
                     return self._result("finished", loop.done)
         where = f"step {loop.done:,} of {plan.steps:,}"
         console.say(f"Stopped after {where}. The same command goes on from there.")
@@ -159,10 +155,10 @@ class _Session:
         self.plan.tokenizer.save(self.run.tokenizer)
         self.run.save(self.record)
         for corpus in self.plan.corpora.members:
-            Folder(corpus.path).pin(digest(path), Pin(path, corpus.fingerprint))
+            CorpusFolder(corpus.path).pin(digest(path), Pin(path, corpus.fingerprint))
 
 
-def _result(run: Run, record: Record, status: str, step: int) -> dict[str, Any]:
+def _result(run: Run, record: RunState, status: str, step: int) -> dict[str, Any]:
     result: dict[str, Any] = {"run": str(run.path), "status": status, "step": step}
     result |= {"steps": record.steps, "parameters": record.parameters}
     if choices := record.choices:

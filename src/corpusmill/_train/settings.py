@@ -1,13 +1,36 @@
-from typing import Annotated, Literal
+"""The options of `train`, `sample` and `publish`."""
+
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta
 
-from corpusmill._base.settings import Settings, about
-from corpusmill._rows.settings import ExampleSettings, Objective, Packing
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.settings import BYTES, SECONDS, Count, Options, Part, Settings, Unit, about
+from corpusmill._base.units import parse_duration
+from corpusmill._rows.settings import ExampleSettings, RowSettings
 
-Count = Annotated[int, Meta(ge=1)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
 SizeName = Literal["tiny", "small", "base", "large"]
+
+_SHORTEST_ROW = 4
+
+
+class Interval(NamedTuple):
+    """The distance between checkpoints, in steps or else in seconds."""
+
+    steps: int | None = None
+    seconds: float = 0
+
+
+def _parse_interval(value: Any, option: str) -> Interval:
+    if not str(value).isdecimal():
+        return Interval(seconds=parse_duration(str(value), option))
+    if int(value) == 0:
+        raise CorpusmillError(f"{option} cannot be 0. Write it like 200 or 10m.")
+    return Interval(steps=int(value))
+
+
+_INTERVAL = Unit(_parse_interval, lambda interval: SECONDS.format(interval.seconds))
 
 
 class RecipeSettings(Settings, frozen=True, kw_only=True):
@@ -17,50 +40,37 @@ class RecipeSettings(Settings, frozen=True, kw_only=True):
         str | None,
         about(
             "gpt2, llama, bert, roberta, modernbert, longformer or bigbird; or a config.json, "
-            "folder or Hub name whose configuration is used with fresh weights."
+            "folder or Hub name whose configuration is used with fresh weights.",
+            is_path=True,
         ),
     ] = None
     size: Annotated[SizeName | None, about("The family's size; small if not given.")] = None
     init: Annotated[
-        str | None, about("Start from the trained weights of a run, a folder or a Hub name.")
+        str | None,
+        about("Start from the trained weights of a run, a folder or a Hub name.", is_path=True),
     ] = None
-    objective: Annotated[
-        Objective | None, about("fim teaches a causal model to fill in a text's middle too.")
-    ] = None
-    seq_len: Annotated[Annotated[int, Meta(ge=4)] | None, about("Tokens in a row.")] = None
     batch_size: Annotated[Count | None, about("Rows in a step.")] = None
     lr: Annotated[Annotated[float, Meta(gt=0)] | None, about("The peak learning rate.")] = None
     warmup_steps: Annotated[Count | None, about("Steps until the peak learning rate.")] = None
     weight_decay: Annotated[Share | None, about("AdamW's, on matrices; 0.1 if not given.")] = None
     dropout: Annotated[Share | None, about("0 for a family, else the configuration's own.")] = None
-    seed: Annotated[int | None, about("Decides weights, order, masks and dropout.")] = None
-    packing: Annotated[
-        Packing | None, about("How documents share rows; by default what suits the model.")
-    ] = None
-    mask_probability: Annotated[
-        Annotated[float, Meta(gt=0, le=1)] | None,
-        about("The share of tokens that a masked model predicts; 0.15 if not given."),
-    ] = None
-    whole_word_masking: Annotated[bool | None, about("Mask a word's tokens together.")] = None
-    validation_fraction: Annotated[
-        Share | None, about("The share of documents held out; 1%, or about 2,000 if fewer.")
-    ] = None
 
 
-class SessionSettings(Settings, frozen=True, kw_only=True):
+class CallSettings(Settings, frozen=True, kw_only=True):
     """This call. All of these may differ from one call on a run to the next."""
 
-    out: Annotated[str, about("The run folder.")]
+    out: Annotated[str, about("The run folder.", is_local=True)]
     steps: Annotated[
         Count | None,
         about("Steps in all; by default one pass over the corpus. Raise it to extend a run."),
     ] = None
     checkpoint_every: Annotated[
-        str | int, about("A number of steps such as 200, or a time such as 10m.")
-    ] = "10m"
+        Interval, about("A number of steps such as 200, or a time such as 10m.", unit=_INTERVAL)
+    ] = Interval(seconds=600)
     eval_every: Annotated[Count, about("Steps between measurements of the validation loss.")] = 200
     time_limit: Annotated[
-        str | None, about("Save and stop before this much time has passed, such as 3h.")
+        float | None,
+        about("Save and stop before this much time has passed, such as 3h.", unit=SECONDS),
     ] = None
     device: Annotated[str, about("auto, cpu, cuda, cuda:1, mps, xla (TPU) or hpu (Gaudi).")] = (
         "auto"
@@ -72,8 +82,8 @@ class SessionSettings(Settings, frozen=True, kw_only=True):
         ),
     ] = None
     rank_timeout: Annotated[
-        str, about("How long a silent rank is waited for before the job ends.")
-    ] = "10m"
+        float, about("How long a silent rank is waited for before the job ends.", unit=SECONDS)
+    ] = 600
     precision: Annotated[
         Literal["auto", "fp32", "bf16", "fp16"], about("The arithmetic. Weights stay in fp32.")
     ] = "auto"
@@ -81,7 +91,7 @@ class SessionSettings(Settings, frozen=True, kw_only=True):
         Count | None, about("Rows that a device computes at once; by default as many as fit.")
     ] = None
     device_memory: Annotated[
-        str | int | None, about("Memory that a device may use; by default what is free.")
+        int | None, about("Memory that a device may use; by default what is free.", unit=BYTES)
     ] = None
     tensorboard: Annotated[bool, about("Also write the metrics for TensorBoard.")] = False
     dry_run: Annotated[
@@ -89,8 +99,32 @@ class SessionSettings(Settings, frozen=True, kw_only=True):
         about("Print parameters, memory, disk and the measured time to finish; train nothing."),
     ] = False
 
+    def __post_init__(self) -> None:
+        if self.rank_timeout < 1:
+            raise CorpusmillError(
+                f"--rank-timeout cannot be {self.rank_timeout:g}s. Give 1s or more."
+            )
 
-TRAIN_SETTINGS = (RecipeSettings, SessionSettings, ExampleSettings)
+
+class TrainOptions(Options, frozen=True, kw_only=True):
+    recipe: RecipeSettings
+    # A run makes both splits, and its model's family decides the gap.
+    rows: Annotated[
+        RowSettings, Part(without=("split", "gap"), own_default=("seq_len", "validation_fraction"))
+    ]
+    call: CallSettings
+    examples: ExampleSettings
+
+    def __post_init__(self) -> None:
+        if self.rows.seq_len < _SHORTEST_ROW:
+            raise CorpusmillError(
+                f"--seq-len cannot be {self.rows.seq_len}. Expected int >= {_SHORTEST_ROW}."
+            )
+
+    @property
+    def seq_len(self) -> int | None:
+        """The length of a row, if the caller has chosen it."""
+        return self.rows.seq_len if "seq_len" in self.given else None
 
 
 class SampleSettings(Settings, frozen=True, kw_only=True):
@@ -100,7 +134,15 @@ class SampleSettings(Settings, frozen=True, kw_only=True):
     seed: Annotated[int, about("Decides the draws.")] = 0
 
 
+class SampleOptions(Options, frozen=True, kw_only=True):
+    sample: SampleSettings
+
+
 class PublishSettings(Settings, frozen=True, kw_only=True):
     private: Annotated[bool, about("Create the repository as a private one.")] = False
     language: Annotated[str | None, about("The model's language for its card, such as tr.")] = None
     license: Annotated[str | None, about("Its licence for the card, such as apache-2.0.")] = None
+
+
+class PublishOptions(Options, frozen=True, kw_only=True):
+    publish: PublishSettings

@@ -2,7 +2,6 @@
 
 import math
 import platform
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,12 +11,12 @@ import torch
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.settings import build, chosen
-from corpusmill._encode.tokenizer import Tokenizer
+from corpusmill._base.settings import non_defaults
+from corpusmill._corpus import documents_of
 from corpusmill._rows.fim import Fim
 from corpusmill._rows.masking import IGNORED
 from corpusmill._rows.selection import usual_validation_fraction
-from corpusmill._rows.settings import ExampleSettings
+from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train import accelerators, configs, hardware, models, passes
 from corpusmill._train.corpora import Corpora
 from corpusmill._train.families import Batch, family_of
@@ -25,8 +24,8 @@ from corpusmill._train.feed import Feed
 from corpusmill._train.learner import Learner
 from corpusmill._train.ranks import Ranks
 from corpusmill._train.recipe import Reach, Recipe, model_digest, place_of
-from corpusmill._train.run import Choices, CorpusFacts, Record, Run
-from corpusmill._train.settings import RecipeSettings, SessionSettings
+from corpusmill._train.run import Choices, CorpusFacts, Run, RunState
+from corpusmill._train.settings import CallSettings, TrainOptions
 from corpusmill._train.shards import move
 from corpusmill._train.strategies import FullySharded, Replicated, Strategy
 from corpusmill._train.tensor_parallel import TensorParallel
@@ -49,7 +48,7 @@ class Plan:
         return msgspec.structs.replace(self.corpora.facts(), tokenizer=self.tokenizer.info)
 
 
-def strategy_of(session: SessionSettings, ranks: Ranks) -> Strategy:
+def strategy_of(session: CallSettings, ranks: Ranks) -> Strategy:
     kinds = {kind.name: kind for kind in (Strategy, Replicated, FullySharded, TensorParallel)}
     return kinds[session.parallel](ranks)
 
@@ -57,25 +56,23 @@ def strategy_of(session: SessionSettings, ranks: Ranks) -> Strategy:
 def plan(
     corpora: Corpora,
     run: Run,
-    record: Record,
-    options: Mapping[str, Any],
+    record: RunState,
+    options: TrainOptions,
     console: Console,
     ranks: Ranks | None = None,
 ) -> Plan:
-    settings, examples = build(RecipeSettings, options), build(ExampleSettings, options)
     # Until something is saved there is nothing to stay true to.
     kept = record.recipe if record.has_saved or any(run.checkpoints.glob("step-*")) else None
     if kept:
-        named = msgspec.structs.asdict(examples).items()
-        kept.refuse_changes(settings, {k: v for k, v in named if options.get(k) is not None}, run)
+        kept.refuse_changes(options, run)
         corpora = corpora.as_begun(run, record, kept, console)
     tokenizer = corpora.tokenizer(console)
-    if (kept or settings).objective == "fim":
-        fim = Fim.of(tokenizer, build(ExampleSettings, kept.examples) if kept else examples)
+    if (kept or options.rows).objective == "fim":
+        fim = Fim.of(tokenizer, kept.example_settings if kept else options.examples)
         tokenizer = tokenizer.with_tokens(fim.added)
-    recipe = kept or _new_recipe(settings, chosen(examples), corpora, tokenizer, console)
+    recipe = kept or _new_recipe(options, corpora, tokenizer, console)
     config = configs.restored(recipe.config)
-    family, session, ranks = family_of(config), build(SessionSettings, options), ranks or Ranks()
+    family, session, ranks = family_of(config), options.call, ranks or Ranks()
     strategy = strategy_of(session, ranks)
     strategy.check(config)
     strategy.check_batch(recipe.batch_size)
@@ -95,22 +92,22 @@ def plan(
 
 
 def _new_recipe(
-    settings: RecipeSettings,
-    examples: dict[str, Any],
+    options: TrainOptions,
     corpora: Corpora,
     tokenizer: Tokenizer,
     console: Console,
 ) -> Recipe:
+    settings, rows, examples = options.recipe, options.rows, non_defaults(options.examples)
     config, size = configs.base_config(settings)
-    family, objective = family_of(config), configs.objective_of(config, settings)
-    seq_len = settings.seq_len or configs.default_seq_len(config, size)
+    family, objective = family_of(config), configs.objective_of(config, rows.objective)
+    seq_len = options.seq_len or configs.default_seq_len(config, size)
     configs.fit(config, tokenizer.info, seq_len, settings)
     if settings.init:
         models.check_same_tokenizer(settings.init, tokenizer, console)
     model = settings.model or family.name or config.model_type
     held_out = usual_validation_fraction(max(map(len, corpora.members)))
     keeps_whole = "cut_field" in examples or examples.get("too_long") == "cut"
-    keeps_whole |= any(corpus._documents.holds["examples"] for corpus in corpora.members)
+    keeps_whole |= any(documents_of(corpus).holds["examples"] for corpus in corpora.members)
     packing = "best-fit" if keeps_whole and family.packing == "concat" else family.packing
     given = settings
     return Recipe(
@@ -133,18 +130,18 @@ def _new_recipe(
         warmup_steps=given.warmup_steps or min(size.warmup_steps, 50 if given.init else 10**9),
         weight_decay=0.1 if given.weight_decay is None else given.weight_decay,
         dropout=given.dropout,
-        seed=given.seed or 0,
-        packing=given.packing or packing,
-        mask_probability=given.mask_probability or 0.15,
-        whole_word_masking=bool(given.whole_word_masking),
-        validation_fraction=held_out
-        if given.validation_fraction is None
-        else given.validation_fraction,
+        seed=rows.seed,
+        packing=rows.packing or packing,
+        mask_probability=rows.mask_probability,
+        whole_word_masking=rows.whole_word,
+        validation_fraction=rows.validation_fraction
+        if "validation_fraction" in options.given
+        else held_out,
     )
 
 
 def build_learner(
-    plan: Plan, saved: Choices | None, session: SessionSettings, console: Console
+    plan: Plan, saved: Choices | None, session: CallSettings, console: Console
 ) -> tuple[Learner, int]:
     """A learner, and the memory that it will need on each device."""
     recipe, strategy, ranks = plan.recipe, plan.strategy, plan.strategy.ranks

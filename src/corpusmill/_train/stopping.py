@@ -7,20 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.units import parse_duration
-from corpusmill._train.settings import SessionSettings
+from corpusmill._train.settings import CallSettings
 
 
 class Clock:
-    def __init__(self, settings: SessionSettings, began: float) -> None:
-        every = str(settings.checkpoint_every)
-        self._steps = int(every) if every.isdecimal() else None
-        if self._steps == 0:
-            raise CorpusmillError("--checkpoint-every cannot be 0. Write it like 200 or 10m.")
-        self._seconds = None if self._steps else parse_duration(every, "--checkpoint-every")
-        limit = settings.time_limit and parse_duration(settings.time_limit, "--time-limit")
-        self._deadline = None if settings.time_limit is None else began + float(limit or 0)
+    def __init__(self, settings: CallSettings, began: float) -> None:
+        self._steps, self._seconds = settings.checkpoint_every
+        self._deadline = None if settings.time_limit is None else began + settings.time_limit
         self._saved_at = time.monotonic()
         self._longest_step = 0.0
         self.save_takes = 1.0
@@ -29,7 +22,7 @@ class Clock:
     def is_save_due(self, step: int) -> bool:
         if self._steps:
             return step % self._steps == 0
-        return time.monotonic() - self._saved_at >= (self._seconds or 0)
+        return time.monotonic() - self._saved_at >= self._seconds
 
     def saved(self, took: float) -> None:
         self._saved_at, self.save_takes = time.monotonic(), took

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import shown
+from corpusmill._base.files import display_path
 from corpusmill._store.container import Container, ContainerWriter
 from corpusmill._train.shards import Cut, Shard
 
@@ -98,7 +98,7 @@ class Stored:
             sources = [(self._state, Cut.whole(shape))]
         if not sources or any(cut.shape != shape for _, cut in sources):
             raise CorpusmillError(
-                f"{shown(self._state.path)} does not fit the model at {name}. "
+                f"{display_path(self._state.path)} does not fit the model at {name}. "
                 "Use the version of transformers that the run began with."
             )
         held, wanted = shard.held, shard.cut or Cut.whole(shape)

@@ -5,16 +5,16 @@ from typing import Any
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError
-from corpusmill._encode.tokenizer import Tokenizer, load_stored
+from corpusmill._tokenize.tokenizer import Tokenizer, load_stored
 from corpusmill._train import configs, models
 from corpusmill._train.checkpoints import Checkpoints
 from corpusmill._train.finished import is_whole
 from corpusmill._train.learner import load_weights
 from corpusmill._train.ranks import Ranks
-from corpusmill._train.run import Record, Run
+from corpusmill._train.run import Run, RunState
 
 
-def load_trained(run: Run, record: Record, console: Console) -> tuple[Any, Tokenizer, int]:
+def load_trained(run: Run, record: RunState, console: Console) -> tuple[Any, Tokenizer, int]:
     """The model, its tokenizer and its step."""
     if not record.recipe or not record.corpus or not record.has_saved:
         raise CorpusmillError(f"The run {run} has saved nothing yet. Let it train for longer.")

@@ -1,8 +1,6 @@
 """What the page shows of a corpus."""
 
 import threading
-from collections.abc import Mapping
-from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any
@@ -11,14 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import shown
+from corpusmill._base.files import display_path
+from corpusmill._base.settings import changed, parse
 from corpusmill._base.units import plural
-from corpusmill._encode.texts import TokenTexts
 from corpusmill._inspect.summary import corpus_facts, warnings_for
 from corpusmill._rows.account import LEFT_OUT
-from corpusmill._rows.layout import settled
-from corpusmill._rows.rows import Rows
+from corpusmill._rows.dataset import RowDataset
+from corpusmill._rows.layout import with_usual_choices
+from corpusmill._rows.settings import ExampleSettings, RowOptions, RowSettings
 from corpusmill._store.documents import Documents
+from corpusmill._tokenize.texts import TokenTexts
 from corpusmill._view.figures import flattened, histogram, share
 from corpusmill._view.images import read_image
 from corpusmill._view.query import Query
@@ -34,35 +34,37 @@ _SAMPLES, _SAMPLE = 50, 4096  # stretches of documents in the histogram, and the
 
 class CorpusView:
     def __init__(
-        self, documents: Documents, options: Mapping[str, Any], image_dir: str | None = None
+        self,
+        documents: Documents,
+        settings: RowSettings,
+        examples: ExampleSettings,
+        image_dir: str | None = None,
+        needs_target: bool = False,
     ) -> None:
-        self._documents, self._options = documents, options
+        self._documents, self._settings, self._examples = documents, settings, examples
+        self._needs_target = needs_target
         self._image_dir = image_dir or documents.manifest.image_dir
         self._laid_out, self._lock = lru_cache(16)(self._lay_out), threading.Lock()
         self.texts = lru_cache(4)(self._texts)
         self._warnings = lru_cache(16)(warnings_for)
 
-    def _lay_out(self, *layout: str | None) -> Rows:
-        given = {name: value for name, value in zip(LAYOUT, layout, strict=True) if value}
-        options = {**self._options, **given}
-        with suppress(ValueError):
-            if int(options.get("seq_len") or 0) > _LONGEST_ROW:
-                raise CorpusmillError(f"The page draws rows of up to {_LONGEST_ROW:,} tokens.")
-        return self._rows_for(options)
-
-    def _rows_for(self, options: dict[str, Any]) -> Rows:
-        return Rows(self._documents, options)
+    def _lay_out(self, *layout: str | None) -> RowDataset:
+        asked = parse(RowOptions, {name: v or None for name, v in zip(LAYOUT, layout, strict=True)})
+        settings = changed(self._settings, **asked.given_in(asked.rows))
+        if settings.seq_len > _LONGEST_ROW:
+            raise CorpusmillError(f"The page draws rows of up to {_LONGEST_ROW:,} tokens.")
+        return RowDataset(self._documents, settings, self._examples, self._needs_target)
 
     def _texts(self, added: tuple[str, ...]) -> TokenTexts:
         tokenizer = self._documents.load_tokenizer()
         return TokenTexts(tokenizer.with_tokens(added) if added else tokenizer)
 
-    def _rows(self, query: Query) -> Rows:
+    def _rows(self, query: Query) -> RowDataset:
         with self._lock:  # the page asks for several things at once, and one plan will do
             return self._laid_out(*map(query.get, LAYOUT))
 
     def about(self, query: Query) -> dict[str, Any]:
-        usual = settled(self._documents, self._options)
+        usual = with_usual_choices(self._documents, self._settings)
         layout = {name: getattr(usual, name) for name in LAYOUT}
         holds, roles = self._documents.holds, self._documents.tokenizer.roles
         is_out = {"concat": holds["pairs"], "best-fit": holds["pairs"], "fim": holds["examples"]}
@@ -74,8 +76,8 @@ class CorpusView:
     def row(self, query: Query) -> dict[str, Any]:
         rows = self._rows(query)
         number = query.number("row", len(rows))
-        laid = rows._lay(rows._sheet.lay, number, "row", number)
-        sequences = sequences_of(rows, laid, self.texts(rows._added), "row", number)
+        laid = rows.pack(number)
+        sequences = sequences_of(rows, laid, self.texts(rows.added_tokens), "row", number)
         return {"row": number, "rows": len(rows), "sequences": sequences}
 
     def image(self, query: Query) -> tuple[str, bytes]:
@@ -87,7 +89,7 @@ class CorpusView:
 
     def summary(self, query: Query) -> dict[str, Any]:
         facts, rows = corpus_facts(self._documents), self._rows(query)
-        account, settings = rows.account, rows._settings
+        account, settings = rows.account, rows.settings
         positions = account["in_rows"] + account["added"] + account["padding"]
         tiles = [
             (
@@ -103,7 +105,7 @@ class CorpusView:
                 f"of {settings.seq_len:,}, {settings.objective}, {settings.packing}",
             ),
             (
-                "Open to masking" if rows._masker else "Trained on",
+                "Open to masking" if rows.masker else "Trained on",
                 share(account["targets"], positions),
                 "of all positions",
             ),
@@ -129,7 +131,7 @@ class CorpusView:
         ]
         manifest = self._documents.manifest
         made = {
-            "inputs": ", ".join(map(shown, manifest.arguments[:20])),
+            "inputs": ", ".join(map(display_path, manifest.arguments[:20])),
             "fingerprint": facts["fingerprint"],
         }
         made |= {"fields": ", ".join(facts["fields"]) or None}
@@ -155,7 +157,8 @@ class CorpusView:
     def _skipped(self) -> dict[str, Any]:
         skips = islice(self._documents.skips(), _SKIPS_LISTED)
         rows = [
-            (f"{shown(file)}, {unit} {n:,}", s.reason, s.detail) for s, (file, unit, n) in skips
+            (f"{display_path(file)}, {unit} {n:,}", s.reason, s.detail)
+            for s, (file, unit, n) in skips
         ]
         title = "Skipped records" + f", the first {_SKIPS_LISTED}" * (len(rows) == _SKIPS_LISTED)
         return {"title": title, "rows": rows}
@@ -175,9 +178,9 @@ class CorpusView:
         for hit in hits:
             place = int(self._documents.table(hit.item, hit.item + 1).starts[0]) + hit.token
             target = None
-            if (at := rows._sheet.plan.row_of(hit.item, place)) is not None:
-                row, side = divmod(at, rows._sequences)
-                places = rows._lay(rows._sheet.lay, row, "row", row)[side].places
+            if (at := rows.source.plan.row_of(hit.item, place)) is not None:
+                row, side = divmod(at, rows.sequences)
+                places = rows.pack(row)[side].places
                 target = {"row": row, "side": side, "token": int(np.argmax(places == place))}
             found.append(hit._asdict() | {"source": source_of(rows, hit.item), "target": target})
         return {"hits": found, "next": after, "of": count}

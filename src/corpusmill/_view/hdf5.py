@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.errors import CorpusmillError, first_line
-from corpusmill._base.files import read_bytes, shown
+from corpusmill._base.files import display_path, read_bytes
 from corpusmill._base.units import plural
-from corpusmill._cerebras.tokenizer import gpt2_from
-from corpusmill._encode.texts import TokenTexts
-from corpusmill._encode.tokenizer import load_tokenizer
 from corpusmill._export.hdf5 import TOKENIZER_FOLDER
 from corpusmill._inspect.summary import MANY_UNKNOWN, MUCH_PADDING
+from corpusmill._modelzoo.tokenizer import gpt2_from
+from corpusmill._tokenize.texts import TokenTexts
+from corpusmill._tokenize.tokenizer import load_tokenizer
 from corpusmill._view.figures import flattened, histogram, share
 from corpusmill._view.hdf5_rows import Hdf5Rows
 from corpusmill._view.images import read_image
@@ -50,7 +50,8 @@ def _opened(path: Path) -> Iterator[Any]:
             yield file
     except (OSError, KeyError, ValueError, IndexError, RuntimeError) as error:
         raise CorpusmillError(
-            f"{shown(path)} is damaged, or not laid out as ModelZoo does it ({first_line(error)}). "
+            f"{display_path(path)} is damaged, or not laid out as ModelZoo does it "
+            f"({first_line(error)}). "
             "Choose another file, or write it again."
         ) from None
 
@@ -70,13 +71,16 @@ class Hdf5View:
         path = Path(self._settings.data_params or folder / "data_params.json").expanduser()
         if not path.is_file():
             raise CorpusmillError(
-                f"{shown(path)} does not exist, so the job that wrote these files may not have "
+                f"{display_path(path)} does not exist, so the job that wrote these files may not "
+                "have "
                 "finished. Run it again, or name the file with --data-params."
             )
         try:
             return msgspec.json.decode(read_bytes(path), type=dict[str, Any])
         except ValueError as error:
-            raise CorpusmillError(f"{shown(path)} is damaged ({error}). Write it again.") from None
+            raise CorpusmillError(
+                f"{display_path(path)} is damaged ({error}). Write it again."
+            ) from None
 
     def _rows_of(self, folder: Path) -> Hdf5Rows:
         return Hdf5Rows(self._tokenizer(folder), self._params(folder))
@@ -105,7 +109,7 @@ class Hdf5View:
     def about(self, query: Query) -> dict[str, Any]:
         return {
             "kind": "hdf5",
-            "name": shown(self._path),
+            "name": display_path(self._path),
             "files": list(map(self._name, self._files)),
         }
 
@@ -137,7 +141,9 @@ class Hdf5View:
                 found += [s for n in range(0, count, step) for s in self._sequences(path, file, n)]
                 rows += count
         if not found:
-            raise CorpusmillError(f"No file in {shown(folder)} can be read. Write them again.")
+            raise CorpusmillError(
+                f"No file in {display_path(folder)} can be read. Write them again."
+            )
         return found, rows * len(files) // len(chosen)
 
     def warnings(self, query: Query) -> list[str]:

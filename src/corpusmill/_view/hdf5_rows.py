@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._encode.texts import TokenTexts
 from corpusmill._rows.masking import IGNORED
+from corpusmill._tokenize.texts import TokenTexts
 from corpusmill._view.sequences import Sequence, Stretch, special_among, texts_in
 
 Array = NDArray[Any]

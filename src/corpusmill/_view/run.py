@@ -6,11 +6,12 @@ from typing import Any
 import msgspec
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import shown, stamp_of
-from corpusmill._corpus import Corpus, open_corpus
-from corpusmill._rows.mixture import MixedRows
-from corpusmill._rows.rows import Rows
-from corpusmill._store.folder import Folder
+from corpusmill._base.files import display_path, stamp_of
+from corpusmill._corpus import Corpus, documents_of, open_corpus
+from corpusmill._rows.dataset import RowDataset
+from corpusmill._rows.mixture import RowMixture
+from corpusmill._rows.source import PackedRow
+from corpusmill._store.folder import CorpusFolder
 from corpusmill._train.batches import options_of, rows_of
 from corpusmill._train.metrics import Line, read_metrics
 from corpusmill._train.run import Run
@@ -22,11 +23,6 @@ from corpusmill._view.sequences import Sequence, sequences_of, source_of
 _POINTS = 1500
 _LISTED = 512  # rows of a batch
 _PREVIEW = 48  # tokens
-
-
-class _RunCorpus(CorpusView):
-    def _rows_for(self, options: dict[str, Any]) -> Rows:
-        return Rows(self._documents, options, needs_target=True)
 
 
 class RunView:
@@ -46,29 +42,39 @@ class RunView:
         fingerprints = [part.fingerprint for part in self._recipe.mixture] or [
             self._recipe.fingerprint
         ]
-        own = Folder(self._run.corpus)  # which moves with the run
+        own = CorpusFolder(self._run.corpus)  # which moves with the run
         return [
-            open_corpus(own if own.version(fingerprint).exists() else Folder(path), fingerprint)
+            open_corpus(
+                own if own.version(fingerprint).exists() else CorpusFolder(path), fingerprint
+            )
             for path, fingerprint in zip(self._paths, fingerprints, strict=True)
         ]
 
     @cached_property
     def _views(self) -> list[CorpusView]:
-        return [
-            _RunCorpus(corpus._documents, options_of(self._recipe, self._corpora, number, "train"))
-            for number, corpus in enumerate(self._corpora)
-        ]
+        views = []
+        for number, corpus in enumerate(self._corpora):
+            options = options_of(self._recipe, self._corpora, number, "train")
+            views.append(
+                CorpusView(documents_of(corpus), options.rows, options.examples, needs_target=True)
+            )
+        return views
 
     def _chosen(self, query: Query) -> CorpusView:
         return self._views[query.number("file", len(self._paths))]
 
     @cached_property
-    def _order(self) -> MixedRows:
-        return rows_of(self._corpora, self._recipe, "train").shuffled(0)
+    def _mixture(self) -> RowMixture:
+        return rows_of(self._corpora, self._recipe, "train")
+
+    def _packed_at(self, position: int) -> tuple[RowDataset, list[PackedRow], tuple[str, int]]:
+        number, position = self._mixture.locate(position)
+        rows = self._mixture.parts[number]
+        return rows, rows.pack_at(position), ("position", position)
 
     def about(self, query: Query) -> dict[str, Any]:
         layout = {name: getattr(self._recipe, name) for name in LAYOUT}
-        files = list(map(shown, self._paths)) if self._paths[1:] else None
+        files = list(map(display_path, self._paths)) if self._paths[1:] else None
         return {"kind": "run", "name": str(self._run), "layout": layout, "files": files}
 
     def _metrics(self) -> list[Line]:
@@ -115,10 +121,10 @@ class RunView:
     def batch(self, query: Query) -> dict[str, Any]:
         first, size, listed = self._position(query), self._recipe.batch_size, []
         for position in range(first, first + min(size, _LISTED)):
-            rows, (laid,), _ = self._order._laid_at(position)
+            rows, (laid,), _ = self._packed_at(position)
             words = (
                 self._views[0]
-                .texts(rows._added)
+                .texts(rows.added_tokens)
                 .texts(laid.ids[: min(_PREVIEW, laid.size)].tolist())
             )
             listed.append(
@@ -137,8 +143,8 @@ class RunView:
             found = self._chosen(query).row(query)
             return found | {"sequences": self._as_the_model_attends(found["sequences"])}
         number = query.number("row", self._recipe.batch_size)
-        rows, laid, key = self._order._laid_at(self._position(query) + number)
-        sequences = sequences_of(rows, laid, self._views[0].texts(rows._added), *key)
+        rows, laid, key = self._packed_at(self._position(query) + number)
+        sequences = sequences_of(rows, laid, self._views[0].texts(rows.added_tokens), *key)
         return {
             "row": number,
             "rows": self._recipe.batch_size,

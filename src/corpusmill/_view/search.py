@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._encode.texts import TokenTexts
+from corpusmill._tokenize.texts import TokenTexts
 
 _MOST_HITS, _SECONDS, _LONGEST, _CONTEXT = 30, 0.4, 200, 16
 _SPACES = rb"(?:\s|\xc2[\x85\xa0]|\xe2\x80[\x80-\x8a\xa8\xa9\xaf]|\xe3\x80\x80)+"

@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from corpusmill._base.files import shown
-from corpusmill._encode.texts import TokenTexts
-from corpusmill._rows.block import Laid
+from corpusmill._base.files import display_path
+from corpusmill._rows.dataset import SIDES, RowDataset
 from corpusmill._rows.masking import IGNORED
-from corpusmill._rows.rows import SIDES, Rows
+from corpusmill._rows.source import PackedRow
+from corpusmill._tokenize.texts import TokenTexts
 
 
 class Stretch(msgspec.Struct):
@@ -52,7 +52,9 @@ def special_among(texts: TokenTexts | None, *arrays: list[int]) -> list[int]:
     return sorted(texts.special & set().union(*arrays)) if texts else []
 
 
-def sequences_of(rows: Rows, laid: list[Laid], texts: TokenTexts, *key: object) -> list[Sequence]:
+def sequences_of(
+    rows: RowDataset, laid: list[PackedRow], texts: TokenTexts, *key: object
+) -> list[Sequence]:
     titles = SIDES if len(laid) > 1 else [""]
     return [
         _sequence(rows, one, title, texts, key) for one, title in zip(laid, titles, strict=True)
@@ -60,19 +62,19 @@ def sequences_of(rows: Rows, laid: list[Laid], texts: TokenTexts, *key: object) 
 
 
 def _sequence(
-    rows: Rows, laid: Laid, title: str, texts: TokenTexts, key: tuple[object, ...]
+    rows: RowDataset, laid: PackedRow, title: str, texts: TokenTexts, key: tuple[object, ...]
 ) -> Sequence:
-    row, documents = rows._row([laid], *key), rows._documents
+    row, documents = rows.label([laid], *key), rows.documents
     pieces = [Stretch(p.start, p.stop, source_of(rows, p.document)) for p in laid.pieces]
     ids, labels = row["input_ids"].tolist(), row["labels"].tolist()
     words = texts_in(texts, ids, pieces)
-    originals = texts_in(texts, laid.ids.tolist(), pieces) if rows._masker else words
+    originals = texts_in(texts, laid.ids.tolist(), pieces) if rows.masker else words
     return Sequence(
         title=title,
         ids=ids,
         texts=words,
         labels=labels,
-        label_texts=originals if rows._masker else [],
+        label_texts=originals if rows.masker else [],
         loss=(row["labels"] != IGNORED).astype(int).tolist(),
         attention=row["attention_mask"].tolist(),
         positions=row["position_ids"].tolist(),
@@ -80,13 +82,13 @@ def _sequence(
         pieces=pieces,
         fields=_fields(laid.marked("name"), documents.names) if laid.table else [],
         images=[Stretch(image.start, image.stop, image.path) for image in laid.images],
-        is_causal=rows._masker is None,
+        is_causal=rows.masker is None,
     )
 
 
-def source_of(rows: Rows, document: int) -> str:
-    file, unit, number = rows._documents.source(document)
-    return f"{shown(file)}, {unit} {number:,}"
+def source_of(rows: RowDataset, document: int) -> str:
+    file, unit, number = rows.documents.source(document)
+    return f"{display_path(file)}, {unit} {number:,}"
 
 
 def _fields(hashes: Any, names: dict[int, str]) -> list[Stretch]:

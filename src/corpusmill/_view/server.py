@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
 
-from corpusmill._base.errors import CorpusmillError, first_line, plain_os_errors
+from corpusmill._base.errors import CorpusmillError, explain_os_errors, first_line
 from corpusmill._view.query import Query
 from corpusmill._view.settings import ViewSettings
 
@@ -107,7 +107,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer(self, question: str, query: Query) -> None:
         try:
-            with plain_os_errors("a file"):
+            with explain_os_errors("a file"):
                 answer = getattr(self.server.view, question)(query)
         except CorpusmillError as error:
             self._refuse(400, str(error))

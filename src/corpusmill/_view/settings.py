@@ -1,9 +1,11 @@
+"""The options of `view`."""
+
 from typing import Annotated
 
 from msgspec import Meta
 
-from corpusmill._base.settings import Settings, about
-from corpusmill._rows.settings import ROW_SETTINGS
+from corpusmill._base.settings import Options, Settings, about
+from corpusmill._rows.settings import ExampleSettings, RowSettings
 
 
 class ViewSettings(Settings, frozen=True, kw_only=True):
@@ -20,11 +22,18 @@ class ViewSettings(Settings, frozen=True, kw_only=True):
         tuple[str, ...], about("Another name under which the page is reached, as behind a proxy.")
     ] = ()
     no_browser: Annotated[bool, about("Only print the address.")] = False
-    image_dir: Annotated[str | None, about("Where the images are, if they have moved.")] = None
-    tokenizer: Annotated[str | None, about("For HDF5 files, if theirs cannot be found.")] = None
+    image_dir: Annotated[
+        str | None, about("Where the images are, if they have moved.", is_path=True)
+    ] = None
+    tokenizer: Annotated[
+        str | None, about("For HDF5 files, if theirs cannot be found.", is_path=True)
+    ] = None
     data_params: Annotated[
-        str | None, about("For HDF5 files, if data_params.json is not beside them.")
+        str | None, about("For HDF5 files, if data_params.json is not beside them.", is_path=True)
     ] = None
 
 
-VIEW_SETTINGS = (ViewSettings, *ROW_SETTINGS)
+class ViewOptions(Options, frozen=True, kw_only=True):
+    view: ViewSettings
+    rows: RowSettings
+    examples: ExampleSettings

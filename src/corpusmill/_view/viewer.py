@@ -4,22 +4,20 @@ import os
 import sys
 import threading
 import webbrowser
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError, plain_os_errors
-from corpusmill._base.files import shown
+from corpusmill._base.errors import CorpusmillError, explain_os_errors
+from corpusmill._base.files import display_path
 from corpusmill._base.ownership import CORPUS_MARKER, RUN_MARKER
-from corpusmill._base.settings import build, chosen, flag
+from corpusmill._base.settings import flag, non_defaults
 from corpusmill._base.urls import is_url
-from corpusmill._corpus import Corpus, open_corpus
-from corpusmill._rows.settings import ROW_SETTINGS
-from corpusmill._store.folder import Folder
+from corpusmill._corpus import Corpus, documents_of, open_corpus
+from corpusmill._store.folder import CorpusFolder
 from corpusmill._view.corpus import CorpusView
 from corpusmill._view.server import Server, is_local
-from corpusmill._view.settings import ViewSettings
+from corpusmill._view.settings import ViewOptions
 
 _HEIGHT = 760  # pixels, in a notebook
 
@@ -27,10 +25,10 @@ _HEIGHT = 760  # pixels, in a notebook
 class Viewer:
     """A page that is served in the background until `close`. Made by `corpusmill.view`."""
 
-    def __init__(self, target: Any, options: Mapping[str, Any], console: Console) -> None:
-        settings = build(ViewSettings, options)
-        with plain_os_errors(target):
-            self._server = Server(_view_of(target, settings, options), settings)
+    def __init__(self, target: Any, options: ViewOptions, console: Console) -> None:
+        settings = options.view
+        with explain_os_errors(target):
+            self._server = Server(_view_of(target, options), settings)
         self._thread = threading.Thread(target=self._server.serve_forever, args=(0.1,), daemon=True)
         self._thread.start()
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
@@ -69,20 +67,23 @@ class Viewer:
             threading.Thread(target=webbrowser.open, args=(self.url,), daemon=True).start()
 
 
-def _view_of(target: Any, settings: ViewSettings, options: Mapping[str, Any]) -> object:
-    layout = {
-        name: value for kind in ROW_SETTINGS for name, value in chosen(build(kind, options)).items()
-    }
+def _view_of(target: Any, options: ViewOptions) -> object:
+    settings = options.view
+
+    def view_of_corpus(corpus: Corpus) -> CorpusView:
+        return CorpusView(documents_of(corpus), options.rows, options.examples, settings.image_dir)
+
     if isinstance(target, Corpus):
-        return CorpusView(target._documents, layout, settings.image_dir)
+        return view_of_corpus(target)
     if isinstance(target, str) and is_url(target):
-        return CorpusView(open_corpus(Folder(target))._documents, layout, settings.image_dir)
+        return view_of_corpus(open_corpus(CorpusFolder(target)))
     path = Path(target).expanduser().absolute()
     if (path / CORPUS_MARKER).exists():
-        return CorpusView(open_corpus(Folder(path))._documents, layout, settings.image_dir)
+        return view_of_corpus(open_corpus(CorpusFolder(path)))
+    layout = non_defaults(options.rows) | non_defaults(options.examples)
     if layout and path.exists():
         raise CorpusmillError(
-            f"{flag(min(layout))} is for a corpus, and {shown(path)} is none. Leave it out."
+            f"{flag(min(layout))} is for a corpus, and {display_path(path)} is none. Leave it out."
         )
     if (path / RUN_MARKER).exists():
         from corpusmill._train.run import Run
@@ -95,5 +96,6 @@ def _view_of(target: Any, settings: ViewSettings, options: Mapping[str, Any]) ->
         return Hdf5View(path, files, settings)
     what = "is not a corpus, a run or HDF5 output" if path.exists() else "does not exist"
     raise CorpusmillError(
-        f"{shown(path)} {what}. Name the --out of `prepare` or `train`, or a folder of .h5 files."
+        f"{display_path(path)} {what}. Name the --out of `prepare` or `train`, or a folder of .h5 "
+        "files."
     )

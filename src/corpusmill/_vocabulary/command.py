@@ -1,7 +1,6 @@
 """`tokenizer`: sample the input, train within the memory given, and measure on held-out text."""
 
 from collections import Counter
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,25 +9,24 @@ import msgspec
 
 from corpusmill._base import machine
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError, plain_os_errors
-from corpusmill._base.files import read_hint, shown, write_json
+from corpusmill._base.errors import CorpusmillError, explain_os_errors
+from corpusmill._base.files import display_path, read_optional_json, write_json
 from corpusmill._base.hashing import digest
 from corpusmill._base.ownership import TOKENIZER_MARKER, refuse_foreign
-from corpusmill._base.settings import build, chosen
-from corpusmill._base.units import KB, MB, format_size, parse_size, some
-from corpusmill._encode.tokenizer import Tokenizer, load_tokenizer, tokenizer_from
-from corpusmill._read.layouts import as_found
+from corpusmill._base.settings import non_defaults
+from corpusmill._base.units import KB, MB, first_few, format_size, parse_size
+from corpusmill._prepare.settings import JobSettings
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Inputs, Source, find_sources, names_of, paths_of, reader_memory
 from corpusmill._shape.chat_templates import given_template
-from corpusmill._shape.context import Context
+from corpusmill._shape.context import Markers, ShapeContext
 from corpusmill._shape.hook import hook_digest
-from corpusmill._shape.markers import Markers
 from corpusmill._shape.settings import ShapeSettings
-from corpusmill._shape.shaper import Shaper, image_dir, tokens_for, wanted
+from corpusmill._shape.shaper import RecordShape, RecordShaper, as_found, tokens_for
+from corpusmill._tokenize.tokenizer import Tokenizer, load_tokenizer, tokenizer_from
 from corpusmill._vocabulary import kinds
 from corpusmill._vocabulary.sample import Sample, draw
-from corpusmill._vocabulary.settings import Kind, TokenizerSettings, VocabularySettings
+from corpusmill._vocabulary.settings import Kind, TokenizerOptions, VocabularySettings
 
 _BASE, _LEAST_WORK = 150 * MB, 100 * MB
 _HELD_OUT = 1 * MB
@@ -47,10 +45,10 @@ class _Made(msgspec.Struct):
 
 
 def train_tokenizer(
-    inputs: Inputs, options: Mapping[str, Any], console: Console, keep: bool = False
+    inputs: Inputs, options: TokenizerOptions, console: Console, keep: bool = False
 ) -> dict[str, Any]:
     """With `keep`, one made in this way stands even if the input was remounted or edited since."""
-    return as_found(options, partial(_train_tokenizer, inputs, console, keep))
+    return as_found(options.shape, partial(_train_tokenizer, inputs, options, console, keep))
 
 
 def _settings_key(settings: VocabularySettings) -> msgspec.Raw:
@@ -69,53 +67,53 @@ def _settings_key(settings: VocabularySettings) -> msgspec.Raw:
 
 
 def _train_tokenizer(
-    inputs: Inputs, console: Console, keep: bool, options: Mapping[str, Any]
+    inputs: Inputs, options: TokenizerOptions, console: Console, keep: bool, shape: ShapeSettings
 ) -> dict[str, Any]:
-    settings, job = build(VocabularySettings, options), build(TokenizerSettings, options)
-    read, shape = build(ReadSettings, options), build(ShapeSettings, options)
+    settings, job, read = options.vocabulary, options.job, options.read
+    added, seed = options.tokenize.add_token, options.tokenizer.seed
     kind, size = settings.kind or "bpe", settings.vocab_size or 32000
     if shape.ids_key:
         raise CorpusmillError("--ids-key gives no text to train a tokenizer on. Give --tokenizer.")
-    if size < (least := kinds.least_size(kind, len(job.add_token))):
+    if size < (least := kinds.least_size(kind, len(added))):
         raise CorpusmillError(
             f"--vocab-size {size} is too small for {kind}. Give at least {least}."
         )
-    out = Path(job.out).expanduser().absolute()
-    with plain_os_errors(out):
+    out = Path(options.tokenizer.out).expanduser().absolute()
+    with explain_os_errors(out):
         refuse_foreign(out, TOKENIZER_MARKER, "a tokenizer that corpusmill trained")
         sources = find_sources(inputs, read).sources
         stamps = [(source.path, source.size, source.stamp) for source in sources]
         total = sum(source.size for source in sources)
         hook = shape.hook and hook_digest(shape.hook)
         key = digest(
-            _settings_key(settings), job.add_token, job.seed, chosen(read), chosen(shape), hook
+            _settings_key(settings), added, seed, non_defaults(read), non_defaults(shape), hook
         )
-        made = read_hint(out / TOKENIZER_MARKER, _Made) or _Made()
+        made = read_optional_json(out / TOKENIZER_MARKER, _Made) or _Made()
         is_same_text = made.stamps == digest(stamps) and all(source.stamp for source in sources)
         if keep:
             is_same_text = (
                 made.names == names_of(inputs) and made.size / 2 <= total <= made.size * 2
             )
         if made.key == key and is_same_text and _is_there(out, made):
-            console.say(f"The tokenizer in {shown(out)} is up to date.")
+            console.say(f"The tokenizer in {display_path(out)} is up to date.")
             return made.report | {"tokenizer": str(out), "up_to_date": True}
         work = _work_memory(job, read, sources)
         if (most := parse_size(settings.sample_size, "--sample-size")) < 10 * KB:
             raise CorpusmillError(
                 f"--sample-size {most} is in bytes, and too few. Write it like 50MB."
             )
-        sample = Sample(min(most, work // 4), job.seed)
+        sample = Sample(min(most, work // 4), seed)
         how = (
             read,
-            wanted(shape),
-            _shaper(shape, (*kinds.specials_of(kind), *job.add_token), inputs),
+            RecordShape.of(shape, inputs).wanted(),
+            _shaper(shape, (*kinds.specials_of(kind), *added), inputs),
         )
         draw(sample, sources, how, job.on_error == "stop", console)
         if not (texts := sample.take()):
             raise CorpusmillError(
-                f"{some(paths_of(inputs))} holds no text. Check the files and the field."
+                f"{first_few(paths_of(inputs))} holds no text. Check the files and the field."
             )
-        tokenizer, report = _train(texts, kind, size, settings, job, work, console)
+        tokenizer, report = _train(texts, kind, size, options, work, console)
         report |= {"text_bytes": sample.text_bytes, "skipped": dict(sample.skipped)}
         write_json(out / TOKENIZER_MARKER, _Made())
         tokenizer.save(out)
@@ -125,13 +123,18 @@ def _train_tokenizer(
     return report | {"tokenizer": str(out), "up_to_date": False}
 
 
-def _shaper(shape: ShapeSettings, special: tuple[str, ...], inputs: Inputs) -> Shaper:
+def _shaper(shape: ShapeSettings, special: tuple[str, ...], inputs: Inputs) -> RecordShaper:
     """There is no tokenizer yet, so a chat without a template gets one that adds little text."""
     names = (*special, *tokens_for(shape))
     markers = Markers([{"id": 0, "content": name, "special": True} for name in names])
     config = {"chat_template": given_template(shape.chat_template or "plain")}
     config |= {"bos_token": "", "eos_token": ""}
-    return Shaper(shape, Context(None, config, markers, image_dir=image_dir(shape, inputs) or ""))
+    return RecordShaper(
+        shape,
+        ShapeContext(
+            None, config, markers, image_dir=RecordShape.of(shape, inputs).image_dir or ""
+        ),
+    )
 
 
 def _is_there(out: Path, made: _Made) -> bool:
@@ -141,11 +144,11 @@ def _is_there(out: Path, made: _Made) -> bool:
         return False
 
 
-def _work_memory(job: TokenizerSettings, read: ReadSettings, sources: list[Source]) -> int:
+def _work_memory(job: JobSettings, read: ReadSettings, sources: list[Source]) -> int:
     base = _BASE + reader_memory(sources, read)
     if job.memory is None:
         return max(machine.memory() // 4 - base, _LEAST_WORK)
-    if (total := parse_size(job.memory, "--memory")) < base + _LEAST_WORK:
+    if (total := job.memory) < base + _LEAST_WORK:
         least = -(-(base + _LEAST_WORK) // (10 * MB)) * 10
         raise CorpusmillError(
             f"--memory {format_size(total)} is too small. Give at least {least}MB."
@@ -173,8 +176,7 @@ def _train(
     texts: list[bytes],
     kind: Kind,
     size: int,
-    settings: VocabularySettings,
-    job: TokenizerSettings,
+    options: TokenizerOptions,
     work: int,
     console: Console,
 ) -> tuple[Tokenizer, dict[str, Any]]:
@@ -187,10 +189,17 @@ def _train(
     machine.release_freed()
     learnt_from = sum(map(len, texts))
     console.say(f"Training a {kind} tokenizer on {format_size(learnt_from)} of text.")
-    trained = kinds.train(kind, size, settings, job.add_token, map(bytes.decode, texts), characters)
+    trained = kinds.train(
+        kind,
+        size,
+        options.vocabulary,
+        options.tokenize.add_token,
+        map(bytes.decode, texts),
+        characters,
+    )
     roles = dict(zip(("cls", "pad", "sep", "unk", "mask"), kinds.specials_of(kind), strict=True))
     config = {f"{role}_token": name for role, name in roles.items()}
-    tokenizer = tokenizer_from(job.out, msgspec.json.decode(trained.to_str()), config)
+    tokenizer = tokenizer_from(options.tokenizer.out, msgspec.json.decode(trained.to_str()), config)
     tokens = unknown = 0
     for text in held_out:
         ids = trained.encode(text.decode(), add_special_tokens=False).ids
@@ -206,7 +215,7 @@ def _train(
 
 
 def _tell(report: dict[str, Any], out: Path, size: int, console: Console) -> None:
-    console.say(f"Trained {shown(out)}: {report['kind']}, {report['vocab_size']:,} tokens.")
+    console.say(f"Trained {display_path(out)}: {report['kind']}, {report['vocab_size']:,} tokens.")
     if report["vocab_size"] < size:
         console.say(f"  That is fewer than {size:,}, because the text supports no more.")
     if report["bytes_per_token"]:

@@ -7,13 +7,13 @@ import xxhash
 
 from corpusmill._base.console import Console
 from corpusmill._base.hashing import seed_of
-from corpusmill._encode.spans import texts_of
-from corpusmill._read.blocks import KIND, NUMBER, Wanted
-from corpusmill._read.reader import Reading
+from corpusmill._read.blocks import KIND, NUMBER, WantedFields
+from corpusmill._read.reader import SourceReader
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Source
 from corpusmill._shape.records import SKIP_ADVICE, BadRecordError, without_surrogates
-from corpusmill._shape.shaper import Shaper
+from corpusmill._shape.shaper import RecordShaper
+from corpusmill._tokenize.spans import texts_of
 
 _EXCERPT = 4096  # bytes: so that one book cannot fill the sample, or the trainer's memory
 _OVERHEAD = 160  # bytes that Python adds to each one held
@@ -71,7 +71,7 @@ class Sample:
 def draw(
     sample: Sample,
     sources: list[Source],
-    how: tuple[ReadSettings, Wanted, Shaper],
+    how: tuple[ReadSettings, WantedFields, RecordShaper],
     stop_at_bad: bool,
     console: Console,
 ) -> None:
@@ -79,7 +79,7 @@ def draw(
     before = 0
     with console.progress("Sampling", sum(source.size for source in sources) or None) as update:
         for source in sources:
-            for block in (reading := Reading(source, settings, wanted, [])):
+            for block in (reading := SourceReader(source, settings, wanted, [])):
                 columns = block.table[:, [NUMBER, KIND]].tolist()
                 for record, (number, kind) in zip(block.records(), columns, strict=True):
                     try:

@@ -1,10 +1,14 @@
+"""The options of `tokenizer`."""
+
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from corpusmill._base.settings import Settings, about
+from corpusmill._base.settings import Options, Part, Settings, about
+from corpusmill._prepare.settings import JobSettings
 from corpusmill._read.settings import ReadSettings
 from corpusmill._shape.settings import ShapeSettings
+from corpusmill._tokenize.settings import TokenizeSettings
 
 Kind = Literal["bpe", "wordpiece", "unigram"]
 
@@ -23,23 +27,23 @@ class VocabularySettings(Settings, frozen=True, kw_only=True):
     language: Annotated[
         str | None, about("The language whose rules --lowercase follows: tr keeps ı and i apart.")
     ] = None
+    # A trained tokenizer's key holds it as it was written, so it stays text.
     sample_size: Annotated[
         str | int, about("The most text to learn from, drawn from all of the input.")
     ] = "250MB"
 
 
 class TokenizerSettings(Settings, frozen=True, kw_only=True):
-    """The job."""
+    """The tokenizer's folder and sample."""
 
-    out: Annotated[str, about("The tokenizer's folder.")]
-    add_token: Annotated[tuple[str, ...], about("One more special token. May be repeated.")] = ()
+    out: Annotated[str, about("The tokenizer's folder.", is_local=True)]
     seed: Annotated[int, about("Decides the sample.")] = 0
-    memory: Annotated[
-        str | int | None, about("Memory for the whole job. By default a quarter of the machine's.")
-    ] = None
-    on_error: Annotated[
-        Literal["stop", "skip"], about("Stop at a bad record, or count it and go on.")
-    ] = "stop"
 
 
-TOKENIZER_SETTINGS = (VocabularySettings, TokenizerSettings, ShapeSettings, ReadSettings)
+class TokenizerOptions(Options, frozen=True, kw_only=True):
+    vocabulary: VocabularySettings
+    tokenizer: TokenizerSettings
+    tokenize: Annotated[TokenizeSettings, Part(only=("add_token",))]
+    job: Annotated[JobSettings, Part(only=("memory", "on_error"))]
+    shape: ShapeSettings
+    read: ReadSettings

@@ -1,0 +1,90 @@
+"""Worker processes, and the messages in their pipes.
+
+They are plain subprocesses: forking is unsafe in a notebook, and multiprocessing's spawn runs a
+user's script again unless it has a `__main__` guard.
+"""
+
+import gc
+import importlib
+import os
+import struct
+import subprocess
+import sys
+from contextlib import suppress
+from typing import IO, Any
+
+import msgspec
+
+from corpusmill._base.machine import worker_environment
+
+Process = subprocess.Popen[bytes]
+
+# Ctrl-C reaches the whole group, and the parent answers for it.
+_START = (
+    "import gc, signal; gc.disable(); signal.signal(signal.SIGINT, signal.SIG_IGN); "
+    "import sys; from corpusmill._base.workers import main; main(sys.argv[1])"
+)
+_SIZE = struct.Struct("<Q")
+
+
+def spawn(module: str) -> Process:
+    path = os.pathsep.join(entry or os.getcwd() for entry in sys.path)
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-c", _START, module],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | worker_environment() | {"PYTHONPATH": path},
+    )
+    if sys.platform == "linux" and process.stdin:
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(process.stdin, fcntl.F_SETPIPE_SZ, 1 << 20)
+    return process
+
+
+def stop(process: Process) -> None:
+    process.kill()
+    assert process.stdin
+    with suppress(OSError):
+        process.stdin.close()
+    process.wait()
+
+
+def death_message(process: Process) -> str:
+    return (
+        f"A worker process ended with status {process.wait()}; the system may have run out of "
+        "memory. Finished work is kept. Run the same command again"
+    )
+
+
+def send(pipe: IO[bytes], message: object) -> None:
+    data = msgspec.msgpack.encode(message)
+    pipe.write(_SIZE.pack(len(data)))
+    pipe.write(data)
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes], kind: Any) -> Any:
+    head = pipe.read(_SIZE.size)
+    if len(head) < _SIZE.size or len(data := pipe.read(size := _SIZE.unpack(head)[0])) < size:
+        raise EOFError
+    return msgspec.msgpack.decode(data, type=kind)
+
+
+def collect_rarely() -> None:
+    """Once a worker is set up. It makes many small objects, and no cycles."""
+    gc.freeze()
+    gc.set_threshold(100_000)
+    gc.enable()
+
+
+def main(module: str) -> None:
+    """Run the module's `serve` until the pipes close, which they do however the parent ends."""
+    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a hook prints must not reach the pipe
+    try:
+        importlib.import_module(module).serve(requests, replies)
+    except (EOFError, BrokenPipeError):
+        sys.stdout.flush()
+        os._exit(0)

@@ -1,1 +1,0 @@
-"""Looking after the corpora on this machine: list, verify and prune."""

@@ -1,0 +1,257 @@
+"""The keyword options of the public functions, for editors and type checkers.
+
+scripts/keywords.py writes this file from the settings. Change those, and run `make keywords`.
+"""
+
+from collections.abc import Sequence
+from os import PathLike
+from typing import Literal, TypedDict
+
+
+class _Tokenize(TypedDict, total=False):
+    add_token: Sequence[str] | None
+    special_tokens: Literal["text", "parse"] | None
+    engine: Literal["auto", "reference"] | None
+
+
+class _Job(TypedDict, total=False):
+    on_error: Literal["stop", "skip"] | None
+    workers: int | None
+    memory: str | int | None
+    ray: str | None
+    trust_sizes: bool | None
+    chunk_size: str | int | None
+
+
+class _Shape(TypedDict, total=False):
+    text_key: str | None
+    template: str | None
+    train_on: Sequence[str] | None
+    examples: bool | None
+    chat: bool | None
+    chat_template: str | PathLike[str] | None
+    messages_key: str | None
+    prompt_key: str | None
+    completion_key: str | None
+    chosen_key: str | None
+    rejected_key: str | None
+    image_key: str | None
+    caption_key: str | None
+    image_dir: str | PathLike[str] | None
+    image_token: str | None
+    image_positions: int | None
+    hook: str | None
+    hook_arg: Sequence[str] | None
+    ids_key: str | None
+    normalize: Literal["none", "NFC", "NFKC", "NFD", "NFKD"] | None
+    ftfy: bool | None
+    wikitext_detokenize: bool | None
+
+
+class _Read(TypedDict, total=False):
+    format: (
+        Literal["auto", "jsonl", "json", "csv", "tsv", "txt", "parquet", "arrow", "fasta"] | None
+    )
+    encoding: str | None
+    document_per: Literal["auto", "file", "paragraph", "line"] | None
+    separator: str | None
+    delimiter: str | None
+    no_header: bool | None
+    hf_split: str | None
+    hf_config: str | None
+    hf_revision: str | None
+    max_record_size: str | int | None
+
+
+class _Vocabulary(TypedDict, total=False):
+    kind: Literal["bpe", "wordpiece", "unigram"] | None
+    vocab_size: int | None
+    lowercase: bool | None
+    language: str | None
+    sample_size: str | int | None
+
+
+class _Tokenizer(TypedDict, total=False):
+    seed: int | None
+
+
+class _TokenizeOfTokenizer(TypedDict, total=False):
+    add_token: Sequence[str] | None
+
+
+class _JobOfTokenizer(TypedDict, total=False):
+    on_error: Literal["stop", "skip"] | None
+    memory: str | int | None
+
+
+class _Row(TypedDict, total=False):
+    split: Literal["all", "train", "validation"] | None
+    validation_fraction: float | None
+    mask_probability: float | None
+    whole_word: bool | None
+    whole_word_masking: bool | None
+    gap: int | None
+
+
+class _Example(TypedDict, total=False):
+    too_long: Literal["auto", "cut", "drop", "split"] | None
+    cut_side: Literal["start", "end"] | None
+    cut_field: Sequence[str] | None
+    min_tokens: int | None
+    dedupe: bool | None
+    fim_rate: float | None
+    fim_spm_rate: float | None
+    fim_token: Sequence[str] | None
+
+
+class _Show(TypedDict, total=False):
+    row: int | None
+    rows: int | None
+    color: Literal["auto", "always", "never"] | None
+
+
+class _RowOfShow(TypedDict, total=False):
+    seq_len: int | None
+    objective: Literal["causal", "mlm", "fim"] | None
+    packing: Literal["concat", "best-fit", "none"] | None
+    seed: int | None
+    split: Literal["all", "train", "validation"] | None
+    validation_fraction: float | None
+    mask_probability: float | None
+    whole_word: bool | None
+    whole_word_masking: bool | None
+    gap: int | None
+
+
+class _View(TypedDict, total=False):
+    port: int | None
+    host: str | None
+    allow_host: Sequence[str] | None
+    no_browser: bool | None
+    image_dir: str | PathLike[str] | None
+    tokenizer: str | PathLike[str] | None
+    data_params: str | PathLike[str] | None
+
+
+class _Export(TypedDict, total=False):
+    shuffle: bool | None
+    shard_tokens: int | None
+    workers: int | None
+
+
+class _TokenizeOfCerebras(TypedDict, total=False):
+    special_tokens: Literal["text", "parse"] | None
+
+
+class _JobOfCerebras(TypedDict, total=False):
+    memory: str | int | None
+    ray: str | None
+
+
+class _ReadOfCerebras(TypedDict, total=False):
+    encoding: str | None
+    max_record_size: str | int | None
+
+
+class _Recipe(TypedDict, total=False):
+    size: Literal["tiny", "small", "base", "large"] | None
+    init: str | PathLike[str] | None
+    batch_size: int | None
+    lr: float | None
+    warmup_steps: int | None
+    weight_decay: float | None
+    dropout: float | None
+
+
+class _RowOfTrain(TypedDict, total=False):
+    seq_len: int | None
+    objective: Literal["causal", "mlm", "fim"] | None
+    packing: Literal["concat", "best-fit", "none"] | None
+    seed: int | None
+    validation_fraction: float | None
+    mask_probability: float | None
+    whole_word: bool | None
+    whole_word_masking: bool | None
+
+
+class _Call(TypedDict, total=False):
+    steps: int | None
+    checkpoint_every: str | int | None
+    eval_every: int | None
+    time_limit: str | None
+    device: str | None
+    parallel: Literal["ddp", "fsdp", "tensor"] | None
+    rank_timeout: str | None
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None
+    micro_batch_size: int | None
+    device_memory: str | int | None
+    tensorboard: bool | None
+    dry_run: bool | None
+
+
+class _TokenizeOfPretrain(TypedDict, total=False):
+    tokenizer: str | PathLike[str] | None
+    add_token: Sequence[str] | None
+    special_tokens: Literal["text", "parse"] | None
+    engine: Literal["auto", "reference"] | None
+
+
+class _Sample(TypedDict, total=False):
+    tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    seed: int | None
+
+
+class _Publish(TypedDict, total=False):
+    private: bool | None
+    language: str | None
+    license: str | None
+
+
+class PrepareKeywords(_Tokenize, _Job, _Shape, _Read):
+    pass
+
+
+class TokenizerKeywords(
+    _Vocabulary, _Tokenizer, _TokenizeOfTokenizer, _JobOfTokenizer, _Shape, _Read
+):
+    pass
+
+
+class RowsKeywords(_Row, _Example):
+    pass
+
+
+class ShowKeywords(_Show, _RowOfShow, _Example):
+    pass
+
+
+class ViewKeywords(_View, _RowOfShow, _Example):
+    pass
+
+
+class ExportKeywords(_Export, _RowOfShow, _Example):
+    pass
+
+
+class CerebrasKeywords(_TokenizeOfCerebras, _JobOfCerebras, _ReadOfCerebras):
+    pass
+
+
+class TrainKeywords(_Recipe, _RowOfTrain, _Call, _Example):
+    pass
+
+
+class PretrainKeywords(
+    _Recipe, _RowOfTrain, _Call, _Example, _Vocabulary, _TokenizeOfPretrain, _Job, _Shape, _Read
+):
+    pass
+
+
+class SampleKeywords(_Sample):
+    pass
+
+
+class PublishKeywords(_Publish):
+    pass

@@ -1,1 +1,0 @@
-"""`prepare --ray`: the same chunks, made by Ray tasks in place of worker processes."""

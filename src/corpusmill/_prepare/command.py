@@ -1,0 +1,154 @@
+"""`prepare` and `explain`, from the request to the published manifest."""
+
+import time
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError, UnreachableError, explain_os_errors
+from corpusmill._base.units import first_few
+from corpusmill._base.urls import is_url
+from corpusmill._prepare import report
+from corpusmill._prepare.job import Job, WrongEngineError
+from corpusmill._prepare.pool import LocalPool, PoolFactory
+from corpusmill._prepare.request import CustomShape, Request
+from corpusmill._prepare.settings import PrepareOptions
+from corpusmill._read.sources import Inputs, SourceList, find_sources, paths_of, unreachable
+from corpusmill._shape.settings import ShapeSettings
+from corpusmill._shape.shaper import as_found
+from corpusmill._store import registry
+from corpusmill._store.folder import CorpusFolder
+from corpusmill._store.manifest import Manifest, fingerprint_of
+
+
+def prepare(
+    inputs: Inputs,
+    options: PrepareOptions,
+    console: Console,
+    pool: PoolFactory,
+    custom: CustomShape | None = None,
+) -> tuple[CorpusFolder, Manifest, dict[str, Any]]:
+    """Return the corpus's folder, its new manifest, and what `--json` prints."""
+    began = time.monotonic()
+    with explain_os_errors(options.job.out or "the corpus"):
+        run = partial(_run, inputs, options, console, pool, custom, is_dry=False)
+        request, found, job = as_found(options.shape, run)
+        folder, manifest = request.folder, _manifest(request, job)
+        _refuse_empty(request, manifest, found)
+        outcome = _outcome(request, job)  # It compares with the folder as it was.
+        _publish(request, job, manifest)
+    summary = report.describe(folder, manifest, found.passed_over) | outcome
+    summary["documents_tokenized"] = job.documents_tokenized
+    summary["seconds"] = round(time.monotonic() - began, 3)
+    for line in report.sentences(summary, folder, manifest):
+        console.say(line)
+    if not custom and (warning := report.likely_mistake(manifest)):
+        console.warn(warning)
+    return folder, manifest, summary
+
+
+def _run(
+    inputs: Inputs,
+    options: PrepareOptions,
+    console: Console,
+    pool: PoolFactory,
+    custom: CustomShape | None,
+    shape: ShapeSettings,
+    *,
+    is_dry: bool,
+) -> tuple[Request, SourceList, Job]:
+    request = Request(inputs, msgspec.structs.replace(options, shape=shape), custom)
+    found = _find(request, console)
+    new_job = partial(Job, request, found.sources, console, pool, is_dry)
+    job = new_job()
+    if not is_dry:
+        request.folder.claim()
+        registry.remember(request.folder)
+    try:
+        job.run()
+    except WrongEngineError as error:
+        console.warn(f"{error}. The reference engine now redoes all that it made.")
+        (job := new_job()).run()
+    return request, found, job
+
+
+def explain(inputs: Inputs, options: PrepareOptions, console: Console) -> dict[str, Any]:
+    with explain_os_errors(options.job.out or "the corpus"):
+        run = partial(_run, inputs, options, console, LocalPool, None, is_dry=True)
+        request, found, job = as_found(options.shape, run)
+        if not job.chunks_to_do:
+            _refuse_empty(request, _manifest(request, job), found)
+        outcome = _outcome(request, job)
+    if outcome["up_to_date"]:
+        console.say(f"{request.folder} is up to date. `prepare` would tokenize nothing.")
+    else:
+        work = "tokenize into" if job.chunks_to_do else "tokenize nothing, and update"
+        console.say(f"`prepare` would {work} {request.folder}.")
+    for line in report.reason_lines(outcome["reasons"]):
+        console.say(line)
+    counts = {"chunks": job.chunks, "chunks_to_do": job.chunks_to_do}
+    return {"corpus": str(request.folder.path)} | outcome | counts
+
+
+def _find(request: Request, console: Console) -> SourceList:
+    """List the sources. Remote ones that give no answer are taken to be as the corpus has them."""
+    try:
+        return find_sources(request.inputs, request.read)
+    except UnreachableError as error:
+        earlier = request.earlier
+        is_same_call = (
+            earlier and earlier.arguments == request.arguments and request.is_as_earlier()
+        )
+        if not earlier or not is_same_call or not all(map(is_url, request.arguments)):
+            raise
+        console.warn(f"{error} Meanwhile the corpus is used as it was made, unchecked.")
+        inputs = (input for group in earlier.file_groups for input in group.inputs)
+        return SourceList([unreachable(i.path, i.size, i.stamp, error) for i in inputs])
+
+
+def _manifest(request: Request, job: Job) -> Manifest:
+    info, file_groups = request.tokenizer.info, job.assembly.file_groups
+    return Manifest(
+        fingerprint=fingerprint_of(info, file_groups),
+        tokenizer=info,
+        arguments=request.arguments,
+        reading=request.reading,
+        shaping=request.shaping,
+        file_groups=file_groups,
+        image_dir=request.shape.image_dir,
+    )
+
+
+def _outcome(request: Request, job: Job) -> dict[str, Any]:
+    earlier, cache = request.earlier, job.cache
+    is_same = earlier is not None and earlier.fingerprint == _manifest(request, job).fingerprint
+    up_to_date = is_same and not job.chunks_to_do and not cache.borrowed
+    return {"up_to_date": up_to_date, "reasons": job.reasons()}
+
+
+def _refuse_empty(request: Request, manifest: Manifest, found: SourceList) -> None:
+    if manifest.documents:
+        return
+    summary = report.describe(request.folder, manifest, found.passed_over)
+    cause = "It holds no record"
+    if summary["skipped"]:
+        counts = ", ".join(f"{count:,} {why}" for why, count in summary["skipped"].items())
+        cause = f"Every record was skipped ({counts})"
+    elif summary["passed_over"]:
+        cause += f"; {first_few(list(summary['passed_over']))} could not be read"
+    step = report.first_bad(manifest) or "Check that these are the right files and the right field"
+    raise CorpusmillError(
+        f"The corpus of {first_few(paths_of(request.inputs))} would be empty. {cause}. {step}."
+    )
+
+
+def _publish(request: Request, job: Job, manifest: Manifest) -> None:
+    folder = request.folder
+    request.tokenizer.save(folder.tokenizer(manifest.tokenizer))
+    job.cache.save()
+    if manifest != request.earlier or not folder.skipped.exists():
+        report.write_skipped(folder, manifest)
+    folder.publish(manifest)
+    folder.progress.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""`pretrain`: a tokenizer, a corpus and a model in one run folder."""
