@@ -52,6 +52,19 @@ def test_quantities_are_parsed_and_what_was_given_is_known():
     assert options.given_in(options.recipe) == {}
 
 
+@pytest.mark.parametrize("value", [True, ["1GB"], "soon"])
+def test_a_quantity_of_another_kind_is_refused_by_name(value):
+    message = refusal(parse, TrainOptions, {"out": "run", "device_memory": value})
+    assert message.startswith("--device-memory cannot be ")
+
+
+def test_a_whole_float_counts_as_a_number_of_steps():
+    assert (
+        parse(TrainOptions, {"out": "a", "checkpoint_every": 2e2}).call.checkpoint_every.steps
+        == 200
+    )
+
+
 def test_a_setting_that_the_command_leaves_out_is_refused():
     assert "There is no option split." in refusal(parse, TrainOptions, {"out": "a", "split": "all"})
 

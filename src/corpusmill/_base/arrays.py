@@ -1,4 +1,4 @@
-"""What all stages say of NumPy's arrays."""
+"""NumPy helpers that every stage uses."""
 
 from typing import Any
 
@@ -9,5 +9,5 @@ Ints = NDArray[np.int64]
 
 
 def offsets(sizes: NDArray[Any]) -> Ints:
-    """Where runs of these sizes begin, and the last one ends."""
+    """Return where runs of these sizes begin and the last one ends: [2, 3] gives [0, 2, 5]."""
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])

@@ -9,16 +9,19 @@ from contextlib import contextmanager
 from corpusmill._base.units import format_duration
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_LOG_EVERY = 10.0
+_LOG_EVERY = 10.0  # Without a terminal, progress is logged after so many seconds.
 
 Update = Callable[[float, str], None]
 
 
 def printable(text: str) -> str:
+    """Escape the characters with which a text could control a terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class Console:
+    """Where a command's messages go. With `quiet`, only warnings are printed."""
+
     def __init__(self, quiet: bool = False) -> None:
         self._quiet = quiet
 
@@ -31,7 +34,7 @@ class Console:
 
     @contextmanager
     def progress(self, title: str, total: float | None, done: float = 0) -> Iterator[Update]:
-        """Yield `update(done, detail)`: a bar on a screen, a line now and then in a log."""
+        """Yield `update(done, detail)`, which draws a bar or, in a log, prints now and then."""
         began = logged = time.monotonic()
 
         def describe(now_done: float, detail: str) -> str:

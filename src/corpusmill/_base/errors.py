@@ -5,13 +5,17 @@ import importlib
 import re
 import shlex
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class CorpusmillError(Exception):
-    """Something that the user can put right: bad input, a wrong setting, a full disk."""
+    """Raised for what the user can put right, such as bad input, a wrong setting or a full disk."""
 
 
 class DamagedError(CorpusmillError):
@@ -45,6 +49,20 @@ def explain_os_errors(place: object) -> Iterator[None]:
         ) from error
 
 
+def retry_after(
+    pauses: Iterable[float], is_transient: Callable[[Exception], bool], action: Callable[[], T]
+) -> T:
+    """Run an action, and again after each of the pauses for as long as its error is transient."""
+    for pause in pauses:
+        try:
+            return action()
+        except Exception as error:
+            if not is_transient(error):
+                raise
+        time.sleep(pause)
+    return action()
+
+
 def require(module: str, extra: str, purpose: str, major: int = 0) -> ModuleType:
     """Import a package that only an extra installs, of this `major` version or a later one."""
     try:
@@ -62,13 +80,13 @@ def require(module: str, extra: str, purpose: str, major: int = 0) -> ModuleType
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote inside one of ours."""
+    """Shorten a library's error, so that it can be quoted inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".")[:300] if lines else type(error).__name__
 
 
 def requirements(extra: str) -> list[str]:
-    """Such as `torch>=2.9`. There are none to find where corpusmill runs from bare source."""
+    """List an extra's packages, such as `torch>=2.9`. Without an installation there are none."""
     from importlib import metadata
 
     try:
@@ -80,7 +98,7 @@ def requirements(extra: str) -> list[str]:
 
 
 def how_to_install(extra: str) -> str:
-    """By the packages' names: corpusmill is in no index, where its name could be a stranger's."""
+    """Name the packages, as corpusmill is in no index, so its name could be a stranger's."""
     in_a_clone = f'In a clone of corpusmill, run: pip install ".[{extra}]"'
     if not (packages := requirements(extra)):
         return in_a_clone

@@ -15,33 +15,31 @@ from typing import BinaryIO, TypeVar
 
 import msgspec
 
-from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.errors import CorpusmillError, retry_after
 from corpusmill._base.urls import Stat, Url, is_url
 
 T = TypeVar("T")
 Location = Path | Url
 AnyLocation = TypeVar("AnyLocation", Path, Url, Location)
 
-_PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET}
+_TRANSIENT = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET}
 _PAUSES = (0, 0.01, 0.05, 0.2, 0.5, 1, 2, 4)
 _HOST = f"{zlib.crc32(platform.node().encode()):08x}"
 _TEMPORARY = re.compile(r"\.([0-9a-f]{8})-(\d+)-[0-9a-f]{8}\.tmp$")
-_ABANDONED_AFTER = 3600
+_ABANDONED_AFTER = 3600  # After so many seconds, another machine is taken to have died.
 
 
 def retry(action: Callable[[], T]) -> T:
-    """Network drives fail reads at random; the same read usually works a moment later."""
-    for pause in _PAUSES:
-        try:
-            return action()
-        except OSError as error:
-            if error.errno not in _PASSING:
-                raise
-        time.sleep(pause)
-    return action()
+    """Repeat a file operation that a network drive fails at random. It usually works at once."""
+    return retry_after(_PAUSES, _is_transient, action)
+
+
+def _is_transient(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in _TRANSIENT
 
 
 def location(given: str | os.PathLike[str] | Url) -> Location:
+    """Turn what a user gave into an absolute path or a URL."""
     if isinstance(given, Url):
         return given
     name = os.fspath(given).removeprefix("file://")
@@ -51,7 +49,7 @@ def location(given: str | os.PathLike[str] | Url) -> Location:
 
 
 def children(folder: Location) -> list[Location]:
-    """None if there is no such folder."""
+    """List a folder. One that does not exist is empty."""
     if isinstance(folder, Url):
         return [*folder.children()]
     try:
@@ -100,14 +98,16 @@ def read_versioned(path: Location, kind: type[T], newest: int, what: str) -> T:
 
 
 def temporary_name(path: AnyLocation) -> AnyLocation:
-    """The name tells which process writes it, so that others can tell when it is abandoned."""
+    """Name a file after the process that writes it, so that others can tell if it is abandoned."""
     return path.parent / f"{path.name}.{_HOST}-{os.getpid()}-{os.urandom(4).hex()}.tmp"
 
 
 @dataclass
 class PendingFile:
+    """A file that is being written, and the name that it will have when it is whole."""
+
     file: BinaryIO
-    path: Location  # the writer may still choose another name in the same folder
+    path: Location  # The writer may still choose another name in the same folder.
 
 
 @contextmanager
@@ -127,14 +127,14 @@ def atomic_write(path: Location) -> Iterator[PendingFile]:
 
 
 def _outbox() -> Path:
-    """Where files wait for their upload, cleared of what killed processes left."""
+    """Return the folder where uploads wait, cleared of what killed processes left."""
     folder = cache_folder() / "uploads"
     remove_abandoned(children(folder))
     return folder
 
 
 def write_bytes(path: Location, data: bytes) -> None:
-    """Leave a file that is already right untouched: a drive would upload it again."""
+    """Write atomically. A file that is already right is left, or a drive would upload it again."""
     with suppress(OSError):
         if path.stat().st_size == len(data) and read_bytes(path) == data:
             return
@@ -155,7 +155,7 @@ def is_temporary(path: Location) -> bool:
 
 
 def is_abandoned(path: Location) -> bool:
-    """Whether this is a temporary file of ours whose writer is gone."""
+    """Tell whether this is a temporary file of ours whose writer is gone."""
     match = _TEMPORARY.search(path.name)
     if not match:
         return False
@@ -172,7 +172,7 @@ def is_abandoned(path: Location) -> bool:
 
 
 def remove_abandoned(paths: Iterable[Location]) -> None:
-    """Clear away those that killed processes left half written."""
+    """Delete those of the paths that killed processes left half written."""
     for path in filter(is_abandoned, paths):
         if isinstance(path, Path) and path.is_dir():
             shutil.rmtree(path, ignore_errors=True)
@@ -181,13 +181,13 @@ def remove_abandoned(paths: Iterable[Location]) -> None:
 
 
 def stamp_of(stat: os.stat_result | Stat) -> str:
-    """ctime is there because mtime can be set back after an edit."""
+    """Return a text that changes with the file. It has ctime, because mtime can be set back."""
     return stat.version if isinstance(stat, Stat) else f"{stat.st_mtime_ns}:{stat.st_ctime_ns}"
 
 
 def has_reliable_stamp(stat: os.stat_result) -> bool:
-    """Whether the clock has ticked since the last change, so that another would alter the stamp."""
-    tick = 0.02 if stat.st_ctime_ns % 10**9 else 2.0
+    """Tell whether the clock has ticked since the last change, so another would alter the stamp."""
+    tick = 0.02 if stat.st_ctime_ns % 10**9 else 2.0  # Some file systems count whole seconds.
     return abs(time.time() - stat.st_ctime) > tick
 
 
@@ -200,5 +200,5 @@ def cache_folder() -> Path:
 
 
 def display_path(path: str | Location) -> str:
-    """A path as the user would type it from here."""
+    """Write a path as the user would type it from the working directory."""
     return str(path).removeprefix(os.path.join(os.getcwd(), ""))

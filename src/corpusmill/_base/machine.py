@@ -13,8 +13,17 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+# Each setting has its name among glibc's tunables, its number for `mallopt`, and our value.
+_MALLOC = (
+    ("trim_threshold", _M_TRIM_THRESHOLD, 48 << 20),
+    ("top_pad", _M_TOP_PAD, 8 << 20),
+    ("mmap_threshold", _M_MMAP_THRESHOLD, 8 << 20),
+)
+
 
 def cores() -> int:
+    """Count the cores that this process may use."""
     count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     with suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -23,6 +32,7 @@ def cores() -> int:
 
 
 def memory() -> int:
+    """Return the bytes of memory that the machine or container has in all."""
     import psutil
 
     total = int(psutil.virtual_memory().total)
@@ -33,13 +43,14 @@ def memory() -> int:
 
 
 def resident() -> int:
+    """Return the bytes of memory that this process holds."""
     import psutil
 
     return int(psutil.Process().memory_info().rss)
 
 
 def release_freed() -> None:
-    """glibc keeps freed memory for itself unless asked."""
+    """Hand freed memory back to the system, which glibc does only when asked."""
     if sys.platform == "linux":
         import ctypes
 
@@ -48,12 +59,12 @@ def release_freed() -> None:
 
 
 def release_large_at_once() -> None:
-    """From now on. glibc would come to keep freed blocks of up to 32 MB, with gaps between."""
-    set_malloc(-3, 1 << 20)  # M_MMAP_THRESHOLD
+    """Free large blocks at once from now on. glibc would come to keep those of up to 32 MB."""
+    _set_malloc(_M_MMAP_THRESHOLD, 1 << 20)
 
 
-def set_malloc(number: int, value: int) -> None:
-    """glibc's `mallopt`, where there is one."""
+def _set_malloc(number: int, value: int) -> None:
+    """Call glibc's `mallopt`, where there is one."""
     if sys.platform == "linux":
         import ctypes
 
@@ -61,26 +72,18 @@ def set_malloc(number: int, value: int) -> None:
             ctypes.CDLL(None).mallopt(number, value)
 
 
-# glibc's name for each, its number for `mallopt`, and the value.
-_MALLOC = (
-    ("trim_threshold", -1, 48 << 20),
-    ("top_pad", -2, 8 << 20),
-    ("mmap_threshold", -3, 8 << 20),
-)
-
-
 def worker_environment() -> dict[str, str]:
-    """Huge pages can only be asked for before a process starts. The user's own settings win."""
+    """Tune a worker by its environment, the only way to ask for huge pages. The user's own wins."""
     tunables = [f"glibc.malloc.{name}={value}" for name, _, value in _MALLOC]
     tunables += ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES", "")]
     return {"GLIBC_TUNABLES": ":".join(filter(None, tunables)), "OPENBLAS_NUM_THREADS": "1"}
 
 
 def tune_this_process() -> None:
-    """Before NumPy is imported, whose idle threads would spin."""
+    """Call this before NumPy is imported, whose idle threads would spin."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)  # spares a last search through all objects
+    atexit.register(gc.freeze)  # This spares a last search through all objects.
     if "GLIBC_TUNABLES" not in os.environ:
         for _, number, value in _MALLOC:
-            set_malloc(number, value)
+            _set_malloc(number, value)

@@ -9,13 +9,13 @@ from corpusmill._base.units import first_few
 CORPUS_MARKER = "corpusmill-corpus.txt"
 RUN_MARKER = "corpusmill-run.json"
 TOKENIZER_MARKER = "corpusmill-tokenizer.json"
-EXPORT_MARKER = ".corpusmill-export.jsonl"  # hidden, or `datasets` would take it for data
+EXPORT_MARKER = ".corpusmill-export.jsonl"  # It is hidden, or `datasets` would read it as data.
 
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found"}
 
 
 def refuse_foreign(out: Location, marker: str, what: str, option: str = "--out") -> None:
-    """Never write among someone else's files."""
+    """Refuse a folder that holds files but not our marker, so that we never write among others'."""
     if isinstance(out, Path) and out.is_file():
         raise CorpusmillError(
             f"{option} {display_path(out)} is a file. Name a new or empty folder."

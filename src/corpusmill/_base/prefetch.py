@@ -12,7 +12,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 _THREADS = 16
-_SLOW = 0.002  # seconds that a read spends off the processor
+_SLOW = 0.002  # A read is slow if it spends so many seconds off the processor.
 
 
 @cache
@@ -29,30 +29,35 @@ def _cancel(coming: dict[Any, Future[Any] | None], process: int) -> None:
 
 
 class Prefetcher(Generic[K, V]):
-    """No thread starts until a read has had to wait: on a fast disk they only fight for Python."""
+    """Reads the keys that are expected in threads, but only once a read has been slow.
 
-    def __init__(self, read: Callable[[K], V], most: int = 1 << 30) -> None:
-        self._read, self._most, self._process = read, most, 0
+    On a fast disk the threads would only fight for Python's lock.
+    """
+
+    def __init__(self, read: Callable[[K], V], limit: int = 1 << 30) -> None:
+        self._read, self._limit, self._process = read, limit, 0
         self._coming: dict[K, Future[V] | None] = {}
         self._is_slow = False
 
-    def _own(self) -> dict[K, Future[V] | None]:
+    def _in_flight(self) -> dict[K, Future[V] | None]:
+        """A forked process cannot wait for its parent's reads, so it starts with none."""
         if self._process != os.getpid():
             self._coming, self._process = {}, os.getpid()
             weakref.finalize(self, _cancel, self._coming, self._process)
         return self._coming
 
     def expect(self, keys: Iterable[K]) -> None:
-        """Beyond `most` of them, those that were expected first are forgotten."""
-        coming = self._own()
+        """Announce keys that will be taken soon. Beyond the limit, the oldest are forgotten."""
+        coming = self._in_flight()
         for key in keys:
             if not coming.setdefault(key) and self._is_slow:
                 coming[key] = _threads(self._process).submit(self._read, key)
-            if len(coming) > self._most and (oldest := coming.pop(next(iter(coming)))):
+            if len(coming) > self._limit and (oldest := coming.pop(next(iter(coming)))):
                 oldest.cancel()
 
     def take(self, key: K) -> V:
-        if (future := self._own().pop(key, None)) and not future.cancel():
+        """Wait for a read that is under way, or do it now."""
+        if (future := self._in_flight().pop(key, None)) and not future.cancel():
             return future.result()
         idle = time.monotonic() - time.thread_time()
         found = self._read(key)

@@ -70,11 +70,14 @@ class Unit(NamedTuple):
     format: Callable[[Any], str]
 
 
+_WRITTEN = Annotated[str | int, "a quantity"]
 BYTES = Unit(units.parse_size, lambda size: units.format_size(size).replace(" ", ""))
 SECONDS = Unit(units.parse_duration, lambda seconds: f"{seconds / 60:g}m")
 
 
-class _Traits(NamedTuple):
+class Traits(NamedTuple):
+    """What `about` was told of a setting, beside its description and limits."""
+
     unit: Unit | None
     alias: str | None
     is_path: bool
@@ -95,7 +98,7 @@ def about(
     `alias` is a second name for it. `is_path` tells a type checker that a `Path` will do, and
     `is_local` marks a path that cannot be a URL. `limits` are those of `msgspec.Meta`.
     """
-    traits = _Traits(unit, alias, is_path or is_local, is_local)
+    traits = Traits(unit, alias, is_path or is_local, is_local)
     return msgspec.Meta(description=description, extra={"traits": traits}, **limits)
 
 
@@ -104,10 +107,10 @@ class Setting(NamedTuple):
 
     name: str
     group: type[Settings]
-    type: Any  # It has the limits, but not the description.
+    type: Any
     default: Any  # It is None if there is none to show.
     description: str
-    traits: _Traits
+    traits: Traits
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -195,13 +198,13 @@ def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
 
 
 def _convert(setting: Setting, option: str, value: Any) -> Any:
-    bare = get_args(setting.type)[0]
+    unit = setting.traits.unit
+    annotation = _WRITTEN if unit else setting.type
+    bare = get_args(annotation)[0]
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     elif hasattr(value, "tolist"):  # It is a NumPy number or array.
         value = value.tolist()
-    if setting.traits.unit:
-        return setting.traits.unit.parse(value, option)
     if setting.traits.is_local and is_url(str(value)):
         raise CorpusmillError(f"{option} {value} is a URL. Name a folder; it may be mounted.")
     if bare == (str | None) and type(value) is int:  # YAML reads `text-key: 0` as a number.
@@ -213,9 +216,10 @@ def _convert(setting: Setting, option: str, value: Any) -> Any:
     if not is_text and isinstance(value, str) and re.fullmatch(r"\.\d+", value):
         value = f"0{value}"  # msgspec reads numbers as JSON does, which needs the zero.
     try:
-        return msgspec.convert(value, setting.type, strict=False)
+        value = msgspec.convert(value, annotation, strict=False)
     except msgspec.ValidationError as error:
         raise CorpusmillError(f"{option} cannot be {value}. {expectation(bare, error)}.") from None
+    return unit.parse(value, option) if unit else value
 
 
 def expectation(kind: Any, error: msgspec.ValidationError) -> str:

@@ -22,12 +22,14 @@ def _quantity(value: object, units: dict[str, int], option: str, examples: str) 
     return float(match[1]) * units[match[2]]
 
 
-@lru_cache(16, typed=True)  # the limit on records is asked for at every file
+@lru_cache(16, typed=True)  # The limit on records is asked for at every file.
 def parse_size(value: int | str, option: str) -> int:
+    """Return the bytes in a size such as 2GB. `option` is named in the error."""
     return int(_quantity(value, _BYTES, option, "500MB or 2GB"))
 
 
-def parse_duration(value: str, option: str) -> float:
+def parse_duration(value: int | str, option: str) -> float:
+    """Return the seconds in a time such as 3h. `option` is named in the error."""
     return _quantity(value, _SECONDS, option, "90s, 10m, 3h or 30d")
 
 
@@ -51,6 +53,6 @@ def plural(count: int, noun: str) -> str:
 
 
 def first_few(names: list[str], most: int = 3) -> str:
-    """The first few of many names."""
+    """Join the first few of many names, as in "a, b, c and 12 more"."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest

@@ -9,15 +9,16 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 from typing import Any, NamedTuple, TypeVar
 
-from corpusmill._base.errors import CorpusmillError, first_line, require
+from corpusmill._base.errors import CorpusmillError, first_line, require, retry_after
 
 T = TypeVar("T")
 
 _URL = re.compile(r"[a-z][a-z0-9+]+://")
-_VERSIONS = ("ETag", "etag", "generation", "mtime", "created")
-# Seconds of retries. A store that never answered is more likely misspelt than down.
+_VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "created")
+# Requests are retried for so many seconds. A store that never answered is probably misspelt.
 _PATIENCE, _FIRST_PATIENCE = 120.0, 5.0
 _answered: set[str] = set()
 
@@ -27,7 +28,7 @@ def is_url(argument: str) -> bool:
 
 
 def filesystem_of(url: str) -> tuple[Any, str]:
-    """fsspec's file system and the path in it. fsspec keeps one for each process and thread."""
+    """Return fsspec's file system, of which it keeps one a thread, and the path in it."""
     import fsspec
 
     if url.startswith(("s3://", "s3a://")):
@@ -42,46 +43,46 @@ def filesystem_of(url: str) -> tuple[Any, str]:
 
 
 def retry_request(address: str, request: Callable[[], T]) -> T:
-    """Repeats a request while that may help, and then raises the client's own error."""
-    store, began, pause = "/".join(address.split("/")[:3]), time.monotonic(), 0.05
-    while True:
-        try:
-            answer = request()
-        except Exception as error:  # each client has its own family of errors
-            patience = _PATIENCE if store in _answered else _FIRST_PATIENCE
-            if _lasting(error) or time.monotonic() - began > patience:
-                raise
-            time.sleep(pause := min(2 * pause, 5))
-        else:
-            _answered.add(store)
-            return answer
+    """Repeat a request for as long as that may help, and then raise the client's own error."""
+    store, began = "/".join(address.split("/")[:3]), time.monotonic()
+
+    def is_transient(error: Exception) -> bool:
+        patience = _PATIENCE if store in _answered else _FIRST_PATIENCE
+        return not _permanent_errno(error) and time.monotonic() - began <= patience
+
+    pauses = chain((0.1, 0.2, 0.4, 0.8, 1.6, 3.2), repeat(5))
+    answer = retry_after(pauses, is_transient, request)
+    _answered.add(store)
+    return answer
 
 
 def retry_file_request(address: str, request: Callable[[], T]) -> T:
-    """The same, failing as a file on a disk does."""
+    """Repeat a request in the same way, but fail with an OSError, as a file on a disk does."""
     try:
         return retry_request(address, request)
     except CorpusmillError:
         raise
     except Exception as error:
-        number = _lasting(error)
+        number = _permanent_errno(error)
         cause = _cause(number, error) if number else first_line(error)
         raise OSError(number or errno.EHOSTUNREACH, cause, address) from error
 
 
 class Stat(NamedTuple):
     st_size: int
-    version: str  # changes with the content
+    version: str  # It changes with the content.
 
 
 def _stat(info: dict[str, Any]) -> Stat:
-    return Stat(info.get("size") or 0, next((str(info[k]) for k in _VERSIONS if info.get(k)), ""))
+    return Stat(
+        info.get("size") or 0, next((str(info[k]) for k in _VERSION_FIELDS if info.get(k)), "")
+    )
 
 
 @dataclass(frozen=True, order=True)
 class Url:
     address: str
-    listed: Stat | None = field(default=None, compare=False)  # spares a request for each file
+    listed: Stat | None = field(default=None, compare=False)  # It spares a request a file.
 
     def __str__(self) -> str:
         return self.address
@@ -97,16 +98,16 @@ class Url:
     def parent(self) -> "Url":
         return Url(self.address.rpartition("/")[0])
 
-    def _ask(self, request: Callable[[Any, str], T]) -> T:
+    def _request(self, request: Callable[[Any, str], T]) -> T:
         system, path = filesystem_of(self.address)
         return retry_file_request(self.address, lambda: request(system, path))
 
     def stat(self) -> Stat:
-        def ask(system: Any, path: str) -> Stat:
+        def request(system: Any, path: str) -> Stat:
             system.invalidate_cache()
             return _stat(system.info(path))
 
-        return self.listed or self._ask(ask)
+        return self.listed or self._request(request)
 
     def exists(self) -> bool:
         try:
@@ -116,14 +117,14 @@ class Url:
         return True
 
     def children(self) -> list["Url"]:
-        def ask(system: Any, path: str) -> list[Any]:
+        def request(system: Any, path: str) -> list[Any]:
             system.invalidate_cache()
             return [
                 i for i in system.ls(path, detail=True) if i["name"].strip("/") != path.strip("/")
             ]
 
         try:
-            infos = self._ask(ask)
+            infos = self._request(request)
         except FileNotFoundError:
             return []
         return [Url(f"{self}/{i['name'].rstrip('/').rpartition('/')[2]}", _stat(i)) for i in infos]
@@ -131,37 +132,38 @@ class Url:
     def read(self, start: int = 0, size: int = -1) -> bytes:
         end = None if size < 0 else start + size
 
-        def ask(system: Any, path: str) -> bytes:
+        def request(system: Any, path: str) -> bytes:
             try:
                 return bytes(system.cat_file(path, start=start, end=end))
             except OSError as error:
-                if "InvalidRange" in str(error.__cause__):  # S3's answer to a read past the end
+                if "InvalidRange" in str(error.__cause__):  # S3 says this of a read past the end.
                     return b""
                 raise
 
-        return self._ask(ask)
+        return self._request(request)
 
     def upload(self, source: str) -> None:
-        """An object store shows the file whole or not at all."""
-        self._ask(lambda system, path: system.put_file(source, path))
+        """Upload a local file. An object store shows it whole or not at all."""
+        self._request(lambda system, path: system.put_file(source, path))
 
     def unlink(self, missing_ok: bool = False) -> None:
         try:
-            self._ask(lambda system, path: system.rm_file(path))
+            self._request(lambda system, path: system.rm_file(path))
         except FileNotFoundError:
             if not missing_ok:
                 raise
 
 
-def _lasting(error: Exception) -> int | None:
-    """The number of an error that trying again will not mend."""
+def _permanent_errno(error: Exception) -> int | None:
+    """Return the errno of an error that trying again will not mend. Clients share no classes."""
     if isinstance(error, FileNotFoundError):
         return errno.ENOENT
     if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
         return errno.EACCES
     if isinstance(error, NotImplementedError):
         return errno.EROFS
-    if type(error).__name__ == "FileExpired":  # s3fs's; opening it again would join two versions
+    # s3fs raises this when a file changes. Opening it again would join two versions.
+    if type(error).__name__ == "FileExpired":
         return errno.ESTALE
     is_mistake = isinstance(error, ValueError | CorpusmillError)
     return errno.EINVAL if is_mistake or "ParamValidation" in type(error).__name__ else None
@@ -170,5 +172,5 @@ def _lasting(error: Exception) -> int | None:
 def _cause(number: int, error: Exception) -> str:
     if number == errno.ESTALE:
         return "It changed while it was read"
-    said = first_line(error)
-    return said if " " in said else os.strerror(number)  # some clients give only the path
+    message = first_line(error)
+    return message if " " in message else os.strerror(number)  # Some clients give only the path.

@@ -19,7 +19,7 @@ from corpusmill._base.machine import worker_environment
 
 Process = subprocess.Popen[bytes]
 
-# Ctrl-C reaches the whole group, and the parent answers for it.
+# Ctrl-C reaches the whole process group. Workers ignore it, and their parent stops them.
 _START = (
     "import gc, signal; gc.disable(); signal.signal(signal.SIGINT, signal.SIG_IGN); "
     "import sys; from corpusmill._base.workers import main; main(sys.argv[1])"
@@ -28,6 +28,7 @@ _SIZE = struct.Struct("<Q")
 
 
 def spawn(module: str) -> Process:
+    """Start a worker that runs the module's `serve(requests, replies)`."""
     path = os.pathsep.join(entry or os.getcwd() for entry in sys.path)
     process = subprocess.Popen(
         [sys.executable, "-P", "-c", _START, module],
@@ -66,14 +67,19 @@ def send(pipe: IO[bytes], message: object) -> None:
 
 
 def receive(pipe: IO[bytes], kind: Any) -> Any:
+    """Read one message of this type. Raise EOFError if the other side has gone."""
     head = pipe.read(_SIZE.size)
-    if len(head) < _SIZE.size or len(data := pipe.read(size := _SIZE.unpack(head)[0])) < size:
+    if len(head) < _SIZE.size:
+        raise EOFError
+    (size,) = _SIZE.unpack(head)
+    data = pipe.read(size)
+    if len(data) < size:
         raise EOFError
     return msgspec.msgpack.decode(data, type=kind)
 
 
 def collect_rarely() -> None:
-    """Once a worker is set up. It makes many small objects, and no cycles."""
+    """Turn the collector on, once a worker is set up. It makes many small objects and no cycles."""
     gc.freeze()
     gc.set_threshold(100_000)
     gc.enable()
@@ -82,7 +88,7 @@ def collect_rarely() -> None:
 def main(module: str) -> None:
     """Run the module's `serve` until the pipes close, which they do however the parent ends."""
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # what a hook prints must not reach the pipe
+    os.dup2(2, 1)  # What a hook prints must not reach the pipe.
     try:
         importlib.import_module(module).serve(requests, replies)
     except (EOFError, BrokenPipeError):

@@ -1,4 +1,4 @@
-"""`corpusmill cache ...`"""
+"""The `cache` commands, which have no Python functions of their own."""
 
 import json
 from typing import Any
@@ -23,12 +23,12 @@ def list_(options: Keywords, as_json: bool) -> dict[str, Any]:
 
     corpora = list_corpora()
     if not as_json:
-        entries = [_entry(corpus) for corpus in corpora] or ["No corpus has been prepared yet."]
+        entries = [_describe(corpus) for corpus in corpora] or ["No corpus has been prepared yet."]
         print(printable("\n\n".join([*entries, f"The cache is {cache_folder()}."])))
     return {"cache": str(cache_folder()), "corpora": corpora}
 
 
-def _entry(corpus: dict[str, Any]) -> str:
+def _describe(corpus: dict[str, Any]) -> str:
     facts = {"state": corpus["state"]}
     if corpus["state"] == "ready":
         facts = {
