@@ -466,7 +466,7 @@ SHARED_ROUTES = {
 ROUTES = {
     "plain": SHARED_ROUTES | {"/api/about": "kind layout name unfit"},
     "hdf5": SHARED_ROUTES | {"/api/about": "files kind name"},
-    "gpt2": SHARED_ROUTES
+    "pretrained": SHARED_ROUTES
     | {
         "/api/about": "files kind layout name",
         "/api/image": 404,
