@@ -1,0 +1,63 @@
+"""This checkout beside an earlier one: python regression.py TEXT OTHER_CHECKOUT
+
+Both run in this environment, in turns. They must give the same corpus and the same weights, and
+the ratio of their times is printed: below 1, this checkout is faster.
+"""
+
+import compileall
+import hashlib
+import json
+import statistics
+import sys
+from pathlib import Path
+
+from harness import BERT, CORPUSMILL, GPT2, HERE, forget, run, scratch
+
+ROUNDS = 5
+TRAIN = ("--size", "tiny", "--steps", 60, "--precision", "fp32", "--out", "out", "--json")
+
+
+def corpusmill(checkout, *arguments):
+    return run("env", f"PYTHONPATH={checkout / 'src'}", *CORPUSMILL, *arguments)
+
+
+def result_of(printed):
+    """Return what must be equal: a corpus's fingerprint, or the hash of a model's weights."""
+    if not printed.startswith("{"):
+        return None
+    result = json.loads(printed)
+    if "fingerprint" in result:
+        return result["fingerprint"]
+    return hashlib.sha256(Path(result["model"], "model.safetensors").read_bytes()).hexdigest()
+
+
+def compare(title, checkouts, *arguments):
+    times, results = [[], []], set()
+    for turn in range(ROUNDS):
+        for side in (turn % 2, 1 - turn % 2):  # Neither always goes first.
+            forget()
+            measured = corpusmill(checkouts[side], *arguments)
+            times[side].append(measured.seconds)
+            results.add(result_of(measured.out))
+    if len(results) > 1:
+        sys.exit(f"{title}: the results differ: {results}")
+    ours, theirs = map(statistics.median, times)
+    print(f"{title}: {ours:.2f} s beside {theirs:.2f} s, ratio {ours / theirs:.2f}", flush=True)
+
+
+def main(source, other):
+    checkouts = HERE.parent, Path(other).absolute()
+    compileall.compile_dir(checkouts[1] / "src", quiet=1)
+    with scratch(source) as text:
+        compare("--help", checkouts, "--help")
+        for family, tokenizer in (("gpt2", GPT2), ("bert", BERT)):
+            prepare = ("prepare", text, "--tokenizer", tokenizer, "--json", "--out")
+            compare(f"prepare, {family}", checkouts, *prepare, "out")
+            corpusmill(checkouts[1], *prepare, family)
+            compare(f"prepare again, {family}", checkouts, *prepare, family)
+            compare(f"train, {family}", checkouts, "train", family, "--model", family, *TRAIN)
+        compare("pretrain, bert", checkouts, "pretrain", text, "--model", "bert", *TRAIN)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
