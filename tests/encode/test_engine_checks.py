@@ -17,7 +17,9 @@ def sabotage(monkeypatch, is_victim):
     def encode(self, texts):
         arrays = honest(self, texts).split()
         pairs = zip(texts, arrays, strict=True)
-        return engines.Encoded.of([ids[::-1] + 1 if is_victim(t) else ids for t, ids in pairs])
+        return engines.Encoded.from_arrays(
+            [ids[::-1] + 1 if is_victim(t) else ids for t, ids in pairs]
+        )
 
     monkeypatch.setattr(engines.Gigatoken, "encode", encode)
 
@@ -79,8 +81,8 @@ def test_the_verdict_is_remembered(bpe, monkeypatch):
     assert prepare(write_jsonl("a.jsonl", sentences(6)), bpe).report["engine"] == "gigatoken"
 
 
-def test_renewing_the_engine_changes_nothing(bpe, monkeypatch):
-    monkeypatch.setattr(checked, "WORD_CACHE", -(1 << 40))
+def test_resetting_the_engine_changes_nothing(bpe, monkeypatch):
+    monkeypatch.setattr(checked, "MAX_CACHE_BYTES", -(1 << 40))
     texts = sentences(300)
     assert texts_of(prepare(write_jsonl("in.jsonl", texts), bpe, chunk_size="10kB")) == texts
 

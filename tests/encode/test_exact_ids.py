@@ -40,7 +40,7 @@ PARTS = [
         "\u0323",
     ),
     *("<|endoftext|>", "[MASK]", "[SEP]", "</s>", "<mask>", "<|im_end|>", "[unused3]", "🙂"),
-    # Newer than the reference's Unicode tables: a letter, two marks and a digit.
+    # This letter, two marks and a digit are newer than the reference's Unicode tables.
     *("\u088f", "\u07fd", "\u1ac1", "\U00011de0"),
 ]
 
@@ -53,7 +53,7 @@ def hard_strings(count=1500):
         return chr(code) if rng.random() < 0.2 else rng.choice(PARTS)
 
     texts = ["".join(part() for _ in range(rng.randint(1, 12))) for _ in range(count)]
-    return [*texts, " ".join(texts) * 4]  # the last is long enough to be cut into pieces
+    return [*texts, " ".join(texts) * 4]  # The last is long enough to be split.
 
 
 def write(texts):
@@ -81,7 +81,7 @@ def test_hard_strings_with_special_tokens_parsed(name):
 def test_hard_strings_stay_text(name):
     spec = json.loads(hub_tokenizer(name).read_bytes())
     special = {t["content"]: t["id"] for t in spec["added_tokens"] if t["special"]}
-    if isinstance(vocab := spec["model"]["vocab"], list):  # where `</s>` is also a piece
+    if isinstance(vocab := spec["model"]["vocab"], list):  # `</s>` is also in the model.
         spec["model"]["vocab"] = [[f"never {p}" if p in special else p, s] for p, s in vocab]
         spec["added_tokens"] = []
     oracle = tokenizers.Tokenizer.from_str(json.dumps(spec))

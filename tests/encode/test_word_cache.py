@@ -12,7 +12,7 @@ from support import hub_tokenizer, prepare, refusal, sentences, write_jsonl
 
 from corpusmill._tokenize.encoder import Encoder
 from corpusmill._tokenize.tokenizer import tokenizer_from
-from corpusmill._tokenize.unigram import wordcache
+from corpusmill._tokenize.unigram import WordCache
 
 PARTS = [
     *(" ", " ", " ", "  ", "\n", "\r\n", "\t", "\xa0", "\u3000", "\u200b", "\x01", "\ufeff", "▁"),
@@ -46,7 +46,7 @@ def token(content, special=False, **flags):
 
 
 def spec_of(normalizers=(), splitters=None, added=(), **model):
-    """Few pieces with equal scores, so that ties abound."""
+    """Make a tokenizer with a few tokens of equal scores, so that ties abound."""
     if CHARSMAP in normalizers:
         real = json.loads(hub_tokenizer("google-t5/t5-small").read_bytes())["normalizer"]
         normalizers = [real if step is CHARSMAP else step for step in normalizers]
@@ -79,7 +79,7 @@ def spec_of(normalizers=(), splitters=None, added=(), **model):
     }
 
 
-FIT = {
+SUPPORTED = {
     "ours": {"normalizers": [{"type": "NFC"}], "splitters": [metaspace(), LINES]},
     "t5": {"normalizers": [CHARSMAP], "splitters": [SPLIT, metaspace()]},
     "first": {"normalizers": [CHARSMAP], "splitters": [metaspace("first")]},
@@ -97,7 +97,7 @@ FIT = {
     "flan": {"normalizers": [CHARSMAP, replace("Regex", " {2,}", " ")]},
     "stripped": {"normalizers": [CHARSMAP, strip(left=False), replace("Regex", " {2,}", "▁")]},
 }
-UNFIT = {
+UNSUPPORTED = {
     "does not split": {"splitters": [metaspace(split=False)]},
     "does not split the text": {"splitters": [LINES]},
     "twice": {"splitters": [metaspace("never"), metaspace("first")]},
@@ -118,7 +118,7 @@ def encoder_for(spec, parse_special):
 
 @cache
 def encoder_of(name, parse_special):
-    return encoder_for(spec_of(**FIT[name]), parse_special)
+    return encoder_for(spec_of(**SUPPORTED[name]), parse_special)
 
 
 def assert_as_reference(encoder, texts):
@@ -131,16 +131,16 @@ def assert_as_reference(encoder, texts):
 
 @pytest.mark.medium
 @pytest.mark.parametrize("parse_special", [False, True])
-@pytest.mark.parametrize("name", FIT)
+@pytest.mark.parametrize("name", SUPPORTED)
 @settings(max_examples=15)
 @given(texts=TEXTS)
 def test_any_text_has_the_ids_of_the_reference(name, parse_special, texts):
     assert_as_reference(encoder_of(name, parse_special), texts)
 
 
-@pytest.mark.parametrize("why", UNFIT)
+@pytest.mark.parametrize("why", UNSUPPORTED)
 def test_it_is_refused_where_words_are_not_independent(why):
-    encoder = encoder_for(spec_of(**UNFIT[why]), parse_special=False)
+    encoder = encoder_for(spec_of(**UNSUPPORTED[why]), parse_special=False)
     assert encoder.engine == "reference"
     assert why in encoder.note
 
@@ -155,13 +155,13 @@ def test_a_token_that_spans_a_space_is_kept_by_the_reference(capsys):
 
 
 def test_the_cache_is_bounded_and_emptying_it_changes_nothing(unigram, monkeypatch):
-    monkeypatch.setattr(wordcache, "_FULL", 15_000)
-    monkeypatch.setattr(wordcache, "_TEXT_AT_ONCE", 1000)
-    sizes, learn = [], wordcache.WordCache._learn
+    monkeypatch.setattr("corpusmill._tokenize.unigram._MAX_CACHE_BYTES", 15_000)
+    monkeypatch.setattr("corpusmill._tokenize.unigram._TEXT_BATCH_BYTES", 1000)
+    sizes, encode = [], WordCache._encode_words
     monkeypatch.setattr(
-        wordcache.WordCache,
-        "_learn",
-        lambda self, words: sizes.append(len(self._numbers)) or learn(self, words),
+        WordCache,
+        "_encode_words",
+        lambda self, words: sizes.append(len(self._word_numbers)) or encode(self, words),
     )
     write_jsonl("in.jsonl", sentences(2000))
     fast, slow = prepare("in.jsonl", unigram), prepare("in.jsonl", unigram, "b", engine="reference")
@@ -171,12 +171,14 @@ def test_the_cache_is_bounded_and_emptying_it_changes_nothing(unigram, monkeypat
 
 @pytest.mark.parametrize("name", ["ours", "t5", "flan"])
 def test_the_reference_sees_only_first_words_and_ties(name, monkeypatch):
-    encoder, asked = encoder_for(spec_of(**FIT[name]), parse_special=False), []
+    encoder, asked = encoder_for(spec_of(**SUPPORTED[name]), parse_special=False), []
     encode = encoder.reference.encode
     monkeypatch.setattr(
         encoder.reference, "encode", lambda texts: asked.extend(texts) or encode(texts)
     )
-    encoder.fast._unchecked(["begin the ılık\n漢字 baaab the baaab".encode(), b"begin again"])
+    encoder.fast._encode_unchecked(
+        ["begin the ılık\n漢字 baaab the baaab".encode(), b"begin again"]
+    )
     assert sorted(set(asked) - {b"x"}) == [b"begin", b"x baaab"]
 
 
@@ -185,13 +187,13 @@ def test_the_reference_sees_only_first_words_and_ties(name, monkeypatch):
     [
         [""],
         ["a", "", "b"],
-        ["\u200d\u0301 ", "a\xa0\u0301 b"],  # a blank that swallows its mark, then a space
-        ["\x01\nb", "a <new>\nb"],  # the line comes to begin a text
+        ["\u200d\u0301 ", "a\xa0\u0301 b"],  # A blank character absorbs its mark.
+        ["\x01\nb", "a <new>\nb"],  # The newline ends up starting a text.
         [f"a {'ab' * 2000} b"],
         [" ".join("ab" * 7 + end for end in ("", "\x00", "a", "b", "aa", "ab"))],
     ],
 )
-@pytest.mark.parametrize("name", FIT)
+@pytest.mark.parametrize("name", SUPPORTED)
 def test_awkward_texts(name, texts):
     assert_as_reference(encoder_of(name, False), texts)
 

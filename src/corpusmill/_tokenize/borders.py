@@ -1,4 +1,16 @@
-"""Which tokens belong to which span, once the spans have been encoded together."""
+"""Finding which tokens belong to which span, after the spans have been tokenized as one text.
+
+A token can cross the border between two spans. Under GPT-2, a space joins the word after it:
+
+    spans     "Q: "      "why"    " A: "       "because"
+    bytes     0-3        3-6      6-10         10-17
+    tokens    "Q"  ":"   " why"   " A"  ":"    " because"
+    bytes     0-1  1-2   2-6      6-8   8-9    9-17
+
+`Parts.token_ranges` finds the tokens that overlap each span: 0-3, 2-3, 3-6 and 5-6. So tokens 2 and
+5 each lie in two spans. `tokens_per_span` gives such a token to the span with the higher priority,
+here to "why" and "because", which leaves the spans with 2, 1, 2 and 1 tokens.
+"""
 
 import unicodedata
 from collections.abc import Sequence
@@ -8,126 +20,166 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.arrays import Ints, offsets
-from corpusmill._tokenize.batches import Encoded
 from corpusmill._tokenize.canonical import Json, steps_of
-from corpusmill._tokenize.engines import Located, Reference
+from corpusmill._tokenize.engines import Encoded, Reference, TokenOffsets
 from corpusmill._tokenize.spans import IMAGE, MARK, TAKES_ONE, Marks, SpanStyle, name_hash
 from corpusmill._tokenize.tokenizer import vocabulary
 
-_SPLITS_ONLY = {"ByteLevel", "Split", "Digits", "Punctuation"}
+# These pre-tokenizers split a text without dropping any of it.
+_LOSSLESS_PRE_TOKENIZERS = {"ByteLevel", "Split", "Digits", "Punctuation"}
 
 
 class ByteLengths:
-    """Under byte-level BPE the tokens' lengths add up to the text, so no engine needs offsets."""
+    """The number of bytes that each token stands for.
+
+    Under byte-level BPE these add up to the text, so offsets follow from any engine's ids. Under
+    other tokenizers every token counts as 1, and the offsets must come from the reference.
+    """
 
     def __init__(self, spec: Json, vocab_size: int) -> None:
-        splitters = {step["type"] for step in steps_of(spec.get("pre_tokenizer"))}
+        pre_tokenizers = {step["type"] for step in steps_of(spec.get("pre_tokenizer"))}
         normalizers = [step["type"] for step in steps_of(spec.get("normalizer"))]
-        self._is_normalized = bool(normalizers)
-        self.apply = "ByteLevel" in splitters and splitters <= _SPLITS_ONLY
-        self.apply &= normalizers in ([], ["NFC"])
-        self.always_suit = self.apply and not normalizers
-        self.of_id = np.ones(vocab_size, np.int32)
-        if self.apply:
-            pieces = vocabulary(spec)
-            self.of_id[list(pieces.values())] = [len(piece) or 1 for piece in pieces]
+        self._are_known = (
+            "ByteLevel" in pre_tokenizers
+            and pre_tokenizers <= _LOSSLESS_PRE_TOKENIZERS
+            and normalizers in ([], ["NFC"])
+        )
+        self.valid_for_all = self._are_known and not normalizers
+        self.by_id = np.ones(vocab_size, np.int32)
+        if self._are_known:
+            ids = vocabulary(spec)  # A byte-level vocabulary spells each byte as one character.
+            self.by_id[list(ids.values())] = [len(token) or 1 for token in ids]
             for token in spec["added_tokens"]:
-                self.of_id[token["id"]] = len(token["content"].encode())
+                self.by_id[token["id"]] = len(token["content"].encode())
 
-    def suit(self, text: bytes) -> bool:
-        if not self._is_normalized or text.isascii():
-            return self.apply
-        return self.apply and unicodedata.is_normalized("NFC", text.decode())
+    def valid_for(self, text: bytes) -> bool:
+        """Say whether the lengths describe this text, which they do not if NFC changes it."""
+        if not self._are_known:
+            return False
+        if self.valid_for_all or text.isascii():
+            return True
+        return unicodedata.is_normalized("NFC", text.decode())
 
 
 class Parts:
-    """Spans joined into what is encoded at once. `firsts` are the spans that begin a part."""
+    """Spans grouped into parts. A part is either texts that are tokenized as one, or a span of ids.
+
+    `sizes` has each span's number of bytes or ids, and `first_spans` each part's first span.
+    """
 
     def __init__(
-        self, spans: Sequence[Any], is_text: NDArray[np.bool_], sizes: Ints, firsts: Ints
+        self, spans: Sequence[Any], is_text: NDArray[np.bool_], sizes: Ints, first_spans: Ints
     ) -> None:
-        self._sizes, self._spans = sizes, np.append(firsts, len(spans))
-        self.counts, self.is_text = np.diff(self._spans), is_text[firsts]
-        self.data = list(map(spans.__getitem__, firsts.tolist()))
-        joined = np.flatnonzero(self.counts > 1)
-        for number, a, b in zip(
-            joined.tolist(), firsts[joined].tolist(), self._spans[joined + 1].tolist(), strict=True
-        ):
-            self.data[number] = b"".join(spans[a:b])
+        self._span_sizes = sizes
+        self._span_bounds = np.append(first_spans, len(spans))
+        self.span_counts = np.diff(self._span_bounds)
+        self.is_text = is_text[first_spans]
+        self.contents = list(map(spans.__getitem__, first_spans.tolist()))
+        to_join = np.flatnonzero(self.span_counts > 1)
+        starts, stops = first_spans[to_join].tolist(), self._span_bounds[to_join + 1].tolist()
+        for part, start, stop in zip(to_join.tolist(), starts, stops, strict=True):
+            self.contents[part] = b"".join(spans[start:stop])
 
-    def overlaps(
+    def token_ranges(
         self,
         encoded: Encoded,
-        lengths: ByteLengths,
-        located: dict[int, Located],
+        byte_lengths: ByteLengths,
+        known_offsets: dict[int, TokenOffsets],
         reference: Reference,
     ) -> tuple[Ints, Ints]:
-        """For each span, its first token and the one after its last."""
-        sizes, spans, counts = self._sizes, self._spans, self.counts
-        edges, tokens = offsets(lengths.of_id[encoded.ids]), offsets(encoded.lengths)
-        before = offsets(sizes)
-        within = before[:-1] - np.repeat(before[spans[:-1]], counts)
-        starts = np.repeat(edges[tokens[:-1]], counts) + within
+        """Return, for each span, the first token that overlaps it and the one after the last.
+
+        `encoded` has the ids of each part, and `known_offsets` the reference's offsets for some.
+        """
+        sizes, span_bounds, counts = self._span_sizes, self._span_bounds, self.span_counts
+        token_bounds = offsets(encoded.lengths)  # Each part's tokens start here.
+        token_offsets = offsets(byte_lengths.by_id[encoded.ids])
+        span_offsets = offsets(sizes)
+
+        # Place all spans among the tokens' bytes at once. A part's last span ends with the part.
+        starts_in_part = span_offsets[:-1] - np.repeat(span_offsets[span_bounds[:-1]], counts)
+        starts = np.repeat(token_offsets[token_bounds[:-1]], counts) + starts_in_part
         ends = starts + sizes
-        ends[spans[1:] - 1] = edges[tokens[1:]]
-        firsts, stops = _overlapped(edges[:-1], edges[1:], starts, ends)
-        # A space put in front, a byte that the vocabulary lacks: the lengths do not add up.
-        is_off = (counts > 1) & (np.diff(edges[tokens]) != np.diff(before[spans]))
-        for number in {*np.flatnonzero(is_off).tolist(), *located}:
-            its = slice(spans[number], spans[number + 1])
-            found = located.get(number) or reference.locate(self.data[number])
-            inside = _overlapped(found.starts, found.ends, within[its], within[its] + sizes[its])
-            firsts[its], stops[its] = (tokens[number] + side for side in inside)
-        return np.where(sizes > 0, firsts, stops), stops
+        ends[span_bounds[1:] - 1] = token_offsets[token_bounds[1:]]
+        firsts, stops = _overlapping_tokens(token_offsets[:-1], token_offsets[1:], starts, ends)
+
+        # The lengths do not add up if the tokenizer put a space in front, or lacks a byte.
+        # Redo such parts by the reference's offsets, and also those whose offsets are known.
+        adds_up = np.diff(token_offsets[token_bounds]) == np.diff(span_offsets[span_bounds])
+        for part in {*np.flatnonzero((counts > 1) & ~adds_up).tolist(), *known_offsets}:
+            spans = slice(span_bounds[part], span_bounds[part + 1])
+            tokens = known_offsets.get(part) or reference.encode_with_offsets(self.contents[part])
+            starts = starts_in_part[spans]
+            first, stop = _overlapping_tokens(
+                tokens.starts, tokens.ends, starts, starts + sizes[spans]
+            )
+            firsts[spans], stops[spans] = token_bounds[part] + first, token_bounds[part] + stop
+        return np.where(sizes > 0, firsts, stops), stops  # An empty span overlaps no token.
 
 
-def _overlapped(
+def _overlapping_tokens(
     token_starts: NDArray[Any], token_ends: NDArray[Any], starts: Ints, ends: Ints
 ) -> tuple[Ints, Ints]:
     return np.searchsorted(token_ends, starts, "right"), np.searchsorted(token_starts, ends, "left")
 
 
-def share_out(firsts: Ints, stops: Ints, claims: Ints) -> Ints:
-    """How many tokens each span gets, when a token that lies in several goes to one of them."""
+def tokens_per_span(firsts: Ints, stops: Ints, priorities: Ints) -> Ints:
+    """Count each span's tokens, given the ranges that overlap it.
+
+    A token that lies in several spans goes to the highest priority, and then to the earliest span.
+    """
     count = len(firsts)
-    numbers = np.flatnonzero(stops > firsts)
-    best = np.zeros(int(stops[-1]) + 1, np.int64)
-    bids = claims[numbers] * count + (count - 1 - numbers)
-    for token in (firsts[numbers], stops[numbers] - 1):
-        np.maximum.at(best, token, bids)
-    goes_later = count - 1 - best[stops[numbers] - 1] % count > numbers
+    spans = np.flatnonzero(stops > firsts)
+    last_tokens = stops[spans] - 1
+    # A score holds a span's priority and its index, so that one maximum settles both rules.
+    scores = priorities[spans] * count + (count - 1 - spans)
+    best_scores = np.zeros(int(stops[-1]) + 1, np.int64)
+    for tokens in (firsts[spans], last_tokens):  # Only these two can be shared.
+        np.maximum.at(best_scores, tokens, scores)
+    winners = count - 1 - best_scores[last_tokens] % count
+    # A span ends one token early if a later span wins that token. It starts where the last ended.
     ends = np.zeros(count, np.int64)
-    ends[numbers] = stops[numbers] - goes_later
+    ends[spans] = np.where(winners > spans, last_tokens, last_tokens + 1)
     return np.diff(np.maximum.accumulate(ends), prepend=0)
 
 
-def marks_of(
-    lengths: Ints, styles: Ints, documents: Ints, table: list[SpanStyle], flags: list[int]
+def build_marks(
+    lengths: Ints,
+    style_indices: Ints,
+    documents: Ints,
+    styles: list[SpanStyle],
+    document_flags: list[int],
 ) -> Marks:
-    """From spans, by their numbers in `table`, and with `flags` for each document."""
-    kinds = np.array([(0, name_hash(s.name), s.weight, s.flags, s.sequence) for s in table], MARK)
-    if (kinds["flags"] & TAKES_ONE).any():
-        _hand_over(lengths, np.flatnonzero(kinds["flags"][styles] & TAKES_ONE), documents)
-    kept = lengths > 0
-    items, documents, lengths = kinds[styles[kept]], documents[kept], lengths[kept]
-    begins = np.ones(len(items), bool)
-    begins[1:] = (items[1:] != items[:-1]) | (documents[1:] != documents[:-1])
-    begins |= items["flags"] & IMAGE > 0
-    items, documents = items[begins], documents[begins]
-    if len(items):
-        items["length"] = np.add.reduceat(lengths, np.flatnonzero(begins))
-        items["flags"] |= np.array(flags, np.uint8)[documents]
-    return Marks(np.bincount(documents, minlength=len(flags)), items)
+    """Turn spans into marks: drop those without tokens, and merge neighbours of the same style.
+
+    The three arrays give each span's number of tokens, its index in `styles` and its document.
+    """
+    by_style = np.array(
+        [(0, name_hash(s.name), s.weight, s.flags, s.sequence) for s in styles], MARK
+    )
+    takes_one = by_style["flags"] & TAKES_ONE
+    if takes_one.any():
+        _take_next_tokens(lengths, np.flatnonzero(takes_one[style_indices]), documents)
+    has_tokens = lengths > 0
+    marks = by_style[style_indices[has_tokens]]
+    documents, lengths = documents[has_tokens], lengths[has_tokens]
+    starts_mark = np.ones(len(marks), bool)
+    starts_mark[1:] = (marks[1:] != marks[:-1]) | (documents[1:] != documents[:-1])
+    starts_mark |= marks["flags"] & IMAGE > 0  # Two images in a row remain two marks.
+    marks, documents = marks[starts_mark], documents[starts_mark]
+    if len(marks):
+        marks["length"] = np.add.reduceat(lengths, np.flatnonzero(starts_mark))
+        marks["flags"] |= np.array(document_flags, np.uint8)[documents]
+    return Marks(np.bincount(documents, minlength=len(document_flags)), marks)
 
 
-def _hand_over(lengths: Ints, takers: Ints, documents: Ints) -> None:
-    full = np.flatnonzero(lengths)
-    for taker, next_full in zip(
-        takers.tolist(), np.searchsorted(full, takers).tolist(), strict=True
-    ):
-        if (
-            next_full < len(full)
-            and documents[giver := full[next_full]] == documents[taker]
-            and lengths[giver]
-        ):
+def _take_next_tokens(lengths: Ints, takers: Ints, documents: Ints) -> None:
+    """Give each of the spans `takers` the next token of its document, by changing `lengths`."""
+    non_empty = np.flatnonzero(lengths)
+    following = np.searchsorted(non_empty, takers)
+    for taker, index in zip(takers.tolist(), following.tolist(), strict=True):
+        if index == len(non_empty):
+            break
+        giver = non_empty[index]
+        if documents[giver] == documents[taker] and lengths[giver]:
             lengths[taker], lengths[giver] = 1, lengths[giver] - 1

@@ -1,7 +1,15 @@
-"""A fast engine under the reference's watch.
+r"""Running a fast engine while checking its ids against the reference's, in three ways.
 
-Three checks: hard strings before first use, each other character when first met (the engines know
-newer Unicode tables than the reference), and a thousandth of all text as it passes.
+1. Before its first use with a tokenizer, the engine encodes a probe for each ASCII character, and
+   some 300 hard strings. If it gets a hard string wrong, it is never used for that tokenizer.
+   The verdict is stored, so this happens once.
+2. Every other character is probed when it is first met, because the engines know newer Unicode
+   tables than the reference. For example, gigatoken knows that U+088F is a letter and the reference
+   does not, so under GPT-2 they split "a\u088f's" differently. Every text with that character then
+   goes to the reference, and all other texts stay with gigatoken.
+3. A thousandth of all text is encoded again by the reference, and at least one text of each chunk.
+   Of 1,000 texts with 3,000 bytes each, that is one. A difference raises `EngineMismatchError`,
+   and `prepare` then has the reference redo all of this engine's chunks.
 """
 
 import importlib.util
@@ -18,201 +26,248 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from corpusmill._base.arrays import Ints
 from corpusmill._base.errors import first_line
 from corpusmill._base.files import cache_folder, read_optional_json, write_json
 from corpusmill._base.hashing import digest
 from corpusmill._base.machine import resident
 from corpusmill._tokenize.adapting import splits_digits
-from corpusmill._tokenize.batches import Encoded
 from corpusmill._tokenize.canonical import Json
 from corpusmill._tokenize.engines import (
-    WORD_CACHE,
+    MAX_CACHE_BYTES,
+    Encoded,
     Engine,
     Gigatoken,
     Nanotoken,
     Reference,
-    UnfitError,
+    UnsupportedTokenizerError,
 )
 from corpusmill._tokenize.hard_strings import hard_strings
-from corpusmill._tokenize.unigram.wordcache import WordCache
+from corpusmill._tokenize.unigram import WordCache
 
 FAST_ENGINES: dict[str, type[Engine]] = {
     "BPE": Gigatoken,
     "WordPiece": Nanotoken,
     "Unigram": WordCache,
 }
-_SAMPLED = 0.001
-_MANY = 5000  # characters with one first byte in a batch
-_MOST_WRONG = 32  # an engine that fails on more of ASCII is simply wrong
-_UNTRIED, _RIGHT, _WRONG = 0, 1, 2
+_SAMPLED_SHARE = 0.001
+_MAX_WRONG_ASCII = 32  # An engine that gets more ASCII characters wrong is not used at all.
+_COMMON_COUNT = 5000  # A first byte is common if it starts more characters than this in a batch.
+_UNCHECKED, _RIGHT, _WRONG = 0, 1, 2  # This is what is known of the engine for a character.
 
 
 class EngineMismatchError(Exception):
-    """The engine passed the hard strings and then gave wrong ids."""
+    """A fast engine passed the hard strings, and then failed or gave wrong ids."""
 
 
 class _Verdict(msgspec.Struct):
-    problem: str = ""
-    wrong_characters: list[int] = []
+    """The stored result of checking one build of an engine with one tokenizer."""
+
+    problem: str = ""  # If the engine must not be used, this says why.
+    wrong_characters: list[int] = []  # These are ASCII. Each process finds the others for itself.
 
 
 def fast_engine_for(kind: str) -> type[Engine] | None:
-    """None where there is none, or it has no wheel for this platform."""
+    """Return the fast engine for a kind of tokenizer, if there is one and it is installed."""
     engine = FAST_ENGINES.get(kind)
     return engine if engine and importlib.util.find_spec(engine.library) else None
 
 
 class CheckedEngine:
+    """A fast engine with the three checks around it."""
+
     def __init__(
-        self, kind: type[Engine], reference: Reference, spec: Json, key: str, parse_special: bool
+        self,
+        engine_type: type[Engine],
+        reference: Reference,
+        spec: Json,
+        tokenizer_digest: str,
+        parse_special: bool,
     ) -> None:
-        self.name = kind.name
+        """Raise `UnsupportedTokenizerError` if the engine does not load or has a bad verdict."""
+        self.name = engine_type.name
         self._reference = reference
         self._splits_digits = splits_digits(spec)
-        with _failures_as(UnfitError, "it does not load it"):
-            self._engine = kind(spec, parse_special, reference)
-            self._engine.renew()
-        builds = map(_build_of, (kind.__module__, kind.library, "tokenizers"))
-        key = digest(key, parse_special, *builds)
+        with _failures_as(UnsupportedTokenizerError, "it does not load it"):
+            self._engine = engine_type(spec, parse_special, reference)
+            self._engine.reset()
+
+        builds = map(_build_of, (engine_type.__module__, engine_type.library, "tokenizers"))
+        key = digest(tokenizer_digest, parse_special, *builds)
         self._verdict_file = cache_folder() / "verdicts" / f"{key}.json"
         verdict = read_optional_json(self._verdict_file, _Verdict)
         if verdict is None:
             try:
-                verdict = self._examine([token["content"] for token in spec["added_tokens"]])
+                verdict = self._check_hard_strings([t["content"] for t in spec["added_tokens"]])
             except EngineMismatchError as error:
                 verdict = _Verdict(str(error))
-            self._record(verdict)
+            self._store_verdict(verdict)
         if verdict.problem:
-            raise UnfitError(verdict.problem)
-        self._characters = np.zeros(0x110000, np.uint8)
-        self._wrong_ascii = [bytes([c]) for c in verdict.wrong_characters]
-        self._lowest_lead = 0xC2  # the first byte of the lowest character that needs a look
+            raise UnsupportedTokenizerError(verdict.problem)
+
+        self._wrong_ascii = [bytes([code]) for code in verdict.wrong_characters]
+        self._status = np.zeros(0x110000, np.uint8)  # Every code point starts as `_UNCHECKED`.
+        # Characters with a lower first byte are not looked for. At first that means only ASCII.
+        self._min_first_byte = 0xC2
         self.start_chunk(0)
-        self._baseline = resident()
+        self._baseline_memory = resident()
 
-    def _record(self, verdict: _Verdict) -> None:
-        with suppress(OSError):
-            write_json(self._verdict_file, verdict)
+    def start_chunk(self, caller_memory: int) -> None:
+        """Make sure that the next batch is sampled, and note the bytes that the caller now holds.
 
-    def _unchecked(self, texts: Sequence[bytes]) -> Encoded:
-        with _failures_as(EngineMismatchError, "it fails on some text"):
-            return self._engine.encode(texts)
-
-    def _differing(self, texts: Sequence[bytes]) -> list[int]:
-        ours, right = self._unchecked(texts), self._reference.encode(texts)
-        if np.array_equal(ours.ids, right.ids) and np.array_equal(ours.lengths, right.lengths):
-            return []
-        pairs = zip(ours.split(), right.split(), strict=True)
-        return [i for i, pair in enumerate(pairs) if not np.array_equal(*pair)]
-
-    def _examine(self, added_tokens: list[str]) -> _Verdict:
-        wrong = self._differing(list(map(self._engine.probe, range(0x80))))
-        if len(wrong) > _MOST_WRONG:
-            return _Verdict(f"it differs from the reference on {len(wrong)} ASCII characters")
-        avoided = self._engine.avoids + [chr(c).encode() for c in wrong]
-        texts = [t for t in hard_strings(added_tokens) if not any(a in t for a in avoided)]
-        if self._splits_digits:
-            plain = ("".join(c for c in t.decode() if not _is_numeral(ord(c))) for t in texts)
-            texts = [text.encode() for text in plain]
-        if differing := self._differing(texts):
-            return _Verdict(f"it differs from the reference on {_excerpt(texts[differing[0]])}")
-        return _Verdict("", wrong)
-
-    def start_chunk(self, held: int) -> None:
-        """Every chunk gets a check. `held` is memory that the caller holds, not the engine."""
-        self._owed = 0.0
-        self._held = held
+        Those bytes must not be mistaken for growth of the engine's word cache.
+        """
+        self._bytes_to_sample = 0.0
+        self._caller_memory = caller_memory
 
     def encode(self, texts: Sequence[bytes]) -> Encoded:
         if not texts:
-            return Encoded.of([])
-        encoded = self._unchecked(texts)
-        if doubtful := self._doubtful(texts):
-            right = self._reference.encode([texts[i] for i in doubtful])
-            encoded = encoded.replaced(doubtful, right)
-        self._sample(texts, encoded)
-        if resident() > self._baseline + self._held + WORD_CACHE:
-            self._renew()
+            return Encoded.from_arrays([])
+        encoded = self._encode_unchecked(texts)
+        if indices := self._texts_for_reference(texts):
+            expected = self._reference.encode([texts[i] for i in indices])
+            encoded = encoded.replace_texts(indices, expected)
+        self._check_sample(texts, encoded)
+        self._limit_cache()
         return encoded
 
-    def _doubtful(self, texts: Sequence[bytes]) -> list[int]:
-        """The texts of a kind that this engine gets wrong."""
-        marks = self._engine.avoids + self._wrong_ascii
-        joined = b"".join(texts) if marks else b""
-        present = [mark for mark in marks if mark in joined]
-        found = {i for mark in present for i, text in enumerate(texts) if mark in text}
-        return sorted(found.union(self._with_wrong_characters(texts)))
+    def _encode_unchecked(self, texts: Sequence[bytes]) -> Encoded:
+        with _failures_as(EngineMismatchError, "it fails on some text"):
+            return self._engine.encode(texts)
 
-    def _with_wrong_characters(self, texts: Sequence[bytes]) -> list[int]:
-        is_wide = ~np.fromiter(map(bytes.isascii, texts), bool, len(texts))
-        texts = list(compress(texts, is_wide.tolist()))
-        data = np.frombuffer(b"".join([*texts, b"   "]), np.uint8)
-        places = np.flatnonzero(data >= self._lowest_lead)
-        lead = data[places].astype(np.int32)
-        b1, b2, b3 = (data[places + i].astype(np.int32) & 0x3F for i in (1, 2, 3))
-        codes = np.where(lead < 0xE0, (lead & 0x1F) << 6 | b1, (lead & 0xF) << 12 | b1 << 6 | b2)
-        codes = np.where(lead < 0xF0, codes, (lead & 7) << 18 | b1 << 12 | b2 << 6 | b3)
-        # Where characters of two bytes abound, trying all up to them spares searching for them.
-        if len(common := np.flatnonzero(np.bincount(lead)[:0xE0] > _MANY)):
-            stop = (int(common[-1]) - 0xBF) << 6
-            self._try(np.arange(0x80, stop))
-            lowest = 0x80 + int((self._characters[0x80:0x800] == _RIGHT).cumprod().sum())
-            self._lowest_lead = chr(lowest).encode()[0]
-        self._try(codes)
-        if not len(wrong := places[self._characters[codes] == _WRONG]):
+    def _mismatches(self, texts: Sequence[bytes]) -> list[int]:
+        """Return the indices of the texts on which the engine and the reference differ."""
+        actual, expected = self._encode_unchecked(texts), self._reference.encode(texts)
+        same_lengths = np.array_equal(actual.lengths, expected.lengths)
+        if same_lengths and np.array_equal(actual.ids, expected.ids):
             return []
-        ends = np.cumsum([len(text) for text in texts])
-        return list(np.flatnonzero(is_wide)[np.searchsorted(ends, wrong, "right")].tolist())
+        pairs = zip(actual.split(), expected.split(), strict=True)
+        return [i for i, pair in enumerate(pairs) if not np.array_equal(*pair)]
 
-    def _try(self, codes: NDArray[Any]) -> None:
-        if untried := sorted(set(codes[self._characters[codes] == _UNTRIED].tolist())):
-            self._characters[untried] = _RIGHT
-            for i in self._differing(list(map(self._engine.probe, untried))):
-                self._characters[untried[i]] = _WRONG
-            if self._splits_digits:
-                self._characters[[c for c in untried if _is_numeral(c)]] = _WRONG
+    def _check_hard_strings(self, added_tokens: list[str]) -> _Verdict:
+        """Do the first check, leaving out the texts that would go to the reference anyway."""
+        wrong = self._mismatches(list(map(self._engine.probe, range(0x80))))
+        if len(wrong) > _MAX_WRONG_ASCII:
+            return _Verdict(f"it differs from the reference on {len(wrong)} ASCII characters")
+        unsupported = self._engine.unsupported_strings + [bytes([code]) for code in wrong]
+        texts = [t for t in hard_strings(added_tokens) if not any(s in t for s in unsupported)]
+        if self._splits_digits:
+            texts = list(map(_without_non_ascii_numerals, texts))
+        if mismatches := self._mismatches(texts):
+            return _Verdict(_describe_mismatch(texts[mismatches[0]]))
+        return _Verdict(wrong_characters=wrong)
 
-    def _sample(self, texts: Sequence[bytes], encoded: Encoded) -> None:
-        self._owed += _SAMPLED * sum(map(len, texts))
+    def _texts_for_reference(self, texts: Sequence[bytes]) -> list[int]:
+        """Return the indices of the texts that hold something that the engine gets wrong."""
+        unsupported = self._engine.unsupported_strings + self._wrong_ascii
+        joined = b"".join(texts) if unsupported else b""
+        present = [string for string in unsupported if string in joined]
+        indices = {i for string in present for i, text in enumerate(texts) if string in text}
+        return sorted(indices.union(self._check_characters(texts)))
+
+    def _check_characters(self, texts: Sequence[bytes]) -> list[int]:
+        """Do the second check, and return the indices of the texts with a wrong character."""
+        is_non_ascii = ~np.fromiter(map(bytes.isascii, texts), bool, len(texts))
+        texts = list(compress(texts, is_non_ascii.tolist()))
+        data = np.frombuffer(b"".join([*texts, b"   "]), np.uint8)
+        positions = np.flatnonzero(data >= self._min_first_byte)
+        code_points = _code_points_at(data, positions)
+        self._probe_common_alphabets(data[positions])
+        self._probe(code_points)
+        wrong_positions = positions[self._status[code_points] == _WRONG]
+        if not len(wrong_positions):
+            return []
+        text_ends = np.cumsum([len(text) for text in texts])
+        indices = np.flatnonzero(is_non_ascii)[np.searchsorted(text_ends, wrong_positions, "right")]
+        return list(indices.tolist())
+
+    def _probe_common_alphabets(self, first_bytes: NDArray[np.uint8]) -> None:
+        """Where two-byte characters abound, probe them all once, and then stop looking for them.
+
+        Turkish text is full of ş, whose first byte is 0xC5. So every character up to U+017F, the
+        last with that first byte, is probed. If all are right, later searches start at 0xC6.
+        """
+        common = np.flatnonzero(np.bincount(first_bytes)[:0xE0] > _COMMON_COUNT)
+        if not len(common):
+            return
+        # Each first byte from 0xC0 on stands for the next 64 code points.
+        self._probe(np.arange(0x80, (int(common[-1]) - 0xC0 + 1) * 64))
+        leading_right = int((self._status[0x80:0x800] == _RIGHT).cumprod().sum())
+        self._min_first_byte = chr(0x80 + leading_right).encode()[0]
+
+    def _probe(self, code_points: NDArray[Any]) -> None:
+        """Find out whether the engine gets these characters right, where that is not known yet."""
+        unchecked = sorted(set(code_points[self._status[code_points] == _UNCHECKED].tolist()))
+        if not unchecked:
+            return
+        self._status[unchecked] = _RIGHT
+        for i in self._mismatches(list(map(self._engine.probe, unchecked))):
+            self._status[unchecked[i]] = _WRONG
+        if self._splits_digits:
+            self._status[[code for code in unchecked if _is_non_ascii_numeral(code)]] = _WRONG
+
+    def _check_sample(self, texts: Sequence[bytes], encoded: Encoded) -> None:
+        """Do the third check. Texts are drawn by hashing, so the same input gets the same check."""
+        self._bytes_to_sample += _SAMPLED_SHARE * sum(map(len, texts))
         ends = np.cumsum(encoded.lengths)
         draw = len(encoded.ids)
-        while self._owed > 0:
+        while self._bytes_to_sample > 0:
             draw = xxhash.xxh3_64_intdigest(texts[0][:64], seed=draw)
             i = draw % len(texts)
-            self._owed -= len(texts[i]) + 1
-            ours = encoded.ids[ends[i] - encoded.lengths[i] : ends[i]]
-            if not np.array_equal(ours, self._reference.encode([texts[i]]).ids):
-                problem = f"it differs from the reference on {_excerpt(texts[i])}"
-                self._record(_Verdict(problem))
+            self._bytes_to_sample -= len(texts[i]) + 1
+            actual = encoded.ids[ends[i] - encoded.lengths[i] : ends[i]]
+            if not np.array_equal(actual, self._reference.encode([texts[i]]).ids):
+                problem = _describe_mismatch(texts[i])
+                self._store_verdict(_Verdict(problem))
                 raise EngineMismatchError(problem)
 
-    def _renew(self) -> None:
-        """gigatoken's word cache has no limit and cannot be emptied."""
-        self._engine.renew()
-        # Memory that the host program took meanwhile must not cause a renewal at every batch.
-        now = resident() - self._held
-        self._baseline = max(self._baseline, now - WORD_CACHE // 2)
+    def _store_verdict(self, verdict: _Verdict) -> None:
+        with suppress(OSError):  # Without a writable cache, the next process just checks again.
+            write_json(self._verdict_file, verdict)
+
+    def _limit_cache(self) -> None:
+        """Reset the engine if the process has grown too much, which is all that can be measured."""
+        if resident() <= self._baseline_memory + self._caller_memory + MAX_CACHE_BYTES:
+            return
+        self._engine.reset()
+        # Memory that the host program took meanwhile must not cause a reset at every batch.
+        memory = resident() - self._caller_memory
+        self._baseline_memory = max(self._baseline_memory, memory - MAX_CACHE_BYTES // 2)
 
 
 @contextmanager
-def _failures_as(kind: type[Exception], what: str) -> Iterator[None]:
+def _failures_as(error_type: type[Exception], summary: str) -> Iterator[None]:
+    """Turn whatever goes wrong inside an engine into an error of this type."""
     try:
         yield
-    except (KeyboardInterrupt, SystemExit, MemoryError, UnfitError):
+    except (KeyboardInterrupt, SystemExit, MemoryError, UnsupportedTokenizerError):
         raise
-    except BaseException as error:  # a panic in Rust is no Exception
-        raise kind(f"{what} ({first_line(error)})") from None
+    except BaseException as error:  # A panic in Rust does not derive from Exception.
+        raise error_type(f"{summary} ({first_line(error)})") from None
 
 
 def _build_of(package: str) -> str:
-    """Changes with every upgrade. importlib.metadata would take 40 ms to give the version."""
+    """Return a string that changes with every upgrade. Looking up the version would take 40 ms."""
     stat = os.stat(sys.modules[package].__file__ or "")
     return f"{package}:{stat.st_size}:{stat.st_mtime_ns}"
 
 
-def _is_numeral(code: int) -> bool:
-    return code > 0x7F and unicodedata.category(chr(code)).startswith("N")
+def _code_points_at(data: NDArray[np.uint8], positions: Ints) -> NDArray[np.int32]:
+    """Decode the non-ASCII characters that start there. `data` must end with three spare bytes."""
+    first = data[positions].astype(np.int32)
+    b1, b2, b3 = (data[positions + i].astype(np.int32) & 0x3F for i in (1, 2, 3))
+    # A first byte below 0xE0 starts two bytes of UTF-8, one below 0xF0 three, and any other four.
+    codes = np.where(first < 0xE0, (first & 0x1F) << 6 | b1, (first & 0xF) << 12 | b1 << 6 | b2)
+    return np.where(first < 0xF0, codes, (first & 7) << 18 | b1 << 12 | b2 << 6 | b3)
 
 
-def _excerpt(text: bytes) -> str:
-    return repr(text[:60].decode(errors="ignore"))
+def _is_non_ascii_numeral(code_point: int) -> bool:
+    return code_point > 0x7F and unicodedata.category(chr(code_point)).startswith("N")
+
+
+def _without_non_ascii_numerals(text: bytes) -> bytes:
+    return "".join(c for c in text.decode() if not _is_non_ascii_numeral(ord(c))).encode()
+
+
+def _describe_mismatch(text: bytes) -> str:
+    return f"it differs from the reference on {text[:60].decode(errors='ignore')!r}"

@@ -1,4 +1,4 @@
-"""Texts on which tokenizer engines tend to go wrong."""
+"""Texts on which two implementations of a tokenizer tend to differ, for comparing them."""
 
 from collections.abc import Iterable
 from itertools import product
@@ -19,6 +19,7 @@ _SENTENCES = (
 
 
 def hard_strings(added_tokens: Iterable[str]) -> list[bytes]:
+    """Return awkward sentences, every word beside every gap, and each added token in context."""
     texts = [*_SENTENCES, *_GAPS]
     texts += [f"{word}{gap}{word}{gap}" for gap, word in product(_GAPS, _WORDS)]
     texts += [gap + "x" + word for gap, word in product(_GAPS[:6], _WORDS)]
@@ -26,10 +27,11 @@ def hard_strings(added_tokens: Iterable[str]) -> list[bytes]:
     return [text.encode() for text in texts]
 
 
-def probe(code_point: int) -> bytes:
-    """A character beside a letter, a digit, a sign, combining marks and spaces."""
+def character_probe(code_point: int) -> bytes:
+    """Return a text with the character beside letters, digits, punctuation, marks and spaces."""
     c = chr(code_point)
-    # Most of what a mixed text holds. They have been plain letters in every table since 1996.
+    # Chinese and Korean make up most of the distinct characters in multilingual text. They have
+    # been plain letters in every Unicode table since 1996, so a short probe is enough.
     if "\u4e00" <= c <= "\u9fa5" or "\uac00" <= c <= "\ud7a3":
         return f"a{c}'s".encode()
     return f"a{c}'s 1{c}2 {c}. e{c}\u0323 o\u0345{c}  {c}".encode()

@@ -9,46 +9,50 @@ from corpusmill._base.errors import CorpusmillError, UnreachableError, first_lin
 
 _SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(.+))?")
-_FORMS = "Give a Hub name such as openai-community/gpt2, a folder or a tokenizer.json."
-_CONVERT = (
+_ACCEPTED_FORMS = "Give a Hub name such as openai-community/gpt2, a folder or a tokenizer.json."
+_HOW_TO_CONVERT = (
     "If it has only vocab.txt, merges.txt or a SentencePiece model, convert it once with "
     "transformers: AutoTokenizer.from_pretrained(name).save_pretrained(folder)."
 )
 
 
 class SlowTokenizerError(CorpusmillError):
-    """The tokenizer has no tokenizer.json."""
+    """The tokenizer has no tokenizer.json, which is what `transformers` calls a slow one."""
 
 
 def locate(name: str) -> Path:
-    """The tokenizer.json that a name stands for. Its side files lie beside it."""
+    """Return the tokenizer.json for a path or a Hub name. Its other files lie beside it."""
     path = Path(name).expanduser()
     if path.is_file():
         return path
     if (path / "tokenizer.json").is_file():
         return path / "tokenizer.json"
     if path.is_dir():
-        raise SlowTokenizerError(f"The tokenizer folder {name} has no tokenizer.json. {_CONVERT}")
+        raise SlowTokenizerError(
+            f"The tokenizer folder {name} has no tokenizer.json. {_HOW_TO_CONVERT}"
+        )
     match = _HUB_NAME.fullmatch(name)
     if not match or name.endswith(".json"):
-        raise CorpusmillError(f"The tokenizer {name} does not exist. {_FORMS}")
+        raise CorpusmillError(f"The tokenizer {name} does not exist. {_ACCEPTED_FORMS}")
     repo, revision = match[1], match[2] or "main"
-    return _cached(repo, revision) or _download(repo, revision)
+    return _find_in_cache(repo, revision) or _download(repo, revision)
 
 
-def _cached(repo: str, revision: str) -> Path | None:
-    """Follows the cache's documented layout: importing the downloader costs 0.2 s."""
+def _find_in_cache(repo: str, revision: str) -> Path | None:
+    """Look in the cache by its documented layout, since importing the downloader takes 0.2 s."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     root = Path(HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
-    with suppress(OSError):
+    with suppress(OSError):  # A revision that is no branch or tag is a commit already.
         revision = (root / "refs" / revision).read_text().strip()
     snapshot = root / "snapshots" / revision
-    whole = all((snapshot / file).is_file() for file in ("tokenizer.json", _SIDE_FILES[0]))
-    return snapshot / "tokenizer.json" if whole else None
+    needed = ("tokenizer.json", "tokenizer_config.json")
+    is_complete = all((snapshot / file).is_file() for file in needed)
+    return snapshot / "tokenizer.json" if is_complete else None
 
 
 def _download(repo: str, revision: str) -> Path:
+    """Fetch the files into the cache, and turn each way of failing into advice."""
     from huggingface_hub import errors, hf_hub_download
 
     logger = logging.getLogger("huggingface_hub")
@@ -67,14 +71,15 @@ def _download(repo: str, revision: str) -> Path:
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
         raise CorpusmillError(
             f"The tokenizer {repo} (revision {revision}) is neither a path here nor on the Hub. "
-            f"{_FORMS} For a private one, run `hf auth login`."
+            f"{_ACCEPTED_FORMS} For a private one, run `hf auth login`."
         ) from None
-    except Exception as error:  # the client's network errors share no base class
+    except Exception as error:  # The client's network errors share no base class.
         if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, OSError):
-            raise SlowTokenizerError(f"{repo} has no tokenizer.json. {_CONVERT}") from None
+            raise SlowTokenizerError(f"{repo} has no tokenizer.json. {_HOW_TO_CONVERT}") from None
         raise UnreachableError(
             f"The tokenizer {repo} is not a path here and could not be fetched from the Hub "
-            f"({first_line(error.__cause__ or error)}). Check its name and the connection. {_FORMS}"
+            f"({first_line(error.__cause__ or error)}). Check its name and the connection. "
+            f"{_ACCEPTED_FORMS}"
         ) from None
     finally:
         logger.setLevel(level)

@@ -1,4 +1,13 @@
-"""Cutting a long text where that changes no id, so that no engine ever holds much of it."""
+"""Splitting a long text into sections that are tokenized separately and still give the same ids.
+
+This bounds an engine's memory, whatever the length of a document. About every 32,768 characters,
+the reference tries a likely place: it encodes the 256 characters on each side, together and apart.
+Under GPT-2, for the text "the cat sat":
+
+    "the cat sat"          the |  cat |  sat
+    "the cat" + " sat"     the |  cat |  sat          The ids are the same, so it may be split here.
+    "the c" + "at sat"     the |  c | at |  sat       The ids differ, so it may not be split here.
+"""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -9,61 +18,78 @@ from typing import Any
 from corpusmill._tokenize.engines import Reference
 from corpusmill._tokenize.spans import BREAK, Span
 
-PIECE = 1 << 15  # characters
-_CONTEXT = 256
-_TRIES = 6
-# Where pre-tokenizers split anyway: before white space, or else between a word and a sign.
-_BREAKS = re.compile(r"(?<=\S)(?: (?=\S)|\n)"), re.compile(r"(?<=[^\W_])[^\w\s']")
+# All lengths in this module count characters.
+_SECTION_LENGTH = 1 << 15
+SPLIT_ABOVE = 2 * _SECTION_LENGTH  # A text of up to this length is left whole.
+_CONTEXT_LENGTH = 256
+_TRIES_PER_PATTERN = 6
+# Pre-tokenizers tend to split in these places anyway, so they are tried, in this order.
+_BEFORE_WHITE_SPACE = re.compile(r"(?<=\S)(?: (?=\S)|\n)")
+_BEFORE_PUNCTUATION = re.compile(r"(?<=[^\W_])[^\w\s']")
 
 
 class NoBreakError(Exception):
-    """A text goes on for too long with no place to cut."""
+    """A text goes on for too long with no place where it can be split."""
 
 
 def longest_unbroken(record_limit: int) -> int:
-    """In characters. The reference needs some 200 bytes for each byte that it holds at once."""
-    return max(record_limit // 64, 2 * PIECE)
+    """Return the most characters that a section may have, given the most bytes that a record may.
+
+    It is far less, because the reference needs some 200 bytes for each byte that it holds at once.
+    """
+    return max(record_limit // 64, SPLIT_ABOVE)
 
 
-def cut(text: str, reference: Reference, longest: int) -> list[tuple[int, int]]:
-    """Where the pieces start and stop."""
-    pieces, start, target = [], 0, PIECE
-    while len(text) - start > 2 * PIECE and target < min(len(text), start + longest):
-        if seam := _seam(text, target, reference):
-            pieces.append((start, seam[0]))
-            start = target = seam[1]
-        target += PIECE
-    if len(text) - start > longest:
+def split_text(text: str, reference: Reference, max_length: int) -> list[tuple[int, int]]:
+    """Return where each section starts and stops, or raise `NoBreakError` if one is too long."""
+    sections = []
+    start, target = 0, _SECTION_LENGTH
+    while len(text) - start > SPLIT_ABOVE and target < min(len(text), start + max_length):
+        if split := _find_split(text, target, reference):
+            stop, next_start = split
+            sections.append((start, stop))
+            start = target = next_start
+        target += _SECTION_LENGTH
+    if len(text) - start > max_length:
         raise NoBreakError
-    return [*pieces, (start, len(text))]
+    return [*sections, (start, len(text))]
 
 
-def with_breaks(spans: list[Span], reference: Reference, longest: int) -> Iterator[Span]:
-    """The same spans, with a break at every cut."""
-    for (is_text, _), group in groupby(spans, lambda s: (isinstance(s[0], str), s[1].sequence)):
-        run: list[Any] = list(group)
+def split_spans(spans: list[Span], reference: Reference, max_length: int) -> Iterator[Span]:
+    """Yield the same spans, divided by a `BREAK` wherever their joined text is split."""
+    for (is_text, _), group in groupby(spans, _kind_and_sequence):
+        neighbours: list[Any] = list(group)
         if not is_text:
-            yield from run
+            yield from neighbours
             continue
-        whole, ends = "".join(text for text, _ in run), [0, *accumulate(len(t) for t, _ in run)]
-        for start, stop in cut(whole, reference, longest):
+        texts, styles = zip(*neighbours, strict=True)
+        joined = "".join(texts)
+        borders = [0, *accumulate(map(len, texts))]
+        for start, stop in split_text(joined, reference, max_length):
             if start:
-                yield BREAK, run[0][1]
-            for number in range(bisect_right(ends, start) - 1, bisect_left(ends, stop)):
-                yield whole[max(start, ends[number]) : min(stop, ends[number + 1])], run[number][1]
+                yield BREAK, styles[0]
+            for i in range(bisect_right(borders, start) - 1, bisect_left(borders, stop)):
+                yield joined[max(start, borders[i]) : min(stop, borders[i + 1])], styles[i]
 
 
-def _seam(text: str, target: int, reference: Reference) -> tuple[int, int] | None:
-    """Where one piece can end and the next begin, soon after `target`."""
-    for pattern in _BREAKS:
-        for match in islice(pattern.finditer(text, target, target + PIECE), _TRIES):
+def _kind_and_sequence(span: Span) -> tuple[bool, int]:
+    content, style = span
+    return isinstance(content, str), style.sequence
+
+
+def _find_split(text: str, target: int, reference: Reference) -> tuple[int, int] | None:
+    """Return where one section can stop and the next can start, soon after `target`."""
+    for pattern in (_BEFORE_WHITE_SPACE, _BEFORE_PUNCTUATION):
+        matches = pattern.finditer(text, target, target + _SECTION_LENGTH)
+        for match in islice(matches, _TRIES_PER_PATTERN):
             at = match.start()
-            left, right = text[at - _CONTEXT : at], text[at : at + _CONTEXT]
-            (left + right).encode()  # a lone surrogate must raise this error, not the library's
-            whole, before, after = reference.ids([left + right, left, right])
-            if whole == before + after:
+            left, right = text[at - _CONTEXT_LENGTH : at], text[at : at + _CONTEXT_LENGTH]
+            # A lone surrogate must raise UnicodeEncodeError, which the caller knows how to handle.
+            (left + right).encode()
+            together, left_ids, right_ids = reference.encode_to_lists([left + right, left, right])
+            if together == left_ids + right_ids:
                 return at, at
-            # Llama 2's tokenizer and its like put a space in front of every text.
-            if right[0] == " " and whole == before + reference.ids([right[1:]])[0]:
+            # Tokenizers like Llama 2's put a space in front of every text, so leave this one out.
+            if right[0] == " " and together == left_ids + reference.encode_to_lists([right[1:]])[0]:
                 return at, at + 1
     return None

@@ -1,4 +1,8 @@
-"""What a document is before encoding, and the marks that its spans leave on the ids."""
+"""What a document is before it is tokenized, and the marks that its spans leave on its tokens.
+
+A plain document is a string, or an array of ids. A marked document is a list of spans, each a text
+or some ids with a style. Once it is tokenized, neighbouring tokens of one style form a mark.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,81 +14,97 @@ from numpy.typing import NDArray
 
 Ids = NDArray[np.uint32]
 
-# A mark is a run of tokens. Its name is a hash, so that it reads the same in every chunk.
+# Marks are stored in this form. The name is a hash, so that it reads the same in every chunk.
 MARK = np.dtype(
     [("length", "<u4"), ("name", "<u4"), ("weight", "<i2"), ("flags", "u1"), ("sequence", "u1")]
 )
-CONTENT = 1  # the record's own text, which may be cut, as against a template's
-IMAGE = 2
-UNATTENDED = 4
-VERBATIM = 8  # the document has all its special tokens, and rows add none
-CHAT = 16
-TAKES_ONE = 32  # an empty span that takes the next token
-ENDED = 64  # the document has its EOS, though not as its last token
+
+# These are the flags of spans and marks. Their values are stored and enter fingerprints.
+CONTENT = 1  # The text is the record's, not a template's, so it may be truncated.
+IMAGE = 2  # The tokens are the placeholders of one image.
+UNATTENDED = 4  # An export whose format allows it hides these tokens from attention.
+VERBATIM = 8  # The document has all its special tokens already, so rows add no frame.
+CHAT = 16  # A chat template wrote the document.
+TAKES_ONE = 32  # The span is empty, and gives its style to the one token that follows it.
+ENDED = 64  # The document has its EOS already, though not as its last token.
 
 
 def name_hash(name: str) -> int:
+    """Return the number under which a mark stores a field's or role's name."""
     return xxhash.xxh32_intdigest(name.encode(errors="replace")) if name else 0
 
 
 class SpanStyle(NamedTuple):
-    name: str = ""  # the field or role
-    weight: int = 0  # of the loss
+    """How a span's tokens are named and trained on."""
+
+    name: str = ""  # This is the field or role that the span came from.
+    weight: int = 0  # The loss is weighted by this, so 0 means that the span is not trained on.
     flags: int = 0
-    sequence: int = 0  # a preference pair holds two, one after the other
-    claim: int = 0  # a token on a border goes to the highest, and then to the earlier
+    sequence: int = 0  # A document may hold several, as a preference pair holds 0 and then 1.
+    claim: int = 0  # A token that lies in two spans goes to the higher value, or else the earlier.
 
     @classmethod
     def of(cls, name: str, is_trained: bool, flags: int = CONTENT) -> "SpanStyle":
-        return cls(name, int(is_trained), flags, 0, 2 * is_trained + bool(flags & CONTENT))
+        """Make the usual style: shared tokens go to trained spans first, and to content second."""
+        claim = (2 if is_trained else 0) + (1 if flags & CONTENT else 0)
+        return cls(name, int(is_trained), flags, 0, claim)
 
 
-FRAME = SpanStyle(claim=-1)  # put around a text, which therefore starts after it
+# Ids of this style frame a text, as BOS does, so what follows them is still the start of a text.
+FRAME = SpanStyle(claim=-1)
 
-BREAK = np.empty(0, np.uint32)  # the texts on its two sides are encoded apart
+# This span adds no token, but the texts on its two sides are tokenized separately.
+BREAK = np.empty(0, np.uint32)
 
 Span = tuple[str | Ids, SpanStyle]
 
 
 class Note(msgspec.Struct, omit_defaults=True, array_like=True):
-    """What a document keeps beside its ids."""
+    """What is stored beside a document's ids.
 
-    images: list[str] = []
-    # The rest is for ModelZoo's modes.
-    sizes: list[int] = []  # characters and bytes, before and after cleaning
-    id: int | None = None  # of a text to embed
-    arrays: bytes = b""  # from a token generator, with its counters
-    counts: dict[str, int] = {}
+    The built-in shapes fill only `images`. The other fields are for a custom shape, which decides
+    what they mean; the core stores them unread. All five are written, in this order, and enter the
+    corpus's fingerprint, so none may be added, removed or moved.
+    """
+
+    images: list[str] = []  # These are the paths of the document's images, in order.
+    sizes: list[int] = []  # A shape may measure the record, such as before and after cleaning.
+    id: int | None = None  # A shape may keep the number that identifies the record.
+    arrays: bytes = b""  # A shape may keep arrays that it computed, in any serialized form.
+    counts: dict[str, int] = {}  # A shape may keep counters by name.
 
     def packed(self) -> bytes:
+        """Return the bytes that a chunk stores."""
         return msgspec.msgpack.encode(self)
 
     @classmethod
     def of(cls, data: bytes) -> "Note":
+        """Read a stored note. No bytes stand for an empty note."""
         return msgspec.msgpack.decode(data, type=cls) if data else cls()
 
 
 @dataclass(slots=True)
 class MarkedDocument:
-    """Neighbouring spans of text are encoded as one text, since apart they would give other ids."""
+    """A document of spans. Neighbouring texts are tokenized as one, so that the ids stay exact."""
 
     spans: list[Span]
-    flags: int = 0  # for every mark
+    flags: int = 0  # These are added to every mark of the document.
     note: Note | None = None
-    notices: tuple[str, ...] = ()  # counted, and told in the summary
+    notices: tuple[str, ...] = ()  # The summary of `prepare` counts the documents with each notice.
 
 
 Document = str | Ids | MarkedDocument
 
 
 def texts_of(document: Document) -> list[str]:
+    """Return the document's texts, leaving out whatever is ids already."""
     if isinstance(document, MarkedDocument):
-        return [span for span, _ in document.spans if isinstance(span, str)]
+        return [content for content, _ in document.spans if isinstance(content, str)]
     return [document] if isinstance(document, str) else []
 
 
 class Marks(NamedTuple):
-    """Those of consecutive documents. A plain one has none."""
+    """The marks of consecutive documents."""
 
-    counts: NDArray[np.int64]
-    items: NDArray[np.void]
+    counts: NDArray[np.int64]  # Each document has this many marks, and a plain one has none.
+    items: NDArray[np.void]  # The marks of all documents lie in one array of type `MARK`.

@@ -1,1 +1,0 @@
-"""The engine for Unigram tokenizers, which encodes each distinct word once."""
