@@ -7,6 +7,7 @@ from support import reference
 
 
 def trained_in(corpus, index):
+    """Say for each token of a document whether it is trained on."""
     return [
         span["trained"] for span in corpus.spans(index) for _ in range(span["stop"] - span["start"])
     ]
@@ -20,7 +21,7 @@ def _untrimmed(folder):
 
 
 def oracle(corpus, parts):
-    """The ids of the whole text, and for each whether it overlaps a trained part."""
+    """Return the ids of the whole text, and for each whether it overlaps a trained part."""
     tokenizer = _untrimmed(corpus.tokenizer_path)
     flags = [is_trained for text, is_trained in parts for _ in text]
     encoding = tokenizer.encode("".join(text for text, _ in parts), add_special_tokens=False)
@@ -30,7 +31,7 @@ def oracle(corpus, parts):
 
 
 def marked_text(corpus, index):
-    """The document with its trained stretches «so»."""
+    """Decode a document, with « and » around what is trained on."""
     decode, ids = reference(corpus.tokenizer_path).decode, corpus[index].tolist()
     texts = (
         (decode(ids[s["start"] : s["stop"]], False), s["trained"]) for s in corpus.spans(index)
@@ -41,7 +42,7 @@ def marked_text(corpus, index):
 
 
 def row_texts(corpus, row, side=""):
-    """Each piece of a row, with its targets «so»."""
+    """Decode each piece of a row, with « and » around its targets."""
     decode, pieces = reference(corpus.tokenizer_path).decode, []
     names = ("input_ids", "labels", "position_ids", "attention_mask")
     for id, label, position, is_real in zip(

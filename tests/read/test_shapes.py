@@ -11,8 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import prepare, reference, refusal, sentences, write_jsonl
 
-from corpusmill._shape.cleaning import detokenize_wikitext
-from corpusmill._shape.mending import mend
+from corpusmill._shape.cleaning import detokenize_wikitext, mend
 
 
 @pytest.mark.parametrize(
@@ -33,13 +32,13 @@ def test_cleaning(read, options, text, cleaned):
     assert read(write_jsonl("in.jsonl", [text]), **options) == [cleaned]
 
 
-MENDED = [*"a <\n\n\r‘’“”–—…é\x85\x1bﬁ\u0301Ã¼", "&amp;", "â€™", "√©", "\u2028"]
+FTFY_CASES = [*"a <\n\n\r‘’“”–—…é\x85\x1bﬁ\u0301Ã¼", "&amp;", "â€™", "√©", "\u2028"]
 
 
 @pytest.mark.medium
 @settings(max_examples=1500)
 @given(
-    st.lists(st.sampled_from(MENDED), max_size=14).map("".join) | st.text(),
+    st.lists(st.sampled_from(FTFY_CASES), max_size=14).map("".join) | st.text(),
     st.sampled_from(["NFC", "NFKC", "NFD"]),
 )
 def test_skipping_ftfy_changes_nothing(text, form):

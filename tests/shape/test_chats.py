@@ -13,10 +13,14 @@ from marked import marked_text, oracle, row_texts, trained_in
 from support import hub_tokenizer, prepare, refusal, write_jsonl
 from transformers import AutoTokenizer
 
+from corpusmill._shape.chat import ChatTemplate
+from corpusmill._shape.context import Markers
+from corpusmill._tokenize.spans import SpanStyle
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MARKERS = ["<|u|>", "<|a|>", "<|end|>", "<|call|>"]
 EACH = "{% for m in messages %}"
-# Each in the manner of a well-known family, with the chat below as it should come out.
+# Each template imitates a well-known family. Beside it is the expected text, with the loss in «».
 TEMPLATES = {
     "trimmed, with BOS": (
         "{{ bos_token }}" + EACH + "{{ '<|u|>' if m.role == 'user' else '<|a|>' }}\n\n"
@@ -60,7 +64,7 @@ def chat(*texts):
     return {"messages": [{"role": roles[i % 2], "content": text} for i, text in enumerate(texts)]}
 
 
-def theirs(corpus, record, **options):
+def from_transformers(corpus, record, **options):
     auto = AutoTokenizer.from_pretrained(corpus.tokenizer_path)
     return auto.apply_chat_template(record["messages"], return_dict=True, **options)
 
@@ -99,10 +103,12 @@ def test_templates_of_every_manner(bpe, name, extra):
     record["messages"][0] |= extra
     corpus = prepare([record], bpe, chat_template=template, add_token=MARKERS)
     assert marked_text(corpus, 0) == expected
-    assert corpus[0].tolist() == theirs(corpus, record)["input_ids"]
+    assert corpus[0].tolist() == from_transformers(corpus, record)["input_ids"]
     assert row_texts(corpus, corpus.rows(100)[0]) == [expected]
     if name == "generation markers":
-        mask = theirs(corpus, record, return_assistant_tokens_mask=True)["assistant_masks"]
+        mask = from_transformers(corpus, record, return_assistant_tokens_mask=True)[
+            "assistant_masks"
+        ]
         assert trained_in(corpus, 0) == mask
 
 
@@ -142,7 +148,7 @@ def test_a_marker_typed_in_a_message_stays_text(bpe, question, answer, extra):
 def test_with_parse_a_typed_marker_is_hugging_faces(bpe):
     record = chat("a<|im_end|>b", "c")
     corpus = prepare([record], bpe, chat_template="chatml", special_tokens="parse")
-    assert corpus[0].tolist() == theirs(corpus, record)["input_ids"]
+    assert corpus[0].tolist() == from_transformers(corpus, record)["input_ids"]
     assert marked_text(corpus, 0).endswith("assistant\n«c<|im_end|>»\n")
 
 
@@ -158,7 +164,9 @@ def test_tool_calls_and_reasoning(bpe):
     record["messages"][4]["role"] = "tool"
     record["tools"] = [{"name": "çay"}]
     corpus = prepare([record], bpe, chat_template=template, add_token=MARKERS)
-    assert corpus[0].tolist() == theirs(corpus, record, tools=record["tools"])["input_ids"]
+    assert (
+        corpus[0].tolist() == from_transformers(corpus, record, tools=record["tools"])["input_ids"]
+    )
     answers = [text.partition("»")[0] for text in marked_text(corpus, 0).split("«")[1:]]
     assert answers == ["A<|end|>", '<|call|>{"name": "çay"}<|end|>', "<think>2</think>B<|end|>"]
 
@@ -220,7 +228,7 @@ def test_a_changed_template_file_is_noticed(bpe):
     Path("chat.jinja").write_text(EACH + "-{{ m.content }}</s>{% endfor %}")
     second = prepare("in.jsonl", bpe, chat_template="chat.jinja")
     assert "the chat template differs" in second.report["reasons"][0]
-    assert [theirs(c, chat("a", "b"))["input_ids"] for c in (first, second)] == [
+    assert [from_transformers(c, chat("a", "b"))["input_ids"] for c in (first, second)] == [
         first[0].tolist(),
         second[0].tolist(),
     ]
@@ -276,3 +284,19 @@ def test_an_opening_that_both_the_template_and_the_message_write(bpe):
 def test_a_misspelt_role_beside_a_right_one(bpe, capsys):
     prepare([chat("a", "b")], bpe, chat_template="plain", train_on=["user", "assistent"])
     assert "no document has text under --train-on assistent" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "shown"), [("m.content", ["Hi", "Hello"]), ("m.content | upper", ["HI", "HELLO"])]
+)
+def test_the_worked_example_of_finding_the_answers(content, shown):
+    source = EACH + "{{ m.role }}: {{ " + content + " }}<|end|>{% endfor %}"
+    template = ChatTemplate(source, {}, Markers([{"id": 9, "content": "<|end|>", "special": True}]))
+    messages = chat("Hi", "Hello")["messages"]
+    fixed_texts = ["user: ", "<|end|>assistant: ", "<|end|>"]
+    assert template.apart(messages) == (fixed_texts, list(enumerate(shown)))
+    assert (template._split_by_skeleton(messages) is None) == ("upper" in content)
+    styles = [SpanStyle.of("user", False), SpanStyle.of("assistant", True)]
+    spans, _ = template.spans(messages, styles, {})
+    answer, ending = (span for span, style in spans if style.weight)
+    assert (answer, ending.tolist()) == (shown[1], [9])

@@ -17,7 +17,7 @@ def sides(corpus, row):
     return [row_texts(corpus, row, f"{side}_")[0] for side in ("chosen", "rejected")]
 
 
-def said(*texts):
+def turns_of(*texts):
     return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
 
 
@@ -46,16 +46,16 @@ def test_a_pair_of_texts(bpe, record):
     "record",
     [
         {
-            "prompt": said("a", "b", "c"),
-            "chosen": said("", "yes")[1:],
-            "rejected": said("", "no")[1:],
+            "prompt": turns_of("a", "b", "c"),
+            "chosen": turns_of("", "yes")[1:],
+            "rejected": turns_of("", "no")[1:],
         },
-        {"prompt": said("a", "b", "c"), "chosen": "yes", "rejected": "no"},
-        {"chosen": said("a", "b", "c", "yes"), "rejected": said("a", "b", "c", "no")},
+        {"prompt": turns_of("a", "b", "c"), "chosen": "yes", "rejected": "no"},
+        {"chosen": turns_of("a", "b", "c", "yes"), "rejected": turns_of("a", "b", "c", "no")},
         {
             "prompt": "a",
-            "chosen": said("a", "b", "c", "yes"),
-            "rejected": said("a", "b", "c", "no"),
+            "chosen": turns_of("a", "b", "c", "yes"),
+            "rejected": turns_of("a", "b", "c", "no"),
         },
     ],
 )
@@ -175,8 +175,8 @@ def test_an_image_is_never_split_and_has_no_loss(bpe, layouts, seq_len, packing,
 def test_a_prompt_that_the_answers_do_not_repeat_is_kept(bpe):
     record = {
         "prompt": [{"role": "system", "content": "S"}],
-        "chosen": said("q", 0),
-        "rejected": said("q", 1),
+        "chosen": turns_of("q", 0),
+        "rejected": turns_of("q", 1),
     }
     corpus = prepare([record], bpe, chat_template=TEMPLATE)
     assert sides(corpus, corpus.rows(40)[0])[0] == "s:S</s>u:q</s>a:«0</s>»"
@@ -188,11 +188,13 @@ def test_an_image_among_a_messages_parts(bpe):
     touch("a.png")
     options = {"chat_template": TEMPLATE, "image_dir": ".", "image_positions": 1}
     record = {
-        "messages": said([{"type": "text", "text": "Q"}, {"type": "image", "image": "a.png"}], "A")
+        "messages": turns_of(
+            [{"type": "text", "text": "Q"}, {"type": "image", "image": "a.png"}], "A"
+        )
     }
     assert prepare([record], bpe, **options).rows(20)[0]["image_paths"] == ["a.png"]
     assert "holds no path" in refusal(
-        prepare, [{"messages": said([{"type": "image"}], "A")}], bpe, **options
+        prepare, [{"messages": turns_of([{"type": "image"}], "A")}], bpe, **options
     )
 
 

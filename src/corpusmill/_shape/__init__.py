@@ -1,1 +1,1 @@
-"""Records to documents."""
+"""Turning records into documents. Start with `shaper`, which chooses among the other modules."""

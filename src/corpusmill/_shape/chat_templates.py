@@ -1,4 +1,4 @@
-"""Which chat template applies: a given one, a built-in one or the tokenizer's."""
+"""Finding a chat template's source: built in, given by the user, or in the tokenizer's files."""
 
 from pathlib import Path
 from typing import Any
@@ -8,13 +8,13 @@ from corpusmill._base.files import read_bytes
 from corpusmill._base.settings import suggestion
 from corpusmill._tokenize.canonical import Json
 
-# Each writes a message's content as it is, whatever it holds. `ChatTemplate` relies on that.
+# Each of these writes a message's content unchanged. `ChatTemplate` relies on that to skip Jinja.
 BUILT_IN = {
     "chatml": (
         "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n"
         "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     ),
-    # For a tokenizer with no marker but its EOS.
+    # This one is for a tokenizer whose only special token is its EOS.
     "plain": (
         "{{ bos_token if bos_token != eos_token }}{% for m in messages %}"
         "### {{ m['role'] | capitalize }}:\n{{ m['content'] }}"
@@ -22,13 +22,18 @@ BUILT_IN = {
         "{% endfor %}{% if add_generation_prompt %}### Assistant:\n{% endif %}"
     ),
 }
+# A built-in template needs these special tokens, which are added to a tokenizer that lacks them.
 MARKERS_OF = {"chatml": ("<|im_start|>", "<|im_end|>")}
 
 
 def given_template(option: str) -> str:
-    if option in BUILT_IN or "{{" in option or "{%" in option:
-        return BUILT_IN.get(option, option)
-    if not (path := Path(option).expanduser()).is_file():
+    """Return the source for --chat-template, which is a built-in name, Jinja itself, or a file."""
+    if option in BUILT_IN:
+        return BUILT_IN[option]
+    if "{{" in option or "{%" in option:
+        return option
+    path = Path(option).expanduser()
+    if not path.is_file():
         raise CorpusmillError(
             f"--chat-template {option} is not a file. Name a Jinja file, or one of "
             f"{', '.join(BUILT_IN)}.{suggestion(option, BUILT_IN)}"
@@ -41,12 +46,13 @@ def given_template(option: str) -> str:
 
 
 def templates_in(config: Json) -> dict[str, str]:
-    """By name. Some tokenizers have one for tools beside the default."""
-    found: Any = config.get("chat_template") or {}
-    if isinstance(found, list):
-        return {entry["name"]: entry["template"] for entry in found}
-    return {"default": found} if isinstance(found, str) else dict(found)
+    """Return a tokenizer's templates by name. Some have "tool_use" as well as "default"."""
+    templates: Any = config.get("chat_template") or {}
+    if isinstance(templates, list):
+        return {entry["name"]: entry["template"] for entry in templates}
+    return {"default": templates} if isinstance(templates, str) else dict(templates)
 
 
 def token_names(config: Json) -> dict[str, str]:
+    """Return the variables that a template may use for special tokens, such as `eos_token`."""
     return {name: value for name, value in config.items() if name.endswith("_token")}

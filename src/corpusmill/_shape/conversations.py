@@ -1,113 +1,262 @@
-"""A record's texts and messages, and those as a chat with its answers marked."""
+"""Reading a conversation's messages from any of the usual layouts, and making them a document."""
 
-from collections.abc import Callable
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._read import fields
 from corpusmill._shape import records
 from corpusmill._shape.chat_templates import templates_in, token_names
+from corpusmill._shape.cleaning import Clean
 from corpusmill._shape.context import ShapeContext
-from corpusmill._shape.messages import (
-    KNOWN_ROLES,
-    Message,
-    messages_of,
-    optional_text,
-    unpacked,
-)
+from corpusmill._shape.records import BadRecordError
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._tokenize.spans import CHAT, VERBATIM, MarkedDocument, SpanStyle
 
 if TYPE_CHECKING:
     from corpusmill._shape.chat import ChatTemplate
 
+# A message always has "role" and "content". It may have more keys, such as "tool_calls".
+Message = dict[str, Any]
 
-UNRENDERED, UNKNOWN_ROLE = "not-in-template", "unknown-role"
+# These notices count the chats that the template shows only in part, and those with an odd role.
+UNRENDERED = "not-in-template"
+UNKNOWN_ROLE = "unknown-role"
+
+# Data sets use these other names for the standard roles.
+ROLES = {
+    "human": "user",
+    "prompter": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "bing": "assistant",
+    "bard": "assistant",
+    "observation": "tool",
+}
+_STANDARD_ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
+_ROLE_KEYS = ("role", "from", "speaker")
+_CONTENT_KEYS = ("content", "value", "text")
+_CALL_KEYS = ("tool_calls", "function_call")
+
+
+class _SimpleMessage(msgspec.Struct, forbid_unknown_fields=True):
+    """Most messages have just this form, which msgspec checks far faster than Python can."""
+
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+_SIMPLE_MESSAGES = list[_SimpleMessage]
+
+
+def invalid_chat(detail: str) -> BadRecordError:
+    return BadRecordError("invalid-chat", f"{detail}. Mend the record")
+
+
+def parse_if_messages(value: Any) -> Any:
+    """Parse a string that holds a list of messages as JSON, as a CSV cell does. Leave all else."""
+    if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
+        try:
+            items = records.parse(value.encode(errors="surrogatepass"))
+        except BadRecordError:
+            return value
+        if items and all(isinstance(m, dict) and any(k in m for k in _ROLE_KEYS) for m in items):
+            return items
+    return value
+
+
+def images_in(messages: Any) -> list[Any]:
+    """Return the images that messages name in parts of type "image", as in Qwen-VL's layout."""
+    images = []
+    for message in messages if isinstance(messages, list) else []:
+        if isinstance(message, dict) and isinstance(message.get("content"), list):
+            for part in message["content"]:
+                if isinstance(part, dict) and part.get("type") == "image":
+                    # A part without a path must still count, so that the record is refused.
+                    images.append(part.get("image") or part.get("path") or {"path": None})
+    return images
 
 
 class Conversations:
-    def __init__(
-        self, settings: ShapeSettings, context: ShapeContext, clean: Callable[[str], str]
-    ) -> None:
-        self._settings, self._context, self._clean = settings, context, clean
-        self.is_asked_for = settings.chat or bool(settings.chat_template)  # also for plain texts
-        self._image_token = settings.image_token if settings.has_images else ""
-        self.style = lru_cache(256)(self._style_of)
+    """Reads a record's texts and messages, and makes chats with their answers marked."""
 
-    def _style_of(self, name: str, by_default: bool) -> SpanStyle:
+    def __init__(self, settings: ShapeSettings, context: ShapeContext, clean: Clean) -> None:
+        self._settings, self._context, self._clean = settings, context, clean
+        # If this is set, a prompt and an answer that are plain texts become a chat too.
+        self.always_chat = settings.chat or bool(settings.chat_template)
+        self._image_token = settings.image_token if settings.has_images else ""
+        self.style = lru_cache(256)(self._style)
+
+    def _style(self, name: str, is_trained_by_default: bool) -> SpanStyle:
+        """Return the style of a field or role. --train-on overrides the default."""
         train_on = self._settings.train_on
-        return SpanStyle.of(
-            name, fields.match(train_on, name) is not None if train_on else by_default
-        )
+        is_trained = fields.match(train_on, name) is not None if train_on else is_trained_by_default
+        return SpanStyle.of(name, is_trained)
 
     @cached_property
     def _templates(self) -> dict[str, "ChatTemplate"]:
+        """Compile the templates at the first chat, since other records need none, nor Jinja."""
         from corpusmill._shape.chat import ChatTemplate
 
-        context = self._context
-        if "default" not in (sources := templates_in(context.config)):
+        config = self._context.config
+        sources = templates_in(config)
+        if "default" not in sources:
             raise CorpusmillError(
                 "The records are chats, and the tokenizer has no chat template. "
                 "Give one with --chat-template: chatml, plain, or a Jinja file."
             )
-        names = token_names(context.config)
         return {
-            name: ChatTemplate(sources[name], names, context.markers)
+            name: ChatTemplate(sources[name], token_names(config), self._context.markers)
             for name in sources.keys() & {"default", "tool_use"}
         }
 
     def text(self, value: Any, key: str) -> str:
+        """Return the value of the field `key` as a cleaned text."""
         return self._clean(records.as_text(value, key))
 
-    def messages(self, value: Any, key: str, role: str | None = None) -> list[Message]:
-        """With `role`, a text is one message."""
-        value = unpacked(value)
-        if role and not isinstance(value, list | dict):
-            return [{"role": role, "content": self.text(value, key)}]
-        items = [value] if role and isinstance(value, dict) else value or []
-        return messages_of(items, key, self._clean, self._image_token)
+    def messages(self, value: Any, key: str, default_role: str | None = None) -> list[Message]:
+        """Return the value of the field `key` as messages.
 
-    def with_images(self, text: str, count: int) -> str:
+        With a `default_role`, the value may also be a single message, or a text from that role.
+        """
+        value = parse_if_messages(value)
+        if default_role and isinstance(value, dict):
+            value = [value]
+        elif default_role and not isinstance(value, list):
+            return [{"role": default_role, "content": self.text(value, key)}]
+        items = value or []
+        if not isinstance(items, list):
+            raise invalid_chat(f"the field {key} is not a list of messages")
+        try:
+            simple = msgspec.convert(items, _SIMPLE_MESSAGES)
+        except msgspec.ValidationError:
+            return [self._message(item, key) for item in items]
+        return [{"role": each.role, "content": self._clean(each.content)} for each in simple]
+
+    def _message(self, item: Any, key: str) -> Message:
+        """Give a message the standard keys and role, and keep its other keys for the template."""
+        if not isinstance(item, dict):
+            raise invalid_chat(f"a message in {key} is not an object with a role and its content")
+        # Parquet gives every message every key, with null where it had none.
+        rest = {name: value for name, value in item.items() if value is not None}
+        role = _pop_first(rest, _ROLE_KEYS)
+        content = _pop_first(rest, _CONTENT_KEYS)
+        if not isinstance(role, str):
+            raise invalid_chat(f"a message in {key} has no role (or from)")
+        if not any(name in item for name in (*_CONTENT_KEYS, *_CALL_KEYS)):
+            raise invalid_chat(f"a message in {key} has no content (or value)")
+        lowered = role.strip().lower()
+        role = lowered if lowered in _STANDARD_ROLES else ROLES.get(lowered, role)
+        if isinstance(content, list):
+            content = "".join(self._part_text(part, key) for part in content)
+        return {"role": role, "content": self.text(content, f"{key}.content"), **rest}
+
+    def _part_text(self, part: Any, key: str) -> str:
+        """Return the text for one item of a content that is a list of texts and images."""
+        if not isinstance(part, dict):
+            return records.as_text(part, f"{key}.content")
+        kind = part.get("type", "text")
+        if kind == "text":
+            return records.as_text(part.get("text"), f"{key}.content")
+        if kind == "image" and self._image_token:
+            return self._image_token
+        advice = "Name the field with its path in --image-key" if kind == "image" else "Use a hook"
+        raise BadRecordError("invalid-chat", f"a message in {key} holds {kind}, not text. {advice}")
+
+    def alpaca_messages(self, record: Any, answer_key: str) -> list[Message]:
+        """Read Alpaca's layout: any history, the instruction with its input, and the answer."""
+        instruction = records.optional_text(record, "instruction")
+        input_text = records.optional_text(record, "input", "context")
+        history = fields.lookup(record, "history")
+        turns = list(history) if isinstance(history, list) else []
+        if not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
+            raise invalid_chat("the field history is not a list of pairs")
+        prompt = "\n\n".join(filter(None, (instruction, input_text)))
+        turns.append([prompt, records.field(record, answer_key)])
+        messages = []
+        for question, answer in turns:
+            messages.append({"role": "user", "content": self.text(question, "history")})
+            messages.append({"role": "assistant", "content": self.text(answer, answer_key)})
+        return messages
+
+    def with_image_tokens(self, text: str, count: int) -> str:
+        """Put a line for each image in front of a text, unless it places its images itself."""
         return text if self._image_token in text else f"{self._image_token}\n" * count + text
 
-    def chat(
-        self, record: Any, messages: list[Message], answers: int | None, paths: list[str]
+    def document(
+        self, record: Any, messages: list[Message], answers: int | None = None, images: int = 0
     ) -> MarkedDocument:
-        """Only the last `answers` messages are trained on, if that is given."""
+        """Render messages, with the record's system prompt and tools, as a marked document.
+
+        By default the loss is on the assistant's messages. If `answers` is given, it is only on
+        those among that many last messages. `images` is the number of images that the record has.
+        """
         if not any(message["content"] or len(message) > 2 for message in messages):
             return MarkedDocument([])
-        extras = {}
+        variables = {}
         if isinstance(record, dict) and len(record) > 1:
-            if messages[0]["role"] != "system" and (system := optional_text(record, "system")):
-                messages = [{"role": "system", "content": self._clean(system)}, *messages]
-            if tools := record.get("tools"):
-                is_text = isinstance(tools, str)
-                extras["tools"] = (
-                    records.parse(tools.encode(errors="replace")) if is_text else tools
-                )
-        if paths and not any(self._image_token in message["content"] for message in messages):
-            first = next(
-                (message for message in messages if message["role"] == "user"), messages[0]
-            )
-            first["content"] = self.with_images(first["content"], len(paths))
-        templates = self._templates
-        template = templates.get("tool_use" if extras else "default") or templates["default"]
+            messages = self._with_system_prompt(record, messages)
+            variables = _template_variables(record)
+        if images and not any(self._image_token in message["content"] for message in messages):
+            first = next((m for m in messages if m["role"] == "user"), messages[0])
+            first["content"] = self.with_image_tokens(first["content"], images)
+        template = self._templates["default"]
+        notices = set()
+        if variables:
+            template = self._templates.get("tool_use", template)
+            if "tools" not in template.identifiers:
+                notices.add(UNRENDERED)
+
         first_answer = 0 if answers is None else len(messages) - answers
-        styles, notices = [], [UNRENDERED] * bool(extras and "tools" not in template.words)
-        for number, message in enumerate(messages):
-            role, is_said = message["role"], bool(message["content"])
-            style = self.style(role, role == "assistant" and number >= first_answer)
+        styles = []
+        for index, message in enumerate(messages):
+            role, is_trainable = message["role"], bool(message["content"])
             if len(message) > 2:
-                calls = {key for key in ("tool_calls", "function_call") if message.get(key)}
-                notices += [UNRENDERED] * bool(calls - template.words)
-                # OpenAI's format rules a turn out with a weight of 0.
-                is_said = message.pop("weight", 1) != 0 and (
-                    is_said or bool(calls & template.words)
-                )
-            if role not in KNOWN_ROLES and not self._settings.train_on:
-                notices.append(UNKNOWN_ROLE)
-            styles.append(style if is_said else SpanStyle.of(role, False))
-        spans, shown = template.spans(messages, styles, extras)
-        notices += [UNRENDERED] * (shown < len(messages))
-        return MarkedDocument(spans, VERBATIM | CHAT, None, tuple(set(notices)))
+                calls = {key for key in _CALL_KEYS if message.get(key)}
+                if calls - template.identifiers:
+                    notices.add(UNRENDERED)
+                if calls & template.identifiers:
+                    is_trainable = True
+                if message.pop("weight", 1) == 0:  # This is how OpenAI's format excludes a turn.
+                    is_trainable = False
+            if role not in _STANDARD_ROLES and not self._settings.train_on:
+                notices.add(UNKNOWN_ROLE)
+            if is_trainable:
+                styles.append(self.style(role, role == "assistant" and index >= first_answer))
+            else:
+                styles.append(SpanStyle.of(role, is_trained=False))
+        spans, shown_count = template.spans(messages, styles, variables)
+        if shown_count < len(messages):
+            notices.add(UNRENDERED)
+        return MarkedDocument(spans, VERBATIM | CHAT, notices=tuple(notices))
+
+    def _with_system_prompt(self, record: Any, messages: list[Message]) -> list[Message]:
+        """Start the chat with the record's field `system`, unless it has a system message."""
+        if messages[0]["role"] == "system":
+            return messages
+        system = records.optional_text(record, "system")
+        if not system:
+            return messages
+        return [{"role": "system", "content": self._clean(system)}, *messages]
+
+
+def _template_variables(record: dict[str, Any]) -> dict[str, Any]:
+    """Return the record's tools, if it has any. They may be given as a string of JSON."""
+    tools = record.get("tools")
+    if not tools:
+        return {}
+    if isinstance(tools, str):
+        tools = records.parse(tools.encode(errors="replace"))
+    return {"tools": tools}
+
+
+def _pop_first(values: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    for key in keys:
+        if key in values:
+            return values.pop(key)
+    return None

@@ -1,103 +1,119 @@
-"""Chats, prompts with completions, preference pairs and captions, each known by its fields."""
+"""Examples for fine-tuning: chats, prompts with completions, preference pairs and captions.
 
-from collections.abc import Callable
+A record's field names tell which of these it is. `_read.examples` lists the usual names.
+"""
+
+import os
 from typing import Any
+
+import numpy as np
 
 from corpusmill._read import fields
 from corpusmill._read.examples import IMAGES, LAYOUTS, ExampleLayout
 from corpusmill._shape import records
+from corpusmill._shape.cleaning import Clean
 from corpusmill._shape.context import ShapeContext
-from corpusmill._shape.conversations import Conversations
-from corpusmill._shape.images import Images, paths_in
-from corpusmill._shape.messages import (
-    alpaca,
-    images_among,
-    unpacked,
+from corpusmill._shape.conversations import (
+    Conversations,
+    Message,
+    images_in,
+    invalid_chat,
+    parse_if_messages,
 )
-from corpusmill._shape.pairs import Pairs
+from corpusmill._shape.images import Images, paths_in
 from corpusmill._shape.records import BadRecordError
 from corpusmill._shape.settings import ShapeSettings
-from corpusmill._tokenize.spans import CHAT, Document, MarkedDocument, Note
+from corpusmill._tokenize.spans import (
+    CHAT,
+    FRAME,
+    VERBATIM,
+    Document,
+    MarkedDocument,
+    Note,
+    SpanStyle,
+)
 
-UNUSED_SYSTEM = "unused-system"
+UNUSED_SYSTEM = "unused-system"  # This notice counts records with a system prompt but no chat.
+SAME_ANSWERS = "same-answers"  # This one counts preference pairs whose two answers are equal.
 
 
-def layouts_for(settings: ShapeSettings) -> tuple[ExampleLayout, ...]:
-    """The one that the options name, or else all the usual ones."""
-    s = settings
-    if s.chosen_key or s.rejected_key:
-        return (ExampleLayout("pair", (s.chosen_key or "chosen", s.rejected_key or "rejected")),)
-    if s.messages_key:
-        return (ExampleLayout("chat", (s.messages_key,)),)
-    if s.caption_key:
-        return (ExampleLayout("caption", (s.caption_key,)),)
-    if s.completion_key or s.prompt_key:
-        answers = (s.completion_key,) if s.completion_key else ("response", "completion")
-        named = (ExampleLayout("completion", (s.prompt_key or "prompt", key)) for key in answers)
-        return (*LAYOUTS[: not s.completion_key], *named)
-    captions = (ExampleLayout("caption", (key,)) for key in ("caption", "text") if s.has_images)
-    return (*LAYOUTS, *captions)
+def _named_layouts(settings: ShapeSettings) -> list[ExampleLayout]:
+    """Return the layouts that options such as --messages-key name, if any is given."""
+    if settings.chosen_key or settings.rejected_key:
+        keys = settings.chosen_key or "chosen", settings.rejected_key or "rejected"
+        return [ExampleLayout("pair", keys)]
+    if settings.messages_key:
+        return [ExampleLayout("chat", (settings.messages_key,))]
+    if settings.caption_key:
+        return [ExampleLayout("caption", (settings.caption_key,))]
+    if settings.completion_key:
+        keys = settings.prompt_key or "prompt", settings.completion_key
+        return [ExampleLayout("completion", keys)]
+    if settings.prompt_key:
+        return [
+            ExampleLayout("pair", ("chosen", "rejected")),
+            ExampleLayout("completion", (settings.prompt_key, "response")),
+            ExampleLayout("completion", (settings.prompt_key, "completion")),
+        ]
+    return []
+
+
+def _usual_layouts(settings: ShapeSettings) -> list[ExampleLayout]:
+    layouts = list(LAYOUTS)
+    if settings.has_images:
+        layouts += [ExampleLayout("caption", ("caption",)), ExampleLayout("caption", ("text",))]
+    return layouts
 
 
 class Examples:
+    """Recognises each record's layout, and makes it a document with the loss on the answer."""
+
     def __init__(
-        self,
-        settings: ShapeSettings,
-        context: ShapeContext,
-        images: Images | None,
-        clean: Callable[[str], str],
+        self, settings: ShapeSettings, context: ShapeContext, images: Images | None, clean: Clean
     ) -> None:
-        self._settings, self._context, self._clean = settings, context, clean
-        self._layouts, self._images = layouts_for(settings), images
-        self._talk = Conversations(settings, context, clean)
-        self._pairs = Pairs(settings, context, self._talk)
+        self._settings, self._context, self._images = settings, context, images
+        named = _named_layouts(settings)
+        self._has_named_layouts = bool(named)
+        self._layouts = named or _usual_layouts(settings)
+        self._conversations = Conversations(settings, context, clean)
+        self._pairs = _Pairs(settings, context, self._conversations)
 
     def document(self, record: Any) -> Document:
         if isinstance(record, list) and all(isinstance(item, dict) for item in record):
             record = {"messages": record}
         layout, values = self._recognise(record)
-        paths = self._paths(record, values[0])
+        paths = self._image_paths(record, values[0])
         if layout.kind == "pair":
             if paths:
                 raise BadRecordError(
                     "invalid-image", "a preference pair cannot have images. Leave them out"
                 )
-            return self._noting_system(record, self._pairs.document(record, layout.keys, values))
-        if layout.kind == "caption":
-            document = self._caption(layout.keys[0], values[0], len(paths))
-        elif layout.kind == "chat":
-            document = self._talk.chat(
-                record, self._talk.messages(values[0], layout.keys[0]), None, paths
-            )
-        elif layout.kind == "alpaca":
-            document = self._talk.chat(
-                record, alpaca(record, layout.keys[1], self._clean), None, paths
-            )
+            document = self._pairs.document(record, layout.keys, values)
         else:
-            document = self._completion(record, layout.keys, values, paths)
-        if self._images and paths and document.spans:
-            spans = self._images.put_in(document.spans, self._settings.image_token, len(paths))
-            document.spans, document.note = spans, Note(images=paths)
-        self._context.markers.tidy(document.spans)
-        return self._noting_system(record, document)
-
-    def _noting_system(self, record: Any, document: MarkedDocument) -> MarkedDocument:
+            document = self._single_sequence(record, layout, values, len(paths))
+            if self._images and paths and document.spans:
+                token = self._settings.image_token
+                document.spans = self._images.insert(document.spans, token, len(paths))
+                document.note = Note(images=paths)
+            self._context.markers.tidy(document.spans)
         if not document.flags & CHAT and isinstance(record, dict) and record.get("system"):
             document.notices += (UNUSED_SYSTEM,)
         return document
 
     def _recognise(self, record: Any) -> tuple[ExampleLayout, list[Any]]:
-        is_dict = isinstance(record, dict)
-        for layout in self._layouts:
-            if is_dict and None not in map(record.get, layout.keys):
-                return layout, [record[key] for key in layout.keys]
+        """Return the first layout that the record fits, and the values of that layout's fields."""
+        if isinstance(record, dict):
+            for layout in self._layouts:
+                if None not in map(record.get, layout.keys):
+                    return layout, [record[key] for key in layout.keys]
+        # This lookup is slower, but also accepts nulls, dotted paths and other spellings.
         for layout in self._layouts:
             values = [fields.lookup(record, key) for key in layout.keys]
             if all(value is not fields.MISSING for value in values):
                 return layout, values
-        if len(self._layouts) <= 3:
+        if self._has_named_layouts:
             for key in self._layouts[-1].keys:
-                records.field(record, key)
+                records.field(record, key)  # This raises an error that names the missing field.
         names = ", ".join(name[:60] for name, _ in list(fields.leaves(record, 0))[:20])
         raise BadRecordError(
             "missing-field",
@@ -106,46 +122,170 @@ class Examples:
             "--completion-key; plain text belongs in a corpus of its own",
         )
 
-    def _paths(self, record: Any, messages: Any) -> list[str]:
-        keys = (self._settings.image_key,) if self._settings.image_key else IMAGES
+    def _image_paths(self, record: Any, messages: Any) -> list[str]:
+        """Return the paths of a record's images, from its image field or else from its messages."""
         if self._images is None:
-            key = next(
-                (key for key in IMAGES if isinstance(record, dict) and record.get(key)), None
-            )
-            if key:
-                raise BadRecordError(
-                    "invalid-image", f"the record has an image. Give --image-key {key} to use it"
-                )
+            for key in IMAGES:
+                if isinstance(record, dict) and record.get(key):
+                    raise BadRecordError(
+                        "invalid-image",
+                        f"the record has an image. Give --image-key {key} to use it",
+                    )
             return []
-        found = ((key, fields.lookup(record, key)) for key in keys)
-        paths = next(
-            (paths_in(value, key) for key, value in found if value is not fields.MISSING), []
-        )
-        paths = paths or paths_in(images_among(messages), "content")
+        keys = (self._settings.image_key,) if self._settings.image_key else IMAGES
+        paths = []
+        for key in keys:
+            value = fields.lookup(record, key)
+            if value is not fields.MISSING:
+                paths = paths_in(value, key)
+                break
+        paths = paths or paths_in(images_in(messages), "content")
         self._images.check(paths)
         return paths
 
+    def _single_sequence(
+        self, record: Any, layout: ExampleLayout, values: list[Any], images: int
+    ) -> MarkedDocument:
+        """Make the document for any layout but a pair. Its images are still tokens in its text."""
+        if layout.kind == "caption":
+            return self._caption(layout.keys[0], values[0], images)
+        if layout.kind == "completion":
+            return self._completion(record, layout.keys, values, images)
+        if layout.kind == "alpaca":
+            messages = self._conversations.alpaca_messages(record, layout.keys[1])
+        else:
+            messages = self._conversations.messages(values[0], layout.keys[0])
+        return self._conversations.document(record, messages, images=images)
+
     def _caption(self, key: str, value: Any, images: int) -> MarkedDocument:
-        text = self._talk.text(value, key)
-        text = (
-            text
-            if self._settings.image_token in text
-            else self._settings.image_token * images + text
-        )
-        return MarkedDocument([(text, self._talk.style(key, True))] if text else [])
+        text = self._conversations.text(value, key)
+        if self._settings.image_token not in text:
+            text = self._settings.image_token * images + text
+        return MarkedDocument([(text, self._conversations.style(key, True))] if text else [])
 
     def _completion(
-        self, record: Any, keys: tuple[str, ...], values: list[Any], paths: list[str]
+        self, record: Any, keys: tuple[str, ...], values: list[Any], images: int
     ) -> MarkedDocument:
-        if self._talk.is_asked_for or any(isinstance(unpacked(value), list) for value in values):
-            asked = self._talk.messages(values[0], keys[0], "user")
-            answer = self._talk.messages(values[1], keys[1], "assistant")
-            return self._talk.chat(record, asked + answer, len(answer), paths)
-        prompt, completion = map(self._talk.text, values, keys)
-        prompt = self._talk.with_images(prompt, len(paths))
+        conversations = self._conversations
+        prompt_key, completion_key = keys
+        if conversations.always_chat or any(isinstance(parse_if_messages(v), list) for v in values):
+            question = conversations.messages(values[0], prompt_key, "user")
+            answer = conversations.messages(values[1], completion_key, "assistant")
+            return conversations.document(record, question + answer, len(answer), images)
+        prompt, completion = map(conversations.text, values, keys)
+        prompt = conversations.with_image_tokens(prompt, images)
         return MarkedDocument(
             [
-                (prompt, self._talk.style(keys[0], False)),
-                (completion, self._talk.style(keys[1], True)),
+                (prompt, conversations.style(prompt_key, False)),
+                (completion, conversations.style(completion_key, True)),
+            ]
+        )
+
+
+class _Pairs:
+    """Makes a preference pair one document of two sequences, the chosen and then the rejected.
+
+    Each sequence is whole, with its own copy of the prompt.
+    """
+
+    def __init__(
+        self, settings: ShapeSettings, context: ShapeContext, conversations: Conversations
+    ) -> None:
+        self._settings, self._context, self._conversations = settings, context, conversations
+
+    def document(self, record: Any, keys: tuple[str, ...], values: list[Any]) -> MarkedDocument:
+        """`keys` and `values` are those of the chosen and the rejected answer."""
+        conversations = self._conversations
+        prompt_key = self._settings.prompt_key or "prompt"
+        prompt = self._find_prompt(record)
+        if any(value in (None, "", []) for value in values):
+            raise BadRecordError("invalid-pair", f"{' or '.join(keys)} is empty. Mend the record")
+        if conversations.always_chat or any(
+            isinstance(parse_if_messages(value), list | dict) for value in (prompt, *values)
+        ):
+            messages = conversations.messages(prompt, prompt_key, "user") if prompt else []
+            chosen, rejected = self._as_chats(record, messages, keys, values)
+        else:
+            chosen, rejected = self._as_texts(conversations.text(prompt, prompt_key), keys, values)
+        spans = [
+            (content, style._replace(sequence=sequence))
+            for sequence, document in enumerate((chosen, rejected))
+            for content, style in self._context.markers.tidy(document.spans)
+        ]
+        notices = {*chosen.notices, *rejected.notices}
+        if values[0] == values[1]:
+            notices.add(SAME_ANSWERS)
+        return MarkedDocument(spans, VERBATIM | chosen.flags, notices=tuple(notices))
+
+    def _find_prompt(self, record: Any) -> Any:
+        """Return the prompt as a text or as messages. It is empty if only the answers hold it."""
+        if self._settings.prompt_key:
+            return records.field(record, self._settings.prompt_key)
+        prompt = fields.lookup(record, "prompt")
+        if prompt is not fields.MISSING:
+            return prompt
+        question = records.optional_text(record, "question", "instruction")
+        input_text = records.optional_text(record, "input")
+        messages = fields.lookup(record, "conversations")
+        if messages is not fields.MISSING:
+            return messages
+        return "\n\n".join(filter(None, (question, input_text)))
+
+    def _as_chats(
+        self, record: Any, prompt: list[Message], keys: tuple[str, ...], values: list[Any]
+    ) -> list[MarkedDocument]:
+        """Render both sides as chats. Messages with which both sides start count as prompt."""
+        chosen, rejected = (
+            self._conversations.messages(value, key, "assistant")
+            for value, key in zip(values, keys, strict=True)
+        )
+        if all(message in chosen[:-1] for message in prompt):
+            prompt = []  # The sides repeat the prompt, which must not come twice.
+        shared, max_shared = 0, min(len(chosen), len(rejected)) - 1
+        while shared < max_shared and chosen[shared] == rejected[shared]:
+            shared += 1
+        if not prompt and not shared:
+            raise invalid_chat(f"{' and '.join(keys)} have no prompt, and start differently")
+        # Making a document may change its messages, so each side gets copies of the prompt's.
+        return [
+            self._conversations.document(record, [*map(dict, prompt), *side], len(side) - shared)
+            for side in (chosen, rejected)
+        ]
+
+    def _as_texts(
+        self, prompt: str, keys: tuple[str, ...], values: list[Any]
+    ) -> list[MarkedDocument]:
+        answers = list(map(self._conversations.text, values, keys))
+        if not prompt:  # Take what both answers start with, up to its last whole word.
+            shared = os.path.commonprefix(answers)
+            prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)] or shared
+            answers = [answer[len(prompt) :] for answer in answers]
+        if not prompt:
+            raise BadRecordError(
+                "invalid-pair", "the pair has no prompt. Name it with --prompt-key"
+            )
+        return [
+            self._framed(prompt, answer, key) for answer, key in zip(answers, keys, strict=True)
+        ]
+
+    def _framed(self, prompt: str, answer: str, key: str) -> MarkedDocument:
+        """Give one sequence its BOS and EOS. Rows would frame only the two ends of the document."""
+        prompt_style = SpanStyle.of("prompt", is_trained=False)
+        answer_style = SpanStyle.of(key, is_trained=True)
+        tokenizer = self._context.tokenizer
+        if tokenizer is None:
+            return MarkedDocument([(prompt, prompt_style), (answer, answer_style)])
+        if tokenizer.eos is None:
+            raise tokenizer.lacks_eos()
+        if self._context.parse_special:  # A frame that the record spells out must not come twice.
+            names = {int(ids[0]): name for name, ids in self._context.markers.ids.items()}
+            prompt = prompt.removeprefix("".join(names.get(id, "") for id in tokenizer.prefix))
+            answer = answer.removesuffix(names.get(tokenizer.eos, ""))
+        return MarkedDocument(
+            [
+                (np.array(tokenizer.prefix, np.uint32), FRAME),
+                (prompt, prompt_style),
+                (answer, answer_style),
+                (np.array([tokenizer.eos], np.uint32), answer_style._replace(flags=0)),
             ]
         )

@@ -1,4 +1,4 @@
-"""Images as runs of placeholders. No pixel is read: the file only has to be there."""
+"""Images in documents. Each becomes a span of placeholder ids, and its file is never read."""
 
 import os
 from typing import Any
@@ -8,16 +8,17 @@ import numpy as np
 from corpusmill._shape.records import BadRecordError
 from corpusmill._tokenize.spans import CONTENT, IMAGE, Span, SpanStyle
 
-_STYLE = SpanStyle("image", 0, IMAGE)
+_IMAGE_STYLE = SpanStyle("image", weight=0, flags=IMAGE)
 
 
 class MissingImageError(BadRecordError):
+    """A record names an image that is not there. Without `is_fault`, it is simply skipped."""
+
     def __init__(self, path: str, is_fault: bool = True) -> None:
-        super().__init__(
-            "missing-image",
-            f"the image {path[:200]} is not there"
-            + ". Name its folder with --image-dir" * is_fault,
-        )
+        detail = f"the image {path[:200]} is not there"
+        if is_fault:
+            detail += ". Name its folder with --image-dir"
+        super().__init__("missing-image", detail)
         self.path, self.is_fault = path, is_fault
 
 
@@ -26,7 +27,7 @@ def exists(folder: str, path: str) -> bool:
 
 
 def paths_in(value: Any, key: str) -> list[str]:
-    """A path, an object with one as `datasets` saves it, or a list of those."""
+    """Read a field that holds a path, an object with a "path" as `datasets` saves it, or a list."""
     items = [item for item in (value if isinstance(value, list) else [value]) if item]
     paths = [item.get("path") if isinstance(item, dict) else item for item in items]
     if not all(isinstance(path, str) for path in paths):
@@ -38,27 +39,35 @@ def paths_in(value: Any, key: str) -> list[str]:
 
 
 class Images:
+    """The images in one folder. Each takes `positions` copies of the id `placeholder`."""
+
     def __init__(self, folder: str, placeholder: int, positions: int) -> None:
         self._folder = folder
-        self.span: Span = np.full(positions, placeholder, np.uint32), _STYLE
+        self.span: Span = np.full(positions, placeholder, np.uint32), _IMAGE_STYLE
 
     def check(self, paths: list[str]) -> None:
+        """Raise `MissingImageError` for the first image that is not there."""
         for path in paths:
             if not exists(self._folder, path):
                 raise MissingImageError(path)
 
-    def put_in(self, spans: list[Span], token: str, count: int) -> list[Span]:
-        """In place of each `token` in the record's own text."""
-        found: list[Span] = []
-        for span, style in spans:
-            if isinstance(span, str) and style.flags & CONTENT:
-                first, *rest = span.split(token)
-                found += [(first, style), *(s for text in rest for s in (self.span, (text, style)))]
+    def insert(self, spans: list[Span], token: str, count: int) -> list[Span]:
+        """Replace each `token` in the record's text with an image, and expect `count` of them."""
+        result: list[Span] = []
+        inserted = 0
+        for content, style in spans:
+            if isinstance(content, str) and style.flags & CONTENT:
+                first, *rest = content.split(token)
+                result.append((first, style))
+                for text in rest:
+                    result += [self.span, (text, style)]
+                inserted += len(rest)
             else:
-                found.append((span, style))
-        if (places := sum(span is self.span for span in found)) != count:
+                result.append((content, style))
+        if inserted != count:
             raise BadRecordError(
                 "invalid-image",
-                f"the text has {token} {places} times, and the record has {count} images. Mend it",
+                f"the text has {token} {inserted} times, and the record has {count} images. "
+                "Mend it",
             )
-        return found
+        return result

@@ -1,20 +1,22 @@
-"""Ids that were made elsewhere: checked, and stripped of the padding and framing that rows add."""
+"""Records that hold token ids already, as --ids-key reads them."""
 
 import re
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from corpusmill._base.arrays import Ints
 from corpusmill._read import fields
 from corpusmill._shape.records import BadRecordError, field
+from corpusmill._tokenize.spans import Ids
 from corpusmill._tokenize.tokenizer import TokenizerInfo
 
-_WRITTEN_LIST = re.compile(r"[\[(]?[\d\s,-]*[\])]?", re.ASCII)
+# A CSV cell holds a list as text, such as "[1, 2, 3]" or "1 2 3".
+_LIST_AS_TEXT = re.compile(r"[\[(]?[\d\s,-]*[\])]?", re.ASCII)
 
 
-def _integers(value: Any, key: str) -> NDArray[np.int64]:
-    if isinstance(value, str) and _WRITTEN_LIST.fullmatch(value.strip()):  # a cell of a CSV
+def _integers(value: Any, key: str) -> Ints:
+    if isinstance(value, str) and _LIST_AS_TEXT.fullmatch(value.strip()):
         value = [int(number) for number in re.findall(r"-?\d{1,18}", value)]
     value = [] if value is None else value
     if not isinstance(value, list) or not set(map(type, value)) <= {int}:
@@ -29,22 +31,36 @@ def _integers(value: Any, key: str) -> NDArray[np.int64]:
         ) from None
 
 
-def bare_ids(record: Any, key: str, tokenizer: TokenizerInfo) -> NDArray[np.uint32]:
-    is_bare = isinstance(record, list) and not key.isdecimal()
-    ids = _integers(record if is_bare else field(record, key), key)
-    if (mask := fields.lookup(record, fields.MASK)) is not fields.MISSING:
+def bare_ids(record: Any, key: str, tokenizer: TokenizerInfo) -> Ids:
+    """Return a record's ids, checked, and without the padding and frame that rows will add."""
+    is_list_of_ids = isinstance(record, list) and not key.isdecimal()
+    ids = _integers(record if is_list_of_ids else field(record, key), key)
+    mask = fields.lookup(record, fields.MASK)
+    if mask is not fields.MISSING:
         mask = _integers(mask, fields.MASK)
-        ids = ids[mask != 0] if len(mask) == len(ids) else ids
-    if len(outside := ids[(ids < 0) | (ids >= tokenizer.vocab_size)]):
+        if len(mask) == len(ids):
+            ids = ids[mask != 0]
+    outside = ids[(ids < 0) | (ids >= tokenizer.vocab_size)]
+    if len(outside):
         raise BadRecordError(
             "invalid-ids",
             f"the id {outside[0]} is outside the vocabulary of {tokenizer.vocab_size:,}. "
             "Give the tokenizer that made these ids",
         )
-    padding = [] if tokenizer.eos is None and "pad" not in tokenizer.roles else [tokenizer.pad]
-    opening = [*padding, *tokenizer.prefix, tokenizer.roles.get("bos", -1)]
-    closing = [*padding, *tokenizer.suffix, -1 if tokenizer.eos is None else tokenizer.eos]
-    inner = np.flatnonzero(~np.isin(ids, opening)), np.flatnonzero(~np.isin(ids, closing))
-    if not all(map(len, inner)):
-        return np.empty(0, np.uint32)
-    return ids[inner[0][0] : inner[1][-1] + 1].astype(np.uint32)
+    return _strip_frame(ids, tokenizer).astype(np.uint32)
+
+
+def _strip_frame(ids: Ints, tokenizer: TokenizerInfo) -> Ints:
+    leading, trailing = list(tokenizer.prefix), list(tokenizer.suffix)
+    if "bos" in tokenizer.roles:
+        leading.append(tokenizer.roles["bos"])
+    if tokenizer.eos is not None:
+        trailing.append(tokenizer.eos)
+    if tokenizer.eos is not None or "pad" in tokenizer.roles:  # Otherwise `pad` is an ordinary id.
+        leading.append(tokenizer.pad)
+        trailing.append(tokenizer.pad)
+    may_start = np.flatnonzero(~np.isin(ids, leading))
+    may_end = np.flatnonzero(~np.isin(ids, trailing))
+    if not len(may_start) or not len(may_end):
+        return ids[:0]
+    return ids[may_start[0] : may_end[-1] + 1]

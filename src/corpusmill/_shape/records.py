@@ -1,6 +1,7 @@
-"""Parsing one record's bytes, or saying why that cannot be done."""
+"""Parsing one record's bytes and reading its fields, or saying why that cannot be done."""
 
 import json
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -16,7 +17,13 @@ SKIP_ADVICE = "or leave such records out with --on-error skip. Finished work is 
 
 
 class BadRecordError(Exception):
-    is_fault = True  # it stops the job, unless --on-error skip
+    """A record cannot become a document.
+
+    The summary counts it under `reason`. `detail` gives the cause and the next step. It starts in
+    lower case and has no final stop, because it goes between the record's place and `SKIP_ADVICE`.
+    """
+
+    is_fault = True  # A fault stops the job, unless --on-error skip is given.
 
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(detail)
@@ -24,12 +31,13 @@ class BadRecordError(Exception):
 
 
 class LeftOutError(BadRecordError):
-    """The settings ask for such a record to be skipped."""
+    """A shape leaves this record out on purpose. It is counted, and never stops the job."""
 
     is_fault = False
 
 
 def decode(data: bytes) -> str:
+    """Decode UTF-8. Surrogates are let through, for `without_surrogates` to repair later."""
     try:
         return data.decode(errors="surrogatepass")
     except UnicodeDecodeError as error:
@@ -40,11 +48,12 @@ def decode(data: bytes) -> str:
 
 
 def without_surrogates(text: str) -> str:
-    """Halves that belong together are joined, and a lone one becomes U+FFFD."""
+    """Join each pair of surrogates into its character, and replace a lone one with U+FFFD."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def parse(data: bytes) -> Any:
+    """Parse JSON with msgspec, which is fast, or else with `json`, which is lenient."""
     try:
         return msgspec.json.decode(data)
     except (ValueError, RecursionError):
@@ -62,18 +71,21 @@ def parse(data: bytes) -> Any:
 
 
 def whole(data: bytes, kind: int) -> Any:
-    """A record with all its fields. That of a plain text is called `text`."""
+    """Return a record with all its fields. A plain text becomes the one field `text`."""
     record = parse(data) if kind == JSON else plain_text(data, kind)
     return {"text": record} if isinstance(record, str) else record
 
 
 def plain_text(data: bytes, kind: int) -> str:
+    """Return the text of a record that is not JSON, or raise the error that its reader found."""
     if kind == BAD:
-        raise BadRecordError(*data.decode().split("\t", 1))
+        reason, detail = data.decode().split("\t", 1)
+        raise BadRecordError(reason, detail)
     return decode(data[:-1] if kind == LINE else data)
 
 
 def field(record: Any, key: str) -> Any:
+    """Return the value of a field that the record must have."""
     value = fields.lookup(record, key)
     if value is fields.MISSING:
         names = (name for name, _ in fields.leaves(record))
@@ -82,27 +94,44 @@ def field(record: Any, key: str) -> Any:
 
 
 def as_text(value: Any, key: str) -> str:
-    """Null is empty. A number is what a spreadsheet made of a text such as 1984."""
+    """Return a field's value as text. Null is empty, and a number is written out.
+
+    Numbers are accepted because a spreadsheet turns a text such as "1984" into one.
+    """
     if value is None or isinstance(value, str):
         return value or ""
+    if isinstance(value, float) and math.isnan(value):  # pandas writes a missing text as NaN.
+        return ""
     if isinstance(value, int | float) and not isinstance(value, bool):
-        return str(value) if value == value else ""  # pandas writes a missing text as NaN
-    kind = (
-        "an object" if isinstance(value, dict) else "a list" if isinstance(value, list) else value
-    )
-    raise BadRecordError("not-text", f"the field {key} holds {kind}, not text. Name a text field")
+        return str(value)
+    if isinstance(value, dict):
+        value = "an object"
+    elif isinstance(value, list):
+        value = "a list"
+    raise BadRecordError("not-text", f"the field {key} holds {value}, not text. Name a text field")
+
+
+def optional_text(record: Any, *keys: str) -> str:
+    """Return the text of the first of these fields that has any, or else an empty text."""
+    for key in keys:
+        value = fields.lookup(record, key)
+        text = "" if value is fields.MISSING else as_text(value, key)
+        if text:
+            return text
+    return ""
 
 
 def text_of(data: bytes, key: str) -> str:
+    """Return the text in one field of a JSON record. A record that is a string is its own text."""
     try:
-        return _only(key)(data).text  # type: ignore[no-any-return]
+        return _field_parser(key)(data).text  # type: ignore[no-any-return]
     except (ValueError, RecursionError):
         record = parse(data)
         return as_text(record if isinstance(record, str | None) else field(record, key), key)
 
 
 @lru_cache
-def _only(key: str) -> Callable[[bytes], Any]:
-    """A parser for the usual case that builds no other field."""
-    shape = msgspec.defstruct("Record", [("text", str)], rename={"text": key}, gc=False)
-    return msgspec.json.Decoder(shape).decode
+def _field_parser(key: str) -> Callable[[bytes], Any]:
+    """Return a fast parser for the usual record, in which `key` is a string. It skips all else."""
+    struct = msgspec.defstruct("Record", [("text", str)], rename={"text": key}, gc=False)
+    return msgspec.json.Decoder(struct).decode

@@ -7,10 +7,11 @@ from msgspec import Meta
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import Settings, about, flag
 
-_WAYS = ("text_key", "template", "hook", "ids_key")
-_FIELDS = ("messages_key", "prompt_key", "completion_key", "chosen_key", "rejected_key")
-_IMAGES = ("image_key", "caption_key", "image_dir")
-_OF_EXAMPLES = ("examples", "chat", "chat_template", *_FIELDS, *_IMAGES)
+# Each of these four chooses a shape. The fifth shape, examples, is chosen by any of its options.
+_SHAPE_OPTIONS = ("text_key", "template", "hook", "ids_key")
+_FIELD_OPTIONS = ("messages_key", "prompt_key", "completion_key", "chosen_key", "rejected_key")
+_IMAGE_OPTIONS = ("image_key", "caption_key", "image_dir")
+_EXAMPLE_OPTIONS = ("examples", "chat", "chat_template", *_FIELD_OPTIONS, *_IMAGE_OPTIONS)
 
 
 class ShapeSettings(Settings, frozen=True, kw_only=True):
@@ -75,34 +76,39 @@ class ShapeSettings(Settings, frozen=True, kw_only=True):
     ] = False
 
     def _given(self, *names: str) -> list[str]:
+        """Return the flags of those of these settings that are set."""
         return [flag(name) for name in names if getattr(self, name)]
 
     @property
     def has_images(self) -> bool:
-        return bool(self._given(*_IMAGES))
+        return bool(self._given(*_IMAGE_OPTIONS))
 
     @property
     def has_examples(self) -> bool:
-        return not self._given(*_WAYS) and bool(self._given(*_OF_EXAMPLES, "train_on"))
+        """Whether the options say that the records are chats, pairs, completions or captions."""
+        if self._given(*_SHAPE_OPTIONS):
+            return False
+        return bool(self._given(*_EXAMPLE_OPTIONS, "train_on"))
 
     @property
     def hook_arguments(self) -> dict[str, str]:
-        return dict(argument.partition("=")[::2] for argument in self.hook_arg)
+        return dict(argument.split("=", 1) for argument in self.hook_arg)
 
     def __post_init__(self) -> None:
-        # A hook may return an example, so the options of examples go with it.
-        ways = self._given(*_WAYS) + self._given(*_OF_EXAMPLES)[: not self.hook]
-        for rivals in (
-            ways,
-            self._given("messages_key", "completion_key", "chosen_key", "caption_key"),
-        ):
-            if len(rivals) > 1:
+        shapes = self._given(*_SHAPE_OPTIONS)
+        if not self.hook:  # A hook may return an example, so it can be combined with their options.
+            shapes += self._given(*_EXAMPLE_OPTIONS)[:1]
+        layouts = self._given("messages_key", "completion_key", "chosen_key", "caption_key")
+        for conflicting in (shapes, layouts):
+            if len(conflicting) > 1:
                 raise CorpusmillError(
-                    f"{' and '.join(rivals)} each say what a document is. Give one."
+                    f"{' and '.join(conflicting)} each say what a document is. Give one."
                 )
-        if self.train_on and (whole := self._given("text_key", "ids_key")):
+        one_text = self._given("text_key", "ids_key")
+        if self.train_on and one_text:
             raise CorpusmillError(
-                f"{whole[0]} gives one text, so --train-on has nothing to choose. Use --template."
+                f"{one_text[0]} gives one text, so --train-on has nothing to choose. "
+                "Use --template."
             )
         if self.ids_key and (self.ftfy or self.wikitext_detokenize or self.normalize != "none"):
             raise CorpusmillError(
