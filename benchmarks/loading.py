@@ -1,4 +1,4 @@
-"""`loading.py TEXT`: shuffled batches beside `datasets`, from a slow drive and after a seek."""
+"""`loading.py TEXT` times shuffled batches: beside `datasets`, on a slow drive and after a seek."""
 
 import statistics
 import sys
@@ -10,14 +10,14 @@ from synthetic import write_index
 LENGTH, BATCH = 1024, 32
 
 
-def speed(loader) -> float:
+def tokens_per_second(loader) -> float:
     began = time.perf_counter()
     tokens = sum(batch["input_ids"].numel() for batch in loader)
     return tokens / (time.perf_counter() - began)
 
 
 def beside_datasets() -> None:
-    """One epoch in the training process, with the columns that run_clm.py stores, and with less."""
+    """Time one epoch without workers. `datasets` has run_clm.py's columns, or only the ids."""
     import datasets
     import numpy as np
     from torch.utils.data import DataLoader
@@ -39,7 +39,7 @@ def beside_datasets() -> None:
         "`datasets`, as `run_clm.py` stores it": lambda: DataLoader(blocks, BATCH),
         "`datasets`, ids only": lambda: DataLoader(blocks.select_columns("input_ids"), BATCH),
     }
-    turns = [[speed(loader()) for loader in loaders.values()] for _ in range(5)]
+    turns = [[tokens_per_second(loader()) for loader in loaders.values()] for _ in range(5)]
     medians = list(map(statistics.median, zip(*turns, strict=True)))
     table("Shuffled into a `DataLoader`", "Tokens/s", "corpusmill is faster by")
     for name, median in zip(loaders, medians, strict=True):
@@ -47,27 +47,29 @@ def beside_datasets() -> None:
 
 
 def from_a_slow_drive(title: str, path: str) -> None:
-    """Three windows of the order, from opening the corpus on. Every read waits 20 ms."""
+    """Time opening a corpus and reading three windows of its order, with 20 ms for each read."""
     from torch.utils.data import DataLoader
 
     import corpusmill
     from corpusmill._rows.order import Order, block_rows
     from corpusmill._store import container
 
-    order, count = Order(len(corpusmill.open(path).rows(LENGTH)), block_rows(LENGTH), 0), 0
+    order = Order(len(corpusmill.open(path).rows(LENGTH)), block_rows(LENGTH), seed=0)
+    count = 0
     for _ in range(3):
         count += len(order.rows_from(count))
     read, sizes = container.read_bytes, []
 
-    def slowly(*arguments):
+    def read_slowly(*arguments):
         time.sleep(0.02)
-        sizes.append(len(data := read(*arguments)))
+        data = read(*arguments)
+        sizes.append(len(data))
         return data
 
-    container.read_bytes = slowly
+    container.read_bytes = read_slowly
     began = time.perf_counter()
     rows = corpusmill.open(path).rows(LENGTH)
-    speed(DataLoader(rows.shuffled(count), BATCH, collate_fn=rows.collate))
+    tokens_per_second(DataLoader(rows.shuffled(count), BATCH, collate_fn=rows.collate))
     rate = count * LENGTH / (time.perf_counter() - began)
     container.read_bytes = read
     row(title, f"{rate / 1e6:.1f} M", f"{sum(sizes) / (2 * count * LENGTH):.2f}")

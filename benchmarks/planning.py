@@ -1,4 +1,4 @@
-"""`planning.py TEXT`: best-fit's waste, and the cost of planning ten million documents."""
+"""`planning.py TEXT` measures best-fit's padding, and the planning of ten million documents."""
 
 import json
 import shutil
@@ -22,7 +22,7 @@ with scratch(sys.argv[1]) as text:
         ("A synthetic index", "large"),
         ("The same, with `dedupe`", "large", "dedupe"),
     ):
-        results = []
+        results = []  # The first run is timed, and the second has its memory measured.
         for weigh in (False, True):
             shutil.rmtree(f"{arguments[0]}/plans", ignore_errors=True)
             results.append(run(sys.executable, "-c", PLAN, *arguments, weigh=weigh))

@@ -1,4 +1,4 @@
-"""A corpus with no ids, or with zeros that take no room, for sizes beyond the disk's."""
+"""Writing corpora larger than the disk: they have no ids, or zeros that take no room."""
 
 import io
 import os
@@ -20,7 +20,9 @@ from corpusmill._store.manifest import (
 from corpusmill._tokenize.tokenizer import load_tokenizer
 
 
-class _Sparse(io.FileIO):
+class _SparseFile(io.FileIO):
+    """While `is_hole` is set, a write only moves on, which leaves a hole that reads as zeros."""
+
     is_hole = True
 
     def write(self, data):
@@ -35,39 +37,56 @@ def write_index(
     per_chunk: int,
     with_ids: bool = False,
 ) -> None:
-    """The lengths are log-normal, as a web crawl's are."""
-    folder, tokenizer, rng = (
-        CorpusFolder(out),
-        load_tokenizer(tokenizer_name),
-        np.random.default_rng(0),
-    )
+    """Write a corpus whose documents have log-normal lengths, as those of a web crawl do.
+
+    Without `with_ids` its rows can be planned, but not read.
+    """
+    folder = CorpusFolder(out)
+    tokenizer = load_tokenizer(tokenizer_name)
+    rng = np.random.default_rng(0)
     folder.claim()
     entries = []
     for first in range(0, documents, per_chunk):
         count = min(per_chunk, documents - first)
-        offsets = np.cumsum([0, *(1 + rng.lognormal(np.log(median), 1, count).astype(int))])
+        lengths = 1 + rng.lognormal(np.log(median), 1, count).astype(int)
         key = digest(first)
         path = folder.chunk(chunk_name(key, "reference"))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with _Sparse(path, "wb") as file:
-            writer = ContainerWriter(file)
-            writer.append("ids", np.zeros(offsets[-1] * with_ids, np.uint16))
-            file.is_hole = False
-            writer.append("offsets", offsets)
-            writer.append("digests", rng.integers(0, 2**64, count, np.uint64))
-            for name in ("first_ids", "last_ids"):
-                writer.append(name, np.full(count, 9, np.uint16))
-            writer.finish(
-                ChunkInfo(key, "reference", count, int(offsets[-1]), 0, key[:8], {}, {}, None)
-            )
+        _write_chunk(path, key, lengths, rng.integers(0, 2**64, count, np.uint64), with_ids)
         segment = Segment(0, "", "line", first + 1, count, key)
         entries.append(ChunkEntry([segment], describe_chunk(path, verify=False)))
     file_groups = [FileGroup([InputStamp("synthetic", 0, "")], entries, closed=True)]
     tokenizer.save(folder.tokenizer(tokenizer.info))
-    fingerprint = fingerprint_of(tokenizer.info, file_groups)
-    empty = {"arguments": [], "reading": {}, "shaping": {}}
-    folder.publish(
-        Manifest(
-            fingerprint=fingerprint, tokenizer=tokenizer.info, file_groups=file_groups, **empty
-        )
+    manifest = Manifest(
+        fingerprint=fingerprint_of(tokenizer.info, file_groups),
+        tokenizer=tokenizer.info,
+        arguments=[],
+        reading={},
+        shaping={},
+        file_groups=file_groups,
     )
+    folder.publish(manifest)
+
+
+def _write_chunk(path, key: str, lengths, digests, with_ids: bool) -> None:
+    offsets = np.cumsum([0, *lengths])
+    info = ChunkInfo(
+        key=key,
+        engine="reference",
+        documents=len(lengths),
+        tokens=int(offsets[-1]),
+        text_bytes=0,
+        chain=key[:8],
+        skipped={},
+        noticed={},
+        first_bad=None,
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _SparseFile(path, "wb") as file:
+        writer = ContainerWriter(file)
+        writer.append("ids", np.zeros(info.tokens if with_ids else 0, np.uint16))
+        file.is_hole = False
+        writer.append("offsets", offsets)
+        writer.append("digests", digests)
+        for name in ("first_ids", "last_ids"):  # Any id will do that is neither BOS nor EOS.
+            writer.append(name, np.full(len(lengths), 9, np.uint16))
+        writer.finish(info)

@@ -1,3 +1,5 @@
+"""What `show` prints: the account, the warnings and the rows."""
+
 import json
 from pathlib import Path
 
@@ -79,9 +81,7 @@ def test_each_warning(bpe, wordpiece):
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram"])
 def test_a_character_split_over_tokens_is_read_whole(request, kind):
-    folder, text = (
-        request.getfixturevalue(kind),
-        "çay 漢字 🙂🙂 العربية" if kind == "bpe" else " the class name",
-    )
+    folder = request.getfixturevalue(kind)
+    text = "çay 漢字 🙂🙂 العربية" if kind == "bpe" else " the class name"
     ids = reference(folder).encode(text.strip(), add_special_tokens=False).ids
     assert "".join(TokenTexts(load_tokenizer(str(folder))).texts(ids)) == text

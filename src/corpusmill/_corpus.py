@@ -19,7 +19,7 @@ from corpusmill._keywords import RowsKeywords
 from corpusmill._rows.dataset import Row, RowDataset, ShuffledRows, checked_index
 from corpusmill._rows.mixture import MixedRows, RowMixture
 from corpusmill._rows.settings import ObjectiveName, Packing, RowOptions
-from corpusmill._store import registry
+from corpusmill._store import inventory
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.manifest import Manifest
@@ -27,7 +27,10 @@ from corpusmill._tokenize.spans import IMAGE
 
 
 class Corpus:
-    """One version of a tokenized corpus: its documents' ids. Made by `prepare` or `open`."""
+    """One version of a tokenized corpus, as a sequence of its documents' ids.
+
+    `corpusmill.prepare` and `corpusmill.open` return one.
+    """
 
     def __init__(
         self, folder: CorpusFolder, manifest: Manifest, report: dict[str, Any] | None = None
@@ -37,7 +40,8 @@ class Corpus:
         self.fingerprint: str = manifest.fingerprint
         self.tokens: int = self._documents.tokens
         self.vocab_size: int = manifest.tokenizer.vocab_size
-        self.report = report  # what `prepare --json` prints; None if the corpus was only opened
+        # This is what `prepare --json` prints. It is None if the corpus was only opened.
+        self.report = report
 
     @cached_property
     def tokenizer_path(self) -> Path:
@@ -57,17 +61,28 @@ class Corpus:
         return map(self.__getitem__, range(len(self)))
 
     def spans(self, index: int) -> list[dict[str, Any]]:
-        """A document's runs of ids: `start`, `stop`, `name` (a field or role, if any), `trained`,
-        `sequence` (1 in a pair's rejected half) and `image` (a path or None).
+        """Describe each run of a document's ids.
+
+        A run has `start`, `stop`, `name` (its field or role, if any), `trained`, `sequence` (1 in
+        the rejected half of a pair) and `image` (a path or None).
         """
-        documents, index = self._documents, checked_index(index, len(self), "document")
-        images, spans, at = iter(documents.note(index).images), [], 0
-        for length, name, weight, flags, sequence in (
-            documents.table(index, index + 1).marks_of(0).tolist()
-        ):
-            span = {"start": at, "stop": (at := at + length), "name": documents.names.get(name, "")}
-            image = next(images) if flags & IMAGE else None
-            spans.append(span | {"trained": bool(weight), "sequence": sequence, "image": image})
+        documents = self._documents
+        index = checked_index(index, len(self), "document")
+        marks = documents.table(index, index + 1).marks_of(0)
+        image_paths = iter(documents.note(index).images)
+        spans, start = [], 0
+        for length, name_hash, weight, flags, sequence in marks.tolist():
+            spans.append(
+                {
+                    "start": start,
+                    "stop": start + length,
+                    "name": documents.names.get(name_hash, ""),
+                    "trained": bool(weight),
+                    "sequence": sequence,
+                    "image": next(image_paths) if flags & IMAGE else None,
+                }
+            )
+            start += length
         return spans
 
     @show_options(RowOptions)
@@ -89,7 +104,7 @@ class Corpus:
 
 
 class Rows:
-    """A corpus as a map-style data set, in corpus order. Made by `Corpus.rows`.
+    """A corpus as a map-style data set, in corpus order. `Corpus.rows` returns one.
 
     A row holds `input_ids`, `labels` (not shifted; -100 where there is no loss), `position_ids`
     (restarting with each piece of a document) and `attention_mask` (0 on padding). With images it
@@ -133,7 +148,7 @@ class Rows:
 
 
 class Mixture:
-    """Rows of several corpora, mixed by weight. Made by `corpusmill.mix`.
+    """Rows of several corpora, mixed by weight. `corpusmill.mix` returns one.
 
     A weight is a share of the tokens, padding aside. Each corpus goes through its own epochs.
     """
@@ -164,7 +179,8 @@ def documents_of(corpus: Corpus) -> Documents:
 
 
 def open_corpus(folder: CorpusFolder, fingerprint: str | None = None) -> Corpus:
+    """Open the current version or the one with this fingerprint, and note the use."""
     with explain_os_errors(folder):
         corpus = Corpus(folder, folder.read(fingerprint))
-    registry.remember(folder)
+    inventory.remember(folder)
     return corpus

@@ -1,4 +1,4 @@
-"""A corpus on S3: made, opened, trained on and mended there."""
+"""A corpus on S3 can be made, opened, trained on and repaired there."""
 
 import json
 import os
@@ -25,7 +25,7 @@ def remote(s3, bpe):
     return prepare("in.jsonl", bpe, URL, chunk_size="30kB")
 
 
-def same(rows, others):
+def have_same_labels(rows, others):
     return all((a["labels"] == b["labels"]).all() for a, b in zip(rows, others, strict=True))
 
 
@@ -33,7 +33,7 @@ def chunk_reads(s3):
     return [path for method, path, *_ in s3.requests if method == "GET" and "/chunks/" in path]
 
 
-def spooled():
+def disk_cache_bytes():
     return sum(p.stat().st_size for p in Path(os.environ["CORPUSMILL_CACHE"]).glob("remote/*"))
 
 
@@ -45,7 +45,7 @@ def test_it_is_the_local_corpus_whatever_requests_fail(s3, bpe, forbid_tokenizin
     corpus, local = corpusmill.open(URL), prepare("in.jsonl", bpe, chunk_size="30kB")
     assert (corpus.path, corpus.fingerprint) == (URL, local.fingerprint)
     assert texts_of(corpus) == TEXTS
-    assert same(corpus.rows(64, "mlm").shuffled(), local.rows(64, "mlm").shuffled())
+    assert have_same_labels(corpus.rows(64, "mlm").shuffled(), local.rows(64, "mlm").shuffled())
     assert s3.failures > 10
     s3.failing = 0
     assert s3.get("corpus/skipped.jsonl") == Path("corpus/skipped.jsonl").read_bytes()
@@ -63,10 +63,10 @@ def test_the_local_cache_spares_reads_and_is_bounded(s3, remote, monkeypatch, si
     monkeypatch.setenv("CORPUSMILL_REMOTE_CACHE", size)
     for _ in range(2):
         s3.requests.clear()
-        assert same(corpusmill.open(URL).rows(64).shuffled(), expected)
+        assert have_same_labels(corpusmill.open(URL).rows(64).shuffled(), expected)
     footers = remote.report["chunks"]
     assert (len(set(chunk_reads(s3))), len(chunk_reads(s3)) < 1.3 * footers) == (footers, fits)
-    assert spooled() <= {"20MB": 20e6, "100kB": 1e5, "0": 0}[size]
+    assert disk_cache_bytes() <= {"20MB": 20e6, "100kB": 1e5, "0": 0}[size]
 
 
 def test_a_damaged_local_cache_is_fetched_again(remote, monkeypatch):
@@ -76,14 +76,14 @@ def test_a_damaged_local_cache_is_fetched_again(remote, monkeypatch):
     ring.write_bytes(ring.read_bytes()[::-1])
     assert texts_of(corpusmill.open(URL)) == TEXTS
     assert json.loads(cli("cache", "prune", "--json").stdout)["freed"] > 0
-    assert not spooled()
+    assert not disk_cache_bytes()
 
 
 def test_a_plan_is_shared_if_it_can_be(s3, remote):
     s3.is_read_only = True
     rows = corpusmill.open(URL).rows(64)
     assert not s3.keys("corpus/plans")
-    assert same(pickle.loads(pickle.dumps(rows.shuffled(50))), rows.shuffled(50))
+    assert have_same_labels(pickle.loads(pickle.dumps(rows.shuffled(50))), rows.shuffled(50))
     s3.is_read_only = False
     corpusmill.open(URL).rows(128)
     assert [key[-5:] for key in s3.keys("corpus/plans")] == [".plan"]
@@ -122,11 +122,11 @@ def test_damage_is_found_and_mended(s3, remote, bpe):
     s3.put(altered, b"?" + s3.get(altered)[1:])
     s3.client.delete_object(Bucket="texts", Key=lost)
     assert "corpusmill cache verify" in refusal(list, corpusmill.open(URL))
-    told = cli("cache", "verify", URL, status=2).stderr
-    assert all(f"s3://texts/{key} is " in told for key in (cut, altered, lost))
-    mended = prepare("in.jsonl", bpe, URL, chunk_size="30kB")
-    assert "3 chunks missing or damaged; 3 of" in mended.report["reasons"][0]
-    assert texts_of(mended) == TEXTS
+    message = cli("cache", "verify", URL, status=2).stderr
+    assert all(f"s3://texts/{key} is " in message for key in (cut, altered, lost))
+    repaired = prepare("in.jsonl", bpe, URL, chunk_size="30kB")
+    assert "3 chunks missing or damaged; 3 of" in repaired.report["reasons"][0]
+    assert texts_of(repaired) == TEXTS
 
 
 def test_prune_deletes_old_versions_only(s3, remote, bpe):

@@ -1,3 +1,5 @@
+"""`corpusmill cache list`, `verify` and `prune`."""
+
 import json
 import os
 import time
@@ -19,9 +21,10 @@ def cache(*args, **kwargs):
 
 
 def cached(name, bpe, monkeypatch, days_ago=0):
+    """Prepare a corpus in the cache, as if that had been done some days ago."""
     with monkeypatch.context() as patch:
         then = time.time() - days_ago * 86400
-        patch.setattr("corpusmill._store.registry.time", type("Clock", (), {"time": lambda: then}))
+        patch.setattr("corpusmill._store.inventory.time", type("Clock", (), {"time": lambda: then}))
         return prepare(write_jsonl(f"{name}.jsonl", sentences(50, name)), bpe, None).path
 
 
@@ -37,9 +40,11 @@ def test_list_shows_inputs_tokenizer_size_and_last_use(bpe, monkeypatch):
 
 
 def test_verify_finds_rot_that_file_times_do_not_show(bpe):
-    prepare(write_jsonl("in.jsonl", texts := sentences(300)), bpe, chunk_size="8kB")
+    texts = sentences(300)
+    prepare(write_jsonl("in.jsonl", texts), bpe, chunk_size="8kB")
     assert cache("verify")["ok"]
-    flip_a_byte(victim := chunks_in()[1])
+    victim = chunks_in()[1]
+    flip_a_byte(victim)
     options = {"chunk_size": "8kB", "trust_sizes": True}
     assert prepare("in.jsonl", bpe, **options).report["up_to_date"]
     [problem] = cache("verify", "corpus", status=2)["corpora"][0]["problems"]
@@ -50,8 +55,8 @@ def test_verify_finds_rot_that_file_times_do_not_show(bpe):
 def test_prune_deletes_old_versions_and_nothing_else(bpe, wordpiece):
     prepare(write_jsonl("in.jsonl", ["old"]), wordpiece).rows(8, "mlm")
     current = prepare(write_jsonl("in.jsonl", ["new"]), bpe)
-    mine = [Path("corpus/notes.txt"), chunks_in()[0].with_name("mine.chunk")]
-    for path in mine:
+    users_files = [Path("corpus/notes.txt"), chunks_in()[0].with_name("mine.chunk")]
+    for path in users_files:
         path.write_text("mine")
     before = files_in("corpus")
     planned = cache("prune", "--dry-run")
@@ -60,23 +65,25 @@ def test_prune_deletes_old_versions_and_nothing_else(bpe, wordpiece):
     assert planned["freed"] == sum(map(len, before.values())) - sum(
         map(len, files_in("corpus").values())
     )
-    assert all(path.exists() for path in mine)
+    assert all(path.exists() for path in users_files)
     assert [len(os.listdir(f"corpus/{part}")) for part in ("versions", "tokenizers")] == [1, 1]
     assert texts_of(corpusmill.open("corpus")) == texts_of(current) == ["new"]
 
     cache("prune", "corpus", "--max-size", 0)
-    assert set(files_in("corpus")) == {path.relative_to("corpus").as_posix() for path in mine}
+    assert set(files_in("corpus")) == {
+        path.relative_to("corpus").as_posix() for path in users_files
+    }
 
 
 def test_prune_by_age_and_by_size(bpe, monkeypatch):
     paths = [cached(name, bpe, monkeypatch, days) for name, days in (("a", 50), ("b", 9), ("c", 1))]
-    own = prepare("a.jsonl", bpe).path
+    with_out = prepare("a.jsonl", bpe).path
     cache("prune", "--older-than", "30d")
     assert [path.exists() for path in paths] == [False, True, True]
     cache("prune", "--max-size", sum(map(len, files_in(paths[2]).values())) + 100)
     assert [path.exists() for path in paths] == [False, False, True]
     assert "--out" in cache("prune", "--older-than", "0s")["kept"][0]["why"]
-    assert len(corpusmill.open(own)) == 50
+    assert len(corpusmill.open(with_out)) == 50
 
 
 def test_prune_keeps_what_a_run_uses(bpe):

@@ -10,7 +10,7 @@ from marked import row_texts
 from support import prepare, refusal, sentences, write_jsonl
 
 import corpusmill
-from corpusmill._rows import planning, selection
+from corpusmill._rows import filters, planning
 
 BOS, EOS = 0, 2
 DIGITS = "0123456789"
@@ -23,8 +23,8 @@ def texts(corpus, seq_len, **options):
 
 @pytest.fixture
 def patent(bpe):
-    """A token for each character."""
-    record = {"title": "QZ", "text": "¤".join(DIGITS).replace("¤", ""), "claims": "XQXQ"}
+    """This corpus has one document, with a token for each character."""
+    record = {"title": "QZ", "text": DIGITS, "claims": "XQXQ"}
     template = "{title}<|sep|>{text}<|sep|>{claims}"
     corpus = prepare([record], bpe, template=template, train_on="claims", add_token="<|sep|>")
     assert len(corpus[0]) == 18
@@ -102,23 +102,26 @@ def test_the_account_is_that_of_the_rows(
     except corpusmill.CorpusmillError as error:
         assert seq_len < 6, error  # noqa: PT017
         return
-    account, laid = rows.account, list(rows)
+    account, all_rows = rows.account, list(rows)
     left_out = sum(count["tokens"] for count in account["left_out"].values())
     assert account["in_rows"] + account["cut"]["tokens"] + left_out == corpus.tokens
-    assert account["padding"] == sum((row["attention_mask"] == 0).sum() for row in laid)
-    targets = [row["labels"][row["labels"] != -100].tolist() for row in laid]
+    assert account["padding"] == sum((row["attention_mask"] == 0).sum() for row in all_rows)
+    targets = [row["labels"][row["labels"] != -100].tolist() for row in all_rows]
     assert account["targets"] == sum(map(len, targets))
     if corpus.report["trained_tokens"] < corpus.tokens:
         assert all(targets)
     one = int(prepare([{"text": "1"}], bpe, "one", engine="reference")[0][0])
     assert {id for row in targets for id in row} <= {one, EOS}
-    starts = sum(((row["position_ids"] == 0) & (row["attention_mask"] == 1)).sum() for row in laid)
+    starts = sum(
+        ((row["position_ids"] == 0) & (row["attention_mask"] == 1)).sum() for row in all_rows
+    )
     assert account["pieces"] == starts
     if packing != "concat" and too_long == "drop":
         assert starts == len(corpus) - sum(count["items"] for count in account["left_out"].values())
 
 
 def unscrambled(piece, markers):
+    """Undo fill-in-the-middle. Return the piece's ids, and "psm", "spm" or None."""
     if markers[0] not in piece:
         return piece, None
     first, second, third = map(piece.index, markers)
@@ -179,7 +182,7 @@ def test_fill_in_the_middle_comes_in_both_orders_with_new_cuts_each_epoch(bpe):
 
 @pytest.mark.parametrize("at_once", [7, 1 << 22])
 def test_copies_and_short_documents_are_left_out(bpe, forbid_tokenizing, monkeypatch, at_once):
-    monkeypatch.setattr(selection, "_AT_ONCE", at_once)
+    monkeypatch.setattr(filters, "_DIGESTS_PER_PASS", at_once)
     distinct = sentences(40)
     corpus = prepare(
         write_jsonl("in.jsonl", [*distinct, "a", *distinct[::-3], "a"]), bpe, chunk_size="1kB"
@@ -210,8 +213,8 @@ def test_a_mixture_has_its_weights_in_tokens_and_no_state(bpe):
         assert [tokens[id] / tokens.total() for id in (10, 9, 8)] == pytest.approx(
             [0.6, 0.3, 0.1], abs=slack
         )
-    own = [row["input_ids"].tolist() for row in rows if row["input_ids"][1] == 10]
-    assert own == [row["input_ids"].tolist() for row in parts[0].shuffled(len(own))]
+    from_full = [row["input_ids"].tolist() for row in rows if row["input_ids"][1] == 10]
+    assert from_full == [row["input_ids"].tolist() for row in parts[0].shuffled(len(from_full))]
     later = corpusmill.mix(dict(zip(parts, (0.6, 0.3, 0.1), strict=True))).shuffled(9, start=1234)
     assert [row["input_ids"].tolist() for row in later] == [
         row["input_ids"].tolist() for row in rows[1234:1243]

@@ -20,7 +20,7 @@ def corpus_of(documents, tokenizer, **options):
 
 
 def pieces_of(row):
-    """With the masks taken off again."""
+    """Return the ids of each of a row's pieces, with the masks taken off again."""
     ids = np.where(row["labels"] == -100, row["input_ids"], row["labels"])
     real = row["attention_mask"] == 1
     assert (row["input_ids"][~real] == PAD).all()
@@ -91,7 +91,8 @@ def test_rows_do_not_depend_on_chunks(bpe, packing):
 
 
 def test_gpt2_gets_one_eos_and_no_bos():
-    hub_tokenizer(name := "openai-community/gpt2")
+    name = "openai-community/gpt2"
+    hub_tokenizer(name)
     write_jsonl("in.jsonl", ["Hello world", "Bye<|endoftext|>"])
     row = prepare("in.jsonl", name, special_tokens="parse").rows(8)[0]
     assert row["input_ids"].tolist() == [15496, 995, 50256, 3886, 68, 50256, 50256, 50256]

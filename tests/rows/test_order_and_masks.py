@@ -1,3 +1,5 @@
+"""The training order, the masks, and how rows are read in that order."""
+
 import copy
 import math
 import threading
@@ -29,7 +31,7 @@ def test_each_epoch_has_every_row_once(rows, block, seed, epoch):
 
 
 def test_the_order_of_one_seed_is_pinned():
-    """Stopped runs rely on it across releases."""
+    """Stopped runs rely on this order across releases."""
     order = Order(1_000_000, 128, seed=0)
     assert [order.row_at(i) for i in (0, 1, 2, 999_999, 1_000_000)] == [
         132648,
@@ -121,14 +123,15 @@ def test_whole_words_are_masked_together(request, kind):
     st.integers(0, 3),
     st.booleans(),
 )
-def test_plain_rows_equal_laid_ones(corpus_path, framed, way, length, gap, has_bos):
+def test_plain_rows_equal_labelled_ones(corpus_path, framed, way, length, gap, has_bos):
+    """The fast path of `PlainReader` gives what packing and labelling each row gives."""
     corpus = corpusmill.open(framed if has_bos else corpus_path)
     rows = corpus.rows(length, packing=way[0], gap=gap, too_long=way[1])
     order = rows.shuffled(60, start=max(0, len(rows) - 30))
     for index, row in enumerate(order.__getitems__(range(60))):
-        laid = rows[order._order.row_at(order._start + index)]
+        expected = rows[order._order.row_at(order._start + index)]
         assert {k: (v.dtype, v.tolist()) for k, v in row.items()} == {
-            k: (v.dtype, v.tolist()) for k, v in laid.items()
+            k: (v.dtype, v.tolist()) for k, v in expected.items()
         }
 
 
@@ -152,13 +155,13 @@ def test_a_batch_that_a_collator_has_changed_is_collated_as_it_is(corpus_path):
         rows.shuffled(5).__getitems__([5])
 
 
-def noted_reads(monkeypatch, first_takes):
-    """Of blocks: the first row of each, and whether the caller had to wait for it."""
+def noted_reads(monkeypatch, first_read_seconds):
+    """Return a list that gets each row block's first row, and whether the caller waited for it."""
     monkeypatch.setattr("corpusmill._rows.order._BLOCK_TOKENS", 128)
     fetched, pieces = [], RowPlan.pieces
 
     def noting(plan, first, stop):
-        time.sleep(0 if fetched else first_takes)
+        time.sleep(0 if fetched else first_read_seconds)
         fetched.append((first, threading.current_thread() is threading.main_thread()))
         return pieces(plan, first, stop)
 
@@ -181,7 +184,7 @@ def test_blocks_of_a_slow_drive_are_read_ahead_and_once(corpus_path, monkeypatch
     for index in range(0, len(order), step):
         order[index]
         # The worst slow drive would have finished by the next step.
-        wait(order._reader._ahead._coming.values())
+        wait(order._reader._prefetcher._coming.values())
     assert len(fetched) == len({first for first, _ in fetched}) > 500
     assert sum(is_waited_for for _, is_waited_for in fetched) < 0.02 * len(fetched)
     fetched.clear()

@@ -4,10 +4,11 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import flag, non_defaults
 from corpusmill._export.settings import ExportOptions
+from corpusmill._rows.filters import filter_settings
 from corpusmill._store.documents import Documents
 
 STREAMS = ("megatron", "nanogpt", "llmc")
-_OF_STREAMS = {"seq_len", "seed", "split", "validation_fraction", "min_tokens", "dedupe"}
+_OF_STREAMS = {"seq_len", "seed", "split", "validation_fraction", *filter_settings()}
 _SAGEMAKER_VOCABULARY = 50257
 
 

@@ -1,1 +1,1 @@
-"""Looking at a corpus: its account, what is doubtful in it, and its rows as text."""
+"""Inspecting a corpus: its figures, the warnings that they call for, and its rows as text."""

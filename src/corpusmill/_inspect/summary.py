@@ -1,22 +1,30 @@
-"""A corpus under a layout in figures, and what in them deserves a warning."""
+"""The figures of a corpus and the warnings about its rows, which `show` and the viewer share."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from corpusmill._base.arrays import Ints
 from corpusmill._base.units import plural
 from corpusmill._rows.dataset import RowDataset
+from corpusmill._rows.filters import NoTarget
+from corpusmill._rows.source import RowSource
 from corpusmill._store.documents import Documents
+from corpusmill._store.table import Bools
 
-_SAMPLED_ROWS, _SAMPLED_TOKENS = 200, 200_000
-MANY_UNKNOWN, MUCH_PADDING = 0.01, 0.3
-_FEW_BYTES = 2.5  # a token, on prose; a fitting vocabulary gives 3.5 to 5 in any script
-_ENOUGH_TOKENS = 500  # to judge a share by
+# A warning is given above these shares of unknown tokens and of padding.
+MANY_UNKNOWN = 0.01
+MUCH_PADDING = 0.3
+# On prose in any script, a vocabulary that fits gives 3.5 to 5 bytes a token.
+_FEW_BYTES_PER_TOKEN = 2.5
+_MIN_TOKENS_TO_JUDGE_FIT = 500
+_MAX_SAMPLED_ROWS = 200
+_SAMPLED_TOKENS = 200_000
 
 
 def corpus_facts(documents: Documents) -> dict[str, Any]:
-    manifest, holds = documents.manifest, documents.holds
-    skipped = manifest.counted("skipped")
+    """Return the figures that do not depend on a layout."""
+    holds, skipped = documents.holds, documents.manifest.counted("skipped")
     return {
         "corpus": str(documents.folder.path),
         "fingerprint": documents.fingerprint,
@@ -35,88 +43,120 @@ def corpus_facts(documents: Documents) -> dict[str, Any]:
     }
 
 
+def _bytes_per_token(documents: Documents) -> float | None:
+    text_bytes = sum(chunk.info.text_bytes for chunk in documents.manifest.chunks())
+    text_tokens = documents.tokens - documents.holds["markers"]
+    return round(text_bytes / text_tokens, 2) if text_bytes and text_tokens else None
+
+
 def warnings_for(rows: RowDataset) -> dict[str, str]:
-    """By a short name. Those that need ids go by a sample from all over the corpus."""
-    documents, account, settings = rows.documents, rows.source.plan.account, rows.settings
-    found = _sampled(rows)
-    lacking = account.left_out.get("no-target")
-    if lacking:
-        found["no-target"] = (
-            f"{plural(lacking.items, 'document')} with nothing to train on, left out. "
-            "Check the roles, or --train-on."
-        )
-    dropped = account.left_out.get("row-without-target")
-    if dropped and dropped.items > account.rows / 100:
-        found["rows-without-target"] = (
-            f"{plural(dropped.items, 'row')} with nothing to train on, left out. "
-            "--packing best-fit keeps a prompt with its answer."
-        )
-    elif account.rows_without_target > account.rows / 100:
-        found["rows-without-target"] = (
-            f"{plural(account.rows_without_target, 'row')} with nothing to predict, such as a "
-            "lone EOS. `train` and `export` leave those out."
-        )
-    if account.is_heavy_loss():
-        found["cutting"] = (
-            f"{account.lost_to_length() / account.stored:.0%} of the tokens are cut or dropped to "
-            f"fit rows of {settings.seq_len:,}. Raise --seq-len, or choose a --cut-field."
-        )
-    positions = account.rows * settings.seq_len
-    if account.rows > 4 and (padding := 1 - account.filled / positions) > MUCH_PADDING:
-        may_pack = settings.packing == "none" and not documents.holds["pairs"]
-        step = "Use --packing best-fit, or lower --seq-len" if may_pack else "Lower --seq-len"
-        found["padding"] = f"{padding:.0%} of all positions are padding. {step}."
-    return found
+    """Return the text of each warning under a short name."""
+    return _token_warnings(rows) | _tokenizer_warnings(rows.documents) | _account_warnings(rows)
 
 
-def _sampled(rows: RowDataset) -> dict[str, str]:
-    sheet, info = rows.source, rows.documents.tokenizer
-    count = min(len(sheet), _SAMPLED_ROWS, max(8, _SAMPLED_TOKENS // sheet.layout.seq_len))
-    laid = [sheet.pack(n * len(sheet) // count, 0) for n in range(count)]
-    pieces = [
-        (row.ids[a:b], row.weights[a:b], row.places[a:b])
-        for row in laid
-        for _, a, b, _ in row.pieces
-    ]
-    found = {}
+class _SampledPiece(NamedTuple):
+    ids: Ints
+    is_trained: Bools
+    is_stored: Bools
+
+
+def _sample_pieces(source: RowSource) -> list[_SampledPiece]:
+    """Read the pieces of up to 200 rows that are evenly spread over the corpus."""
+    count = min(len(source), _MAX_SAMPLED_ROWS, max(8, _SAMPLED_TOKENS // source.layout.seq_len))
+    pieces = []
+    for number in range(count):
+        row = source.pack(number * len(source) // count, 0)
+        is_trained, is_stored = row.weights != 0, row.places >= 0
+        for placement in row.pieces:
+            part = slice(placement.start, placement.stop)
+            pieces.append(_SampledPiece(row.ids[part], is_trained[part], is_stored[part]))
+    return pieces
+
+
+def _token_warnings(rows: RowDataset) -> dict[str, str]:
+    """Warn of what only the ids can show. These warnings are based on a sample of the rows."""
+    info, pieces = rows.documents.tokenizer, _sample_pieces(rows.source)
+    warnings = {}
+
     bos = info.prefix[0] if info.prefix else info.roles.get("bos", -1)
-    if doubled := sum(ids[:2].tolist() == [bos, bos] for ids, _, _ in pieces):
-        found["doubled-bos"] = (
+    doubled = sum(piece.ids[:2].tolist() == [bos, bos] for piece in pieces)
+    if doubled:
+        warnings["doubled-bos"] = (
             f"{doubled:,} of {len(pieces):,} sampled documents begin with two BOS tokens. "
             "Take one out of the template or the text."
         )
+
     if rows.documents.holds["chats"] and rows.masker is None:
-        ends = sum(np.isin(ids[weights != 0], info.special).any() for ids, weights, _ in pieces)
-        if ends * 2 < len(pieces) and not sheet.plan.account.is_heavy_loss():
-            found["no-eos"] = (
+        ended = sum(np.isin(piece.ids[piece.is_trained], info.special).any() for piece in pieces)
+        # Heavy truncation takes the closing tokens too, and has a warning of its own.
+        if ended * 2 < len(pieces) and not rows.source.plan.account.is_heavy_loss():
+            warnings["no-eos"] = (
                 "No special token ends the answers, so the model will not learn where to stop. "
                 "End each with {{ eos_token }} in the template, or --add-token its closing marker."
             )
-    stored = np.concatenate(
-        [np.empty(0, np.int64), *(ids[places >= 0] for ids, _, places in pieces)]
-    )
+
     unknown = info.roles.get("unk")
-    share = np.count_nonzero(stored == unknown) / max(len(stored), 1)
-    if unknown not in (info.eos, bos) and share > MANY_UNKNOWN:
-        found["unknown-tokens"] = (
+    stored = [piece.ids[piece.is_stored] for piece in pieces]
+    unknown_count = sum(np.count_nonzero(ids == unknown) for ids in stored)
+    share = unknown_count / max(sum(map(len, stored)), 1)
+    if (
+        unknown not in (info.eos, bos) and share > MANY_UNKNOWN
+    ):  # GPT-2 has one token for all three.
+        warnings["unknown-tokens"] = (
             f"{share:.1%} of the tokens are the unknown token, and their text is lost. "
             "Use a tokenizer for this language, or train one with `corpusmill tokenizer`."
         )
-    return found | _fit(rows.documents)
+    return warnings
 
 
-def _bytes_per_token(documents: Documents) -> float | None:
-    size = sum(chunk.info.text_bytes for chunk in documents.manifest.chunks())
-    tokens = documents.tokens - documents.holds["markers"]
-    return round(size / tokens, 2) if size and tokens else None
-
-
-def _fit(documents: Documents) -> dict[str, str]:
-    density = _bytes_per_token(documents)
-    if not density or documents.tokens < _ENOUGH_TOKENS or density >= _FEW_BYTES:
+def _tokenizer_warnings(documents: Documents) -> dict[str, str]:
+    """Warn of a tokenizer that does not fit the text."""
+    bytes_per_token = _bytes_per_token(documents)
+    if not bytes_per_token or documents.tokens < _MIN_TOKENS_TO_JUDGE_FIT:
+        return {}
+    if bytes_per_token >= _FEW_BYTES_PER_TOKEN:
         return {}
     return {
-        "poor-fit": f"A token holds only {density:.1f} bytes, where a tokenizer that fits "
+        "poor-fit": f"A token holds only {bytes_per_token:.1f} bytes, where a tokenizer that fits "
         "the language gives about 4. Rows hold less text and training takes longer. "
         "`corpusmill tokenizer` trains one on this text."
     }
+
+
+def _account_warnings(rows: RowDataset) -> dict[str, str]:
+    """Warn of what the layout leaves out or wastes."""
+    account, settings = rows.source.plan.account, rows.settings
+    warnings = {}
+
+    without_target = account.left_out.get(NoTarget.reason.name)
+    if without_target:
+        warnings["no-target"] = (
+            f"{plural(without_target.items, 'document')} with nothing to train on, left out. "
+            "Check the roles, or --train-on."
+        )
+
+    dropped_rows = account.left_out.get("row-without-target")
+    if dropped_rows and dropped_rows.items > account.rows / 100:
+        warnings["rows-without-target"] = (
+            f"{plural(dropped_rows.items, 'row')} with nothing to train on, left out. "
+            "--packing best-fit keeps a prompt with its answer."
+        )
+    elif account.rows_without_target > account.rows / 100:
+        warnings["rows-without-target"] = (
+            f"{plural(account.rows_without_target, 'row')} with nothing to predict, such as a "
+            "lone EOS. `train` and `export` leave those out."
+        )
+
+    if account.is_heavy_loss():
+        warnings["cutting"] = (
+            f"{account.lost_to_length() / account.stored:.0%} of the tokens are cut or dropped to "
+            f"fit rows of {settings.seq_len:,}. Raise --seq-len, or choose a --cut-field."
+        )
+
+    if account.rows > 4:  # With fewer rows, the last one's padding alone could raise the warning.
+        padding = 1 - account.filled / (account.rows * settings.seq_len)
+        if padding > MUCH_PADDING:
+            may_pack = settings.packing == "none" and not rows.documents.holds["pairs"]
+            advice = "Use --packing best-fit, or lower --seq-len" if may_pack else "Lower --seq-len"
+            warnings["padding"] = f"{padding:.0%} of all positions are padding. {advice}."
+    return warnings

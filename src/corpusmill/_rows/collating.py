@@ -1,4 +1,4 @@
-"""Rows to a batch of tensors in which packed documents stay apart."""
+"""Turning rows into a batch of tensors in which packed documents do not attend to one another."""
 
 from collections.abc import Mapping, Sequence
 from operator import is_, itemgetter
@@ -9,54 +9,63 @@ import numpy as np
 from corpusmill._base.errors import require
 
 
-class Together(list[dict[str, Any]]):
-    """Rows that are slices of a batch's arrays, so that collating them need copy nothing."""
+class StackedRows(list[dict[str, Any]]):
+    """A list of rows that are views into a batch's arrays, so that collating copies nothing."""
 
     def __init__(self, ids: Any, labels: Any, positions: Any, attention: Any) -> None:
         self._arrays = {"input_ids": ids, "labels": labels, "position_ids": positions}
-        self._slices = {name: list(array) for name, array in self._arrays.items()}
+        self._views = {name: list(array) for name, array in self._arrays.items()}
         super().__init__(
             [
                 {"input_ids": a, "labels": b, "position_ids": c, "attention_mask": d}
-                for a, b, c, d in zip(*self._slices.values(), attention, strict=True)
+                for a, b, c, d in zip(*self._views.values(), attention, strict=True)
             ]
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)  # a copy's rows are no slices
+        """Copy and pickle as a plain list, since the copied rows are no longer views."""
+        return list, (list(self),)
 
-    def whole(self, name: str) -> Any:
-        """None if someone has meanwhile taken out or replaced a row."""
-        slices = self._slices[name]
-        is_intact = len(self) == len(slices) and all(map(is_, map(itemgetter(name), self), slices))
+    def stacked(self, name: str) -> Any:
+        """Return the batch's array, or None if a caller has since removed or replaced a view."""
+        views = self._views[name]
+        current = map(itemgetter(name), self)
+        is_intact = len(self) == len(views) and all(map(is_, current, views))
         return self._arrays[name] if is_intact else None
 
 
-def _stacked(rows: Sequence[Mapping[str, Any]], name: str) -> Any:
-    whole = rows.whole(name) if isinstance(rows, Together) else None
-    return np.stack([row[name] for row in rows]) if whole is None else whole
+def collate(rows: Sequence[Mapping[str, Any]], is_masked: bool) -> dict[str, Any]:
+    """Make the keyword arguments of a `transformers` model, which is masked or else causal."""
+    torch = require("torch", "train", "Making batches")
+    is_pair = "input_ids" not in rows[0]
+    names = list(rows[0]) if is_pair else ["input_ids", "labels", "position_ids"]
+    batch = {name: torch.from_numpy(_stack(rows, name)) for name in names}
+    if "image_paths" in rows[0]:
+        batch["image_paths"] = [row["image_paths"] for row in rows]
+    if is_masked:
+        batch["attention_mask"] = additive_mask(same_piece(batch["position_ids"]))
+    elif not is_pair:
+        # A causal model finds the pieces from the positions, but only with no mask and no cache.
+        batch["use_cache"] = False
+    return batch
+
+
+def _stack(rows: Sequence[Mapping[str, Any]], name: str) -> Any:
+    array = rows.stacked(name) if isinstance(rows, StackedRows) else None
+    return np.stack([row[name] for row in rows]) if array is None else array
 
 
 def same_piece(positions: Any) -> Any:
+    """Return booleans of the shape (row, query, key) that tell if two tokens share a piece."""
     piece = (positions == 0).cumsum(1)
     return piece[:, :, None] == piece[:, None, :]
 
 
 def additive_mask(allowed: Any) -> Any:
-    """Eager attention would add a boolean mask's ones and zeros as they are."""
+    """Turn booleans from `same_piece` into a mask that is added to the scores of every head.
+
+    Eager attention would add a boolean mask's ones and zeros as they are, and so hide nothing.
+    """
     import torch
 
     return (~allowed)[:, None] * torch.finfo(torch.bfloat16).min
-
-
-def collate(rows: Sequence[Mapping[str, Any]], is_masked: bool) -> dict[str, Any]:
-    torch = require("torch", "train", "Making batches")
-    is_pair = "input_ids" not in rows[0]
-    names = list(rows[0]) if is_pair else ["input_ids", "labels", "position_ids"]
-    batch = {name: torch.from_numpy(_stacked(rows, name)) for name in names}
-    if "image_paths" in rows[0]:
-        batch["image_paths"] = [row["image_paths"] for row in rows]
-    if is_masked:
-        return batch | {"attention_mask": additive_mask(same_piece(batch["position_ids"]))}
-    # The model finds the pieces from the positions, but only with no mask and no cache.
-    return batch if is_pair else batch | {"use_cache": False}

@@ -1,34 +1,39 @@
-"""The special tokens that an objective puts around documents and their pieces.
-
-A layout: all that decides which tokens lie in which row.
-"""
+"""A layout is all that decides which tokens lie in which row. This builds one from the settings."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import suggestion
 from corpusmill._base.units import first_few
 from corpusmill._read import fields
-from corpusmill._rows.fim import MARKERS, Fim
+from corpusmill._rows.filters import filters_of
+from corpusmill._rows.fim import MARKER_COUNT, Fim
 from corpusmill._rows.packing import PACKERS, Packer
 from corpusmill._rows.selection import Selection, Share
 from corpusmill._rows.settings import ExampleSettings, ObjectiveName, RowSettings, TooLong
 from corpusmill._rows.truncation import PromptTruncator, Truncator
 from corpusmill._store.documents import Documents
-from corpusmill._store.table import DocumentTable
+from corpusmill._store.table import Bools, DocumentTable
 from corpusmill._tokenize.spans import name_hash
 from corpusmill._tokenize.tokenizer import TokenizerInfo
 
 
 class Framing(NamedTuple):
+    """The frame: the ids that go before (`head`) and after (`tail`) a document's tokens.
+
+    A causal model has one frame around the whole document, and a masked model has one around each
+    piece. The document "a b c d", split over two rows, becomes
+
+        BOS a b      | c d EOS          if `each_piece` is false
+        CLS a b SEP  | CLS c d SEP      if it is true
+    """
+
     head: list[int]
     tail: list[int]
-    each_piece: bool  # else once around the whole document
+    each_piece: bool
 
     @classmethod
     def of(cls, tokenizer: TokenizerInfo, objective: ObjectiveName) -> "Framing":
@@ -44,8 +49,12 @@ class Framing(NamedTuple):
             raise tokenizer.lacks_eos()
         return cls(tokenizer.prefix, [tokenizer.eos], each_piece=False)
 
-    def found_in(self, table: DocumentTable) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        """Which documents have the head and the tail already, so that none is doubled."""
+    def found_in(self, table: DocumentTable) -> tuple[Bools, Bools]:
+        """Tell which documents already start with the head, and which already end with the tail.
+
+        The table knows only a document's first and last id, so a longer head or tail is never
+        found. A document's only token cannot be both.
+        """
         has_head = table.first_ids == (self.head[0] if len(self.head) == 1 else -1)
         has_tail = table.last_ids == (self.tail[0] if len(self.tail) == 1 else -1)
         return has_head, has_tail & (table.lengths > has_head)
@@ -53,26 +62,38 @@ class Framing(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Every field must count in `plan_key`, or a stored plan of other rows would be used."""
+    """All that decides a plan, apart from the corpus.
+
+    Every field must count in `plan_key`, or the stored plan of another layout would be used.
+    """
 
     seq_len: int
     framing: Framing
     packer: type[Packer]
-    gap: int = 0
+    gap: int = 0  # This much padding lies between two pieces of a row.
     selection: Selection = field(default_factory=Selection)
+    # A document that is longer than a row is split, truncated ("cut") or dropped. Under "auto" it
+    # is truncated if it has text that is not trained on, and split otherwise.
     too_long: TooLong = "split"
-    cutter: Truncator | None = None
+    cutter: Truncator | None = None  # Without one, a document that may not be split is dropped.
     fim: Fim | None = None
-    fim_seed: int = 0
-    shortest_piece: int = 0  # with its frame
-    shortest_row: int = 0
-    needs_target: bool = False
-    image_margin: int = 0  # tokens that stay in a row behind an image
-    most_images: int = 0  # in a row; 0 is any number
+    fim_seed: int = 0  # It decides which documents are rearranged.
+    shortest_piece: int = 0  # A piece with fewer tokens, its frame included, is left out.
+    shortest_row: int = 0  # A row with fewer tokens is left out.
+    needs_target: bool = False  # A row with nothing to train on is left out.
+    # This many tokens after an image stay in its row. A format that shifts the labels needs that,
+    # because the last token of its row is a label and no input.
+    image_margin: int = 0
+    most_images: int = 0  # `ConcatPacker` puts at most this many images in a row. 0 sets no limit.
 
     def __post_init__(self) -> None:
         frame = len(self.framing.head) + len(self.framing.tail)
-        overhead = frame + MARKERS if self.fim else frame * self.framing.each_piece
+        if self.fim:
+            overhead = frame + MARKER_COUNT
+        elif self.framing.each_piece:
+            overhead = frame
+        else:
+            overhead = 0
         if self.seq_len <= overhead:
             raise CorpusmillError(
                 f"A row of {self.seq_len} tokens has no room for text beside its "
@@ -81,67 +102,58 @@ class Layout:
 
 
 def usual_objective(documents: Documents) -> ObjectiveName:
+    """Choose mlm for plain text under a tokenizer like BERT's, and causal for all else."""
     roles = documents.tokenizer.roles
-    is_bert = "mask" in roles and "eos" not in roles and not documents.holds["examples"]
-    return "mlm" if is_bert else "causal"
+    is_like_bert = "mask" in roles and "eos" not in roles
+    return "mlm" if is_like_bert and not documents.holds["examples"] else "causal"
 
 
 def with_usual_choices(documents: Documents, given: RowSettings) -> RowSettings:
     """Fill in the objective and the packing that suit the corpus, where none is given."""
-    packing = "best-fit" if documents.holds["examples"] else "concat"
-    return replace(
-        given,
-        objective=given.objective or usual_objective(documents),
-        packing="none" if documents.holds["pairs"] else given.packing or packing,
-    )
+    packing = given.packing or ("best-fit" if documents.holds["examples"] else "concat")
+    if documents.holds["pairs"]:  # Each half of a pair needs a row to itself, whatever was given.
+        packing = "none"
+    return replace(given, objective=given.objective or usual_objective(documents), packing=packing)
 
 
 def layout_of(
     documents: Documents, rows: RowSettings, examples: ExampleSettings, needs_target: bool
 ) -> Layout:
+    """Check the settings against the corpus. `rows` must come from `with_usual_choices`."""
     assert rows.objective
     assert rows.packing
-    packing, too_long, holds = rows.packing, examples.too_long, documents.holds
-    if holds["pairs"]:
-        _check_pairs(documents, rows.objective, too_long)
-    if rows.objective == "fim" and holds["examples"]:
+    if documents.holds["pairs"]:
+        _check_pairs(documents, rows.objective, examples.too_long)
+    if rows.objective == "fim" and documents.holds["examples"]:
         raise CorpusmillError(
             f"{documents.folder} has text that is not trained on, which fill-in-the-middle would "
             "move behind its targets. Use the objective causal."
         )
-    if examples.cut_field and too_long == "auto":
-        too_long = "cut"
-    if too_long == "cut" and (packing == "concat" or rows.objective == "fim"):
-        raise CorpusmillError(
-            "Under the packing concat or the objective fim a document goes on in the next row, so "
-            "nothing is cut. Use the packing best-fit or none, or do not ask for cutting."
-        )
-    if too_long == "auto" and (packing == "concat" or not holds["examples"]):
-        too_long = "split"
-    framing, fim = Framing.of(documents.tokenizer, rows.objective), None
-    if rows.objective == "fim":
-        fim = Fim.of(documents.load_tokenizer(), examples)
-    cutter = None
+    too_long = _resolve_too_long(documents, rows, examples)
+    framing = Framing.of(documents.tokenizer, rows.objective)
+    fim = Fim.of(documents.load_tokenizer(), examples) if rows.objective == "fim" else None
+    truncator = None
     if too_long in ("auto", "cut"):
-        cutter = PromptTruncator(examples.cut_side, _hashes(documents, examples.cut_field))
+        truncator = PromptTruncator(examples.cut_side, _field_hashes(documents, examples.cut_field))
     return Layout(
         seq_len=rows.seq_len,
         framing=framing,
-        packer=PACKERS[packing],
+        packer=PACKERS[rows.packing],
         gap=rows.gap,
         selection=selection_of(rows, examples),
         too_long=too_long,
-        cutter=cutter,
+        cutter=truncator,
         fim=fim,
-        fim_seed=rows.seed if fim else 0,
-        needs_target=needs_target or bool(holds["examples"]),
+        fim_seed=rows.seed if fim else 0,  # Without fim, all seeds share one plan.
+        needs_target=needs_target or bool(documents.holds["examples"]),
     )
 
 
 def selection_of(rows: RowSettings, examples: ExampleSettings) -> Selection:
+    """Select the split that `rows` names, less what the filters in `examples` leave out."""
     held_out = rows.validation_fraction
     shares = {"all": (), "train": (Share(held_out, 1),), "validation": (Share(0, held_out),)}
-    return Selection(shares[rows.split], examples.min_tokens, examples.dedupe)
+    return Selection(shares[rows.split], filters_of(examples))
 
 
 def _check_pairs(documents: Documents, objective: ObjectiveName, too_long: TooLong) -> None:
@@ -157,17 +169,36 @@ def _check_pairs(documents: Documents, objective: ObjectiveName, too_long: TooLo
         )
 
 
-def _hashes(documents: Documents, names: tuple[str, ...]) -> tuple[int, ...]:
-    known = sorted(documents.names.values())
-    found = [fields.match(known, name) for name in names]
-    for name in (name for name, match in zip(names, found, strict=True) if match is None):
-        there = (
-            f"It has {first_few(known, 20)}"
-            if known
-            else "Only a template or an example has fields"
-        )
+def _resolve_too_long(
+    documents: Documents, rows: RowSettings, examples: ExampleSettings
+) -> TooLong:
+    """Decide what becomes of long documents. "auto" remains only if each must decide for itself."""
+    too_long = examples.too_long
+    if too_long == "auto" and examples.cut_field:
+        too_long = "cut"
+    if too_long == "cut" and (rows.packing == "concat" or rows.objective == "fim"):
         raise CorpusmillError(
-            f"--cut-field {name} is not a field or role in {documents.folder}. "
-            f"{there}.{suggestion(name, known)}"
+            "Under the packing concat or the objective fim a document goes on in the next row, so "
+            "nothing is cut. Use the packing best-fit or none, or do not ask for cutting."
         )
-    return tuple(sorted(name_hash(name or "") for name in found))
+    if too_long == "auto" and (rows.packing == "concat" or not documents.holds["examples"]):
+        return "split"
+    return too_long
+
+
+def _field_hashes(documents: Documents, names: tuple[str, ...]) -> tuple[int, ...]:
+    """Find the fields that --cut-field names, and return the hashes that their marks carry."""
+    known, hashes = sorted(documents.names.values()), []
+    for name in names:
+        match = fields.match(known, name)
+        if match is None:
+            if known:
+                hint = f"It has {first_few(known, 20)}"
+            else:
+                hint = "Only a template or an example has fields"
+            raise CorpusmillError(
+                f"--cut-field {name} is not a field or role in {documents.folder}. "
+                f"{hint}.{suggestion(name, known)}"
+            )
+        hashes.append(name_hash(match))
+    return tuple(sorted(hashes))

@@ -1,4 +1,16 @@
-"""Several corpora in one training order. Which row comes at a position needs no state."""
+"""Several corpora in one training order. Which row comes at a position needs no state.
+
+Each corpus in turn takes its share of the positions that the corpora before it have left, evenly
+spaced. Say that A, B and C are to give 1/2, 1/4 and 1/4 of the rows. Then A takes half of all
+positions, B takes half of the rest, and C takes all that remain:
+
+    position    0   1   2   3   4   5   6   7
+    A               A0      A1      A2      A3
+    B                   B0              B1
+    C           C0              C1
+
+A2 is position 2 of A's own training order. So the weights hold over any range of positions.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,69 +23,75 @@ from corpusmill._store.documents import Documents
 
 
 def check_mixable(parts: Sequence[Documents]) -> None:
+    """Refuse corpora with different tokenizers, and a corpus that is named twice."""
     first = parts[0]
     for number, other in enumerate(parts[1:], start=1):
         if other.tokenizer.identity != first.tokenizer.identity:
-            infos = (first.tokenizer, other.tokenizer)
-            names = [i.name + f" with {' '.join(i.added)}" * bool(i.added) for i in infos]
             raise CorpusmillError(
-                f"{first.folder} and {other.folder} have different tokenizers ({names[0]}; "
-                f"{names[1]}), so their ids do not mean the same. Prepare both with the same "
-                "--tokenizer and --add-token."
+                f"{first.folder} and {other.folder} have different tokenizers "
+                f"({_tokenizer_name(first)}; {_tokenizer_name(other)}), so their ids do not mean "
+                "the same. Prepare both with the same --tokenizer and --add-token."
             )
-        if twin := next((p for p in parts[:number] if p.fingerprint == other.fingerprint), None):
-            raise CorpusmillError(
-                f"{twin.folder} and {other.folder} are the same corpus. Name it once."
-            )
+        for earlier in parts[:number]:
+            if earlier.fingerprint == other.fingerprint:
+                raise CorpusmillError(
+                    f"{earlier.folder} and {other.folder} are the same corpus. Name it once."
+                )
+
+
+def _tokenizer_name(documents: Documents) -> str:
+    info = documents.tokenizer
+    return f"{info.name} with {' '.join(info.added)}" if info.added else info.name
 
 
 class RowMixture:
     """Rows of several corpora, mixed by weight. Users see it through `corpusmill.mix`.
 
-    A weight is a share of the tokens, padding aside. Each corpus goes through its own epochs.
+    A weight is a share of the tokens, padding aside. Without weights, each corpus counts by its
+    size. Each corpus goes through its own epochs.
     """
 
     def __init__(self, parts: Sequence[RowDataset], weights: Sequence[float] | None) -> None:
-        if (
-            len({(rows.settings.seq_len, rows.masker is None, rows.sequences) for rows in parts})
-            != 1
-        ):
+        kinds = {(rows.settings.seq_len, rows.masker is None, rows.sequences) for rows in parts}
+        if len(kinds) != 1:
             raise CorpusmillError("Only rows of the same length and kind mix. Lay them out alike.")
         if not all(0 < weight < math.inf for weight in weights or ()):
             raise CorpusmillError(f"The weights cannot be {weights}. Give numbers above 0.")
         check_mixable([rows.documents for rows in parts])
         self.parts = list(parts)
+
+        # Rows that are half padding must come twice as often. The fractions are exact, so that
+        # 0.6 and 0.3 give the same order as 6 and 3.
         tokens = [rows.source.plan.account.filled for rows in parts]
-        given = [Fraction(str(weight)) for weight in weights or tokens]
-        # Rows that are half padding must come twice as often.
-        rates = [
-            weight * len(rows) / count if count else Fraction(0)
-            for weight, rows, count in zip(given, parts, tokens, strict=True)
+        row_weights = [
+            Fraction(str(weight)) * len(rows) / count if count else Fraction(0)
+            for weight, rows, count in zip(weights or tokens, parts, tokens, strict=True)
         ]
-        # Each corpus in turn takes its share of the positions that those before it left.
-        self._shares = [rate / (sum(rates[i:]) or 1) for i, rate in enumerate(rates)]
-        self.rates = [rate / (sum(rates) or 1) for rate in rates]
+        # Each corpus gives this share of all the rows.
+        self.rates = [weight / (sum(row_weights) or 1) for weight in row_weights]
+        self._shares_of_rest = [
+            weight / (sum(row_weights[number:]) or 1) for number, weight in enumerate(row_weights)
+        ]
 
     def __repr__(self) -> str:
         return f"<Mixture of {', '.join(map(repr, self.parts))}>"
 
     def __len__(self) -> int:
-        """The rows of all the corpora together."""
+        """Count the rows of all the corpora together."""
         return sum(map(len, self.parts))
 
     def locate(self, position: int) -> tuple[int, int]:
-        """A corpus, and the position in its own order."""
-        for number, share in enumerate(self._shares):
-            taken, then = (
-                share.numerator * p // share.denominator for p in (position, position + 1)
-            )
-            if then > taken:
-                return number, taken
-            position -= taken
+        """Return the number of the corpus that has a position, and the position in its order."""
+        for number, share in enumerate(self._shares_of_rest):
+            taken_before = share.numerator * position // share.denominator
+            taken_after = share.numerator * (position + 1) // share.denominator
+            if taken_after > taken_before:
+                return number, taken_before
+            position -= taken_before
         raise CorpusmillError("The mixture has no rows.")
 
     def shuffled(self, count: int | None = None, *, start: int = 0) -> "MixedRows":
-        """The training order from position `start`, which is all that resuming needs."""
+        """Return the training order from position `start`, which is all that resuming needs."""
         count = len(self) if count is None else count
         if min(count, start) < 0:
             raise CorpusmillError(f"{self!r} has no {count} rows to give from position {start}.")
@@ -84,18 +102,21 @@ class RowMixture:
 
 
 class MixedRows:
+    """Consecutive positions of a mixture's training order, as a map-style data set."""
+
     def __init__(self, mixture: RowMixture, start: int, count: int) -> None:
-        self._mixture, self._start, self._count = mixture, start, count
+        self._mixture = mixture
+        self._start = start
+        self._count = count
         self._orders = [ShuffledRows(rows, 0, start + count) for rows in mixture.parts]
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, index: int) -> Row:
-        part, position = self._mixture.locate(
-            self._start + checked_index(index, self._count, "row")
-        )
-        return self._orders[part][position]
+        position = self._start + checked_index(index, self._count, "row")
+        number, position_in_corpus = self._mixture.locate(position)
+        return self._orders[number][position_in_corpus]
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(self._count))

@@ -1,4 +1,12 @@
-"""Which pieces of which documents share a row. It needs only lengths, and drops nothing."""
+"""Packing: which pieces of which units share a row. It needs only lengths, and drops nothing.
+
+A unit is a document as `units` has prepared it. In rows of 10, units of the lengths 7, 6, 3 and 4
+are packed like this:
+
+    concat      7 3 | 3 3 4        The second unit is split where the row is full.
+    best-fit    7 3 | 6 4          Only a unit that is longer than a row would be split.
+    none        7 | 6 | 3 | 4
+"""
 
 from bisect import bisect_left, insort
 from typing import ClassVar, NamedTuple, Protocol
@@ -7,149 +15,176 @@ import numpy as np
 
 from corpusmill._base.arrays import Ints
 
-Solid = list[tuple[int, int, int]]  # stretches that must not be split, with the images in each
+
+class ImageRun(NamedTuple):
+    """Tokens of a unit that must stay in one row: one or more images, with their margins."""
+
+    start: int
+    stop: int
+    images: int
 
 
 class PackingInput(NamedTuple):
-    """A group of documents to pack."""
+    """A group of units to pack."""
 
     lengths: Ints
-    overheads: Ints  # what each piece of a document needs besides its own tokens
-    solid: dict[int, Solid]
-    most_images: int = 0  # in a row of several documents
-    shortest: int = 0  # a piece that costs less will be dropped, so it must take no room
+    overheads: Ints  # Each piece of a unit takes this much room besides its share of the length.
+    image_runs: dict[int, list[ImageRun]]  # The keys are indices of units.
+    most_images: int = 0  # `ConcatPacker` puts at most this many in a row. 0 sets no limit.
+    shortest_piece: int = 0  # A piece that takes less room will be left out afterwards.
 
 
 class Pieces(NamedTuple):
-    """In row order. Rows are numbered over all the groups that a packer has been given."""
+    """A packer's result. Each array has an entry for each piece, in the order of the rows."""
 
-    rows: Ints
-    documents: Ints  # within the group
-    offsets: Ints
+    rows: Ints  # Rows are numbered across all the groups that the packer has been given.
+    documents: Ints  # This is the index of the piece's unit in its group.
+    offsets: Ints  # The piece starts this far into its unit.
     lengths: Ints
 
 
 class Packer(Protocol):
+    """Packs one group after another. A packer serves one plan, so it may keep a row open."""
+
     # This frozen name is part of `plan_key`. Every packer needs its own, even a subclass.
     key: ClassVar[str]
 
     def __init__(self, seq_len: int) -> None: ...
-    def pack(self, load: PackingInput) -> Pieces: ...
+    def pack(self, group: PackingInput, /) -> Pieces: ...
 
 
-def _fitting(offset: int, size: int, solid: Solid) -> int:
-    return next((start - offset for start, stop, _ in solid if start < offset + size < stop), size)
+class ConcatPacker:
+    """Puts units end to end, and splits one wherever a row is full. A row may span two groups."""
 
+    key: ClassVar[str] = "corpusmill._rows.packing.Concat"
+    # The next row starts with this many of a full row's last tokens. A format that shifts the
+    # labels can set it to 1, so that the first token of a row is predicted too, in the row before.
+    OVERLAP = 0
 
-def _with_images(offset: int, size: int, solid: Solid, room: int) -> tuple[int, int]:
-    """The size of a piece with at most `room` images, and the room left."""
-    size = _fitting(offset, size, solid)
-    for start, _, images in solid:
-        if offset <= start < offset + size:
-            if images > room:
-                return start - offset, room
-            room -= images
-    return size, room
+    def __init__(self, seq_len: int) -> None:
+        self._seq_len = seq_len
+        # These describe the open row: its number, its free positions and its count of images.
+        self._row = 0
+        self._free = seq_len
+        self._images = 0
 
+    def pack(self, group: PackingInput, /) -> Pieces:
+        pieces: list[int] = []  # Each piece adds four numbers, in the order of `Pieces`.
+        row, free = self._row, self._free
+        most_images = group.most_images or self._seq_len
+        units = zip(group.lengths.tolist(), group.overheads.tolist(), strict=True)
+        for unit, (length, overhead) in enumerate(units):
+            offset = 0
+            while offset < length:
+                size = min(length - offset, free - overhead)
+                if group.image_runs and size > 0:
+                    runs = group.image_runs.get(unit, [])
+                    size = self._admit_images(offset, size, runs, most_images)
+                if size > 0:
+                    pieces += row, unit, offset, size
+                    offset += size
+                    free -= size + overhead
+                    if free:
+                        continue
+                    offset -= self.OVERLAP
+                # The row is full, or has no room for the next piece.
+                row += 1
+                free = self._seq_len
+                self._images = 0
+        self._row, self._free = row, free
+        return Pieces(*np.array(pieces, np.int64).reshape(-1, 4).T)
 
-def split(load: PackingInput, seq_len: int) -> tuple[Ints, Ints, Ints]:
-    """Documents in pieces of at most a row: which, from where, how long."""
-    lengths, rooms = load.lengths, seq_len - load.overheads
-    counts, by_hand = -(-lengths // rooms), {}
-    for document, solid in load.solid.items():
-        offsets = [0]
-        while offsets[-1] + rooms[document] < lengths[document]:
-            offsets.append(offsets[-1] + _fitting(offsets[-1], int(rooms[document]), solid))
-        counts[document], by_hand[document] = len(offsets), offsets
-    documents, firsts = np.repeat(np.arange(len(lengths)), counts), np.cumsum(counts) - counts
-    starts = (np.arange(len(documents)) - firsts[documents]) * rooms[documents]
-    for document, offsets in by_hand.items():
-        starts[firsts[document] :][: len(offsets)] = offsets
-    stops = np.roll(starts, -1)
-    return documents, starts, np.where(stops, stops, lengths[documents]) - starts
+    def _admit_images(self, offset: int, size: int, runs: list[ImageRun], most_images: int) -> int:
+        """Count a piece's images into the open row. Return its size up to one that does not fit."""
+        size = _size_outside_images(offset, size, runs)
+        for run in runs:
+            if offset <= run.start < offset + size:
+                if self._images + run.images > most_images:
+                    return run.start - offset
+                self._images += run.images
+        return size
 
 
 class BinPacker:
-    """The base of packers that put whole pieces into rows."""
+    """Splits only units that are longer than a row, and gives each piece a row to itself.
+
+    A subclass overrides `bins` to let pieces share rows.
+    """
 
     key: ClassVar[str] = "corpusmill._rows.packing.Binned"
 
     def __init__(self, seq_len: int) -> None:
-        self._seq_len, self._rows = seq_len, 0
+        self._seq_len = seq_len
+        self._next_row = 0
 
     def bins(self, costs: Ints) -> tuple[Ints, Ints]:
-        """The pieces in row order, and the bin of each. Here a row for each piece."""
+        """Assign pieces to bins, given the room that each takes. A bin becomes a row.
+
+        Return the pieces' indices in the order of the rows, and the bin of each in that order.
+        Bins may have any numbers from 0 to `len(costs)`.
+        """
         return np.arange(len(costs)), np.arange(len(costs))
 
-    def pack(self, load: PackingInput) -> Pieces:
-        documents, offsets, sizes = split(load, self._seq_len)
-        costs = sizes + load.overheads[documents]
-        packed, short = (
-            np.flatnonzero(which) for which in (costs >= load.shortest, costs < load.shortest)
-        )
-        order, bins = self.bins(costs[packed])
-        order, bins = np.append(packed[order], short), np.append(bins, len(costs) + 1 + short)
-        rows = self._rows + np.cumsum(np.diff(bins, prepend=-1) != 0) - 1
-        self._rows = int(rows[-1]) + 1 if len(rows) else self._rows
-        return Pieces(rows, documents[order], offsets[order], sizes[order])
+    def pack(self, group: PackingInput, /) -> Pieces:
+        units, offsets, sizes = _split_long_units(group, self._seq_len)
+        costs = sizes + group.overheads[units]
+        is_short = costs < group.shortest_piece
+        kept, short = np.flatnonzero(~is_short), np.flatnonzero(is_short)
+        order, bins = self.bins(costs[kept])
+        # A short piece will be left out, so it must take no room from others. It gets its own bin.
+        order = np.append(kept[order], short)
+        bins = np.append(bins, len(costs) + 1 + short)
+        starts_row = np.diff(bins, prepend=-1) != 0
+        rows = self._next_row + np.cumsum(starts_row) - 1
+        if len(rows):
+            self._next_row = int(rows[-1]) + 1
+        return Pieces(rows, units[order], offsets[order], sizes[order])
 
 
 class BestFitPacker(BinPacker):
-    """Best-fit decreasing: only documents longer than a row are split (Ding et al., 2024)."""
+    """Best-fit decreasing (Ding et al., 2024).
+
+    From the longest down, each piece goes into the fullest bin that has room for it. Take rows of
+    10, and pieces of the lengths 7, 3, 6, 4, 5 and 5:
+
+        7 and 6 take over half a row, so each opens a bin    [7]    [6]
+        5 fits neither, and opens a third                    [7]    [6]    [5]
+        5 fits only the third                                [7]    [6]    [5 5]
+        4 fits only the second                               [7]    [6 4]  [5 5]
+        3 fits only the first                                [7 3]  [6 4]  [5 5]
+    """
 
     key = "corpusmill._rows.packing.BestFit"
 
     def bins(self, costs: Ints) -> tuple[Ints, Ints]:
-        # A bin is named after its first piece. An open one is kept as free * count + name.
-        count, bins = len(costs), np.arange(len(costs))
-        is_large = 2 * costs > self._seq_len  # no two of them share a row
+        # A bin has the number of the piece that opened it. For speed, an open bin is one integer,
+        # free room * count + number. These sort by free room, and the remainder is the number.
+        count = len(costs)
+        bins = np.arange(count)
+        empty_bin = self._seq_len * count
+        least_useful = int(costs.min(initial=self._seq_len)) * count  # No piece fits a fuller bin.
+
+        is_large = 2 * costs > self._seq_len  # No two large pieces share a bin.
+        large_bins = (empty_bin - costs * count + bins)[is_large]
+        open_bins = np.sort(large_bins[large_bins >= least_useful]).tolist()
+
         small = np.flatnonzero(~is_large)
-        small = small[np.argsort(-costs[small] * count + small)]
-        least, empty = int(costs.min(initial=self._seq_len)) * count, self._seq_len * count
-        opened = (empty - costs * count + bins)[is_large]
-        open_bins, chosen = np.sort(opened[opened >= least]).tolist(), []
+        small = small[np.argsort(-costs[small] * count + small)]  # Ties keep the corpus's order.
+        chosen_bins = []
         for piece, cost in zip(small.tolist(), (costs[small] * count).tolist(), strict=True):
-            at = bisect_left(open_bins, cost)
-            left = (open_bins.pop(at) if at < len(open_bins) else empty + piece) - cost
-            chosen.append(left)
-            if left >= least:
-                insort(open_bins, left, 0, at)
-        bins[small] = np.array(chosen, np.int64) % max(count, 1)
-        # Rows in the order of their largest pieces keep reading close to the corpus's order.
+            tightest = bisect_left(open_bins, cost)
+            if tightest < len(open_bins):
+                chosen = open_bins.pop(tightest) - cost
+            else:
+                chosen = empty_bin + piece - cost
+            chosen_bins.append(chosen)
+            if chosen >= least_useful:
+                insort(open_bins, chosen, 0, tightest)
+        bins[small] = np.array(chosen_bins, np.int64) % max(count, 1)
+
+        # Rows in the order of the pieces that opened them keep reading close to the corpus's order.
         order = np.argsort(bins, kind="stable")
         return order, bins[order]
-
-
-class ConcatPacker:
-    """Documents end to end, cut wherever a row is full. A row may span two groups."""
-
-    key: ClassVar[str] = "corpusmill._rows.packing.Concat"
-    OVERLAP = 0  # tokens that a full row hands on to the next
-
-    def __init__(self, seq_len: int) -> None:
-        self._seq_len, self._row, self._free, self._images = seq_len, 0, seq_len, 0
-
-    def pack(self, load: PackingInput) -> Pieces:
-        pieces: list[int] = []
-        row, free, most = self._row, self._free, load.most_images or self._seq_len
-        pairs = zip(load.lengths.tolist(), load.overheads.tolist(), strict=True)
-        for document, (length, overhead) in enumerate(pairs):
-            offset = 0
-            while offset < length:
-                size = min(length - offset, free - overhead)
-                if load.solid and size > 0:
-                    solid = load.solid.get(document, [])
-                    size, room = _with_images(offset, size, solid, most - self._images)
-                    self._images = most - room
-                if size > 0:
-                    pieces += row, document, offset, size
-                    offset += size
-                    free -= size + overhead
-                if size <= 0 or not free:
-                    row, free, self._images = row + 1, self._seq_len, 0
-                    offset -= self.OVERLAP * (size > 0)
-        self._row, self._free = row, free
-        return Pieces(*np.array(pieces, np.int64).reshape(-1, 4).T)
 
 
 PACKERS: dict[str, type[Packer]] = {
@@ -157,3 +192,34 @@ PACKERS: dict[str, type[Packer]] = {
     "best-fit": BestFitPacker,
     "none": BinPacker,
 }
+
+
+def _split_long_units(group: PackingInput, seq_len: int) -> tuple[Ints, Ints, Ints]:
+    """Split the units into pieces that fit a row. Return each piece's unit, offset and length."""
+    lengths, rooms = group.lengths, seq_len - group.overheads
+    counts = -(-lengths // rooms)
+    offsets_around_images = {}
+    for unit, runs in group.image_runs.items():
+        starts, room = [0], int(rooms[unit])
+        while starts[-1] + room < lengths[unit]:
+            starts.append(starts[-1] + _size_outside_images(starts[-1], room, runs))
+        counts[unit] = len(starts)
+        offsets_around_images[unit] = starts
+
+    units = np.repeat(np.arange(len(lengths)), counts)
+    first_pieces = np.cumsum(counts) - counts
+    offsets = (np.arange(len(units)) - first_pieces[units]) * rooms[units]
+    for unit, starts in offsets_around_images.items():
+        offsets[first_pieces[unit] : first_pieces[unit] + len(starts)] = starts
+    # A piece ends where the next starts, unless that is at 0 and so belongs to another unit.
+    next_offsets = np.roll(offsets, -1)
+    stops = np.where(next_offsets, next_offsets, lengths[units])
+    return units, offsets, stops - offsets
+
+
+def _size_outside_images(offset: int, size: int, runs: list[ImageRun]) -> int:
+    """Shorten a piece that would end inside an image run, so that it ends before that run."""
+    for run in runs:
+        if run.start < offset + size < run.stop:
+            return run.start - offset
+    return size

@@ -1,7 +1,13 @@
-"""The commonest rows, a batch at a time: causal ones, of documents without marks.
+"""A fast path for the commonest rows: causal ones, of documents without marks.
 
-A block is kept as the runs that its rows consist of, so a token is first copied into its batch.
-The rows equal what laying them out gives.
+It builds a whole batch at once, and its rows equal those of `RowDataset.label`. A row block is kept
+as lists of array views, so a token is copied only once, into its batch. The row "< a b c > < d _"
+(BOS, EOS and padding) is kept as
+
+    ids          [<] [a b c] [>] [<] [d] [_]
+    positions    [0 1 2 3 4] [0 1] [-1]
+
+The labels and the attention mask follow from the positions.
 """
 
 from collections.abc import Iterable
@@ -12,64 +18,83 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill._rows.collating import Together
+from corpusmill._base.arrays import Ints
+from corpusmill._rows.collating import StackedRows
 from corpusmill._rows.masking import IGNORED
 from corpusmill._rows.source import BlockCache, RowSource
 
 
-class _Runs(NamedTuple):
-    """Flat, since a list for each row would keep the garbage collector busy."""
+class _PlainBlock(NamedTuple):
+    """The views of all a block's rows. A list for each row would keep the garbage collector busy.
+
+    Row `i` of the block has `ids[id_borders[i] : id_borders[i + 1]]`, and likewise its positions.
+    """
 
     ids: list[NDArray[Any]]
-    positions: list[NDArray[np.int64]]  # -1 on padding
-    id_edges: list[int]  # where each row's runs begin and end
-    position_edges: list[int]
+    positions: list[Ints]  # Padding has the position -1.
+    id_borders: list[int]
+    position_borders: list[int]
 
 
-def _runs(sheet: RowSource, counting: NDArray[np.int64], first: int) -> _Runs:
-    length, gap = sheet.layout.seq_len, sheet.layout.gap
-    pieces, borders = sheet.plan.pieces(first, min(first + sheet.block, len(sheet)))
-    bodies = sheet.documents.gather(pieces["start"], pieces["length"])
-    head, tail = (np.array(ids, bodies[0].dtype) for ids in sheet.layout.framing[:2])
-    pads, blanks = np.broadcast_to(head.dtype.type(sheet.pad), length), np.broadcast_to(-1, length)
+def _read_block(source: RowSource, all_positions: Ints, first: int) -> _PlainBlock:
+    """Read the block that starts at row `first`. `all_positions` counts from 0 to a row's end."""
+    seq_len, gap, framing = source.layout.seq_len, source.layout.gap, source.layout.framing
+    pieces, borders = source.plan.pieces(first, min(first + source.block, len(source)))
+    bodies = source.documents.gather(pieces["start"], pieces["length"])
     frames = np.hstack([pieces["head"], pieces["tail"]]).tolist()
-    ids, positions, id_edges, position_edges = runs = _Runs([], [], [0], [0])
-    for start, stop in pairwise(borders):
-        free = length
-        for at in range(start, stop):
-            head_from, head_to, tail_from, tail_to = frames[at]
-            if head_to > head_from:
-                ids.append(head[head_from:head_to])
-            ids.append(body := bodies[at])
-            if tail_to > tail_from:
-                ids.append(tail[tail_from:tail_to])
-            size = head_to - head_from + len(body) + tail_to - tail_from
-            positions.append(counting if size == length else counting[:size])
-            blank = gap if at + 1 < stop else free - size
-            if blank:
-                ids.append(pads[:blank])
-                positions.append(blanks[:blank])
-            free -= size + blank
-        id_edges.append(len(ids))
-        position_edges.append(len(positions))
-    return runs
+    dtype = bodies[0].dtype
+    head, tail = np.array(framing.head, dtype), np.array(framing.tail, dtype)
+    pad_ids = np.broadcast_to(dtype.type(source.pad), seq_len)
+    pad_positions = np.broadcast_to(-1, seq_len)
+
+    ids, positions = [], []
+    id_borders, position_borders = [0], [0]
+    for first_piece, stop_piece in pairwise(borders):
+        free = seq_len
+        for piece in range(first_piece, stop_piece):
+            head_start, head_stop, tail_start, tail_stop = frames[piece]
+            body = bodies[piece]
+            if head_stop > head_start:
+                ids.append(head[head_start:head_stop])
+            ids.append(body)
+            if tail_stop > tail_start:
+                ids.append(tail[tail_start:tail_stop])
+            size = head_stop - head_start + len(body) + tail_stop - tail_start
+            positions.append(all_positions if size == seq_len else all_positions[:size])
+            padding = gap if piece + 1 < stop_piece else free - size
+            if padding:
+                ids.append(pad_ids[:padding])
+                positions.append(pad_positions[:padding])
+            free -= size + padding
+        id_borders.append(len(ids))
+        position_borders.append(len(positions))
+    return _PlainBlock(ids, positions, id_borders, position_borders)
 
 
-class PlainReader(BlockCache[_Runs]):
-    def __init__(self, sheet: RowSource, blocks: int) -> None:
-        super().__init__(sheet, blocks, partial(_runs, sheet, np.arange(sheet.layout.seq_len)))
+class PlainReader(BlockCache[_PlainBlock]):
+    """Gives labelled rows, a batch at a time, from a cache of up to `blocks` row blocks."""
 
-    def rows(self, numbers: Iterable[int]) -> Together:
-        size, block_of, length = self._sheet.block, self.block_of, self._sheet.layout.seq_len
-        id_runs, position_runs = [], []
+    def __init__(self, source: RowSource, blocks: int) -> None:
+        all_positions = np.arange(source.layout.seq_len)
+        super().__init__(source, blocks, partial(_read_block, source, all_positions))
+
+    def rows(self, numbers: Iterable[int]) -> StackedRows:
+        rows_per_block, seq_len = self._source.block, self._source.layout.seq_len
+        id_views, position_views = [], []
         for row in numbers:
-            (its_ids, its_positions, id_edges, position_edges), at = block_of(row), row % size
-            id_runs += its_ids[id_edges[at] : id_edges[at + 1]]
-            position_runs += its_positions[position_edges[at] : position_edges[at + 1]]
-        ids, positions = np.concatenate(id_runs).astype(np.int64), np.concatenate(position_runs)
-        labels, attention = ids.copy(), np.ones(len(ids), np.int64)
-        untrained = np.flatnonzero(positions <= 0)
+            block_ids, block_positions, id_borders, position_borders = self.block_of(row)
+            index = row % rows_per_block
+            id_views += block_ids[id_borders[index] : id_borders[index + 1]]
+            position_views += block_positions[position_borders[index] : position_borders[index + 1]]
+        ids = np.concatenate(id_views).astype(np.int64)
+        positions = np.concatenate(position_views)
+
+        labels = ids.copy()
+        untrained = np.flatnonzero(positions <= 0)  # These start a piece, or are padding.
         labels[untrained] = IGNORED
         padding = untrained[positions[untrained] < 0]
-        positions[padding] = attention[padding] = 0
-        return Together(*(a.reshape(-1, length) for a in (ids, labels, positions, attention)))
+        positions[padding] = 0
+        attention = np.ones(len(ids), np.int64)
+        attention[padding] = 0
+        arrays = (ids, labels, positions, attention)
+        return StackedRows(*(array.reshape(-1, seq_len) for array in arrays))

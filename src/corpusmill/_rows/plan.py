@@ -1,7 +1,12 @@
-"""A row plan on disk: worked out once for a corpus and a layout."""
+"""The plan on disk: each row's pieces, worked out once for a corpus and a layout.
+
+It is a container with two arrays. "pieces" has all the pieces in the order of their rows. "rows"
+has the index of each row's first piece, and then the number of pieces. The footer has the account.
+"""
 
 import tempfile
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -18,82 +23,109 @@ from corpusmill._rows.layout import Layout
 from corpusmill._rows.planning import FLAG_BITS, GROUP, PIECE, plan_rows
 from corpusmill._store.container import SMALL_PAGE, Container, ContainerWriter
 from corpusmill._store.documents import Documents
-from corpusmill._store.page_cache import PageCache
+from corpusmill._store.page_cache import DiskSlot, PageCache
 
 _REMEDY = "Delete that file: it is planned again when needed."
-_WORDS = PIECE.itemsize // 8
+_WORDS_PER_PIECE = PIECE.itemsize // 8  # A container holds plain numbers, here of 64 bits.
 
 
 class RowPlan:
+    """Opens the stored plan of a layout, and makes it first if it is missing or damaged."""
+
     def __init__(self, documents: Documents, layout: Layout) -> None:
         self.key = plan_key(layout)
         with explain_os_errors(documents.folder):
-            self._file = self._open(documents, layout)
+            self._file = _open_or_write(documents, layout, self.key)
         self.account = msgspec.json.decode(self._file.about, type=Account)
-
-    def _open(self, documents: Documents, layout: Layout) -> Container:
-        name = f"plans/{documents.fingerprint}-{self.key}.plan"
-        own, cached = documents.folder.path / name, cache_folder() / name
-
-        def opened(path: Location) -> Container:
-            size = documents.stored_bytes  # after the chunks, and clear of other plans if it can
-            spool = documents.spooled(size + int(self.key, 16) % size) if path is own else None
-            return Container(path, _REMEDY, PageCache(), spool=spool)
-
-        for path in (own, cached):
-            with suppress(DamagedError, OSError):
-                return opened(path)
-        with suppress(OSError):
-            if isinstance(own, Url):  # tried first, so that a refusal wastes no planning
-                write_bytes(probe := temporary_name(own), b"")
-                probe.unlink()
-            _write(own, documents, layout)
-            return opened(own)
-        _write(cached, documents, layout)  # for a corpus that cannot be written to
-        return opened(cached)
 
     def __len__(self) -> int:
         return self.account.rows
 
     def pieces(self, first: int, stop: int) -> tuple[NDArray[Any], list[int]]:
-        """The pieces of consecutive rows, and where each row's begin and end among them."""
+        """Return the pieces of the rows from `first` up to `stop`, and the rows' borders.
+
+        Row `first + i` has `pieces[borders[i] : borders[i + 1]]`.
+        """
         with explain_os_errors(self._file.path):
             borders = self._file.read("rows", first, stop + 1)
-            words = self._file.read("pieces", int(borders[0]) * _WORDS, int(borders[-1]) * _WORDS)
+            words = self._file.read(
+                "pieces", int(borders[0]) * _WORDS_PER_PIECE, int(borders[-1]) * _WORDS_PER_PIECE
+            )
         return words.view(PIECE), (borders - borders[0]).tolist()
 
     def row_of(self, document: int, place: int) -> int | None:
-        """The row that holds a token of the stream, if any does."""
+        """Find the row that holds a document's token, given its place in the stream, if any does.
 
-        def first_document(row: int) -> int:
-            return int(self.pieces(row, row + 1)[0]["source"][0]) >> FLAG_BITS
-
-        # Rows are in the order of their groups, so this lands in the document's or beside it.
-        middle = bisect_left(range(len(self)), document, key=first_document)
-        for step in (1, -1):
-            at, size = middle, 16
-            seen: set[int] = set()
-            while len(seen) <= 2 * GROUP and (at < len(self) if step > 0 else at > 0):
-                first, stop = sorted((at, at := min(max(at + step * size, 0), len(self))))
-                pieces, borders = self.pieces(first, stop)
+        Rows are in the order of their groups, but in any order within a group. So bisection lands
+        in the document's group or beside it, and the search goes on from there in both directions,
+        each time until it has passed two groups' worth of documents.
+        """
+        middle = bisect_left(range(len(self)), document, key=self._first_document)
+        for is_forward in (True, False):
+            seen_documents: set[int] = set()
+            for rows in self._ranges_from(middle, is_forward):
+                pieces, borders = self.pieces(rows.start, rows.stop)
                 offsets = place - pieces["start"]
-                for piece in np.flatnonzero((offsets >= 0) & (offsets < pieces["length"])):
-                    return first + bisect_right(borders, piece) - 1
-                seen.update(np.unique(pieces["source"] >> FLAG_BITS).tolist())
-                size = min(2 * size, GROUP)
+                hits = np.flatnonzero((offsets >= 0) & (offsets < pieces["length"]))
+                if len(hits):
+                    return rows.start + bisect_right(borders, hits[0]) - 1
+                seen_documents.update(np.unique(pieces["source"] >> FLAG_BITS).tolist())
+                if len(seen_documents) > 2 * GROUP:
+                    break
         return None
+
+    def _first_document(self, row: int) -> int:
+        pieces, _ = self.pieces(row, row + 1)
+        return int(pieces["source"][0]) >> FLAG_BITS
+
+    def _ranges_from(self, row: int, is_forward: bool) -> Iterator[range]:
+        """Yield ever longer ranges of rows, from `row` to the plan's end or back to its start."""
+        size = 16
+        while row != (len(self) if is_forward else 0):
+            next_row = min(row + size, len(self)) if is_forward else max(row - size, 0)
+            yield range(min(row, next_row), max(row, next_row))
+            row = next_row
+            size = min(2 * size, GROUP)
+
+
+def _open_or_write(documents: Documents, layout: Layout, key: str) -> Container:
+    """Keep the plan in the corpus, or in the cache if the corpus cannot be written to."""
+    name = f"plans/{documents.fingerprint}-{key}.plan"
+    in_corpus, in_cache = documents.folder.path / name, cache_folder() / name
+    # A remote plan's pages are cached after the chunks', at an offset that its key decides, so
+    # that several plans seldom overwrite one another.
+    slot = documents.disk_slot(documents.stored_bytes + int(key, 16) % documents.stored_bytes)
+
+    with suppress(DamagedError, OSError):
+        return _open(in_corpus, slot)
+    with suppress(DamagedError, OSError):
+        return _open(in_cache)
+    with suppress(OSError):
+        if isinstance(in_corpus, Url):  # A bucket would refuse the upload only after the planning.
+            probe = temporary_name(in_corpus)
+            write_bytes(probe, b"")
+            probe.unlink()
+        _write(in_corpus, documents, layout)
+        return _open(in_corpus, slot)
+    _write(in_cache, documents, layout)
+    return _open(in_cache)
+
+
+def _open(path: Location, slot: DiskSlot | None = None) -> Container:
+    return Container(path, _REMEDY, PageCache(), disk_slot=slot)
 
 
 def _write(path: Location, documents: Documents, layout: Layout) -> None:
-    account, count = Account(), 0
+    account, piece_count = Account(), 0
+    # A container takes one array after the other, so the rows' starts wait in a temporary file.
     with atomic_write(path) as pending, tempfile.TemporaryFile() as row_starts:
         out = ContainerWriter(pending.file, SMALL_PAGE)
-        for pieces, firsts in plan_rows(documents, layout, account):
-            out.append("pieces", np.ascontiguousarray(pieces).view("<i8"))
-            row_starts.write((count + firsts).astype("<i8").tobytes())
-            count += len(pieces)
+        for rows in plan_rows(documents, layout, account):
+            out.append("pieces", np.ascontiguousarray(rows.pieces).view("<i8"))
+            row_starts.write((piece_count + rows.row_starts).astype("<i8").tobytes())
+            piece_count += len(rows.pieces)
         row_starts.seek(0)
         while data := row_starts.read(1 << 20):
             out.append("rows", np.frombuffer(data, "<i8"))
-        out.append("rows", np.array([count], np.int64))
+        out.append("rows", np.array([piece_count], np.int64))
         out.finish(account)

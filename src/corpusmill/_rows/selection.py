@@ -1,6 +1,7 @@
-"""Which documents are laid out: a share of the corpus, less copies and short ones."""
+"""Which documents go into the rows: those in a share of the corpus that pass every filter."""
 
 from collections.abc import Iterator
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -8,74 +9,84 @@ from numpy.typing import NDArray
 
 from corpusmill._base.hashing import scrambled
 from corpusmill._rows.account import Account
+from corpusmill._rows.filters import Filter, NoTarget
 from corpusmill._store.documents import Documents
-from corpusmill._store.table import DocumentTable
+from corpusmill._store.table import Bools, DocumentTable
 
-_AT_ONCE = 1 << 22  # digests sorted in one pass, which bounds the memory
-_SCAN = 1 << 16
-_VALIDATION_DOCUMENTS = 2000
-
-
-class Share(NamedTuple):
-    """By content, so a document keeps its side as the corpus grows, and copies share a side."""
-
-    low: float
-    high: float
-    seed: int | None = None
-
-    def holds(self, digests: NDArray[np.uint64]) -> NDArray[np.bool_]:
-        draws = digests if self.seed is None else scrambled(digests, self.seed)
-        return ~below(draws, self.low) & below(draws, self.high)
+_MAX_VALIDATION_DOCUMENTS = 2000
 
 
 def usual_validation_fraction(documents: int) -> float:
-    return min(0.01, _VALIDATION_DOCUMENTS / documents)
+    """Hold out 1% of the documents, but no more than about 2,000."""
+    return min(0.01, _MAX_VALIDATION_DOCUMENTS / documents)
 
 
-def below(draws: NDArray[np.uint64], chance: float) -> NDArray[np.bool_]:
-    return draws < np.uint64(int(chance * 2**64)) if chance < 1 else np.ones(len(draws), bool)
+def with_chance(draws: NDArray[np.uint64], chance: float) -> Bools:
+    """Turn uniform 64-bit numbers into booleans, each of which is true with the given chance."""
+    if chance >= 1:
+        return np.ones(len(draws), bool)
+    return draws < np.uint64(int(chance * 2**64))
+
+
+class Share(NamedTuple):
+    """The documents whose digest, read as a fraction of 2**64, lies from `low` up to `high`.
+
+    With 1% held out, validation is Share(0, 0.01) and training is Share(0.01, 1). Content decides,
+    so a document stays in its share as the corpus grows, and its copies are in the same share.
+    """
+
+    low: float
+    high: float
+    seed: int | None = None  # Shares with different seeds are independent of one another.
+
+    def holds(self, digests: NDArray[np.uint64]) -> Bools:
+        draws = digests if self.seed is None else scrambled(digests, self.seed)
+        return ~with_chance(draws, self.low) & with_chance(draws, self.high)
 
 
 class Selection(NamedTuple):
+    """The documents that lie in all the shares and pass all the filters.
+
+    The account counts what a filter leaves out. It does not see documents outside the shares, since
+    those belong to another split.
+    """
+
     shares: tuple[Share, ...] = ()
-    min_tokens: int = 0
-    dedupe: bool = False
-    needs_target: bool = True
+    filters: tuple[Filter, ...] = ()
+    needs_target: bool = True  # This adds `NoTarget` as the last filter.
 
     def groups(self, documents: Documents, size: int, account: Account) -> Iterator[DocumentTable]:
-        copies = _copies(documents) if self.dedupe else None
-        held: list[DocumentTable] = []
+        """Yield the selected documents in corpus order, in full groups of `size` and a last one."""
+        waiting: list[DocumentTable] = []
+        for table in self._selected(documents, size, account):
+            waiting.append(table)
+            if sum(map(len, waiting)) >= size:
+                joined = DocumentTable.joined(waiting)
+                is_in_group = np.arange(len(joined)) < size
+                yield joined.pick(is_in_group)
+                waiting = [joined.pick(~is_in_group)]
+        if sum(map(len, waiting)):
+            yield DocumentTable.joined(waiting)
+
+    def _selected(
+        self, documents: Documents, size: int, account: Account
+    ) -> Iterator[DocumentTable]:
+        """Read the corpus `size` documents at a time, and yield those that are selected."""
+        # What a scan notes can be large, and a layout is sent to every worker of a DataLoader.
+        filters = [copy(rule) for rule in self.filters]
+        if self.needs_target:
+            filters.append(NoTarget())
+        for rule in filters:
+            rule.scan(documents)
         for table in documents.tables(size):
             for share in self.shares:
                 table = table.pick(share.holds(table.digests))
-            account.see(table)
-            if copies is not None:
-                is_copy = (copies[table.numbers >> 3] >> (table.numbers & 7)) & 1 > 0
-                table = account.without(table, is_copy, "duplicate")
-            table = account.without(table, table.lengths < self.min_tokens, "too-short")
-            if len(table.marks) and self.needs_target:
-                table = account.without(table, ~table.have(table.marks["weight"]), "no-target")
-            held.append(table)
-            if sum(map(len, held)) >= size:
-                table = DocumentTable.joined(held)
-                is_first = np.arange(len(table)) < size
-                yield table.pick(is_first)
-                held = [table.pick(~is_first)]
-        if sum(map(len, held)):
-            yield DocumentTable.joined(held)
-
-
-def _copies(documents: Documents) -> NDArray[np.uint8]:
-    """A bit for each document: whether an earlier one has the same ids and marks."""
-    bits = np.zeros(len(documents) // 8 + 1, np.uint8)
-    passes = len(documents) // _AT_ONCE + 1
-    for turn in range(passes):
-        digests, numbers = [], []
-        for table in documents.tables(_SCAN):
-            ours = table.digests % np.uint64(passes) == turn
-            digests.append(table.digests[ours])
-            numbers.append(table.numbers[ours])
-        firsts = np.unique(np.concatenate(digests), return_index=True)[1]
-        later = np.delete(np.concatenate(numbers), firsts)
-        np.bitwise_or.at(bits, later >> 3, (1 << (later & 7)).astype(np.uint8))
-    return bits
+            account.add_documents(table)
+            for rule in filters:
+                if not len(table):
+                    break
+                is_kept = rule.keep(table, documents)
+                lost = table.lengths[~is_kept]
+                account.leave_out(rule.reason.name, len(lost), lost.sum())
+                table = table.pick(is_kept)
+            yield table

@@ -25,8 +25,10 @@ class ExampleSettings(Settings, frozen=True, kw_only=True):
     cut_field: Annotated[
         tuple[str, ...], about("Cut this field or role, not the prompt. May be repeated.")
     ] = ()
+    # The next settings switch on the filters in `filters.py` that have fields of the same names.
     min_tokens: Annotated[int, about("Leave out documents with fewer tokens.", ge=0)] = 0
     dedupe: Annotated[bool, about("Leave out every exact copy of an earlier document.")] = False
+    # The rest are for fill-in-the-middle.
     fim_rate: Annotated[Chance, about("Under fim, the share of documents rearranged.")] = 0.5
     fim_spm_rate: Annotated[Chance, about("The share of those that put the suffix first.")] = 0.5
     fim_token: Annotated[
@@ -64,5 +66,7 @@ class RowSettings(Settings, frozen=True, kw_only=True):
 
 
 class RowOptions(Options, frozen=True, kw_only=True):
+    """The options of `Corpus.rows`."""
+
     rows: RowSettings
     examples: ExampleSettings

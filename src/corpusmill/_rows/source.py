@@ -1,6 +1,7 @@
-"""The stored tokens of consecutive rows, fetched together, and a row laid out from them.
+"""Reading rows: the plan's pieces are filled with stored tokens, which gives packed rows.
 
-A corpus under one layout: its laid rows by number, read a block at a time.
+`RowSource.pack` reads one row and no more. For many rows, `RowReader` reads a row block at a time,
+so that the reads are long.
 """
 
 from collections import OrderedDict
@@ -17,165 +18,194 @@ from corpusmill._base.prefetch import Prefetcher
 from corpusmill._rows.layout import Layout
 from corpusmill._rows.order import block_rows
 from corpusmill._rows.plan import RowPlan
-from corpusmill._rows.planning import FLAG_BITS, IS_FIM, JOINED, PIECE
+from corpusmill._rows.planning import FLAG_BITS, IS_FIM, JOINED
 from corpusmill._store.documents import Documents
 from corpusmill._store.table import DocumentTable
 from corpusmill._tokenize.spans import IMAGE
 
+BlockT = TypeVar("BlockT")
+
 
 class Placement(NamedTuple):
-    """A piece or an image, and where it lies in its row."""
+    """Where a piece or an image lies in its row."""
 
     document: int
     start: int
     stop: int
-    path: str = ""
+    path: str = ""  # Only an image has one.
 
 
 @dataclass
 class PackedRow:
-    """A row before any convention of labels."""
+    """A row before it has labels, from which each trainer's format can be made.
+
+    Each array has an entry for each position of the row.
+    """
 
     ids: Ints
-    weights: Ints  # of the loss on each token itself
-    places: Ints  # of each token in the corpus's stream; negative for one that the row adds
+    weights: Ints  # This is the weight of the loss on the token itself, not on the next one.
+    places: Ints  # This is the token's place in the stream. It is negative if the row added it.
     pieces: list[Placement]
-    table: DocumentTable | None  # of its documents, where the corpus has marks
+    table: DocumentTable | None  # If the corpus has marks, this covers the row's documents.
     images: list[Placement]
 
     @property
     def size(self) -> int:
+        """The row's length without the padding at its end."""
         return self.pieces[-1].stop
 
     @cached_property
     def mark_indices(self) -> Ints:
+        """For each stored token, the index of its mark in `table.marks`."""
         assert self.table is not None
         return np.searchsorted(self.table.mark_ends, self.places, "right")
 
     def marked(self, column: str, otherwise: Any = 0) -> NDArray[Any]:
-        """A column of each stored token's mark."""
+        """Return a column of each stored token's mark, and `otherwise` at the other positions."""
         assert self.table is not None
         return np.where(self.places >= 0, self.table.marks[column][self.mark_indices], otherwise)
 
 
-class RowBlock:
-    def __init__(
-        self, documents: Documents, layout: Layout, plan: RowPlan, first: int, count: int
-    ) -> None:
-        self._documents, self._layout, self._first = documents, layout, first
-        pieces, self._borders = plan.pieces(first, min(first + count, len(plan)))
-        lengths = pieces["length"]
-        self._tokens = np.concatenate(documents.gather(pieces["start"], lengths))
-        columns = (pieces[name] for name in PIECE.names or ())
-        self._numbers = np.column_stack([np.cumsum(lengths) - lengths, *columns])
-        self._table, self._has_weights = None, False
-        if documents.holds["marked"]:
-            self._table = documents.table_around(pieces["source"] >> FLAG_BITS)
-            self._has_weights = bool((self._table.marks["weight"] != 1).any())
-
-    def _pieces(self, row: int) -> list[list[int]]:
-        """Each one's place among the tokens, and its fields in the plan."""
-        at = row - self._first
-        return self._numbers[self._borders[at] : self._borders[at + 1]].tolist()  # type: ignore[no-any-return]
-
-    def pack(self, row: int, pad: int, *key: object) -> PackedRow:
-        """`key` decides what is drawn at random."""
-        layout, size = self._layout, self._layout.seq_len
-        ids, places = np.full(size, pad, np.int64), np.full(size, -1, np.int64)
-        weights = np.zeros(size, np.int64)
-        placed: list[Placement] = []
-        at = 0
-        for first, start, source, length, *frame in self._pieces(row):
-            head, tail = frame[:2], frame[2:]
-            begins = at = at + layout.gap * bool(placed and not source & JOINED)
-            if head[1]:
-                ids[at : at + head[1] - head[0]] = layout.framing.head[head[0] : head[1]]
-                at += head[1] - head[0]
-            tokens, stream = self._tokens[first : first + length], np.arange(start, start + length)
-            if source & IS_FIM and layout.fim:
-                stream = layout.fim.rearrange(stream, *key, len(placed))
-                markers = layout.fim.markers[::-1]
-                tokens = np.concatenate([tokens, markers])[
-                    np.where(stream < 0, stream, stream - start)
-                ]
-            body, at = at, at + len(tokens)
-            ids[body:at], places[body:at] = tokens, stream
-            if tail[1]:
-                ids[at : at + tail[1] - tail[0]] = layout.framing.tail[tail[0] : tail[1]]
-                at += tail[1] - tail[0]
-            weights[body:at] = 1
-            begins = placed.pop().start if source & JOINED else begins
-            placed.append(Placement(source >> FLAG_BITS, begins, at))
-        laid = PackedRow(ids, weights, places, placed, self._table, [])
-        if self._has_weights:
-            laid.weights = laid.marked("weight", weights)
-        if self._table is not None and self._documents.holds["images"]:
-            laid.images = list(self._images(laid, self._table))
-        return laid
-
-    def _images(self, laid: PackedRow, table: DocumentTable) -> Iterator[Placement]:
-        places = np.flatnonzero(laid.marked("flags") & IMAGE)
-        marks = laid.mark_indices[places]
-        for at in np.flatnonzero(np.diff(marks, prepend=-1)):
-            start, mark = int(places[at]), marks[at]
-            index = np.searchsorted(table.first_marks, mark, "right") - 1
-            earlier = np.count_nonzero(
-                table.marks["flags"][table.first_marks[index] : mark] & IMAGE
-            )
-            document, stop = int(table.numbers[index]), start + int(table.marks["length"][mark])
-            yield Placement(document, start, stop, self._documents.note(document).images[earlier])
-
-
-B = TypeVar("B")
-
-
 class RowSource:
+    """The packed rows of a corpus under one layout, by their numbers in the plan."""
+
     def __init__(self, documents: Documents, layout: Layout, pad: int | None = None) -> None:
-        self.documents, self.layout = documents, layout
+        self.documents = documents
+        self.layout = layout
         self.pad = documents.tokenizer.pad if pad is None else pad
         self.plan = RowPlan(documents, layout)
-        self.block = block_rows(layout.seq_len)
+        self.block = block_rows(layout.seq_len)  # A row block has this many rows.
 
     def __len__(self) -> int:
         return len(self.plan)
 
-    def fetch(self, first: int, count: int) -> RowBlock:
-        return RowBlock(self.documents, self.layout, self.plan, first, count)
+    def pack(self, row: int, *key: object) -> PackedRow:
+        """Read one row. `key` decides what fill-in-the-middle draws at random."""
+        return RowBlock(self, row, count=1).pack(row, *key)
+
+
+class RowBlock:
+    """The pieces and the stored tokens of consecutive rows, which are read together."""
+
+    def __init__(self, source: RowSource, first: int, count: int) -> None:
+        self._source = source
+        self._first = first
+        documents = source.documents
+        pieces, self._borders = source.plan.pieces(first, min(first + count, len(source)))
+        lengths = pieces["length"]
+        self._tokens = np.concatenate(documents.gather(pieces["start"], lengths))
+        # A plain matrix turns into Python's integers faster than a structured array does.
+        token_offsets = np.cumsum(lengths) - lengths
+        columns = [pieces[name] for name in ("start", "source", "length", "head", "tail")]
+        self._pieces = np.column_stack([token_offsets, *columns])
+        self._table = None
+        self._has_weights = False
+        if documents.holds["marked"]:
+            self._table = documents.table_around(pieces["source"] >> FLAG_BITS)
+            self._has_weights = bool((self._table.marks["weight"] != 1).any())
 
     def pack(self, row: int, *key: object) -> PackedRow:
-        """One row, with no more read than it needs."""
-        return self.fetch(row, 1).pack(row, self.pad, *key)
+        """Build one of the block's rows. `key` decides what fill-in-the-middle draws at random."""
+        packed = self._place_tokens(row - self._first, key)
+        if self._has_weights:
+            packed.weights = packed.marked("weight", otherwise=packed.weights)
+        if self._table is not None and self._source.documents.holds["images"]:
+            packed.images = list(self._find_images(packed, self._table))
+        return packed
+
+    def _place_tokens(self, index: int, key: tuple[object, ...]) -> PackedRow:
+        """Copy a row's pieces and frames into place. All but the heads get the weight 1."""
+        layout = self._source.layout
+        ids = np.full(layout.seq_len, self._source.pad, np.int64)
+        places = np.full(layout.seq_len, -1, np.int64)
+        weights = np.zeros(layout.seq_len, np.int64)
+        placements: list[Placement] = []
+        at = 0
+        entries = self._pieces[self._borders[index] : self._borders[index + 1]].tolist()
+        for offset, start, source, length, head_start, head_stop, tail_start, tail_stop in entries:
+            if placements and not source & JOINED:
+                at += layout.gap
+            piece_start = at
+            if head_stop:
+                head = layout.framing.head[head_start:head_stop]
+                ids[at : at + len(head)] = head
+                at += len(head)
+
+            tokens = self._tokens[offset : offset + length]
+            token_places = np.arange(start, start + length)
+            if source & IS_FIM and layout.fim:
+                piece_key = (*key, len(placements))
+                tokens, token_places = layout.fim.rearrange(tokens, token_places, *piece_key)
+            body_start = at
+            at += len(tokens)
+            ids[body_start:at] = tokens
+            places[body_start:at] = token_places
+
+            if tail_stop:
+                tail = layout.framing.tail[tail_start:tail_stop]
+                ids[at : at + len(tail)] = tail
+                at += len(tail)
+            weights[body_start:at] = 1
+            if source & JOINED:
+                piece_start = placements.pop().start
+            placements.append(Placement(source >> FLAG_BITS, piece_start, at))
+        return PackedRow(ids, weights, places, placements, self._table, images=[])
+
+    def _find_images(self, packed: PackedRow, table: DocumentTable) -> Iterator[Placement]:
+        positions = np.flatnonzero(packed.marked("flags") & IMAGE)
+        marks = packed.mark_indices[positions]
+        starts_image = np.diff(marks, prepend=-1) != 0
+        for start, mark in zip(positions[starts_image].tolist(), marks[starts_image], strict=True):
+            index = np.searchsorted(table.first_marks, mark, "right") - 1
+            document = int(table.numbers[index])
+            # The document's note lists its images' paths in order.
+            earlier_flags = table.marks["flags"][table.first_marks[index] : mark]
+            paths = self._source.documents.note(document).images
+            path = paths[np.count_nonzero(earlier_flags & IMAGE)]
+            yield Placement(document, start, start + int(table.marks["length"][mark]), path)
 
 
-class BlockCache(Generic[B]):
-    """For many rows. It keeps the blocks that it read last."""
+class BlockCache(Generic[BlockT]):
+    """Keeps the row blocks that were used last, and reads ahead those that are expected.
 
-    def __init__(self, sheet: RowSource, most: int, fetch: Callable[[int], B]) -> None:
-        self._sheet, self._most = sheet, most
-        self._blocks: OrderedDict[int, B] = OrderedDict()
-        self._ahead = Prefetcher(fetch, most)
+    `read_block` takes the number of a block's first row. A subclass provides it, so that its own
+    constructor takes only `source` and `capacity`.
+    """
+
+    def __init__(
+        self, source: RowSource, capacity: int, read_block: Callable[[int], BlockT]
+    ) -> None:
+        self._source = source
+        self._capacity = capacity
+        self._blocks: OrderedDict[int, BlockT] = OrderedDict()
+        self._prefetcher = Prefetcher(read_block, capacity)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self._sheet, self._most)  # a DataLoader worker starts with an empty one
+        """Give each worker of a DataLoader an empty cache."""
+        return type(self), (self._source, self._capacity)
 
-    def expect(self, rows: NDArray[np.int64]) -> None:
-        firsts = dict.fromkeys((rows - rows % self._sheet.block).tolist())
-        self._ahead.expect(first for first in firsts if first not in self._blocks)
+    def expect(self, rows: Ints) -> None:
+        """Announce that these rows will be wanted soon, in this order."""
+        firsts = dict.fromkeys((rows - rows % self._source.block).tolist())
+        self._prefetcher.expect(first for first in firsts if first not in self._blocks)
 
-    def block_of(self, row: int) -> B:
-        first = row - row % self._sheet.block
-        if (block := self._blocks.get(first)) is not None:
+    def block_of(self, row: int) -> BlockT:
+        first = row - row % self._source.block
+        block = self._blocks.get(first)
+        if block is not None:
             self._blocks.move_to_end(first)
             return block
-        if len(self._blocks) >= self._most:
+        if len(self._blocks) >= self._capacity:
             self._blocks.popitem(last=False)
-        block = self._blocks[first] = self._ahead.take(first)
+        block = self._blocks[first] = self._prefetcher.take(first)
         return block
 
 
 class RowReader(BlockCache[RowBlock]):
-    def __init__(self, sheet: RowSource, blocks: int) -> None:
-        super().__init__(sheet, blocks, partial(sheet.fetch, count=sheet.block))
+    """Gives the same rows as `RowSource.pack`, from a cache of up to `blocks` row blocks."""
+
+    def __init__(self, source: RowSource, blocks: int) -> None:
+        super().__init__(source, blocks, partial(RowBlock, source, count=source.block))
 
     def pack(self, row: int, *key: object) -> PackedRow:
-        return self.block_of(row).pack(row, self._sheet.pad, *key)
+        return self.block_of(row).pack(row, *key)

@@ -1,1 +1,10 @@
-"""The corpus on disk: chunks, manifests and the folder that holds them."""
+"""The corpus on disk.
+
+    container, page_cache    the checksummed file format, and the caches that it reads through
+    chunk, manifest          a file of documents, and the list of those that make up a version
+    folder                   where each file of a corpus lies
+    documents, table         reading a version as one sequence of documents
+    inventory, prune         the corpora on this machine: listing, verifying and deleting them
+
+docs/formats.md describes every file.
+"""

@@ -1,4 +1,8 @@
-"""Reading one version of a corpus as a single stream of documents, whatever its cuts."""
+"""Reading one version of a corpus as a single sequence of documents, whatever its chunks.
+
+Documents are numbered across all the chunks. Their ids, end to end, are the corpus's token stream,
+and a token's index in that stream is its place.
+"""
 
 from bisect import bisect_right
 from collections import Counter
@@ -10,43 +14,47 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill._base.arrays import Ints
 from corpusmill._base.errors import explain_os_errors
 from corpusmill._base.prefetch import Prefetcher
-from corpusmill._store.chunk import SkippedRecord, read_skips
+from corpusmill._store.chunk import SkippedRecord, read_marks, read_notes, read_skips
 from corpusmill._store.container import Container
 from corpusmill._store.folder import CorpusFolder
-from corpusmill._store.manifest import Manifest
-from corpusmill._store.marks import read_marks, read_notes
-from corpusmill._store.page_cache import PageCache
-from corpusmill._store.spool import Spool
-from corpusmill._store.table import DocumentTable, filled
+from corpusmill._store.manifest import Manifest, Origin
+from corpusmill._store.page_cache import DiskCache, DiskSlot, PageCache
+from corpusmill._store.table import DocumentTable, with_plain_marks
 from corpusmill._tokenize.spans import Note, name_hash
 from corpusmill._tokenize.tokenizer import Tokenizer, load_stored
 
-_OPEN_CHUNKS = 4096
-_TABLES_AHEAD = 16  # chunks
-_NEAR = 256  # documents
-_READ_THROUGH = 1 << 15  # tokens: a gap this small costs less to read than to seek over
+_MAX_OPEN_CHUNKS = 4096
+_CHUNKS_AHEAD = 16  # The tables of this many remote chunks are fetched before they are needed.
+# A gap of up to this many tokens, or documents of a table, costs less to read than to seek over.
+_MAX_TOKEN_GAP = 1 << 15
+_MAX_DOCUMENT_GAP = 256
+_REMEDY = (
+    "Run `corpusmill cache verify` on the corpus, then the same "
+    "`corpusmill prepare` again: only damaged chunks are redone."
+)
 
 
-def skips_in(
-    folder: CorpusFolder, manifest: Manifest
-) -> Iterator[tuple[SkippedRecord, tuple[str, str, int]]]:
-    """Each skipped record with its file, unit and number."""
+def skips_in(folder: CorpusFolder, manifest: Manifest) -> Iterator[tuple[SkippedRecord, Origin]]:
+    """Yield each skipped record of a version, and where it came from."""
     for group in manifest.file_groups:
-        for entry in (entry for entry in group.entries if entry.chunk.info.skipped):
-            yield from group.places(
-                entry.segments, read_skips(Container(folder.chunk(entry.chunk.name)))
-            )
+        for entry in group.entries:
+            if entry.chunk.info.skipped:
+                skips = read_skips(Container(folder.chunk(entry.chunk.name)))
+                yield from group.places(entry.segments, skips)
 
 
 class Documents:
+    """The documents of one version. Users see them through `corpusmill.Corpus`."""
+
     def __init__(self, folder: CorpusFolder, manifest: Manifest) -> None:
         self.folder = folder
+        self.manifest = manifest
         self.fingerprint = manifest.fingerprint
         self.tokenizer = manifest.tokenizer
-        self.cache = PageCache()
-        self.manifest = manifest
+        # This counts the corpus's "examples", "pairs", "images" and so on. See `ChunkInfo.holds`.
         self.holds = Counter(manifest.counted("holds"))
         self._entries = [
             (group, entry)
@@ -55,147 +63,180 @@ class Documents:
             if entry.chunk.info.documents
         ]
         self._chunks = [entry.chunk for _, entry in self._entries]
-        self._documents = [0, *accumulate(chunk.info.documents for chunk in self._chunks)]
-        self._tokens = [0, *accumulate(chunk.info.tokens for chunk in self._chunks)]
-        self._bytes = [0, *accumulate(chunk.size for chunk in self._chunks)]
-        self._open: dict[int, Container] = {}
-        self._spool = Spool() if folder.is_remote else None
+        # Each of these has the count before every chunk, and then the total.
+        self._document_offsets = [0, *accumulate(chunk.info.documents for chunk in self._chunks)]
+        self._token_offsets = [0, *accumulate(chunk.info.tokens for chunk in self._chunks)]
+        self._byte_offsets = [0, *accumulate(chunk.size for chunk in self._chunks)]
+        self._open_chunks: dict[int, Container] = {}
+        self._page_cache = PageCache()
+        self._disk_cache = DiskCache() if folder.is_remote else None
 
     def __len__(self) -> int:
-        return self._documents[-1]
+        return self._document_offsets[-1]
+
+    @property
+    def tokens(self) -> int:
+        return self._token_offsets[-1]
+
+    @property
+    def stored_bytes(self) -> int:
+        return self._byte_offsets[-1]
 
     @cached_property
     def names(self) -> dict[int, str]:
-        """Those of the marks, by their hashes."""
+        """The fields and roles that the marks name, by the hashes that the marks hold."""
         return {name_hash(name): name for chunk in self._chunks for name in chunk.info.names}
 
     def load_tokenizer(self) -> Tokenizer:
         return load_stored(self.folder.local_tokenizer(self.tokenizer), self.tokenizer)
 
-    @property
-    def tokens(self) -> int:
-        return self._tokens[-1]
-
-    @property
-    def stored_bytes(self) -> int:
-        return self._bytes[-1]
-
-    def spooled(self, at: int) -> tuple[Spool, int] | None:
-        """Where a remote file is kept, `at` bytes after the first chunk. Chunks lie end to end."""
-        return (self._spool, int(self.fingerprint, 16) + at) if self._spool else None
-
-    def _chunk(self, number: int) -> Container:
-        if (container := self._open.get(number)) is None:
-            chunk = self._chunks[number]
-            remedy = (
-                "Run `corpusmill cache verify` on the corpus, then the same "
-                "`corpusmill prepare` again: only damaged chunks are redone."
-            )
-            path, spool = self.folder.chunk(chunk.name), self.spooled(self._bytes[number])
-            container = Container(path, remedy, self.cache, chunk.size, spool)
-            if container.checksum != chunk.checksum:
-                raise container.damaged("is not the chunk that the manifest lists")
-            if len(self._open) >= _OPEN_CHUNKS:
-                self._open.clear()
-            self._open[number] = container
-        return container
-
-    def _read(self, number: int, name: str, start: int, stop: int) -> NDArray[Any]:
-        with explain_os_errors(self.folder):
-            return self._chunk(number).read(name, start, stop, is_shared=name != "ids")
-
-    def _find(self, index: int) -> tuple[int, int]:
-        """A document's chunk, and its number there."""
-        number = bisect_right(self._documents, index) - 1
-        return number, index - self._documents[number]
-
     def document(self, index: int) -> NDArray[Any]:
-        number, index = self._find(index)
-        start, stop = self._read(number, "offsets", index, index + 2).tolist()
-        return self._read(number, "ids", start, stop)
+        """Return a document's ids, as a read-only array."""
+        chunk, index_in_chunk = self._locate(index)
+        start, stop = self._read(chunk, "offsets", index_in_chunk, index_in_chunk + 2).tolist()
+        return self._read(chunk, "ids", start, stop)
+
+    def gather(self, starts: NDArray[Any], lengths: NDArray[Any]) -> list[NDArray[Any]]:
+        """Return the ids in one or more ranges of the token stream, each within a document.
+
+        The ranges may come in any order. Those that lie near one another are got in one long read.
+        """
+        order = np.argsort(starts, kind="stable")
+        starts, lengths = starts[order], lengths[order]
+        stops = starts + lengths
+        chunks = np.searchsorted(self._token_offsets, starts, "right") - 1
+        chunks = np.minimum(
+            chunks, len(self._chunks) - 1
+        )  # An empty range may lie at the very end.
+        needs_new_read = (starts[1:] - stops[:-1] > _MAX_TOKEN_GAP) | (chunks[1:] != chunks[:-1])
+        borders = [0, *(np.flatnonzero(needs_new_read) + 1).tolist(), len(order)]
+
+        arrays: list[Any] = [None] * len(order)
+        for a, b in pairwise(borders):
+            chunk = int(chunks[a])
+            read_start, read_stop = int(starts[a]), int(stops[a:b].max())
+            chunk_start = self._token_offsets[chunk]
+            ids = self._read(chunk, "ids", read_start - chunk_start, read_stop - chunk_start)
+            # A view keeps the whole read in memory, so copies are better if most of it is gaps.
+            is_dense = 2 * lengths[a:b].sum() >= len(ids)
+            for index, start, stop in zip(
+                order[a:b].tolist(),
+                (starts[a:b] - read_start).tolist(),
+                (stops[a:b] - read_start).tolist(),
+                strict=True,
+            ):
+                arrays[index] = ids[start:stop] if is_dense else ids[start:stop].copy()
+        return arrays
+
+    def table(self, first: int, stop: int) -> DocumentTable:
+        """Return the table of the documents from `first` up to `stop`."""
+        return DocumentTable.joined(
+            [self._chunk_table(*chunk_range) for chunk_range in self._chunk_ranges(first, stop)]
+        )
+
+    def tables(self, size: int) -> Iterator[DocumentTable]:
+        """Yield the tables of all the documents, `size` at a time."""
+        prefetcher: Prefetcher[int, None] = Prefetcher(self._fetch_table_arrays)
+        fetched_chunks = 0
+        for first in range(0, len(self), size):
+            stop = min(first + size, len(self))
+            if self.folder.is_remote:  # Fetching one chunk after another would be mostly waiting.
+                needed_chunks = self._locate(stop - 1)[0] + 1
+                expected_chunks = min(needed_chunks + _CHUNKS_AHEAD, len(self._chunks))
+                prefetcher.expect(range(fetched_chunks, expected_chunks))
+                for chunk in range(fetched_chunks, needed_chunks):
+                    prefetcher.take(chunk)
+                fetched_chunks = needed_chunks
+            yield self.table(first, stop)
+
+    def table_around(self, numbers: Ints) -> DocumentTable:
+        """Return a table that has these documents, and those in the small gaps between them."""
+        numbers = np.unique(numbers)
+        runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > _MAX_DOCUMENT_GAP) + 1)
+        return DocumentTable.joined([self.table(int(run[0]), int(run[-1]) + 1) for run in runs])
 
     def note(self, index: int) -> Note:
         return self.notes(index, index + 1)[0]
 
     def notes(self, first: int, stop: int) -> list[Note]:
+        """Return the notes of the documents from `first` up to `stop`."""
         notes: list[Note] = []
-        while (left := stop - first - len(notes)) > 0:
-            number, at = self._find(stop - left)
-            end = min(at + left, self._chunks[number].info.documents)
+        for chunk, first_in_chunk, stop_in_chunk in self._chunk_ranges(first, stop):
             with explain_os_errors(self.folder):
-                notes += read_notes(self._chunk(number), at, end)
+                notes += read_notes(self._open(chunk), first_in_chunk, stop_in_chunk)
         return notes
 
-    def skips(self) -> Iterator[tuple[SkippedRecord, tuple[str, str, int]]]:
+    def source(self, index: int) -> Origin:
+        """Tell where a document came from."""
+        chunk, index_in_chunk = self._locate(index)
+        record = int(self._read(chunk, "records", index_in_chunk, index_in_chunk + 1)[0])
+        line = int(self._read(chunk, "lines", index_in_chunk, index_in_chunk + 1)[0])
+        group, entry = self._entries[chunk]
+        # A document's record is located in the same way as a skipped one.
+        _, origin = next(group.places(entry.segments, [SkippedRecord(record, line, reason="")]))
+        return origin
+
+    def skips(self) -> Iterator[tuple[SkippedRecord, Origin]]:
         return skips_in(self.folder, self.manifest)
 
-    def source(self, index: int) -> tuple[str, str, int]:
-        """The file that a document came from, "line" or "row", and which."""
-        number, index = self._find(index)
-        record, line = (
-            int(self._read(number, n, index, index + 1)[0]) for n in ("records", "lines")
-        )
-        group, entry = self._entries[number]
-        return next(group.places(entry.segments, [SkippedRecord(record, line, "")]))[1]
+    def disk_slot(self, offset: int) -> DiskSlot | None:
+        """Tell where the disk cache keeps a file of a remote corpus. A local corpus needs none.
 
-    def gather(self, starts: NDArray[Any], lengths: NDArray[Any]) -> list[NDArray[Any]]:
-        """Spans of the token stream, each within a document. Neighbours come in one long read."""
-        order = np.argsort(starts, kind="stable")
-        firsts, ends = starts[order], starts[order] + lengths[order]
-        chunks = np.minimum(np.searchsorted(self._tokens, firsts, "right"), len(self._chunks)) - 1
-        is_far = (firsts[1:] - ends[:-1] > _READ_THROUGH) | (chunks[1:] != chunks[:-1])
-        borders = [0, *(np.flatnonzero(is_far) + 1).tolist(), len(order)]
-        spans: list[Any] = [None] * len(order)
-        for a, b in pairwise(borders):
-            number, first = int(chunks[a]), int(firsts[a])
-            base = self._tokens[number]
-            ids = self._read(number, "ids", first - base, int(ends[a:b].max()) - base)
-            places = (order[a:b], firsts[a:b] - first, ends[a:b] - first)
-            is_dense = 2 * lengths[order[a:b]].sum() >= len(ids)  # else let go of the gaps
-            for i, start, end in zip(*(column.tolist() for column in places), strict=True):
-                spans[i] = ids[start:end] if is_dense else ids[start:end].copy()
-        return spans
+        The chunks lie end to end there, and `offset` counts bytes from the start of the first.
+        """
+        if self._disk_cache is None:
+            return None
+        return DiskSlot(self._disk_cache, int(self.fingerprint, 16) + offset)
 
-    def table(self, first: int, stop: int) -> DocumentTable:
-        parts = []
+    def _locate(self, index: int) -> tuple[int, int]:
+        """Return the number of a document's chunk, and the document's index in that chunk."""
+        chunk = bisect_right(self._document_offsets, index) - 1
+        return chunk, index - self._document_offsets[chunk]
+
+    def _chunk_ranges(self, first: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Yield each chunk that a range of documents lies in, with the first and the stop there."""
         while first < stop:
-            number, at = self._find(first)
-            count = min(stop, self._documents[number + 1]) - first
-            offsets = self._read(number, "offsets", at, at + count + 1)
-            digests, first_ids, last_ids = (
-                self._read(number, name, at, at + count)
-                for name in ("digests", "first_ids", "last_ids")
-            )
-            with explain_os_errors(self.folder):
-                marks = read_marks(self._chunk(number), at, at + count)
-            numbers, lengths = np.arange(first, first + count), np.diff(offsets)
-            marks = filled(marks, lengths) if self.holds["marked"] else marks
-            starts = offsets[:-1] + self._tokens[number]
-            parts.append(
-                DocumentTable(numbers, starts, lengths, digests, first_ids, last_ids, *marks)
-            )
+            chunk, first_in_chunk = self._locate(first)
+            count = min(stop, self._document_offsets[chunk + 1]) - first
+            yield chunk, first_in_chunk, first_in_chunk + count
             first += count
-        return DocumentTable.joined(parts)
 
-    def tables(self, size: int) -> Iterator[DocumentTable]:
-        """The documents in groups of `size`."""
-        ahead: Prefetcher[int, None] = Prefetcher(self._fetch_tables)
-        begun = 0
-        for at in range(0, len(self), size):
-            stop = min(at + size, len(self))
-            if self.folder.is_remote:  # one chunk after the other would mostly wait
-                reached = self._find(stop - 1)[0] + 1
-                ahead.expect(range(begun, min(reached + _TABLES_AHEAD, len(self._chunks))))
-                for number in range(begun, begun := reached):
-                    ahead.take(number)
-            yield self.table(at, stop)
-
-    def _fetch_tables(self, number: int) -> None:
+    def _chunk_table(self, chunk: int, first: int, stop: int) -> DocumentTable:
+        offsets = self._read(chunk, "offsets", first, stop + 1)
+        lengths = np.diff(offsets)
         with explain_os_errors(self.folder):
-            self._chunk(number).fetch_after("ids")
+            marks = read_marks(self._open(chunk), first, stop)
+        if self.holds["marked"]:
+            marks = with_plain_marks(marks, lengths)
+        return DocumentTable(
+            numbers=np.arange(first, stop) + self._document_offsets[chunk],
+            starts=offsets[:-1] + self._token_offsets[chunk],
+            lengths=lengths,
+            digests=self._read(chunk, "digests", first, stop),
+            first_ids=self._read(chunk, "first_ids", first, stop),
+            last_ids=self._read(chunk, "last_ids", first, stop),
+            mark_counts=marks.counts,
+            marks=marks.items,
+        )
 
-    def table_around(self, numbers: NDArray[np.int64]) -> DocumentTable:
-        """Of these documents, and of those between near ones."""
-        numbers = np.unique(numbers)
-        runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > _NEAR) + 1)
-        return DocumentTable.joined([self.table(int(run[0]), int(run[-1]) + 1) for run in runs])
+    def _fetch_table_arrays(self, chunk: int) -> None:
+        with explain_os_errors(self.folder):
+            self._open(chunk).fetch_after("ids")
+
+    def _read(self, chunk: int, name: str, start: int, stop: int) -> NDArray[Any]:
+        # A long run of ids goes into a row block, which is itself cached.
+        with explain_os_errors(self.folder):
+            return self._open(chunk).read(name, start, stop, cache_long=name != "ids")
+
+    def _open(self, number: int) -> Container:
+        container = self._open_chunks.get(number)
+        if container is None:
+            chunk = self._chunks[number]
+            path, slot = self.folder.chunk(chunk.name), self.disk_slot(self._byte_offsets[number])
+            container = Container(path, _REMEDY, self._page_cache, chunk.size, slot)
+            if container.checksum != chunk.checksum:
+                raise container.damaged("is not the chunk that the manifest lists")
+            if len(self._open_chunks) >= _MAX_OPEN_CHUNKS:
+                self._open_chunks.clear()
+            self._open_chunks[number] = container
+        return container

@@ -1,4 +1,17 @@
-"""The corpus folder: where each file lies, and which files are ours."""
+"""The corpus folder: where each file lies, and which files corpusmill wrote.
+
+    manifest.json                   the current version
+    versions/FINGERPRINT.json       every version, the current one included
+    chunks/0/ to chunks/f/          the chunks, by the first character of their names
+    tokenizers/IDENTITY/            each tokenizer that a version uses
+    plans/FINGERPRINT-KEY.plan      a plan for each version and layout
+    runs/KEY.json                   a `Pin` for each run that trains on the corpus
+    ledger.json                     the `Ledger`
+    skipped.jsonl                   the records that became no document
+    progress.json                   how far an unfinished `prepare` has come
+
+A hidden marker file says that the folder is a corpus.
+"""
 
 import os
 import re
@@ -29,20 +42,22 @@ from corpusmill._store.manifest import Manifest, read_manifest
 from corpusmill._tokenize.tokenizer import TokenizerInfo
 
 _KEY = "[0-9a-f]{32}"
-_CHUNK = re.compile(rf"{_KEY}\.[\w-]+\.chunk")
-_OURS = re.compile(
+_CHUNK_NAME = re.compile(rf"{_KEY}\.[\w-]+\.chunk")
+_CORPUS_FILE = re.compile(
     rf"(manifest|ledger|progress)\.json|skipped\.jsonl|{re.escape(CORPUS_MARKER)}"
-    rf"|chunks/[0-9a-f]/{_CHUNK.pattern}|(versions|runs)/{_KEY}\.json|plans/{_KEY}-{_KEY}\.plan"
+    rf"|chunks/[0-9a-f]/{_CHUNK_NAME.pattern}|(versions|runs)/{_KEY}\.json|plans/{_KEY}-{_KEY}\.plan"
     rf"|tokenizers/{_KEY}/tokenizer(_config)?\.json"
 )
-_FOLDERS = re.compile(rf"chunks(/[0-9a-f])?|versions|runs|plans|tokenizers(/{_KEY})?")
+_CORPUS_SUBFOLDER = re.compile(rf"chunks(/[0-9a-f])?|versions|runs|plans|tokenizers(/{_KEY})?")
 
 
 class Ledger(msgspec.Struct):
-    """What this copy of the corpus has learnt. Losing it costs only checking again."""
+    """What has been checked in this copy of the corpus. Losing it costs only checking again."""
 
-    verified: dict[str, str] = {}  # chunk name to the stamp that it had when found whole
-    distrusted: list[tuple[str, str]] = []  # (tokenizer digest, engine) caught giving wrong ids
+    # This maps a chunk's name to the stamp that its file had when it was found intact.
+    verified: dict[str, str] = {}
+    # Each pair is a tokenizer's digest, and an engine that was caught giving wrong ids for it.
+    distrusted: list[tuple[str, str]] = []
 
     def distrusts(self, tokenizer: TokenizerInfo) -> bool:
         return any(digest == tokenizer.digest for digest, _ in self.distrusted)
@@ -56,7 +71,7 @@ class Pin(msgspec.Struct):
 
 
 class CorpusFolder:
-    """On a disk, or at a URL."""
+    """The folder of a corpus, on a disk or at a URL."""
 
     def __init__(self, path: str | os.PathLike[str] | Url) -> None:
         self.path = location(path)
@@ -71,24 +86,27 @@ class CorpusFolder:
         return display_path(self.path)
 
     def chunk(self, name: str) -> Location:
-        if not _CHUNK.fullmatch(name):
+        if not _CHUNK_NAME.fullmatch(name):
             raise DamagedError(f"{self} lists {name!r}, which is no chunk. Prepare it again.")
-        return self.path / f"chunks/{name[0]}/{name}"  # sixteen folders: drives choke on huge ones
+        # Network drives fail on huge folders, so the chunks are spread over sixteen.
+        return self.path / f"chunks/{name[0]}/{name}"
 
     def version(self, fingerprint: str) -> Location:
         return self.path / "versions" / f"{fingerprint}.json"
 
     def versions(self) -> list[Location]:
-        found = children(self.path / "versions")
-        return sorted((p for p in found if re.fullmatch(rf"{_KEY}\.json", p.name)), key=str)
+        paths = children(self.path / "versions")
+        return sorted((p for p in paths if re.fullmatch(rf"{_KEY}\.json", p.name)), key=str)
 
     def tokenizer(self, info: TokenizerInfo) -> Location:
+        """Return a tokenizer's folder. One with another chat template gets another folder."""
         name = digest(info.identity, info.chat) if info.chat else info.identity
         return self.path / "tokenizers" / name
 
     def local_tokenizer(self, info: TokenizerInfo) -> Path:
-        """Libraries load tokenizers from a disk, so a remote one is copied to the cache."""
-        if isinstance(stored := self.tokenizer(info), Path):
+        """Return a folder that libraries can load a tokenizer from. A remote one is copied."""
+        stored = self.tokenizer(info)
+        if isinstance(stored, Path):
             return stored
         copy = cache_folder() / "tokenizers" / digest(str(stored))
         with explain_os_errors(self):
@@ -97,36 +115,37 @@ class CorpusFolder:
         return copy
 
     def chunks(self) -> dict[str, Location]:
-        """Those that are here, by name."""
+        """Return all the chunk files by name, whether or not a manifest lists them."""
         paths = (path for folder in children(self.path / "chunks") for path in children(folder))
-        return {p.name: p for p in sorted(paths, key=str) if _CHUNK.fullmatch(p.name)}
+        return {p.name: p for p in sorted(paths, key=str) if _CHUNK_NAME.fullmatch(p.name)}
 
-    def name_of(self, path: Location) -> str:
-        """A file's path within the folder."""
+    def relative_path(self, path: Location) -> str:
+        """Return a file's path within the folder, with forward slashes."""
         return str(path).removeprefix(str(self.path)).replace(os.sep, "/").lstrip("/")
 
     def own_files(self) -> Iterator[Location]:
-        """Every file here that corpusmill wrote, and no other."""
+        """Yield every file in the folder that corpusmill wrote, and no other."""
         folders = [self.path]
         while folders:
             for path in children(folders.pop()):
-                if is_temporary(path) or _OURS.fullmatch(self.name_of(path)):
+                if is_temporary(path) or _CORPUS_FILE.fullmatch(self.relative_path(path)):
                     yield path
-                elif _FOLDERS.fullmatch(self.name_of(path)):
+                elif _CORPUS_SUBFOLDER.fullmatch(self.relative_path(path)):
                     folders.append(path)
 
     def check_usable(self) -> None:
+        """Refuse a folder that holds other files and is not a corpus."""
         refuse_foreign(self.path, CORPUS_MARKER, "a corpus")
 
     def claim(self) -> None:
         """Mark the folder as a corpus, and clear away what killed calls left half written."""
         if not self.marker.exists():
             write_bytes(self.marker, b"A tokenized corpus. Open it with corpusmill.open().\n")
-        # An upload leaves nothing half written.
+        # An upload leaves nothing half written, so a remote corpus's subfolders are not listed.
         remove_abandoned(children(self.path) if self.is_remote else self.own_files())
 
     def read(self, fingerprint: str | None = None) -> Manifest:
-        """The current manifest, or that of an earlier version."""
+        """Read the current manifest, or that of the version with this fingerprint."""
         path = self.version(fingerprint) if fingerprint else self.manifest
         if self.marker.exists() and path.exists():
             return read_manifest(path)
@@ -144,6 +163,7 @@ class CorpusFolder:
         raise CorpusmillError(f"{self} is not finished. Run the same `corpusmill prepare` again.")
 
     def publish(self, manifest: Manifest) -> None:
+        """Store a version, and then make it the current one."""
         data = msgspec.json.encode(manifest) + b"\n"
         write_bytes(self.version(manifest.fingerprint), data)
         write_bytes(self.manifest, data)
@@ -152,9 +172,10 @@ class CorpusFolder:
         return read_optional_json(self.ledger, Ledger) or Ledger()
 
     def pin(self, key: str, pin: Pin) -> None:
-        with suppress(OSError):  # a read-only corpus cannot be pruned either
+        with suppress(OSError):  # A read-only corpus needs no pin, since it cannot be pruned.
             write_json(self.path / "runs" / f"{key}.json", pin)
 
     def pins(self) -> list[Pin]:
         paths = (path for path in children(self.path / "runs") if path.name.endswith(".json"))
-        return [pin for path in paths if (pin := read_optional_json(path, Pin))]
+        pins = (read_optional_json(path, Pin) for path in paths)
+        return [pin for pin in pins if pin]

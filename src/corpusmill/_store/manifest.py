@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -17,47 +17,57 @@ from corpusmill._tokenize.tokenizer import TokenizerInfo
 FORMAT = 1
 
 
+class Origin(NamedTuple):
+    """Where a record came from, as in "data.jsonl, line 7"."""
+
+    file: str
+    unit: str  # It is "line" or "row".
+    number: int
+
+
 class InputStamp(msgspec.Struct, omit_defaults=True):
-    """A file as it was when read. An empty stamp means that only its content can vouch for it."""
+    """A file as it was when it was read."""
 
     path: str
     size: int
-    stamp: str
-    notes: list[str] = []
-    passed_over: list[tuple[str, str]] = []
+    stamp: str  # If this is empty, only the file's content can show that it is unchanged.
+    notes: list[str] = []  # The reader told the user these things about the file.
+    passed_over: list[tuple[str, str]] = []  # These members of an archive were not read, and why.
 
 
 class Segment(msgspec.Struct, array_like=True):
     """Consecutive records of one file within a chunk."""
 
-    input: int  # an index into the group's inputs
-    member: str  # the name inside an archive
-    unit: str  # what `first_line` counts: "line" or "row"
+    input: int  # This is an index into the file group's `inputs`.
+    member: str  # This is the file's name inside an archive, and empty for any other file.
+    unit: str  # It says what `first_line` counts: "line" or "row".
     first_line: int
     records: int
     digest: str
 
 
 class ChunkEntry(msgspec.Struct):
+    """A chunk, and the parts of files that its records came from."""
+
     segments: list[Segment]
     chunk: Chunk
 
 
 class FileGroup(msgspec.Struct):
-    """Whole files and the chunks that hold exactly them: what can be reused without reading."""
+    """Whole files and the chunks that hold exactly them. It can be reused without being read."""
 
     inputs: list[InputStamp]
     entries: list[ChunkEntry]
-    closed: bool  # ended by its content, so that files after it cannot change it
+    closed: bool  # Its own content ended the group, so the files after it cannot change it.
 
     def places(
         self, segments: list[Segment], skips: Iterable[SkippedRecord]
-    ) -> Iterator[tuple[SkippedRecord, tuple[str, str, int]]]:
-        """Each skipped record with its file, unit and number."""
+    ) -> Iterator[tuple[SkippedRecord, Origin]]:
+        """Yield each of a chunk's skipped records with its origin, given the chunk's segments."""
         ends = list(accumulate(segment.records for segment in segments))
         for skip in skips:
             segment = segments[bisect_right(ends, skip.record)]
-            yield skip, (self.file_of(segment), segment.unit, segment.first_line + skip.line)
+            yield skip, Origin(self.file_of(segment), segment.unit, segment.first_line + skip.line)
 
     def file_of(self, segment: Segment) -> str:
         path = self.inputs[segment.input].path
@@ -65,14 +75,16 @@ class FileGroup(msgspec.Struct):
 
 
 class Manifest(msgspec.Struct, kw_only=True):
+    """One version of a corpus, and how it was made."""
+
     format: int = FORMAT
     fingerprint: str
     tokenizer: TokenizerInfo
-    arguments: list[str]
-    reading: dict[str, Any]
+    arguments: list[str]  # These are the inputs that `prepare` was given.
+    reading: dict[str, Any]  # These two hold the settings that decided the documents.
     shaping: dict[str, Any]
     file_groups: list[FileGroup] = msgspec.field(name="stretches")
-    image_dir: str | None = None  # where the paths of its images start
+    image_dir: str | None = None  # The paths of the corpus's images are relative to this folder.
 
     def chunks(self) -> Iterator[Chunk]:
         return (entry.chunk for group in self.file_groups for entry in group.entries)
@@ -86,7 +98,7 @@ class Manifest(msgspec.Struct, kw_only=True):
         return sum(chunk.info.tokens for chunk in self.chunks())
 
     def counted(self, what: str) -> dict[str, int]:
-        """The chunks' `skipped`, `noticed` or `holds` counts, summed."""
+        """Add up the "skipped", "noticed" or "holds" counts of all the chunks."""
         total: Counter[str] = Counter()
         for chunk in self.chunks():
             total.update(getattr(chunk.info, what))
@@ -94,11 +106,13 @@ class Manifest(msgspec.Struct, kw_only=True):
 
 
 def fingerprint_of(tokenizer: TokenizerInfo, file_groups: list[FileGroup]) -> str:
+    """Hash the tokenizer and the documents in order. Paths and chunk borders do not count."""
     infos = (entry.chunk.info for group in file_groups for entry in group.entries)
     return digest(tokenizer.identity, chain_of(infos))
 
 
 def read_manifest(path: Location) -> Manifest:
+    """Read a manifest, and check it against its own fingerprint."""
     try:
         manifest = read_versioned(path, Manifest, FORMAT, display_path(path))
         if fingerprint_of(manifest.tokenizer, manifest.file_groups) != manifest.fingerprint:

@@ -9,57 +9,93 @@ from typing import Any
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.files import Location, children, is_abandoned, is_temporary
 from corpusmill._base.ownership import RUN_MARKER
-from corpusmill._store import registry
+from corpusmill._store import inventory
 from corpusmill._store.folder import CorpusFolder
-from corpusmill._store.inventory import named_or_known, size_of
+from corpusmill._store.page_cache import disk_cache_folder
 from corpusmill._store.settings import PruneSettings
-from corpusmill._store.spool import spool_folder
 
 
 def prune(corpus: str | None, settings: PruneSettings) -> dict[str, Any]:
-    """Delete old versions everywhere. By age or size, delete whole corpora, but only those in the
-    cache or the one named: a folder given with --out is the user's own."""
-    age, most = settings.older_than, settings.max_size
-    deleted: list[dict[str, Any]] = []
-    kept = []
+    """Prune the named corpus, or all known ones, and return what `cache prune` reports.
+
+    Old versions are deleted everywhere. A whole corpus is deleted for its age or size only if it
+    lies in the cache or was named, since a folder that was given with --out is the user's own.
+    """
+    pruner = _Pruner(settings, is_named=corpus is not None)
     with explain_os_errors(corpus or "the cache"):
-        folders = sorted(named_or_known(corpus), key=registry.last_used, reverse=True)
-        room = most
-        for folder in folders:
-            files = list(folder.own_files())
-            if any(is_temporary(path) and not is_abandoned(path) for path in files):
-                kept.append({"path": str(folder.path), "why": "it is being written"})
-                continue
-            doomed, what = _unused(folder, files), "old versions and leftovers"
-            size = size_of(set(files) - set(doomed))
-            is_old = age is not None and time.time() - registry.last_used(folder) >= age
-            may_go = corpus is not None or registry.is_cached(folder)
-            if may_go and room is not None:
-                room -= size
-            if is_old or (may_go and room is not None and room < 0):
-                if runs := _live_runs(folder):
-                    kept.append({"path": str(folder.path), "why": f"the run {min(runs)} uses it"})
-                elif not may_go:
-                    why = "it was made with --out; name it to have it deleted"
-                    kept.append({"path": str(folder.path), "why": why})
-                else:
-                    doomed, what = files, "the whole corpus"
-            if doomed:
-                deleted.append({"path": str(folder.path), "what": what, "size": size_of(doomed)})
-                if not settings.dry_run:
-                    _delete(folder, doomed)
-        if corpus is None and (pages := children(spool_folder())):
-            what = "local copies from remote corpora"
-            deleted.append({"path": str(spool_folder()), "what": what, "size": size_of(pages)})
-            for path in [] if settings.dry_run else pages:
+        folders = inventory.named_or_known(corpus)
+        for folder in sorted(folders, key=inventory.last_used, reverse=True):
+            pruner.prune_corpus(folder)
+        if corpus is None:
+            pruner.empty_disk_cache()
+    return {
+        "dry_run": settings.dry_run,
+        "freed": sum(entry["size"] for entry in pruner.deleted),
+        "deleted": pruner.deleted,
+        "kept": pruner.kept,
+    }
+
+
+class _Pruner:
+    """One call of `prune`. It must be given the corpora that were used last first."""
+
+    def __init__(self, settings: PruneSettings, is_named: bool) -> None:
+        self._settings = settings
+        self._is_named = is_named
+        self._counted_bytes = 0  # The corpora so far have taken this much of --max-size.
+        self.deleted: list[dict[str, Any]] = []
+        self.kept: list[dict[str, str]] = []
+
+    def prune_corpus(self, folder: CorpusFolder) -> None:
+        files = list(folder.own_files())
+        if any(is_temporary(path) and not is_abandoned(path) for path in files):
+            self._note_kept(folder, "it is being written")
+            return
+        to_delete, what = _unused_files(folder, files), "old versions and leftovers"
+        may_delete_whole = self._is_named or inventory.is_cached(folder)
+        exceeds_size = False
+        if may_delete_whole and self._settings.max_size is not None:
+            self._counted_bytes += inventory.size_of(set(files) - set(to_delete))
+            exceeds_size = self._counted_bytes > self._settings.max_size
+
+        if exceeds_size or self._is_too_old(folder):
+            if runs := _live_runs(folder):
+                self._note_kept(folder, f"the run {min(runs)} uses it")
+            elif not may_delete_whole:
+                self._note_kept(folder, "it was made with --out; name it to have it deleted")
+            else:
+                to_delete, what = files, "the whole corpus"
+        if to_delete:
+            self._note_deleted(folder.path, what, to_delete)
+            if not self._settings.dry_run:
+                _delete(folder, to_delete)
+
+    def empty_disk_cache(self) -> None:
+        files = children(disk_cache_folder())
+        if not files:
+            return
+        self._note_deleted(disk_cache_folder(), "local copies from remote corpora", files)
+        if not self._settings.dry_run:
+            for path in files:
                 path.unlink(missing_ok=True)
-    freed = sum(entry["size"] for entry in deleted)
-    return {"dry_run": settings.dry_run, "freed": freed, "deleted": deleted, "kept": kept}
+
+    def _is_too_old(self, folder: CorpusFolder) -> bool:
+        max_age = self._settings.older_than
+        return max_age is not None and time.time() - inventory.last_used(folder) >= max_age
+
+    def _note_kept(self, folder: CorpusFolder, why: str) -> None:
+        self.kept.append({"path": str(folder.path), "why": why})
+
+    def _note_deleted(self, path: Location, what: str, files: list[Location]) -> None:
+        self.deleted.append({"path": str(path), "what": what, "size": inventory.size_of(files)})
 
 
 def _live_runs(folder: CorpusFolder) -> dict[str, str]:
-    """Runs and their versions. One whose parent folder is gone too may be on an unmounted drive,
-    and those of a remote corpus may be on any machine."""
+    """Map each run that may still exist to the fingerprint of the version that it uses.
+
+    A run whose parent folder is gone too may be on an unmounted drive, and the runs of a remote
+    corpus may be on any machine.
+    """
     return {
         pin.run: pin.fingerprint
         for pin in folder.pins()
@@ -69,43 +105,45 @@ def _live_runs(folder: CorpusFolder) -> dict[str, str]:
     }
 
 
-def _unused(folder: CorpusFolder, files: list[Location]) -> list[Location]:
+def _unused_files(folder: CorpusFolder, files: list[Location]) -> list[Location]:
+    """Pick the files that neither the current version nor a run's version needs."""
     abandoned = [path for path in files if is_abandoned(path)]
     try:
         manifests = [folder.read(), *map(folder.read, _live_runs(folder).values())]
     except CorpusmillError:
-        return abandoned  # with no manifest to go by, every chunk may be needed
-    used = {folder.chunk(chunk.name) for manifest in manifests for chunk in manifest.chunks()}
-    if folder.progress.exists():  # an unfinished call's chunks are work to keep
-        used |= set(folder.chunks().values())
-    prefixes = tuple(manifest.fingerprint for manifest in manifests)
+        return abandoned  # With no manifest to go by, any chunk may be needed.
+    chunks = {folder.chunk(chunk.name) for manifest in manifests for chunk in manifest.chunks()}
+    if folder.progress.exists():  # An unfinished `prepare` will want the chunks that it has made.
+        chunks |= set(folder.chunks().values())
+    fingerprints = tuple(manifest.fingerprint for manifest in manifests)
     tokenizers = {folder.tokenizer(manifest.tokenizer) for manifest in manifests}
 
     def is_unused(path: Location) -> bool:
-        kind = folder.name_of(path).partition("/")[0]
-        if kind in ("versions", "plans"):
-            return not path.name.startswith(prefixes)
-        if kind == "tokenizers":
+        subfolder = folder.relative_path(path).partition("/")[0]
+        if subfolder in ("versions", "plans"):
+            return not path.name.startswith(fingerprints)
+        if subfolder == "tokenizers":
             return path.parent not in tokenizers
-        return kind == "chunks" and path not in used
+        return subfolder == "chunks" and path not in chunks
 
     return abandoned + [path for path in files if not is_temporary(path) and is_unused(path)]
 
 
 def _delete(folder: CorpusFolder, files: list[Location]) -> None:
-    def order(path: Location) -> int:
-        """Manifests go first and the marker last, so that a kill leaves a usable folder."""
-        return (
-            0
-            if path.name.endswith(".json") and "tokenizer" not in path.name
-            else 1 + (path == folder.marker)
-        )
+    """Delete files of a corpus, and the folders that this empties."""
 
-    for path in sorted(files, key=order):
+    def turn(path: Location) -> int:
+        """Put manifests first and the marker last, so that a kill leaves a usable folder."""
+        if path.name.endswith(".json") and "tokenizer" not in path.name:
+            return 0
+        return 2 if path == folder.marker else 1
+
+    for path in sorted(files, key=turn):
         path.unlink(missing_ok=True)
-    above = {up for path in files if isinstance(path, Path) for up in path.parents}
-    for up in sorted((up for up in above if up.is_relative_to(str(folder.path))), reverse=True):
-        with suppress(OSError):  # it still holds something
-            os.rmdir(up)
+    parents = {parent for path in files if isinstance(path, Path) for parent in path.parents}
+    for parent in sorted(parents, reverse=True):
+        if parent.is_relative_to(str(folder.path)):
+            with suppress(OSError):  # The folder still holds something.
+                os.rmdir(parent)
     if folder.marker in files:
-        registry.forget(folder)
+        inventory.forget(folder)

@@ -6,6 +6,7 @@ from corpusmill._base.settings import BYTES, SECONDS, Options, Settings, about
 
 
 class PruneSettings(Settings, frozen=True, kw_only=True):
+    # A docstring here would become a title in `--help`.
     older_than: Annotated[
         float | None,
         about("Also delete corpora not used for this long, such as 30d.", unit=SECONDS),

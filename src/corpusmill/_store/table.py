@@ -1,4 +1,4 @@
-"""What is known of documents without reading their ids."""
+"""A table of what is known about documents without reading their ids."""
 
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -10,15 +10,21 @@ from numpy.typing import NDArray
 from corpusmill._base.arrays import Ints
 from corpusmill._tokenize.spans import CONTENT, MARK, Marks
 
+Bools = NDArray[np.bool_]
+
 
 @dataclass(frozen=True)
 class DocumentTable:
-    """Documents in corpus order. In a corpus with marks every one has at least one."""
+    """Some of a corpus's documents, in corpus order, with an entry for each in every column.
 
-    numbers: Ints
-    starts: Ints  # in the stream of all the corpus's tokens
+    The exception is `marks`, which has all their marks end to end. Either the corpus has no marks
+    at all, or every document here has at least one.
+    """
+
+    numbers: Ints  # These are the documents' indices in the corpus.
+    starts: Ints  # These are places in the token stream, which is all the corpus's ids end to end.
     lengths: Ints
-    digests: NDArray[np.uint64]
+    digests: NDArray[np.uint64]  # Each is a hash of a document's ids, marks and note.
     first_ids: NDArray[Any]
     last_ids: NDArray[Any]
     mark_counts: Ints
@@ -27,69 +33,80 @@ class DocumentTable:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def columns(self) -> list[NDArray[Any]]:
-        return [getattr(self, field.name) for field in fields(self)]
+    def columns(self) -> dict[str, NDArray[Any]]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    def pick(self, which: NDArray[np.bool_]) -> "DocumentTable":
-        if which.all():
+    def pick(self, is_picked: Bools) -> "DocumentTable":
+        """Return the table of those documents for which `is_picked` is true."""
+        if is_picked.all():
             return self
-        *columns, marks = self.columns()
-        return DocumentTable(
-            *(c[which] for c in columns), marks[np.repeat(which, self.mark_counts)]
-        )  # type: ignore[call-arg]
+        columns = self.columns()
+        marks = columns.pop("marks")[np.repeat(is_picked, self.mark_counts)]
+        picked = {name: column[is_picked] for name, column in columns.items()}
+        return DocumentTable(**picked, marks=marks)
 
     @classmethod
     def joined(cls, tables: list["DocumentTable"]) -> "DocumentTable":
         if len(tables) == 1:
             return tables[0]
-        return cls(*map(np.concatenate, zip(*(t.columns() for t in tables), strict=True)))
+        columns = zip(*(table.columns().values() for table in tables), strict=True)
+        return cls(*map(np.concatenate, columns))
 
     @cached_property
     def first_marks(self) -> Ints:
+        """For each document, the index of its first mark in `marks`."""
         return np.cumsum(self.mark_counts) - self.mark_counts
-
-    def marks_of(self, index: int) -> NDArray[np.void]:
-        if not len(self.marks):
-            return whole_marks(self.lengths[index : index + 1])
-        return self.marks[self.first_marks[index] :][: self.mark_counts[index]]
 
     @cached_property
     def mark_ends(self) -> Ints:
-        """In the stream."""
-        before = np.cumsum(self.lengths) - self.lengths
+        """For each mark, the place in the token stream at which it ends."""
+        # The table may lack documents, so each mark is shifted by the tokens missing before it.
+        missing_before = self.starts - (np.cumsum(self.lengths) - self.lengths)
         ends = np.cumsum(self.marks["length"], dtype=np.int64)
-        return np.asarray(ends + np.repeat(self.starts - before, self.mark_counts))
+        return np.asarray(ends + np.repeat(missing_before, self.mark_counts))
 
-    def have(self, which: NDArray[Any]) -> NDArray[np.bool_]:
-        """The documents with any of these marks."""
+    def marks_of(self, index: int) -> NDArray[np.void]:
+        """Return the marks of the table's document at `index`. A plain document gets one too."""
+        if not len(self.marks):
+            return _plain_marks(self.lengths[index : index + 1])
+        first = self.first_marks[index]
+        return self.marks[first : first + self.mark_counts[index]]
+
+    def any_mark(self, values: NDArray[Any]) -> Bools:
+        """Given a value for each mark, tell which documents have one that is not zero."""
         if not len(self.marks):
             return np.zeros(len(self), bool)
-        return np.asarray(np.logical_or.reduceat(which != 0, self.first_marks))
+        return np.asarray(np.logical_or.reduceat(values != 0, self.first_marks))
 
-    def targets(self, starts: Ints, stops: Ints) -> Ints:
-        """How many tokens are trained on in stretches of the stream, each within a document."""
+    def count_targets(self, starts: Ints, stops: Ints) -> Ints:
+        """Count the tokens that are trained on in ranges of the stream, each within a document."""
         if not len(self.marks):
             return stops - starts
-        is_trained, ends = self.marks["weight"] != 0, self.mark_ends
-        sums = np.cumsum(self.marks["length"] * is_trained, dtype=np.int64)
+        is_trained = self.marks["weight"] != 0
+        targets_to_mark_end = np.cumsum(self.marks["length"] * is_trained, dtype=np.int64)
 
-        def before(places: Ints) -> Ints:
-            mark = np.searchsorted(ends, places, "left")
-            return np.asarray(sums[mark] - (ends[mark] - places) * is_trained[mark])
+        def targets_before(places: Ints) -> Ints:
+            mark = np.searchsorted(self.mark_ends, places, "left")
+            rest_of_mark = self.mark_ends[mark] - places
+            return np.asarray(targets_to_mark_end[mark] - rest_of_mark * is_trained[mark])
 
-        return before(stops) - before(starts)
+        return targets_before(stops) - targets_before(starts)
 
 
-def whole_marks(lengths: Ints) -> NDArray[np.void]:
-    """What plain documents stand for: text that is all trained on."""
+def with_plain_marks(marks: Marks, lengths: Ints) -> Marks:
+    """Give a mark to each document that has none, as a table of a marked corpus needs."""
+    is_plain = marks.counts == 0
+    if not is_plain.any():
+        return marks
+    indices = np.cumsum(marks.counts)[is_plain]
+    items = np.insert(marks.items, indices, _plain_marks(lengths[is_plain]))
+    return Marks(marks.counts + is_plain, items)
+
+
+def _plain_marks(lengths: Ints) -> NDArray[np.void]:
+    """Make the mark that each plain document implies: it is all content, and all trained on."""
     marks = np.zeros(len(lengths), MARK)
-    marks["length"], marks["weight"], marks["flags"] = lengths, 1, CONTENT
-    return marks
-
-
-def filled(marks: Marks, lengths: Ints) -> Marks:
-    if (is_plain := marks.counts == 0).any():
-        places = np.cumsum(marks.counts)[is_plain]
-        items = np.insert(marks.items, places, whole_marks(lengths[is_plain]))
-        return Marks(marks.counts + is_plain, items)
+    marks["length"] = lengths
+    marks["weight"] = 1
+    marks["flags"] = CONTENT
     return marks
