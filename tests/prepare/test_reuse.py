@@ -24,7 +24,7 @@ from support import (
 )
 
 import corpusmill
-from corpusmill._read.streams import SteadyFile
+from corpusmill._read.streams import RetryingFile
 
 TEXTS = sentences(3000)
 SMALL = {"chunk_size": "8kB"}  # some forty chunks, as 1 GB has at the usual size
@@ -165,8 +165,8 @@ def test_going_back_to_an_earlier_tokenizer(first, wordpiece, forbid_tokenizing)
 @pytest.fixture
 def opened(monkeypatch):
     """The sizes of the inputs that get opened from here on."""
-    sizes, real = [], SteadyFile.__init__
-    monkeypatch.setattr(SteadyFile, "__init__", lambda s, *a: sizes.append(a[1]) or real(s, *a))
+    sizes, real = [], RetryingFile.__init__
+    monkeypatch.setattr(RetryingFile, "__init__", lambda s, *a: sizes.append(a[1]) or real(s, *a))
     return sizes
 
 

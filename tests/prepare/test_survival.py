@@ -33,7 +33,7 @@ from support import (
 
 import corpusmill
 from corpusmill._prepare.worker import ChunkBuilder
-from corpusmill._read.streams import SteadyFile
+from corpusmill._read.streams import RetryingFile
 
 TEXTS = sentences(4000)
 SMALL = {"chunk_size": "8kB"}
@@ -82,7 +82,7 @@ def test_kills_at_random_moments_end_in_the_unbroken_bytes(bpe, unbroken, seed):
 @pytest.mark.medium
 @pytest.mark.parametrize("name", ["in.jsonl", "in.csv", "in.txt"])
 def test_a_stopped_call_goes_on_inside_a_file(bpe, monkeypatch, name):
-    monkeypatch.setattr("corpusmill._read.splitting.BLOCK", 20_000)
+    monkeypatch.setattr("corpusmill._read.splitting.BLOCK_SIZE", 20_000)
     monkeypatch.setattr("corpusmill._prepare.assembly._SAVE_COST", 0)
     write_jsonl("in.jsonl", [{"n": 1, "body": text} for text in TEXTS])
     Path("in.csv").write_text("n,body\r\n" + "".join(f'1,"{text}"\r\n' for text in TEXTS))
@@ -101,8 +101,8 @@ def test_a_stopped_call_goes_on_inside_a_file(bpe, monkeypatch, name):
             prepare(name, bpe, **options)
     assert "is not finished" in refusal(corpusmill.open, "corpus")
 
-    seek = SteadyFile.seek
-    monkeypatch.setattr(SteadyFile, "seek", lambda f, to: jumps.append(to) or seek(f, to))
+    seek = RetryingFile.seek
+    monkeypatch.setattr(RetryingFile, "seek", lambda f, to: jumps.append(to) or seek(f, to))
     corpus = prepare(name, bpe, **options)
     assert texts_of(corpus) == TEXTS
     left = corpus.report["chunks"] - 30
@@ -223,7 +223,7 @@ def test_a_write_that_the_system_refuses_in_a_worker(bpe, unbroken):
 
 @pytest.mark.medium
 def test_a_disk_that_will_not_hold_the_result_is_noticed_at_once(bpe, monkeypatch, capsys):
-    monkeypatch.setattr("corpusmill._read.splitting.BLOCK", 8000)
+    monkeypatch.setattr("corpusmill._read.splitting.BLOCK_SIZE", 8000)
     counts = []
     usage = SimpleNamespace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: counts.append(len(chunks_in())) or usage)
@@ -233,7 +233,7 @@ def test_a_disk_that_will_not_hold_the_result_is_noticed_at_once(bpe, monkeypatc
 
 
 def test_reads_that_fail_at_random(bpe, unbroken, drive, monkeypatch):
-    monkeypatch.setattr("corpusmill._read.splitting.BLOCK", 5000)
+    monkeypatch.setattr("corpusmill._read.splitting.BLOCK_SIZE", 5000)
     rng, failures = random.Random(0), []
 
     def fault(operation, size):

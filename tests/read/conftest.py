@@ -23,4 +23,4 @@ def read(bpe):
 def small_reads(monkeypatch):
     """Puts the end of a read inside nearly every record."""
     for module in ("splitting", "json_cursor"):
-        monkeypatch.setattr(f"corpusmill._read.{module}.BLOCK", 7)
+        monkeypatch.setattr(f"corpusmill._read.{module}.BLOCK_SIZE", 7)

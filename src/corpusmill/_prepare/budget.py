@@ -6,7 +6,8 @@ from corpusmill._base.units import MB, format_size
 from corpusmill._prepare.chunking import MAX_SIZE_FACTOR, ChunkInput
 from corpusmill._prepare.request import Request
 from corpusmill._read.blocks import LENGTH
-from corpusmill._read.sources import Source, reader_memory
+from corpusmill._read.reader import reader_memory
+from corpusmill._read.sources import Source
 from corpusmill._tokenize.checked import fast_engine_for
 from corpusmill._tokenize.pieces import longest_unbroken
 
@@ -20,7 +21,7 @@ class MemoryBudget:
     """Decides how many workers fit, and whether the fast engine does."""
 
     def __init__(self, request: Request, sources: list[Source], is_fast: bool) -> None:
-        limit, largest_chunk = request.read.limit, MAX_SIZE_FACTOR * request.chunk_size
+        limit, largest_chunk = request.read.record_limit, MAX_SIZE_FACTOR * request.chunk_size
         self._unbroken = longest_unbroken(limit)
         kind = request.tokenizer.info.kind
         cache = engine.memory if is_fast and (engine := fast_engine_for(kind)) else 0

@@ -60,7 +60,7 @@ class ChunkCache:
         if engine != REFERENCE and not self.allows_fast:
             self.refused_engines.add(engine)
             return False
-        return limit in ("", str(self._request.read.limit))
+        return limit in ("", str(self._request.read.record_limit))
 
     def _deserves_another_try(self, chunk: Chunk) -> bool:
         """A hook can fail for a cause outside its source file, which may be mended by now."""

@@ -26,6 +26,7 @@ from corpusmill._read.blocks import (
     NUMBER,
     RecordBlock,
     ResumePoint,
+    TextField,
     WantedFields,
 )
 from corpusmill._read.reader import SourceReader
@@ -44,6 +45,7 @@ class ChunkInput:
 
     segments: list[Segment] = field(default_factory=list)
     blocks: list[list[RecordBlock]] = field(default_factory=list)  # There is a list a segment.
+    text_fields: list[TextField] = field(default_factory=list)  # Its files' readers found these.
     handle: Any = None  # A pool that has read the records elsewhere gives this in their place.
     size: int = 0
     key: str = ""
@@ -58,12 +60,13 @@ def segment_digest(blocks: list[RecordBlock], records: int) -> str:
     origin = np.zeros(3, np.int64)
     origin[NUMBER] = blocks[0].table[0, NUMBER]
     for block in blocks:
-        block = block if len(block) <= records else block.cut(records)[0]
+        block = block if len(block) <= records else block.split(records)[0]
         data.update(block.data)
         table.update((block.table - origin).astype("<i8").tobytes())
         records -= len(block)
     has_fields = any(JSON in block.kinds for block in blocks)
-    return digest(blocks[0].file.key if has_fields else None, data.hexdigest(), table.hexdigest())
+    text_key = blocks[0].file.text_key if has_fields else None
+    return digest(text_key, data.hexdigest(), table.hexdigest())
 
 
 class _Accumulator:
@@ -80,12 +83,14 @@ class _Accumulator:
     def add(self, block: RecordBlock, input: int, may_split_file: bool) -> RecordBlock | None:
         """Take a block's records. If the chunk ends among them, return those left over."""
         count = self._find_boundary(block, may_split_file)
-        taken, rest = (block, None) if count is None else block.cut(count)
+        taken, rest = (block, None) if count is None else block.split(count)
         current, file = self._current, block.file
         if not current.blocks or current.blocks[-1][0].file is not file:
             first_line = int(block.table[0, NUMBER])
             current.segments.append(Segment(input, file.member, file.unit, first_line, 0, ""))
             current.blocks.append([])
+        if file.text_field and file.text_field not in current.text_fields[-1:]:
+            current.text_fields.append(file.text_field)
         current.blocks[-1].append(taken)
         current.segments[-1].records += len(taken)
         current.size += len(taken.data) + _RECORD_COST * len(taken)
@@ -151,12 +156,14 @@ class Chunker(NamedTuple):
             for block in reader:
                 if self.stops_at_bad_record:
                     _stop_at_bad_record(block)
-                position = earlier_files + reader.consumed
+                position = earlier_files + reader.position
                 rest: RecordBlock | None = block
                 while rest and (rest := accumulator.add(rest, index, is_large)) is not None:
                     whole = take()
                     if is_large and rest.start and not rest.file.member:
-                        whole.resume = msgspec.structs.replace(rest.start, key=rest.file.key)
+                        whole.resume = msgspec.structs.replace(
+                            rest.start, text_key=rest.file.text_key
+                        )
                     yield whole
             position = earlier_files = earlier_files + source.size
             group.inputs[-1].passed_over = reader.passed_over

@@ -14,10 +14,11 @@ from corpusmill._prepare import report
 from corpusmill._prepare.job import Job, WrongEngineError
 from corpusmill._prepare.pool import LocalPool, PoolFactory
 from corpusmill._prepare.request import CustomShape, Request
+from corpusmill._prepare.scan import unseen_sources
 from corpusmill._prepare.settings import PrepareOptions
-from corpusmill._read.sources import Inputs, SourceList, find_sources, paths_of, unreachable
-from corpusmill._shape.settings import ShapeSettings
-from corpusmill._shape.shaper import as_found
+from corpusmill._read.probe import probe
+from corpusmill._read.sources import Inputs, SourceList, find_sources, paths_of, unreachable_source
+from corpusmill._shape.shaper import for_examples
 from corpusmill._store import registry
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.manifest import Manifest, fingerprint_of
@@ -33,8 +34,8 @@ def prepare(
     """Return the corpus's folder, its new manifest, and what `--json` prints."""
     began = time.monotonic()
     with explain_os_errors(options.job.out or "the corpus"):
-        run = partial(_run, inputs, options, console, pool, custom, is_dry=False)
-        request, found, job = as_found(options.shape, run)
+        request, found = _resolve(inputs, options, console, custom)
+        job = _run(request, found, console, pool, is_dry=False)
         folder, manifest = request.folder, _manifest(request, job)
         _refuse_empty(request, manifest, found)
         outcome = _outcome(request, job)  # It compares with the folder as it was.
@@ -49,18 +50,26 @@ def prepare(
     return folder, manifest, summary
 
 
-def _run(
-    inputs: Inputs,
-    options: PrepareOptions,
-    console: Console,
-    pool: PoolFactory,
-    custom: CustomShape | None,
-    shape: ShapeSettings,
-    *,
-    is_dry: bool,
-) -> tuple[Request, SourceList, Job]:
-    request = Request(inputs, msgspec.structs.replace(options, shape=shape), custom)
+def _resolve(
+    inputs: Inputs, options: PrepareOptions, console: Console, custom: CustomShape | None
+) -> tuple[Request, SourceList]:
+    """Check the call and list its sources. If the options do not tell the shape, probe for it."""
+    request = Request(inputs, options, custom)
     found = _find(request, console)
+    if request.wanted.leaves_text_to_be_found:
+        # What an earlier call has read as plain text holds no examples. A file of a chunk's size
+        # is not kept, because it may be read from its middle, or on another machine.
+        unseen = unseen_sources(request, found.sources)
+        stops_at_bad_record = request.job.on_error == "stop"
+        if examples := probe(unseen, request.read, stops_at_bad_record, request.chunk_size):
+            shape = for_examples(options.shape, examples)
+            request = Request(inputs, msgspec.structs.replace(options, shape=shape), custom)
+    return request, found
+
+
+def _run(
+    request: Request, found: SourceList, console: Console, pool: PoolFactory, is_dry: bool
+) -> Job:
     new_job = partial(Job, request, found.sources, console, pool, is_dry)
     job = new_job()
     if not is_dry:
@@ -71,13 +80,13 @@ def _run(
     except WrongEngineError as error:
         console.warn(f"{error}. The reference engine now redoes all that it made.")
         (job := new_job()).run()
-    return request, found, job
+    return job
 
 
 def explain(inputs: Inputs, options: PrepareOptions, console: Console) -> dict[str, Any]:
     with explain_os_errors(options.job.out or "the corpus"):
-        run = partial(_run, inputs, options, console, LocalPool, None, is_dry=True)
-        request, found, job = as_found(options.shape, run)
+        request, found = _resolve(inputs, options, console, custom=None)
+        job = _run(request, found, console, LocalPool, is_dry=True)
         if not job.chunks_to_do:
             _refuse_empty(request, _manifest(request, job), found)
         outcome = _outcome(request, job)
@@ -105,7 +114,7 @@ def _find(request: Request, console: Console) -> SourceList:
             raise
         console.warn(f"{error} Meanwhile the corpus is used as it was made, unchecked.")
         inputs = (input for group in earlier.file_groups for input in group.inputs)
-        return SourceList([unreachable(i.path, i.size, i.stamp, error) for i in inputs])
+        return SourceList([unreachable_source(i.path, i.size, i.stamp, error) for i in inputs])
 
 
 def _manifest(request: Request, job: Job) -> Manifest:

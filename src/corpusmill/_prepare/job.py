@@ -18,6 +18,7 @@ from corpusmill._prepare.pool import Events, Outcome, PoolContext, PoolFactory
 from corpusmill._prepare.request import Request
 from corpusmill._prepare.scan import GroupStart, Scan
 from corpusmill._prepare.worker import Failed, WorkerSetup
+from corpusmill._read.fields import TextFieldCheck
 from corpusmill._read.sources import Source
 
 
@@ -64,6 +65,7 @@ class Job:
         self._budget = MemoryBudget(request, sources, self.cache.allows_fast)
         self._scan = Scan(request, sources, self.cache)
         self._changes = Changes(request)
+        self._text_fields = TextFieldCheck()
         self._meter = _Meter(sum(source.size for source in sources))
         setup = WorkerSetup(
             folder=str(request.folder.path),
@@ -71,7 +73,7 @@ class Job:
             shape=request.shape,
             parse_special=request.tokenize.special_tokens == "parse",
             fast=self._budget.is_fast,
-            record_limit=request.read.limit,
+            record_limit=request.read.record_limit,
         )
         self._pool = pool(PoolContext(request, setup, self._budget, console, self._meter.advance))
         self._last_source = sources[-1].path
@@ -134,6 +136,8 @@ class Job:
 
     def _add(self, chunk_input: ChunkInput) -> None:
         """Give a chunk the next place in the corpus."""
+        for found in chunk_input.text_fields:
+            self._text_fields.see(found)
         self._meter.chunks += 1
         self._meter.scanned += chunk_input.file_bytes
         self._changes.see_chunk_input(self.assembly.file_groups[-1], chunk_input)

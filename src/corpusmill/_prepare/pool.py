@@ -26,7 +26,7 @@ from corpusmill._prepare.worker import (
     Worker,
     WorkerSetup,
 )
-from corpusmill._read.blocks import BLOCK, NUMBER
+from corpusmill._read.blocks import BLOCK_SIZE, NUMBER
 from corpusmill._read.sources import Source
 from corpusmill._store.manifest import FileGroup
 
@@ -198,12 +198,12 @@ def messages_of(chunk_input: ChunkInput) -> Iterator[RecordMessage]:
     for segment, blocks in zip(chunk_input.segments, chunk_input.blocks, strict=True):
         while blocks:
             block = blocks.pop(0)
-            if data and (size >= BLOCK // 2 or (block.file.key or "") != key):
+            if data and (size >= BLOCK_SIZE // 2 or (block.file.text_key or "") != key):
                 yield RecordMessage(b"".join(data), b"".join(tables), key)
                 data, tables, size = [], [], 0
             table = np.array(block.table, np.int64)
             table[:, NUMBER] -= segment.first_line
             data.append(block.data)
             tables.append(table.tobytes())
-            size, key = size + len(block.data) + table.nbytes, block.file.key or ""
+            size, key = size + len(block.data) + table.nbytes, block.file.text_key or ""
     yield RecordMessage(b"".join(data), b"".join(tables), key)

@@ -14,7 +14,7 @@ from corpusmill._prepare.chunking import Chunker
 from corpusmill._prepare.settings import PrepareOptions
 from corpusmill._read.sources import Inputs, absolute, paths_of, storable
 from corpusmill._shape.settings import ShapeSettings
-from corpusmill._shape.shaper import RecordShape, Shape, tokens_for, with_chat_template
+from corpusmill._shape.shaper import RecordShape, Shape, special_tokens_for, with_chat_template
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.manifest import FORMAT, Manifest
 from corpusmill._tokenize.tokenizer import Tokenizer, load_stored, load_tokenizer
@@ -38,7 +38,7 @@ class Request:
         self.inputs = inputs
         self.arguments = [storable(absolute(argument)) for argument in paths_of(inputs)]
         self.chunk_size = self.job.chunk_size
-        if min(self.chunk_size, self.read.limit) < KB:
+        if min(self.chunk_size, self.read.record_limit) < KB:
             raise CorpusmillError("--chunk-size and --max-record-size must be at least 1kB.")
         self.folder = CorpusFolder(self.job.out or _cached_place(self.arguments))
         self.folder.check_usable()
@@ -65,7 +65,7 @@ class Request:
     def _load_tokenizer(self, shape: ShapeSettings) -> Tokenizer:
         """Without a network, the corpus's own copy of the same tokenizer will do."""
         name = self.tokenize.tokenizer or ""
-        added = tuple(dict.fromkeys(self.tokenize.add_token + tokens_for(shape)))
+        added = tuple(dict.fromkeys(self.tokenize.add_token + special_tokens_for(shape)))
         try:
             tokenizer = load_tokenizer(name, added)
         except UnreachableError:

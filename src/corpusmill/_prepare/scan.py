@@ -1,6 +1,7 @@
 """Dividing the sources into file groups, and finding those that need not be read again."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -41,21 +42,48 @@ class GroupStart(NamedTuple):
         return self.resume.offset if self.resume else sum(file.size for file in self.group.inputs)
 
 
+# It has the groups of the last manifest and of a killed call, by their first file's path.
+_EarlierGroups = dict[str, list[tuple[FileGroup, ResumePoint | None]]]
+
+
+def _earlier_groups(request: Request) -> _EarlierGroups:
+    """Collect the groups that earlier calls made with the same settings."""
+    groups: _EarlierGroups = {}
+    if request.earlier and request.is_as_earlier():
+        for group in request.earlier.file_groups:
+            groups.setdefault(group.inputs[0].path, []).append((group, None))
+    progress = read_optional_json(request.folder.progress, Progress)
+    if progress and progress.settings == Progress.settings_of(request):
+        for group in progress.file_groups:
+            resume = progress.resume if group is progress.file_groups[-1] else None
+            groups.setdefault(group.inputs[0].path, []).append((group, resume))
+    return groups
+
+
+def _is_unchanged(request: Request, then: InputStamp, now: Source) -> bool:
+    if (then.path, then.size) != (now.path, now.size):
+        return False
+    trusted = request.job.trust_sizes and bool(now.open)
+    return trusted or (bool(now.stamp) and then.stamp == now.stamp)
+
+
+def unseen_sources(request: Request, sources: list[Source]) -> list[Source]:
+    """Return the sources that no earlier call with these settings has read as they are now."""
+    by_path = {source.path: source for source in sources}
+    seen = {
+        then.path
+        for groups in _earlier_groups(request).values()
+        for group, _ in groups
+        for then in group.inputs
+        if then.path in by_path and _is_unchanged(request, then, by_path[then.path])
+    }
+    return [source for source in sources if source.path not in seen]
+
+
 class Scan:
     def __init__(self, request: Request, sources: list[Source], cache: ChunkCache) -> None:
         self._request, self._sources, self._cache = request, sources, cache
-        # It holds the groups of the last manifest and of a killed call, by their first file.
-        self._earlier: dict[str, list[tuple[FileGroup, ResumePoint | None]]] = {}
-        if request.earlier and request.is_as_earlier():
-            self._remember(request.earlier.file_groups, None)
-        progress = read_optional_json(request.folder.progress, Progress)
-        if progress and progress.settings == Progress.settings_of(request):
-            self._remember(progress.file_groups, progress.resume)
-
-    def _remember(self, groups: list[FileGroup], resume: ResumePoint | None) -> None:
-        for group in groups:
-            point = resume if group is groups[-1] else None
-            self._earlier.setdefault(group.inputs[0].path, []).append((group, point))
+        self._earlier = _earlier_groups(request)
 
     def _is_large(self, source: Source) -> bool:
         size = formats.text_size(source.path, source.size)
@@ -80,19 +108,14 @@ class Scan:
 
     def _take_over(self, sources: list[Source], at: int) -> tuple[FileGroup, ResumePoint | None]:
         """Find an earlier group that starts here and still holds, or make an empty one."""
+        is_unchanged = partial(_is_unchanged, self._request)
         for group, resume in self._earlier.get(sources[at].path, ()):
             end = at + len(group.inputs)
             if (
                 (end == len(sources) or (end < len(sources) and group.closed))
-                and all(map(self._is_unchanged, group.inputs, sources[at:end]))
+                and all(map(is_unchanged, group.inputs, sources[at:end]))
                 # Every chunk is looked at, so that all that are lost are counted.
                 and False not in [self._cache.holds(entry.chunk) for entry in group.entries]
             ):
                 return group, resume
         return FileGroup([], [], closed=False), None
-
-    def _is_unchanged(self, then: InputStamp, now: Source) -> bool:
-        if (then.path, then.size) != (now.path, now.size):
-            return False
-        trusted = self._request.job.trust_sizes and bool(now.open)
-        return trusted or (bool(now.stamp) and then.stamp == now.stamp)

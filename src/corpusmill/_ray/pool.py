@@ -30,7 +30,7 @@ _RECOUNT = 5.0  # The cores are counted again after so many seconds, since nodes
 class _FileInFlight:
     source: Source
     chunk_inputs: list[ChunkInput] = field(default_factory=list)
-    end: tasks.EndOfFile | None = None
+    group: FileGroup | None = None  # It is set once a node has read the file to its end.
     is_over: bool = False
 
 
@@ -107,14 +107,8 @@ class RayPool(Pool):
 
     def take_file(self, source: Source) -> tuple[FileGroup, list[ChunkInput]] | None:
         """If a node failed, the caller reads the file, and meets the error as a local job would."""
-        if not (file := self._files.pop(source.path, None)):
-            return None
-        known = self._request.wanted.found
-        if not file.end or any(
-            known.setdefault(k, v) != v for k, v in file.end.text_fields.items()
-        ):
-            return None
-        return file.end.group, file.chunk_inputs
+        file = self._files.pop(source.path, None)
+        return (file.group, file.chunk_inputs) if file and file.group else None
 
     def poll(self) -> Events:
         if self._making or self._reading or self._unread:
@@ -167,7 +161,7 @@ class RayPool(Pool):
             yield message
             message.handle = None  # Ray frees the records once no task needs them.
         else:
-            file.end, file.is_over = message, True
+            file.group, file.is_over = message, True
             del self._reading[reader]
 
     def _tell_unseen(self, file: _FileInFlight) -> None:
@@ -180,8 +174,6 @@ class RayPool(Pool):
 
     def close(self) -> None:
         with self._stack:
-            for task in (
-                *self._making,
-                *self._reading,
-            ):  # The connection may be the user's, and stay open.
+            # The connection may be the user's, and stay open.
+            for task in (*self._making, *self._reading):
                 self._ray.cancel(task)

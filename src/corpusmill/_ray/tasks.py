@@ -18,7 +18,7 @@ from corpusmill._prepare.worker import Failed, Finished, RecordMessage, Worker, 
 from corpusmill._read.sources import Source
 from corpusmill._store.manifest import FileGroup
 
-Paypayload = tuple[str, list[RecordMessage]]  # It is a chunk's key and its records.
+Payload = tuple[str, list[RecordMessage]]  # It is a chunk's key and its records.
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def _source_digest() -> str:
 _worker: dict[Location, Worker] = {}
 
 
-def make(contract: NodeContract, key: str, payload: Paypayload) -> Finished | Failed:
+def make(contract: NodeContract, key: str, payload: Payload) -> Finished | Failed:
     if contract.witness not in _worker:
         try:
             contract.check()
@@ -81,18 +81,10 @@ def make(contract: NodeContract, key: str, payload: Paypayload) -> Finished | Fa
     return _worker[contract.witness].run(key, payload[1], lambda share: None)
 
 
-@dataclass
-class EndOfFile:
-    """The last message of a file that a node has read."""
-
-    group: FileGroup
-    text_fields: dict[frozenset[str], str]
-
-
-def read(chunker: Chunker, source: Source) -> Iterator[ChunkInput | Paypayload | EndOfFile]:
+def read(chunker: Chunker, source: Source) -> Iterator[ChunkInput | Payload | FileGroup]:
     """Yield each chunk input without its records, and then those, which stay on the cluster.
 
-    It ends without an `EndOfFile` where this node sees another file than the caller does, or none.
+    The file's group comes last. Nothing comes where this node does not see the caller's file.
     """
     if source.local_path:
         try:
@@ -107,4 +99,4 @@ def read(chunker: Chunker, source: Source) -> Iterator[ChunkInput | Paypayload |
         chunk_input.blocks = []
         yield chunk_input
         yield payload
-    yield EndOfFile(group, chunker.wanted.found)
+    yield group

@@ -1,1 +1,6 @@
-"""Files to records."""
+"""Reading: from the user's arguments to blocks of records, which the workers parse.
+
+    arguments -> sources -> (probe) -> reader -> streams, archives -> a format's reader -> blocks
+
+`formats` has the table of formats, which names the module that reads each one.
+"""

@@ -2,20 +2,30 @@
 
 import tarfile
 import zipfile
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from corpusmill._read import formats
 from corpusmill._read.streams import Stream, random_access
 
-_MOST_PADDING = 1 << 20
-PassOver = Callable[[str, str], None]
+_MAX_PADDING = 1 << 20
+_READ_SIZE = 1 << 16
+_ZIP_ENCRYPTED = 1  # This is a bit among a zip member's flags.
+
+
+class Member(NamedTuple):
+    """A file in an archive. It has content, or else a reason why it is passed over."""
+
+    name: str
+    content: Stream | None = None  # It can be read only until the next member is asked for.
+    reason: str = ""
 
 
 class _StrictHeader(tarfile.TarInfo):
+    """Makes a missing or broken header an error, where tarfile would take it for the end."""
+
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
-        """tarfile takes a missing or broken header for the archive's end."""
         try:
             return super().fromtarfile(archive)
         except tarfile.HeaderError as error:
@@ -24,43 +34,54 @@ class _StrictHeader(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from None
 
 
-def tar_members(stream: Stream, format: str, pass_over: PassOver) -> Iterator[tuple[str, Stream]]:
-    """In the order stored, since a compressed tar cannot be read in any other."""
-    source: Any = stream
-    with tarfile.open(fileobj=source, mode="r|", tarinfo=_StrictHeader, bufsize=1 << 16) as tar:
-        while member := tar.next():
-            tar.members.clear()  # type: ignore[attr-defined]  # else every header stays in memory
-            name = member.name.removeprefix("./")
-            if member.isdir():
+def tar_members(stream: Stream, format_option: str) -> Iterator[Member]:
+    """Yield the members as they are stored, since a compressed tar has no other order."""
+    file_like: Any = stream
+    with tarfile.open(
+        fileobj=file_like, mode="r|", tarinfo=_StrictHeader, bufsize=_READ_SIZE
+    ) as tar:
+        while header := tar.next():
+            # Without this, every header would stay in memory.
+            tar.members.clear()  # type: ignore[attr-defined]
+            if header.isdir():
                 continue
-            why = formats.passed_over([name], format, among_data=True).get(name)
-            why = (
-                formats.HIDDEN if formats.is_hidden(name) else why if member.isfile() else "a link"
-            )
-            if why:
-                pass_over(name, why)
-            elif content := tar.extractfile(member):
-                yield name, Stream(content)
-        # tarfile ends at the first block of zeros. The compressor's checksum also comes last.
-        padding = 0
-        while tar.fileobj and (rest := tar.fileobj.read(1 << 16)):
-            padding += len(rest)
-            if rest.strip(b"\0") or padding > _MOST_PADDING:
-                raise tarfile.ReadError("more follows its end, as when two archives are joined")
+            name = header.name.removeprefix("./")
+            if formats.is_hidden(name):
+                yield Member(name, reason=formats.HIDDEN)
+            elif not header.isfile():
+                yield Member(name, reason="a link")
+            # The later members are not known yet, so a README is taken to lie among data.
+            elif reasons := formats.passed_over([name], format_option, among_data=True):
+                yield Member(name, reason=reasons[name])
+            elif content := tar.extractfile(header):
+                yield Member(name, Stream(content))
+        _check_end(tar)
 
 
-def zip_members(stream: Stream, format: str, pass_over: PassOver) -> Iterator[tuple[str, Stream]]:
-    with random_access(stream) as source, zipfile.ZipFile(source) as archive:
-        members = sorted(
-            (m for m in archive.infolist() if not m.is_dir()), key=lambda m: m.filename
-        )
-        visible = [m.filename for m in members if not formats.is_hidden(m.filename)]
-        why = formats.passed_over(visible, format)
-        for member in members:
-            if formats.is_hidden(name := member.filename) or name in why:
-                pass_over(name, why.get(name, formats.HIDDEN))
-            elif member.flag_bits & 1:
+def _check_end(tar: tarfile.TarFile) -> None:
+    """Read on from the block of zeros where tarfile stops. A compressor's checksum comes last."""
+    padding = 0
+    while tar.fileobj and (rest := tar.fileobj.read(_READ_SIZE)):
+        padding += len(rest)
+        if rest.strip(b"\0") or padding > _MAX_PADDING:
+            raise tarfile.ReadError("more follows its end, as when two archives are joined")
+
+
+def zip_members(stream: Stream, format_option: str) -> Iterator[Member]:
+    """Yield the members in the order of their names, as those of a folder come."""
+    with random_access(stream) as file, zipfile.ZipFile(file) as archive:
+        headers = [header for header in archive.infolist() if not header.is_dir()]
+        headers.sort(key=lambda header: header.filename)
+        visible = [h.filename for h in headers if not formats.is_hidden(h.filename)]
+        reasons = formats.passed_over(visible, format_option)
+        for header in headers:
+            name = header.filename
+            if formats.is_hidden(name):
+                yield Member(name, reason=formats.HIDDEN)
+            elif name in reasons:
+                yield Member(name, reason=reasons[name])
+            elif header.flag_bits & _ZIP_ENCRYPTED:
                 raise zipfile.BadZipFile(f"{name} has a password; unpack the archive first")
             else:
-                with archive.open(member) as content:
-                    yield name, Stream(content)
+                with archive.open(header) as content:
+                    yield Member(name, Stream(content))

@@ -1,7 +1,15 @@
-"""What readers give: records as bytes, about a megabyte at a time, to be parsed by the workers."""
+"""What readers give: records as bytes, about a megabyte at a time, to be parsed by the workers.
+
+A block has no Python object for each record. It holds the records' bytes end to end, and a table
+with a row for each. The file "ab\\n\\ncde\\n", read by lines, gives:
+
+    data = b"ab\\ncde\\n"        table = [[3, 1, LINE],
+                                         [4, 3, LINE]]
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,89 +20,133 @@ from corpusmill._base.files import display_path
 from corpusmill._base.units import format_size
 from corpusmill._read.settings import ReadSettings
 
-BLOCK = 1 << 20
+BLOCK_SIZE = 1 << 20
+RECORD_OVERHEAD = 32  # Each record counts so many more bytes, lest a block of tiny ones be huge.
+_MAX_NOTES = 20
 
-# Kinds of record: text as it is, text with a newline to drop, a JSON value, "reason<TAB>detail".
-TEXT, LINE, JSON, BAD = range(4)
-# Columns of a block's table.
+# These are the kinds of record. Chunk keys hold their numbers.
+TEXT = 0  # The bytes are the text.
+LINE = 1  # The bytes are the text and a line feed.
+JSON = 2  # The bytes are a JSON value.
+BAD = 3  # The record could not be read, and the bytes are "reason<TAB>detail".
+
+# These are the columns of a block's table. NUMBER is the record's line or row in its file.
 LENGTH, NUMBER, KIND = range(3)
 
 
 class ResumePoint(msgspec.Struct, frozen=True):
-    """Where reading a plain file can start again."""
+    """Where the reading of an uncompressed file can start again after a kill."""
 
     offset: int
     line: int
-    drop: int = 0  # records after the offset that are already stored
-    key: str | None = None
+    # So many records after the offset are stored already.
+    records_done: int = msgspec.field(default=0, name="drop")
+    text_key: str | None = msgspec.field(default=None, name="key")
 
 
 @dataclass(frozen=True)
 class WantedFields:
-    """What the shape stage needs of a record: one text, or whole fields."""
+    """What a shape needs of each record.
+
+    whole  keys
+    False  ()         the text, from the field that plainly holds it
+    False  ("a",)     the text, from this field
+    True   ("a", "b") a record with at least these fields
+    True   ()         a record with all its fields
+    """
 
     whole: bool = False
-    keys: tuple[str, ...] = ()  # none: find the text, or with `whole` keep every field
-    found: dict[frozenset[str], str] = field(default_factory=dict)  # the text among each set
+    keys: tuple[str, ...] = ()
+
+    @property
+    def leaves_text_to_be_found(self) -> bool:
+        return not self.whole and not self.keys
+
+
+class TextField(NamedTuple):
+    """The field in which a reader found the text of a file."""
+
+    key: str
+    among: tuple[str, ...]  # These are the dotted paths of all the fields in the first records.
+    path: str
+    member: str
+
+
+def display_name(path: str, member: str) -> str:
+    return f"{display_path(path)}/{member}" if member else display_path(path)
+
+
+def bad_record(reason: str, detail: str) -> bytes:
+    """Return the bytes of a record of the kind BAD."""
+    return f"{reason}\t{detail}".encode(errors="replace")
 
 
 @dataclass(eq=False)
 class InputFile:
-    """One file being read, on disk or inside an archive."""
+    """One file that is being read: what its reader must know, and what the reader finds out."""
 
     path: str
-    member: str
+    member: str  # This is the file's name inside an archive, or else empty.
     settings: ReadSettings
     wanted: WantedFields
-    notes: list[str]
+    notes: list[str]  # The members of an archive share this list.
     start: ResumePoint | None = None
-    unit: str = "line"
-    key: str | None = None  # the field that holds the text of JSON records
-    limit: int = field(init=False)
+    unit: str = "line"  # The records' numbers count this.
+    text_key: str | None = None  # The workers take the text of JSON records from this field.
+    text_field: TextField | None = None  # This is set if the text had to be found.
+    record_limit: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.limit = self.settings.limit
+        self.record_limit = self.settings.record_limit
 
     def note(self, note: str) -> None:
-        if note not in self.notes and len(self.notes) < 20:
+        """Tell the user, in the summary, of something that the reader has decided."""
+        if note not in self.notes and len(self.notes) < _MAX_NOTES:
             self.notes.append(note)
 
     def error(self, message: str, line: int | None = None) -> CorpusmillError:
-        name = display_path(self.path) + (f"/{self.member}" if self.member else "")
-        return CorpusmillError(f"{name}{f', {self.unit} {line}' if line else ''}: {message}")
+        """Return an error that names this file, and the line or row if one is given."""
+        place = f", {self.unit} {line}" if line else ""
+        return CorpusmillError(f"{display_name(self.path, self.member)}{place}: {message}")
 
     @property
-    def too_large(self) -> str:
+    def too_large_message(self) -> str:
         return (
-            f"the record is larger than the limit of {format_size(self.limit)}. "
+            f"the record is larger than the limit of {format_size(self.record_limit)}. "
             "Raise the limit with --max-record-size"
         )
 
 
 @dataclass
 class RecordBlock:
+    """Consecutive records of one file."""
+
     file: InputFile
     data: bytes
-    table: NDArray[np.int64]  # a row for each record: length, line or row number, kind
-    start: ResumePoint | None = None
+    table: NDArray[np.int64]
+    start: ResumePoint | None = None  # Reading from here gives this block's first record.
 
     def __len__(self) -> int:
         return len(self.table)
 
     @cached_property
     def kinds(self) -> set[int]:
-        """Most small files are one record, on which NumPy would spend longer than reading did."""
+        """The kinds of record that occur in the block."""
         column = self.table[:, KIND]
-        return set((np.flatnonzero(np.bincount(column)) if len(column) > 100 else column).tolist())
+        # Most small files are one record, on which NumPy would spend longer than reading did.
+        if len(column) > 100:
+            column = np.flatnonzero(np.bincount(column))
+        return set(column.tolist())
 
-    def cut(self, count: int) -> tuple["RecordBlock", "RecordBlock"]:
+    def split(self, count: int) -> tuple["RecordBlock", "RecordBlock"]:
+        """Return the first `count` records and the rest."""
         size = int(self.table[:count, LENGTH].sum())
-        later = self.start and ResumePoint(
-            self.start.offset, self.start.line, self.start.drop + count
-        )
+        start, rest_start = self.start, None
+        if start:
+            rest_start = ResumePoint(start.offset, start.line, start.records_done + count)
         return (
-            RecordBlock(self.file, self.data[:size], self.table[:count], self.start),
-            RecordBlock(self.file, self.data[size:], self.table[count:], later),
+            RecordBlock(self.file, self.data[:size], self.table[:count], start),
+            RecordBlock(self.file, self.data[size:], self.table[count:], rest_start),
         )
 
     def records(self) -> list[bytes]:
@@ -103,30 +155,36 @@ class RecordBlock:
 
 
 class BlockBuilder:
-    """Builds a block a record at a time."""
+    """Builds blocks a record at a time. A record above the size limit becomes a bad one."""
 
     def __init__(self, file: InputFile) -> None:
         self._file = file
         self._records: list[bytes] = []
         self._table: list[int] = []
-        self.size = 0
+        self._size = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._size >= BLOCK_SIZE
 
     def add(self, record: bytes, number: int, kind: int) -> None:
-        if len(record) > self._file.limit and kind != BAD:
-            self.too_large(number)
+        if len(record) > self._file.record_limit and kind != BAD:
+            self.add_too_large(number)
             return
         self._records.append(record)
         self._table += (len(record), number, kind)
-        self.size += len(record) + 32
+        self._size += len(record) + RECORD_OVERHEAD
 
-    def bad(self, number: int, reason: str, detail: str) -> None:
-        self.add(f"{reason}\t{detail}".encode(errors="replace"), number, BAD)
+    def add_bad(self, number: int, reason: str, detail: str) -> None:
+        """Add a record that cannot be read. `detail` says why and what to do, with no full stop."""
+        self.add(bad_record(reason, detail), number, BAD)
 
-    def too_large(self, number: int) -> None:
-        self.bad(number, "too-large", self._file.too_large)
+    def add_too_large(self, number: int) -> None:
+        self.add_bad(number, "too-large", self._file.too_large_message)
 
     def take(self) -> RecordBlock:
+        """Return the records so far as a block, which may be empty, and begin a new one."""
         table = np.array(self._table, np.int64).reshape(-1, 3)
         block = RecordBlock(self._file, b"".join(self._records), table)
-        self._records, self._table, self.size = [], [], 0
+        self._records, self._table, self._size = [], [], 0
         return block

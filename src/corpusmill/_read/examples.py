@@ -1,20 +1,20 @@
-"""The usual field names of chats, preference pairs, and prompts with their completions."""
+"""Recognising examples by their fields: chats, preference pairs, and prompts with completions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
-
-from corpusmill._base.errors import CorpusmillError
 
 MESSAGES = ("messages", "conversations", "conversation")
 IMAGES = ("image", "images")
 
 
 class ExampleLayout(NamedTuple):
+    """A kind of example, and the fields that hold it."""
+
     kind: str
     keys: tuple[str, ...]
 
 
-# A record may fit several, as a preference pair that also has `messages`. The first counts.
+# A record may fit several layouts, as a preference pair that also has `messages`. The first wins.
 LAYOUTS = (
     ExampleLayout("pair", ("chosen", "rejected")),
     *(ExampleLayout("chat", (key,)) for key in MESSAGES),
@@ -25,31 +25,32 @@ LAYOUTS = (
 )
 
 
-class ExamplesFoundError(CorpusmillError):
-    """Records were read for one text and turn out to be examples. The caller starts again."""
+class FoundExamples(NamedTuple):
+    """The finding that records are examples."""
 
-    def __init__(self, message: str, options: dict[str, Any]) -> None:
-        super().__init__(message)
-        self.options = options
+    image_key: str | None  # This field holds the images of a chat.
 
 
-def options_for(values: dict[str, Sequence[Any]]) -> dict[str, Any] | None:
-    """If fields with these loose names and sample values are examples, the options to read them."""
-    if any(
-        isinstance(first, dict) and {"role", "from"} & first.keys() for first in values.get("0", ())
-    ):
-        return {"examples": True}  # each record is a list of messages
+def find_examples(samples: Mapping[str, Sequence[Any]]) -> FoundExamples | None:
+    """Tell from a few values of each field, by its normalized name, if records are examples."""
+    if any(map(_is_message, samples.get("0", ()))):  # Each record is a list of messages.
+        return FoundExamples(image_key=None)
     for layout in LAYOUTS:
-        if all(key in values for key in layout.keys):
-            first = values[layout.keys[0]]
-            if layout.kind == "chat" and first and not any(map(_may_be_messages, first)):
-                continue
-            image = next((key for key in IMAGES if key in values), None)
-            return {"examples": True, "image_key": image if layout.kind == "chat" else None}
+        if not all(key in samples for key in layout.keys):
+            continue
+        if layout.kind != "chat":
+            return FoundExamples(image_key=None)
+        values = samples[layout.keys[0]]
+        if not values or any(map(_may_be_messages, values)):
+            return FoundExamples(image_key=next((key for key in IMAGES if key in samples), None))
     return None
 
 
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and ("role" in value or "from" in value)
+
+
 def _may_be_messages(value: Any) -> bool:
-    if isinstance(value, str):
+    if isinstance(value, str):  # A CSV holds the messages as JSON.
         return value.lstrip().startswith("[")
     return not isinstance(value, list) or any(isinstance(item, dict) for item in value)

@@ -1,60 +1,78 @@
-"""Finding a field in a record, and finding which field is the text."""
+"""Finding a field in a record, and finding which field holds the text."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import suggestion
 from corpusmill._base.units import first_few
-from corpusmill._read.blocks import InputFile
-from corpusmill._read.examples import ExamplesFoundError, options_for
+from corpusmill._read.blocks import InputFile, TextField, display_name
+from corpusmill._read.examples import FoundExamples, find_examples
 
-MISSING: Any = object()
-USUAL = ("text", "content", "body", "document", "raw_content", "article", "sentence", "metin")
-MASK = "attention_mask"  # read beside other fields: it tells padding in ids made elsewhere
-_INDEX = re.compile("[0-9]{1,9}")
+MISSING: Any = object()  # `lookup` returns this for a field that is not there, as None is a value.
+USUAL_TEXT_NAMES = (
+    "text",
+    "content",
+    "body",
+    "document",
+    "raw_content",
+    "article",
+    "sentence",
+    "metin",
+)
+# This column is read beside the wanted ones, since it marks the padding in ids made elsewhere.
+MASK = "attention_mask"
+_LIST_INDEX = re.compile("[0-9]{1,9}")
 
 
-def loose(name: str) -> str:
-    """A field's name without the case, spaces and marks that come and go with saving."""
+def normalize(name: str) -> str:
+    """Drop the case, spaces and invisible marks that come and go as a file is saved again."""
     name = name.strip("\ufeff\u200b").replace("İ", "i").replace("ı", "i")
     return "_".join(name.casefold().split())
 
 
 def match(names: Sequence[str], key: str) -> str | None:
+    """Return the name that equals the key, or else the only one that does when normalized."""
     if key in names:
         return key
-    alike = [name for name in names if loose(name) == loose(key)]
+    alike = [name for name in names if normalize(name) == normalize(key)]
     return alike[0] if len(alike) == 1 else None
 
 
 def lookup(record: Any, key: str) -> Any:
-    """A field by its name or dotted path, in which a number picks from a list."""
+    """Return a field by its name or its dotted path, in which a number picks from a list.
+
+    In {"Meta": {"tags": ["a", "b"]}}, `meta.tags.1` is "b" and `meta.title` is MISSING.
+    """
     if isinstance(record, dict):
         if key in record:
             return record[key]
         if (name := match(list(record), key)) is not None:
             return record[name]
-    elif isinstance(record, list) and _INDEX.fullmatch(key):
+    elif isinstance(record, list) and _LIST_INDEX.fullmatch(key):
         return record[int(key)] if int(key) < len(record) else MISSING
+    # A name may itself hold dots, so each one is tried as the end of the first name.
     for dot in re.finditer(r"\.", key):
-        inner = lookup(record, key[: dot.start()])
-        if inner is None:
+        parent = lookup(record, key[: dot.start()])
+        if parent is None:
             return None
-        if inner is not MISSING and (found := lookup(inner, key[dot.end() :])) is not MISSING:
-            return found
+        if parent is not MISSING:
+            value = lookup(parent, key[dot.end() :])
+            if value is not MISSING:
+                return value
     return MISSING
 
 
 def leaves(record: Any, depth: int = 4) -> Iterator[tuple[str, Any]]:
-    """Every field under its dotted path."""
+    """Yield each field's dotted path and value. A record that is a list has fields 0, 1, 2..."""
     if isinstance(record, list):
         yield from ((str(i), value) for i, value in enumerate(record[:50]))
     elif isinstance(record, dict):
         for name, value in record.items():
             if isinstance(value, dict) and value and depth:
-                yield from ((f"{name}.{path}", v) for path, v in leaves(value, depth - 1))
+                yield from ((f"{name}.{path}", leaf) for path, leaf in leaves(value, depth - 1))
             else:
                 yield name, value
 
@@ -65,57 +83,98 @@ def missing_field_message(key: str, names: Iterable[str]) -> str:
     return f"there is no field {key}. {there}{suggestion(key, names)} Name one that is there"
 
 
-def find_text(samples: Sequence[Any], file: InputFile, names: Sequence[str] = ()) -> str:
-    """The text field, if there is no doubt about it."""
+def is_prose(values: list[str]) -> bool:
+    """Tell whether over a quarter of the values are sentences, not labels, ids, dates or URLs."""
+    wordy = [v for v in values if v.count(" ") >= 2 or len(v.encode(errors="ignore")) > 100]
+    wordy = [v for v in wordy if not v.startswith(("http://", "https://"))]
+    return len(wordy) * 4 > len([v for v in values if v])
+
+
+class NoTextFieldError(CorpusmillError):
+    """A file has no text field, because its records are examples. The probe looks for this."""
+
+    def __init__(self, message: str, examples: FoundExamples | None = None) -> None:
+        super().__init__(message)
+        self.examples = examples
+
+
+def find_text_field(samples: Sequence[Any], file: InputFile, names: Sequence[str] = ()) -> str:
+    """Return the field that holds the text of these sample records, if there is no doubt of it.
+
+    `names` are fields that the file is known to have, even if no sample does.
+    """
     values: dict[str, list[Any]] = defaultdict(list, {name: [] for name in names})
     for record in samples:
         for path, value in leaves(record):
             values[path].append(value)
-    by_name: dict[str, Sequence[Any]] = {loose(path): found for path, found in values.items()}
-    if "text" not in by_name and (options := options_for(by_name)):
-        raise ExamplesFoundError(
-            str(file.error("the records are examples. Give --examples.")), options
-        )
-    texts = {
-        path: [v for v in found if isinstance(v, str)]
-        for path, found in values.items()
-        if any(isinstance(v, str) for v in found) or all(v is None for v in found)
-    }
-    mean = {path: sum(map(len, found)) / max(len(found), 1) for path, found in texts.items()}
-    prose = [path for path in texts if is_prose(texts[path])]
-    longest = max(prose, key=mean.__getitem__, default=None)
-    for candidates in (
-        [path for path in values if loose(path) == "text"],
-        [
-            path
-            for path in texts
-            if loose(path.rpartition(".")[2]) in USUAL and longest in (path, None)
-        ],
-        [path for path in prose if mean[path] * 10 > mean[longest or path]],
-        list(texts),
-    ):
-        if len(candidates) == 1:
-            earlier = file.wanted.found.setdefault(frozenset(values), candidates[0])
-            if earlier != candidates[0]:
-                break  # files with the same fields must not each go their own way
-            if loose(candidates[0]) != "text":
-                file.note(f"the text is taken from the field {candidates[0]}")
-            elif options_for(by_name):
-                file.note("all of the field text is trained on; --examples trains on the answers")
-            return candidates[0]
-        if candidates:
-            break
     if not values:
         return "text"
-    raise file.error(
-        f"it is not obvious which field holds the text. The fields are "
-        f"{first_few([path[:60] for path in values], 20)}. Name one with --text-key, "
+    by_normalized_name = {normalize(path): found for path, found in values.items()}
+    examples = find_examples(by_normalized_name)
+    if examples and "text" not in by_normalized_name:
+        name = display_name(file.path, file.member)
+        raise NoTextFieldError(f"{name}: the records are examples. Give --examples.", examples)
+    candidates = _text_candidates(values)
+    if len(candidates) != 1:
+        raise _not_obvious(file.path, file.member, values)
+    key = candidates[0]
+    file.text_field = TextField(key, tuple(values), file.path, file.member)
+    if normalize(key) != "text":
+        file.note(f"the text is taken from the field {key}")
+    elif examples:
+        file.note("all of the field text is trained on; --examples trains on the answers")
+    return key
+
+
+def _text_candidates(values: Mapping[str, list[Any]]) -> list[str]:
+    """Return the fields that meet the first of these rules that any field meets.
+
+    1. It is called text.
+    2. It has another usual name, such as body, and no other field holds longer prose.
+    3. It holds prose that is over a tenth as long as the longest. So `story` wins over a short
+       `title`, but `question` and `answer` tie.
+    4. It holds strings.
+    """
+    if called_text := [path for path in values if normalize(path) == "text"]:
+        return called_text
+    strings = {
+        path: [value for value in found if isinstance(value, str)]
+        for path, found in values.items()
+        if any(isinstance(value, str) for value in found) or all(value is None for value in found)
+    }
+    prose_lengths = {
+        path: sum(map(len, found)) / len(found)
+        for path, found in strings.items()
+        if is_prose(found)
+    }
+    longest = max(prose_lengths, key=lambda path: prose_lengths[path], default=None)
+    with_usual_name = [
+        path
+        for path in strings
+        if normalize(path.rpartition(".")[2]) in USUAL_TEXT_NAMES and longest in (path, None)
+    ]
+    greatest_length = max(prose_lengths.values(), default=0)
+    long_prose = [path for path, length in prose_lengths.items() if length * 10 > greatest_length]
+    return with_usual_name or long_prose or list(strings)
+
+
+def _not_obvious(path: str, member: str, names: Iterable[str]) -> CorpusmillError:
+    return CorpusmillError(
+        f"{display_name(path, member)}: it is not obvious which field holds the text. The fields "
+        f"are {first_few([name[:60] for name in names], 20)}. Name one with --text-key, "
         "or combine several with --template."
     )
 
 
-def is_prose(values: list[str]) -> bool:
-    """Unlike labels, ids, dates and addresses."""
-    wordy = [v for v in values if (v.count(" ") >= 2 or len(v.encode(errors="ignore")) > 100)]
-    wordy = [v for v in wordy if not v.startswith(("http://", "https://"))]
-    return len(wordy) * 4 > len([v for v in values if v])
+class TextFieldCheck:
+    """Refuses files that have the same fields but whose text was found in different ones.
+
+    Each reader goes by its own file alone. Whoever takes their records shows this what they found.
+    """
+
+    def __init__(self) -> None:
+        self._first_keys: dict[frozenset[str], str] = {}
+
+    def see(self, found: TextField) -> None:
+        if self._first_keys.setdefault(frozenset(found.among), found.key) != found.key:
+            raise _not_obvious(found.path, found.member, found.among)

@@ -1,70 +1,171 @@
-"""What a file's name says of its format, and which files in a folder are not data."""
+"""The table of formats, and what a file's name or first bytes say about its content.
+
+To add a format, write a module with a function `(stream, file) -> Iterator[RecordBlock]`, give it
+a row in `FORMATS`, and run `make keywords`. `--help` imports this module, so it must stay light.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
 
-FORMATS = (
-    "corpusmill reads .jsonl, .json, .csv, .tsv, .txt, .md, .parquet, .arrow and .fasta, "
-    "also compressed (gz, zst, bz2, xz) or inside tar and zip. "
-    "If a file is one of these under another name, say which with --format."
+from corpusmill._base.units import MB
+
+if TYPE_CHECKING:
+    from corpusmill._read.blocks import InputFile, RecordBlock
+    from corpusmill._read.streams import Stream
+
+
+class Format(NamedTuple):
+    """A format in which records are stored."""
+
+    name: str  # This is its value for --format.
+    reader: str  # This is "module.function" in this package. It is imported when it is first used.
+    suffixes: tuple[str, ...]  # The message that lists the formats shows these.
+    rare_suffixes: tuple[str, ...] = ()
+    magic: tuple[bytes, ...] = ()  # A file that starts so has this format, whatever its name.
+    is_text: bool = True  # The reader of a text format is given UTF-8, whatever the encoding was.
+    has_user_fields: bool = True  # Only records whose fields the user names can be examples.
+    is_compressed: bool = False  # The format compresses its text itself.
+    memory: int = 0  # The libraries of the reader's module need this much.
+
+    def read(self, stream: "Stream", file: "InputFile") -> "Iterator[RecordBlock]":
+        module, _, function = self.reader.partition(".")
+        reader = getattr(import_module(f"{__package__}.{module}"), function)
+        blocks: Iterator[RecordBlock] = reader(stream, file)
+        return blocks
+
+
+_TABLE = (
+    Format("jsonl", "json_files.read_json_lines", ("jsonl",), ("ndjson", "jsonlines")),
+    Format("json", "json_files.read_json", ("json",)),
+    Format("csv", "csv_files.read_csv", ("csv",)),
+    Format("tsv", "csv_files.read_tsv", ("tsv",), ("tab",)),
+    Format("txt", "text.read_text", ("txt", "md"), ("text", "markdown"), has_user_fields=False),
+    Format(
+        "parquet",
+        "columnar.read_parquet",
+        ("parquet",),
+        ("pq",),
+        magic=(b"PAR1\x15",),
+        is_text=False,
+        is_compressed=True,
+        memory=130 * MB,
+    ),
+    Format(
+        "arrow",
+        "columnar.read_arrow",
+        ("arrow",),
+        ("feather", "ipc"),
+        magic=(b"ARROW1\0",),
+        is_text=False,
+        memory=130 * MB,
+    ),
+    Format("fasta", "fasta.read_fasta", ("fasta",), ("fa", "faa", "fna"), has_user_fields=False),
 )
-HIDDEN = "hidden"
-ARCHIVES = ("tar", "zip")
+FORMATS = {format.name: format for format in _TABLE}
 
-_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
-_SUFFIXES = {
-    "jsonl": "jsonl ndjson jsonlines",
-    "json": "json",
-    "csv": "csv",
-    "tsv": "tsv tab",
-    "txt": "txt text md markdown",
-    "parquet": "parquet pq",
-    "arrow": "arrow feather ipc",
-    "fasta": "fasta fa faa fna",
-    "tar": "tar tgz tbz2 txz",
-    "zip": "zip",
+# An archive holds files, not records, so it is no format.
+ARCHIVE_SUFFIXES = {"tar": "tar", "tgz": "tar", "tbz2": "tar", "txz": "tar", "zip": "zip"}
+HIDDEN = "hidden"  # This is the reason for which a hidden file is passed over.
+
+_BY_SUFFIX = {
+    suffix: format for format in _TABLE for suffix in (*format.suffixes, *format.rare_suffixes)
 }
-_FORMAT_OF = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+_COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _DESCRIPTION = re.compile(r"(readme|licen[cs]e)\.(md|txt)|(dataset_(infos?|dict)|state)\.json")
 
 
-def _base(path: str) -> str:
+def known_formats_message() -> str:
+    *others, last = (f".{suffix}" for format in FORMATS.values() for suffix in format.suffixes)
+    return (
+        f"corpusmill reads {', '.join(others)} and {last}, "
+        "also compressed (gz, zst, bz2, xz) or inside tar and zip. "
+        "If a file is one of these under another name, say which with --format."
+    )
+
+
+def _file_name(path: str) -> str:
     return path.replace("\\", "/").rpartition("/")[2].lower()
 
 
+def _suffix(path: str) -> str:
+    """Return the suffix that comes before any of compression: `csv` for `a.CSV.gz`."""
+    _, dot, suffix = _COMPRESSION_SUFFIX.sub("", _file_name(path)).rpartition(".")
+    return suffix if dot else ""
+
+
+def format_by_name(path: str) -> Format | None:
+    return _BY_SUFFIX.get(_suffix(path))
+
+
+def format_by_magic(head: bytes) -> Format | None:
+    return next((format for format in FORMATS.values() if head.startswith(format.magic)), None)
+
+
+def archive_by_name(path: str) -> str | None:
+    """Return "tar" or "zip" if the name is that of an archive."""
+    return ARCHIVE_SUFFIXES.get(_suffix(path))
+
+
+def has_known_suffix(path: str) -> bool:
+    suffix = _suffix(path)
+    return suffix in _BY_SUFFIX or suffix in ARCHIVE_SUFFIXES
+
+
 def is_compressed(path: str) -> bool:
-    return bool(_COMPRESSED.search(_base(path))) or format_of(path) in (*ARCHIVES, "parquet")
+    """Tell whether the name is that of a compressed file, an archive or a compressed format."""
+    suffix = _suffix(path)
+    if suffix in ARCHIVE_SUFFIXES or _COMPRESSION_SUFFIX.search(_file_name(path)):
+        return True
+    return suffix in _BY_SUFFIX and _BY_SUFFIX[suffix].is_compressed
 
 
-def text_size(path: str, stored: int) -> int:
-    """A guess. It decides which files share chunks, so changing it would move their cuts."""
-    return stored * (4 if is_compressed(path) else 1)
+def text_size(path: str, stored_size: int) -> int:
+    """Guess how much text a file holds.
+
+    The guess decides which files share chunks, so changing it would move the chunks' boundaries.
+    """
+    return 4 * stored_size if is_compressed(path) else stored_size
 
 
-def format_of(path: str) -> str | None:
-    _, dot, suffix = _COMPRESSED.sub("", _base(path)).rpartition(".")
-    return _FORMAT_OF.get(suffix) if dot else None
+def library_memory(paths: Iterable[str]) -> int:
+    """Return the memory that the readers of these files need for their libraries."""
+    present = {format_by_name(path) for path in paths}
+    # An archive, or a file with an unknown suffix, may hold any format.
+    possible = [format for format in FORMATS.values() if format in present or None in present]
+    by_module = {format.reader.partition(".")[0]: format.memory for format in possible}
+    return sum(by_module.values())
 
 
 def is_hidden(path: str) -> bool:
+    """Tell whether any part of a relative path is hidden, or litter from Office or macOS."""
     parts = (part for part in path.split("/") if part not in (".", ".."))
     return any(part.startswith((".", "~$")) or part == "__MACOSX" for part in parts)
 
 
-def describes_data(path: str) -> bool:
-    return bool(_DESCRIPTION.fullmatch(_base(path)))
+def _describes_data(path: str) -> bool:
+    return bool(_DESCRIPTION.fullmatch(_file_name(path)))
 
 
-def passed_over(paths: Sequence[str], format: str, among_data: bool = False) -> dict[str, str]:
-    """Which of the files in a folder or archive are not read, and why."""
-    # In a folder of plain texts a README is a text like any other.
-    among_data = among_data or any(
-        format_of(path) not in (None, "txt") and not describes_data(path) for path in paths
-    )
-    why = {}
+def _is_data(path: str) -> bool:
+    """Tell whether a file is data of another kind than a README could be."""
+    is_plain_text = format_by_name(path) is FORMATS["txt"]
+    return not is_plain_text and has_known_suffix(path) and not _describes_data(path)
+
+
+def passed_over(
+    paths: Sequence[str], format_option: str, among_data: bool = False
+) -> dict[str, str]:
+    """Return those files of a folder or an archive that are not read, each with the reason.
+
+    A README is passed over only among data. In a folder of plain texts it is one more text.
+    """
+    among_data = among_data or any(map(_is_data, paths))
+    reasons = {}
     for path in paths:
-        if among_data and describes_data(path):
-            why[path] = "describes the data; name it to have it read"
-        elif format == "auto" and not format_of(path):
-            why[path] = "not a known format; see --format"
-    return why
+        if among_data and _describes_data(path):
+            reasons[path] = "describes the data; name it to have it read"
+        elif format_option == "auto" and not has_known_suffix(path):
+            reasons[path] = "not a known format; see --format"
+    return reasons

@@ -1,4 +1,4 @@
-"""A source to blocks of records: unwrap it, tell its format, and hand it to its reader."""
+"""From a source to blocks of records: unpack it, tell its format, and hand it to its reader."""
 
 import json
 import os
@@ -6,27 +6,53 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
+import numpy as np
+
 from corpusmill._base.errors import CorpusmillError, explain_os_errors, first_line
 from corpusmill._base.files import display_path, retry, stamp_of
+from corpusmill._base.units import KB, MB
 from corpusmill._read import fields, formats
-from corpusmill._read.blocks import JSON, InputFile, RecordBlock, ResumePoint, WantedFields
-from corpusmill._read.csv_files import read_csv
+from corpusmill._read.blocks import BAD, JSON, InputFile, RecordBlock, ResumePoint, WantedFields
 from corpusmill._read.encodings import as_utf8
-from corpusmill._read.json_files import read_json
+from corpusmill._read.formats import FORMATS, Format
 from corpusmill._read.settings import ReadSettings
-from corpusmill._read.sources import Source
-from corpusmill._read.streams import SteadyFile, Stream, decompressed
-from corpusmill._read.text import read_fasta, read_text
+from corpusmill._read.sources import Contents, PassedOver, Source
+from corpusmill._read.streams import RetryingFile, Stream, decompressed
 
-_DEEPEST_ARCHIVE = 3
-_SAMPLE_RECORDS = 100
-_SPREADSHEET = re.compile(r"\.(xls[xmb]?|ods|numbers)$", re.IGNORECASE)
-# What decompressors and Arrow raise, by module, so that none need be imported to name its errors.
-_DAMAGE = re.compile(r"(zlib(_ng)?|gzip|_?lzma|tarfile|zipfile|pyarrow|.*zstd)\b")
+_MAX_ARCHIVE_DEPTH = 3
+_SAMPLE_RECORDS = 100  # So many JSON records are looked at to find the text.
+
+_ZIP_MAGIC = b"PK\x03\x04"
+_TAR_MAGICS = (b"ustar\x0000", b"ustar  \0")  # They lie at offset 257.
+_OLD_OFFICE_MAGIC = b"\xd0\xcf\x11\xe0"
+_SPREADSHEET_SUFFIX = re.compile(r"\.(xls[xmb]?|ods|numbers)$", re.IGNORECASE)
+_JSON_START = re.compile(rb'(\xef\xbb\xbf)?[\s\[]*{\s*"')
+# The errors of decompressors and Arrow are known by their modules, so that none need be imported.
+_DAMAGE_MODULES = re.compile(r"(zlib(_ng)?|gzip|_?lzma|tarfile|zipfile|pyarrow|.*zstd)\b")
+
+_DATASETS_MEMORY = 500 * MB  # This includes Arrow and the Hub's client.
+_REMOTE_CLIENT_MEMORY = 120 * MB
+_DECOMPRESSOR_MEMORY = 70 * MB
+
+
+def reader_memory(sources: list[Source], settings: ReadSettings) -> int:
+    """Return the most that reading takes: its libraries, the list of sources and a few records."""
+    if any(source.tables for source in sources):
+        libraries = _DATASETS_MEMORY
+    else:
+        libraries = formats.library_memory(source.path for source in sources)
+        if any(not source.local_path for source in sources):
+            libraries += _REMOTE_CLIENT_MEMORY
+        if any(formats.is_compressed(source.path) for source in sources):
+            libraries += _DECOMPRESSOR_MEMORY
+    return libraries + 2 * KB * len(sources) + 4 * settings.record_limit
 
 
 class SourceReader:
-    """One pass over one source."""
+    """One pass over one source. Iterating it yields blocks, none of which is empty.
+
+    It adds to `notes` what the user should know of how the source was read.
+    """
 
     def __init__(
         self,
@@ -36,39 +62,118 @@ class SourceReader:
         notes: list[str],
         start: ResumePoint | None = None,
     ) -> None:
-        self.source, self._settings, self._wanted, self._start = source, settings, wanted, start
-        self._notes = notes
-        self.passed_over: list[tuple[str, str]] = []
-        self._raw: SteadyFile | None = None
-        self._file = self._new_file("")
+        self._source, self._settings, self._wanted = source, settings, wanted
+        self._notes, self._start = notes, start
+        self.passed_over: PassedOver = []  # These are members of archives.
+        self._stored: RetryingFile | None = None
+        self._file = self._new_file("")  # This is the file or member that is being read.
+        self._is_skimming = False
 
     @property
-    def consumed(self) -> int:
-        """Stored bytes read so far."""
+    def position(self) -> int:
+        """About how many of the source's stored bytes are dealt with."""
+        if self._source.contents:
+            return self._source.size
         before = self._start.offset if self._start else 0
-        return min(before + self._raw.consumed, self.source.size) if self._raw else 0
+        return min(before + self._stored.bytes_read, self._source.size) if self._stored else 0
 
-    def _new_file(self, member: str) -> InputFile:
-        file = InputFile(self.source.path, member, self._settings, self._wanted, self._notes)
-        file.start = None if member else self._start
-        if not self._wanted.whole:
-            file.key = next(iter(self._wanted.keys), file.start.key if file.start else None)
-        return file
+    def skim(self) -> None:
+        """From the last block on, read only enough of each file to show which fields it has."""
+        self._is_skimming = True
+
+    def _has_shown_enough(self, block: RecordBlock) -> bool:
+        return self._is_skimming and bool(block.kinds - {BAD})  # A bad record has no fields.
 
     def __iter__(self) -> Iterator[RecordBlock]:
-        with explain_os_errors(display_path(self.source.path)):
+        with explain_os_errors(display_path(self._source.path)):
             try:
-                for block in filter(len, self._blocks()):
-                    if block.file.key is None and not self._wanted.whole:
-                        _find_key(block)
+                for block in filter(len, self._read_source()):
+                    if block.file.text_key is None and not self._wanted.whole:
+                        _find_text_of_json(block)
                     yield block
+                    # A file may be an archive with more members, so `_read_file` ends it instead.
+                    if not self._source.open and self._has_shown_enough(block):
+                        break
             except Exception as error:
                 if not _is_damage(error):
                     raise
-                raise self._damaged(error) from None
+                raise self._damage_error(error) from None
             self._check_unchanged()
 
-    def _damaged(self, error: Exception) -> CorpusmillError:
+    def _new_file(self, member: str) -> InputFile:
+        file = InputFile(self._source.path, member, self._settings, self._wanted, self._notes)
+        if not member:
+            file.start = self._start
+        if self._wanted.keys and not self._wanted.whole:
+            file.text_key = self._wanted.keys[0]
+        elif file.start:
+            file.text_key = file.start.text_key
+        return file
+
+    def _read_source(self) -> Iterator[RecordBlock]:
+        source = self._source
+        if source.contents:
+            yield from self._replay(source.contents())
+        elif source.records:
+            yield from source.records.blocks(self._file)
+        elif source.tables:
+            from corpusmill._read.columnar import read_tables
+
+            yield from read_tables(source.tables(), self._file)
+        else:
+            assert source.open
+            url = None if source.local_path else source.path
+            with RetryingFile(source.open, source.size, url) as self._stored:
+                yield from self._read_file(Stream(self._stored), self._file, depth=0)
+
+    def _replay(self, contents: Contents) -> Iterator[RecordBlock]:
+        """Yield the blocks that the probe has read."""
+        self._notes += contents.notes
+        self.passed_over += contents.passed_over
+        for kept in contents.files:
+            file = self._new_file(kept.member)
+            file.unit, file.text_key, file.text_field = kept.unit, kept.text_key, kept.text_field
+            for data, table in kept.blocks:
+                yield RecordBlock(file, data, np.frombuffer(table, np.int64).reshape(-1, 3))
+
+    def _read_file(self, stream: Stream, file: InputFile, depth: int) -> Iterator[RecordBlock]:
+        """Read a file that lies within `depth` archives."""
+        self._file = file
+        if not stream.peek(1) and formats.is_compressed(file.member or file.path):
+            raise EOFError("it is empty")
+        stream = decompressed(stream)
+        format = _detect_format(stream, file)
+        if isinstance(format, str):
+            yield from self._read_archive(format, stream, file, depth)
+            return
+        if self._is_skimming and not format.has_user_fields:
+            return
+        for block in format.read(as_utf8(stream, file) if format.is_text else stream, file):
+            yield block
+            if self._has_shown_enough(block):
+                return
+
+    def _read_archive(
+        self, kind: str, stream: Stream, archive: InputFile, depth: int
+    ) -> Iterator[RecordBlock]:
+        if depth == _MAX_ARCHIVE_DEPTH:
+            raise archive.error(
+                f"archives are read {depth} deep at most. Unpack the outer ones first."
+            )
+        from corpusmill._read.archives import tar_members, zip_members
+
+        members = tar_members if kind == "tar" else zip_members
+        for member in members(stream, self._settings.format):
+            name = member.name.encode(errors="replace").decode()
+            if archive.member:
+                name = f"{archive.member}/{name}"
+            if member.content is None:
+                self.passed_over.append((name, member.reason))
+            else:
+                yield from self._read_file(member.content, self._new_file(name), depth + 1)
+                self._file = archive
+
+    def _damage_error(self, error: Exception) -> CorpusmillError:
         if "too much memory" in str(error):
             return self._file.error(
                 "it was compressed with a window above the limit of 128 MB. "
@@ -80,101 +185,62 @@ class SourceReader:
         )
 
     def _check_unchanged(self) -> None:
-        if path := self.source.local_path:
+        """Refuse a file whose size has changed. One that was only touched loses its stamp."""
+        if path := self._source.local_path:
             now = retry(lambda: os.stat(path))
-            if now.st_size != self.source.size:
+            if now.st_size != self._source.size:
                 raise self._new_file("").error(
                     "the file changed while it was being read. "
                     "Run the same command when it is complete; finished work is kept."
                 )
-            if stamp_of(now) != self.source.stamp:
-                self.source.stamp = ""
+            if stamp_of(now) != self._source.stamp:
+                self._source.stamp = ""
 
-    def _blocks(self) -> Iterator[RecordBlock]:
-        if self.source.objects:
-            yield from self.source.objects.blocks(self._file)
-            return
-        if self.source.tables:
-            from corpusmill._read.columnar import read_tables
 
-            yield from read_tables(self.source.tables(), self._file)
-            return
-        assert self.source.open
-        url = None if self.source.local_path else self.source.path
-        with SteadyFile(self.source.open, self.source.size, url) as self._raw:
-            yield from self._unwrap(Stream(self._raw), self._file, 0)
+def _detect_format(stream: Stream, file: InputFile) -> Format | str:
+    """Return a decompressed file's format, or "tar" or "zip" if it is an archive.
 
-    def _unwrap(self, stream: Stream, file: InputFile, depth: int) -> Iterator[RecordBlock]:
-        self._file = file
-        name = file.member or file.path
-        if not stream.peek(1) and formats.is_compressed(name):
-            raise EOFError("it is empty")
-        stream = decompressed(stream)
-        format = self._format(stream, file)
-        if format not in formats.ARCHIVES:
-            yield from _records(stream, file, format)
-            return
-        if depth == _DEEPEST_ARCHIVE:
-            raise file.error(
-                f"archives are read {depth} deep at most. Unpack the outer ones first."
-            )
-        from corpusmill._read.archives import tar_members, zip_members
-
-        def inside(member: str) -> str:
-            member = member.encode(errors="replace").decode()
-            return f"{file.member}/{member}" if file.member else member
-
-        def pass_over(member: str, why: str) -> None:
-            self.passed_over.append((inside(member), why))
-
-        members = tar_members if format == "tar" else zip_members
-        for member, content in members(stream, self._settings.format, pass_over):
-            yield from self._unwrap(content, self._new_file(inside(member)), depth + 1)
-            self._file = file
-
-    def _format(self, stream: Stream, file: InputFile) -> str:
-        head, name = stream.peek(512), file.member or file.path
-        if _SPREADSHEET.search(name) or head.startswith(b"\xd0\xcf\x11\xe0"):
-            raise file.error("this is a spreadsheet. Save it as 'CSV UTF-8' and give that file.")
-        by_name = formats.format_of(name)
-        if head.startswith(b"PK\x03\x04") and by_name != "zip" and b".xml" in stream.peek(4096):
+    An archive's first bytes count most, then --format, a format's first bytes, and the name.
+    """
+    head, name = stream.peek(512), file.member or file.path
+    archive, named = formats.archive_by_name(name), formats.format_by_name(name)
+    given = None if archive else FORMATS.get(file.settings.format)
+    is_spreadsheet = not named and _SPREADSHEET_SUFFIX.search(name)
+    # This comes first so that a format may itself be a zip file, as Word's and Excel's are.
+    expected = given or named
+    if expected and head.startswith(expected.magic) and not is_spreadsheet:
+        return expected
+    if is_spreadsheet or head.startswith(_OLD_OFFICE_MAGIC):
+        raise file.error("this is a spreadsheet. Save it as 'CSV UTF-8' and give that file.")
+    if head.startswith(_ZIP_MAGIC):
+        if archive != "zip" and b".xml" in stream.peek(4096):
             raise file.error("this is an office document. Save it as 'CSV UTF-8' or plain text.")
-        if head.startswith(b"PK\x03\x04") or head[257:265] in (b"ustar\x0000", b"ustar  \0"):
-            return "zip" if head.startswith(b"PK\x03\x04") else "tar"
-        if by_name not in formats.ARCHIVES and self._settings.format != "auto":
-            return self._settings.format
-        if head.startswith((b"PAR1\x15", b"ARROW1\0")):
-            return "parquet" if head.startswith(b"PAR1") else "arrow"
-        if by_name or re.match(rb'(\xef\xbb\xbf)?[\s\[]*{\s*"', head):
-            return by_name or "json"
-        raise file.error(f"the file's format is not known. {formats.FORMATS}")
+        return "zip"
+    if head[257:265] in _TAR_MAGICS:
+        return "tar"
+    if format := given or formats.format_by_magic(head) or named or archive:
+        return format
+    if _JSON_START.match(head):
+        return FORMATS["json"]
+    raise file.error(f"the file's format is not known. {formats.known_formats_message()}")
 
 
-def _records(stream: Stream, file: InputFile, format: str) -> Iterator[RecordBlock]:
-    if format in ("parquet", "arrow"):
-        from corpusmill._read.columnar import read_arrow, read_parquet
-
-        return (read_parquet if format == "parquet" else read_arrow)(stream, file)
-    stream = as_utf8(stream, file)
-    if format in ("json", "jsonl"):
-        return read_json(stream, file, named_lines=format == "jsonl")
-    if format in ("csv", "tsv"):
-        return read_csv(stream, file, b"," if format == "csv" else b"\t")
-    return (read_fasta if format == "fasta" else read_text)(stream, file)
-
-
-def _find_key(block: RecordBlock) -> None:
-    """Settle the file's text field from its first records."""
-    if JSON in block.kinds:
-        samples = []
-        for record in block.cut(min(len(block), _SAMPLE_RECORDS))[0].records():
-            with suppress(ValueError, RecursionError):
-                samples.append(json.loads(record.decode(errors="replace"), strict=False))
-        block.file.key = fields.find_text(samples, block.file)
+def _find_text_of_json(block: RecordBlock) -> None:
+    """Settle which field holds a file's text, if this is its first block with JSON records."""
+    if JSON not in block.kinds:
+        return
+    first_records, _ = block.split(min(len(block), _SAMPLE_RECORDS))
+    samples = []
+    for record in first_records.records():
+        with suppress(ValueError, RecursionError):  # A worker reports the broken record.
+            samples.append(json.loads(record.decode(errors="replace"), strict=False))
+    block.file.text_key = fields.find_text_field(samples, block.file)
 
 
 def _is_damage(error: Exception) -> bool:
+    """Tell whether an error means that the bytes of a file are wrong."""
     if isinstance(error, OSError):
-        return error.errno is None  # as gzip, bz2 and Arrow report bad data
-    is_unsupported = isinstance(error, EOFError | NotImplementedError)
-    return is_unsupported or bool(_DAMAGE.match(type(error).__module__))
+        return error.errno is None  # gzip, bz2 and Arrow report bad data so.
+    if isinstance(error, EOFError | NotImplementedError):
+        return True
+    return bool(_DAMAGE_MODULES.match(type(error).__module__))

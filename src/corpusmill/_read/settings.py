@@ -1,17 +1,22 @@
 """The settings that decide which records a file gives."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from corpusmill._base.settings import Settings, about
 from corpusmill._base.units import parse_size
+from corpusmill._read.formats import FORMATS
+
+if TYPE_CHECKING:  # A type checker cannot follow a `Literal` that is computed.
+    FormatOption = str
+else:
+    FormatOption = Literal["auto", *FORMATS]
 
 
 class ReadSettings(Settings, frozen=True, kw_only=True):
     """Reading files."""
 
     format: Annotated[
-        Literal["auto", "jsonl", "json", "csv", "tsv", "txt", "parquet", "arrow", "fasta"],
-        about("The files' format, where their names do not tell it."),
+        FormatOption, about("The files' format, where their names do not tell it.")
     ] = "auto"
     encoding: Annotated[
         str | None, about("The encoding of files that are not Unicode, such as windows-1254.")
@@ -41,5 +46,6 @@ class ReadSettings(Settings, frozen=True, kw_only=True):
     ] = "16MB"
 
     @property
-    def limit(self) -> int:
+    def record_limit(self) -> int:
+        """The size of the largest record, in bytes."""
         return parse_size(self.max_record_size, "--max-record-size")

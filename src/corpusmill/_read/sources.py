@@ -3,58 +3,80 @@
 import errno
 import glob
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
-from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.errors import CorpusmillError, UnreachableError, first_line, require
 from corpusmill._base.files import has_reliable_stamp, retry, stamp_of
+from corpusmill._base.hashing import digest
 from corpusmill._base.ownership import CORPUS_MARKER, EXPORT_MARKER, RUN_MARKER, TOKENIZER_MARKER
 from corpusmill._base.settings import suggestion
-from corpusmill._base.units import KB, MB
-from corpusmill._base.urls import is_url
+from corpusmill._base.urls import filesystem_of, is_url, retry_request
 from corpusmill._read import formats
-from corpusmill._read.objects import Objects
+from corpusmill._read.blocks import TextField
+from corpusmill._read.objects import PythonRecords, records_or_paths
 from corpusmill._read.settings import ReadSettings
 
-Inputs = Sequence[str] | Objects
+Inputs = Sequence[str] | PythonRecords
+PassedOver = list[tuple[str, str]]  # It has the path of each file that is not read, and the reason.
 
-_ARROW, _DATASETS, _REMOTE, _WINDOW = 130 * MB, 500 * MB, 120 * MB, 70 * MB
+# A folder that holds one of these files is our own output, and never an input.
 _MARKERS = {CORPUS_MARKER, RUN_MARKER, TOKENIZER_MARKER, EXPORT_MARKER}
-_OURS = "made by corpusmill"
+_OUR_OUTPUT = "made by corpusmill"
+_OUTPUT_DEPTH = 4  # No file of ours lies more folders below its marker.
+# Each store has its own name for what changes with a file's content.
+_VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "LastModified", "mtime", "updated")
+_HUB_BATCH_ROWS = 64
+
+
+class FileContents(NamedTuple):
+    """The records of a file or a member, and what its reader set in its `InputFile`."""
+
+    member: str
+    unit: str
+    text_key: str | None
+    text_field: TextField | None
+    blocks: list[tuple[bytes, bytes]]  # Each block is its data and its table.
+
+
+class Contents(NamedTuple):
+    """All that reading a source gave, in a form that can be written to a file."""
+
+    files: list[FileContents]
+    notes: list[str]
+    passed_over: PassedOver
 
 
 @dataclass
 class Source:
-    path: str  # absolute, or a URL
-    size: int  # 0 where unknown
-    stamp: str  # changes with the content; empty where it cannot be relied on
+    """A file, a data set or a program's records. It has one of `open`, `tables` and `records`."""
+
+    path: str  # It is absolute, or a URL, and fit to be stored.
+    size: int  # It is 0 if it is not known.
+    stamp: str  # It changes with the content, and is empty where that cannot be relied on.
     open: Callable[[], BinaryIO] | None = None
-    tables: Callable[[], Iterator[Any]] | None = None  # a data set gives Arrow tables instead
-    local_path: str | None = None
-    objects: Objects | None = None
+    tables: Callable[[], Iterator[Any]] | None = None  # A data set gives Arrow tables.
+    records: PythonRecords | None = None
+    local_path: str | None = None  # A file on this machine is opened by this path.
+    contents: Callable[[], Contents] | None = None  # The probe sets this if it has read them all.
 
 
 @dataclass
 class SourceList:
     sources: list[Source] = field(default_factory=list)
-    passed_over: list[tuple[str, str]] = field(default_factory=list)  # (path, why)
-
-
-def storable(path: str) -> str:
-    """A file's name need not be UTF-8, but a manifest must be."""
-    return path.encode(errors="backslashreplace").decode()
-
-
-def absolute(argument: str) -> str:
-    return argument if is_url(argument) else os.path.abspath(os.path.expanduser(argument))
+    passed_over: PassedOver = field(default_factory=list)
 
 
 def inputs_of(given: object) -> Inputs:
-    if isinstance(items := Objects.among(given), Objects):
+    """Check what a caller gave as `inputs`."""
+    items = records_or_paths(given)
+    if isinstance(items, PythonRecords):
         return items
     paths = []
     for item in items:
@@ -67,26 +89,43 @@ def inputs_of(given: object) -> Inputs:
 
 
 def paths_of(inputs: Inputs) -> list[str]:
-    return [inputs.path] if isinstance(inputs, Objects) else list(inputs)
+    return [inputs.path] if isinstance(inputs, PythonRecords) else list(inputs)
 
 
 def names_of(inputs: Inputs) -> list[str]:
-    """What stays of the inputs' paths when a drive is mounted elsewhere."""
+    """Return the last part of each path, which stays the same when a drive is mounted elsewhere."""
     return [storable(os.path.basename(absolute(path).rstrip("/"))) for path in paths_of(inputs)]
 
 
-def find_sources(arguments: Inputs, settings: ReadSettings) -> SourceList:
-    """In the order of the arguments, then of relative paths."""
-    if isinstance(arguments, Objects):
-        return SourceList([Source(arguments.path, 0, "", objects=arguments)])
+def storable(path: str) -> str:
+    """Escape what is not UTF-8 in a path. A file's name need not be UTF-8, but a manifest must."""
+    return path.encode(errors="backslashreplace").decode()
+
+
+def absolute(argument: str) -> str:
+    return argument if is_url(argument) else os.path.abspath(os.path.expanduser(argument))
+
+
+def find_sources(inputs: Inputs, settings: ReadSettings) -> SourceList:
+    """List the sources in the order of the arguments, and within each by their paths."""
+    if isinstance(inputs, PythonRecords):
+        return SourceList([Source(inputs.path, 0, "", records=inputs)])
     found, seen = SourceList(), set()
-    for argument in arguments:
-        named, listed = _expand(argument, settings, found)
-        why = formats.passed_over([source.path for source in listed], settings.format)
-        found.passed_over += why.items()
-        usable = named + [source for source in listed if source.path not in why]
+    for argument in inputs:
+        if is_url(argument):
+            listing = _list_remote(argument, settings)
+        else:
+            listing = _list_local(argument, found.passed_over)
+        if isinstance(listing, Source):  # A file that is named outright is read whatever its name.
+            usable = [listing]
+        else:
+            reasons = formats.passed_over([source.path for source in listing], settings.format)
+            found.passed_over += reasons.items()
+            usable = [source for source in listing if source.path not in reasons]
         if not usable:
-            raise CorpusmillError(f"{argument} holds no file that can be read. {formats.FORMATS}")
+            raise CorpusmillError(
+                f"{argument} holds no file that can be read. {formats.known_formats_message()}"
+            )
         for source in usable:
             if source.path in seen:
                 found.passed_over.append((source.path, "named twice, read once"))
@@ -96,47 +135,23 @@ def find_sources(arguments: Inputs, settings: ReadSettings) -> SourceList:
     return found
 
 
-def reader_memory(sources: list[Source], settings: ReadSettings) -> int:
-    """The most that reading takes: its libraries, a decompressor, the list and a few records."""
-    present = {formats.format_of(source.path) for source in sources}
-    libraries = (
-        _ARROW * bool(present & {"parquet", "arrow", *formats.ARCHIVES, None})
-        + _REMOTE * any(not source.local_path for source in sources)
-        + _WINDOW * any(formats.is_compressed(source.path) for source in sources)
-    )
-    if any(source.tables for source in sources):
-        libraries = _DATASETS
-    return libraries + 2 * KB * len(sources) + 4 * settings.limit
-
-
-def _expand(
-    argument: str, settings: ReadSettings, found: SourceList
-) -> tuple[list[Source], list[Source]]:
-    """The sources that an argument names outright, and those that it only contains."""
-    if is_url(argument):
-        from corpusmill._read import remote
-
-        return remote.expand(argument, settings)
+def _list_local(argument: str, passed_over: PassedOver) -> Source | list[Source]:
+    """Return the file that an argument names, or the files of its folder or pattern."""
     path = absolute(argument)
     if os.path.isdir(path):
-        return [], list(_walk(path, found, set()))
+        return _list_folder(path, passed_over, set())
     if os.path.isfile(path):
-        return [_local(path)], []
+        return _local_file(path, retry(partial(os.stat, path)))
     if os.path.exists(path):
         raise CorpusmillError(
             f"{argument} is a pipe or a device, which cannot be read again after a kill. "
             "Save it to a file first; it may be compressed."
         )
-    pattern = os.path.expanduser(argument)
-    if matches := sorted(map(os.path.abspath, glob.glob(pattern, recursive=True))):
-        is_ours = cache(_is_within_ours)
-        found.passed_over += [(m, _OURS) for m in matches if is_ours(os.path.dirname(m))]
-        matches = [m for m in matches if not is_ours(os.path.dirname(m))]
-        files = {s.path: s for m in matches for s in _entry(m, found, set())}
-        return [], list(files.values())
+    if matches := glob.glob(os.path.expanduser(argument), recursive=True):
+        return _list_matches(sorted(map(os.path.abspath, matches)), passed_over)
     if glob.has_magic(argument) and "\n" not in argument:
         raise CorpusmillError(f"No file matches {argument}. Check the pattern and the folder.")
-    if len(argument.split()) > 3 and not formats.format_of(argument):
+    if len(argument.split()) > 3 and not formats.has_known_suffix(argument):
         raise CorpusmillError(
             f"{argument[:60]!r} is not a path. Give texts as records: [{{'text': ...}}, ...]."
         )
@@ -145,57 +160,153 @@ def _expand(
     raise CorpusmillError(f"{argument} does not exist in {folder}.{hint or ' Check the path.'}")
 
 
-def _is_within_ours(folder: str) -> bool:
-    """As deep as our folders go."""
-    above = [Path(folder), *Path(folder).parents][:4]
-    return any((path / marker).exists() for path in above for marker in _MARKERS)
+def _list_matches(paths: list[str], passed_over: PassedOver) -> list[Source]:
+    is_output = cache(_is_within_our_output)
+    passed_over += [(path, _OUR_OUTPUT) for path in paths if is_output(os.path.dirname(path))]
+    # A pattern with ** matches a folder and also the files in it, which must come only once.
+    sources = {
+        source.path: source
+        for path in paths
+        if not is_output(os.path.dirname(path))
+        for source in _list_entry(path, passed_over, set())
+    }
+    return list(sources.values())
 
 
-def _walk(folder: str, found: SourceList, above: set[str]) -> Iterator[Source]:
-    entries = retry(partial(os.listdir, folder))
-    if _MARKERS.intersection(entries):
-        found.passed_over.append((folder, _OURS))
-        return
-    if (real := os.path.realpath(folder)) in above:
-        found.passed_over.append((folder, "a link to a folder that contains it"))
-        return
+def _is_within_our_output(folder: str) -> bool:
+    folders = [Path(folder), *Path(folder).parents][:_OUTPUT_DEPTH]
+    return any((path / marker).exists() for path in folders for marker in _MARKERS)
+
+
+def _list_folder(folder: str, passed_over: PassedOver, ancestors: set[str]) -> list[Source]:
+    """`ancestors` has the real paths of the folders above, by which a loop of links is noticed."""
+    names = retry(partial(os.listdir, folder))
+    if _MARKERS.intersection(names):
+        passed_over.append((folder, _OUR_OUTPUT))
+        return []
+    real_path = os.path.realpath(folder)
+    if real_path in ancestors:
+        passed_over.append((folder, "a link to a folder that contains it"))
+        return []
     sources: list[Source] = []
-    for name in entries:
+    ancestors = ancestors | {real_path}
+    for name in names:
+        path = os.path.join(folder, name)
         if formats.is_hidden(name):
-            found.passed_over.append((os.path.join(folder, name), formats.HIDDEN))
+            passed_over.append((path, formats.HIDDEN))
         else:
-            sources += _entry(os.path.join(folder, name), found, above | {real})
-    yield from sorted(sources, key=lambda source: source.path.replace(os.sep, "/"))
+            sources += _list_entry(path, passed_over, ancestors)
+    return sorted(sources, key=lambda source: source.path.replace(os.sep, "/"))
 
 
-def _entry(path: str, found: SourceList, above: set[str]) -> Iterator[Source]:
+def _list_entry(path: str, passed_over: PassedOver, ancestors: set[str]) -> list[Source]:
     try:
         info = retry(partial(os.stat, path))
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ELOOP):
             raise
-        found.passed_over.append((path, "a broken link"))
-        return
+        passed_over.append((path, "a broken link"))
+        return []
     if stat.S_ISDIR(info.st_mode):
-        yield from _walk(path, found, above)
-    elif stat.S_ISREG(info.st_mode):
-        yield _local(path, info)
-    else:
-        found.passed_over.append((path, "not a plain file"))
+        return _list_folder(path, passed_over, ancestors)
+    if stat.S_ISREG(info.st_mode):
+        return [_local_file(path, info)]
+    passed_over.append((path, "not a plain file"))
+    return []
 
 
-def _local(path: str, info: os.stat_result | None = None) -> Source:
-    info = info or retry(partial(os.stat, path))
+def _local_file(path: str, info: os.stat_result) -> Source:
     stamp = stamp_of(info) if has_reliable_stamp(info) else ""
-    return Source(storable(path), info.st_size, stamp, partial(_open, path), local_path=path)
+    return Source(storable(path), info.st_size, stamp, partial(_open_local, path), local_path=path)
 
 
-def _open(path: str) -> BinaryIO:
+def _open_local(path: str) -> BinaryIO:
     return open(path, "rb", buffering=0)
 
 
-def unreachable(path: str, size: int, stamp: str, error: CorpusmillError) -> Source:
-    """A remote source as it was last seen. Reading it gives the error that listing it gave."""
+def _list_remote(url: str, settings: ReadSettings) -> Source | list[Source]:
+    """Return the file or data set that a URL names, or the files of its folder or pattern."""
+    # hf://owner/name is a data set, but hf://datasets/owner/name/file is fsspec's name for a file.
+    is_data_set = url.startswith("hf://") and not url.startswith("hf://datasets/")
+    with _explain_remote_errors(url):
+        if is_data_set:
+            return _hub_data_set(url, settings)
+        return retry_request(url, partial(_list_remote_files, url))
+
+
+@contextmanager
+def _explain_remote_errors(url: str) -> Iterator[None]:
+    try:
+        yield
+    except CorpusmillError:
+        raise
+    except (FileNotFoundError, PermissionError, ValueError) as error:
+        raise CorpusmillError(
+            f"{url} cannot be read ({type(error).__name__}: {first_line(error)}). "
+            "Check the name, the options and your credentials."
+        ) from error
+    except Exception as error:  # Each client has its own family of errors.
+        raise UnreachableError(
+            f"{url} could not be reached ({first_line(error)}). "
+            "Check the connection and your credentials, then run the same command."
+        ) from error
+
+
+def _list_remote_files(url: str) -> Source | list[Source]:
+    filesystem, path = filesystem_of(url)
+    filesystem.invalidate_cache()  # A listing from an earlier call in this process may be stale.
+
+    def source_of(name: str, info: dict[str, Any]) -> Source:
+        stamp = ":".join(str(info[key]) for key in _VERSION_FIELDS if info.get(key))
+        opener = partial(_open_remote, url, name)
+        return Source(filesystem.unstrip_protocol(name), info.get("size") or 0, stamp, opener)
+
+    if glob.has_magic(path) and not url.startswith("http"):
+        listing = filesystem.glob(path, detail=True)
+    else:
+        info = filesystem.info(path)
+        if info["type"] != "directory":
+            return source_of(path, info)
+        listing = filesystem.find(path, detail=True)
+    # A hidden folder that the user has spelt out, before any wildcard, does not hide its files.
+    spelt_out = re.split(r"/[^/]*[*?\[]", path)[0]
+    return [
+        source_of(name, info)
+        for name, info in sorted(listing.items())
+        if info["type"] == "file" and not formats.is_hidden(name.removeprefix(spelt_out))
+    ]
+
+
+def _open_remote(url: str, name: str) -> Any:
+    """The file system is looked up anew, so that a node of a cluster uses its own credentials."""
+    return filesystem_of(url)[0].open(name, "rb", block_size=16 << 20)
+
+
+def _hub_data_set(url: str, settings: ReadSettings) -> Source:
+    datasets = require("datasets", "hub", f"Reading {url}")
+    name = os.path.expanduser(url.removeprefix("hf://"))
+    builder = datasets.load_dataset_builder(name, settings.hf_config, revision=settings.hf_revision)
+    splits = builder.config.data_files or {}
+    if settings.hf_split not in splits:
+        raise CorpusmillError(
+            f"{url} has no split {settings.hf_split}. "
+            f"Choose one of {', '.join(map(str, splits))} with --hf-split."
+        )
+    # On the Hub each file's address holds the commit. A data set in a folder needs stamps too.
+    files = [str(file) for file in splits[settings.hf_split]]
+    card = os.path.join(name, "README.md")
+    stamps = [stamp_of(os.stat(file)) for file in [*files, card] if os.path.isfile(file)]
+
+    def tables() -> Iterator[Any]:
+        with _explain_remote_errors(url):
+            stream = builder.as_streaming_dataset(settings.hf_split)
+            yield from stream.with_format("arrow").iter(batch_size=_HUB_BATCH_ROWS)
+
+    return Source(url, 0, digest(files, stamps), tables=tables)
+
+
+def unreachable_source(path: str, size: int, stamp: str, error: CorpusmillError) -> Source:
+    """Return a remote source as it was last seen. Reading it raises what listing it did."""
 
     def fail() -> Iterator[Any]:
         raise error

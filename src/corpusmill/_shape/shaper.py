@@ -1,17 +1,17 @@
-"""A record's bytes to a document."""
+"""Shapes, which turn a record's bytes into a document, and the one that the options describe."""
 
 import os
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import digest
 from corpusmill._base.settings import changed, non_defaults
 from corpusmill._base.urls import is_url
 from corpusmill._read.blocks import JSON, WantedFields
-from corpusmill._read.examples import ExamplesFoundError
+from corpusmill._read.examples import FoundExamples
 from corpusmill._read.sources import Inputs, absolute, paths_of
 from corpusmill._shape import records, template
 from corpusmill._shape.chat_templates import MARKERS_OF, given_template
@@ -26,14 +26,15 @@ from corpusmill._shape.settings import ShapeSettings
 from corpusmill._tokenize.spans import Document
 from corpusmill._tokenize.tokenizer import Tokenizer
 
-T = TypeVar("T")
-
 
 class Shaper(Protocol):
     """Turns records into documents, in a worker."""
 
     def shape(self, data: bytes, kind: int, key: str) -> Document:
-        """`kind` is one of those in `_read.blocks`, and `key` is the field that holds the text."""
+        """Return the document, or raise `BadRecordError`.
+
+        `kind` is one of those in `_read.blocks`, and `key` is the field that holds the text.
+        """
 
 
 class Shape(Protocol):
@@ -64,76 +65,79 @@ class RecordShape(NamedTuple):
         return cls(settings, _image_dir(settings, inputs))
 
     def wanted(self) -> WantedFields:
-        return _wanted(self.settings)
+        settings = self.settings
+        if settings.template:
+            template.check_train_on(settings.template, settings.train_on)
+            names = template.parse(settings.template)[1]
+            return WantedFields(whole=True, keys=tuple(dict.fromkeys(names)))
+        if settings.ids_key:
+            return WantedFields(whole=True, keys=(settings.ids_key,))
+        if settings.hook or settings.has_examples:
+            return WantedFields(whole=True)
+        return WantedFields(keys=(settings.text_key,) if settings.text_key else ())
 
     def identity(self, tokenizer: Tokenizer) -> dict[str, Any]:
-        return _identity(self.settings, tokenizer)
+        """Stored chunks' keys depend on these names and values, so they are frozen."""
+        settings, info = self.settings, tokenizer.info
+        identity = non_defaults(settings)
+        # The field that was used, whether given or found, is hashed with the records instead.
+        identity.pop("text_key", None)
+        if identity.pop("image_dir", None):  # The images may move.
+            identity["images"] = True
+        if settings.hook:
+            identity["hook"] = hook_digest(settings.hook)
+        if settings.template:
+            identity["marks"] = [info.eos]
+        if settings.ids_key or settings.hook or settings.has_examples:
+            identity["framing"] = [info.identity, info.roles.get("bos")]
+        if settings.hook or settings.has_examples:
+            identity["chat_template"] = digest(tokenizer.config)
+        # It is compared with a manifest's, in which JSON has made lists of tuples.
+        return {name: list(v) if isinstance(v, tuple) else v for name, v in identity.items()}
 
     def shaper(self, context: ShapeContext) -> Shaper:
         return RecordShaper(self.settings, context)
 
 
-def as_found(settings: ShapeSettings, work: Callable[[ShapeSettings], T]) -> T:
-    """Do the work, and again with the options for examples if that is what the records are."""
-    try:
-        return work(settings)
-    except ExamplesFoundError as found:
-        return work(changed(settings, **found.options))
-
-
-def _wanted(settings: ShapeSettings) -> WantedFields:
-    if settings.template:
-        template.check_train_on(settings.template, settings.train_on)
-        return WantedFields(True, tuple(dict.fromkeys(template.parse(settings.template)[1])))
-    if settings.ids_key:
-        return WantedFields(True, (settings.ids_key,))
-    if settings.hook or settings.has_examples:
-        return WantedFields(True)
-    return WantedFields(False, (settings.text_key,) if settings.text_key else ())
-
-
-def tokens_for(settings: ShapeSettings) -> tuple[str, ...]:
-    """The special tokens that this shape adds to the tokenizer."""
-    return (
-        MARKERS_OF.get(settings.chat_template or "", ())
-        + (settings.image_token,) * settings.has_images
-    )
-
-
 def _image_dir(settings: ShapeSettings, inputs: Inputs) -> str | None:
+    """Without --image-dir, the paths of images start in the first input's folder."""
     if not settings.has_images:
         return None
     first = paths_of(inputs)[0]
-    beside = first if os.path.isdir(first) else os.path.dirname(re.split(r"[*?]", first)[0])
-    folder = absolute(settings.image_dir or ("." if is_url(first) else beside))
+    if settings.image_dir:
+        folder = settings.image_dir
+    elif is_url(first):
+        folder = "."
+    elif os.path.isdir(first):
+        folder = first
+    else:
+        folder = os.path.dirname(re.split(r"[*?]", first)[0])
+    folder = absolute(folder)
     if not os.path.isdir(folder):
         raise CorpusmillError(f"--image-dir {folder} is not a folder here. Check the path.")
     return folder
 
 
+def for_examples(settings: ShapeSettings, found: FoundExamples) -> ShapeSettings:
+    """Return the settings as if the user had said what the probe has found."""
+    return changed(settings, examples=True, image_key=found.image_key)
+
+
+def special_tokens_for(settings: ShapeSettings) -> tuple[str, ...]:
+    """Return the special tokens that these settings add to the tokenizer."""
+    markers = MARKERS_OF.get(settings.chat_template or "", ())
+    return (*markers, settings.image_token) if settings.has_images else markers
+
+
 def with_chat_template(tokenizer: Tokenizer, settings: ShapeSettings) -> Tokenizer:
+    """Put the template of --chat-template, if it is given, in place of the tokenizer's."""
     given = settings.chat_template
     return tokenizer.with_chat_template(given_template(given)) if given else tokenizer
 
 
-def _identity(settings: ShapeSettings, tokenizer: Tokenizer) -> dict[str, Any]:
-    """What of the settings decides a document."""
-    deciding, info = non_defaults(settings), tokenizer.info
-    deciding.pop("text_key", None)  # the field that was used, given or found, is part of the input
-    if deciding.pop("image_dir", None):
-        deciding["images"] = True
-    if settings.hook:
-        deciding["hook"] = hook_digest(settings.hook)
-    if settings.template:
-        deciding["marks"] = [info.eos]
-    if settings.ids_key or settings.hook or settings.has_examples:
-        deciding["framing"] = [info.identity, info.roles.get("bos")]
-    if settings.hook or settings.has_examples:
-        deciding["chat_template"] = digest(tokenizer.config)
-    return {name: list(v) if isinstance(v, tuple) else v for name, v in deciding.items()}
-
-
 class RecordShaper:
+    """The `Shaper` of a `RecordShape`."""
+
     def __init__(self, settings: ShapeSettings, context: ShapeContext) -> None:
         self._clean = clean = cleaner(settings)
         images = None
@@ -141,23 +145,23 @@ class RecordShaper:
             placeholder = int(context.markers.ids[settings.image_token][0])
             images = Images(context.image_dir, placeholder, settings.image_positions)
         examples = Examples(settings, context, images, clean)
-        self._shape: Callable[[Any], Document] | None = None
+        # This takes a parsed record. It stays None if a document is just a record's text.
+        self._from_record: Callable[[Any], Document] | None = None
         if settings.template:
-            fixed = template.Template(settings.template, settings.train_on, context)
-            self._shape = partial(fixed.render, clean=clean)
+            parsed = template.Template(settings.template, settings.train_on, context)
+            self._from_record = partial(parsed.render, clean=clean)
         elif settings.hook:
             hook = load_hook(settings.hook, settings.hook_arguments)
             results = HookResults(context.markers, images, examples, clean)
-            self._shape = lambda record: results.document(hook(record))
+            self._from_record = lambda record: results.document(hook(record))
         elif settings.ids_key:
             assert context.tokenizer
-            self._shape = partial(bare_ids, key=settings.ids_key, tokenizer=context.tokenizer)
+            self._from_record = partial(bare_ids, key=settings.ids_key, tokenizer=context.tokenizer)
         elif settings.has_examples:
-            self._shape = examples.document
+            self._from_record = examples.document
 
     def shape(self, data: bytes, kind: int, key: str) -> Document:
-        if self._shape:
-            return self._shape(records.whole(data, kind))
-        return self._clean(
-            records.text_of(data, key) if kind == JSON else records.plain_text(data, kind)
-        )
+        if self._from_record:
+            return self._from_record(records.whole(data, kind))
+        text = records.text_of(data, key) if kind == JSON else records.plain_text(data, kind)
+        return self._clean(text)

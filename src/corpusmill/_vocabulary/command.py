@@ -1,7 +1,7 @@
 """`tokenizer`: sample the input, train within the memory given, and measure on held-out text."""
 
+import math
 from collections import Counter
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,31 +15,36 @@ from corpusmill._base.hashing import digest
 from corpusmill._base.ownership import TOKENIZER_MARKER, refuse_foreign
 from corpusmill._base.settings import non_defaults
 from corpusmill._base.units import KB, MB, first_few, format_size, parse_size
-from corpusmill._prepare.settings import JobSettings
-from corpusmill._read.settings import ReadSettings
-from corpusmill._read.sources import Inputs, Source, find_sources, names_of, paths_of, reader_memory
+from corpusmill._read.probe import probe
+from corpusmill._read.reader import reader_memory
+from corpusmill._read.sources import Inputs, Source, find_sources, names_of, paths_of
 from corpusmill._shape.chat_templates import given_template
 from corpusmill._shape.context import Markers, ShapeContext
 from corpusmill._shape.hook import hook_digest
 from corpusmill._shape.settings import ShapeSettings
-from corpusmill._shape.shaper import RecordShape, RecordShaper, as_found, tokens_for
+from corpusmill._shape.shaper import RecordShape, Shaper, for_examples, special_tokens_for
 from corpusmill._tokenize.tokenizer import Tokenizer, load_tokenizer, tokenizer_from
 from corpusmill._vocabulary import kinds
-from corpusmill._vocabulary.sample import Sample, draw
+from corpusmill._vocabulary.sample import Sample, fill
 from corpusmill._vocabulary.settings import Kind, TokenizerOptions, VocabularySettings
 
-_BASE, _LEAST_WORK = 150 * MB, 100 * MB
-_HELD_OUT = 1 * MB
-# What a trainer takes for each byte of the distinct words. benchmarks/memory.py checks these.
+_MAX_HELD_OUT = 1 * MB
+
+# benchmarks/memory.py checks these allowances.
+_PROCESS_MEMORY = 150 * MB
+_MIN_WORK_MEMORY = 100 * MB  # The sample gets a quarter of the work memory, the trainer the rest.
+# A trainer takes so many bytes of memory for each byte of the distinct words.
 _WORD_COST = {"bpe": 150, "wordpiece": 150, "unigram": 200}
-_WORD_OVERHEAD = 3  # each word costs as much as this many more bytes would
+_WORD_OVERHEAD = 3  # Each word costs as much as if it were so many bytes longer.
 
 
-class _Made(msgspec.Struct):
-    key: str = ""
-    stamps: str = ""
+class _Provenance(msgspec.Struct):
+    """What a tokenizer was trained from. The marker file in its folder holds this."""
+
+    key: str = ""  # This is a digest of the options.
+    stamps: str = ""  # This is a digest of the sources' paths, sizes and stamps.
     names: list[str] = []
-    size: int = 0
+    size: int = 0  # The sources had so many bytes in all.
     identity: str = ""
     report: dict[str, Any] = {}
 
@@ -47,8 +52,85 @@ class _Made(msgspec.Struct):
 def train_tokenizer(
     inputs: Inputs, options: TokenizerOptions, console: Console, keep: bool = False
 ) -> dict[str, Any]:
-    """With `keep`, one made in this way stands even if the input was remounted or edited since."""
-    return as_found(options.shape, partial(_train_tokenizer, inputs, options, console, keep))
+    """Train a tokenizer unless it is up to date, and return what `--json` prints.
+
+    With `keep`, one that was trained with these options is up to date even if the input has been
+    remounted or edited since, as long as it has the same names and about the same size.
+    """
+    _check(options)
+    out = Path(options.tokenizer.out).expanduser().absolute()
+    with explain_os_errors(out):
+        refuse_foreign(out, TOKENIZER_MARKER, "a tokenizer that corpusmill trained")
+        sources = find_sources(inputs, options.read).sources
+        now = _Provenance(
+            key=_key(options, options.shape),
+            stamps=digest([(source.path, source.size, source.stamp) for source in sources]),
+            names=names_of(inputs),
+            size=sum(source.size for source in sources),
+        )
+        earlier = read_optional_json(out / TOKENIZER_MARKER, _Provenance) or _Provenance()
+        if keep:
+            is_same_text = (
+                earlier.names == now.names and earlier.size / 2 <= now.size <= earlier.size * 2
+            )
+        else:
+            is_same_text = earlier.stamps == now.stamps and all(s.stamp for s in sources)
+        is_usable = is_same_text and _is_intact(out, earlier)
+        shape = options.shape
+        # A tokenizer that is up to date for the options as they were given spares the probe.
+        if not (is_usable and earlier.key == now.key):
+            shape = _probed_shape(inputs, sources, options)
+            now.key = _key(options, shape)
+        if is_usable and earlier.key == now.key:
+            console.say(f"The tokenizer in {display_path(out)} is up to date.")
+            return earlier.report | {"tokenizer": str(out), "up_to_date": True}
+        work_memory = _work_memory(options, sources)
+        sample = _draw_sample(inputs, sources, options, shape, work_memory // 4, console)
+        texts = sample.take()
+        if not texts:
+            raise CorpusmillError(
+                f"{first_few(paths_of(inputs))} holds no text. Check the files and the field."
+            )
+        tokenizer, report = _train(texts, options, work_memory * 3 // 4, console)
+        report |= {"text_bytes": sample.text_bytes, "skipped": dict(sample.skipped)}
+        # If the call is killed while it saves, the folder is marked as ours but as out of date.
+        write_json(out / TOKENIZER_MARKER, _Provenance())
+        tokenizer.save(out)
+        now.identity, now.report = tokenizer.info.identity, report
+        write_json(out / TOKENIZER_MARKER, now)
+    _print_summary(report, out, _vocab_size(options), console)
+    return report | {"tokenizer": str(out), "up_to_date": False}
+
+
+def _kind(options: TokenizerOptions) -> Kind:
+    return options.vocabulary.kind or "bpe"
+
+
+def _vocab_size(options: TokenizerOptions) -> int:
+    return options.vocabulary.vocab_size or 32000
+
+
+def _check(options: TokenizerOptions) -> None:
+    if options.shape.ids_key:
+        raise CorpusmillError("--ids-key gives no text to train a tokenizer on. Give --tokenizer.")
+    kind, size = _kind(options), _vocab_size(options)
+    min_size = kinds.min_vocab_size(kind, len(options.tokenize.add_token))
+    if size < min_size:
+        raise CorpusmillError(
+            f"--vocab-size {size} is too small for {kind}. Give at least {min_size}."
+        )
+
+
+def _key(options: TokenizerOptions, shape: ShapeSettings) -> str:
+    """Hash the options that decide the tokenizer. Stored tokenizers hold this, so it is frozen."""
+    return digest(
+        _settings_key(options.vocabulary),
+        options.tokenize.add_token,
+        options.tokenizer.seed,
+        non_defaults(options.read),
+        non_defaults(shape),
+        shape.hook and hook_digest(shape.hook),
+    )
 
 
 def _settings_key(settings: VocabularySettings) -> msgspec.Raw:
@@ -66,158 +148,135 @@ def _settings_key(settings: VocabularySettings) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(fields))  # `digest` would sort the names.
 
 
-def _train_tokenizer(
-    inputs: Inputs, options: TokenizerOptions, console: Console, keep: bool, shape: ShapeSettings
-) -> dict[str, Any]:
-    settings, job, read = options.vocabulary, options.job, options.read
-    added, seed = options.tokenize.add_token, options.tokenizer.seed
-    kind, size = settings.kind or "bpe", settings.vocab_size or 32000
-    if shape.ids_key:
-        raise CorpusmillError("--ids-key gives no text to train a tokenizer on. Give --tokenizer.")
-    if size < (least := kinds.least_size(kind, len(added))):
-        raise CorpusmillError(
-            f"--vocab-size {size} is too small for {kind}. Give at least {least}."
-        )
-    out = Path(options.tokenizer.out).expanduser().absolute()
-    with explain_os_errors(out):
-        refuse_foreign(out, TOKENIZER_MARKER, "a tokenizer that corpusmill trained")
-        sources = find_sources(inputs, read).sources
-        stamps = [(source.path, source.size, source.stamp) for source in sources]
-        total = sum(source.size for source in sources)
-        hook = shape.hook and hook_digest(shape.hook)
-        key = digest(
-            _settings_key(settings), added, seed, non_defaults(read), non_defaults(shape), hook
-        )
-        made = read_optional_json(out / TOKENIZER_MARKER, _Made) or _Made()
-        is_same_text = made.stamps == digest(stamps) and all(source.stamp for source in sources)
-        if keep:
-            is_same_text = (
-                made.names == names_of(inputs) and made.size / 2 <= total <= made.size * 2
-            )
-        if made.key == key and is_same_text and _is_there(out, made):
-            console.say(f"The tokenizer in {display_path(out)} is up to date.")
-            return made.report | {"tokenizer": str(out), "up_to_date": True}
-        work = _work_memory(job, read, sources)
-        if (most := parse_size(settings.sample_size, "--sample-size")) < 10 * KB:
-            raise CorpusmillError(
-                f"--sample-size {most} is in bytes, and too few. Write it like 50MB."
-            )
-        sample = Sample(min(most, work // 4), seed)
-        how = (
-            read,
-            RecordShape.of(shape, inputs).wanted(),
-            _shaper(shape, (*kinds.specials_of(kind), *added), inputs),
-        )
-        draw(sample, sources, how, job.on_error == "stop", console)
-        if not (texts := sample.take()):
-            raise CorpusmillError(
-                f"{first_few(paths_of(inputs))} holds no text. Check the files and the field."
-            )
-        tokenizer, report = _train(texts, kind, size, options, work, console)
-        report |= {"text_bytes": sample.text_bytes, "skipped": dict(sample.skipped)}
-        write_json(out / TOKENIZER_MARKER, _Made())
-        tokenizer.save(out)
-        made = _Made(key, digest(stamps), names_of(inputs), total, tokenizer.info.identity, report)
-        write_json(out / TOKENIZER_MARKER, made)
-    _tell(report, out, size, console)
-    return report | {"tokenizer": str(out), "up_to_date": False}
-
-
-def _shaper(shape: ShapeSettings, special: tuple[str, ...], inputs: Inputs) -> RecordShaper:
-    """There is no tokenizer yet, so a chat without a template gets one that adds little text."""
-    names = (*special, *tokens_for(shape))
-    markers = Markers([{"id": 0, "content": name, "special": True} for name in names])
-    config = {"chat_template": given_template(shape.chat_template or "plain")}
-    config |= {"bos_token": "", "eos_token": ""}
-    return RecordShaper(
-        shape,
-        ShapeContext(
-            None, config, markers, image_dir=RecordShape.of(shape, inputs).image_dir or ""
-        ),
-    )
-
-
-def _is_there(out: Path, made: _Made) -> bool:
+def _is_intact(out: Path, earlier: _Provenance) -> bool:
+    """Tell whether the folder still holds the tokenizer that was trained."""
     try:
-        return load_tokenizer(str(out)).info.identity == made.identity
+        return load_tokenizer(str(out)).info.identity == earlier.identity
     except CorpusmillError:
         return False
 
 
-def _work_memory(job: JobSettings, read: ReadSettings, sources: list[Source]) -> int:
-    base = _BASE + reader_memory(sources, read)
-    if job.memory is None:
-        return max(machine.memory() // 4 - base, _LEAST_WORK)
-    if (total := job.memory) < base + _LEAST_WORK:
-        least = -(-(base + _LEAST_WORK) // (10 * MB)) * 10
+def _probed_shape(
+    inputs: Inputs, sources: list[Source], options: TokenizerOptions
+) -> ShapeSettings:
+    """If the options do not tell what the records are, look whether they are examples."""
+    if not RecordShape.of(options.shape, inputs).wanted().leaves_text_to_be_found:
+        return options.shape
+    examples = probe(sources, options.read, stops_at_bad_record=options.job.on_error == "stop")
+    return for_examples(options.shape, examples) if examples else options.shape
+
+
+def _work_memory(options: TokenizerOptions, sources: list[Source]) -> int:
+    """Return what is left of --memory for the sample and the trainer."""
+    fixed, total = _PROCESS_MEMORY + reader_memory(sources, options.read), options.job.memory
+    if total is None:
+        return max(machine.memory() // 4 - fixed, _MIN_WORK_MEMORY)
+    if total < fixed + _MIN_WORK_MEMORY:
+        megabytes = 10 * math.ceil((fixed + _MIN_WORK_MEMORY) / (10 * MB))
         raise CorpusmillError(
-            f"--memory {format_size(total)} is too small. Give at least {least}MB."
+            f"--memory {format_size(total)} is too small. Give at least {megabytes}MB."
         )
-    return total - base
+    return total - fixed
 
 
-def _affordable(texts: list[bytes], word_bytes: int) -> Counter[str]:
-    """A trainer's memory grows with the distinct words, so cut the sample where they stop fitting.
-    Returns the counts of their characters."""
-    words: set[bytes] = set()
-    characters: Counter[str] = Counter()
-    for count, text in enumerate(texts):
-        new = set(text.split()) - words
-        word_bytes -= sum(map(len, new)) + _WORD_OVERHEAD * len(new)
-        if word_bytes < 0 and count:
-            del texts[count:]
-            break
-        words |= new
-        characters.update(b"".join(new).decode())
-    return characters
+def _draw_sample(
+    inputs: Inputs,
+    sources: list[Source],
+    options: TokenizerOptions,
+    settings: ShapeSettings,
+    memory: int,
+    console: Console,
+) -> Sample:
+    size = parse_size(options.vocabulary.sample_size, "--sample-size")
+    if size < 10 * KB:
+        raise CorpusmillError(f"--sample-size {size} is in bytes, and too few. Write it like 50MB.")
+    sample = Sample(min(size, memory), options.tokenizer.seed)
+    shape = RecordShape.of(settings, inputs)
+    stops_at_bad_record = options.job.on_error == "stop"
+    wanted, shaper = shape.wanted(), _shaper(shape, options)
+    fill(sample, sources, options.read, wanted, shaper, stops_at_bad_record, console)
+    return sample
+
+
+def _shaper(shape: RecordShape, options: TokenizerOptions) -> Shaper:
+    """There is no tokenizer yet, so a chat without a template gets one that adds little text."""
+    special = (
+        *kinds.special_tokens_of(_kind(options)),
+        *options.tokenize.add_token,
+        *special_tokens_for(shape.settings),
+    )
+    markers = Markers([{"id": 0, "content": token, "special": True} for token in special])
+    chat_template = given_template(shape.settings.chat_template or "plain")
+    config = {"chat_template": chat_template, "bos_token": "", "eos_token": ""}
+    return shape.shaper(ShapeContext(None, config, markers, image_dir=shape.image_dir or ""))
 
 
 def _train(
-    texts: list[bytes],
-    kind: Kind,
-    size: int,
-    options: TokenizerOptions,
-    work: int,
-    console: Console,
+    texts: list[bytes], options: TokenizerOptions, memory: int, console: Console
 ) -> tuple[Tokenizer, dict[str, Any]]:
-    held_out: list[bytes] = []
-    room = min(_HELD_OUT, sum(map(len, texts)) // 20)
-    while len(texts) > 1 and room > 0:
-        held_out.append(texts.pop())
-        room -= len(held_out[-1])
-    characters = _affordable(texts, (work * 3 // 4) // _WORD_COST[kind])
+    """Return the tokenizer and its report. `texts` is shortened, which frees its memory."""
+    kind = _kind(options)
+    held_out = _hold_out(texts)
+    characters = _shorten_to_fit(texts, memory // _WORD_COST[kind])
     machine.release_freed()
-    learnt_from = sum(map(len, texts))
-    console.say(f"Training a {kind} tokenizer on {format_size(learnt_from)} of text.")
-    trained = kinds.train(
-        kind,
-        size,
-        options.vocabulary,
-        options.tokenize.add_token,
-        map(bytes.decode, texts),
-        characters,
+    sample_bytes = sum(map(len, texts))
+    console.say(f"Training a {kind} tokenizer on {format_size(sample_bytes)} of text.")
+    training = kinds.Training(
+        _vocab_size(options), options.tokenize.add_token, map(bytes.decode, texts), characters
     )
-    roles = dict(zip(("cls", "pad", "sep", "unk", "mask"), kinds.specials_of(kind), strict=True))
-    config = {f"{role}_token": name for role, name in roles.items()}
+    trained = kinds.train(kind, options.vocabulary, training)
+    roles = kinds.special_tokens_of(kind)._asdict()
+    config = {f"{role}_token": token for role, token in roles.items()}
     tokenizer = tokenizer_from(options.tokenizer.out, msgspec.json.decode(trained.to_str()), config)
     tokens = unknown = 0
     for text in held_out:
         ids = trained.encode(text.decode(), add_special_tokens=False).ids
-        tokens, unknown = tokens + len(ids), unknown + ids.count(tokenizer.info.roles["unk"])
+        tokens += len(ids)
+        unknown += ids.count(tokenizer.info.roles["unk"])
+    held_out_bytes = sum(map(len, held_out))
     return tokenizer, {
         "kind": kind,
         "vocab_size": tokenizer.info.vocab_size,
-        "sample_bytes": learnt_from,
-        "held_out_bytes": sum(map(len, held_out)),
-        "bytes_per_token": round(sum(map(len, held_out)) / tokens, 3) if tokens else None,
+        "sample_bytes": sample_bytes,
+        "held_out_bytes": held_out_bytes,
+        "bytes_per_token": round(held_out_bytes / tokens, 3) if tokens else None,
         "unknown_share": unknown / tokens if tokens else None,
     }
 
 
-def _tell(report: dict[str, Any], out: Path, size: int, console: Console) -> None:
+def _hold_out(texts: list[bytes]) -> list[bytes]:
+    """Take about a twentieth of the sample off its end, to measure the tokenizer on."""
+    held_out = []
+    room = min(_MAX_HELD_OUT, sum(map(len, texts)) // 20)
+    while len(texts) > 1 and room > 0:
+        held_out.append(texts.pop())
+        room -= len(held_out[-1])
+    return held_out
+
+
+def _shorten_to_fit(texts: list[bytes], max_word_bytes: int) -> Counter[str]:
+    """End the sample where its distinct words, with which a trainer's memory grows, stop fitting.
+
+    Return the counts of the characters in the words that are left.
+    """
+    words: set[bytes] = set()
+    characters: Counter[str] = Counter()
+    word_bytes = 0
+    for index, text in enumerate(texts):
+        new_words = set(text.split()) - words
+        word_bytes += sum(map(len, new_words)) + _WORD_OVERHEAD * len(new_words)
+        if word_bytes > max_word_bytes and index > 0:
+            del texts[index:]
+            break
+        words |= new_words
+        characters.update(b"".join(new_words).decode())
+    return characters
+
+
+def _print_summary(report: dict[str, Any], out: Path, asked_size: int, console: Console) -> None:
     console.say(f"Trained {display_path(out)}: {report['kind']}, {report['vocab_size']:,} tokens.")
-    if report["vocab_size"] < size:
-        console.say(f"  That is fewer than {size:,}, because the text supports no more.")
+    if report["vocab_size"] < asked_size:
+        console.say(f"  That is fewer than {asked_size:,}, because the text supports no more.")
     if report["bytes_per_token"]:
         console.say(
             f"  On {format_size(report['held_out_bytes'])} of held-out text: "

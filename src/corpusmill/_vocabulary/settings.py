@@ -41,6 +41,8 @@ class TokenizerSettings(Settings, frozen=True, kw_only=True):
 
 
 class TokenizerOptions(Options, frozen=True, kw_only=True):
+    """All the options of `tokenizer`."""
+
     vocabulary: VocabularySettings
     tokenizer: TokenizerSettings
     tokenize: Annotated[TokenizeSettings, Part(only=("add_token",))]

@@ -1,0 +1,97 @@
+"""The probe, which finds out before the job whether the records are examples."""
+
+import tarfile
+import tempfile
+import zipfile
+from pathlib import Path
+
+import pytest
+from support import prepare, refusal, sentences, settle, texts_of, write_jsonl
+
+import corpusmill
+from corpusmill._prepare.job import Job
+from corpusmill._read import sources
+
+EXAMPLES = [{"prompt": f"Question {i}", "completion": text} for i, text in enumerate(sentences(5))]
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """The names of the inputs that get opened from here on."""
+    names, real = [], sources._open_local
+    monkeypatch.setattr(sources, "_open_local", lambda p: names.append(Path(p).name) or real(p))
+    return names
+
+
+@pytest.mark.parametrize("given", ["in", "in.zip", "in.tar.gz"])
+def test_examples_in_a_later_file_decide_for_all_in_one_job(bpe, given, monkeypatch):
+    write_jsonl("in/a.jsonl", [])
+    write_jsonl("in/b.jsonl", [example | {"text": "Not this."} for example in EXAMPLES])
+    write_jsonl("in/c.jsonl", EXAMPLES[:2])
+    Path("in/a.png").write_bytes(b"passed over")
+    with zipfile.ZipFile("in.zip", "w") as zipped, tarfile.open("in.tar.gz", "w:gz") as tar:
+        tar.add("in")
+        for path in Path("in").iterdir():
+            zipped.write(path)
+    jobs, run = [], Job.run
+    monkeypatch.setattr(Job, "run", lambda job: jobs.append(job) or run(job))
+    corpus = prepare(given, bpe)
+    assert len(jobs) == 1
+    assert len(corpus) == 7
+    assert prepare(given, bpe, examples=True).report["up_to_date"]
+
+
+def test_examples_that_join_a_finished_corpus_are_noticed(bpe):
+    write_jsonl("in/a.jsonl", ["Plain text."])
+    settle()
+    prepare("in", bpe)
+    write_jsonl("in/b.jsonl", EXAMPLES)
+    assert "plain text belongs in a corpus of its own" in refusal(prepare, "in", bpe)
+    assert prepare("in", bpe, on_error="skip").report["skipped"] == {"missing-field": 1}
+
+
+def test_small_files_are_read_once_and_then_not_at_all(bpe, opened):
+    texts = sentences(6)
+    for i, text in enumerate(texts[:3]):
+        write_jsonl(f"in/{i}.jsonl", [{"body": text}])
+    for i, text in enumerate(texts[3:], start=3):
+        Path(f"in/{i}.txt").write_text(text, encoding="utf-8")
+    settle()
+    corpus = prepare("in", bpe)
+    assert texts_of(corpus) == texts
+    assert corpus.report["notes"][0].endswith("the text is taken from the field body")
+    assert prepare("in", bpe).report["up_to_date"]
+    assert opened == sorted(path.name for path in Path("in").iterdir())
+
+
+def test_without_a_temporary_folder_small_files_are_read_again(bpe, opened, monkeypatch):
+    def fail(**options):
+        raise FileNotFoundError("No usable temporary directory found")
+
+    real = tempfile.TemporaryFile
+    failures = iter([fail])
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **k: next(failures, real)(**k))
+    assert texts_of(prepare(write_jsonl("in.jsonl", ["One."]), bpe)) == ["One."]
+    assert opened == ["in.jsonl", "in.jsonl"]
+
+
+def test_an_iterator_that_starts_with_a_record_too_large_is_read_once(bpe):
+    records = iter([{"text": "a " * 2_000_000}, {"text": "One."}, {"text": "Two."}])
+    corpus = prepare(records, bpe, on_error="skip", max_record_size="1MB")
+    assert texts_of(corpus) == ["One.", "Two."]
+
+
+def test_a_tokenizer_is_trained_on_examples_and_then_up_to_date():
+    write_jsonl("in.jsonl", EXAMPLES)
+    settle()
+    options = {"vocab_size": 300, "quiet": True}
+    assert not corpusmill.train_tokenizer("in.jsonl", "tok", **options)["up_to_date"]
+    assert corpusmill.train_tokenizer("in.jsonl", "tok", **options)["up_to_date"]
+    assert corpusmill.train_tokenizer("in.jsonl", "tok", examples=True, **options)["up_to_date"]
+
+
+def test_a_tokenizer_too_needs_files_with_the_same_fields_to_agree():
+    write_jsonl("a.jsonl", [{"title": "A fine long title", "story": ""}])
+    write_jsonl("b.jsonl", [{"title": "B", "story": "Once upon a time"}])
+    said = refusal(corpusmill.train_tokenizer, "*.jsonl", "tok", vocab_size=300, quiet=True)
+    assert said.startswith("b.jsonl: it is not obvious")
