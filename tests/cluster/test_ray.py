@@ -176,6 +176,21 @@ def test_an_error_in_a_file_that_a_node_reads_is_the_local_one(cluster, bpe):
     assert refusal(locally, "in", bpe) in cli("prepare", "in", *flags, status=2).stderr
 
 
+def test_files_that_nodes_read_are_told_from_examples_and_agree_on_the_text(cluster, bpe):
+    examples = [{"prompt": "Say:", "completion": text} for text in TEXTS[:300]]
+    write_jsonl("examples/a.jsonl", [example | {"text": "Not this."} for example in examples])
+    write_jsonl("examples/b.jsonl", examples)
+    write_jsonl("stories/a.jsonl", [{"title": text, "story": ""} for text in TEXTS[:300]])
+    write_jsonl("stories/b.jsonl", [{"title": "B", "story": text} for text in TEXTS[:300]])
+    settle()
+    flags = ("--tokenizer", bpe, "--out", "corpus", "--ray", cluster.address, *SMALL)
+    report = json.loads(cli("prepare", "examples", *flags).stdout)
+    assert report["fingerprint"] == locally("examples", bpe).fingerprint
+    assert (
+        "stories/b.jsonl: it is not obvious" in cli("prepare", "stories", *flags, status=2).stderr
+    )
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")
 def test_files_that_only_the_caller_sees_are_read_there(cluster, bpe, monkeypatch):
     in_files(2)

@@ -5,8 +5,8 @@ records are read as examples if those of any file are, so the probe ends at the 
 
 It reads one block of a large file. It reads a small file to its end and keeps the records for the
 job, so that a folder of many small files is read only once. Plain text cannot hold examples, and is
-not opened. A large archive costs most: any member may hold examples, so it is gone through twice.
-An option that says what the records are, such as --text-key, spares the probe altogether.
+left out by its name. A large archive costs most: any member may hold examples, so it is unpacked
+twice. An option that says what the records are, such as --text-key, spares the probe altogether.
 """
 
 import tempfile
