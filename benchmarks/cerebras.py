@@ -1,4 +1,7 @@
-"""`cerebras.py TEXT`: from text to HDF5, whole process and cold, beside datasets.map to blocks."""
+"""`cerebras.py TEXT` times the way from text to HDF5, beside `datasets.map` to blocks of ids.
+
+Each time is that of a whole process, with nothing prepared before.
+"""
 
 import sys
 from functools import partial
@@ -29,11 +32,11 @@ with scratch(sys.argv[1]) as text:
         text,
         hf_hub_download(GPT2, "tokenizer.json"),
     )
-    slow = cold_medians({"map": partial(run, *rival)}, 1)["map"]
+    rival_seconds = cold_medians({"map": partial(run, *rival)}, 1)["map"]
     took = cold_medians(
         {"ftfy off": partial(cerebras, False), "ftfy on": partial(cerebras, True)}, 3
     )
     took["Then another `max_seq_length`"] = cerebras(True, 2048).seconds
     table("Job", "`cerebras`", "`datasets.map`", "Times faster")
     for title, seconds in took.items():
-        row(title, f"{seconds:.1f} s", f"{slow:.1f} s", f"{slow / seconds:.1f}")
+        row(title, f"{seconds:.1f} s", f"{rival_seconds:.1f} s", f"{rival_seconds / seconds:.1f}")

@@ -12,8 +12,8 @@ import time
 from harness import CORPUSMILL, GPT2, prepare, repeated, row, scratch, table, write_texts
 from playwright.sync_api import sync_playwright
 
-# From the change of address until the frame with the row has been painted.
-TURN = """async (row) => {
+# This script times a change of address, until the frame with the new row has been painted.
+TIME_ROW_CHANGE = """async (row) => {
     const began = performance.now();
     await new Promise((resolve) => {
         new MutationObserver(resolve).observe(document.querySelector("main"), { childList: true });
@@ -39,8 +39,8 @@ with scratch(sys.argv[1]) as text, sync_playwright() as playwright:
             rows = random.Random(0).sample(range(1, int(page.get_attribute("#row", "max"))), 50)
             times = []
             for number in rows:
-                page.wait_for_timeout(200)  # a quick reader
-                times.append(page.evaluate(TURN, number))
+                page.wait_for_timeout(200)  # A quick reader stays on a row for this long.
+                times.append(page.evaluate(TIME_ROW_CHANGE, number))
             began = time.perf_counter()
             page.goto(f"{url}#page=search&text=no such words")
             page.wait_for_selector("[role=status]:text-is('Nothing found')", timeout=300_000)

@@ -15,7 +15,7 @@ HOOKS = "cerebras.modelzoo.data_preparation.data_preprocessing.hooks"
 
 
 def read_hdf5(folder="output"):
-    """The rows of all files in the numeric order of their names."""
+    """Return each dataset's rows from all files, in the numeric order of the files' names."""
     paths = sorted(
         Path(folder).glob("*.h5"), key=lambda p: list(map(int, re.findall(r"\d+", p.stem)))
     )
@@ -31,7 +31,7 @@ def read_hdf5(folder="output"):
                 found.setdefault(name, []).append(
                     data.asstr()[:] if data.dtype == object else data[:]
                 )
-    return {name: np.concatenate(parts) for name, parts in found.items()}
+    return {name: np.concatenate(arrays) for name, arrays in found.items()}
 
 
 def params(folder="output"):
@@ -41,7 +41,7 @@ def params(folder="output"):
 def configure(
     tokenizer, records=None, mode="pretraining", hook="text_read_hook", keys=None, **changes
 ):
-    """`changes` are sections. Writes config.yaml, and the records to input/."""
+    """Write config.yaml, and the records to input/. `changes` update its sections."""
     if records is not None:
         write_jsonl("input/in.jsonl", records)
     config = {
@@ -66,19 +66,20 @@ def configure(
 
 
 def run(*args, **kwargs):
+    """Run a configuration and return its datasets. `run.result` is the command's result."""
     run.result = corpusmill.cerebras(configure(*args, **kwargs), quiet=True)
     return read_hdf5()
 
 
 def windows(data, pad):
-    """The tokens that each causal row was shifted from, for rows that do not end in the pad id."""
+    """Return the tokens that each causal row was shifted from. None may end in the pad id."""
     sizes = [np.flatnonzero((row[2] != pad) | (row[1] != 0)).max() + 1 for row in data]
     assert all((row[0, 1:n] == row[2, : n - 1]).all() for row, n in zip(data, sizes, strict=True))
     return [[int(row[0, 0]), *row[2, :n].tolist()] for row, n in zip(data, sizes, strict=True)]
 
 
-def shown(data, pad=1):
-    """Each causal row as text, with its trained labels «so»."""
+def decoded(data, pad=1):
+    """Return each causal row as text, with the labels that are trained on marked «so»."""
     decode, texts = reference.__wrapped__("output/.tokenizer").decode, []
     for row, ids in zip(data, windows(data, pad), strict=True):
         pairs = zip(ids, [0, *row[1]], strict=False)

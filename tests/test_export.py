@@ -7,12 +7,13 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from typing import get_args
 
 import datasets
 import numpy as np
 import pytest
 import transformers
-from modelzoo import params, read_hdf5, shown, windows
+from modelzoo import decoded, params, read_hdf5, windows
 from support import (
     ROOT,
     files_in,
@@ -23,7 +24,9 @@ from support import (
 )
 
 import corpusmill
-from corpusmill._export import streams
+from corpusmill._export import command, streams
+from corpusmill._export.outputs import SplitOutputs, SummaryFile
+from corpusmill._export.settings import ExportFormat
 
 BOS, PAD, EOS = 0, 1, 2
 FORMATS = ["hdf5", "megatron", "parquet", "nanogpt", "llmc", "sagemaker"]
@@ -63,14 +66,14 @@ def wide(bpe):
     )
 
 
-def megatrons(prefix):
+def megatron_reader(prefix):
     from megatron.core.datasets.indexed_dataset import IndexedDataset
 
     return IndexedDataset(prefix)
 
 
 def documents_in(prefix):
-    read = megatrons(prefix)  # its arrays are views of a memory map that closes with it
+    read = megatron_reader(prefix)  # Its arrays are views of a memory map that closes with it.
     return [read[i].tolist() for i in range(len(read))]
 
 
@@ -78,7 +81,7 @@ def documents_in(prefix):
 @pytest.mark.filterwarnings("ignore")
 def test_megatron(corpus, bpe):
     export(corpus, "megatron", split="all")
-    read = megatrons("output/train")
+    read = megatron_reader("output/train")
     assert documents_in("output/train") == framed(corpus)
     assert (read.document_indices.tolist(), read[0].dtype) == (
         list(range(len(corpus) + 1)),
@@ -97,19 +100,19 @@ def test_megatron(corpus, bpe):
 
 @pytest.mark.filterwarnings("ignore")
 def test_megatron_offsets_beyond_two_to_the_31(bpe, monkeypatch):
-    """The index is real, and the ids are a sparse file."""
+    """The index is really written, and a sparse file stands in for the ids."""
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     from synthetic import write_index
 
     write_index("large", str(bpe), documents=3000, median=10**6, per_chunk=1000)
-    monkeypatch.setattr(streams.Stream, "blocks", lambda *args: iter(()))
+    monkeypatch.setattr(streams.DocumentStream, "blocks", lambda *args: iter(()))
     corpus = corpusmill.open("large")
     export(corpus, "megatron")
     size = 2 * (corpus.tokens + 2 * len(corpus))
     with open("output/train.bin", "r+b") as file:
         file.seek(size - 2)
         file.write(struct.pack("<H", 77))
-    read = megatrons("output/train")
+    read = megatron_reader("output/train")
     assert size > 2**33
     assert (
         read.index.sequence_pointers[1:]
@@ -265,10 +268,10 @@ def test_hdf5(corpus, bpe):
     ]
     assert (data.shape[1:], params()["post-process"]["n_examples"]) == ((3, 32), len(data))
     export(prepare(MASKED, bpe), "hdf5", seq_len=16)
-    assert shown(read_hdf5()["data"])[:2] == ["<s>000:«7</s>»", "<s>001:«77</s>»"]
+    assert decoded(read_hdf5()["data"])[:2] == ["<s>000:«7</s>»", "<s>001:«77</s>»"]
     export("corpus", "hdf5", seq_len=20, packing="best-fit")
     data = read_hdf5()["data"]
-    assert Counter("".join(shown(data)).split("<s>")[1:]) == Counter(
+    assert Counter("".join(decoded(data)).split("<s>")[1:]) == Counter(
         f"{record['prompt']}«{record['completion']}</s>»" for record in MASKED
     )
     assert ((data[:, 4] == 0) == np.isin(data[:, 0], (BOS, PAD))).all()
@@ -353,12 +356,24 @@ def test_kills(corpus, format, monkeypatch):
         )
     with open("output/.corpusmill-export.jsonl", "a") as journal:
         journal.write('{"name": "tr')
-    firsts, real = [], streams.Stream.blocks
+    firsts, real = [], streams.DocumentStream.blocks
     monkeypatch.setattr(
-        streams.Stream,
+        streams.DocumentStream,
         "blocks",
         lambda s, dtype, first: firsts.append(first) or real(s, dtype, first),
     )
     result = export(corpus, format, **options)
     assert files_of("output") == files_of("unbroken")
     assert max(firsts) > 1 if firsts else result["files_written"] <= len(result["files"]) - 6
+
+
+def test_a_format_is_one_entry_in_a_table(corpus, monkeypatch):
+    def count_outputs(request):
+        account = streams.nanogpt_outputs(request).account
+        content = f"{account.rows} in shards of {request.shard_tokens}".encode()
+        return SplitOutputs([SummaryFile(f"{request.folder}n.txt", lambda _: content)], account)
+
+    assert command.FORMATS.keys() == set(get_args(ExportFormat))
+    monkeypatch.setitem(command.FORMATS, "megatron", command.Format(count_outputs, "document", 7))
+    assert export(corpus, "megatron")["files"] == ["n.txt"]
+    assert Path("output/n.txt").read_text() == f"{len(corpus)} in shards of 7"

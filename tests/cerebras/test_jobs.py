@@ -1,4 +1,4 @@
-"""Sources, splits, limits, reuse, kills and refusals."""
+"""Tests of a whole `cerebras` job: its sources, splits, limits, reuse, kills and refusals."""
 
 import gzip
 import io
@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from backports import zstd
-from modelzoo import HOOKS, configure, params, read_hdf5, run, shown
+from modelzoo import HOOKS, configure, decoded, params, read_hdf5, run
 from msgspec.structs import replace
 from support import (
     cli,
@@ -34,7 +34,7 @@ SMALL_FILES = {"read_chunk_size": 1, "write_chunk_size": 4}
 
 
 def texts_in(folder="output"):
-    return [text[4:-5] for text in shown(read_hdf5(folder)["data"])]
+    return [text[4:-5] for text in decoded(read_hdf5(folder)["data"])]
 
 
 def files_of(folder="output"):
@@ -169,12 +169,12 @@ def test_another_length_or_objective_tokenizes_nothing_and_leaves_nothing_behind
 def test_a_token_limit_ends_with_a_document_and_spares_the_rest(bpe, monkeypatch):
     from corpusmill._modelzoo import command
 
-    real = command.command.prepare
+    real = command.prepare
 
     def in_small_chunks(inputs, options, *rest):
         return real(inputs, replace(options, job=replace(options.job, chunk_size=4000)), *rest)
 
-    monkeypatch.setattr(command.command, "prepare", in_small_chunks)
+    monkeypatch.setattr(command, "prepare", in_small_chunks)
     texts = [f"{i:03}" + "7" * (28 if i % 3 else 4) for i in range(900)]
     options = {
         "dataset": ALONE,

@@ -1,4 +1,4 @@
-"""The keys that the shared cases leave out. Under the `bpe` tokenizer a digit is a token."""
+"""Tests of the keys that the shared cases leave out. Under `bpe`, each digit is a token."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
-from modelzoo import HOOKS, configure, params, read_hdf5, run, shown, windows
+from modelzoo import HOOKS, configure, decoded, params, read_hdf5, run, windows
 from support import hub_tokenizer, reference, refusal, sentences
 from transformers import AutoTokenizer
 
@@ -21,8 +21,8 @@ LLAVA = {"multi_turn_key": "c", "image_key": "i", "image_token": "<image>", "pha
 
 
 @pytest.fixture
-def own():
-    """A hook that gives what the record holds."""
+def turns_hook():
+    """Write a read hook that returns the turns in the record, and return its options."""
     Path("own.py").write_text("def turns(record, **keys):\n    return record[keys['turns_key']]")
     return {"hook": "own:turns", "keys": {"turns_key": "t"}}
 
@@ -59,10 +59,10 @@ def test_each_chunk_of_a_split_text_gets_the_tokenizers_special_tokens(bpe, remo
         "remove_bos_in_chunks": removes,
     }
     data = run(bpe, ["012 345 6"], dataset=dataset)["data"]
-    assert shown(data) == [f"<s>«012{between} 345{between} 6</s>»"]
+    assert decoded(data) == [f"<s>«012{between} 345{between} 6</s>»"]
 
 
-def test_regions_with_weights_drops_and_tags(bpe, own):
+def test_regions_with_weights_drops_and_tags(bpe, turns_hook):
     regions = [
         {"title": "01"},
         {"noise": "22"},
@@ -79,23 +79,23 @@ def test_regions_with_weights_drops_and_tags(bpe, own):
         "semantic_loss_weight": [3, 1],
         "semantic_drop_mask": [False, False],
     }
-    data = run(bpe, [{"t": [{"content": regions}]}, {"t": [listed]}], processing=maps, **own)[
-        "data"
-    ]
-    assert shown(data) == ["<s>01«<|body|>34<|body|></s><s>0122</s>»"]
+    data = run(
+        bpe, [{"t": [{"content": regions}]}, {"t": [listed]}], processing=maps, **turns_hook
+    )["data"]
+    assert decoded(data) == ["<s>01«<|body|>34<|body|></s><s>0122</s>»"]
     assert data[0, 1, data[0, 1] > 0].tolist()[-8:] == [2, 1, 3, 3, 3, 1, 1, 1]
-    inverted = run(bpe, processing=maps | {"inverted_mask": True}, **own)["data"]
+    inverted = run(bpe, processing=maps | {"inverted_mask": True}, **turns_hook)["data"]
     assert (inverted[:, 1] == (data[:, 1] == 0)).all()
-    vsl = run(bpe, processing=maps, dataset={"use_vsl": True}, **own)["data"]
+    vsl = run(bpe, processing=maps, dataset={"use_vsl": True}, **turns_hook)["data"]
     assert (vsl[:, :3] == data).all()
 
 
-def test_a_token_on_the_border_of_two_regions_goes_to_the_earlier(own):
+def test_a_token_on_the_border_of_two_regions_goes_to_the_earlier(turns_hook):
     records = [
         {"t": [{"content": [{"a": "Say Hel"}, {"b": "lo world"}], "semantic_loss_weight": [0, 1]}]}
     ]
-    data = run(hub_tokenizer("openai-community/gpt2"), records, **own)["data"]
-    assert shown(data, 50256) == ["Say Hello« world<|endoftext|>»"]
+    data = run(hub_tokenizer("openai-community/gpt2"), records, **turns_hook)["data"]
+    assert decoded(data, 50256) == ["Say Hello« world<|endoftext|>»"]
 
 
 def test_overriding_eos_and_pad(bpe):
@@ -188,7 +188,7 @@ def test_truncating_a_prompt_behind_a_bos(bpe, truncation, expected):
         PAIR,
         **options,
     )
-    assert shown(found["data"]) == [expected]
+    assert decoded(found["data"]) == [expected]
 
 
 def test_a_chat_with_other_role_names_and_a_system_turn_is_truncated(bpe):
@@ -197,7 +197,7 @@ def test_a_chat_with_other_role_names_and_a_system_turn_is_truncated(bpe):
     records = [{"c": [{"from": role, "value": text} for role, text in turns]}]
     dataset = {"chat_template": TEMPLATE, "truncate_to_msl": {"max_turn_length": 4}}
     found = run(bpe, records, "finetuning", "chat_read_hook", keys, dataset=dataset)
-    assert shown(found["data"]) == ["S7</s>U789</s>A«XQXQXQ</s>»"]
+    assert decoded(found["data"]) == ["S7</s>U789</s>A«XQXQXQ</s>»"]
 
 
 def test_the_end_of_a_turn(bpe):
@@ -206,7 +206,7 @@ def test_the_end_of_a_turn(bpe):
             "dataset": {"chat_template": template},
             "processing": processing | {"max_seq_length": 64},
         }
-        return shown(
+        return decoded(
             run(
                 bpe,
                 [{"q": " 1", "a": 2}],
@@ -223,7 +223,7 @@ def test_the_end_of_a_turn(bpe):
     assert rendered(None, end_of_turn_token="<|im_end|>").endswith("assistant\n«2<|im_end|>»\n")
 
 
-def test_regions_within_a_chat_turn(bpe, own):
+def test_regions_within_a_chat_turn(bpe, turns_hook):
     answer = {"type": "assistant", "content": [{"cot": "12", "include_tags": True}, {"text": "34"}]}
     records = [{"t": [{"type": "user", "content": [{"text": "0"}]}, answer]}]
     processing = {"semantic_loss_weight": {"cot": 0}, "max_seq_length": 40}
@@ -233,9 +233,9 @@ def test_regions_within_a_chat_turn(bpe, own):
         "finetuning",
         dataset={"chat_template": TEMPLATE},
         processing=processing,
-        **own,
+        **turns_hook,
     )
-    assert shown(found["data"]) == ["U0</s>A<cot>12</cot>«34</s>»"]
+    assert decoded(found["data"]) == ["U0</s>A<cot>12</cot>«34</s>»"]
 
 
 @pytest.mark.parametrize(
@@ -268,7 +268,7 @@ def test_dpo(bpe, record, keys, prompt):
         )
 
 
-def test_embeddings(wordpiece, own):
+def test_embeddings(wordpiece, turns_hook):
     auto, texts = AutoTokenizer.from_pretrained(wordpiece), sentences(4)
     expected = auto(
         texts, padding="max_length", truncation=True, max_length=16, return_tensors="np"
@@ -280,20 +280,20 @@ def test_embeddings(wordpiece, own):
         {"t": [{"type": "embedding", "content": t}, {"type": "id", "content": 7 + i}]}
         for i, t in enumerate(texts)
     ]
-    found = run(wordpiece, records, "embedding_generation", **own)
+    found = run(wordpiece, records, "embedding_generation", **turns_hook)
     assert (found["data"].tolist(), found["id"].tolist()) == (
         expected.tolist(),
         [[7], [8], [9], [10]],
     )
     kinds = ["question", "context_negative", "context_positive", "context_negative"]
     turns = [{"type": kind, "content": text} for kind, text in zip(kinds, texts, strict=True)]
-    found = run(wordpiece, [{"t": turns}] * 2, "embedding_training", **own)
+    found = run(wordpiece, [{"t": turns}] * 2, "embedding_training", **turns_hook)
     expected[[1, 3], 2] = 1
     assert found["data"].tolist() == [expected[0].tolist()] * 2
     assert found["context_data"].tolist() == [expected[[2, 1, 3]].transpose(1, 0, 2).tolist()] * 2
     uneven = [{"t": turns}, {"t": turns[:3]}]
     assert "line 2: the record has 2 contexts" in refusal(
-        run, wordpiece, uneven, "embedding_training", **own
+        run, wordpiece, uneven, "embedding_training", **turns_hook
     )
 
 
@@ -375,7 +375,7 @@ def test_multimodal_fine_tuning(bpe, pictures, hook, keys, expected):
         keys,
         **options,
     )
-    assert shown(found["data"]) == [expected]
+    assert decoded(found["data"]) == [expected]
     assert (found["img_data_loc"].tolist(), found["data"][0, 3, :3].tolist()) == (
         [[[1], [16]]],
         [0, 1, 0],
@@ -411,7 +411,7 @@ def test_other_ways_to_give_a_tokenizer(bpe):
     assert (params()["processing"]["eos_id"], "secret" in json.dumps(params())) == (4, False)
     Path("wrapper.py").write_text(WRAPPER)
     processing = {"custom_tokenizer": "wrapper:Wrapped", "tokenizer_params": {"path": str(bpe)}}
-    assert shown(run(None, ["01"], processing=processing)["data"]) == ["<s>«01<unk>»"]
+    assert decoded(run(None, ["01"], processing=processing)["data"]) == ["<s>«01<unk>»"]
     processing["tokenizer_params"]["shout"] = True
     assert "does not give the ids" in refusal(run, None, processing=processing)
 

@@ -1,4 +1,7 @@
-"""ModelZoo's own outputs. Where one shows a fault, the rest is equal and the rule is corrected."""
+"""Comparisons with files that ModelZoo itself wrote.
+
+Where such a file shows one of its faults, a test checks the correction and compares the rest.
+"""
 
 import json
 import shutil

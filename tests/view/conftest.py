@@ -1,3 +1,5 @@
+"""Fixtures that open the viewer in Chromium."""
+
 import os
 import shutil
 
@@ -11,7 +13,7 @@ expect.set_options(timeout=20_000)
 
 @pytest.fixture(scope="module")
 def browser():
-    """For a module only, since Playwright's event loop is in the way of a notebook's."""
+    """Start Chromium for one module only, since Playwright's event loop blocks a notebook's."""
     path = (
         shutil.which("chromium")
         or shutil.which("chromium-browser")
@@ -25,22 +27,23 @@ def browser():
 
 @pytest.fixture
 def open_page(browser):
-    """Opens the viewer. No script may fail, and nothing may be asked of another host."""
+    """Open the viewer, and fail if a script raises or anything is requested of another host."""
     viewers, problems = [], []
     context = browser.new_context(viewport={"width": 1280, "height": 800})
 
-    def open_page(target, place="", **options):
-        viewers.append(
-            viewer := corpusmill.view(target, port=0, no_browser=True, quiet=True, **options)
-        )
+    def open_page(target, fragment="", **options):
+        viewer = corpusmill.view(target, port=0, no_browser=True, quiet=True, **options)
+        viewers.append(viewer)
+
+        def check_host(request):
+            if not request.url.removeprefix("blob:").startswith(viewer.url):
+                problems.append(request.url)
+
         page = context.new_page()
         page.on("pageerror", problems.append)
         page.on("dialog", problems.append)
-        page.on(
-            "request",
-            lambda r: r.url.removeprefix("blob:").startswith(viewer.url) or problems.append(r.url),
-        )
-        page.goto(f"{viewer.url}#{place}")
+        page.on("request", check_host)
+        page.goto(f"{viewer.url}#{fragment}")
         page.wait_for_selector("body[aria-busy=false]")
         return page
 

@@ -1,4 +1,18 @@
-"""What an export's folder holds, and how far the writing got. A line is added for each step."""
+"""The journal in an export's folder, which says what belongs there and how far the writing got.
+
+It is a file of JSON lines. The first holds the export's key and names its files. One more is
+appended for each finished file, and for each block of a growing one. This export to Megatron-LM
+was killed while it added the last line (some fields are left out):
+
+    {"key": "8a40…", "files": ["train.bin", "train.idx", …]}
+    {"name": "train.bin", "size": 18000, "checksum": "5c1e…", "blocks": 1}
+    {"name": "train.bin", "size": 36000, "checksum": "07b9…", "blocks": 2}
+    {"name": "tr
+
+The last whole line about a file counts. So the same command checks the first 36,000 bytes of
+train.bin.partial against the checksum, goes on with the third block, and then writes train.idx.
+A command with another key removes the files that the first line names, and starts afresh.
+"""
 
 import os
 import threading
@@ -11,79 +25,95 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path, read_bytes, remove_abandoned, write_bytes
 from corpusmill._base.ownership import EXPORT_MARKER, refuse_foreign
 
-PARTIAL = ".partial"
 
+class _Header(msgspec.Struct):
+    """The journal's first line."""
 
-class _Head(msgspec.Struct):
     key: str
     files: list[str]
 
 
-class Step(msgspec.Struct):
+class JournalEntry(msgspec.Struct):
+    """The state of one file. Its fields are stored, so they keep their names and order."""
+
     name: str
     size: int
     checksum: str
-    blocks: int | None = None  # of a file that is still growing
-    stamp: str = ""
+    blocks: int | None = None  # It is None once the file is finished.
+    stamp: str = ""  # While a finished file has this stamp, it need not be hashed again.
     counts: dict[str, int] = {}
 
 
+def partial_path(path: Path) -> Path:
+    """Return where a growing file lies until it is finished."""
+    return path.with_name(f"{path.name}.partial")
+
+
 class Journal:
+    """The latest entry for each file of one export. Several threads may add to it."""
+
     def __init__(self, out: Path, key: str, files: list[str]) -> None:
-        """Claims the folder, and removes whatever another export left in it."""
-        self._path, self._lock = out / EXPORT_MARKER, threading.Lock()
+        """Claim the folder, and remove whatever an export with another key left in it."""
+        self._path = out / EXPORT_MARKER
+        self._lock = threading.Lock()
         refuse_foreign(out, EXPORT_MARKER, "an export of corpusmill's")
-        head, self.steps = self._read()
-        self.replaced = 0
-        if head and head.key != key:
-            self.replaced, self.steps = _remove(out, head.files), {}
+        header, self.entries = self._read()
+        self.files_removed = 0
+        if header and header.key != key:
+            self.files_removed = _remove_export(out, header.files)
+            self.entries = {}
         remove_abandoned(out.rglob("*.tmp"))
-        _refuse_strays(out, files)
-        lines = (msgspec.json.encode(line) for line in (_Head(key, files), *self.steps.values()))
-        write_bytes(self._path, b"\n".join(lines) + b"\n")
+        _refuse_stray_files(out, files)
+        # Writing the journal anew drops a torn last line, which would hide every line after it.
+        lines = [_Header(key, files), *self.entries.values()]
+        write_bytes(self._path, msgspec.json.Encoder().encode_lines(lines))
 
-    def _read(self) -> tuple[_Head | None, dict[str, Step]]:
-        head, steps = None, {}
-        with suppress(FileNotFoundError, ValueError):  # a kill can tear the last line
+    def _read(self) -> tuple[_Header | None, dict[str, JournalEntry]]:
+        header, entries = None, {}
+        with suppress(FileNotFoundError, ValueError):  # A kill can tear the last line.
             first, *lines = read_bytes(self._path).splitlines()
-            head = msgspec.json.decode(first, type=_Head)
+            header = msgspec.json.decode(first, type=_Header)
             for line in lines:
-                step = msgspec.json.decode(line, type=Step)
-                steps[step.name] = step
-        return head, steps
+                entry = msgspec.json.decode(line, type=JournalEntry)
+                entries[entry.name] = entry
+        return header, entries
 
-    def add(self, step: Step) -> None:
+    def add(self, entry: JournalEntry) -> None:
         with self._lock, self._path.open("ab") as file:
-            file.write(msgspec.json.encode(step) + b"\n")
-            self.steps[step.name] = step
+            file.write(msgspec.json.encode(entry) + b"\n")
+            self.entries[entry.name] = entry
 
 
-def _remove(out: Path, names: list[str]) -> int:
-    """The summaries go first, since they vouch for the rest."""
-    inside = [n for n in names if not os.path.isabs(n) and ".." not in PurePosixPath(n).parts]
+def _remove_export(out: Path, names: list[str]) -> int:
+    """Remove these files and the folders that they leave empty, and count the files."""
+    # The names come from a file, so none may lead out of the folder.
+    names = [
+        name for name in names if not os.path.isabs(name) and ".." not in PurePosixPath(name).parts
+    ]
     count = 0
-    for path in (out / name for name in reversed(inside)):
-        count += path.exists()
+    # The summary files are listed last. They go first, since they vouch for the rest.
+    for name in reversed(names):
+        path = out / name
+        if path.exists():
+            count += 1
         path.unlink(missing_ok=True)
-        path.with_name(path.name + PARTIAL).unlink(missing_ok=True)
+        partial_path(path).unlink(missing_ok=True)
     remove_abandoned(out.rglob("*.tmp"))
-    for folder in sorted(
-        {up for n in inside for up in PurePosixPath(n).parents[:-1]}, reverse=True
-    ):
-        with suppress(OSError):  # it holds something of the user's
+    folders = {folder for name in names for folder in PurePosixPath(name).parents[:-1]}
+    for folder in sorted(folders, reverse=True):
+        with suppress(OSError):  # The folder still holds something of the user's.
             (out / folder).rmdir()
     return count
 
 
-def _refuse_strays(out: Path, names: list[str]) -> None:
-    """A trainer reads every file of its kind in the folder."""
-    ours = {out / name for name in names}
-    suffixes = {path.suffix for path in ours} - {".json"}
-    for folder in {path.parent for path in ours if path.parent.is_dir()}:
+def _refuse_stray_files(out: Path, names: list[str]) -> None:
+    """Refuse other files with the export's suffixes, since a trainer reads all that it finds."""
+    paths = {out / name for name in names}
+    suffixes = {path.suffix for path in paths} - {".json"}
+    for folder in {path.parent for path in paths if path.parent.is_dir()}:
         for path in folder.iterdir():
-            if path.suffix in suffixes and path not in ours:
+            if path.suffix in suffixes and path not in paths:
                 raise CorpusmillError(
                     f"{display_path(path)} is not part of this export, and a trainer would read it "
-                    "too. "
-                    "Move it away, or name another folder."
+                    "too. Move it away, or name another folder."
                 )

@@ -9,22 +9,54 @@ import deflate
 import msgspec
 import numpy as np
 
-from corpusmill._export.outputs import slices
+from corpusmill._export.outputs import (
+    Output,
+    SplitOutputs,
+    SplitRequest,
+    WholeFile,
+    even_shards,
+    slices,
+)
 from corpusmill._rows.dataset import SIDES, Row, RowDataset
 from corpusmill._rows.masking import IGNORED
+from corpusmill._rows.settings import RowSettings
 
-_GROUP_TOKENS = 1 << 20
-RowAt = Callable[[int], Row]
-
-
-def _groups(rows: RowDataset, row_at: RowAt, positions: range) -> Iterator[list[Row]]:
-    size = _GROUP_TOKENS // rows.settings.seq_len
-    return (list(map(row_at, group)) for group in slices(positions, size))
+_GROUP_TOKENS = 1 << 20  # A Parquet row group, or a gzip member, holds about this many tokens.
+_RowToColumns = Callable[[Row], dict[str, Any]]
 
 
-def write_sagemaker(rows: RowDataset, row_at: RowAt, positions: range, path: Path) -> None:
+class _ShardedRows:
+    """A split's rows in the order of the export, divided into shards."""
+
+    def __init__(self, request: SplitRequest, settings: RowSettings) -> None:
+        rows = RowDataset(request.documents, settings, request.examples, needs_target=True)
+        self.dataset = rows
+        self._row_at = rows.shuffled().__getitem__ if request.shuffle else rows.sequential_getter()
+        name = "train" if settings.split == "all" else settings.split
+        shards = even_shards(len(rows), request.shard_tokens // rows.settings.seq_len)
+        self.shards_by_stem = {
+            f"{name}-{number:05}-of-{len(shards):05}": shard for number, shard in enumerate(shards)
+        }
+
+    def groups(self, shard: range) -> Iterator[list[Row]]:
+        """Yield a shard's rows, as many at a time as are written together."""
+        for group in slices(shard, _GROUP_TOKENS // self.dataset.settings.seq_len):
+            yield [self._row_at(position) for position in group]
+
+
+def sagemaker_outputs(request: SplitRequest) -> SplitOutputs:
+    """Describe shards of gzipped JSON lines, as SageMaker's GPT-2 example reads them."""
+    rows = _ShardedRows(request, request.rows_with_defaults(objective="causal"))
+    outputs: list[Output] = [
+        WholeFile(f"{request.folder}{stem}.json.gz", partial(_write_sagemaker, rows, shard))
+        for stem, shard in rows.shards_by_stem.items()
+    ]
+    return SplitOutputs.of_rows(outputs, rows.dataset.source)
+
+
+def _write_sagemaker(rows: _ShardedRows, shard: range, path: Path) -> None:
     with path.open("wb") as file:
-        for group in _groups(rows, row_at, positions):
+        for group in rows.groups(shard):
             lines = [
                 {name: row[name].tolist() for name in ("input_ids", "attention_mask")}
                 for row in group
@@ -32,13 +64,24 @@ def write_sagemaker(rows: RowDataset, row_at: RowAt, positions: range, path: Pat
             file.write(deflate.gzip_compress(msgspec.json.Encoder().encode_lines(lines), 1))
 
 
-def write_parquet(
-    rows: RowDataset,
-    columns_of: Callable[[Row], dict[str, Any]],
-    row_at: RowAt,
-    positions: range,
-    path: Path,
-) -> None:
+def parquet_outputs(request: SplitRequest) -> SplitOutputs:
+    """Describe Parquet shards with the names that `datasets` looks for and the columns of TRL."""
+    rows = _ShardedRows(request, request.rows_with_defaults())
+    columns_of: _RowToColumns = _row_columns
+    if rows.dataset.sequences > 1:
+        from tokenizers import Tokenizer
+
+        tokenizer = request.documents.load_tokenizer()
+        decoder = Tokenizer.from_buffer(tokenizer.json)
+        columns_of = partial(_pair_columns, decoder, tokenizer.info.prefix)
+    outputs: list[Output] = [
+        WholeFile(f"{stem}.parquet", partial(_write_parquet, rows, columns_of, shard))
+        for stem, shard in rows.shards_by_stem.items()
+    ]
+    return SplitOutputs.of_rows(outputs, rows.dataset.source)
+
+
+def _write_parquet(rows: _ShardedRows, columns_of: _RowToColumns, shard: range, path: Path) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -50,43 +93,47 @@ def write_parquet(
 
     writer = None
     try:
-        for group in _groups(rows, row_at, positions):
-            records = list(map(columns_of, group))
+        for group in rows.groups(shard):
+            cells = [columns_of(row) for row in group]
             table = pa.table(
-                {name: column(name, [r[name] for r in records]) for name in records[0]}
+                {name: column(name, [row[name] for row in cells]) for name in cells[0]}
             )
-            writer = writer or pq.ParquetWriter(path, table.schema, compression="zstd")
+            if writer is None:  # The first group gives the schema.
+                writer = pq.ParquetWriter(path, table.schema, compression="zstd")
             writer.write_table(table)
     finally:
-        if writer:
+        if writer is not None:
             writer.close()
 
 
-def row_columns(row: Row) -> dict[str, Any]:
-    """TRL keeps packed documents apart by `seq_lengths`, in which padding is one more."""
-    is_real = row["attention_mask"] == 1
-    begins = np.where(is_real, row["position_ids"] == 0, np.roll(is_real, 1))
-    return row | {"seq_lengths": np.diff(np.flatnonzero(begins), append=len(is_real))}
+def _row_columns(row: Row) -> dict[str, Any]:
+    """Add `seq_lengths`, by which TRL keeps packed documents apart.
+
+    A run of padding counts as one more sequence, so that the lengths add up to the row's.
+    """
+    is_token = row["attention_mask"] == 1
+    follows_token = np.roll(is_token, 1)
+    is_start = np.where(is_token, row["position_ids"] == 0, follows_token)
+    return row | {"seq_lengths": np.diff(np.flatnonzero(is_start), append=len(is_token))}
 
 
-def pair_columns(coder: Any, prefix: list[int], row: Row) -> dict[str, Any]:
-    """TRL's collator takes the ids. Its DPOTrainer takes only text, and tokenizes that again."""
+def _pair_columns(decoder: Any, bos: list[int], row: Row) -> dict[str, Any]:
+    """Return a preference pair's prompt and answers, both as text and as ids.
+
+    TRL's collator takes the ids. Its DPOTrainer takes only text, which it tokenizes again.
+    """
     targets = {side: np.flatnonzero(row[f"{side}_labels"] != IGNORED) for side in SIDES}
-    border = min(int(places[0]) for places in targets.values())
-    ids = {"prompt": row["chosen_input_ids"][:border]}
-    ids |= {side: row[f"{side}_input_ids"][border : targets[side][-1] + 1] for side in SIDES}
-    asked = ids["prompt"].tolist()
-    asked = asked[len(prefix) :] if asked[: len(prefix)] == prefix else asked
-    texts = {"prompt": coder.decode(asked, False)}
-    for side in SIDES:  # with the prompt, since a decoder may drop a leading space
-        texts[side] = coder.decode(asked + ids[side].tolist(), False).removeprefix(texts["prompt"])
-    return texts | {f"{name}_ids": found for name, found in ids.items()}
+    prompt_length = min(int(indices[0]) for indices in targets.values())
+    ids = {"prompt": row["chosen_input_ids"][:prompt_length]}
+    for side in SIDES:
+        ids[side] = row[f"{side}_input_ids"][prompt_length : targets[side][-1] + 1]
 
-
-def columns_for(rows: RowDataset) -> Callable[[Row], dict[str, Any]]:
-    if rows.sequences == 1:
-        return row_columns
-    from tokenizers import Tokenizer
-
-    tokenizer = rows.documents.load_tokenizer()
-    return partial(pair_columns, Tokenizer.from_buffer(tokenizer.json), tokenizer.info.prefix)
+    prompt = ids["prompt"].tolist()
+    if prompt[: len(bos)] == bos:
+        prompt = prompt[len(bos) :]
+    texts = {"prompt": decoder.decode(prompt, skip_special_tokens=False)}
+    for side in SIDES:
+        # The answer is decoded together with the prompt, since a decoder may drop a leading space.
+        whole = decoder.decode(prompt + ids[side].tolist(), skip_special_tokens=False)
+        texts[side] = whole.removeprefix(texts["prompt"])
+    return texts | {f"{name}_ids": values for name, values in ids.items()}

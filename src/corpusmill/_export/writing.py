@@ -1,4 +1,8 @@
-"""Writing an export's files: side by side, each whole or not at all, and none twice."""
+"""Writing an export's files: in parallel, each whole or not at all, and none of them twice.
+
+Packing rows holds Python's global lock, so each thread but one hands its files to a worker process.
+Only the main process renames files and adds to the journal.
+"""
 
 import os
 import pickle
@@ -8,13 +12,14 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+import msgspec
 import xxhash
 
-from corpusmill._base import machine
+from corpusmill._base import machine, workers
 from corpusmill._base.console import Console
-from corpusmill._base.errors import explain_os_errors
+from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.files import (
     read_bytes,
     remove_abandoned,
@@ -24,126 +29,203 @@ from corpusmill._base.files import (
     write_bytes,
 )
 from corpusmill._base.units import plural
-from corpusmill._export.journal import PARTIAL, Journal, Step
+from corpusmill._export.journal import Journal, JournalEntry, partial_path
 from corpusmill._export.outputs import Counts, GrowingFile, Output, SummaryFile, WholeFile
-from corpusmill._export.worker import Helper
 
-_READ = 8 << 20
-_MOST_WORKERS = 32  # each takes about 200 MB
-
-
-def _hash(path: Path, size: int) -> Any:
-    state = xxhash.xxh3_128()
-    for at in range(0, size, _READ):
-        state.update(read_bytes(path, at, min(_READ, size - at)))
-    return state
+_READ_SIZE = 8 << 20
+_MAX_WORKERS = 32  # Each takes about 200 MB.
+_DataFile = WholeFile | GrowingFile
 
 
 def write_export(
-    out: Path, key: str, parts: list[Output], workers: int | None, console: Console
+    out: Path, key: str, outputs: list[Output], worker_count: int | None, console: Console
 ) -> dict[str, Any]:
-    """`key` stands for all that decides the files."""
-    files = [part for part in parts if not isinstance(part, SummaryFile)]
-    summaries = [part for part in parts if isinstance(part, SummaryFile)]
+    """Write the outputs that the folder lacks. `key` stands for all that decides their bytes."""
+    files = [output for output in outputs if not isinstance(output, SummaryFile)]
+    summaries = [output for output in outputs if isinstance(output, SummaryFile)]
     with explain_os_errors(out):
-        writer = _Writer(out, Journal(out, key, [part.name for part in (*files, *summaries)]))
-        if writer.journal.replaced:
-            console.say(f"Removed {plural(writer.journal.replaced, 'file')} of an earlier export.")
-        to_do = [part for part in files if not writer.has(part.name)]
-        for summary in summaries if to_do else ():
-            (out / summary.name).unlink(missing_ok=True)
-        with console.progress("Writing", len(files), len(files) - len(to_do)) as update:
-            for done, _ in enumerate(writer.write_all(to_do, workers), len(files) - len(to_do) + 1):
+        journal = Journal(out, key, [output.name for output in (*files, *summaries)])
+        if journal.files_removed:
+            console.say(f"Removed {plural(journal.files_removed, 'file')} of an earlier export.")
+        writer = _Writer(out, journal)
+        missing = [file for file in files if not writer.is_finished(file.name)]
+        if missing:  # A summary must not vouch for an incomplete export.
+            for summary in summaries:
+                (out / summary.name).unlink(missing_ok=True)
+
+        done = len(files) - len(missing)
+        with console.progress("Writing", len(files), done) as update:
+            for _ in writer.write_all(missing, worker_count):
+                done += 1
                 update(done, f"{done:,} of {plural(len(files), 'file')}")
-        remove_abandoned(out.rglob("*.tmp"))  # a killed call's helper may have gone on for a moment
-        counts: dict[str, Counts] = defaultdict(Counter)
-        for part in files:
-            counts[os.path.dirname(part.name)].update(writer.journal.steps[part.name].counts)
+        # The worker of a killed call may have gone on writing for a moment.
+        remove_abandoned(out.rglob("*.tmp"))
+
+        counts_by_folder: dict[str, Counts] = defaultdict(Counter)
+        for file in files:
+            counts_by_folder[os.path.dirname(file.name)].update(journal.entries[file.name].counts)
         for summary in summaries:
-            write_bytes(out / summary.name, summary.content(counts[os.path.dirname(summary.name)]))
+            counts = counts_by_folder[os.path.dirname(summary.name)]
+            write_bytes(out / summary.name, summary.content(counts))
     return {
         "out": str(out),
-        "files": [part.name for part in parts if not part.name.startswith(".")],
-        "files_written": len(to_do),
-        "stored_bytes": sum(writer.journal.steps[part.name].size for part in files),
+        "files": [output.name for output in outputs if not output.name.startswith(".")],
+        "files_written": len(missing),
+        "stored_bytes": sum(journal.entries[file.name].size for file in files),
     }
 
 
-class _Writer:
-    def __init__(self, out: Path, journal: Journal) -> None:
-        self._out, self.journal = out, journal
-        self._stop = threading.Event()
+def _hash_start(path: Path, size: int) -> xxhash.xxh3_128:
+    """Return a hasher that has been given the file's first `size` bytes, and can take more."""
+    hasher = xxhash.xxh3_128()
+    for offset in range(0, size, _READ_SIZE):
+        hasher.update(read_bytes(path, offset, min(_READ_SIZE, size - offset)))
+    return hasher
 
-    def has(self, name: str) -> bool:
-        step, path = self.journal.steps.get(name), self._out / name
-        if step is None or step.blocks is not None or not path.is_file():
+
+class _Writer:
+    """Writes data files into an export's folder, and records them in its journal."""
+
+    def __init__(self, out: Path, journal: Journal) -> None:
+        self._out = out
+        self._journal = journal
+        self._stopping = threading.Event()
+
+    def is_finished(self, name: str) -> bool:
+        """Tell whether the file was written to its end, and has not been changed since."""
+        entry, path = self._journal.entries.get(name), self._out / name
+        if entry is None or entry.blocks is not None or not path.is_file():
             return False
         stat = retry(path.stat)
-        return stat.st_size == step.size and (
-            stamp_of(stat) == step.stamp or _hash(path, step.size).hexdigest() == step.checksum
-        )
+        if stat.st_size != entry.size:
+            return False
+        if stamp_of(stat) == entry.stamp:
+            return True
+        return _hash_start(path, entry.size).hexdigest() == entry.checksum
 
-    def write_all(
-        self, parts: list[WholeFile | GrowingFile], workers: int | None
-    ) -> Iterator[None]:
-        """Yields as each is done."""
-        wholes = {part.name: part for part in parts if isinstance(part, WholeFile)}
-        count = workers or (machine.cores() if len(wholes) > 2 else 1)
-        helpers = [Helper() for _ in range(min(count, len(wholes), _MOST_WORKERS) - 1)]
-        pickled = pickle.dumps(wholes) if helpers else b""
-        waiting, own = list(helpers), threading.local()
+    def write_all(self, files: list[_DataFile], worker_count: int | None) -> Iterator[None]:
+        """Write the files, and yield once for each when it is done."""
+        whole_files = {file.name: file for file in files if isinstance(file, WholeFile)}
+        if not worker_count:
+            worker_count = machine.cores() if len(whole_files) > 2 else 1
+        # The main process counts as one of the workers.
+        processes = [
+            _WorkerProcess() for _ in range(min(worker_count, len(whole_files), _MAX_WORKERS) - 1)
+        ]
+        pickled_files = pickle.dumps(whole_files) if processes else b""
+        unclaimed = list(processes)
+        thread = threading.local()
 
-        def write(part: WholeFile | GrowingFile) -> None:
-            if not hasattr(own, "helper"):  # one thread finds none, and does the work itself
-                own.helper = None
-                with suppress(IndexError):
-                    own.helper = waiting.pop()
-                    own.helper.learn(pickled)
-            self._write(part, own.helper)
+        def write(file: _DataFile) -> None:
+            if not hasattr(thread, "process"):
+                thread.process = None
+                with suppress(IndexError):  # One thread finds none, and does the work itself.
+                    thread.process = unclaimed.pop()
+                    thread.process.load(pickled_files)
+            self._write(file, thread.process)
 
-        pool = ThreadPoolExecutor(len(helpers) + 1)
+        pool = ThreadPoolExecutor(len(processes) + 1)
         try:
-            yield from pool.map(write, parts)
+            yield from pool.map(write, files)
         finally:
-            self._stop.set()
+            self._stopping.set()
             pool.shutdown(cancel_futures=True)
-            for helper in helpers:
-                helper.close()
+            for process in processes:
+                process.close()
 
-    def _write(self, part: WholeFile | GrowingFile, helper: Helper | None) -> None:
-        path = self._out / part.name
+    def _write(self, file: _DataFile, process: "_WorkerProcess | None") -> None:
+        path = self._out / file.name
         path.parent.mkdir(parents=True, exist_ok=True)
-        if isinstance(part, GrowingFile):
-            self._grow(part, path)
+        if isinstance(file, GrowingFile):
+            self._write_growing(file, partial_path(path))
             return
         temporary = temporary_name(path)
         try:
-            counts = helper.write(part.name, temporary) if helper else part.write(temporary)
-            self._finish(part.name, temporary, _hash(temporary, temporary.stat().st_size), counts)
+            counts = process.write(file.name, temporary) if process else file.write(temporary)
+            checksum = _hash_start(temporary, temporary.stat().st_size).hexdigest()
+            self._commit(file.name, temporary, checksum, counts or {})
         finally:
             temporary.unlink(missing_ok=True)
 
-    def _grow(self, part: GrowingFile, path: Path) -> None:
-        partial, step = path.with_name(path.name + PARTIAL), self.journal.steps.get(part.name)
-        blocks, size, state = 0, 0, xxhash.xxh3_128()
-        if step and step.blocks and partial.is_file():
-            found = _hash(partial, step.size)
-            if found.hexdigest() == step.checksum:
-                blocks, size, state = step.blocks, step.size, found
-        with partial.open("r+b" if blocks else "wb") as file:
-            file.truncate(file.seek(size))
-            for number, data in enumerate(part.blocks(blocks), start=blocks + 1):
-                file.write(data)
-                file.flush()
-                state.update(data)
-                self.journal.add(Step(part.name, file.tell(), state.hexdigest(), number))
-                if self._stop.is_set():
+    def _write_growing(self, file: GrowingFile, partial: Path) -> None:
+        """Append the blocks that the partial file lacks, with a journal entry for each."""
+        blocks, size, hasher = 0, 0, xxhash.xxh3_128()
+        entry = self._journal.entries.get(file.name)
+        if entry and entry.blocks and partial.is_file():
+            resumed = _hash_start(partial, entry.size)
+            if resumed.hexdigest() == entry.checksum:
+                blocks, size, hasher = entry.blocks, entry.size, resumed
+        with partial.open("r+b" if blocks else "wb") as stream:
+            stream.seek(size)
+            stream.truncate()
+            for data in file.blocks(blocks):
+                stream.write(data)
+                stream.flush()
+                hasher.update(data)
+                blocks += 1
+                self._journal.add(
+                    JournalEntry(file.name, stream.tell(), hasher.hexdigest(), blocks)
+                )
+                if self._stopping.is_set():
                     return
-        self._finish(part.name, partial, state, None)
+        self._commit(file.name, partial, hasher.hexdigest(), {})
 
-    def _finish(
-        self, name: str, written: Path, state: Any, counts: Mapping[str, int] | None
-    ) -> None:
+    def _commit(self, name: str, written: Path, checksum: str, counts: Mapping[str, int]) -> None:
+        """Give a written file its final name, and record it as finished."""
         stat = written.replace(self._out / name).stat()
-        step = Step(name, stat.st_size, state.hexdigest(), None, stamp_of(stat), dict(counts or {}))
-        self.journal.add(step)
+        self._journal.add(
+            JournalEntry(name, stat.st_size, checksum, stamp=stamp_of(stat), counts=dict(counts))
+        )
+
+
+class _Reply(msgspec.Struct):
+    """A worker's answer: the counters of the file that it wrote, or why it could not."""
+
+    counts: dict[str, int] = {}
+    error: str = ""
+
+
+class _WorkerProcess:
+    """The main process's handle on a process that runs `serve`."""
+
+    def __init__(self) -> None:
+        self._process = workers.spawn(__name__)
+
+    def load(self, pickled_files: bytes) -> None:
+        """Send the files that it may be asked to write. The pickle never leaves this pipe."""
+        self._request(pickled_files)
+
+    def write(self, name: str, path: Path) -> dict[str, int]:
+        return self._request((name, str(path))).counts
+
+    def _request(self, message: object) -> _Reply:
+        assert self._process.stdin
+        assert self._process.stdout
+        try:
+            workers.send(self._process.stdin, message)
+            reply: _Reply = workers.receive(self._process.stdout, _Reply)
+        except (EOFError, BrokenPipeError):
+            raise CorpusmillError(f"{workers.death_message(self._process)}.") from None
+        if reply.error:
+            raise CorpusmillError(reply.error)
+        return reply
+
+    def close(self) -> None:
+        workers.stop(self._process)
+        assert self._process.stdout
+        self._process.stdout.close()
+
+
+def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+    """Run a worker process: load the files' descriptions, then write each that is asked for."""
+    files: dict[str, WholeFile] = pickle.loads(workers.receive(requests, bytes))
+    workers.send(replies, _Reply())
+    workers.collect_rarely()
+    while True:
+        name, path = workers.receive(requests, tuple[str, str])
+        try:
+            with explain_os_errors(path):
+                reply = _Reply(dict(files[name].write(Path(path)) or {}))
+        except CorpusmillError as error:
+            reply = _Reply(error=str(error))
+        workers.send(replies, reply)

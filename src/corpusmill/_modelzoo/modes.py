@@ -1,183 +1,254 @@
-"""Each mode and objective as a layout of the corpus, and the form that its rows are written in."""
+"""Each mode and training objective, as a layout of the corpus and a format for its samples."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.files import display_path
 from corpusmill._export.samples import MaskedFormat, PairFormat, SampleFormat, ShiftedFormat
-from corpusmill._modelzoo import fitting, forms
-from corpusmill._modelzoo.config import Config
-from corpusmill._modelzoo.keys import Truncation
-from corpusmill._modelzoo.shape.generators import make_generator
-from corpusmill._modelzoo.shape.settings import ModelZooSettings
-from corpusmill._modelzoo.tokenizer import Vocabulary
+from corpusmill._modelzoo import packing
+from corpusmill._modelzoo.config import FIM_TOKEN_KEYS, Config, Truncation
+from corpusmill._modelzoo.generators import build_generator
+from corpusmill._modelzoo.samples import EncoderFormat, FixedFractionMasking, GeneratedFormat
+from corpusmill._modelzoo.shape_settings import ModelZooSettings
+from corpusmill._modelzoo.splits import Split
+from corpusmill._modelzoo.tokenizer import ConfiguredTokenizer
 from corpusmill._rows.fim import Fim
 from corpusmill._rows.layout import Framing, Layout
 from corpusmill._rows.packing import BinPacker, ConcatPacker, Packer
 from corpusmill._rows.selection import Selection
+from corpusmill._rows.truncation import Truncator
 from corpusmill._store.documents import Documents
 
 _NO_FRAME = Framing([], [], each_piece=False)
 
 
-class Recipe(NamedTuple):
+class SampleSpec(NamedTuple):
+    """How a corpus becomes samples: the layout makes rows, and the format turns those to arrays."""
+
     layout: Layout
-    form: SampleFormat
-    each: int = 1  # rows of the layout in a sample
+    format: SampleFormat
+    rows_per_sample: int = 1
 
 
-def check(config: Config, vocabulary: Vocabulary) -> None:
-    """What can be refused before anything is tokenized."""
-    data = config.dataset
-    if data.training_objective == "mlm" and "mask" not in vocabulary.tokenizer.info.roles:
+def check_mode(config: Config, tokenizer: ConfiguredTokenizer) -> None:
+    """Refuse now what `sample_spec` would fail on only after everything is tokenized."""
+    dataset = config.dataset
+    if dataset.training_objective == "mlm" and "mask" not in tokenizer.tokenizer.info.roles:
         raise config.error(
             "dataset.training_objective", "the tokenizer has no mask token. Choose one that has"
         )
-    for key in ("fim_prefix_tok", "fim_middle_tok", "fim_suffix_tok") * (
-        data.training_objective == "fim"
-    ):
-        if getattr(data, key) not in vocabulary.ids:
-            raise config.error(
-                f"dataset.{key}",
-                f"{getattr(data, key)} is not in the vocabulary. Name a token that is",
-            )
-    _truncation(config)
+    if dataset.training_objective == "fim":
+        for key in FIM_TOKEN_KEYS:
+            token = getattr(dataset, key)
+            if token not in tokenizer.token_ids:
+                raise config.error(
+                    f"dataset.{key}", f"{token} is not in the vocabulary. Name a token that is"
+                )
+    _parse_truncation(config)
 
 
-def _truncation(config: Config) -> Truncation | None:
-    given = config.dataset.truncate_to_msl
-    is_given = config.setup.mode == "finetuning" and given
-    return config.section(Truncation, given, "dataset.truncate_to_msl") if is_given else None
+def sample_spec(
+    config: Config,
+    tokenizer: ConfiguredTokenizer,
+    settings: ModelZooSettings,
+    documents: Documents,
+    split: Split,
+) -> SampleSpec:
+    """Return how one split of the corpus becomes samples under the configuration's mode."""
+    modes = _Modes(config, tokenizer, settings, documents, split.seq_len)
+    match config.setup.mode, config.dataset.training_objective:
+        case "pretraining", "mlm":
+            spec = modes.mlm()
+        case "pretraining", "bert_pretraining":
+            spec = modes.bert()
+        case "pretraining", _:
+            spec = modes.causal()
+        case "finetuning", _:
+            spec = modes.finetuning()
+        case "dpo", _:
+            spec = modes.dpo()
+        case "custom", _:
+            spec = modes.custom()
+        case _:
+            spec = modes.embedding()
+    selection = Selection(split.shares, needs_target=config.setup.mode == "finetuning")
+    return spec._replace(layout=replace(spec.layout, selection=selection))
 
 
 @dataclass
-class Modes:
-    config: Config
-    vocabulary: Vocabulary
-    shape: ModelZooSettings
-    documents: Documents
-    length: int
+class _Modes:
+    """What the modes draw on, with one public method for each."""
 
-    def recipe(self, selection: Selection) -> Recipe:
-        setup, objective = self.config.setup, self.config.dataset.training_objective
-        if setup.mode == "pretraining":
-            make = {"mlm": self._masked, "bert_pretraining": self._bert}.get(
-                objective or "", self._causal
+    config: Config
+    tokenizer: ConfiguredTokenizer
+    settings: ModelZooSettings
+    documents: Documents
+    seq_len: int
+
+    def causal(self) -> SampleSpec:
+        """Lay out rows of one more token than `seq_len`, which the shift takes off again."""
+        dataset, processing = self.config.dataset, self.config.processing
+        is_packed = dataset.pack_sequences
+        if is_packed is None:
+            is_packed = not dataset.is_multimodal
+        fim = self._fim()
+        packer: type[Packer]
+        if dataset.use_vsl:
+            packer = packing.ShiftedNextFitPacker
+            is_packed = False
+        elif dataset.split_text_to_tokenize and not fim:
+            packer = (
+                packing.OverlappingPacker if is_packed else packing.PerDocumentOverlappingPacker
             )
         else:
-            others = {"finetuning": self._finetuning, "dpo": self._dpo, "custom": self._custom}
-            make = others.get(setup.mode, self._embedding)
-        layout, form, each = make()
-        selection = selection._replace(needs_target=setup.mode == "finetuning")
-        return Recipe(replace(layout, selection=selection), form, each)
-
-    @property
-    def _base(self) -> tuple[int, int, int | None]:
-        return self.length, self.vocabulary.pad, self.vocabulary.eos
-
-    @property
-    def _shortest(self) -> int:
-        """One token alone has no label."""
-        return max(self.config.processing.min_sequence_len, 2)
-
-    @property
-    def _as_one_text(self) -> Framing:
-        info = self.vocabulary.tokenizer.info
-        return Framing(info.prefix, info.suffix, each_piece=True)
-
-    def _shifted(self, head: int, short_chance: float) -> ShiftedFormat:
-        data = self.config.dataset
-        return ShiftedFormat(
-            *self._base,
-            head=head,
-            has_spans=data.use_vsl,
-            is_inverted=self.config.processing.inverted_mask,
-            short_chance=0.0 if data.is_multimodal else short_chance,
-            images=self.shape.max_num_img,
-            patches=self.shape.num_patches,
-            keeps_placeholder=data.use_single_image_token,
-        )
-
-    def _causal(self) -> Recipe:
-        data, processing, eos = self.config.dataset, self.config.processing, self.vocabulary.eos
-        is_packed = not data.is_multimodal if data.pack_sequences is None else data.pack_sequences
-        is_packed &= not data.use_vsl
-        fim = None
-        if data.training_objective == "fim":
-            names = (data.fim_prefix_tok, data.fim_suffix_tok, data.fim_middle_tok)
-            markers = tuple(self.vocabulary.ids[name or ""] for name in names)
-            fim = Fim(data.fim_rate or 0, data.spm_rate or 0, markers)
-        packer: type[Packer] = ConcatPacker if is_packed else BinPacker
-        if data.use_vsl:
-            packer = fitting.LongestFirstShifted
-        elif data.split_text_to_tokenize and not fim:
-            packer = fitting.Overlapping if is_packed else fitting.OverlappingAlone
-        head = self.vocabulary.tokenizer.info.prefix
+            packer = ConcatPacker if is_packed else BinPacker
+        bos = self.tokenizer.tokenizer.info.prefix
+        eos = [] if self.tokenizer.eos_id is None else [self.tokenizer.eos_id]
         layout = Layout(
-            self.length + 1,
-            Framing(head, [] if eos is None else [eos], each_piece=False),
+            self.seq_len + 1,
+            Framing(bos, eos, each_piece=False),
             packer,
             fim=fim,
             fim_seed=processing.seed if fim else 0,
-            shortest_piece=0 if is_packed else self._shortest,
-            shortest_row=self._shortest if is_packed else 0,
-            image_margin=2 * data.is_multimodal,
-            most_images=self.shape.max_num_img,
+            shortest_piece=0 if is_packed else self._min_length,
+            shortest_row=self._min_length if is_packed else 0,
+            # ModelZoo starts a new row for an image that would bring this one to `seq_len` tokens.
+            image_margin=2 if dataset.is_multimodal else 0,
+            most_images=self.settings.max_num_img,
         )
-        return Recipe(layout, self._shifted(len(head), processing.short_seq_prob))
+        short_seq_prob = 0.0 if dataset.is_multimodal else processing.short_seq_prob
+        return SampleSpec(layout, self._shifted_format(len(bos), short_seq_prob))
 
-    def _masked(self) -> Recipe:
-        data, ids, info = self.config.dataset, self.vocabulary.ids, self.vocabulary.tokenizer.info
-        spared = [info.roles[role] for role in ("cls", "pad", "eos", "unk") if role in info.roles]
-        excluded = tuple(sorted({ids[name] for name in data.excluded_tokens if name in ids}))
-        mask = info.roles["mask"]
-        masking = forms.Masking(
-            data.mlm_fraction, mask, (*spared, *info.prefix), excluded, info.vocab_size
+    def mlm(self) -> SampleSpec:
+        dataset, token_ids = self.config.dataset, self.tokenizer.token_ids
+        info = self.tokenizer.tokenizer.info
+        special = [info.roles[role] for role in ("cls", "pad", "eos", "unk") if role in info.roles]
+        excluded = {token_ids[token] for token in dataset.excluded_tokens if token in token_ids}
+        masking = FixedFractionMasking(
+            fraction=dataset.mlm_fraction,
+            mask_id=info.roles["mask"],
+            unmaskable_ids=(*special, *info.prefix),
+            excluded_ids=tuple(sorted(excluded)),
+            vocab_size=info.vocab_size,
         )
-        packer = fitting.LongestFirst if data.use_vsl else BinPacker
+        format = MaskedFormat(
+            *self._base_fields,
+            masking=masking,
+            mask_id=masking.mask_id,
+            ignore_index=dataset.ignore_index,
+            gathered_fraction=dataset.mlm_fraction if dataset.mlm_with_gather else 0.0,
+            use_vsl=dataset.use_vsl,
+        )
+        packer = packing.NextFitPacker if dataset.use_vsl else BinPacker
+        layout = Layout(self.seq_len, self._tokenizer_framing(each_piece=True), packer)
+        return SampleSpec(_truncating(layout, packing.KeepStartTruncator()), format)
+
+    def bert(self) -> SampleSpec:
         layout = Layout(
-            self.length, self._as_one_text, packer, too_long="cut", cutter=fitting.KeepStart()
+            self.seq_len,
+            self._tokenizer_framing(each_piece=False),
+            BinPacker,
+            shortest_piece=self.config.processing.min_sequence_len,
         )
-        gathered = data.mlm_fraction * data.mlm_with_gather
-        return Recipe(
-            layout,
-            MaskedFormat(*self._base, masking, mask, data.ignore_index, gathered, data.use_vsl),
-        )
-
-    def _bert(self) -> Recipe:
-        framing, least = (
-            self._as_one_text._replace(each_piece=False),
-            self.config.processing.min_sequence_len,
-        )
-        layout = Layout(self.length, framing, BinPacker, shortest_piece=least)
         if self.config.dataset.truncate_to_msl:
-            layout = replace(layout, too_long="cut", cutter=fitting.KeepStart())
-        return Recipe(layout, forms.Encoded(*self._base, self.documents))
+            layout = _truncating(layout, packing.KeepStartTruncator())
+        return SampleSpec(layout, EncoderFormat(*self._base_fields, self.documents))
 
-    def _finetuning(self) -> Recipe:
-        packer = fitting.MergingBack if self.config.dataset.use_vsl else BinPacker
+    def finetuning(self) -> SampleSpec:
+        """Lay out examples of at most `seq_len` tokens. ModelZoo allows no more for the shift."""
+        packer = packing.BackwardMergePacker if self.config.dataset.use_vsl else BinPacker
         layout = Layout(
-            self.length, _NO_FRAME, packer, too_long="drop", shortest_piece=self._shortest
+            self.seq_len, _NO_FRAME, packer, too_long="drop", shortest_piece=self._min_length
         )
-        if given := _truncation(self.config):
-            least = self.length if given.max_turn_length is None else given.max_turn_length
-            cutter = fitting.Turns(given.prompt_truncation_mode == "keep_end", least)
-            layout = replace(layout, too_long="cut", cutter=cutter)
-        return Recipe(layout, self._shifted(0, 0.0))
+        if truncation := _parse_truncation(self.config):
+            turn_length = truncation.max_turn_length
+            truncator = packing.TurnTruncator(
+                keeps_prompt_end=truncation.prompt_truncation_mode == "keep_end",
+                max_turn_length=self.seq_len if turn_length is None else turn_length,
+            )
+            layout = _truncating(layout, truncator)
+        return SampleSpec(layout, self._shifted_format(bos_length=0, short_seq_prob=0.0))
 
-    def _dpo(self) -> Recipe:
-        cutter = fitting.PromptThenAnswer(self.config.dataset.max_prompt_length)
-        layout = Layout(self.length, _NO_FRAME, BinPacker, too_long="cut", cutter=cutter)
-        return Recipe(layout, PairFormat(*self._base), 2)
+    def dpo(self) -> SampleSpec:
+        truncator = packing.PairTruncator(self.config.dataset.max_prompt_length)
+        layout = _truncating(Layout(self.seq_len, _NO_FRAME, BinPacker), truncator)
+        return SampleSpec(layout, PairFormat(*self._base_fields), rows_per_sample=2)
 
-    def _embedding(self) -> Recipe:
-        layout = Layout(
-            self.length, self._as_one_text, BinPacker, too_long="cut", cutter=fitting.KeepStart()
+    def embedding(self) -> SampleSpec:
+        layout = Layout(self.seq_len, self._tokenizer_framing(each_piece=True), BinPacker)
+        has_id = self.settings.mode == "embedding_generation"
+        return SampleSpec(
+            _truncating(layout, packing.KeepStartTruncator()),
+            EncoderFormat(*self._base_fields, self.documents, has_id),
+            rows_per_sample=_texts_per_document(self.documents),
         )
-        form = forms.Encoded(*self._base, self.documents, self.shape.mode == "embedding_generation")
-        return Recipe(layout, form, forms.texts_each(self.documents))
 
-    def _custom(self) -> Recipe:
-        shape = self.shape
-        generator = make_generator(shape.token_generator, shape.params, shape.tokenizer_folder)
-        features = list(getattr(generator, "features", None) or [])
-        return Recipe(Layout(1, _NO_FRAME, BinPacker), forms.Generated(self.documents, features))
+    def custom(self) -> SampleSpec:
+        """Lay out one row for each dummy token, and so for each of the generator's samples."""
+        features = list(getattr(build_generator(self.settings), "features", None) or [])
+        layout = Layout(1, _NO_FRAME, BinPacker)
+        return SampleSpec(layout, GeneratedFormat(self.documents, features))
+
+    @property
+    def _base_fields(self) -> tuple[int, int, int | None]:
+        """Return the fields of `BaseFormat`."""
+        return self.seq_len, self.tokenizer.pad_id, self.tokenizer.eos_id
+
+    @property
+    def _min_length(self) -> int:
+        """Return the fewest tokens that a causal sequence may have. One alone has no label."""
+        return max(self.config.processing.min_sequence_len, 2)
+
+    def _tokenizer_framing(self, each_piece: bool) -> Framing:
+        info = self.tokenizer.tokenizer.info
+        return Framing(info.prefix, info.suffix, each_piece=each_piece)
+
+    def _fim(self) -> Fim | None:
+        dataset = self.config.dataset
+        if dataset.training_objective != "fim":
+            return None
+        tokens = (dataset.fim_prefix_tok, dataset.fim_suffix_tok, dataset.fim_middle_tok)
+        markers = tuple(self.tokenizer.token_ids[token or ""] for token in tokens)
+        return Fim(dataset.fim_rate or 0, dataset.spm_rate or 0, markers)
+
+    def _shifted_format(self, bos_length: int, short_seq_prob: float) -> ShiftedFormat:
+        return ShiftedFormat(
+            *self._base_fields,
+            bos_length=bos_length,
+            use_vsl=self.config.dataset.use_vsl,
+            inverted_mask=self.config.processing.inverted_mask,
+            short_seq_prob=short_seq_prob,
+            max_num_img=self.settings.max_num_img,
+            num_patches=self.settings.num_patches,
+            use_single_image_token=self.config.dataset.use_single_image_token,
+        )
+
+
+def _truncating(layout: Layout, truncator: Truncator) -> Layout:
+    return replace(layout, too_long="cut", cutter=truncator)
+
+
+def _parse_truncation(config: Config) -> Truncation | None:
+    given = config.dataset.truncate_to_msl
+    if config.setup.mode != "finetuning" or not given:
+        return None
+    return config.parse(Truncation, given, "dataset.truncate_to_msl")
+
+
+def _texts_per_document(documents: Documents) -> int:
+    """Return how many texts each document has. An HDF5 dataset needs that to be one number."""
+    expected = 0
+    for table in documents.tables(1 << 16):
+        expected = expected or int(table.mark_counts[0])
+        differing = np.flatnonzero(table.mark_counts != expected)
+        if len(differing):
+            file, unit, number = documents.source(int(table.numbers[differing[0]]))
+            contexts = table.mark_counts[differing[0]] - 1
+            raise CorpusmillError(
+                f"{display_path(file)}, {unit} {number}: the record has {contexts} contexts, "
+                f"and the first has {expected - 1}. Have the hook give each the same number."
+            )
+    return expected

@@ -1,4 +1,4 @@
-"""The options of `cerebras`."""
+"""The options of `cerebras`. Every command imports this module, so it must stay light."""
 
 from typing import Annotated
 
@@ -17,7 +17,7 @@ class CerebrasSettings(Settings, frozen=True, kw_only=True):
 
 
 class CerebrasOptions(Options, frozen=True, kw_only=True):
-    """It also takes those options of `prepare` that ModelZoo has no key for."""
+    """The configuration, and those options of `prepare` that ModelZoo has no key for."""
 
     cerebras: CerebrasSettings
     tokenize: Annotated[TokenizeSettings, Part(only=("special_tokens",))]

@@ -16,7 +16,7 @@ from corpusmill._base.files import display_path, read_bytes
 from corpusmill._base.units import plural
 from corpusmill._export.hdf5 import TOKENIZER_FOLDER
 from corpusmill._inspect.summary import MANY_UNKNOWN, MUCH_PADDING
-from corpusmill._modelzoo.tokenizer import gpt2_from
+from corpusmill._modelzoo.tokenizer import load_gpt2
 from corpusmill._tokenize.texts import TokenTexts
 from corpusmill._tokenize.tokenizer import load_tokenizer
 from corpusmill._view.figures import flattened, histogram, share
@@ -57,7 +57,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _load(name: str, merges: str = "") -> TokenTexts:
-    return TokenTexts(gpt2_from(name, merges) if merges else load_tokenizer(name))
+    return TokenTexts(load_gpt2(name, merges) if merges else load_tokenizer(name))
 
 
 class Hdf5View:

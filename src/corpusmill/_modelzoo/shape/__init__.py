@@ -1,1 +1,0 @@
-"""Records to documents as ModelZoo's read hooks and token generators shape them."""
