@@ -1,4 +1,4 @@
-"""What the page shows of a corpus."""
+"""The view of a corpus: its rows under a layout that the page chooses, its summary, and search."""
 
 import threading
 from functools import cached_property, lru_cache
@@ -19,20 +19,23 @@ from corpusmill._rows.layout import with_usual_choices
 from corpusmill._rows.settings import ExampleSettings, RowOptions, RowSettings
 from corpusmill._store.documents import Documents
 from corpusmill._tokenize.texts import TokenTexts
-from corpusmill._view.figures import flattened, histogram, share
+from corpusmill._view.figures import flattened, histogram, percentage
 from corpusmill._view.images import read_image
 from corpusmill._view.query import Query
-from corpusmill._view.search import searcher_of
+from corpusmill._view.search import Hit, searcher_of
 from corpusmill._view.sequences import sequences_of, source_of
 
-LAYOUT = ("seq_len", "objective", "packing")
-_LONGEST_ROW = 1 << 17
-_SKIPS_LISTED = 200
-_SEARCHED_TOKENS = 1 << 21
-_SAMPLES, _SAMPLE = 50, 4096  # stretches of documents in the histogram, and their length
+LAYOUT = ("seq_len", "objective", "packing")  # The page has controls for these row settings.
+_MAX_SEQ_LEN = 1 << 17
+_MAX_SKIPS_LISTED = 200
+_DOCUMENTS_PER_READ = 4096
+_SEARCH_TOKENS_PER_READ = 1 << 21
+_HISTOGRAM_READS = 50  # They are spread evenly over a large corpus.
 
 
 class CorpusView:
+    """Answers the page's requests about a corpus. Its public methods are the server's routes."""
+
     def __init__(
         self,
         documents: Documents,
@@ -41,43 +44,55 @@ class CorpusView:
         image_dir: str | None = None,
         needs_target: bool = False,
     ) -> None:
-        self._documents, self._settings, self._examples = documents, settings, examples
-        self._needs_target = needs_target
+        self._documents = documents
+        self._settings = settings
+        self._examples = examples
         self._image_dir = image_dir or documents.manifest.image_dir
-        self._laid_out, self._lock = lru_cache(16)(self._lay_out), threading.Lock()
-        self.texts = lru_cache(4)(self._texts)
-        self._warnings = lru_cache(16)(warnings_for)
+        self._needs_target = needs_target
+        self._lock = threading.Lock()
+        self._cached_rows = lru_cache(16)(self._make_rows)
+        self._cached_warnings = lru_cache(16)(warnings_for)
+        self.texts = lru_cache(4)(self._make_texts)
 
-    def _lay_out(self, *layout: str | None) -> RowDataset:
-        asked = parse(RowOptions, {name: v or None for name, v in zip(LAYOUT, layout, strict=True)})
-        settings = changed(self._settings, **asked.given_in(asked.rows))
-        if settings.seq_len > _LONGEST_ROW:
-            raise CorpusmillError(f"The page draws rows of up to {_LONGEST_ROW:,} tokens.")
+    def _make_rows(self, *layout: str | None) -> RowDataset:
+        given = {name: value or None for name, value in zip(LAYOUT, layout, strict=True)}
+        options = parse(RowOptions, given)
+        settings = changed(self._settings, **options.given_in(options.rows))
+        if settings.seq_len > _MAX_SEQ_LEN:
+            raise CorpusmillError(f"The page draws rows of up to {_MAX_SEQ_LEN:,} tokens.")
         return RowDataset(self._documents, settings, self._examples, self._needs_target)
 
-    def _texts(self, added: tuple[str, ...]) -> TokenTexts:
+    def _make_texts(self, added_tokens: tuple[str, ...]) -> TokenTexts:
         tokenizer = self._documents.load_tokenizer()
-        return TokenTexts(tokenizer.with_tokens(added) if added else tokenizer)
+        return TokenTexts(tokenizer.with_tokens(added_tokens) if added_tokens else tokenizer)
 
     def _rows(self, query: Query) -> RowDataset:
-        with self._lock:  # the page asks for several things at once, and one plan will do
-            return self._laid_out(*map(query.get, LAYOUT))
+        with self._lock:  # The page sends several requests at once, and they share one plan.
+            return self._cached_rows(*map(query.get, LAYOUT))
 
     def about(self, query: Query) -> dict[str, Any]:
-        usual = with_usual_choices(self._documents, self._settings)
-        layout = {name: getattr(usual, name) for name in LAYOUT}
-        holds, roles = self._documents.holds, self._documents.tokenizer.roles
-        is_out = {"concat": holds["pairs"], "best-fit": holds["pairs"], "fim": holds["examples"]}
-        unfit = [name for name, out in is_out.items() if out]
-        unfit += ["mlm"] * bool(holds["pairs"] or "mask" not in roles)
-        name = str(self._documents.folder)
-        return {"kind": "corpus", "name": name, "layout": layout, "unfit": unfit}
+        """Return the default layout, and the packings and objectives that the corpus rules out."""
+        settings = with_usual_choices(self._documents, self._settings)
+        holds = self._documents.holds
+        unfit = []
+        if holds["pairs"]:
+            unfit += ["concat", "best-fit"]
+        if holds["examples"]:
+            unfit.append("fim")
+        if holds["pairs"] or "mask" not in self._documents.tokenizer.roles:
+            unfit.append("mlm")
+        return {
+            "kind": "corpus",
+            "name": str(self._documents.folder),
+            "layout": {name: getattr(settings, name) for name in LAYOUT},
+            "unfit": unfit,
+        }
 
     def row(self, query: Query) -> dict[str, Any]:
         rows = self._rows(query)
         number = query.number("row", len(rows))
-        laid = rows.pack(number)
-        sequences = sequences_of(rows, laid, self.texts(rows.added_tokens), "row", number)
+        texts = self.texts(rows.added_tokens)
+        sequences = sequences_of(rows, rows.pack(number), texts, "row", number)
         return {"row": number, "rows": len(rows), "sequences": sequences}
 
     def image(self, query: Query) -> tuple[str, bytes]:
@@ -85,102 +100,106 @@ class CorpusView:
         return read_image(self._image_dir, images[query.number("image", len(images))].name)
 
     def warnings(self, query: Query) -> list[str]:
-        return list(self._warnings(self._rows(query)).values())
+        return list(self._cached_warnings(self._rows(query)).values())
 
     def summary(self, query: Query) -> dict[str, Any]:
         facts, rows = corpus_facts(self._documents), self._rows(query)
-        account, settings = rows.account, rows.settings
-        positions = account["in_rows"] + account["added"] + account["padding"]
-        tiles = [
-            (
-                "Documents",
-                f"{facts['documents']:,}",
-                f"of {plural(facts['records'], 'record')} read",
-            ),
-            ("Tokens", f"{facts['tokens']:,}", f"vocabulary {facts['vocab_size']:,}"),
-            ("Bytes per token", str(facts["bytes_per_token"] or "–"), facts["tokenizer"]),
-            (
-                "Rows",
-                f"{len(rows):,}",
-                f"of {settings.seq_len:,}, {settings.objective}, {settings.packing}",
-            ),
-            (
-                "Open to masking" if rows.masker else "Trained on",
-                share(account["targets"], positions),
-                "of all positions",
-            ),
-            (
-                "Padding",
-                share(account["padding"], positions),
-                plural(account["padding"], "position"),
-            ),
-        ]
-        lost = [
-            ("Cut", f"from {plural(account['cut']['items'], 'document')}", account["cut"]["tokens"])
-        ]
-        lost = lost[: bool(account["cut"]["items"])]
-        for reason, count in account["left_out"].items():
-            noun, why = LEFT_OUT[reason]
-            lost.append(("Left out", f"{plural(count['items'], noun)}: {why}", count["tokens"]))
-        tokens = [("In rows", "", account["in_rows"]), *lost]
-        if elsewhere := facts["tokens"] - account["stored"]:
-            tokens.append(("Held out", f"not in the split {settings.split}", elsewhere))
-        records = [
-            ("Stored", "", facts["documents"]),
-            *(("Skipped", *pair) for pair in facts["skipped"].items()),
-        ]
-        manifest = self._documents.manifest
-        made = {
-            "inputs": ", ".join(map(display_path, manifest.arguments[:20])),
-            "fingerprint": facts["fingerprint"],
-        }
-        made |= {"fields": ", ".join(facts["fields"]) or None}
-        made |= {
-            k: v
-            for k, v in manifest.shaping.items()
-            if k not in ("framing", "marks", "chat_template")
-        }
+        records = [("Stored", "", facts["documents"])]
+        records += [("Skipped", reason, count) for reason, count in facts["skipped"].items()]
         return {
-            "tiles": tiles,
+            "tiles": _tiles(facts, rows),
             "histogram": self._histogram,
-            "accounts": [("Records", records), ("Tokens", tokens)],
-            "tables": [self._skipped(), {"title": "How it was made", "rows": flattened(made)}],
+            "accounts": [("Records", records), ("Tokens", _token_account(facts, rows))],
+            "tables": [self._skipped_table(), self._origin_table(facts)],
         }
 
     @cached_property
     def _histogram(self) -> dict[str, Any]:
         count = len(self._documents)
-        firsts = range(0, count, max(_SAMPLE, count // _SAMPLES))
-        lengths = [self._documents.table(at, min(at + _SAMPLE, count)).lengths for at in firsts]
+        lengths = [
+            self._documents.table(first, min(first + _DOCUMENTS_PER_READ, count)).lengths
+            for first in range(0, count, max(_DOCUMENTS_PER_READ, count // _HISTOGRAM_READS))
+        ]
         return histogram(np.concatenate(lengths), "document", count)
 
-    def _skipped(self) -> dict[str, Any]:
-        skips = islice(self._documents.skips(), _SKIPS_LISTED)
+    def _skipped_table(self) -> dict[str, Any]:
         rows = [
-            (f"{display_path(file)}, {unit} {n:,}", s.reason, s.detail)
-            for s, (file, unit, n) in skips
+            (f"{display_path(file)}, {unit} {number:,}", skip.reason, skip.detail)
+            for skip, (file, unit, number) in islice(self._documents.skips(), _MAX_SKIPS_LISTED)
         ]
-        title = "Skipped records" + f", the first {_SKIPS_LISTED}" * (len(rows) == _SKIPS_LISTED)
+        title = "Skipped records"
+        if len(rows) == _MAX_SKIPS_LISTED:
+            title += f", the first {_MAX_SKIPS_LISTED}"
         return {"title": title, "rows": rows}
 
-    def _read(self, first: int) -> tuple[NDArray[Any], NDArray[np.int64]]:
-        table = self._documents.table(first, min(first + _SAMPLE, len(self._documents)))
-        count = max(1, int(np.searchsorted(np.cumsum(table.lengths), _SEARCHED_TOKENS)))
+    def _origin_table(self, facts: dict[str, Any]) -> dict[str, Any]:
+        manifest = self._documents.manifest
+        origin = {
+            "inputs": ", ".join(map(display_path, manifest.arguments[:20])),
+            "fingerprint": facts["fingerprint"],
+            "fields": ", ".join(facts["fields"]) or None,
+        }
+        for name, value in manifest.shaping.items():
+            if name not in ("framing", "marks", "chat_template"):
+                origin[name] = value
+        return {"title": "How it was made", "rows": flattened(origin)}
+
+    def search(self, query: Query) -> dict[str, Any]:
+        """Search the documents from the number `from` on, and say where the next request starts."""
+        count, rows = len(self._documents), self._rows(query)
+        hits, next_document = searcher_of(self.texts(())).search(
+            query.get("text", ""), self._read_documents, query.number("from", count), count
+        )
+        results = [
+            hit._asdict() | {"source": source_of(rows, hit.item), "target": self._locate(hit, rows)}
+            for hit in hits
+        ]
+        return {"hits": results, "next": next_document, "of": count}
+
+    def _read_documents(self, first: int) -> tuple[NDArray[Any], NDArray[np.int64]]:
+        table = self._documents.table(first, min(first + _DOCUMENTS_PER_READ, len(self._documents)))
+        count = max(1, int(np.searchsorted(np.cumsum(table.lengths), _SEARCH_TOKENS_PER_READ)))
         ids = np.concatenate(self._documents.gather(table.starts[:count], table.lengths[:count]))
         return ids, np.append(table.starts[:count] - table.starts[0], len(ids))
 
-    def search(self, query: Query) -> dict[str, Any]:
-        count, rows = len(self._documents), self._rows(query)
-        hits, after = searcher_of(self.texts(())).search(
-            query.get("text", ""), self._read, query.number("from", count), count
-        )
-        found = []
-        for hit in hits:
-            place = int(self._documents.table(hit.item, hit.item + 1).starts[0]) + hit.token
-            target = None
-            if (at := rows.source.plan.row_of(hit.item, place)) is not None:
-                row, side = divmod(at, rows.sequences)
-                places = rows.pack(row)[side].places
-                target = {"row": row, "side": side, "token": int(np.argmax(places == place))}
-            found.append(hit._asdict() | {"source": source_of(rows, hit.item), "target": target})
-        return {"hits": found, "next": after, "of": count}
+    def _locate(self, hit: Hit, rows: RowDataset) -> dict[str, int] | None:
+        """Return where a hit lies in the rows, or None if it was truncated or left out."""
+        corpus_offset = int(self._documents.table(hit.item, hit.item + 1).starts[0]) + hit.token
+        packed_row = rows.source.plan.row_of(hit.item, corpus_offset)
+        if packed_row is None:
+            return None
+        row, side = divmod(packed_row, rows.sequences)
+        token = int(np.argmax(rows.pack(row)[side].places == corpus_offset))
+        return {"row": row, "side": side, "token": token}
+
+
+def _tiles(facts: dict[str, Any], rows: RowDataset) -> list[tuple[str, str, str]]:
+    """Return the title, the value and the detail of each headline figure."""
+    account, settings = rows.account, rows.settings
+    positions = account["in_rows"] + account["added"] + account["padding"]
+    targets_title = "Open to masking" if rows.masker else "Trained on"
+    layout = f"of {settings.seq_len:,}, {settings.objective}, {settings.packing}"
+    padding = account["padding"]
+    return [
+        ("Documents", f"{facts['documents']:,}", f"of {plural(facts['records'], 'record')} read"),
+        ("Tokens", f"{facts['tokens']:,}", f"vocabulary {facts['vocab_size']:,}"),
+        ("Bytes per token", str(facts["bytes_per_token"] or "–"), facts["tokenizer"]),
+        ("Rows", f"{len(rows):,}", layout),
+        (targets_title, percentage(account["targets"], positions), "of all positions"),
+        ("Padding", percentage(padding, positions), plural(padding, "position")),
+    ]
+
+
+def _token_account(facts: dict[str, Any], rows: RowDataset) -> list[tuple[str, str, int]]:
+    """Return what became of the corpus's tokens, why, and of how many."""
+    account = rows.account
+    lines = [("In rows", "", account["in_rows"])]
+    truncated = account["cut"]
+    if truncated["items"]:
+        lines.append(("Cut", f"from {plural(truncated['items'], 'document')}", truncated["tokens"]))
+    for reason, count in account["left_out"].items():
+        noun, why = LEFT_OUT[reason]
+        lines.append(("Left out", f"{plural(count['items'], noun)}: {why}", count["tokens"]))
+    if held_out := facts["tokens"] - account["stored"]:
+        lines.append(("Held out", f"not in the split {rows.settings.split}", held_out))
+    return lines

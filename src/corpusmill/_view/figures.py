@@ -1,4 +1,4 @@
-"""The figures of the summary page."""
+"""The histogram, the percentages and the tables of the summary page."""
 
 from typing import Any
 
@@ -8,12 +8,15 @@ from numpy.typing import NDArray
 _BINS = 20
 
 
-def histogram(lengths: NDArray[Any], of: str, total: int) -> dict[str, Any]:
-    """The last bin also takes the longest hundredth, which would flatten the rest."""
+def histogram(lengths: NDArray[Any], unit: str, total: int) -> dict[str, Any]:
+    """Count the lengths of some of `total` documents or rows, as `unit` says, in even bins.
+
+    The last bin also takes the longest hundredth, since bins up to the maximum would be too wide.
+    """
     width = max(1, -(-int(np.quantile(lengths, 0.99, method="higher")) // _BINS))
     counts = np.bincount(np.clip((lengths - 1) // width, 0, _BINS - 1), minlength=_BINS)
     return {
-        "of": of,
+        "of": unit,
         "sampled": len(lengths) if len(lengths) < total else None,
         "width": width,
         "counts": counts.tolist(),
@@ -24,12 +27,12 @@ def histogram(lengths: NDArray[Any], of: str, total: int) -> dict[str, Any]:
     }
 
 
-def share(part: float, whole: float) -> str:
+def percentage(part: float, whole: float) -> str:
     return f"{part / max(whole, 1):.1%}"
 
 
 def flattened(values: dict[str, Any], prefix: str = "") -> list[tuple[str, str]]:
-    """Nested settings as rows of a table."""
+    """Return nested settings as the rows of a table, with dotted names and without empty ones."""
     rows = []
     for name, value in values.items():
         if isinstance(value, dict) and value:

@@ -1,4 +1,13 @@
-"""A row of a ModelZoo HDF5 file. Its arrays tell the layout, since `features` can be wrong."""
+"""Interpreting one row of a ModelZoo HDF5 file as sequences that the page can draw.
+
+The arrays decide how, since `features` in data_params.json can be wrong. By the number of features
+in `data`, a row is:
+
+    2 or 4, beside `labels`   masked; the last two of four are those of VSL
+    6                         a preference pair
+    3                         causal, unless the mode is one of BERT's or an embedding's
+    5                         causal, with the features of VSL or, beside `img_path`, of images
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,131 +18,129 @@ from numpy.typing import NDArray
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._rows.masking import IGNORED
 from corpusmill._tokenize.texts import TokenTexts
-from corpusmill._view.sequences import Sequence, Stretch, special_among, texts_in
+from corpusmill._view.sequences import NamedRange, Sequence, decode_tokens, special_ids_in
 
 Array = NDArray[Any]
 
 
 @dataclass
-class Hdf5Rows:
+class RowDecoder:
+    """Decodes the rows of one folder, given its tokenizer and its data_params.json."""
+
     texts: TokenTexts | None
     params: dict[str, Any]
 
-    def _setting(self, section: str, key: str) -> Any:
+    def setting(self, section: str, key: str) -> Any:
         return (self.params.get(section) or {}).get(key)
 
     @property
-    def eos(self) -> Any:
-        return self._setting("processing", "eos_id")
+    def eos_id(self) -> Any:
+        return self.setting("processing", "eos_id")
 
     def sequences(self, arrays: dict[str, Array], source: str) -> list[Sequence]:
+        """Decode a row, given its entry in each dataset. `source` names the file and the row."""
         data = arrays.get("data")
         if data is None or data.ndim != 2 or data.dtype.kind not in "iu":
             raise CorpusmillError(
                 f"{source} has no dataset `data` of rows of ids, as ModelZoo writes it."
             )
-        mode, objective = (
-            str(self._setting("setup", "mode")),
-            self._setting("dataset", "training_objective"),
-        )
         if "labels" in arrays and len(data) in (2, 4):
             return [self._masked(data, arrays["labels"], source)]
         if len(data) == 6:
             return [
-                self._causal(data[:3], source, "chosen"),
-                self._causal(data[3:], source, "rejected"),
+                self._causal({"data": data[:3]}, source, "chosen"),
+                self._causal({"data": data[3:]}, source, "rejected"),
             ]
-        if (
-            len(data) not in (3, 5)
-            or mode.startswith("embedding")
-            or objective == "bert_pretraining"
-        ):
-            contexts: Any = (
-                arrays["context_data"].swapaxes(0, 1) if "context_data" in arrays else []
+        is_embedding = str(self.setting("setup", "mode")).startswith("embedding")
+        is_bert = self.setting("dataset", "training_objective") == "bert_pretraining"
+        if len(data) in (3, 5) and not is_embedding and not is_bert:
+            return [self._causal(arrays, source)]
+        contexts = list(arrays["context_data"].swapaxes(0, 1)) if "context_data" in arrays else []
+        sequences = [self._unlabelled(data, source, "question" if contexts else "")]
+        for number, context in enumerate(contexts):
+            sequences.append(
+                self._unlabelled(context, source, "negative" if number else "positive")
             )
-            titled = [("question" * bool(len(contexts)), data)]
-            titled += [
-                ("negative" if n else "positive", context) for n, context in enumerate(contexts)
-            ]
-            return [self._encoded(rows, title, source) for title, rows in titled]
-        return [self._causal(data, source, "", arrays)]
+        return sequences
 
-    def _causal(
-        self, data: Array, source: str, title: str, arrays: dict[str, Array] | None = None
-    ) -> Sequence:
+    def _causal(self, arrays: dict[str, Array], source: str, side: str = "") -> Sequence:
+        data = arrays["data"]
         ids, loss, labels = data[:3]
-        if self._setting("processing", "inverted_mask") and not title:
+        if self.setting("processing", "inverted_mask") and not side:  # DPO ignores this key.
             loss = loss == 0
         # The pad id may also be an EOS or an image, so padding is only what follows all else.
-        pad = self._setting("processing", "pad_id")
+        pad = self.setting("processing", "pad_id")
         size = int(np.flatnonzero((ids != pad) | (labels != pad) | (loss != 0)).max(initial=0)) + 1
-        attention, starts, images = np.arange(len(ids)) < size, [0], []
-        has_spans = len(data) == 5 and "img_path" not in (arrays or {})
-        if has_spans:
+        attention = np.arange(len(ids)) < size
+        starts, images = [0], []
+        is_vsl = len(data) == 5 and "img_path" not in arrays
+        if is_vsl:
             starts = np.flatnonzero(data[4, :size] == 0).tolist() or [0]
-        elif arrays and "img_path" in arrays:
+        elif "img_path" in arrays:
             attention = data[3] == 0
-            slots = zip(arrays["img_path"], arrays["img_data_loc"], strict=False)
-            images = [
-                Stretch(int(at[0]), int(at[-1]) + 1, str(path))
-                for path, at in slots
-                if at[0] < len(ids)
-            ]
-        elif self._setting("setup", "mode") == "pretraining":
-            starts += (np.flatnonzero(ids[: size - 1] == self.eos) + 1).tolist()
-        found = self._sequence(ids, labels, loss, attention, _pieces(starts, size, source), title)
-        found.positions = data[4].tolist() if has_spans else found.positions
-        found.images, found.is_shifted, found.keeps_apart = images, True, has_spans
-        found.label_texts = texts_in(self.texts, found.labels, [])
-        return found
+            for path, positions in zip(arrays["img_path"], arrays["img_data_loc"], strict=False):
+                if positions[0] < len(ids):  # An unused slot holds the row's length.
+                    images.append(NamedRange(int(positions[0]), int(positions[-1]) + 1, str(path)))
+        elif self.setting("setup", "mode") == "pretraining":
+            starts += (np.flatnonzero(ids[: size - 1] == self.eos_id) + 1).tolist()
+        sequence = self._sequence(ids, labels, loss, attention, _pieces(starts, size, source))
+        sequence.title = side
+        sequence.label_texts = decode_tokens(self.texts, sequence.labels, [])
+        sequence.images = images
+        sequence.is_shifted = True
+        sequence.keeps_apart = is_vsl
+        if is_vsl:
+            sequence.positions = data[4].tolist()
+        return sequence
 
-    def _masked(self, data: Array, given: Array, source: str) -> Sequence:
-        ids, labels = data[0], np.full(data.shape[1], IGNORED)
-        if len(given) == 3:
-            labels[given[1, given[2] != 0]] = given[0, given[2] != 0]
+    def _masked(self, data: Array, stored_labels: Array, source: str) -> Sequence:
+        ids, attention = data[:2]
+        if len(stored_labels) == 3:  # `mlm_with_gather` lists the labels with their positions.
+            values, positions, weights = stored_labels
+            labels = np.full(len(ids), IGNORED)
+            labels[positions[weights != 0]] = values[weights != 0]
         else:
-            ignored = self._setting("dataset", "ignore_index")
-            labels = np.where(given[0] == ignored, IGNORED, given[0])
-        size = int(np.count_nonzero(data[1]))
-        starts = np.flatnonzero(data[3, :size] == 0).tolist() if len(data) == 4 else [0]
-        found = self._sequence(ids, labels, labels >= 0, data[1], _pieces(starts, size, source), "")
-        found.positions = data[3].tolist() if len(data) == 4 else found.positions
-        found.label_texts = texts_in(self.texts, np.where(labels < 0, ids, labels).tolist(), [])
-        found.is_causal = False
-        return found
-
-    def _encoded(self, data: Array, title: str, source: str) -> Sequence:
-        attention = data[1] if len(data) > 1 else np.ones_like(data[0])
-        pieces, none = (
-            _pieces([0], int(np.count_nonzero(attention)), source),
-            np.zeros_like(data[0], np.int64),
+            is_ignored = stored_labels[0] == self.setting("dataset", "ignore_index")
+            labels = np.where(is_ignored, IGNORED, stored_labels[0])
+        size = int(np.count_nonzero(attention))
+        is_vsl = len(data) == 4
+        starts = np.flatnonzero(data[3, :size] == 0).tolist() if is_vsl else [0]
+        sequence = self._sequence(
+            ids, labels, labels >= 0, attention, _pieces(starts, size, source)
         )
-        found = self._sequence(data[0], none + IGNORED, none, attention, pieces, title)
-        found.is_causal = False
-        return found
+        original_ids = np.where(labels < 0, ids, labels).tolist()
+        sequence.label_texts = decode_tokens(self.texts, original_ids, [])
+        sequence.is_causal = False
+        if is_vsl:
+            sequence.positions = data[3].tolist()
+        return sequence
+
+    def _unlabelled(self, data: Array, source: str, title: str) -> Sequence:
+        ids = data[0]
+        attention = data[1] if len(data) > 1 else np.ones_like(ids)
+        pieces = _pieces([0], int(np.count_nonzero(attention)), source)
+        labels, loss = np.full(ids.shape, IGNORED), np.zeros(ids.shape)
+        sequence = self._sequence(ids, labels, loss, attention, pieces)
+        sequence.title = title
+        sequence.is_causal = False
+        return sequence
 
     def _sequence(
-        self,
-        ids: Array,
-        labels: Array,
-        loss: Array,
-        attention: Array,
-        pieces: list[Stretch],
-        title: str,
+        self, ids: Array, labels: Array, loss: Array, attention: Array, pieces: list[NamedRange]
     ) -> Sequence:
         return Sequence(
-            title=title,
             ids=ids.tolist(),
-            texts=texts_in(self.texts, ids.tolist(), []),
+            texts=decode_tokens(self.texts, ids.tolist(), []),
             labels=labels.tolist(),
             label_texts=[],
             loss=loss.astype(int).tolist(),
             attention=attention.astype(int).tolist(),
             positions=list(range(len(ids))),
-            special=special_among(self.texts, ids.tolist(), labels.tolist()),
+            special=special_ids_in(self.texts, ids.tolist(), labels.tolist()),
             pieces=pieces,
         )
 
 
-def _pieces(starts: list[int], size: int, source: str) -> list[Stretch]:
-    return [Stretch(a, b, source) for a, b in zip(starts, [*starts[1:], size], strict=True)]
+def _pieces(starts: list[int], size: int, source: str) -> list[NamedRange]:
+    stops = [*starts[1:], size]
+    return [NamedRange(start, stop, source) for start, stop in zip(starts, stops, strict=True)]

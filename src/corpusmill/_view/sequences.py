@@ -1,4 +1,4 @@
-"""A sequence of tokens as the page draws it."""
+"""A sequence of tokens as the page draws it, and making one from a packed row."""
 
 from itertools import pairwise
 from typing import Any
@@ -13,8 +13,8 @@ from corpusmill._rows.source import PackedRow
 from corpusmill._tokenize.texts import TokenTexts
 
 
-class Stretch(msgspec.Struct):
-    """A document's piece with its source, a field with its name, or an image with its path."""
+class NamedRange(msgspec.Struct):
+    """Some positions: a piece with its source, a field with its name, or an image with its path."""
 
     start: int
     stop: int
@@ -22,76 +22,85 @@ class Stretch(msgspec.Struct):
 
 
 class Sequence(msgspec.Struct, kw_only=True):
+    """A row, or one side of a pair. The page's scripts read these fields by their names."""
+
     title: str = ""
     ids: list[int]
     texts: list[str]
     labels: list[int]
-    label_texts: list[str]
-    loss: list[int]  # the weight of each label
+    label_texts: list[str]  # It is empty if each label has its input's text.
+    loss: list[int]  # This is the weight of each label.
     attention: list[int]
     positions: list[int]
-    special: list[int]  # the special ids among them
-    pieces: list[Stretch]
-    fields: list[Stretch] = []
-    images: list[Stretch] = []
-    is_shifted: bool = False  # a label is the next token, not this one
+    special: list[int]  # These are the special ids that occur among the inputs and labels.
+    pieces: list[NamedRange]
+    fields: list[NamedRange] = []
+    images: list[NamedRange] = []
+    is_shifted: bool = False  # Each label is the next token, and not the one at its position.
     is_causal: bool = True
-    keeps_apart: bool = True
-    window: int = 0  # how far attention reaches, if it is local
+    keeps_apart: bool = True  # Attention stays within a piece.
+    window: int = 0  # Local attention reaches this far. It is 0 where attention is not local.
 
 
-def texts_in(texts: TokenTexts | None, ids: list[int], pieces: list[Stretch]) -> list[str]:
-    """Piece by piece, so that half a character does not spoil the next document's first."""
+def decode_tokens(texts: TokenTexts | None, ids: list[int], pieces: list[NamedRange]) -> list[str]:
+    """Return each token's text, or its id if there is no tokenizer.
+
+    Each piece is decoded alone, so that half a character at its end does not spoil the next piece.
+    """
     if texts is None:
         return [f" {id}" for id in ids]
     borders = sorted({0, len(ids), *(p.start for p in pieces), *(p.stop for p in pieces)})
-    return [text for a, b in pairwise(borders) for text in texts.texts(ids[a:b])]
+    return [text for start, stop in pairwise(borders) for text in texts.texts(ids[start:stop])]
 
 
-def special_among(texts: TokenTexts | None, *arrays: list[int]) -> list[int]:
-    return sorted(texts.special & set().union(*arrays)) if texts else []
+def special_ids_in(texts: TokenTexts | None, ids: list[int], labels: list[int]) -> list[int]:
+    return sorted(texts.special & {*ids, *labels}) if texts else []
 
 
 def sequences_of(
-    rows: RowDataset, laid: list[PackedRow], texts: TokenTexts, *key: object
+    rows: RowDataset, packed: list[PackedRow], texts: TokenTexts, *key: object
 ) -> list[Sequence]:
-    titles = SIDES if len(laid) > 1 else [""]
+    """Label a packed row, or the two of a pair, with the masks that `key` decides."""
+    titles = SIDES if len(packed) > 1 else [""]
     return [
-        _sequence(rows, one, title, texts, key) for one, title in zip(laid, titles, strict=True)
+        _sequence(rows, row, title, texts, key) for row, title in zip(packed, titles, strict=True)
     ]
 
 
 def _sequence(
-    rows: RowDataset, laid: PackedRow, title: str, texts: TokenTexts, key: tuple[object, ...]
+    rows: RowDataset, packed: PackedRow, title: str, texts: TokenTexts, key: tuple[object, ...]
 ) -> Sequence:
-    row, documents = rows.label([laid], *key), rows.documents
-    pieces = [Stretch(p.start, p.stop, source_of(rows, p.document)) for p in laid.pieces]
+    row = rows.label([packed], *key)
+    pieces = [NamedRange(p.start, p.stop, source_of(rows, p.document)) for p in packed.pieces]
     ids, labels = row["input_ids"].tolist(), row["labels"].tolist()
-    words = texts_in(texts, ids, pieces)
-    originals = texts_in(texts, laid.ids.tolist(), pieces) if rows.masker else words
     return Sequence(
         title=title,
         ids=ids,
-        texts=words,
+        texts=decode_tokens(texts, ids, pieces),
         labels=labels,
-        label_texts=originals if rows.masker else [],
+        label_texts=decode_tokens(texts, packed.ids.tolist(), pieces) if rows.masker else [],
         loss=(row["labels"] != IGNORED).astype(int).tolist(),
         attention=row["attention_mask"].tolist(),
         positions=row["position_ids"].tolist(),
-        special=special_among(texts, ids, labels),
+        special=special_ids_in(texts, ids, labels),
         pieces=pieces,
-        fields=_fields(laid.marked("name"), documents.names) if laid.table else [],
-        images=[Stretch(image.start, image.stop, image.path) for image in laid.images],
+        fields=_fields(packed.marked("name"), rows.documents.names) if packed.table else [],
+        images=[NamedRange(image.start, image.stop, image.path) for image in packed.images],
         is_causal=rows.masker is None,
     )
 
 
 def source_of(rows: RowDataset, document: int) -> str:
+    """Say where a document came from, as in "data/a.jsonl, line 7"."""
     file, unit, number = rows.documents.source(document)
     return f"{display_path(file)}, {unit} {number:,}"
 
 
-def _fields(hashes: Any, names: dict[int, str]) -> list[Stretch]:
-    borders = [0, *(np.flatnonzero(np.diff(hashes)) + 1).tolist(), len(hashes)]
-    runs = ((a, b, names.get(int(hashes[a]))) for a, b in pairwise(borders))
-    return [Stretch(a, b, name) for a, b, name in runs if name]
+def _fields(name_hashes: Any, names: dict[int, str]) -> list[NamedRange]:
+    """Return the runs of tokens that belong to one named field, given each token's name hash."""
+    borders = [0, *(np.flatnonzero(np.diff(name_hashes)) + 1).tolist(), len(name_hashes)]
+    fields = []
+    for start, stop in pairwise(borders):
+        if name := names.get(int(name_hashes[start])):
+            fields.append(NamedRange(start, stop, name))
+    return fields

@@ -1,4 +1,4 @@
-"""A small read-only web server: the page's own files, and one view's answers as JSON."""
+"""A small read-only web server for the page's files, and for one view's answers under /api/."""
 
 import errno
 import ipaddress
@@ -18,15 +18,21 @@ from corpusmill._view.query import Query
 from corpusmill._view.settings import ViewSettings
 
 _PORTS = range(8600, 8700)
-_QUESTIONS = ("about", "row", "image", "warnings", "summary", "search", "curves", "batch")
-_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_HEADERS = {
+# Each route calls the view's method of that name, if it has one.
+_ROUTES = ("about", "row", "image", "warnings", "summary", "search", "curves", "batch")
+_CONTENT_TYPES = {
+    "html": "text/html",
+    "css": "text/css",
+    "js": "text/javascript",
+    "svg": "image/svg+xml",
+}
+_SECURITY_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' blob:; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
 }
-# The names under which Colab's proxy reaches a notebook's ports.
-_COLAB = (
+# Colab's proxy reaches a notebook's ports under host names with these endings.
+_COLAB_SUFFIXES = (
     ".colab.dev",
     ".colab.googleusercontent.com",
     "-colab.googleusercontent.com",
@@ -35,11 +41,15 @@ _COLAB = (
 
 
 class Server(ThreadingHTTPServer):
-    allow_reuse_address = sys.platform != "win32"  # there it would share a busy port
+    """Listens on the port that is given, or else on the first free one of `_PORTS`."""
+
+    allow_reuse_address = sys.platform != "win32"  # On Windows, this would share a busy port.
 
     def __init__(self, view: object, settings: ViewSettings) -> None:
-        self.view, self._settings = view, settings
-        self.page = {f"/{file.name}": file for file in (files(__package__) / "page").iterdir()}
+        self.view = view
+        self._settings = settings
+        page = files(__package__) / "page"
+        self.page_files = {f"/{file.name}": file for file in page.iterdir()}
         self.address_family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
         for port in _PORTS if settings.port is None else [settings.port]:
             try:
@@ -56,34 +66,39 @@ class Server(ThreadingHTTPServer):
         )
 
     def server_bind(self) -> None:
-        socketserver.TCPServer.server_bind(self)  # without HTTPServer's slow look-up of the name
+        # This skips HTTPServer's look-up of the host's name, which can be slow.
+        socketserver.TCPServer.server_bind(self)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), ConnectionError):  # the page has moved on
+        if not isinstance(sys.exception(), ConnectionError):  # The page drops stale requests.
             super().handle_error(request, client_address)
 
-    def is_ours(self, host: str) -> bool:
-        """Another site could otherwise point its own name at this address, and read the corpus."""
+    def allows_host(self, host: str) -> bool:
+        """Check a request's Host header, to prevent DNS rebinding.
+
+        Another site could otherwise point its own name at this address, and read the corpus.
+        """
         settings, name = self._settings, ""
-        with suppress(ValueError):
+        is_exposed = not is_local(settings.host)
+        with suppress(ValueError):  # The header is no IP address.
             name = urlsplit(f"//{host}").hostname or ""
-            return (
-                ipaddress.ip_address(name).is_loopback
-                or not is_local(settings.host)
-                or name in settings.allow_host
-            )
-        names = ["localhost", settings.host, *settings.allow_host]
-        names += [socket.gethostname()] * (not is_local(settings.host))
-        return name in map(str.lower, names) or (
-            "google.colab" in sys.modules and name.endswith(_COLAB)
-        )
+            is_loopback = ipaddress.ip_address(name).is_loopback
+            return is_loopback or is_exposed or name in settings.allow_host
+        allowed = ["localhost", settings.host, *settings.allow_host]
+        if is_exposed:
+            allowed.append(socket.gethostname())
+        is_colab = "google.colab" in sys.modules and name.endswith(_COLAB_SUFFIXES)
+        return is_colab or name in map(str.lower, allowed)
 
 
 def is_local(host: str) -> bool:
+    """Tell whether only this machine can reach a server that listens on the address."""
     return host in ("localhost", "::1") or host.startswith("127.")
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Handles one connection from the browser."""
+
     server: Server
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -91,53 +106,49 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
-        question = path.removeprefix("/api/")
-        if not self.server.is_ours(self.headers.get("Host", "")):
+        route = path.removeprefix("/api/")
+        file = self.server.page_files.get("/index.html" if path == "/" else path)
+        if not self.server.allows_host(self.headers.get("Host", "")):
             self._refuse(403, "The page is not served under this name. Add it with --allow-host.")
-        elif file := self.server.page.get("/index.html" if path == "/" else path):
-            self._send(
-                200, _TYPES[file.name.rpartition(".")[2]] + "; charset=utf-8", file.read_bytes()
-            )
-        elif question not in _QUESTIONS or not hasattr(self.server.view, question):
+        elif file:
+            content_type = _CONTENT_TYPES[file.name.rpartition(".")[2]]
+            self._send(200, f"{content_type}; charset=utf-8", file.read_bytes())
+        elif route not in _ROUTES or not hasattr(self.server.view, route):
             self._refuse(404, "There is no such page.")
         elif self.headers.get("Sec-Fetch-Site") == "cross-site":
             self._refuse(403, "Only the page itself may ask this.")
         else:
-            self._answer(question, Query(parse_qsl(query)))
+            self._answer(route, Query(parse_qsl(query)))
 
-    def _answer(self, question: str, query: Query) -> None:
+    def _answer(self, route: str, query: Query) -> None:
         try:
             with explain_os_errors("a file"):
-                answer = getattr(self.server.view, question)(query)
+                answer = getattr(self.server.view, route)(query)
         except CorpusmillError as error:
             self._refuse(400, str(error))
         except Exception as error:
             self._refuse(500, f"The viewer failed ({type(error).__name__}: {first_line(error)}).")
             raise
         else:
-            self._send(
-                200,
-                *(
-                    answer
-                    if question == "image"
-                    else ("application/json", msgspec.json.encode(answer))
-                ),
-            )
+            if route == "image":
+                self._send(200, *answer)
+            else:
+                self._send(200, "application/json", msgspec.json.encode(answer))
 
     def _refuse(self, status: int, message: str) -> None:
-        message = message.encode(errors="replace").decode()
+        message = message.encode(errors="replace").decode()  # A path may hold lone surrogates.
         self._send(status, "application/json", msgspec.json.encode({"error": message}))
 
-    def _send(self, status: int, kind: str, body: bytes) -> None:
+    def _send(self, status: int, content_type: str, body: bytes) -> None:
         self.send_response(status)
-        for name, value in (
-            _HEADERS | {"Content-Type": kind, "Content-Length": str(len(body))}
-        ).items():
+        for name, value in _SECURITY_HEADERS.items():
             self.send_header(name, value)
-        # A browser asks for the icon at every change of address.
-        self.send_header("Cache-Control", "max-age=3600" if "svg" in kind else "no-store")
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(body)))
+        # Only the icon is cached, since a browser asks for it at every change of address.
+        self.send_header("Cache-Control", "max-age=3600" if "svg" in content_type else "no-store")
         self.end_headers()
         self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
-        pass
+        """Keep requests out of the terminal."""

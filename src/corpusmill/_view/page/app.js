@@ -1,4 +1,4 @@
-// Which page is drawn, and the keys that work on all of them.
+// The entry point. It draws the page that the address names, and handles the keys that work on every page.
 
 import { ask, el, go, link, message, state } from "./base.js";
 import { rowsPage } from "./rows.js";
@@ -9,23 +9,25 @@ import { Toolbar } from "./toolbar.js";
 
 const $ = (id) => document.getElementById(id);
 const PAGES = { run: runPage, rows: rowsPage, summary: summaryPage, search: searchPage };
-const ELSEWHERE = { step: null, token: null, side: null, text: null };
+// Going to another page clears these keys of the state.
+const CLEARED = { step: null, token: null, side: null, text: null };
 const searchBox = $("search").firstElementChild;
 let drawing = new AbortController();
-let lastGood = "#";
+let lastWorkingAddress = "#";
 let about, toolbar, lastPage;
 
 function showError(error) {
-  const back = el("a", { href: lastGood, onclick: () => setTimeout(draw) }, lastGood === "#" ? "Go to the start" : "Go back");
+  const back = el("a", { href: lastWorkingAddress, onclick: () => setTimeout(draw) }, lastWorkingAddress === "#" ? "Go to the start" : "Go back");
   $("main").replaceChildren(el("div.card.error", { role: "alert" }, el("p", {}, message(error.message)), back));
 }
 
 function drawTabs(current) {
   const titles = { run: "Run", rows: "Rows", summary: about.kind === "hdf5" ? "Summary" : "Corpus" };
   if (about.kind !== "run") delete titles.run;
-  const fresh = state().step ? { row: null } : {};
+  // With a step, the row is counted within that step's batch, and means nothing on another page.
+  const clearedRow = state().step ? { row: null } : {};
   $("tabs").replaceChildren(...Object.entries(titles).map(([page, title]) =>
-    el("a", { href: link({ ...ELSEWHERE, ...fresh, page }), ariaCurrent: page === current ? "page" : null }, title)));
+    el("a", { href: link({ ...CLEARED, ...clearedRow, page }), ariaCurrent: page === current ? "page" : null }, title)));
 }
 
 async function drawWarnings(page, signal) {
@@ -37,9 +39,9 @@ async function drawWarnings(page, signal) {
 async function draw() {
   drawing.abort();
   const { signal } = (drawing = new AbortController());
-  const given = state().page;
-  const isKnown = Object.hasOwn(PAGES, given) && (given !== "run" || about.kind === "run");
-  const page = isKnown ? given : about.kind === "run" ? "run" : "rows";
+  const requested = state().page;
+  const isKnown = Object.hasOwn(PAGES, requested) && (requested !== "run" || about.kind === "run");
+  const page = isKnown ? requested : about.kind === "run" ? "run" : "rows";
   drawTabs(page);
   toolbar.show(page);
   searchBox.value = state().text ?? "";
@@ -48,7 +50,7 @@ async function draw() {
     if (page !== lastPage) scrollTo(0, 0);
     lastPage = page;
     await PAGES[page]($("main"), signal, toolbar);
-    lastGood = location.hash || "#";
+    lastWorkingAddress = location.hash || "#";
     document.body.ariaBusy = "false";
     await drawWarnings(page, signal).catch(() => signal.aborted || $("warnings").replaceChildren());
   } catch (error) {
@@ -62,7 +64,7 @@ async function draw() {
 
 $("search").onsubmit = (event) => {
   event.preventDefault();
-  if (searchBox.value.trim()) go({ ...ELSEWHERE, page: "search", text: searchBox.value });
+  if (searchBox.value.trim()) go({ ...CLEARED, page: "search", text: searchBox.value });
 };
 
 addEventListener("keydown", (event) => {

@@ -1,6 +1,7 @@
-// Elements, questions to the server, and the state, which lives in the address so that links work.
+// What all pages share: building elements, requests to the server, and the page's state.
+// The state lives in the address, after the #, so that links and the back button work.
 
-/** Children that are strings become text, never markup. */
+/** Builds an element from a tag such as "div.card". A child that is a string becomes text, never markup. */
 export function el(tag, properties = {}, ...children) {
   const [name, ...classes] = tag.split(".");
   const element = Object.assign(document.createElement(name), properties);
@@ -14,20 +15,22 @@ export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 
 export const state = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 
-const encoded = (values) =>
+const queryString = (values) =>
   new URLSearchParams(Object.entries(values).filter(([, v]) => v != null && v !== "")).toString();
 
-export const link = (changes) => "#" + encoded({ ...state(), ...changes });
+/** Returns the address of the current state with these changes. A null value removes its key. */
+export const link = (changes) => "#" + queryString({ ...state(), ...changes });
 export const go = (changes) => (location.hash = link(changes));
-/** Changes the address without drawing again. */
-export const note = (changes) => history.replaceState(null, "", link(changes));
+/** Changes the address without drawing the page again. */
+export const replaceState = (changes) => history.replaceState(null, "", link(changes));
 
-export async function fetched(question, extra = {}, signal = undefined) {
+/** Requests a route of the server with the current layout, and throws the server's message if it fails. */
+export async function request(route, extra = {}, signal = undefined) {
   const { seq_len, objective, packing, file } = state();
-  const query = encoded({ seq_len, objective, packing, file, ...extra });
+  const query = queryString({ seq_len, objective, packing, file, ...extra });
   let response;
   try {
-    response = await fetch(`api/${question}?${query}`, { signal });
+    response = await fetch(`api/${route}?${query}`, { signal });
   } catch (error) {
     if (signal?.aborted) throw error;
     throw new Error("The viewer has stopped. Start it again with `corpusmill view`, then reload.");
@@ -36,21 +39,21 @@ export async function fetched(question, extra = {}, signal = undefined) {
   return response;
 }
 
-export const ask = async (...given) => (await fetched(...given)).json();
+export const ask = async (...args) => (await request(...args)).json();
 
-// What would be invisible, or would turn the text around it.
+// These characters would be invisible, or would change the direction of the text around them.
 const HIDDEN = /[\0-\x08\x0b-\x1f\x7f-\xa0\xad\u200b\u200e\u200f\u2028-\u202f\u2060-\u2069\ufeff]/g;
 
-function sign(character) {
+function symbolFor(character) {
   const code = character.charCodeAt(0);
   if (code < 0x20) return String.fromCharCode(0x2400 + code);
   return code === 0xa0 ? "⍽" : `⟨${code.toString(16).toUpperCase().padStart(4, "0")}⟩`;
 }
 
-export const visible = (text) => text.replace(HIDDEN, sign);
+export const visible = (text) => text.replace(HIDDEN, symbolFor);
 export const oneLine = (text) => visible(text).replaceAll("\n", "↵").replaceAll("\t", "→");
 
-/** A message, with its `commands` set as code. */
+/** Returns the nodes of a message, with its `commands` set as code. */
 export const message = (text) => text.split("`").map((part, n) => (n % 2 ? el("code", {}, part) : part));
 
 export const card = (title, ...children) => el("section.card", {}, el("h2", {}, title), ...children);

@@ -1,7 +1,8 @@
-// The page of one row: its sequences, and all that is known of the token under the pointer.
+// The page of one row. It shows its sequences, and all that is known of the token under the pointer.
+// A "token" here is { view, at }: a SequenceView, and an index in its sequence.
 
-import { ask, card, count, el, fetched, note, oneLine, state, table } from "./base.js";
-import { SequenceView, within } from "./sequence.js";
+import { ask, card, count, el, oneLine, replaceState, request, state, table } from "./base.js";
+import { SequenceView, indexOfRange } from "./sequence.js";
 
 let showsSpaces = true;
 
@@ -16,45 +17,47 @@ function legend(redraw) {
     el("dl.keys", {}, keys.flatMap(([press, does]) => [el("dt", {}, press.split(" ").map((name) => el("kbd", {}, name))), el("dd", {}, does)])));
 }
 
-function facts(view, at) {
-  const { s } = view;
-  const [start, stop] = view.reachOf(at);
-  const seen = s.attention.slice(start, stop).filter(Boolean).length;
+/** Returns the table that describes one token. */
+function tokenTable(view, at) {
+  const { sequence } = view;
+  const [start, stop] = view.attentionRange(at);
+  const attended = sequence.attention.slice(start, stop).filter(Boolean).length;
   const quoted = (text) => el("bdi.quoted", {}, text === "" ? "part of a character" : oneLine(text).replaceAll(" ", "·"));
-  const token = (text, id) => el("span", {}, text !== null && quoted(text), el("span.muted", {}, ` ${id}`));
-  const loss = !s.loss[at] ? "off" : s.loss[at] === 1 ? "on" : `weight ${s.loss[at]}`;
-  const from = s.loss[at] && s.is_causal && !s.is_shifted ? `, predicted at index ${count(at - 1)}` : "";
+  const textAndId = (text, id) => el("span", {}, text !== null && quoted(text), el("span.muted", {}, ` ${id}`));
+  const loss = !sequence.loss[at] ? "off" : sequence.loss[at] === 1 ? "on" : `weight ${sequence.loss[at]}`;
+  const predictedAt = sequence.loss[at] && sequence.is_causal && !sequence.is_shifted ? `, predicted at index ${count(at - 1)}` : "";
   return table([
-    ["Input", token(s.texts[at], s.ids[at])],
-    ["Label", token(view.labelText(at), s.labels[at])],
-    ["Loss", loss + from],
-    ["Index", `${count(at)}, at position ${count(s.positions[at])}`],
-    ["Attends to", seen ? `${count(seen)}, in ${count(start)} to ${count(stop - 1)}` : "nothing: it is padding"],
-    ["Field", s.fields[within(s.fields, at)]?.name],
-    ["Image", s.images[within(s.images, at)]?.name],
-    ["Source", s.pieces[within(s.pieces, at)]?.name],
+    ["Input", textAndId(sequence.texts[at], sequence.ids[at])],
+    ["Label", textAndId(view.labelText(at), sequence.labels[at])],
+    ["Loss", loss + predictedAt],
+    ["Index", `${count(at)}, at position ${count(sequence.positions[at])}`],
+    ["Attends to", attended ? `${count(attended)}, in ${count(start)} to ${count(stop - 1)}` : "nothing: it is padding"],
+    ["Field", sequence.fields[indexOfRange(sequence.fields, at)]?.name],
+    ["Image", sequence.images[indexOfRange(sequence.images, at)]?.name],
+    ["Source", sequence.pieces[indexOfRange(sequence.pieces, at)]?.name],
   ].filter(([, value]) => value));
 }
 
+/** The card beside the row, which describes the token that is hovered or selected. */
 class Inspector {
-  constructor(asked, signal) {
-    Object.assign(this, { asked, signal, pictures: [], body: el("div", { id: "inspector" }) });
+  constructor(params, signal) {
+    Object.assign(this, { params, signal, pictures: [], body: el("div", { id: "inspector" }) });
     this.root = card("Token", this.body);
     this.show(null);
   }
 
-  show(place) {
-    if (!place) {
+  show(token) {
+    if (!token) {
       this.body.replaceChildren(el("p.muted", {}, "Point at a token to see its ids and source. Click it to see what it can attend to."));
       return;
     }
-    const image = within(place.view.s.images, place.at);
-    this.body.replaceChildren(image < 0 ? "" : (this.pictures[image] ??= this.picture(image)), facts(place.view, place.at));
+    const image = indexOfRange(token.view.sequence.images, token.at);
+    this.body.replaceChildren(image < 0 ? "" : (this.pictures[image] ??= this.picture(image)), tokenTable(token.view, token.at));
   }
 
   picture(image) {
     const frame = el("figure");
-    fetched("image", { ...this.asked, image }, this.signal)
+    request("image", { ...this.params, image }, this.signal)
       .then(async (response) => {
         const src = URL.createObjectURL(await response.blob());
         this.signal.addEventListener("abort", () => URL.revokeObjectURL(src));
@@ -65,53 +68,54 @@ class Inspector {
   }
 }
 
-function connect(area, views, inspector, signal) {
+/** Lets the pointer and the keys hover and select tokens, and selects the one that the address names. */
+function handleInput(area, views, inspector, signal) {
   let selected = null;
-  const placeOf = (event) => {
-    const token = event.target.closest?.("[data-at]");
-    return token && { view: views[token.closest(".sequence").dataset.side], at: Number(token.dataset.at), pane: token.closest(".pane") };
+  const tokenOf = (event) => {
+    const element = event.target.closest?.("[data-at]");
+    return element && { view: views[element.closest(".sequence").dataset.side], at: Number(element.dataset.at), pane: element.closest(".pane") };
   };
-  const hover = (place) => {
-    for (const view of views) view.mark("hovered", view === place?.view ? place.at : null);
-    place?.view.reveal(place.at, place.pane);
-    inspector.show(place ?? selected);
+  const hover = (token) => {
+    for (const view of views) view.mark("hovered", view === token?.view ? token.at : null);
+    token?.view.reveal(token.at, token.pane);
+    inspector.show(token ?? selected);
   };
-  const select = (place) => {
-    selected = place;
-    for (const view of views) view.select(view === place?.view ? place.at : null);
-    place?.view.reveal(place.at, place.pane);
-    inspector.show(place);
-    note({ token: place?.at, side: place?.view.side || null });
+  const select = (token) => {
+    selected = token;
+    for (const view of views) view.select(view === token?.view ? token.at : null);
+    token?.view.reveal(token.at, token.pane);
+    inspector.show(token);
+    replaceState({ token: token?.at, side: token?.view.side || null });
   };
-  area.onmouseover = (event) => hover(placeOf(event));
+  area.onmouseover = (event) => hover(tokenOf(event));
   area.onmouseleave = () => hover(null);
   area.onclick = (event) => {
-    const place = placeOf(event);
-    if (getSelection().isCollapsed) select(place?.view === selected?.view && place?.at === selected?.at ? null : place);
+    const token = tokenOf(event);
+    if (getSelection().isCollapsed) select(token?.view === selected?.view && token?.at === selected?.at ? null : token);
   };
   area.onkey = (event) => {
     const step = event.shiftKey && { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     const view = selected?.view ?? views[0];
     if (event.key === "Escape") select(null);
-    else if (step) select({ view, at: Math.max(0, Math.min(view.s.ids.length - 1, selected ? selected.at + step : 0)) });
+    else if (step) select({ view, at: Math.max(0, Math.min(view.sequence.ids.length - 1, selected ? selected.at + step : 0)) });
   };
   addEventListener("keydown", (event) => area.isConnected && !event.target.matches("input, select") && area.onkey(event), { signal });
   const [view, at] = [views[Number(state().side ?? 0)], Number(state().token)];
-  if (view && Number.isInteger(at) && at >= 0 && at < view.s.ids.length) select({ view, at });
+  if (view && Number.isInteger(at) && at >= 0 && at < view.sequence.ids.length) select({ view, at });
 }
 
 export async function rowsPage(main, signal, toolbar) {
-  const asked = { row: state().row, step: state().step };
-  const found = await ask("row", asked, signal);
-  if (asked.row === "last") note({ row: found.row });
-  toolbar.setRows(found.rows, found.row);
+  const params = { row: state().row, step: state().step };
+  const response = await ask("row", params, signal);
+  if (params.row === "last") replaceState({ row: response.row });
+  toolbar.setRows(response.rows, response.row);
   const draw = () => {
-    const views = found.sequences.map((sequence, side) => new SequenceView(sequence, side, showsSpaces));
+    const views = response.sequences.map((sequence, side) => new SequenceView(sequence, side, showsSpaces));
     const area = el("div.sequences", {}, views.map((view) => view.root));
-    const inspector = new Inspector(asked, signal);
-    area.dataset.row = found.row;
+    const inspector = new Inspector(params, signal);
+    area.dataset.row = response.row;
     main.replaceChildren(el("div.row", {}, area, el("aside", {}, inspector.root, legend(draw))));
-    connect(area, views, inspector, signal);
+    handleInput(area, views, inspector, signal);
   };
   draw();
 }

@@ -1,4 +1,4 @@
-// The page of figures on a whole corpus or folder.
+// The page that sums up a whole corpus, or a folder of HDF5 files.
 
 import { ask, card, count, el, plural, table, tiles } from "./base.js";
 import { histogram } from "./charts.js";
@@ -11,12 +11,12 @@ function account([title, lines]) {
 }
 
 export async function summaryPage(main, signal) {
-  const found = await ask("summary", {}, signal);
-  const { of, mean, deviation, median, longest, sampled } = found.histogram;
+  const summary = await ask("summary", {}, signal);
+  const { of, mean, deviation, median, longest, sampled } = summary.histogram;
   const figures = `mean ${count(mean)} ± ${count(deviation)} · median ${count(median)} · longest ${count(longest)}`;
   const basis = sampled ? ` · from ${plural(sampled, of)}` : "";
-  main.replaceChildren(tiles(found.tiles), el("div.cards", {},
-    card([`Tokens in a ${of}`, el("small", {}, figures + basis)], histogram(found.histogram)),
-    found.accounts.length > 0 && el("section.card", {}, found.accounts.flatMap(account)),
-    found.tables.filter(({ rows }) => rows.length).map(({ title, rows }) => card(title, el("div.scroll", {}, table(rows))))));
+  main.replaceChildren(tiles(summary.tiles), el("div.cards", {},
+    card([`Tokens in a ${of}`, el("small", {}, figures + basis)], histogram(summary.histogram)),
+    summary.accounts.length > 0 && el("section.card", {}, summary.accounts.flatMap(account)),
+    summary.tables.filter(({ rows }) => rows.length).map(({ title, rows }) => card(title, el("div.scroll", {}, table(rows))))));
 }

@@ -1,4 +1,4 @@
-// Paging and the layout. The controls stay in place, so that one in use keeps the focus.
+// The controls for paging and for the layout. They are never drawn again, so one in use keeps the focus.
 
 import { count, el, go, link, state } from "./base.js";
 
@@ -9,7 +9,7 @@ export class Toolbar {
   constructor(root, about) {
     this.root = root;
     this.files = about.files;
-    this.usual = about.layout;
+    this.defaultLayout = about.layout;
     this.rows = 0;
     this.typing = false;
     this.row = el("input", { type: "number", min: 0, id: "row", onchange: () => this.goTo(this.row.value),
@@ -51,11 +51,11 @@ export class Toolbar {
     this.back.hidden = !now.step;
     this.back.textContent = `‹ Batch of step ${now.step}`;
     this.back.href = link({ ...NO_TOKEN, page: "run", row: null });
-    const values = { file: 0, ...this.usual, ...now };
+    const values = { file: 0, ...this.defaultLayout, ...now };
     for (const [name, control] of Object.entries(this.controls)) control.value = values[name];
   }
 
-  /** With no rows, none could be read. */
+  /** Shows the row's number and how many there are. `rows` is 0 if the row could not be read. */
   setRows(rows, row = state().row ?? 0) {
     this.rows = rows;
     this.row.max = rows ? rows - 1 : "";
@@ -69,14 +69,16 @@ export class Toolbar {
     go({ ...NO_TOKEN, row });
   }
 
+  /** Goes to the next or the previous row. In a folder of HDF5 files, that may be in another file. */
   move(step) {
     const row = Number(state().row ?? 0) + step;
     const file = Number(state().file ?? 0) + step;
     if (row >= 0 && row < this.rows) this.goTo(row);
-    else if (this.files?.[file] && !this.usual) go({ ...NO_TOKEN, file, row: step > 0 ? null : "last" });
+    else if (this.files?.[file] && !this.defaultLayout) go({ ...NO_TOKEN, file, row: step > 0 ? null : "last" });
     else if (!this.rows) this.goTo(0);
   }
 
+  /** Acts on a key, and tells whether it was one of the toolbar's. */
   press(key) {
     if (this.root.hidden || this.pager.hidden) return false;
     const steps = { arrowleft: -1, k: -1, arrowright: 1, j: 1 };
