@@ -1,15 +1,15 @@
 """The journal in an export's folder, which says what belongs there and how far the writing got.
 
 It is a file of JSON lines. The first holds the export's key and names its files. One more is
-appended for each finished file, and for each block of a growing one. This export to Megatron-LM
+appended for each finished file, and for each block of a growing one. This tiny Megatron-LM export
 was killed while it added the last line (some fields are left out):
 
-    {"key": "8a40…", "files": ["train.bin", "train.idx", …]}
-    {"name": "train.bin", "size": 18000, "checksum": "5c1e…", "blocks": 1}
-    {"name": "train.bin", "size": 36000, "checksum": "07b9…", "blocks": 2}
+    {"key": "17f5…", "files": ["train.bin", "train.idx", …]}
+    {"name": "train.bin", "size": 188, "checksum": "47ba…", "blocks": 1}
+    {"name": "train.bin", "size": 384, "checksum": "2d07…", "blocks": 2}
     {"name": "tr
 
-The last whole line about a file counts. So the same command checks the first 36,000 bytes of
+The last whole line about a file counts. So the same command checks the first 384 bytes of
 train.bin.partial against the checksum, goes on with the third block, and then writes train.idx.
 A command with another key removes the files that the first line names, and starts afresh.
 """
