@@ -88,13 +88,13 @@ class PerDocumentOverlappingPacker(OverlappingPacker):
 
     key = "corpusmill._cerebras.fitting.OverlappingAlone"
 
-    def pack(self, load: PackingInput) -> Pieces:
+    def pack(self, group: PackingInput) -> Pieces:
         stride = self._seq_len - 1
-        row_counts = np.maximum(-(-(load.lengths - 1) // stride), 1)
+        row_counts = np.maximum(-(-(group.lengths - 1) // stride), 1)
         documents = np.repeat(np.arange(len(row_counts)), row_counts)
         first_rows = np.cumsum(row_counts) - row_counts
         offsets = (np.arange(len(documents)) - first_rows[documents]) * stride
-        lengths = np.minimum(load.lengths[documents] - offsets, self._seq_len)
+        lengths = np.minimum(group.lengths[documents] - offsets, self._seq_len)
         rows = self._row + np.arange(len(documents))
         self._row += len(documents)
         return Pieces(rows, documents, offsets, lengths)
