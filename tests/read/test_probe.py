@@ -5,12 +5,13 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+import fsspec
 import pytest
 from support import prepare, refusal, sentences, settle, texts_of, write_jsonl
 
 import corpusmill
 from corpusmill._prepare.job import Job
-from corpusmill._read import sources
+from corpusmill._read import reader, sources
 
 EXAMPLES = [{"prompt": f"Question {i}", "completion": text} for i, text in enumerate(sentences(5))]
 
@@ -39,6 +40,43 @@ def test_examples_in_a_later_file_decide_for_all_in_one_job(bpe, given, monkeypa
     assert len(jobs) == 1
     assert len(corpus) == 7
     assert prepare(given, bpe, examples=True).report["up_to_date"]
+
+
+def test_a_large_archive_is_not_unpacked_twice(bpe, monkeypatch):
+    monkeypatch.setattr("corpusmill._read.probe._LARGE_ARCHIVE", 0)
+    with tarfile.open("in.tar.gz", "w:gz") as tar:
+        for number, text in enumerate(texts := sentences(5)):
+            tar.add(write_jsonl(f"{number}.jsonl", [text]))
+    members, real = [], reader._detect_format
+    monkeypatch.setattr(
+        reader, "_detect_format", lambda s, f: members.append(f.member) or real(s, f)
+    )
+    assert texts_of(prepare("in.tar.gz", bpe)) == texts
+    assert [members.count(f"{number}.jsonl") for number in range(5)] == [2, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("given", ["in.tar.gz", "memory://probed"])
+def test_examples_beyond_the_probes_reach_still_decide_for_all(bpe, given, monkeypatch):
+    monkeypatch.setattr("corpusmill._read.probe._LARGE_ARCHIVE", 0)
+    monkeypatch.setattr("corpusmill._read.probe._SMALL_FILE", 1)
+    write_jsonl("in/a.jsonl", [example | {"text": "Not this."} for example in EXAMPLES])
+    write_jsonl("in/b.jsonl", EXAMPLES[:2])
+    with tarfile.open("in.tar.gz", "w:gz") as tar:
+        tar.add("in")
+    for path in Path("in").iterdir():
+        fsspec.filesystem("memory").pipe(f"/probed/{path.name}", path.read_bytes())
+    settle()
+    jobs, run = [], Job.run
+    monkeypatch.setattr(Job, "run", lambda job: jobs.append(job) or run(job))
+    found = prepare(given, bpe).fingerprint
+    assert len(jobs) == 2
+    assert found == prepare("in", bpe, "told", examples=True).fingerprint
+    options = {"vocab_size": 300, "quiet": True}
+    corpusmill.train_tokenizer(given, "found", **options)
+    corpusmill.train_tokenizer("in", "given", examples=True, **options)
+    assert Path("found/tokenizer.json").read_bytes() == Path("given/tokenizer.json").read_bytes()
+    if given == "in.tar.gz":  # Files in memory have no stamps, so they are always read again.
+        assert corpusmill.train_tokenizer(given, "found", **options)["up_to_date"]
 
 
 def test_examples_that_join_a_finished_corpus_are_noticed(bpe):

@@ -16,6 +16,7 @@ from corpusmill._prepare.pool import LocalPool, PoolFactory
 from corpusmill._prepare.request import CustomShape, Request
 from corpusmill._prepare.scan import unseen_sources
 from corpusmill._prepare.settings import PrepareOptions
+from corpusmill._read.fields import NoTextFieldError
 from corpusmill._read.probe import probe
 from corpusmill._read.sources import Inputs, SourceList, find_sources, paths_of, unreachable_source
 from corpusmill._shape.shaper import for_examples
@@ -34,8 +35,7 @@ def prepare(
     """Return the corpus's folder, its new manifest, and what `--json` prints."""
     began = time.monotonic()
     with explain_os_errors(options.job.out or "the corpus"):
-        request, found = _resolve(inputs, options, console, custom)
-        job = _run(request, found, console, pool, is_dry=False)
+        request, found, job = _carry_out(inputs, options, console, pool, custom, is_dry=False)
         folder, manifest = request.folder, _manifest(request, job)
         _refuse_empty(request, manifest, found)
         outcome = _outcome(request, job)  # It compares with the folder as it was.
@@ -48,6 +48,27 @@ def prepare(
     if not custom and (warning := report.likely_mistake(manifest)):
         console.warn(warning)
     return folder, manifest, summary
+
+
+def _carry_out(
+    inputs: Inputs,
+    options: PrepareOptions,
+    console: Console,
+    pool: PoolFactory,
+    custom: CustomShape | None,
+    is_dry: bool,
+) -> tuple[Request, SourceList, Job]:
+    request, found = _resolve(inputs, options, console, custom)
+    try:
+        return request, found, _run(request, found, console, pool, is_dry)
+    except NoTextFieldError as error:
+        if not error.examples:
+            raise
+        # The examples lay where the probe does not look, such as deep inside a large archive.
+        options = msgspec.structs.replace(
+            options, shape=for_examples(options.shape, error.examples)
+        )
+    return _carry_out(inputs, options, console, pool, custom, is_dry)
 
 
 def _resolve(
@@ -85,8 +106,7 @@ def _run(
 
 def explain(inputs: Inputs, options: PrepareOptions, console: Console) -> dict[str, Any]:
     with explain_os_errors(options.job.out or "the corpus"):
-        request, found = _resolve(inputs, options, console, custom=None)
-        job = _run(request, found, console, LocalPool, is_dry=True)
+        request, found, job = _carry_out(inputs, options, console, LocalPool, None, is_dry=True)
         if not job.chunks_to_do:
             _refuse_empty(request, _manifest(request, job), found)
         outcome = _outcome(request, job)

@@ -91,7 +91,7 @@ def is_prose(values: list[str]) -> bool:
 
 
 class NoTextFieldError(CorpusmillError):
-    """A file has no text field, because its records are examples. The probe looks for this."""
+    """A file has no text field. If its records are examples, `examples` says so to the probe."""
 
     def __init__(self, message: str, examples: FoundExamples | None = None) -> None:
         super().__init__(message)

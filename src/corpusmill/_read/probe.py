@@ -5,8 +5,13 @@ records are read as examples if those of any file are, so the probe ends at the 
 
 It reads one block of a large file. It reads a small file to its end and keeps the records for the
 job, so that a folder of many small files is read only once. Plain text cannot hold examples, and is
-left out by its name. A large archive costs most: any member may hold examples, so it is unpacked
-twice. An option that says what the records are, such as --text-key, spares the probe altogether.
+left out by its name. An option that says what the records are, such as --text-key, spares the probe
+altogether.
+
+Two kinds of input would take a large part of the job's time to probe in full: a large archive,
+which would be unpacked twice, and many large remote files. Of those the probe sees only the first
+file. In the rare input that has plain text there and examples further on, the job meets them, and
+its command begins again.
 """
 
 import tempfile
@@ -30,6 +35,7 @@ from corpusmill._read.sources import Contents, FileContents, Source
 
 _SMALL_FILE = BLOCK_SIZE  # Its first block is all of it.
 _MAX_SPOOL = 512 * MB  # Small files beyond this much are read again by the job.
+_LARGE_ARCHIVE = 16 * MB
 
 
 def probe(
@@ -42,12 +48,16 @@ def probe(
 
     For plain text, this sets the `contents` of small sources with less text than `keep_below`.
     """
-    spool, kept = _Spool(), []
+    spool, kept, has_seen_large_remote = _Spool(), [], False
     for index, source in enumerate(sources):
         # A single download is often named wrongly, so the first name is not trusted.
         if index > 0 and not _may_have_user_fields(source, settings):
             continue
         is_small = 0 < formats.text_size(source.path, source.size) < min(keep_below, _SMALL_FILE)
+        if source.open and not source.local_path and source.size >= _SMALL_FILE:
+            if has_seen_large_remote:
+                continue
+            has_seen_large_remote = True
         try:
             start = _read_start(source, settings, stops_at_bad_record, is_small and spool.has_room)
         except NoTextFieldError as error:
@@ -90,6 +100,8 @@ def _read_start(
     for block in reader:
         if stops_at_bad_record and BAD in block.kinds:
             return _Start(stops_the_job=True)  # The rest of the record may unpack to gigabytes.
+        if block.file.member and source.size >= _LARGE_ARCHIVE and block.kinds - {BAD}:
+            return _Start()
         size += len(block.data) + block.table.nbytes
         may_keep = may_keep and size <= 4 * _SMALL_FILE  # A small file can unpack to any size.
         if may_keep:

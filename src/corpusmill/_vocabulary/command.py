@@ -15,6 +15,7 @@ from corpusmill._base.hashing import digest
 from corpusmill._base.ownership import TOKENIZER_MARKER, refuse_foreign
 from corpusmill._base.settings import non_defaults
 from corpusmill._base.units import KB, MB, first_few, format_size, parse_size
+from corpusmill._read.fields import NoTextFieldError
 from corpusmill._read.probe import probe
 from corpusmill._read.reader import reader_memory
 from corpusmill._read.sources import Inputs, Source, find_sources, names_of, paths_of
@@ -85,7 +86,14 @@ def train_tokenizer(
             console.say(f"The tokenizer in {display_path(out)} is up to date.")
             return earlier.report | {"tokenizer": str(out), "up_to_date": True}
         work_memory = _work_memory(options, sources)
-        sample = _draw_sample(inputs, sources, options, shape, work_memory // 4, console)
+        try:
+            sample = _draw_sample(inputs, sources, options, shape, work_memory // 4, console)
+        except NoTextFieldError as error:
+            if not error.examples:
+                raise
+            # The examples lay where the probe does not look, such as deep inside a large archive.
+            options = msgspec.structs.replace(options, shape=for_examples(shape, error.examples))
+            return train_tokenizer(inputs, options, console, keep)
         texts = sample.take()
         if not texts:
             raise CorpusmillError(
