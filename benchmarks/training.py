@@ -11,18 +11,19 @@ from harness import BERT, CORPUSMILL, GPT2, forget, row, run, scratch, table
 
 SHAPE = {"num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 4}
 ENCODER = SHAPE | {"intermediate_size": 1024, "max_position_embeddings": 2064}
-# Tokenizer, rows, row length, and what the configuration has besides its type's defaults.
+# Each model has a tokenizer, a batch size, a row length, and its changes to the default config.
 MODELS = {
     "bert": (BERT, 16, 256, ENCODER),
     "gpt2": (GPT2, 16, 256, SHAPE),
     "longformer": ("FacebookAI/roberta-base", 2, 2048, ENCODER),
     "big_bird": ("FacebookAI/roberta-base", 2, 2048, ENCODER),
 }
-STEPS, WARM = 6, 2
+STEPS = 6
+UNTIMED_STEPS = 2
 
 
 def with_trainer(kind: str) -> None:
-    """On rows of our making, so that only the loop differs. It keeps no documents apart."""
+    """Time `Trainer` on our rows, so that only the loop differs. It keeps no documents apart."""
     import transformers
 
     import corpusmill
@@ -32,7 +33,9 @@ def with_trainer(kind: str) -> None:
     is_causal = kind == "gpt2"
     auto = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForMaskedLM
     rows = corpusmill.open("corpus").rows(seq_len, "causal" if is_causal else "mlm")
-    kept = [{k: r[k] for k in ("input_ids", "labels")} for r in rows.shuffled(STEPS * batch_size)]
+    dataset = [
+        {k: r[k] for k in ("input_ids", "labels")} for r in rows.shuffled(STEPS * batch_size)
+    ]
     ends = []
 
     class Timer(transformers.TrainerCallback):
@@ -47,12 +50,13 @@ def with_trainer(kind: str) -> None:
         report_to=[],
     )
     model = auto.from_config(config)
-    transformers.Trainer(model, arguments, train_dataset=kept, callbacks=[Timer()]).train()
-    step = statistics.median(b - a for a, b in pairwise(ends[WARM - 1 :]))
+    transformers.Trainer(model, arguments, train_dataset=dataset, callbacks=[Timer()]).train()
+    step = statistics.median(b - a for a, b in pairwise(ends[UNTIMED_STEPS - 1 :]))
     Path("speed").write_text(str(batch_size * seq_len / step))
 
 
 def compare(text: Path, kind: str) -> None:
+    """Print one model's row of the table: both loops' speed and peak memory."""
     tokenizer, batch_size, seq_len, shape = MODELS[kind]
     forget()
     run(*CORPUSMILL, "prepare", text, "--tokenizer", tokenizer, "--out", "corpus")
@@ -69,7 +73,7 @@ def compare(text: Path, kind: str) -> None:
     )
     fixed = ("--precision", "fp32", "--validation-fraction", 0, "--out", "out")
     ours = run(*CORPUSMILL, "train", "corpus", "--model", "config.json", *flags, *fixed, weigh=True)
-    lines = Path("out/metrics.jsonl").read_text().splitlines()[WARM:]
+    lines = Path("out/metrics.jsonl").read_text().splitlines()[UNTIMED_STEPS:]
     speed = statistics.median(json.loads(line)["tokens_per_second"] for line in lines)
     theirs = run(sys.executable, __file__, "--trainer", kind, weigh=True)
     their_speed = float(Path("speed").read_text())

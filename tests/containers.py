@@ -22,7 +22,7 @@ def example_hyperparameters(**changes):
 
 
 class Host:
-    """`base` is its /opt/ml. Its cache and the times of its files are new, as a machine's are."""
+    """One host, whose /opt/ml is `base`. Its cache and its files' times are new, as on AWS."""
 
     def __init__(self, base, hyperparameters, channels, hosts=("127.0.0.1",), number=0, **how):
         self.base = base = Path(base).absolute()
@@ -48,10 +48,10 @@ class Host:
             (base / "input" / "config" / f"{name}.json").write_text(json.dumps(content))
 
     def start(self, command, variables):
-        own = {"SAGEMAKER_BASE_DIR": str(self.base), "CORPUSMILL_CACHE": str(self.base / "cache")}
+        paths = {"SAGEMAKER_BASE_DIR": str(self.base), "CORPUSMILL_CACHE": str(self.base / "cache")}
         with (self.base / "log").open("w") as log:
             pipes = {"stdout": log, "stderr": log, "start_new_session": True}
-            self.process = subprocess.Popen(command, env=os.environ | own | variables, **pipes)
+            self.process = subprocess.Popen(command, env=os.environ | paths | variables, **pipes)
         return self
 
     @property
@@ -69,13 +69,13 @@ class Host:
 
     def kill(self):
         if self.process and self.process.poll() is None:
-            own = psutil.Process(self.process.pid)
-            for process in [*own.children(recursive=True), own]:
+            parent = psutil.Process(self.process.pid)
+            for process in [*parent.children(recursive=True), parent]:
                 with suppress(psutil.Error):
                     process.kill()
             self.process.wait()
 
 
 def copy(source, target):
-    """As through S3, which keeps content and names alone."""
+    """Copy as S3 does, which keeps only contents and names."""
     shutil.copytree(source, target, copy_function=shutil.copyfile, dirs_exist_ok=True)

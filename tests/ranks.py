@@ -21,9 +21,9 @@ from training import in_a_process, train
 
 from corpusmill._base import machine
 from corpusmill._cli.main import main
-from corpusmill._train import learner, optimizer
-from corpusmill._train.learner import Learner
-from corpusmill._train.shards import Shard
+from corpusmill._parallel.shards import Shard, to_local
+from corpusmill._train.step import Trainer
+from corpusmill._train.training_state import collect_state
 
 LOOPBACK = {
     "MASTER_ADDR": "127.0.0.1",
@@ -72,7 +72,7 @@ class Job:
         return self.processes[rank].exitcode
 
     def results(self):
-        """For each call, what each rank returned."""
+        """Wait for the job, and return for each call what each rank returned."""
         ranks = range(len(self.processes))
         with self:
             assert not any(map(self.status, ranks)), "\n".join(map(self.said, ranks))
@@ -82,7 +82,7 @@ class Job:
 
 def _be_a_rank(environment, folder, notes, calls):
     os.environ.update({name: str(value) for name, value in environment.items()})
-    if sys.platform == "linux":  # gloo's thread spins, and on few cores would push the work aside
+    if sys.platform == "linux":  # gloo's thread spins, and on few cores would starve the work.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.makedirs(folder, exist_ok=True)
     os.chdir(folder)
@@ -95,8 +95,8 @@ def rank():
 
 
 def configuration(family, name=None, **changes):
-    """A model that is quick to train, with sizes that do not all divide among the ranks."""
-    own = {
+    """Write the config of a model that trains quickly, whose sizes do not all divide evenly."""
+    extras = {
         "gpt2": {"n_inner": 51},
         # transformers 5.15 refuses a ModernBERT without a sliding layer.
         "modernbert": {"local_attention": 16, "num_hidden_layers": 2},
@@ -106,7 +106,7 @@ def configuration(family, name=None, **changes):
     config = {"model_type": family, "hidden_size": 24, "intermediate_size": 51}
     config |= {"num_hidden_layers": 1, "num_attention_heads": 6, "max_position_embeddings": 40}
     path = Path(f"{name or family}.json").absolute()
-    path.write_text(json.dumps(config | own.get(family, {}) | changes))
+    path.write_text(json.dumps(config | extras.get(family, {}) | changes))
     return str(path)
 
 
@@ -118,21 +118,21 @@ def exact(corpus, model, out, **options):
 
 
 def until(step, call):
-    """As if the job had ended just after this step."""
-    real = Learner.step
+    """Make the call as if the job had ended just after this step."""
+    real = Trainer.step
 
     def ending(self, batch, number, *rest):
         if number > step:
             raise SystemExit
         return real(self, batch, number, *rest)
 
-    with mock.patch.object(Learner, "step", ending), suppress(SystemExit):
+    with mock.patch.object(Trainer, "step", ending), suppress(SystemExit):
         call()
         raise AssertionError("the run ended sooner")
 
 
 def patched(call, target, value, on=None):
-    """With something replaced, on one rank or all."""
+    """Make the call with the target replaced, on the rank `on` or else on all."""
     with ExitStack() as stack:
         if on in (None, rank()):
             stack.enter_context(mock.patch(target, value))
@@ -164,40 +164,45 @@ def command_line(arguments):
 
 def short_of_memory(call):
     """The last rank has room for one row at a time."""
-    real = learner.loss_sum
+    real = Trainer.forward
 
-    def tight(model, family, batch):
+    def tight(self, batch, *rest):
         if len(batch["labels"]) > 1:
             raise torch.OutOfMemoryError
-        return real(model, family, batch)
+        return real(self, batch, *rest)
 
-    return patched(call, "corpusmill._train.learner.loss_sum", tight, on=1)
+    return patched(call, "corpusmill._train.step.Trainer.forward", tight, on=1)
 
 
 def without_targets(call):
     """The first two rows of a step, which are the first rank's, have none."""
-    real = Learner.step
+    real = Trainer.step
 
     def step(self, batch, *rest):
-        if self._strategy.place == 0:
+        if self.strategy.data_parallel_rank == 0:
             batch["labels"][:2] = -100
         return real(self, batch, *rest)
 
-    return patched(call, "corpusmill._train.learner.Learner.step", step)
+    return patched(call, "corpusmill._train.step.Trainer.step", step)
 
 
 def overflowing(call):
     """One rank's part of one gradient is infinite in the second step. Returns the loss scales."""
-    real, scales = optimizer.Optimizer.step, []
+    real, scales = Trainer.accumulate_gradients, []
 
-    def step(self, lr):
+    def accumulate(self, *args):
+        means = real(self, *args)
         if rank() == 1 and len(scales) == 1:
-            optimizer.held(self._learnt[0].grad).fill_(torch.inf)
-        norm = real(self, lr)
-        scales.append(self.scaler.get_scale())
-        return norm
+            to_local(self.parameters[0].grad).fill_(torch.inf)
+        return means
 
-    patched(call, "corpusmill._train.optimizer.Optimizer.step", step)
+    def step(self, *args, real=Trainer.step):
+        result = real(self, *args)
+        scales.append(self.scaler.get_scale())
+        return result
+
+    with mock.patch.multiple(Trainer, accumulate_gradients=accumulate, step=step):
+        call()
     return scales
 
 
@@ -214,8 +219,8 @@ def by_rank(*calls):
 
 
 def weighed(call):
-    """Bytes: of this rank's weights, of its moments, and the most that it grew by to get ready."""
-    found, real_step, real_fill = {"ready": 0}, Learner.step, Shard.fill
+    """Measure this rank's weights, its moments and its peak growth before training, in bytes."""
+    found, real_step, real_fill = {"ready": 0}, Trainer.step, Shard.copy_from
 
     def private():
         machine.release_freed()
@@ -229,19 +234,20 @@ def weighed(call):
     def step(self, *args):
         figures = real_step(self, *args)
         for kind, is_moment in (("weights", False), ("moments", True)):
-            tensors = (s.held for name, s in self.tensors() if (":" in name) == is_moment)
+            shards = collect_state(self).tensors
+            tensors = (s.local for name, s in shards.items() if (":" in name) == is_moment)
             found[kind] = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
         return figures
 
     gc.collect()
     before = private()
-    with mock.patch.object(Learner, "step", step), mock.patch.object(Shard, "fill", fill):
+    with mock.patch.object(Trainer, "step", step), mock.patch.object(Shard, "copy_from", fill):
         call()
     return found
 
 
 def threads_at_exit(call):
-    """The names of this rank's threads once its exit handlers have run, which a fork skips."""
+    """Run the exit handlers, which a fork skips, and return the names of the remaining threads."""
     atexit._clear()
     call()
     atexit._run_exitfuncs()

@@ -17,7 +17,7 @@ from support import ROOT, prose, write_jsonl
 
 import corpusmill
 from corpusmill._cli.main import app
-from corpusmill._train.families import FAMILIES
+from corpusmill._model.families import FAMILIES
 
 GUIDES = (
     "cerebras",
@@ -29,8 +29,9 @@ GUIDES = (
     "sagemaker",
     "scaling",
 )
-PAGES = ["README.md", *(f"docs/{name}.md" for name in GUIDES)]  # each block builds on those before
-# How a command, or a block in another language, begins, and why it is not run here.
+# Each block of these pages builds on those before it.
+PAGES = ["README.md", *(f"docs/{name}.md" for name in GUIDES)]
+# This maps the start of a command, or of a block in another language, to why it is not run here.
 NOT_RUN = {
     "make demo": "It makes an environment. The thorough test below runs its script.",
     "make test": "This is it.",
@@ -46,19 +47,19 @@ ELSEWHERE = {"/content/drive/MyDrive/": "", "your-name/": "me/", "-per-node 8": 
 
 
 def blocks_of(page):
-    """(language, steps): the commands of a shell block, and any other block whole."""
+    """Yield each block's language and steps: a shell block's commands, or any other block whole."""
     text = (ROOT / page).read_text("utf-8")
     for language, block in re.findall(r"^ *```(\w*)\n(.*?)^ *```$", text, re.DOTALL | re.MULTILINE):
         if language == "sh":
             lines = map(str.strip, block.replace("\\\n", " ").splitlines())
             yield language, [line for line in lines if line and not line.startswith("#")]
-        elif language not in ("", "text"):  # what a command prints
+        elif language not in ("", "text"):  # Those blocks show what a command prints.
             yield language, [block]
 
 
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory, bpe, wordpiece, small_gpt2):
-    """The files that the pages name. A folder with a Hub name's path stands in for that model."""
+    """Write the files that the pages name. A folder named like a Hub model stands in for it."""
     folder, texts = tmp_path_factory.mktemp("inputs"), [text[:300] for text in prose()[:60]]
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)

@@ -53,7 +53,7 @@ def test_the_example_is_stopped_on_two_hosts_and_goes_on(start, patents, small_g
     for host in first:
         host.ends_with(143)
         assert not [*host.failure.parent.iterdir(), *host.model.iterdir()]
-        copy(host.run.parent, "s3")  # where both wrote a file, the second host's stays
+        copy(host.run.parent, "s3")  # Where both wrote a file, the second host's stays.
     done = metrics("s3/run")
     assert [path.name for path in checkpoints("s3/run")] == [f"step-{len(done):08d}"]
     assert ["Tokenized" in host.log for host in first] == [True, False]
@@ -106,13 +106,13 @@ def test_a_chunk_that_did_not_reach_s3_is_made_again_once(start):
 
 @pytest.mark.sagemaker
 def test_an_entry_script_trains_on_a_corpus_that_cannot_be_written_to(start, corpus_path):
-    """As SDK 2 starts a job: each value in JSON, and settings of its own among them."""
+    """SDK 2 starts a job with each value in JSON, and with settings of its own among them."""
     given = TINY | {"sagemaker_program": "entry.py", "_tuning_objective_metric": "loss"}
     channels = {"training": corpus_path, "test": corpus_path}
     host = Host("ml", {name: json.dumps(value) for name, value in given.items()}, channels)
     (host.base / "code" / "entry.py").write_text("import corpusmill\ncorpusmill.sagemaker()\n")
     channel = host.base / "input" / "data" / "training"
-    for name in ("plans", "runs"):  # permissions would not hold root back
+    for name in ("plans", "runs"):  # Permissions would not hold root back.
         shutil.rmtree(channel / name, ignore_errors=True)
         (channel / name).touch()
     start(host, variables={}).ends_with(0)
@@ -132,7 +132,7 @@ def test_a_mistake_becomes_the_failure_reason(start, patents):
         [*COMMAND, "sagemaker", "train"],
         {},
     )
-    host.ends_with(2)  # found by a rank
+    host.ends_with(2)  # A rank finds this mistake.
     assert "there is no field" in host.failure.read_text()
     assert f"Error: {host.failure.read_text()}" in host.log
     assert "Traceback" not in host.log

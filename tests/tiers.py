@@ -24,13 +24,13 @@ GROUPS = {
     "ray": "@_ray @_prepare @_read/sources.py @_store/folder.py @_modelzoo/command.py "
     "tests/cluster/two_nodes.py tests/stand_in_s3.py",
     "s3": "@_base/urls.py @_base/files.py @_read @_store @_corpus.py @_prepare @_rows/plan.py "
-    "@_train/corpora.py tests/stand_in_s3.py",
-    "sagemaker": "@_sagemaker @_pretrain @_base/workers.py @_train "
+    "@_train/data.py tests/stand_in_s3.py",
+    "sagemaker": "@_sagemaker @_pretrain @_base/workers.py @_model @_parallel @_train "
     "examples/sagemaker tests/containers.py",
     "guides": "README.md docs/*.md examples @_cli @_api.py @_pretrain @**/settings.py "
     "@__init__.py @_corpus.py @_rows tests/stand_in_*.py tests/environments.py tests/release",
-    "kills": "@_base @_store @_prepare @_rows @_train @_pretrain @_export @_modelzoo "
-    "tests/ranks.py tests/training.py tests/modelzoo.py",
+    "kills": "@_base @_store @_prepare @_rows @_model @_parallel @_train @_pretrain "
+    "@_export @_modelzoo tests/ranks.py tests/training.py tests/modelzoo.py",
 }
 EVERY_GROUP = "pyproject.toml constraints.txt tests/**/conftest.py tests/support.py tests/tiers.py"
 

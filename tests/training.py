@@ -42,7 +42,7 @@ def steps_logged(run="run"):
 
 
 def in_a_process(function, *args, **kwargs):
-    """A real process that can be killed, forked from one that has paid for the imports."""
+    """Start a real process that can be killed, forked from one that has paid for the imports."""
     context = multiprocessing.get_context("forkserver")
     models = ["gpt2", "llama", "bert", "longformer", "big_bird"]
     context.set_forkserver_preload(

@@ -105,9 +105,9 @@ def train(
     began = time.monotonic()
     parsed = parse(TrainOptions, {**options, "model": model, "out": out})
     require_training("Training")
-    from corpusmill._train import session
+    from corpusmill._train import command
 
-    return session.train(corpus, parsed, Console(quiet), began)
+    return command.train(corpus, parsed, Console(quiet), began)
 
 
 def mix(weights: Mapping[Rows, float]) -> Mixture:

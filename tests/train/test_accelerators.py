@@ -10,9 +10,9 @@ from ranks import configuration, exact
 from support import refusal
 from training import FAMILIES, metrics, train
 
-from corpusmill._train import accelerators, hardware, learner
-from corpusmill._train.ranks import Ranks
-from corpusmill._train.settings import CallSettings
+from corpusmill._parallel.ranks import Ranks
+from corpusmill._train import accelerators, devices
+from corpusmill._train.step import Trainer
 
 
 @pytest.mark.parametrize(
@@ -28,26 +28,26 @@ def test_a_missing_runtime_is_named(little, monkeypatch, device, runtime):
 @pytest.mark.medium
 @pytest.mark.parametrize("family", FAMILIES)
 def test_passes_of_one_shape_give_the_usual_run(corpus_path, family, monkeypatch):
-    """On the CPU, taken for a device that compiles."""
+    """The CPU is made to pass for a device that compiles."""
     options = {"steps": 6, "whole_word_masking": True, "mask_probability": 0.03}
     options |= {"micro_batch_size": 1 if family == "bert" else 2, "packing": "best-fit"}
     exact(corpus_path, configuration(family), "usual", **options)
-    shapes, spills, real = [], [], learner.loss_sum
+    shapes, spills, real = [], [], Trainer.forward
 
-    def watched(model, family, batch):
+    def watched(trainer, batch, *rest):
         shapes.append({name: tensor.shape for name, tensor in batch.items()})
-        spills.append((batch["labels"] >= 0).sum() > len(batch["places"]))
-        return real(model, family, batch)
+        spills.append((batch["labels"] >= 0).sum() > len(batch["target_indices"]))
+        return real(trainer, batch, *rest)
 
-    monkeypatch.setattr(learner, "loss_sum", watched)
-    monkeypatch.setattr(accelerators, "compiles", lambda device: True)
+    monkeypatch.setattr(Trainer, "forward", watched)
+    monkeypatch.setattr(accelerators, "needs_static_shapes", lambda device: True)
     monkeypatch.setattr(accelerators, "free_memory", lambda device: 1 << 30)
     adam = sys.modules["torch.optim.adam"]
     monkeypatch.setattr(adam, "_get_capturable_supported_devices", lambda **_: ["cpu"])
     exact(corpus_path, configuration(family), "fixed", **options)
     assert any(spills) or family != "bert"
     assert all(shape == shapes[0] for shape in shapes)
-    assert (shapes[0]["places"].numel() < 8) == (family not in ("gpt2", "llama"))
+    assert (shapes[0]["target_indices"].numel() < 8) == (family not in ("gpt2", "llama"))
     for usual, fixed in zip(metrics("usual"), metrics("fixed"), strict=True):
         del usual["tokens_per_second"], fixed["tokens_per_second"]
         assert fixed == pytest.approx(usual, abs=1e-4)
@@ -55,7 +55,7 @@ def test_passes_of_one_shape_give_the_usual_run(corpus_path, family, monkeypatch
 
 def test_xlas_shortage_of_memory_is_told_plainly(little, monkeypatch):
     short = RuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.")
-    monkeypatch.setattr(learner, "loss_sum", mock.Mock(side_effect=short))
+    monkeypatch.setattr(Trainer, "forward", mock.Mock(side_effect=short))
     assert "with a lower --micro-batch-size goes on" in refusal(train, little)
 
 
@@ -65,12 +65,12 @@ def test_the_calls_to_gaudis_runtime(monkeypatch):
     hpu.manual_seed_all = seed
     monkeypatch.setitem(sys.modules, "habana_frameworks.torch.core", core)
     monkeypatch.setitem(sys.modules, "habana_frameworks.torch.hpu", hpu)
-    assert "finds no Gaudi" in refusal(hardware.choose_device, "hpu", Ranks())
+    assert "finds no Gaudi" in refusal(devices.choose_device, "hpu", Ranks())
     hpu.is_available = lambda: True
-    device = hardware.choose_device("hpu", Ranks())
+    device = devices.choose_device("hpu", Ranks())
     assert device == torch.device("hpu")
-    assert hardware.choose_precision("auto", device, None) == "bf16"
-    assert hardware.free_memory(device, CallSettings(out="run")) == 900
+    assert devices.choose_precision("auto", device, None) == "bf16"
+    assert devices.free_memory(device, None) == 900
     accelerators.run_pending(device)
     accelerators.seed(device, 2**64 - 1)
     core.mark_step.assert_called_once_with()

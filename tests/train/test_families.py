@@ -13,20 +13,25 @@ from training import FAMILIES, metrics, options_for, train
 import corpusmill
 from corpusmill._base.console import Console
 from corpusmill._base.settings import parse
-from corpusmill._train import loss, setup
-from corpusmill._train.corpora import Corpora
-from corpusmill._train.families import family_of
+from corpusmill._model import loss
+from corpusmill._model.families import family_of
+from corpusmill._parallel.ranks import Ranks
+from corpusmill._train.data import Corpora
 from corpusmill._train.run import Run, RunState
 from corpusmill._train.settings import TrainOptions
+from corpusmill._train.setup import build_trainer
+from corpusmill._train.spec import resolve_spec
 
 
-def learner_for(corpus_path, model, **options):
+def trainer_for(corpus_path, model, **options):
     options = options_for(model, out="run", precision="fp32") | {"model": model} | options
     console = Console(quiet=True)
     del options["quiet"]
     options = parse(TrainOptions, options | {"steps": 10})
-    plan = setup.plan(Corpora.given(corpus_path), Run("run"), RunState(), options, console)
-    return setup.build_learner(plan, None, options.call, console)[0], plan
+    spec = resolve_spec(
+        Corpora.open(corpus_path), Run("run"), RunState(), options, Ranks(), console
+    )
+    return build_trainer(spec, None, options.call, console)[0], spec
 
 
 def gradients(model):
@@ -38,44 +43,51 @@ def test_loss_and_gradient_equal_the_stock_forward_however_the_step_is_split(
     corpus_path, family, monkeypatch
 ):
     monkeypatch.setattr(loss, "_CPU_CHUNK", 7)
-    learner, plan = learner_for(corpus_path, family, packing="best-fit")
-    model, batch = learner.model, plan.feed.batch(1)
-    batch["labels"][0, 10:] = -100  # so that the rows weigh differently
+    trainer, spec = trainer_for(corpus_path, family, packing="best-fit")
+    model, batch = trainer.model, spec.loader.batch(1)
+    batch["labels"][0, 10:] = -100  # Now the rows weigh differently.
     stock = model(
         **family_of(model.config).inputs(batch, model.config), labels=batch["labels"]
     ).loss
     stock.backward()
     expected = gradients(model)
     for rows in (4, 1, 3):
-        learner.choices = msgspec.structs.replace(learner.choices, micro_batch_size=rows)
-        assert learner.gradient(batch, 1) == pytest.approx(stock.item(), rel=1e-5)
+        batcher = trainer.micro_batcher
+        batcher.execution = msgspec.structs.replace(batcher.execution, micro_batch_size=rows)
+        assert trainer.accumulate_gradients(batch, 1)["loss"].item() == pytest.approx(
+            stock.item(), rel=1e-5
+        )
         torch.testing.assert_close(gradients(model), expected, rtol=1e-3, atol=2e-6)
 
 
 @pytest.mark.medium
 @pytest.mark.parametrize("family", FAMILIES)
 def test_packed_documents_stay_apart_wherever_that_is_claimed(corpus_path, family):
-    learner, plan = learner_for(corpus_path, family, packing="best-fit", seq_len=384)
-    model = learner.model.eval()
+    trainer, spec = trainer_for(corpus_path, family, packing="best-fit", seq_len=384)
+    model = trainer.model.eval()
     kind = family_of(model.config)
 
     def starts(row):
         return np.flatnonzero((row["position_ids"] == 0) & (row["attention_mask"] == 1))
 
-    row = next(row for row in plan.feed.rows.shuffled() if len(starts(row)) >= 3)
+    row = next(row for row in spec.loader.rows.shuffled() if len(starts(row)) >= 3)
     first, second, third = starts(row)[:3]
     length = int(row["attention_mask"][second:third].sum())
     batch = {name: torch.from_numpy(array)[None] for name, array in row.items()}
     before = model(**kind.inputs(batch, model.config)).logits[0, second : second + length]
     alone = model(input_ids=batch["input_ids"][:, second : second + length]).logits[0]
-    if kind.keeps_apart:
+    if kind.keeps_documents_apart:
         # This also shows that positions count as they will when the model is used.
         torch.testing.assert_close(before, alone, rtol=1e-4, atol=1e-4)
-    model = learner_for(corpus_path, family, seq_len=384)[0].model.eval()
+    model = trainer_for(corpus_path, family, seq_len=384)[0].model.eval()
     for neighbour in (slice(first, second), slice(third, None)):
         batch["input_ids"][0, neighbour] = 77
     after = model(**kind.inputs(batch, model.config)).logits[0, second : second + length]
-    assert torch.allclose(before, after, atol=1e-6) == kind.keeps_apart == (family != "bigbird")
+    assert (
+        torch.allclose(before, after, atol=1e-6)
+        == kind.keeps_documents_apart
+        == (family != "bigbird")
+    )
 
 
 @pytest.mark.medium
@@ -102,8 +114,9 @@ def test_the_loss_falls_on_real_text_and_the_model_works_in_a_pipeline(corpus_pa
 @pytest.mark.parametrize("family", FAMILIES)
 def test_mixed_precision_gives_nearly_the_same_step(corpus_path, family, precision):
     def step(precision):
-        learner, plan = learner_for(corpus_path, family, precision=precision, batch_size=1)
-        return learner.step(plan.feed.batch(1), 1, 1e-3)
+        trainer, spec = trainer_for(corpus_path, family, precision=precision, batch_size=1)
+        result = trainer.step(spec.loader.batch(1), 1)
+        return result.loss, result.grad_norm
 
     assert step(precision) == pytest.approx(step("fp32"), rel=0.03)
 
@@ -111,19 +124,20 @@ def test_mixed_precision_gives_nearly_the_same_step(corpus_path, family, precisi
 @pytest.mark.medium
 @pytest.mark.parametrize("family", FAMILIES)
 def test_recomputing_activations_changes_no_gradient(corpus_path, family):
-    learner, plan = learner_for(corpus_path, family, dropout=0.1)
-    learner.gradient(plan.feed.batch(1), 1)
-    expected = gradients(learner.model)
-    learner._adopt(msgspec.structs.replace(learner.choices, recompute=True))
-    learner.gradient(plan.feed.batch(1), 1)
-    torch.testing.assert_close(gradients(learner.model), expected)
+    trainer, spec = trainer_for(corpus_path, family, dropout=0.1)
+    trainer.accumulate_gradients(spec.loader.batch(1), 1)
+    expected = gradients(trainer.model)
+    trainer.micro_batcher.enable_recomputation()
+    trainer.accumulate_gradients(spec.loader.batch(1), 1)
+    torch.testing.assert_close(gradients(trainer.model), expected)
 
 
 def test_a_batch_without_targets_gives_no_nan(corpus_path):
-    learner, plan = learner_for(corpus_path, "bert")
-    batch = plan.feed.batch(1)
+    trainer, spec = trainer_for(corpus_path, "bert")
+    batch = spec.loader.batch(1)
     batch["labels"][:] = -100
-    assert learner.step(batch, 1, 1e-3) == (0, 0)
+    result = trainer.step(batch, 1)
+    assert (result.loss, result.grad_norm) == (0, 0)
 
 
 @pytest.mark.medium

@@ -15,8 +15,10 @@ from support import flip_a_byte, prepare, refusal, write_jsonl
 from training import FAMILIES, checkpoints, metrics, weights
 
 import corpusmill
-from corpusmill._train import configs, hollow, models
-from corpusmill._train.shards import Cut, move
+from corpusmill._model.building import fresh_model
+from corpusmill._model.configs import load_config
+from corpusmill._parallel.sharded_init import init_sharded_weights, meta_model
+from corpusmill._parallel.shards import ShardSpec, move_model
 
 STRATEGIES = ["ddp", "fsdp", "tensor"]
 SPLIT = ["gpt2", "llama", "bert", "roberta"]
@@ -63,15 +65,15 @@ def test_weights_drawn_a_matrix_at_a_time_are_those_of_the_whole_model(family, i
     path = configuration(
         family, num_hidden_layers=2, vocab_size=41, tie_word_embeddings=is_tied, **ids
     )
-    whole = models.fresh_model(configs.load(path, "--model"), 7)
-    part = hollow.skeleton(configs.load(path, "--model"))
+    whole = fresh_model(load_config(path, "--model"), 7)
+    part = meta_model(load_config(path, "--model"))
     for parameter in part.parameters():
-        parameter.cut = Cut.even(parameter.shape, 0, 1, 2)
-    move(part, torch.device("cpu"))
-    hollow.draw_weights(part, 7)
+        parameter.shard_spec = ShardSpec.even(parameter.shape, 0, 1, 2)
+    move_model(part, torch.device("cpu"))
+    init_sharded_weights(part, 7)
     assert dict(part.named_parameters()).keys() == dict(whole.named_parameters()).keys()
     for name, parameter in part.named_parameters():
-        assert torch.equal(parameter, parameter.cut.take(whole.get_parameter(name))), name
+        assert torch.equal(parameter, parameter.shard_spec.extract(whole.get_parameter(name))), name
     torch.testing.assert_close(dict(part.named_buffers()), dict(whole.named_buffers()))
 
 
@@ -93,7 +95,7 @@ def test_a_run_moves_between_numbers_of_ranks_and_strategies(odd):
     before = {out: metrics(out) for out in STRATEGIES}
     Job(*(partial(run, out, parallel=now) for out, now in pairs), ranks=3).results()
     for out in STRATEGIES:
-        assert metrics(out)[:12] == before[out]  # their speeds too, so they were not done again
+        assert metrics(out)[:12] == before[out]  # Equal speeds show that none was done again.
         assert_same_run(out, "alone")
     assert [len(list(f.glob("shard-*"))) for f in checkpoints("tensor")] == [3, 3, 3]
 
@@ -127,7 +129,7 @@ def test_a_rank_holds_half_of_a_split_model_and_never_all_of_it(odd):
     calls = [partial(run, small, f"warm-{name}", parallel=name) for name in STRATEGIES[1:]]
     for name, model, init in (("fsdp", wide, None), ("tensor", None, "half")):
         call = partial(run, model, name, parallel=name, init=init)
-        call = partial(ranks.patched, call, "corpusmill._train.weight_files.FILE_SIZE", size // 3)
+        call = partial(ranks.patched, call, "corpusmill._train.saved_model.FILE_SIZE", size // 3)
         calls.append(partial(ranks.weighed, call))
     results = Job(*calls).results()[2:]
     for found in (found for result in results for found in result):
@@ -235,7 +237,7 @@ def test_machines_with_a_folder_each_save_and_go_on_once_they_have_all_files(odd
     assert "rank 1 does not see the files of run" in job.said(0)
     first, second = ({p.relative_to(m) for p in Path(m, "run").rglob("*.*")} for m in "ab")
     assert not first & second
-    assert len(second) == 3  # its shards of the three that are kept
+    assert len(second) == 3  # These are its shards of the three checkpoints.
     shutil.copytree("a/run", "b/run", dirs_exist_ok=True)
     shutil.copytree("b/run", "a/run", dirs_exist_ok=True)
     Job(partial(run, "run"), machines=["a", "b"]).results()

@@ -24,12 +24,12 @@ pytestmark = pytest.mark.medium
 def test_a_killed_rank_ends_the_job_and_the_same_command_finishes_it(odd, strategy):
     run = partial(exact, odd, configuration("gpt2"), steps=10, dropout=0.1, checkpoint_every=2)
     run = partial(run, parallel=strategy)
-    saving = "write_state" if strategy == "ddp" else "write_shard"
-    # In the first save of all, in the middle of a pass, and before a save counts.
+    saving = "write_state_file" if strategy == "ddp" else "write_shard_file"
+    # A rank dies in the first save of all, in the middle of a pass, and before a save counts.
     for victim, function, times in (
         (int(strategy != "ddp"), f"checkpoints.{saving}", 1),
-        (1, "learner.loss_sum", 12),
-        (0, "checkpoints.write_state", 2),
+        (1, "step.Trainer.forward", 12),
+        (0, "checkpoints.write_state_file", 2),
     ):
         fate = (f"corpusmill._train.{function}", times, victim, signal.SIGKILL)
         with Job(partial(ranks.signalled, partial(run, "run"), *fate)) as job:
@@ -46,9 +46,9 @@ def test_a_killed_rank_ends_the_job_and_the_same_command_finishes_it(odd, strate
 
 def test_a_silent_rank_ends_the_job_but_a_busy_one_does_not(odd):
     run = partial(exact, odd, configuration("gpt2"), parallel="fsdp", rank_timeout="4s", steps=3)
-    slow = partial(ranks.delayed, partial(run, "slow"), "corpusmill._train.loop.loss_plot", 5)
-    fate = ("corpusmill._train.learner.loss_sum", 3, 1, signal.SIGSTOP)
-    patient = partial(run, "first", rank_timeout="10m")  # the ranks' imports may take long
+    slow = partial(ranks.delayed, partial(run, "slow"), "corpusmill._train.loop.plot_metrics", 5)
+    fate = ("corpusmill._train.step.Trainer.forward", 3, 1, signal.SIGSTOP)
+    patient = partial(run, "first", rank_timeout="10m")  # The ranks' imports may take long.
     with Job(patient, slow, partial(ranks.signalled, partial(run, "run"), *fate)) as job:
         assert job.status(0) == 1
         assert "gave no answer within --rank-timeout (4 s)" in job.said(0)
@@ -64,8 +64,8 @@ def test_a_rank_that_runs_out_of_memory_inside_a_shared_pass_ends_the_job(odd):
 
 def test_a_signal_to_one_rank_saves_and_ends_all(odd):
     run = partial(exact, odd, configuration("bert"), steps=8, parallel="fsdp")
-    fate = ("corpusmill._train.learner.loss_sum", 7, 1, signal.SIGTERM)
-    again = ("corpusmill._train.checkpoints.write_shard", 1, 1, signal.SIGTERM)
+    fate = ("corpusmill._train.step.Trainer.forward", 7, 1, signal.SIGTERM)
+    again = ("corpusmill._train.checkpoints.write_shard_file", 1, 1, signal.SIGTERM)
     twice = partial(ranks.signalled, partial(ranks.signalled, partial(run, "run"), *fate), *again)
     with Job(twice) as job:
         assert (job.status(0), job.status(1)) == (-signal.SIGTERM,) * 2

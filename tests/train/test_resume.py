@@ -19,15 +19,15 @@ import corpusmill
 from corpusmill._rows.dataset import ShuffledRows
 from corpusmill._store.container import ContainerWriter
 from corpusmill._store.prune import PruneSettings, prune
-from corpusmill._train import heartbeat, learner
-from corpusmill._train.learner import Learner
-from corpusmill._train.metrics import Metrics
-from corpusmill._train.recipe import Reach, Recipe
+from corpusmill._train import heartbeat
+from corpusmill._train.metrics import MetricsWriter
+from corpusmill._train.recipe import PackedAttention, Recipe
+from corpusmill._train.step import Trainer
 
 
 def stop_after(monkeypatch, step, *args, **options):
     """Train as if the machine went away just after this step."""
-    real = Learner.step
+    real = Trainer.step
 
     def dying(self, batch, number, *rest):
         if number > step:
@@ -35,7 +35,7 @@ def stop_after(monkeypatch, step, *args, **options):
         return real(self, batch, number, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Learner, "step", dying)
+        patch.setattr(Trainer, "step", dying)
         with pytest.raises(SystemExit):
             train(*args, **options)
 
@@ -45,7 +45,7 @@ def stop_after(monkeypatch, step, *args, **options):
 def test_killed_at_random_moments_it_ends_with_the_unbroken_weights(little, family, capsys):
     options = {"steps": 48, "dropout": 0.1, "checkpoint_every": 3, "micro_batch_size": 2}
     train(little, family, "unbroken", **options | {"checkpoint_every": "1h", "quiet": False})
-    assert float(capsys.readouterr().err.split("tokens: ")[1].split()[0]) > 2  # passes
+    assert float(capsys.readouterr().err.split("tokens: ")[1].split()[0]) > 2  # This counts epochs.
     rng, run, kills, in_save = random.Random(family), os.path.abspath("run"), 0, 0
 
     def is_saving():
@@ -203,8 +203,8 @@ def test_a_run_stays_on_its_corpus(bpe, wordpiece, capsys):
 
 def test_a_loss_that_is_not_finite_overwrites_nothing(little, monkeypatch):
     stop_after(monkeypatch, 4, little, steps=10, checkpoint_every=2)
-    before, real = files_in("run/checkpoints"), learner.loss_sum
-    monkeypatch.setattr(learner, "loss_sum", lambda *args: real(*args) * torch.nan)
+    before, real = files_in("run/checkpoints"), Trainer.forward
+    monkeypatch.setattr(Trainer, "forward", lambda *args: {"loss": real(*args)["loss"] * torch.nan})
     assert "The loss of step 5 is not finite" in refusal(
         train, little, steps=10, checkpoint_every=1
     )
@@ -252,7 +252,7 @@ def beat_from_elsewhere(age=0):
 
 @pytest.mark.medium
 def test_another_machine_is_noticed_only_while_it_lives(little, monkeypatch):
-    monkeypatch.setattr(heartbeat, "BEAT", 0.5)
+    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.5)
     train(little, steps=1)
     beat_from_elsewhere()
     died = threading.Event()
@@ -271,8 +271,8 @@ def test_another_machine_is_noticed_only_while_it_lives(little, monkeypatch):
 
 
 def test_a_call_that_was_taken_over_stops_without_saving(little, monkeypatch):
-    real = Learner.step
-    monkeypatch.setattr(Learner, "step", lambda *args: beat_from_elsewhere() or real(*args))
+    real = Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *args: beat_from_elsewhere() or real(*args))
     assert "has taken over the run" in refusal(train, little, steps=5, checkpoint_every=1)
     assert not checkpoints()
     assert Path("run/heartbeat.json").exists()
@@ -305,21 +305,21 @@ def test_a_run_is_known_by_its_checkpoints_if_its_record_and_metrics_are_gone(li
 
 
 def test_a_failed_write_of_the_metrics_does_not_stop_the_run(little, monkeypatch):
-    real = Metrics._append
+    real = MetricsWriter._append
 
     def flaky(self, text):
         if b'"step":3,' in text or b'"step":6,' in text:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         real(self, text)
 
-    monkeypatch.setattr(Metrics, "_append", flaky)
+    monkeypatch.setattr(MetricsWriter, "_append", flaky)
     train(little, steps=6)
     assert [line["step"] for line in metrics()] == list(range(1, 7))
 
 
 def test_an_old_beat_that_a_drive_shows_late_is_no_rival(little, monkeypatch):
-    real = Learner.step
-    monkeypatch.setattr(Learner, "step", lambda *args: beat_from_elsewhere(3600) or real(*args))
+    real = Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *args: beat_from_elsewhere(3600) or real(*args))
     assert train(little, steps=3, checkpoint_every=1)["status"] == "finished"
 
 
@@ -346,5 +346,5 @@ def test_fields_added_to_the_recipe_leave_earlier_checkpoints_valid():
         whole_word_masking=False,
         validation_fraction=0.01,
     )
-    recipe.reach = Reach(True, 0)
+    recipe.attention = PackedAttention(True, 0)
     assert recipe.key == "d540b5a00c03a211ed162a001886796b"

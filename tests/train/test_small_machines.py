@@ -7,45 +7,46 @@ import torch
 from support import refusal, write_jsonl
 from training import losses, metrics, train
 
-from corpusmill._train import hardware, learner
-from corpusmill._train.run import Choices
+from corpusmill._train import devices, setup
+from corpusmill._train.run import Execution
+from corpusmill._train.step import Trainer
 
 
 def test_less_memory_means_smaller_micro_batches_then_recomputing_then_a_refusal(little):
     options = {"seq_len": 512, "dry_run": True, "size": "small", "batch_size": 4}
     needs = []
-    real = hardware.measure_needs
+    real = setup.estimate_memory
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hardware, "measure_needs", lambda *a: needs.append(real(*a)) or needs[0])
+        patch.setattr(setup, "estimate_memory", lambda *a: needs.append(real(*a)) or needs[0])
         assert "Choose a smaller --size" in refusal(train, little, device_memory="100MB", **options)
     [found], cpu = needs, torch.device("cpu")
     assert found.fixed > 16 * 19_000_000
-    assert found.recomputed_row < found.row / 2
+    assert found.per_recomputed_row < found.per_row / 2
     for free, choice in (
-        (found.of(9, False), (4, False)),
-        (found.of(3, False), (2, False)),
-        (found.of(1, False), (1, False)),
-        (found.of(1, True), (1, True)),
+        (found.total(9, False), (4, False)),
+        (found.total(3, False), (2, False)),
+        (found.total(1, False), (1, False)),
+        (found.total(1, True), (1, True)),
     ):
-        assert hardware.choose_micro_batch(found, free, (4, 512), cpu, True) == choice
+        assert setup.choose_micro_batch(found, free, 4, 512, cpu, True) == choice
 
 
 @pytest.mark.medium
 def test_running_out_of_memory_in_a_step_shrinks_it_and_loses_nothing(little, monkeypatch):
     train(little, out="roomy", steps=4, precision="fp32")
-    real = learner.loss_sum
+    real = Trainer.forward
 
-    def tight(model, family, batch):
-        if len(batch["labels"]) > 1 or not model.transformer.h[0].gradient_checkpointing:
+    def tight(trainer, batch, *rest):
+        if len(batch["labels"]) > 1 or not trainer.model.transformer.h[0].gradient_checkpointing:
             raise torch.OutOfMemoryError
-        return real(model, family, batch)
+        return real(trainer, batch, *rest)
 
-    monkeypatch.setattr(learner, "loss_sum", tight)
+    monkeypatch.setattr(Trainer, "forward", tight)
     result = train(little, steps=4, precision="fp32")
     assert (result["micro_batch_size"], result["recompute"]) == (1, True)
     assert [x[1] for x in losses()] == pytest.approx([x[1] for x in losses("roomy")], rel=1e-4)
-    monkeypatch.setattr(learner, "loss_sum", real)
-    assert train(little, steps=8)["micro_batch_size"] == 1  # the choice was saved
+    monkeypatch.setattr(Trainer, "forward", real)
+    assert train(little, steps=8)["micro_batch_size"] == 1  # The choice was saved.
 
 
 @pytest.mark.parametrize(
@@ -60,8 +61,8 @@ def test_running_out_of_memory_in_a_step_shrinks_it_and_loses_nothing(little, mo
 )
 def test_precision_suits_the_gpu(monkeypatch, capability, saved, chosen):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    saved = saved and Choices(*saved, 1, False)
-    assert hardware.choose_precision("auto", torch.device("cuda"), saved) == chosen
+    saved = saved and Execution(*saved, 1, False)
+    assert devices.choose_precision("auto", torch.device("cuda"), saved) == chosen
 
 
 @pytest.mark.medium

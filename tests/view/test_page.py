@@ -11,11 +11,13 @@ import pytest
 import yaml
 from modelzoo import configure
 from playwright.sync_api import expect
+from seams import Accuracy
 from support import chunks_in, flip_a_byte, hub_tokenizer, prepare, sentences, write_jsonl
 from training import metrics, train
 
 import corpusmill
-from corpusmill._train.learner import Learner
+from corpusmill._train.evaluators import EVALUATORS
+from corpusmill._train.step import Trainer
 
 pytestmark = pytest.mark.medium
 
@@ -27,7 +29,7 @@ CELLS = """cells => cells.map(cell => ({
 
 
 def cells(page, row=0, side=0):
-    """Columns of what the page shows of a row."""
+    """Return what the page shows of a row, as columns."""
     page.wait_for_selector(f".sequences[data-row='{row}']")
     while block := page.query_selector(f".sequence[data-side='{side}'] .block:empty"):
         block.scroll_into_view_if_needed()
@@ -220,9 +222,9 @@ def test_a_click_on_the_curve_leads_to_that_steps_batch(
     open_page, bpe, corpus_path, monkeypatch, model
 ):
     other = prepare(write_jsonl("other.jsonl", sentences(200)), bpe, "other")
-    batches, step = {}, Learner.step
+    batches, step = {}, Trainer.step
     monkeypatch.setattr(
-        Learner,
+        Trainer,
         "step",
         lambda s, batch, n, *rest: batches.update({n: batch}) or step(s, batch, n, *rest),
     )
@@ -257,9 +259,18 @@ def test_a_click_on_the_curve_leads_to_that_steps_batch(
     expect(page.locator(".tile strong").first).to_have_text("200")
 
 
+def test_an_evaluators_number_gets_a_tile_and_a_chart(open_page, corpus_path, monkeypatch):
+    monkeypatch.setitem(EVALUATORS, "accuracy", Accuracy)
+    result = train(corpus_path, steps=6, eval_every=3)
+    page = open_page("run")
+    tile = page.locator(".tile:has-text('Validation accuracy') strong")
+    expect(tile).to_have_text(f"{result['val_accuracy']:.3f}")
+    expect(page.locator("svg[aria-label='Validation accuracy'] .dot")).to_have_count(2)
+
+
 @pytest.fixture
 def modelzoos(shared):
-    """A shared case's real output, as ModelZoo leaves it."""
+    """Give a function that writes a shared case's real output, as ModelZoo leaves it."""
 
     def write(name):
         shutil.copytree(shared.parent / "compat/cerebras-cases" / name, ".", dirs_exist_ok=True)

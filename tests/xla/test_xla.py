@@ -12,8 +12,7 @@ from ranks import configuration, exact, until
 from support import refusal
 from training import FAMILIES, metrics, weights
 
-from corpusmill._train import learner
-from corpusmill._train.learner import Learner
+from corpusmill._train.step import Trainer
 
 pytestmark = pytest.mark.medium
 
@@ -21,7 +20,7 @@ os.environ |= {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
 if not os.environ.get("CORPUSMILL_NEEDS_XLA"):
     pytest.importorskip("torch_xla", reason="torch_xla needs its own environment: tests/xla/run.sh")
 counters = importlib.import_module("torch_xla.debug.metrics")
-importlib.import_module("torch_xla").device()  # before any run on the CPU
+importlib.import_module("torch_xla").device()  # It must come before any run on the CPU.
 
 
 def losses(run, name="loss"):
@@ -30,8 +29,8 @@ def losses(run, name="loss"):
 
 @pytest.fixture
 def watched(monkeypatch):
-    """By step: how often XLA had compiled and been waited for when it began."""
-    seen, real = {}, Learner.step
+    """Record how often XLA had compiled, and been waited for, when each step began."""
+    seen, real = {}, Trainer.step
 
     def count(name):
         return (counters.metric_data(name) or [0])[0]
@@ -41,7 +40,7 @@ def watched(monkeypatch):
         return real(self, batch, number, *rest)
 
     counters.clear_all()
-    monkeypatch.setattr(Learner, "step", step)
+    monkeypatch.setattr(Trainer, "step", step)
     return seen
 
 
@@ -54,7 +53,7 @@ def test_it_compiles_only_at_first_and_gives_the_cpus_losses(corpus_path, family
     run("cpu")
     assert run("xla", device="xla")["device"] == "xla"
     assert 0 < watched[4][0] == watched[14][0]
-    if family != "longformer":  # which asks, in each pass, whether any token is global
+    if family != "longformer":  # In each pass, that one asks whether any token is global.
         assert watched[6][1] - watched[4][1] == 2
         assert not [name for name in counters.counter_names() if name.startswith("aten::")]
     for name in ("loss", "val_loss", "grad_norm"):
@@ -73,7 +72,9 @@ def test_whole_words_beyond_the_heads_room_take_a_pass_of_the_same_shape(corpus_
         exact, corpus_path, config, validation_fraction=0, mask_probability=0.03, **options
     )
     run("cpu")
-    with mock.patch.object(learner, "loss_sum", side_effect=learner.loss_sum) as passes:
+    with mock.patch.object(
+        Trainer, "forward", autospec=True, side_effect=Trainer.forward
+    ) as passes:
         run("xla", device="xla")
     assert passes.call_count > 20 * 3
     assert watched[3][0] == watched[20][0]

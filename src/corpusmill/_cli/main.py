@@ -18,9 +18,9 @@ from corpusmill._cli.options import Keywords, command
 from corpusmill._export.settings import ExportOptions
 from corpusmill._inspect.settings import ShowOptions
 from corpusmill._modelzoo.settings import CerebrasOptions
+from corpusmill._parallel.launch import RankError, launch
 from corpusmill._prepare.settings import PrepareOptions
 from corpusmill._pretrain.settings import PretrainOptions
-from corpusmill._train.launch import RankError, launch
 from corpusmill._train.settings import PublishOptions, SampleOptions, TrainOptions
 from corpusmill._view.settings import ViewOptions
 from corpusmill._vocabulary.settings import TokenizerOptions

@@ -12,6 +12,8 @@ from corpusmill._vocabulary.settings import VocabularySettings
 
 
 class PretrainOptions(TrainOptions, frozen=True, kw_only=True):
+    """All the options of `pretrain`."""
+
     vocabulary: VocabularySettings
     tokenize: TokenizeSettings
     job: Annotated[JobSettings, Part(without=("out",))]  # The corpus lies inside the run.
@@ -20,7 +22,7 @@ class PretrainOptions(TrainOptions, frozen=True, kw_only=True):
 
 
 class SourceOptions(Options, frozen=True, kw_only=True):
-    """Those that decide the tokenizer and the corpus. A run keeps them from its first call."""
+    """The options that decide the tokenizer and the corpus. A run keeps those of its first call."""
 
     vocabulary: VocabularySettings
     tokenize: Annotated[TokenizeSettings, Part(without=("engine",))]

@@ -1,4 +1,4 @@
-"""A training job: from the container's conventions to the ranks' tasks, and the model's place."""
+"""One host's part of a training job: it starts the ranks, and hands SageMaker the model."""
 
 import os
 import shutil
@@ -12,22 +12,26 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, explain_os_errors, require
 from corpusmill._base.ownership import CORPUS_MARKER
 from corpusmill._base.settings import Count, Settings, about, parse, settings_of
+from corpusmill._parallel.launch import launch
 from corpusmill._pretrain.settings import PretrainOptions
 from corpusmill._sagemaker.container import Container
 from corpusmill._sagemaker.rank import Task
-from corpusmill._sagemaker.supervising import StoppedError, supervise
-from corpusmill._train.launch import launch
+from corpusmill._sagemaker.supervisor import StoppedError, supervise
 from corpusmill._train.settings import TrainOptions
 
-_PORT = "7777"  # SDK 3's
+_DEFAULT_PORT = "7777"  # SDK 3 uses the same.
 
 
 class HostSettings(Settings, frozen=True, kw_only=True):
+    """The hyperparameters that exist only on SageMaker."""
+
     ranks_per_host: Annotated[Count | None, about("By default one a GPU.")] = None
     checkpoint_dir: Annotated[str | None, about("The job's local_path, if not the usual.")] = None
 
 
 class JobOptions(PretrainOptions, frozen=True, kw_only=True):
+    """All the hyperparameters."""
+
     host: HostSettings
 
 
@@ -38,7 +42,7 @@ def sagemaker() -> dict[str, Any]:
         with explain_os_errors(container.model):
             return _run(container, Console())
     except CorpusmillError as error:
-        container.report(str(error))
+        container.report_failure(str(error))
         raise
     except StoppedError:
         sys.stdout.flush()
@@ -57,10 +61,10 @@ def _run(container: Container, console: Console) -> dict[str, Any]:
     # Mistakes are found here, and not by every rank after it has loaded torch.
     settings = parse(JobOptions, options | {"out": "run"}).host
     options = {k: v for k, v in options.items() if k not in HostSettings.__struct_fields__}
-    data, others = container.data()
+    data, other_folders = container.data()
     is_corpus = (data / CORPUS_MARKER).exists()
-    _check(options, data, is_corpus)
-    for folder in others:
+    _refuse_unused(options, data, is_corpus)
+    for folder in other_folders:
         if not any(folder in str(value) for value in options.values()):
             console.warn(f"{folder} is not used. The validation rows are held out of {data}.")
     checkpoints = Path(settings.checkpoint_dir or container.checkpoints)
@@ -69,48 +73,51 @@ def _run(container: Container, console: Console) -> dict[str, Any]:
             f"there is no {checkpoints}, so a job that is stopped will lose its work. Give the "
             "job a checkpoint configuration, or name its local path as `checkpoint_dir`."
         )
-    ranks = _ranks(container, settings.ranks_per_host or _gpus() or 1)
+    environments = _rank_environments(container, settings.ranks_per_host or _count_gpus() or 1)
     options["out"] = str(checkpoints / "run")
-    if ranks[0]["WORLD_SIZE"] != "1":
+    if environments[0]["WORLD_SIZE"] != "1":
         options.setdefault("parallel", "ddp")
-    result = supervise([Task(str(data), is_corpus, options, variables) for variables in ranks])
-    if result["model"] and ranks[0]["RANK"] == "0":
+    result = supervise([Task(str(data), is_corpus, options, env) for env in environments])
+    if result["model"] and environments[0]["RANK"] == "0":
         shutil.copytree(result["model"], container.model, dirs_exist_ok=True)
         console.say(f"The model is in {container.model}.")
         result["model"] = str(container.model)
     return result
 
 
-def _check(options: dict[str, Any], data: Path, is_corpus: bool) -> None:
+def _refuse_unused(options: dict[str, Any], data: Path, is_corpus: bool) -> None:
     if "out" in options:
         raise CorpusmillError(
             "The hyperparameter `out` has no use here: the run lies among the job's checkpoints, "
             "and the model goes to its output. Leave it out."
         )
-    of_training = {name for setting in settings_of(TrainOptions) for name in setting.names}
-    if is_corpus and (unused := options.keys() - of_training):
+    train_names = {name for setting in settings_of(TrainOptions) for name in setting.names}
+    unused = options.keys() - train_names
+    if is_corpus and unused:
         raise CorpusmillError(
             f"The hyperparameter `{min(unused)}` is for raw text, and {data} is a prepared corpus. "
             "Leave it out."
         )
 
 
-def _gpus() -> int:
-    if (told := os.environ.get("SM_NUM_GPUS", "")).isdecimal():
-        return int(told)
+def _count_gpus() -> int:
+    count = os.environ.get("SM_NUM_GPUS", "")
+    if count.isdecimal():
+        return int(count)
     return int(require("torch", "train", "Training").cuda.device_count())
 
 
-def _ranks(container: Container, count: int) -> list[dict[str, str]]:
-    """The variables that torchrun would set, for each of this host's ranks."""
-    hosts, place = container.hosts()
+def _rank_environments(container: Container, count: int) -> list[dict[str, str]]:
+    """Return the variables that torchrun would set for each of this host's `count` ranks."""
+    hosts, host_index = container.hosts()
     defaults = {"OMP_NUM_THREADS": str(max(1, machine.cores() // count))}
     if interface := container.interface():
         defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
     shared = {name: value for name, value in defaults.items() if name not in os.environ} | {
         "MASTER_ADDR": hosts[0],
-        "MASTER_PORT": os.environ.get("SM_MASTER_PORT") or _PORT,
+        "MASTER_PORT": os.environ.get("SM_MASTER_PORT") or _DEFAULT_PORT,
         "WORLD_SIZE": str(len(hosts) * count),
         "LOCAL_WORLD_SIZE": str(count),
     }
-    return [shared | {"RANK": str(place * count + n), "LOCAL_RANK": str(n)} for n in range(count)]
+    first_rank = host_index * count
+    return [shared | {"RANK": str(first_rank + n), "LOCAL_RANK": str(n)} for n in range(count)]

@@ -1,4 +1,4 @@
-"""One process of a job: it does a task, answers, and stops when its pipe is closed."""
+"""The process of one rank. It trains, sends back the outcome, and stops when its pipe is closed."""
 
 import gc
 import os
@@ -19,47 +19,53 @@ from corpusmill._pretrain.settings import PretrainOptions
 
 
 class Task(msgspec.Struct):
+    """What the supervisor tells a rank to train on."""
+
     data: str
     is_corpus: bool
     options: dict[str, Any]
-    variables: dict[str, str]
+    environment: dict[str, str]
 
 
-class Answer(msgspec.Struct):
+class Outcome(msgspec.Struct):
+    """How a rank ended. With neither a result nor an error, a signal stopped it."""
+
     result: dict[str, Any] | None = None
     error: str = ""
 
 
-def _stop_with(pipe: int) -> None:
+def _stop_when_closed(pipe: int) -> None:
     os.read(pipe, 1)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _work(task: Task) -> dict[str, Any]:
+def _train(task: Task) -> dict[str, Any]:
     if task.is_corpus:
         return _api.train(task.data, **task.options)
     began = time.monotonic()
     _api.require_training("Training")
     from corpusmill._pretrain.command import pretrain
     from corpusmill._read.sources import inputs_of
-    from corpusmill._sagemaker.sharing import share
+    from corpusmill._sagemaker.sharing import send_corpus
 
     options = parse(PretrainOptions, task.options)
     pool = _api.pool_for(options.job)
-    return pretrain(inputs_of(task.data), options, Console(), began, pool, share)
+    return pretrain(inputs_of(task.data), options, Console(), began, pool, send_corpus)
 
 
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
-    os.setsid()  # a signal to the job's whole group would be a second one, which forbids saving
+    """Do one task. `workers.spawn` calls this in the new process."""
+    # A signal to the job's whole process group would count as a second one, and prevent the save.
+    os.setsid()
     gc.enable()
     task: Task = receive(requests, Task)
-    os.environ.update(task.variables)
-    threading.Thread(target=_stop_with, args=[requests.fileno()], daemon=True).start()
+    os.environ.update(task.environment)
+    threading.Thread(target=_stop_when_closed, args=[requests.fileno()], daemon=True).start()
     try:
-        answer = Answer(_work(task))
+        outcome = Outcome(_train(task))
     except CorpusmillError as error:
-        answer = Answer(error=str(error))
+        outcome = Outcome(error=str(error))
     except Exception as error:
         traceback.print_exc()
-        answer = Answer(error=f"{type(error).__name__}: {first_line(error)}. The log has more.")
-    send(replies, answer)
+        outcome = Outcome(error=f"{type(error).__name__}: {first_line(error)}. The log has more.")
+    send(replies, outcome)

@@ -7,10 +7,10 @@ import torch.distributed as dist
 import xxhash
 
 from corpusmill._base.files import Location, is_temporary, read_bytes, write_bytes
+from corpusmill._parallel.ranks import Ranks
 from corpusmill._store.folder import CorpusFolder
-from corpusmill._train.ranks import Ranks
 
-Listing = dict[str, tuple[int, str]]  # each file's size and hash
+Listing = dict[str, tuple[int, str]]  # It maps each file's name to its size and hash.
 
 
 def _listing(corpus: CorpusFolder) -> Listing:
@@ -18,32 +18,34 @@ def _listing(corpus: CorpusFolder) -> Listing:
     for path in corpus.own_files():
         name = os.path.relpath(str(path), str(corpus.path))
         if not is_temporary(path) and not name.startswith(("plans/", "runs/", "ledger")):
-            listing[name] = len(data := read_bytes(path)), xxhash.xxh3_128_hexdigest(data)
+            data = read_bytes(path)
+            listing[name] = len(data), xxhash.xxh3_128_hexdigest(data)
     return listing
 
 
-def share(ranks: Ranks, corpus: CorpusFolder) -> None:
-    """Only what a host lacks or has otherwise: after a restart, most has come from S3."""
-    if sum(ranks.gather(ranks.is_first_here)) == 1:
+def send_corpus(ranks: Ranks, corpus: CorpusFolder) -> None:
+    """Send each host only the files that differ there. After a restart, most come from S3."""
+    if sum(ranks.all_gather(ranks.is_local_rank0)) == 1:
         return
-    with ranks.apart():
-        mine = _listing(corpus) if ranks.is_first_here else None
-    first, *others = ranks.gather(mine, Listing | None)
-    assert first
-    hosts = {rank: theirs for rank, theirs in enumerate(others, start=1) if theirs is not None}
-    for name, facts in first.items():
-        if lacking := [rank for rank, theirs in hosts.items() if theirs.get(name) != facts]:
-            _send(ranks, corpus.path / name, facts[0], lacking)
+    with ranks.independently():
+        listing = _listing(corpus) if ranks.is_local_rank0 else None
+    wanted, *others = ranks.all_gather(listing, Listing | None)
+    assert wanted
+    hosts = {rank: found for rank, found in enumerate(others, start=1) if found is not None}
+    for name, (size, checksum) in wanted.items():
+        receivers = [rank for rank, found in hosts.items() if found.get(name) != (size, checksum)]
+        if receivers:
+            _send(ranks, corpus.path / name, size, receivers)
 
 
 def _send(ranks: Ranks, path: Location, size: int, receivers: list[int]) -> None:
-    """In two steps, so that a host whose disk fails leaves no other waiting for it."""
+    """Read first and send afterwards, so that a disk that fails leaves no host waiting."""
     data = torch.empty(size, dtype=torch.uint8)
-    with ranks.apart():
-        if ranks.is_first:
+    with ranks.independently():
+        if ranks.is_rank0:
             data.numpy().data[:] = read_bytes(path)
-    with ranks.apart():
-        if ranks.is_first:
+    with ranks.independently():
+        if ranks.is_rank0:
             for rank in receivers:
                 dist.send(data, rank)
         elif ranks.rank in receivers:

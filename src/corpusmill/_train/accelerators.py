@@ -1,6 +1,7 @@
 """TPUs (`xla`) and Gaudi (`hpu`): devices that compile what they run, once for each shape.
 
-Their runtimes come from the vendors and are imported only when --device names them.
+Their runtimes come from the vendors and are imported only when --device names them. `seed`,
+`run_pending`, `scalar` and `enable_recomputation` work on every device, so callers need not branch.
 """
 
 import importlib
@@ -22,7 +23,8 @@ _RUNTIMES = {
 KINDS = tuple(_RUNTIMES)
 
 
-def compiles(device: torch.device) -> bool:
+def needs_static_shapes(device: torch.device) -> bool:
+    """Return whether the device compiles a graph, and another for every new shape."""
     return device.type in KINDS
 
 
@@ -35,6 +37,7 @@ def _hpu() -> Any:
 
 
 def open_device(kind: str) -> torch.device:
+    """Load the runtime, and check that its device is there and can train."""
     module, remedy = _RUNTIMES[kind]
     try:
         runtime = _runtime(kind)
@@ -56,7 +59,7 @@ def open_device(kind: str) -> torch.device:
             f"--device xla finds no device ({first_line(error)}). Set PJRT_DEVICE=TPU, and end "
             "any other process that holds the TPU."
         ) from None
-    try:  # torch counts the devices once, at a process's first way back
+    try:  # torch counts the devices only once, in a process's first backward pass.
         torch.ones(1, device=device, requires_grad=True).sum().backward()  # type: ignore[no-untyped-call]
     except RuntimeError as error:
         raise CorpusmillError(
@@ -67,7 +70,7 @@ def open_device(kind: str) -> torch.device:
 
 
 def is_emulated(device: torch.device) -> bool:
-    """torch_xla turns to the CPU if it finds no TPU."""
+    """Return whether torch_xla has fallen back on the CPU, as it does if it finds no TPU."""
     return device.type == "xla" and _runtime("xla").runtime.device_type() == "CPU"
 
 
@@ -79,6 +82,7 @@ def free_memory(device: torch.device) -> int:
 
 
 def seed(device: torch.device, number: int) -> None:
+    """Seed the generators of torch and of the device. `number` has 64 bits, and Gaudi takes 32."""
     torch.manual_seed(number)
     if device.type == "xla":
         _runtime("xla").manual_seed(number)
@@ -87,7 +91,7 @@ def seed(device: torch.device, number: int) -> None:
 
 
 def run_pending(device: torch.device) -> None:
-    """End the graph and start it, without waiting for it. Gaudi's eager mode has none."""
+    """Start the operations that were recorded so far, without waiting for their results."""
     if device.type == "xla":
         _runtime("xla").sync()
     elif device.type == "hpu":
@@ -95,14 +99,16 @@ def run_pending(device: torch.device) -> None:
 
 
 def scalar(value: float, device: torch.device) -> torch.Tensor | float:
-    """As data. A Python number may become a constant of the graph, which is then compiled anew."""
-    return torch.tensor([float(value)]).to(device)[0] if compiles(device) else value
+    """Pass a number as data. As a constant of the graph, each new value would be compiled anew."""
+    return torch.tensor([float(value)]).to(device)[0] if needs_static_shapes(device) else value
 
 
-def recompute(model: Any, device: torch.device) -> None:
-    renamed = getattr(model, "activation_checkpointing_enable", None)
-    (renamed or model.gradient_checkpointing_enable)({"use_reentrant": False})
-    if device.type == "xla":  # its compiler would see that torch's does the work twice, and undo it
+def enable_recomputation(model: Any, device: torch.device) -> None:
+    """Turn on activation checkpointing, under whichever name this `transformers` has for it."""
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+    if device.type == "xla":
+        # XLA's compiler would see that torch's version does the work twice, and undo it.
         checkpoint = importlib.import_module("torch_xla.utils.checkpoint").checkpoint
         for module in model.modules():
             if hasattr(module, "_gradient_checkpointing_func"):
@@ -110,8 +116,8 @@ def recompute(model: Any, device: torch.device) -> None:
 
 
 @contextmanager
-def plain_shortage() -> Iterator[None]:
-    """XLA tells of it whenever a graph is compiled or waited for, too late to try again."""
+def explain_out_of_memory() -> Iterator[None]:
+    """Put XLA's error in plain words. It comes when a graph runs, too late to retry the step."""
     try:
         yield
     except (RuntimeError, ValueError) as error:

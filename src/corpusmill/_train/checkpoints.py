@@ -1,162 +1,208 @@
-"""Checkpoints, a folder each: which to go on from, how one comes to count, and which to keep."""
+"""A run's checkpoint folders: which to resume from, how one is committed, and which to keep.
 
-import math
+A kill at any moment must leave the older checkpoints whole. Without shards, a checkpoint is written
+under a temporary name and then renamed. With shards, each rank writes its file into the final
+folder, and the checkpoint counts once rank 0 has added `state.bin`, which lists those files.
+"""
+
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.files import atomic_write, display_path, retry, temporary_name
 from corpusmill._base.ownership import RUN_MARKER
-from corpusmill._train.ranks import Ranks
-from corpusmill._train.recipe import DECAY, decay_start
-from corpusmill._train.run import Run, RunState
-from corpusmill._train.shards import Shard
-from corpusmill._train.stored import STATE, About, Stored, write_shard, write_state
+from corpusmill._parallel.ranks import Ranks
+from corpusmill._parallel.shards import Shard
+from corpusmill._train.checkpoint_files import (
+    STATE_FILE,
+    CheckpointReader,
+    Header,
+    TrainingState,
+    write_shard_file,
+    write_state_file,
+)
+from corpusmill._train.run import Execution, Run, RunState
+from corpusmill._train.schedules import schedule_of
 
-KEPT = 3  # a drive that uploads late may lose the newest two
-_NAME = re.compile(r"step-(\d{8,})")
+KEPT = 3  # A drive that uploads late may lose the newest two.
+_FOLDER_NAME = re.compile(r"step-(\d{8,})")
 
-Tensors = list[tuple[str, Shard]]
+
+class Restored(NamedTuple):
+    """Where a call starts: after this step, with these lines of metrics.jsonl."""
+
+    step: int = 0
+    metrics: bytes = b""
 
 
 class Checkpoints:
-    def __init__(self, run: Run, record: RunState, console: Console, ranks: Ranks) -> None:
-        self._run, self._record, self._console, self._ranks = run, record, console, ranks
-        self._recipe = record.recipe.key if record.recipe else ""
-        self._useless: set[int] = set()
-        self.metrics = b""  # up to the step that was restored
+    """Restores and saves the checkpoints of a run. All ranks call its methods together."""
 
-    def _folder(self, step: int) -> Path:
-        return self._run.checkpoints / f"step-{step:08d}"
+    def __init__(self, run: Run, state: RunState, ranks: Ranks, console: Console) -> None:
+        assert state.recipe
+        self.run = run
+        self._state = state
+        self._recipe_key = state.recipe.key
+        self._schedule = schedule_of(state.recipe)
+        self._ranks = ranks
+        self._console = console
+        self._rejected: set[int] = set()  # These steps are damaged, or decayed for another length.
 
-    def _begun(self) -> set[int]:
-        names = (_NAME.fullmatch(path.name) for path in self._run.checkpoints.glob("step-*"))
-        return {int(name[1]) for name in names if name}
-
-    def steps(self) -> list[int]:
-        """Newest first. Shards alone are what a kill left of a save, and no damage."""
-        return [
-            step
-            for step in sorted(self._begun(), reverse=True)
-            if any((self._folder(step) / name).exists() for name in (STATE, RUN_MARKER))
-        ]
-
-    def restore(self, load: Callable[[Stored], None], steps: int) -> int:
-        """Load the newest checkpoint that is whole and on the way to `steps`. Return its step."""
-        whole = 0
-        for step in self._ranks.led(self.steps):
+    def restore(self, load: Callable[[CheckpointReader], None], steps: int) -> Restored:
+        """Load the newest checkpoint that is whole and that a run of `steps` passes through."""
+        has_whole = False
+        for step in self._ranks.on_rank0(self._committed_steps):
             try:
-                with self._ranks.apart():
-                    is_loaded = self._load(step, load, steps)
-                if is_loaded:
-                    return step
-                whole = step
+                with self._ranks.independently():
+                    restored = self._try_step(step, load, steps)
+                if restored:
+                    return restored
+                has_whole = True
             except DamagedError as error:
                 self._console.warn(f"{error} That checkpoint is damaged; trying an older one.")
-            self._useless.add(step)
-        if self._useless or self._record.has_saved:
-            lacking, other_way = "", "To start over, name another --out."
-            if whole:
-                lacking = " from before the decay"
-                other_way = f"Or finish it as planned, and start a new run with --init {self._run}."
-            elif self._record.choices and max(self._record.choices.ranks, self._ranks.count) > 1:
-                other_way = f"Every machine needs the files that all ranks wrote. {other_way}"
-            raise CorpusmillError(
-                f"No checkpoint{lacking} in {display_path(self._run.checkpoints)} is whole, so the "
-                "run "
-                f"cannot go on. If a drive is still uploading, wait and try again. {other_way}"
-            )
-        return 0
+            self._rejected.add(step)
+        if self._rejected or self._state.has_saved:
+            raise self._nothing_to_restore_error(has_whole)
+        return Restored()
 
-    def _load(self, step: int, load: Callable[[Stored], None], steps: int) -> bool:
-        stored = Stored(self._folder(step))
-        about = stored.about
-        if (about.recipe, about.step) != (self._recipe, step):
+    def _try_step(
+        self, step: int, load: Callable[[CheckpointReader], None], steps: int
+    ) -> Restored | None:
+        """Load a checkpoint, or return None if it lies in the decay of a shorter run."""
+        reader = CheckpointReader(self._folder(step))
+        header = reader.header
+        if header.recipe_key != self._recipe_key or header.step != step:
             raise DamagedError(f"{display_path(self._folder(step))} belongs to another run.")
-        if about.steps == steps or step <= decay_start(min(about.steps, steps)):
-            load(stored)
-            self.metrics = stored.metrics()
-            return True
-        if steps < about.steps:  # going back would throw work away
-            least = min(about.steps, math.ceil(step / (1 - DECAY)))
+        if header.steps == steps or step <= self._schedule.decay_start(min(header.steps, steps)):
+            load(reader)
+            return Restored(step, reader.read_metrics())
+        if steps < header.steps:  # Going back to an older checkpoint would throw work away.
+            least = min(header.steps, self._schedule.steps_to_decay_from(step))
             raise CorpusmillError(
-                f"The run {self._run} is at step {step:,}, past where --steps {steps} "
+                f"The run {self.run} is at step {step:,}, past where --steps {steps} "
                 f"would start its decay. Give at least {least}, or name another --out."
             )
-        return False
+        return None
 
-    def save(self, step: int, tensors: Tensors, scaler: dict[str, object], metrics: bytes) -> None:
-        """All ranks call this. None needs to see another's files."""
-        about, ranks = About(self._recipe, step, self._record.steps, scaler), self._ranks
-        if split := [(name, shard) for name, shard in tensors if shard.cut]:
-            about.shards = self._write_shards(step, split)
-        common = [(name, shard) for name, shard in tensors if not shard.cut]
-        commit = self._commit_shards if split else self._write_whole
-        ranks.led(lambda: retry(lambda: commit(common, metrics, about)))
-        self._useless.discard(step)
-        kept = ranks.led(self._tidy)
-        with ranks.apart():
-            if ranks.is_first_here and ranks.count > 1:  # its folder may be its own
-                self._clear(self._begun() - set(kept), about)
+    def _nothing_to_restore_error(self, has_whole: bool) -> CorpusmillError:
+        execution = self._state.execution
+        which, remedy = "", "To start over, name another --out."
+        if has_whole:
+            which = " from before the decay"
+            remedy = f"Or finish it as planned, and start a new run with --init {self.run}."
+        elif execution and max(execution.ranks, self._ranks.world_size) > 1:
+            remedy = f"Every machine needs the files that all ranks wrote. {remedy}"
+        return CorpusmillError(
+            f"No checkpoint{which} in {display_path(self.run.checkpoints)} is whole, so the run "
+            f"cannot go on. If a drive is still uploading, wait and try again. {remedy}"
+        )
 
-    def _write_whole(self, tensors: Tensors, metrics: bytes, about: About) -> None:
-        folder = self._folder(about.step)
+    def save(
+        self, step: int, training: TrainingState, execution: Execution, metrics: bytes
+    ) -> None:
+        """Save a checkpoint and delete old ones. No rank needs to see another's files."""
+        ranks = self._ranks
+        self._state.execution = execution
+        header = Header(
+            recipe_key=self._recipe_key,
+            step=step,
+            steps=self._state.steps,
+            scaler=training.scaler,
+            optimizer_tensors=training.optimizer_tensors,
+            optimizer_numbers=training.optimizer_numbers,
+        )
+        sharded = {name: shard for name, shard in training.tensors.items() if shard.spec}
+        replicated = {name: shard for name, shard in training.tensors.items() if not shard.spec}
+        if sharded:
+            header.shards = self._write_shards(step, sharded)
+        commit = self._commit_in_place if sharded else self._commit_by_rename
+        ranks.on_rank0(lambda: retry(lambda: commit(replicated, metrics, header)))
+        self._rejected.discard(step)
+
+        kept = ranks.on_rank0(self._delete_old)
+        with ranks.independently():
+            if ranks.is_local_rank0 and ranks.world_size > 1:  # A machine may have its own disk.
+                self._delete_leftovers(self._started_steps() - set(kept), header)
+
+    def _commit_by_rename(self, tensors: dict[str, Shard], metrics: bytes, header: Header) -> None:
+        folder = self._folder(header.step)
         temporary = temporary_name(folder)
         temporary.mkdir(parents=True)
         try:
-            with (temporary / STATE).open("wb") as file:
-                write_state(file, tensors, metrics, about)
-            self._record.has_saved = True
-            self._run.save(self._record, temporary)
+            with (temporary / STATE_FILE).open("wb") as file:
+                write_state_file(file, tensors, metrics, header)
+            self._state.has_saved = True
+            self.run.write_state(self._state, temporary)
             shutil.rmtree(folder, ignore_errors=True)
             temporary.rename(folder)
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
-        self._run.save(self._record)
+        self.run.write_state(self._state)
 
-    def _write_shards(self, step: int, tensors: Tensors) -> dict[str, str]:
-        """Under names that no other save has, so an earlier one of this step stays whole."""
+    def _write_shards(self, step: int, tensors: dict[str, Shard]) -> dict[str, str]:
+        """Write this rank's file, and return the names and checksums of all the ranks' files."""
         ranks, folder = self._ranks, self._folder(step)
+        # The name is random, so that an earlier save of the same step stays whole.
         path = folder / f"shard-{ranks.rank:05d}-{os.urandom(4).hex()}.bin"
         try:
-            with ranks.apart():
+            with ranks.independently():
                 folder.mkdir(parents=True, exist_ok=True)
-                checksum = retry(lambda: write_shard(path, tensors, step))
+                checksum = retry(lambda: write_shard_file(path, tensors, step))
         except CorpusmillError:
             with suppress(OSError):
                 path.unlink(missing_ok=True)
                 folder.rmdir()
             raise
-        return dict(ranks.gather((path.name, checksum)))
+        return dict(ranks.all_gather((path.name, checksum)))
 
-    def _commit_shards(self, tensors: Tensors, metrics: bytes, about: About) -> None:
-        folder = self._folder(about.step)
-        with atomic_write(folder / STATE) as pending:
-            write_state(pending.file, tensors, metrics, about)
-        self._record.has_saved = True
-        self._run.save(self._record, folder)
-        self._run.save(self._record)
+    def _commit_in_place(self, tensors: dict[str, Shard], metrics: bytes, header: Header) -> None:
+        folder = self._folder(header.step)
+        with atomic_write(folder / STATE_FILE) as pending:
+            write_state_file(pending.file, tensors, metrics, header)
+        self._state.has_saved = True
+        self.run.write_state(self._state, folder)
+        self.run.write_state(self._state)
 
-    def _tidy(self) -> list[int]:
-        """The one from before the decay stays, so that a finished run can be extended."""
-        useful = [step for step in self.steps() if step not in self._useless]
-        kept = {*useful[:KEPT], decay_start(self._record.steps)} & set(useful)
-        for step in self._begun() - kept:
-            doomed = temporary_name(self._folder(step))
-            self._folder(step).rename(doomed)  # half deleted, it would look like damage
-            shutil.rmtree(doomed, ignore_errors=True)
+    def _delete_old(self) -> list[int]:
+        """Keep the newest few, and the one from which the run can be extended. Return those."""
+        usable = [step for step in self._committed_steps() if step not in self._rejected]
+        kept = {*usable[:KEPT], self._schedule.decay_start(self._state.steps)} & set(usable)
+        for step in self._started_steps() - kept:
+            # It is renamed first, because half deleted it would look damaged.
+            temporary = temporary_name(self._folder(step))
+            self._folder(step).rename(temporary)
+            shutil.rmtree(temporary, ignore_errors=True)
         return list(kept)
 
-    def _clear(self, steps: Iterable[int], newest: About) -> None:
-        """Several machines may do this at once, in one folder."""
+    def _delete_leftovers(self, steps: Iterable[int], newest: Header) -> None:
+        """Delete these steps, and the shards of earlier tries at the newest.
+
+        Several machines may do this at once in one folder, so errors are ignored.
+        """
         for step in steps:
             shutil.rmtree(self._folder(step), ignore_errors=True)
         for path in self._folder(newest.step).glob("*"):
-            if path.name not in (STATE, RUN_MARKER, *newest.shards):
+            if path.name not in (STATE_FILE, RUN_MARKER, *newest.shards):
                 with suppress(OSError):
                     path.unlink()
+
+    def _folder(self, step: int) -> Path:
+        return self.run.checkpoints / f"step-{step:08d}"
+
+    def _started_steps(self) -> set[int]:
+        names = (_FOLDER_NAME.fullmatch(path.name) for path in self.run.checkpoints.glob("step-*"))
+        return {int(name[1]) for name in names if name}
+
+    def _committed_steps(self) -> list[int]:
+        """List them, newest first. A folder with only shards is what a kill left, and no damage."""
+        return [
+            step
+            for step in sorted(self._started_steps(), reverse=True)
+            if any((self._folder(step) / name).exists() for name in (STATE_FILE, RUN_MARKER))
+        ]

@@ -1,89 +1,119 @@
-"""What a run will take, for the first message and for --dry-run."""
+"""What a run will take in disk, memory and time, for its first message and for --dry-run."""
 
 import shutil
 import time
 from typing import Any
 
+import msgspec
+
 from corpusmill._base.console import Console
 from corpusmill._base.units import format_duration, format_size, plural
+from corpusmill._parallel.shards import count_parameters, full_numel
 from corpusmill._train.checkpoints import KEPT
-from corpusmill._train.learner import Learner, describe
+from corpusmill._train.micro_batches import count_tokens
+from corpusmill._train.optimizers import total_state_bytes
+from corpusmill._train.recipe import Recipe
 from corpusmill._train.run import Run
-from corpusmill._train.setup import Plan
-from corpusmill._train.shards import count_parameters
+from corpusmill._train.schedules import schedule_of
+from corpusmill._train.spec import RunSpec
+from corpusmill._train.step import Trainer
 
-_MEASURED_FOR = 3.0  # seconds
-
-
-def parameters(learner: Learner) -> int:
-    return count_parameters(learner.model)
+_TIMED_SECONDS = 1.5  # A dry run takes steps for this long, and as long again for passes alone.
 
 
-def checkpoint_size(learner: Learner) -> int:
-    return 12 * parameters(learner)
+def checkpoint_bytes(model: Any, recipe: Recipe) -> int:
+    return _weight_bytes(model) + total_state_bytes(model, recipe, full_numel)
 
 
-def _disk(learner: Learner) -> int:
-    """The kept checkpoints, the one from before the decay, one being written, and the model."""
-    return (KEPT + 2) * checkpoint_size(learner) + 4 * parameters(learner)
+def _weight_bytes(model: Any) -> int:
+    return 4 * count_parameters(model)
 
 
-def announce(run: Run, plan: Plan, learner: Learner, console: Console) -> None:
-    recipe, feed = plan.recipe, plan.feed
-    passes = plan.steps * recipe.batch_size / len(feed.rows)
+def _disk_bytes(model: Any, recipe: Recipe) -> int:
+    """Count the kept checkpoints, the one from before the decay, one being written, and model/."""
+    return (KEPT + 2) * checkpoint_bytes(model, recipe) + _weight_bytes(model)
+
+
+def announce(run: Run, spec: RunSpec, trainer: Trainer, console: Console) -> None:
+    """Say what is about to be trained, and warn of lost text and of too small a disk."""
+    recipe, mixture = spec.recipe, spec.loader.rows
+    trained_rows = spec.steps * recipe.batch_size
+    execution = trainer.micro_batcher.execution
     console.say(
-        f"{recipe.model}: {parameters(learner):,} parameters, {describe(learner.choices)}.\n"
-        f"{plural(plan.steps, 'step')} of {plural(recipe.batch_size, 'row')} of {recipe.seq_len:,} "
-        f"tokens: {passes:.3g} passes over {plural(len(feed.rows), 'row')}."
+        f"{recipe.model}: {count_parameters(trainer.model):,} parameters, {execution.describe()}.\n"
+        f"{plural(spec.steps, 'step')} of {plural(recipe.batch_size, 'row')} of {recipe.seq_len:,} "
+        f"tokens: {trained_rows / len(mixture):.3g} passes over {plural(len(mixture), 'row')}."
     )
-    for rows, rate in zip(feed.rows.parts, feed.rows.rates, strict=True):
-        name, account = rows.documents.folder, rows.source.plan.account
-        if len(feed.rows.parts) > 1:
-            its = plan.steps * recipe.batch_size * float(rate) / len(rows)
-            console.say(f"  {name}: {float(rate):.1%} of the rows, {its:.3g} passes over it.")
-        if losses := account.losses():
+    for rows, rate in zip(mixture.parts, mixture.rates, strict=True):
+        folder, account = rows.documents.folder, rows.source.plan.account
+        if len(mixture.parts) > 1:
+            epochs = trained_rows * float(rate) / len(rows)
+            console.say(f"  {folder}: {float(rate):.1%} of the rows, {epochs:.3g} passes over it.")
+        if lost := account.losses():
             tell = console.warn if account.is_heavy_loss() else console.say
-            tell(f"in {name}, {losses}. `corpusmill show` tells more.")
-    if feed.validation is None and recipe.validation_fraction:
+            tell(f"in {folder}, {lost}. `corpusmill show` tells more.")
+    if spec.loader.validation_batch is None and recipe.validation_fraction:
         console.say(
             "No document fell into the validation split, so no validation loss is measured."
         )
-    there = next(path for path in (run.path, *run.path.parents) if path.exists())
-    held = sum(path.stat().st_size for path in run.checkpoints.glob("*/*"))
-    if (free := shutil.disk_usage(there).free) + held < _disk(learner):
+
+    nearest_folder = next(path for path in (run.path, *run.path.parents) if path.exists())
+    free = shutil.disk_usage(nearest_folder).free
+    used = sum(path.stat().st_size for path in run.checkpoints.glob("*/*"))
+    needed = _disk_bytes(trainer.model, recipe)
+    if free + used < needed:
         console.warn(
-            f"checkpoints and the model need up to {format_size(_disk(learner))}, and the disk "
+            f"checkpoints and the model need up to {format_size(needed)}, and the disk "
             f"has {format_size(free)} free. Make room, or name another --out."
         )
 
 
 def dry_run(
-    plan: Plan, learner: Learner, done: int, memory: int, console: Console
+    spec: RunSpec, trainer: Trainer, step: int, memory: int, console: Console
 ) -> dict[str, Any]:
-    """Time real steps. Where a step has many micro-batches, two of them stand for the rest."""
-    strategy = plan.strategy
-    batch, size = plan.feed.batch(done + 1), strategy.most(plan.recipe.batch_size)
-    rows = min(size, 2 * learner.choices.micro_batch_size)
-    part = {name: tensor[:rows] for name, tensor in batch.items()}
-    learner.step(part, 1, 0.0)  # the first one also allocates
-    passes = whole = 0.0
-    count = 0
-    while strategy.ranks.any(whole < _MEASURED_FOR / 2):
-        began = time.monotonic()
-        learner.gradient(part, 1)
-        middle = time.monotonic()
-        learner.step(part, 1, 0.0)
-        passes, whole, count = passes + middle - began, whole + time.monotonic() - middle, count + 1
-    a_step = (whole + passes * (size / rows - 1)) / count
-    left = (plan.steps - done) * a_step
-    speed = strategy.total(int(batch["attention_mask"].sum())) / a_step
-    each = " on each rank" if strategy.name else ""
+    """Print and return what the steps after `step` will take. The trainer is of no use after."""
+    seconds, tokens = _time_a_step(spec, trainer, step + 1)
+    steps_left, speed = spec.steps - step, tokens / seconds
+    disk = _disk_bytes(trainer.model, spec.recipe)
+    where = " on each rank" if spec.strategy.name else ""
     console.say(
         f"Memory: about {format_size(memory)} for the model, its optimizer and its activations"
-        f"{each}.\n"
-        f"Disk: up to {format_size(_disk(learner))}; "
-        f"a checkpoint is {format_size(checkpoint_size(learner))}.\n"
-        f"Time: {format_duration(left)} for {plural(plan.steps - done, 'step')}, "
+        f"{where}.\n"
+        f"Disk: up to {format_size(disk)}; "
+        f"a checkpoint is {format_size(checkpoint_bytes(trainer.model, spec.recipe))}.\n"
+        f"Time: {format_duration(steps_left * seconds)} for {plural(steps_left, 'step')}, "
         f"measured at {speed:,.0f} tokens/s. Nothing was trained."
     )
-    return {"memory": memory, "disk": _disk(learner), "seconds": left, "tokens_per_second": speed}
+    return {
+        "memory": memory,
+        "disk": disk,
+        "seconds": steps_left * seconds,
+        "tokens_per_second": speed,
+    }
+
+
+def _time_a_step(spec: RunSpec, trainer: Trainer, step: int) -> tuple[float, float]:
+    """Return a step's seconds and tokens, from real steps on at most two micro-batches.
+
+    The other micro-batches add only forward and backward passes, so those are also timed alone.
+    """
+    strategy = spec.strategy
+    trainer.schedule = schedule_of(msgspec.structs.replace(spec.recipe, lr=0.0))
+    batch = spec.loader.batch(step)
+    all_rows = strategy.max_local_rows(spec.recipe.batch_size)
+    rows = min(all_rows, 2 * trainer.micro_batcher.execution.micro_batch_size)
+    sample = {name: tensor[:rows] for name, tensor in batch.items()}
+    trainer.step(sample, 1)  # The first step also allocates memory, so it is not timed.
+    pass_seconds = step_seconds = 0.0
+    repeats = 0
+    while strategy.ranks.any(step_seconds < _TIMED_SECONDS):
+        began = time.monotonic()
+        # Reading the loss waits for the device.
+        strategy.sum_on_device(trainer.accumulate_gradients(sample, 1)["loss"]).item()
+        between = time.monotonic()
+        trainer.step(sample, 1)
+        pass_seconds += between - began
+        step_seconds += time.monotonic() - between
+        repeats += 1
+    seconds = (step_seconds + pass_seconds * (all_rows / rows - 1)) / repeats
+    return seconds, strategy.sum_on_host(count_tokens(batch))

@@ -1,4 +1,8 @@
-"""Noticing a second call on the same run, on drives that have no locks."""
+"""Noticing a second call on the same run, on drives that have no locks.
+
+A call rewrites heartbeat.json every few seconds. A new call that finds a live beat there refuses to
+start. If two have started all the same, the one that sees the other's beat stops without saving.
+"""
 
 import os
 import platform
@@ -16,8 +20,8 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import read_optional_json, write_json
 from corpusmill._train.run import Run
 
-BEAT = 5.0  # seconds
-_SURELY_DEAD = 120.0
+BEAT_SECONDS = 5.0
+_STALE_SECONDS = 120.0
 
 
 class _Beat(msgspec.Struct):
@@ -27,77 +31,90 @@ class _Beat(msgspec.Struct):
     time: float
 
 
-def _token_of(pid: int) -> str | None:
-    """Tells a process from a later one with its id."""
+def _process_token(pid: int) -> str | None:
+    """Identify a living process in a way that tells it from a later one with the same id."""
     with suppress(psutil.Error):
-        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
             return f"{platform.node()}-{pid}-{process.create_time() - psutil.boot_time():.1f}"
     return None
 
 
 class Heartbeat:
+    """Claims a run for the length of a `with` block."""
+
     def __init__(self, run: Run, console: Console) -> None:
-        self._run, self._console = run, console
-        self._token = _token_of(os.getpid()) or str(os.getpid())
+        self._run = run
+        self._console = console
+        self._token = _process_token(os.getpid()) or str(os.getpid())
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._keep_beating, daemon=True)
         self._rival: _Beat | None = None
-        self._dead = {self._token}  # whose beats are no rival's, however late a drive shows them
+        # A beat with one of these tokens is no rival's, however late a drive shows it.
+        self._ignored_tokens = {self._token}
 
     def __enter__(self) -> Self:
-        if (other := self._other()) and self._is_alive(other):
-            raise CorpusmillError(
-                f"The run {self._run} is in use by process {other.pid} on {other.host}. "
-                "Stop that one first, or name another --out."
-            )
-        self._dead |= {other.token} if other else set()
+        if other := self._read_other():
+            if self._is_alive(other):
+                raise CorpusmillError(
+                    f"The run {self._run} is in use by process {other.pid} on {other.host}. "
+                    "Stop that one first, or name another --out."
+                )
+            self._ignored_tokens.add(other.token)
         self._beat()
         self._thread.start()
         return self
-
-    def _other(self) -> _Beat | None:
-        beat = read_optional_json(self._run.heartbeat, _Beat)
-        is_fresh = beat is not None and time.time() - beat.time < _SURELY_DEAD
-        return beat if beat and is_fresh and beat.token not in self._dead else None
-
-    def _is_alive(self, other: _Beat) -> bool:
-        if other.host == platform.node():
-            return _token_of(other.pid) == other.token
-        self._console.say(f"{other.host} used this run a moment ago; checking that it has stopped.")
-        deadline = time.monotonic() + 2.2 * BEAT
-        while time.monotonic() < deadline:
-            time.sleep(BEAT / 20)
-            if (now := self._other()) != other:
-                return now is not None
-        return False
-
-    def _beat(self) -> None:
-        write_json(
-            self._run.heartbeat, _Beat(platform.node(), os.getpid(), self._token, time.time())
-        )
-
-    def _keep_beating(self) -> None:
-        while not self._ended.wait(BEAT):
-            if rival := self._other():
-                self._rival = rival
-                return
-            with suppress(OSError):
-                self._beat()
-
-    def check(self, look: bool = False) -> None:
-        """Give way to a call that has taken over, as one may where a drive shows changes late."""
-        if rival := self._rival or (self._other() if look else None):
-            self._rival = rival
-            raise CorpusmillError(
-                f"Process {rival.pid} on {rival.host} has taken over the run {self._run}, so this "
-                "one stopped without saving. Keep only one of them running."
-            )
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self._ended.set()
         self._thread.join()
-        if not self._rival and not self._other():
+        if not self._rival and not self._read_other():
             with suppress(OSError):
                 self._run.heartbeat.unlink()
+
+    def check(self) -> None:
+        """Give way to a call that has taken over, as one may where a drive shows changes late."""
+        if rival := self._rival:
+            raise CorpusmillError(
+                f"Process {rival.pid} on {rival.host} has taken over the run {self._run}, so this "
+                "one stopped without saving. Keep only one of them running."
+            )
+
+    def check_now(self) -> None:
+        """Do as `check` does, but read the file first instead of relying on the last beat."""
+        if rival := self._rival or self._read_other():
+            self._rival = rival
+        self.check()
+
+    def _read_other(self) -> _Beat | None:
+        """Return the beat in the file, if it is recent and another call's."""
+        beat = read_optional_json(self._run.heartbeat, _Beat)
+        if beat is None or beat.token in self._ignored_tokens:
+            return None
+        return beat if time.time() - beat.time < _STALE_SECONDS else None
+
+    def _is_alive(self, other: _Beat) -> bool:
+        if other.host == platform.node():
+            return _process_token(other.pid) == other.token
+        self._console.say(f"{other.host} used this run a moment ago; checking that it has stopped.")
+        deadline = time.monotonic() + 2.2 * BEAT_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(BEAT_SECONDS / 20)
+            latest = self._read_other()
+            if latest != other:
+                return latest is not None
+        return False
+
+    def _beat(self) -> None:
+        beat = _Beat(platform.node(), os.getpid(), self._token, time.time())
+        write_json(self._run.heartbeat, beat)
+
+    def _keep_beating(self) -> None:
+        while not self._ended.wait(BEAT_SECONDS):
+            if rival := self._read_other():
+                self._rival = rival
+                return
+            with suppress(OSError):
+                self._beat()

@@ -1,106 +1,137 @@
-"""The training loop."""
+"""The loop around the training step: it evaluates, logs, saves and decides when to stop."""
 
 import math
 import time
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import torch
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import write_bytes
-from corpusmill._train.checkpoints import Checkpoints
-from corpusmill._train.families import Batch
+from corpusmill._model.families import Batch
+from corpusmill._train.checkpoints import Checkpoints, Restored
+from corpusmill._train.evaluators import EVALUATORS
 from corpusmill._train.heartbeat import Heartbeat
-from corpusmill._train.learner import AbandonedError, Learner
-from corpusmill._train.metrics import Line, Metrics, parse
-from corpusmill._train.plot import loss_plot
-from corpusmill._train.recipe import decay_start
-from corpusmill._train.run import Run, RunState
-from corpusmill._train.settings import CallSettings
-from corpusmill._train.setup import Plan
+from corpusmill._train.metrics import Line, MetricsWriter, parse_metrics, plot_metrics, title_of
+from corpusmill._train.micro_batches import StepCancelledError
+from corpusmill._train.spec import RunSpec
+from corpusmill._train.step import StepResult, Trainer
 from corpusmill._train.stopping import Clock
+from corpusmill._train.training_state import collect_state
 
 
-class Loop:
-    """All ranks go through it in step. The first one alone keeps the metrics and the heartbeat."""
+class TrainingLoop:
+    """All ranks go through it together. Only rank 0 writes the metrics and has a heartbeat."""
 
     def __init__(
         self,
-        run: Run,
-        record: RunState,
-        plan: Plan,
-        learner: Learner,
+        spec: RunSpec,
+        trainer: Trainer,
+        checkpoints: Checkpoints,
         clock: Clock,
+        heartbeat: Heartbeat,
         console: Console,
     ) -> None:
-        self._run, self._record, self._plan = run, record, plan
-        self._learner, self._clock, self._console = learner, clock, console
-        self._ranks = plan.strategy.ranks
-        self._checkpoints = Checkpoints(run, record, console, self._ranks)
-        self.done = self._saved = self._checkpoints.restore(learner.load, plan.steps)
-        self._metrics: Metrics | None = None
+        self._spec = spec
+        self._ranks = spec.strategy.ranks
+        self._trainer = trainer
+        self._evaluators = [evaluator(spec) for evaluator in EVALUATORS.values()]
+        self._checkpoints = checkpoints
+        self._clock = clock
+        self._heartbeat = heartbeat
+        self._console = console
+        self._metrics: MetricsWriter | None = None
+        self._saved_step = 0
 
-    def train(self, session: CallSettings, heartbeat: Heartbeat) -> None:
-        """Go on until the last step, the time limit or a signal, and save there."""
-        steps, clock, ranks = self._plan.steps, self._clock, self._ranks
-        with ExitStack() as stack:
-            with ranks.apart():
-                if ranks.is_first:
-                    self._metrics = Metrics(
-                        self._run, self._checkpoints.metrics, session.tensorboard
-                    )
-                    stack.callback(self._metrics.close)
-            batches = stack.enter_context(closing(self._plan.feed.batches(self.done, steps)))
-            update = stack.enter_context(self._console.progress("Training", steps, self.done))
-            while self.done < steps and not ranks.any(clock.is_time_up()):
+    def run(self, restored: Restored, eval_every: int, tensorboard: bool) -> int:
+        """Train until the last step, the time limit or a signal. Save, and return the step."""
+        steps, clock, ranks = self._spec.steps, self._clock, self._ranks
+        decay_start = self._trainer.schedule.decay_start(steps)
+        step = self._saved_step = restored.step
+        with (
+            self._writing_metrics(restored.metrics, tensorboard),
+            closing(self._spec.loader.batches(step, steps)) as batches,
+            self._console.progress("Training", steps, step) as show_progress,
+        ):
+            while step < steps and not ranks.any(clock.is_time_up()):
+                # Train.
                 began = time.monotonic()
+                batch = self._next_batch(batches, step)
                 try:
-                    with ranks.apart():
-                        batch = next(batches)
-                except CorpusmillError:  # the corpus failed, not the model
-                    self._save(heartbeat)
-                    raise
-                try:
-                    line = self._step(batch, began)
-                except AbandonedError:
+                    result = self._trainer.step(batch, step + 1, clock.is_stop_requested)
+                except StepCancelledError:
                     break
-                if self.done % session.eval_every == 0 or self.done == steps:
-                    self._validate(line)
-                with ranks.apart():
+                step += 1
+                line = _metrics_line(step, result, time.monotonic() - began)
+
+                # Evaluate.
+                if step % eval_every == 0 or step == steps:
+                    line |= self._evaluate(step, result.loss)
+
+                # Log.
+                with ranks.independently():
                     if self._metrics:
-                        heartbeat.check()
+                        self._heartbeat.check()
                         self._metrics.add(line)
-                clock.stepped(time.monotonic() - began)
+                clock.record_step(time.monotonic() - began)
                 speed = f"{line['tokens_per_second']:,.0f} tokens/s"
-                update(self.done, f"step {self.done:,}/{steps:,}, loss {line['loss']:.3f}, {speed}")
-                if ranks.any(clock.is_save_due(self.done)) or self.done == decay_start(steps):
-                    self._save(heartbeat)
-            self._save(heartbeat)
+                show_progress(step, f"step {step:,}/{steps:,}, loss {result.loss:.3f}, {speed}")
 
-    def _step(self, batch: Batch, began: float) -> Line:
-        step = self.done + 1
-        lr = self._plan.recipe.rate(step, self._plan.steps)
-        loss, norm = self._learner.step(batch, step, lr, self._clock.is_stopping)
-        self.done = step
-        tokens = self._plan.strategy.total(int(batch["attention_mask"].sum()))
-        speed = tokens / (time.monotonic() - began)
-        line = {"step": step, "loss": loss, "lr": lr, "tokens_per_second": round(speed, 1)}
-        return line | ({"grad_norm": norm} if math.isfinite(norm) else {})
+                # Save. A run can be extended later only from where its decay starts.
+                if ranks.any(clock.is_save_due(step)) or step == decay_start:
+                    self._save(step)
+            self._save(step)
+        return step
 
-    def _validate(self, line: Line) -> None:
-        if rows := self._plan.feed.validation:
-            line["val_loss"] = self._learner.evaluate(rows)
-            losses = f"loss {line['loss']:.3f}, validation loss {line['val_loss']:.3f}"
-            self._console.say(f"Step {self.done:,}: {losses}.")
+    @contextmanager
+    def _writing_metrics(self, earlier: bytes, tensorboard: bool) -> Iterator[None]:
+        try:
+            with self._ranks.independently():
+                if self._ranks.is_rank0:
+                    self._metrics = MetricsWriter(self._checkpoints.run, earlier, tensorboard)
+            yield
+        finally:
+            if self._metrics:
+                self._metrics.close()
 
-    def _save(self, heartbeat: Heartbeat) -> None:
-        if self.done == self._saved:
+    def _next_batch(self, batches: Iterator[Batch], last_step: int) -> Batch:
+        try:
+            with self._ranks.independently():
+                return next(batches)
+        except CorpusmillError:  # The corpus has failed, but the model is sound and worth saving.
+            self._save(last_step)
+            raise
+
+    @torch.no_grad()
+    def _evaluate(self, step: int, loss: float) -> dict[str, float]:
+        self._trainer.model.eval()
+        scores: dict[str, float] = {}
+        for evaluator in self._evaluators:
+            scores |= evaluator.evaluate(self._trainer)
+        if scores:
+            listed = ", ".join(f"{title_of(name)} {score:.3f}" for name, score in scores.items())
+            self._console.say(f"Step {step:,}: loss {loss:.3f}, {listed}.")
+        return scores
+
+    def _save(self, step: int) -> None:
+        if step == self._saved_step:
             return
-        began, learner = time.monotonic(), self._learner
-        self._ranks.led(lambda: heartbeat.check(look=True))
-        self._record.choices = learner.choices
-        lines = bytes(self._metrics.data) if self._metrics else b""
-        scaler = learner.optimizer.scaler.state_dict()
-        self._checkpoints.save(self.done, learner.tensors(), scaler, lines)
-        self._ranks.led(lambda: write_bytes(self._run.plot, loss_plot(parse(lines))))
-        self._saved = self.done
-        self._clock.saved(time.monotonic() - began)
+        began = time.monotonic()
+        self._ranks.on_rank0(self._heartbeat.check_now)
+        metrics = bytes(self._metrics.data) if self._metrics else b""
+        execution = self._trainer.micro_batcher.execution
+        self._checkpoints.save(step, collect_state(self._trainer), execution, metrics)
+        plot = self._checkpoints.run.plot
+        self._ranks.on_rank0(lambda: write_bytes(plot, plot_metrics(parse_metrics(metrics))))
+        self._saved_step = step
+        self._clock.record_save(time.monotonic() - began)
+
+
+def _metrics_line(step: int, result: StepResult, seconds: float) -> Line:
+    speed = round(result.tokens / seconds, 1)
+    line = {"step": step, "loss": result.loss, "lr": result.lr, "tokens_per_second": speed}
+    if math.isfinite(result.grad_norm):
+        line["grad_norm"] = result.grad_norm
+    return line | result.metrics

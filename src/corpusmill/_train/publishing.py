@@ -10,50 +10,48 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, explain_os_errors, first_line
+from corpusmill._model.building import silence_transformers
+from corpusmill._parallel.ranks import Ranks
 from corpusmill._train.card import model_card
-from corpusmill._train.finished import write_model
-from corpusmill._train.metrics import read_metrics
-from corpusmill._train.models import library_silenced
-from corpusmill._train.plot import loss_plot
-from corpusmill._train.ranks import Ranks
+from corpusmill._train.metrics import plot_metrics, read_metrics
 from corpusmill._train.run import Run
+from corpusmill._train.saved_model import load_trained, write_model
 from corpusmill._train.settings import PublishSettings
-from corpusmill._train.trained import load_trained
 
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write there."
 
 
 def publish(run: Run, repo: str, settings: PublishSettings, console: Console) -> dict[str, Any]:
+    """Upload the finished model, or else the newest checkpoint's. Return what `--json` prints."""
     try:
         validate_repo_id(repo)
     except HFValidationError:
         raise CorpusmillError(
             f"{repo} is no name for a Hub repository. Write owner/name."
         ) from None
-    with explain_os_errors(run), library_silenced(), tempfile.TemporaryDirectory() as staging:
-        record, folder = run.record(), Path(staging)
+    with explain_os_errors(run), silence_transformers(), tempfile.TemporaryDirectory() as staging:
+        state, folder = run.read_state(), Path(staging)
         if not huggingface_hub.get_token():
             raise CorpusmillError(f"Publishing {repo} needs your Hugging Face account. {_LOG_IN}")
-        model, tokenizer, step = load_trained(run, record, console)
-        assert record.recipe
-        write_model(folder, model, tokenizer, record, console, Ranks())
+        model, tokenizer, step = load_trained(run, state, console)
+        write_model(folder, state, model, tokenizer, Ranks(), console)
         lines = [line for line in read_metrics(run) if line["step"] <= step]
-        (folder / "loss.svg").write_bytes(loss_plot(lines))
+        (folder / "loss.svg").write_bytes(plot_metrics(lines))
         try:
             api = huggingface_hub.HfApi()
             url = api.create_repo(repo, private=settings.private or None, exist_ok=True)
-            card = model_card(url.repo_id, record, step, lines, settings)
+            card = model_card(url.repo_id, state, step, lines, settings)
             (folder / "README.md").write_text(card, encoding="utf-8")
             files = sorted(folder.iterdir())
             additions = [huggingface_hub.CommitOperationAdd(path.name, path) for path in files]
             api.create_commit(
                 url.repo_id, additions, commit_message=f"Add the model of step {step}"
             )
-        except Exception as error:  # the client's errors share no base class
+        except Exception as error:  # The client's errors share no base class.
             status = getattr(getattr(error, "response", None), "status_code", None)
-            step_to_take = _LOG_IN if status in (401, 403) else "The same command tries again."
+            remedy = _LOG_IN if status in (401, 403) else "The same command tries again."
             raise CorpusmillError(
-                f"{repo} could not be published ({first_line(error)}). {step_to_take}"
+                f"{repo} could not be published ({first_line(error)}). {remedy}"
             ) from error
     console.say(f"Published the model of step {step:,} at {url}.")
     return {"repo": url.repo_id, "url": str(url), "step": step, "files": [p.name for p in files]}

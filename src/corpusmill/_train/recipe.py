@@ -1,8 +1,15 @@
-"""A run's recipe: all that decides its result but the number of steps. Chosen once, then kept."""
+"""A run's recipe: all that decides its result, except the number of steps.
+
+It is chosen in the run's first call and then kept. Every checkpoint carries its digest, so the
+stored names, order and defaults of these structs must never change. A new field needs a default,
+which is left out of the digest.
+"""
 
 import os
+import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -13,31 +20,33 @@ from corpusmill._base.settings import flag
 from corpusmill._rows.settings import ExampleSettings, ObjectiveName, Packing
 from corpusmill._train.settings import TrainOptions
 
-DECAY = 0.2  # the share of steps over which the learning rate falls
+T = TypeVar("T")
 
 
-class Part(msgspec.Struct, frozen=True, omit_defaults=True):
-    """It is hashed in `Recipe.key`, so a new field needs a default here too."""
+class MixtureEntry(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One corpus of a mixture. Without weights, the corpora are mixed by their sizes."""
 
     fingerprint: str
     weight: float | None
 
 
-class Reach(msgspec.Struct, frozen=True):
-    """What the family's attention makes of packed rows."""
+class PackedAttention(msgspec.Struct, frozen=True):
+    """How the model's family attends in a packed row."""
 
-    keeps_apart: bool
+    keeps_documents_apart: bool = msgspec.field(name="keeps_apart")
     gap: int
 
 
 class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
-    fingerprint: str
-    tokenizer: str  # its identity
+    """The options of a run, with every default filled in."""
+
+    fingerprint: str  # It names the first corpus.
+    tokenizer: str  # This is the tokenizer's identity.
     model: str
     model_digest: str
     size: str
     init: str | None
-    init_type: str | None
+    init_type: str | None  # This is the model type of --init.
     config: dict[str, Any]
     objective: ObjectiveName
     seq_len: int
@@ -51,37 +60,57 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     mask_probability: float
     whole_word_masking: bool
     validation_fraction: float
-    examples: dict[str, Any] = {}  # the `ExampleSettings` that are not defaults
-    mixture: list[Part] = []
-    needs_target: bool = False
-    reach: Reach | None = None  # it follows from the rest, and is kept for the viewer
+    examples: dict[str, Any] = {}  # It holds the `ExampleSettings` that are not defaults.
+    mixture: list[MixtureEntry] = []  # It is empty if there is one corpus.
+    needs_target: bool = False  # Documents without a target are left out of the rows.
+    # This follows from `config`, and is stored for the viewer, which cannot import the families.
+    attention: PackedAttention | None = msgspec.field(default=None, name="reach")
+    optimizer: str = "adamw"
+    schedule: str = "wsd"
+    # The objective's rows are those of this other one. That too is stored for the viewer.
+    rows_like: ObjectiveName | None = None
+
+    def __post_init__(self) -> None:
+        # msgspec omits a string only if it is the very object that the default is.
+        self.optimizer = sys.intern(self.optimizer)
+        self.schedule = sys.intern(self.schedule)
 
     @property
     def key(self) -> str:
-        """Checkpoints carry it. A new field needs a default, so that earlier ones keep theirs."""
-        return digest(msgspec.structs.replace(self, reach=None))
+        """The digest by which a checkpoint is known to belong to this run."""
+        return digest(msgspec.structs.replace(self, attention=None))
 
-    def rate(self, step: int, steps: int) -> float:
-        """Warm up, hold, decay. Up to the decay it is the same for any number of steps."""
-        decay = (steps + 1 - step) / (steps + 1 - decay_start(steps))
-        return self.lr * min(1.0, step / self.warmup_steps) * min(1.0, decay)
+    @property
+    def row_objective(self) -> ObjectiveName:
+        """The objective that lays out and labels the rows."""
+        return self.rows_like or self.objective
+
+    @property
+    def corpora(self) -> list[MixtureEntry]:
+        """An entry for each corpus, even if there is only one."""
+        return self.mixture or [MixtureEntry(self.fingerprint, None)]
 
     @property
     def example_settings(self) -> ExampleSettings:
         return msgspec.convert(self.examples, ExampleSettings)
 
     def refuse_changes(self, options: TrainOptions, run: object) -> None:
-        mine = msgspec.structs.asdict(self) | msgspec.structs.asdict(self.example_settings)
+        """Refuse a later call that gives one of these options another value."""
+        recorded = msgspec.structs.asdict(self) | msgspec.structs.asdict(self.example_settings)
         asked = options.given_in(options.recipe) | options.given_in(options.rows)
         if "whole_word" in asked:
             asked["whole_word_masking"] = asked.pop("whole_word")
-        for name, given in (asked | options.given_in(options.examples)).items():
-            kept = mine[name]
+        asked |= options.given_in(options.examples)
+        for name, given in asked.items():
+            kept = recorded[name]
             if name == "model":
                 is_same = model_digest(given) == self.model_digest
-                given = f"{given} (whose content changed)" if given == kept else given
+                if given == kept:
+                    given = f"{given} (whose content changed)"
+            elif name == "init":
+                is_same = absolute_if_local(given) == kept
             else:
-                is_same = (place_of(given) if name == "init" else given) == kept
+                is_same = given == kept
             if not is_same:
                 was = f"no {flag(name)}" if kept is None else f"{flag(name)} {kept}"
                 raise CorpusmillError(
@@ -90,21 +119,28 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
                 )
 
 
-def decay_start(steps: int) -> int:
-    """The last step at the full rate."""
-    return steps - int(steps * DECAY)
+def look_up(table: Mapping[str, T], name: str) -> T:
+    """Find what a recipe names in the table of objectives, optimizers or schedules."""
+    if name not in table:
+        raise CorpusmillError(
+            f"This run uses {name}, which this version of corpusmill does not have. "
+            "Use the version that the run began with."
+        )
+    return table[name]
 
 
-def place_of(name: str) -> str:
+def absolute_if_local(name: str) -> str:
+    """Make a path absolute, and leave a Hub name as it is."""
     path = os.path.expanduser(name)
     return os.path.abspath(path) if os.path.exists(path) else name
 
 
 def model_digest(model: str) -> str:
-    """A configuration on disk counts by its content, a family or Hub model by its name."""
-    from corpusmill._train.families import FAMILIES
+    """Identify a configuration on disk by its content, and a family or Hub model by its name."""
+    from corpusmill._model.families import FAMILIES
 
-    for path in (Path(model).expanduser(), Path(model).expanduser() / "config.json"):
+    given = Path(model).expanduser()
+    for path in (given, given / "config.json"):
         if path.is_file() and model not in FAMILIES:
             return digest(read_bytes(path).split())
     return model

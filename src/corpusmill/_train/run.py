@@ -1,4 +1,4 @@
-"""The run folder: where its files lie, and the record of what it is."""
+"""The run folder: where its files lie, and the state that says what the run is."""
 
 import os
 from pathlib import Path
@@ -15,47 +15,68 @@ from corpusmill._train.recipe import Recipe
 FORMAT = 1
 
 
-class Choices(msgspec.Struct, frozen=True):
-    """What was chosen for the machine. Using it again keeps a resumed run bit for bit the same."""
+class Execution(msgspec.Struct, frozen=True):
+    """How a run is computed on its machine. A resumed run that uses the same stays bit for bit."""
 
     device: str
     precision: str
     micro_batch_size: int
-    recompute: bool  # activations are computed again on the way back, to save memory
+    recompute: bool  # Activations are computed again in the backward pass, to save memory.
     parallel: str | None = None
     ranks: int = 1
 
+    def describe(self) -> str:
+        text = f"{self.precision} on {self.device}"
+        if self.parallel:
+            text += f", {self.parallel} over {self.ranks} ranks"
+        text += f", micro-batch {self.micro_batch_size}"
+        if self.recompute:
+            text += ", activations recomputed"
+        return text
 
-class Finished(msgspec.Struct):
+
+class FinishedModel(msgspec.Struct):
+    """What model/ held when it was written."""
+
     steps: int
-    files: dict[str, str]  # of model/, with their checksums
+    files: dict[str, str]  # It maps each file's name to its checksum.
 
 
-class CorpusFacts(msgspec.Struct):
+class CorpusInfo(msgspec.Struct):
+    """The corpora that a run began on. The counts cover all of them."""
+
     path: str
     documents: int
     tokens: int
     tokenizer: TokenizerInfo
-    others: list[str] = []  # the paths of a mixture's other corpora, which the counts include
+    other_paths: list[str] = msgspec.field(default_factory=list, name="others")
     has_chats: bool = False
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.path, *self.other_paths]
 
 
 class RunState(msgspec.Struct, kw_only=True):
+    """The content of corpusmill-run.json."""
+
     format: int = FORMAT
-    sources: dict[str, Any] | None = None  # what `pretrain` made its tokenizer and corpus from
-    corpus: CorpusFacts | None = None
+    sources: dict[str, Any] | None = None  # `pretrain` made its tokenizer and corpus from these.
+    corpus: CorpusInfo | None = None
     recipe: Recipe | None = None
     steps: int = 0
     parameters: int = 0
-    choices: Choices | None = None
-    has_saved: bool = False  # so that losing every checkpoint cannot pass for a fresh start
-    finished: Finished | None = None
+    execution: Execution | None = msgspec.field(default=None, name="choices")
+    has_saved: bool = False  # With this, losing every checkpoint cannot pass for a fresh start.
+    finished: FinishedModel | None = None
 
 
 class Run:
+    """A run folder, which need not exist yet."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
-        self.marker = self.path / RUN_MARKER
+        self.state_file = self.path / RUN_MARKER
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
         self.plot = self.path / "loss.svg"
@@ -67,19 +88,14 @@ class Run:
     def __str__(self) -> str:
         return display_path(self.path)
 
-    def _records(self) -> list[Path]:
-        """Every checkpoint holds a copy, for when a drive has lost this small file."""
+    def _state_files(self) -> list[Path]:
+        """Every checkpoint holds a copy of the state, for when a drive has lost this small file."""
         copies = sorted(self.checkpoints.glob(f"step-*[0-9]/{RUN_MARKER}"), reverse=True)
-        return [self.marker, *copies] if self.marker.exists() else copies
+        return [self.state_file, *copies] if self.state_file.exists() else copies
 
-    def record_or_new(self) -> RunState:
-        if self._records():
-            return self.record()
-        refuse_foreign(self.path, RUN_MARKER, "a run")
-        return RunState()
-
-    def record(self) -> RunState:
-        if not (paths := self._records()):
+    def read_state(self) -> RunState:
+        paths = self._state_files()
+        if not paths:
             what = "is not a run" if self.path.exists() else "does not exist"
             raise CorpusmillError(f"{self} {what}. Name the --out folder of `train` or `pretrain`.")
         for path in paths:
@@ -88,16 +104,28 @@ class Run:
             except ValueError:
                 continue
         raise CorpusmillError(
-            f"{display_path(self.marker)} is damaged, and no checkpoint has a copy. "
-            "If a drive is still "
-            "uploading it, wait; otherwise name another --out to start again."
+            f"{display_path(self.state_file)} is damaged, and no checkpoint has a copy. If a drive "
+            "is still uploading it, wait; otherwise name another --out to start again."
         )
 
-    def save(self, record: RunState, folder: Path | None = None) -> None:
-        data = msgspec.json.format(msgspec.json.encode(record)) + b"\n"
+    def read_state_or_new(self) -> RunState:
+        """Return an empty state for a new run, unless the folder holds someone's other files."""
+        if self._state_files():
+            return self.read_state()
+        refuse_foreign(self.path, RUN_MARKER, "a run")
+        return RunState()
+
+    def write_state(self, state: RunState, folder: Path | None = None) -> None:
+        """Write the state into the run, or a copy of it into a checkpoint's `folder`."""
+        data = msgspec.json.format(msgspec.json.encode(state)) + b"\n"
         write_bytes((folder or self.path) / RUN_MARKER, data)
 
-    def sweep(self) -> None:
+    def create(self, state: RunState) -> None:
+        """Mark the folder as a run, if it is not one yet. That comes before any other file."""
+        if not self.state_file.exists():
+            self.write_state(state)
+
+    def remove_temporary_files(self) -> None:
         """Clear away what killed calls left half written."""
         for folder in (self.path, self.checkpoints, self.tokenizer):
             remove_abandoned(folder.glob("*.tmp"))

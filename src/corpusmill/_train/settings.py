@@ -1,4 +1,4 @@
-"""The options of `train`, `sample` and `publish`."""
+"""The options of `train`, `sample` and `publish`. The command line imports them without torch."""
 
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -107,6 +107,8 @@ class CallSettings(Settings, frozen=True, kw_only=True):
 
 
 class TrainOptions(Options, frozen=True, kw_only=True):
+    """All the options of `train`."""
+
     recipe: RecipeSettings
     # A run makes both splits, and its model's family decides the gap.
     rows: Annotated[
@@ -135,6 +137,8 @@ class SampleSettings(Settings, frozen=True, kw_only=True):
 
 
 class SampleOptions(Options, frozen=True, kw_only=True):
+    """All the options of `sample`."""
+
     sample: SampleSettings
 
 
@@ -145,4 +149,6 @@ class PublishSettings(Settings, frozen=True, kw_only=True):
 
 
 class PublishOptions(Options, frozen=True, kw_only=True):
+    """All the options of `publish`."""
+
     publish: PublishSettings

@@ -1,206 +1,186 @@
-"""From a call's settings and what the run has recorded to a model, an optimizer and their rows."""
+"""Building a trainer on this machine: the model on its device, and a micro-batch that fits."""
 
-import math
 import platform
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
+from torch import Tensor
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.settings import non_defaults
-from corpusmill._corpus import documents_of
-from corpusmill._rows.fim import Fim
-from corpusmill._rows.masking import IGNORED
-from corpusmill._rows.selection import usual_validation_fraction
-from corpusmill._tokenize.tokenizer import Tokenizer
-from corpusmill._train import accelerators, configs, hardware, models, passes
-from corpusmill._train.corpora import Corpora
-from corpusmill._train.families import Batch, family_of
-from corpusmill._train.feed import Feed
-from corpusmill._train.learner import Learner
-from corpusmill._train.ranks import Ranks
-from corpusmill._train.recipe import Reach, Recipe, model_digest, place_of
-from corpusmill._train.run import Choices, CorpusFacts, Run, RunState
-from corpusmill._train.settings import CallSettings, TrainOptions
-from corpusmill._train.shards import move
-from corpusmill._train.strategies import FullySharded, Replicated, Strategy
-from corpusmill._train.tensor_parallel import TensorParallel
+from corpusmill._base.errors import CorpusmillError, first_line
+from corpusmill._base.units import format_size
+from corpusmill._model.configs import config_from_dict
+from corpusmill._model.loss import chunk_size
+from corpusmill._parallel.ranks import is_connection_error
+from corpusmill._parallel.shards import move_model, to_local
+from corpusmill._train import accelerators
+from corpusmill._train.devices import autocast, choose_device, choose_precision, free_memory
+from corpusmill._train.micro_batches import MicroBatcher, even_micro_batch_size
+from corpusmill._train.objectives import Objective, objective_of
+from corpusmill._train.optimizers import total_state_bytes
+from corpusmill._train.run import Execution
+from corpusmill._train.settings import CallSettings
+from corpusmill._train.spec import RunSpec
+from corpusmill._train.step import Trainer
 
-_LEAST_STEPS = 100
-
-
-@dataclass
-class Plan:
-    """What is to be trained, on which rows, for how long."""
-
-    corpora: Corpora
-    tokenizer: Tokenizer
-    recipe: Recipe
-    feed: Feed
-    steps: int
-    strategy: Strategy
-
-    def facts(self) -> CorpusFacts:
-        return msgspec.structs.replace(self.corpora.facts(), tokenizer=self.tokenizer.info)
+_CPU_TOKENS = 2048  # A CPU is no faster with more tokens than this at once.
+_BACKWARD_HEADROOM = 1.5  # The backward pass holds more than the activations that were saved.
+_USE_LESS = (
+    "Choose a smaller --size or --seq-len, or split the model over devices (--parallel fsdp)."
+)
 
 
-def strategy_of(session: CallSettings, ranks: Ranks) -> Strategy:
-    kinds = {kind.name: kind for kind in (Strategy, Replicated, FullySharded, TensorParallel)}
-    return kinds[session.parallel](ranks)
+class MemoryEstimate(NamedTuple):
+    """The bytes that training needs on one device."""
+
+    fixed: int
+    per_row: int
+    per_recomputed_row: int
+
+    def total(self, rows: int, recompute: bool) -> int:
+        return self.fixed + rows * (self.per_recomputed_row if recompute else self.per_row)
 
 
-def plan(
-    corpora: Corpora,
-    run: Run,
-    record: RunState,
-    options: TrainOptions,
-    console: Console,
-    ranks: Ranks | None = None,
-) -> Plan:
-    # Until something is saved there is nothing to stay true to.
-    kept = record.recipe if record.has_saved or any(run.checkpoints.glob("step-*")) else None
-    if kept:
-        kept.refuse_changes(options, run)
-        corpora = corpora.as_begun(run, record, kept, console)
-    tokenizer = corpora.tokenizer(console)
-    if (kept or options.rows).objective == "fim":
-        fim = Fim.of(tokenizer, kept.example_settings if kept else options.examples)
-        tokenizer = tokenizer.with_tokens(fim.added)
-    recipe = kept or _new_recipe(options, corpora, tokenizer, console)
-    config = configs.restored(recipe.config)
-    family, session, ranks = family_of(config), options.call, ranks or Ranks()
-    strategy = strategy_of(session, ranks)
-    strategy.check(config)
-    strategy.check_batch(recipe.batch_size)
-    if strategy.name and ranks.count == 1:
-        console.say(f"There is one process, so --parallel {strategy.name} has nothing to share.")
-        strategy = Strategy(ranks)
-    if not kept and recipe.packing != "none" and not family.keeps_apart:
-        console.warn(
-            f"a {config.model_type} cannot keep packed documents apart: with --packing "
-            f"{recipe.packing}, those in one row attend to each other."
+def build_trainer(
+    spec: RunSpec, saved: Execution | None, settings: CallSettings, console: Console
+) -> tuple[Trainer, int]:
+    """Return a trainer, and the bytes that it will need on each device.
+
+    `saved` is how the run was computed so far. It is used again wherever it still fits.
+    """
+    recipe, strategy, ranks = spec.recipe, spec.strategy, spec.strategy.ranks
+    local_ranks = ranks.all_gather(platform.node()).count(platform.node())
+    with ranks.independently():
+        device = choose_device(settings.device, ranks)
+        precision = choose_precision(settings.precision, device, saved)
+        free = free_memory(device, settings.device_memory, local_ranks)
+    ranks.require_same({"--device": device.type, "--precision": precision})
+    free = min(ranks.all_gather(free))
+    if accelerators.is_emulated(device):
+        console.warn("XLA runs on the CPU here. For a TPU, install libtpu and set PJRT_DEVICE=TPU.")
+
+    objective = objective_of(recipe, accelerators.needs_static_shapes(device))
+    model = _build_model(spec, device)
+    memory = estimate_memory(model, objective, spec, precision)
+    move_model(model, device)
+    memory = max(ranks.all_gather(memory, MemoryEstimate))
+
+    can_recompute = bool(model.supports_gradient_checkpointing)
+    max_rows = strategy.max_local_rows(recipe.batch_size)
+    here = Execution(device.type, precision, 1, False, strategy.name, ranks.world_size)
+    if settings.micro_batch_size:
+        rows = min(settings.micro_batch_size, max_rows)
+        recompute = can_recompute and memory.total(rows, recompute=False) > free
+    elif saved and _still_fits(saved, here, memory, free):
+        rows, recompute = saved.micro_batch_size, saved.recompute
+    else:
+        rows, recompute = choose_micro_batch(
+            memory, free, max_rows, recipe.seq_len, device, can_recompute
         )
-    recipe.reach = Reach(family.keeps_apart, family.gap(config))
-    feed = Feed(corpora.members, recipe, strategy.own(recipe.batch_size))
-    one_pass = max(math.ceil(len(feed.rows) / recipe.batch_size), _LEAST_STEPS)
-    steps = session.steps or (record.steps if kept else one_pass)
-    return Plan(corpora, tokenizer, recipe, feed, steps, strategy)
+    execution = msgspec.structs.replace(here, micro_batch_size=rows, recompute=recompute)
+
+    micro_batcher = MicroBatcher(model, execution, recipe.batch_size, strategy, console)
+    trainer = Trainer(model, objective, recipe, spec.steps, strategy, micro_batcher)
+    return trainer, memory.total(rows, recompute)
 
 
-def _new_recipe(
-    options: TrainOptions,
-    corpora: Corpora,
-    tokenizer: Tokenizer,
-    console: Console,
-) -> Recipe:
-    settings, rows, examples = options.recipe, options.rows, non_defaults(options.examples)
-    config, size = configs.base_config(settings)
-    family, objective = family_of(config), configs.objective_of(config, rows.objective)
-    seq_len = options.seq_len or configs.default_seq_len(config, size)
-    configs.fit(config, tokenizer.info, seq_len, settings)
-    if settings.init:
-        models.check_same_tokenizer(settings.init, tokenizer, console)
-    model = settings.model or family.name or config.model_type
-    held_out = usual_validation_fraction(max(map(len, corpora.members)))
-    keeps_whole = "cut_field" in examples or examples.get("too_long") == "cut"
-    keeps_whole |= any(documents_of(corpus).holds["examples"] for corpus in corpora.members)
-    packing = "best-fit" if keeps_whole and family.packing == "concat" else family.packing
-    given = settings
-    return Recipe(
-        fingerprint=corpora.members[0].fingerprint,
-        mixture=corpora.parts() if len(corpora.members) > 1 else [],
-        examples=examples,
-        needs_target=True,
-        tokenizer=tokenizer.info.identity,
-        model=model,
-        model_digest=model_digest(model),
-        size=size.name,
-        init=given.init and place_of(given.init),
-        init_type=given.init and configs.load(given.init, "--init").model_type,
-        config=configs.stored(config),
-        objective=objective,
-        seq_len=seq_len,
-        batch_size=given.batch_size or max(1, size.step_tokens // seq_len),
-        # Trained weights want a gentler rate, and need little time to reach it.
-        lr=given.lr or round(size.lr * family.lr_factor * (0.2 if given.init else 1), 10),
-        warmup_steps=given.warmup_steps or min(size.warmup_steps, 50 if given.init else 10**9),
-        weight_decay=0.1 if given.weight_decay is None else given.weight_decay,
-        dropout=given.dropout,
-        seed=rows.seed,
-        packing=rows.packing or packing,
-        mask_probability=rows.mask_probability,
-        whole_word_masking=rows.whole_word,
-        validation_fraction=rows.validation_fraction
-        if "validation_fraction" in options.given
-        else held_out,
+def _build_model(spec: RunSpec, device: torch.device) -> Any:
+    """Build the model where its memory can be measured, which for XLA and Gaudi is the CPU.
+
+    They would spend a graph on the measurement, and cannot tell a tensor's size.
+    """
+    is_compiled = accelerators.needs_static_shapes(device)
+    spec.strategy.connect(device)
+    with spec.strategy.ranks.independently():
+        config = config_from_dict(spec.recipe.config)
+        try:
+            build_on = torch.device("cpu") if is_compiled else device
+            model = spec.strategy.build_model(config, spec.recipe.seed, build_on)
+        except torch.OutOfMemoryError:
+            raise CorpusmillError(f"The model does not fit on {device}. {_USE_LESS}") from None
+    if is_compiled:
+        model.set_attn_implementation("eager")  # XLA's autocast does not reach the fused kind.
+    return model
+
+
+def estimate_memory(
+    model: Any, objective: Objective, spec: RunSpec, precision: str
+) -> MemoryEstimate:
+    """Work out what training needs. Trying would not do: a CPU out of memory raises no error."""
+    output = model.get_output_embeddings().weight
+    vocab_size, width = output.shape
+    weights = sum(to_local(p).nbytes for p in model.parameters())
+    fixed = (
+        int(2.5 * weights)  # That covers the weights, their gradients and a half-precision copy.
+        + total_state_bytes(model, spec.recipe, lambda p: to_local(p).numel())
+        + 8 * output.numel()  # The loss keeps its own gradient of the output matrix.
+        + 8 * chunk_size(output.device) * vocab_size  # It also holds a chunk's logits twice.
+        + spec.strategy.gather_bytes
+    )
+    activations = _measure_activations(model, objective, spec, precision)
+    # Recomputation keeps only each layer's input, and the activations of two layers.
+    layers = max(getattr(model.config, "num_hidden_layers", 1), 1)
+    layer_inputs = 4 * layers * spec.recipe.seq_len * width
+    recomputed = min(activations, 2 * activations // layers + layer_inputs)
+    return MemoryEstimate(
+        fixed, int(activations * _BACKWARD_HEADROOM), int(recomputed * _BACKWARD_HEADROOM)
     )
 
 
-def build_learner(
-    plan: Plan, saved: Choices | None, session: CallSettings, console: Console
-) -> tuple[Learner, int]:
-    """A learner, and the memory that it will need on each device."""
-    recipe, strategy, ranks = plan.recipe, plan.strategy, plan.strategy.ranks
-    sharers = ranks.gather(platform.node()).count(platform.node())
-    with ranks.apart():
-        device = hardware.choose_device(session.device, ranks)
-        precision = hardware.choose_precision(session.precision, device, saved)
-        free = hardware.free_memory(device, session, sharers)
-    ranks.insist_on_same({"--device": device.type, "--precision": precision})
-    free = min(ranks.gather(free))
-    if accelerators.is_emulated(device):
-        console.warn("XLA runs on the CPU here. For a TPU, install libtpu and set PJRT_DEVICE=TPU.")
-    model, needs = _build_model(plan, device, precision)
-    needs = max(ranks.gather(needs, hardware.Needs))
-    can_recompute = bool(model.supports_gradient_checkpointing)
-    most = strategy.most(recipe.batch_size)
-    choices = partial(Choices, device.type, precision, parallel=strategy.name, ranks=ranks.count)
-    is_as_saved = saved is not None and saved == choices(saved.micro_batch_size, saved.recompute)
-    if rows := session.micro_batch_size and min(session.micro_batch_size, most):
-        recompute = can_recompute and needs.of(rows, False) > free
-    elif saved and is_as_saved and needs.of(saved.micro_batch_size, saved.recompute) <= free:
-        rows, recompute = saved.micro_batch_size, saved.recompute
-    else:
-        shape = (most, recipe.seq_len)
-        rows, recompute = hardware.choose_micro_batch(needs, free, shape, device, can_recompute)
-    learner = Learner(model, recipe, choices(rows, recompute), strategy, console)
-    return learner, needs.of(rows, recompute)
+def _measure_activations(model: Any, objective: Objective, spec: RunSpec, precision: str) -> int:
+    """Count the bytes that one row's forward pass would save, without saving them."""
+    device = next(model.parameters()).device
+    prepared = next(objective.prepare(objective.example_row(spec.tokenizer.info.vocab_size // 2)))
+    row = {name: tensor.to(device) for name, tensor in prepared.items()}
+    weight_shapes = {shape for p in model.parameters() for shape in (p.shape, p.shape[::-1])}
+    total = 0
+
+    def count_and_discard(tensor: Tensor) -> None:
+        nonlocal total
+        is_weight = tensor.shape in weight_shapes and tensor.dim() <= 2
+        if not is_weight:  # A view may be smaller than its storage, and a broadcast one larger.
+            total += min(tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes())
+
+    counting = torch.autograd.graph.saved_tensors_hooks(count_and_discard, lambda saved: saved)
+    try:
+        with counting, autocast(device, precision):
+            spec.strategy.forward(lambda: objective.loss(model, row))
+    except (RuntimeError, ValueError, IndexError) as error:
+        if is_connection_error(error):
+            raise
+        message = (
+            f"The model cannot compute one row of {spec.recipe.seq_len:,} tokens "
+            f"({first_line(error)}). Check its configuration, or lower --seq-len."
+        )
+        if isinstance(error, torch.OutOfMemoryError):  # Any other error strikes all ranks alike.
+            raise spec.strategy.ranks.local_error(message) from error
+        raise CorpusmillError(message) from error
+    return total
 
 
-def _build_model(plan: Plan, device: torch.device, precision: str) -> tuple[Any, hardware.Needs]:
-    recipe, strategy = plan.recipe, plan.strategy
-    # A device that compiles would spend a graph on measuring, and cannot tell a tensor's size.
-    first_home = torch.device("cpu") if accelerators.compiles(device) else device
-    strategy.connect(device)
-    with strategy.ranks.apart():
-        try:
-            model = strategy.build(configs.restored(recipe.config), recipe.seed, first_home)
-        except torch.OutOfMemoryError:
-            raise CorpusmillError(
-                f"The model does not fit on {device}. {hardware.SMALLER}"
-            ) from None
-    family, row = family_of(model.config), _blank_row(plan, first_home)
-    if accelerators.compiles(device):
-        model.set_attn_implementation("eager")  # XLA's autocast does not reach the fused kind
-        row = next(passes.of_one_shape(row, family, recipe))
-    needs = hardware.measure_needs(model, family, row, precision, strategy)
-    move(model, device)
-    return model, needs
+def _still_fits(saved: Execution, here: Execution, memory: MemoryEstimate, free: int) -> bool:
+    """Return whether only the micro-batch tells the two apart, and the saved one has room."""
+    rows, recompute = saved.micro_batch_size, saved.recompute
+    is_same = saved == msgspec.structs.replace(here, micro_batch_size=rows, recompute=recompute)
+    return is_same and memory.total(rows, recompute) <= free
 
 
-def _blank_row(plan: Plan, device: torch.device) -> Batch:
-    """A row of the right shape, with as many targets as a real one has at most."""
-    recipe, positions = plan.recipe, torch.arange(plan.recipe.seq_len)[None]
-    ids: Any = torch.full_like(positions, plan.tokenizer.info.vocab_size // 2)
-    share = recipe.mask_probability if recipe.objective == "mlm" else 1.0
-    row = {
-        "input_ids": ids,
-        "labels": ids.masked_fill(positions > share * recipe.seq_len, IGNORED),
-        "position_ids": positions,
-        "attention_mask": torch.ones_like(positions),
-    }
-    return {name: tensor.to(device) for name, tensor in row.items()}
+def choose_micro_batch(
+    memory: MemoryEstimate,
+    free: int,
+    rows: int,
+    seq_len: int,
+    device: torch.device,
+    can_recompute: bool,
+) -> tuple[int, bool]:
+    """Return how many of a rank's rows to compute at once, and whether to recompute activations."""
+    limit = min(rows, max(1, _CPU_TOKENS // seq_len)) if device.type == "cpu" else rows
+    for recompute in (False, True) if can_recompute else (False,):
+        fitting = [size for size in range(1, limit + 1) if memory.total(size, recompute) <= free]
+        if fitting:
+            return even_micro_batch_size(rows, max(fitting)), recompute
+    raise CorpusmillError(
+        f"Training needs about {format_size(memory.total(1, can_recompute))} of memory for one "
+        f"row, and {format_size(free)} are free on {device}. {_USE_LESS}"
+    )

@@ -11,54 +11,60 @@ from corpusmill._train.settings import CallSettings
 
 
 class Clock:
+    """Keeps one call's time. Each rank has its own, so the ranks must agree on what it says."""
+
     def __init__(self, settings: CallSettings, began: float) -> None:
-        self._steps, self._seconds = settings.checkpoint_every
+        self._interval = settings.checkpoint_every
         self._deadline = None if settings.time_limit is None else began + settings.time_limit
         self._saved_at = time.monotonic()
         self._longest_step = 0.0
-        self.save_takes = 1.0
+        self._last_save = 1.0
         self.signal: int | None = None
 
+    def record_step(self, seconds: float) -> None:
+        self._longest_step = max(self._longest_step, seconds)
+
+    def record_save(self, seconds: float) -> None:
+        """Note how long a save takes, and start the wait for the next one."""
+        self._saved_at = time.monotonic()
+        self._last_save = seconds
+
     def is_save_due(self, step: int) -> bool:
-        if self._steps:
-            return step % self._steps == 0
-        return time.monotonic() - self._saved_at >= self._seconds
-
-    def saved(self, took: float) -> None:
-        self._saved_at, self.save_takes = time.monotonic(), took
-
-    def stepped(self, took: float) -> None:
-        self._longest_step = max(self._longest_step, took)
+        if self._interval.steps:
+            return step % self._interval.steps == 0
+        return time.monotonic() - self._saved_at >= self._interval.seconds
 
     def is_time_up(self) -> bool:
-        """Whether another step and a save might not fit."""
-        needed = 1.2 * self._longest_step + 2 * self.save_takes + 1
+        """Return whether another step and a save might overrun the time limit."""
+        needed = 1.2 * self._longest_step + 2 * self._last_save + 1
         return self._deadline is not None and time.monotonic() + needed > self._deadline
 
-    def is_stopping(self) -> bool:
+    def is_stop_requested(self) -> bool:
         return self.signal is not None
 
     @contextmanager
-    def catching_signals(self, is_launched: bool) -> Iterator[None]:
-        """The first signal asks for a save. A second one has its usual effect, unless a launcher
-        passes signals on: then one request may well arrive twice."""
+    def catch_signals(self, has_launcher: bool) -> Iterator[None]:
+        """Turn SIGINT and SIGTERM into a request to save and stop.
+
+        A second signal has its usual effect, except under a launcher such as torchrun. That passes
+        signals on, so one request may well arrive twice.
+        """
         if threading.current_thread() is not threading.main_thread():
             yield
             return
 
-        def restore() -> None:
-            for number, handler in before.items():
+        def restore_handlers() -> None:
+            for number, handler in previous.items():
                 signal.signal(number, handler or signal.SIG_DFL)
 
-        def catch(number: int, frame: FrameType | None) -> None:
+        def request_stop(number: int, frame: FrameType | None) -> None:
             self.signal = number
-            if not is_launched:
-                restore()
+            if not has_launcher:
+                restore_handlers()
 
-        before = {
-            number: signal.signal(number, catch) for number in (signal.SIGINT, signal.SIGTERM)
-        }
+        numbers = (signal.SIGINT, signal.SIGTERM)
+        previous = {number: signal.signal(number, request_stop) for number in numbers}
         try:
             yield
         finally:
-            restore()
+            restore_handlers()

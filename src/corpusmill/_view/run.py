@@ -1,5 +1,6 @@
 """What the page shows of a run: its curves, each step's batch, and its corpora."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -7,163 +8,171 @@ import msgspec
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path, stamp_of
-from corpusmill._corpus import Corpus, documents_of, open_corpus
 from corpusmill._rows.dataset import RowDataset
 from corpusmill._rows.mixture import RowMixture
 from corpusmill._rows.source import PackedRow
+from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
-from corpusmill._train.batches import options_of, rows_of
-from corpusmill._train.metrics import Line, read_metrics
+from corpusmill._train.data import mixed_rows, open_documents, row_options
+from corpusmill._train.metrics import Line, collect_series, is_extra, read_metrics, title_of
 from corpusmill._train.run import Run
 from corpusmill._view.corpus import LAYOUT, CorpusView
 from corpusmill._view.figures import flattened
 from corpusmill._view.query import Query
 from corpusmill._view.sequences import Sequence, sequences_of, source_of
 
-_POINTS = 1500
-_LISTED = 512  # rows of a batch
-_PREVIEW = 48  # tokens
+_MAX_POINTS = 1500
+_MAX_LISTED_ROWS = 512
+_PREVIEW_TOKENS = 48
+# These fields of the recipe mean nothing to a reader.
+_HIDDEN = {
+    "config",
+    "fingerprint",
+    "tokenizer",
+    "model_digest",
+    "needs_target",
+    "reach",
+    "mixture",
+    "rows_like",
+}
 
 
 class RunView:
+    """Answers the page's requests about a run. Each public method is one route."""
+
     def __init__(self, run: Run) -> None:
-        self._run, record = run, run.record()
-        if not record.recipe or not record.corpus:
+        state = run.read_state()
+        if not state.recipe or not state.corpus:
             raise CorpusmillError(f"The run {run} has not begun to train. Try again when it has.")
-        if not record.recipe.reach:
+        if not state.recipe.attention:
             raise CorpusmillError(
                 f"The run {run} lacks a note that the viewer needs. Run its training command again."
             )
-        self._recipe, self._paths = record.recipe, [record.corpus.path, *record.corpus.others]
-        self._lines: tuple[str, list[Line]] = "", []
+        self._run = run
+        self._recipe = state.recipe
+        self._attention = state.recipe.attention
+        self._paths = state.corpus.paths
+        self._cached_metrics: tuple[str, list[Line]] = "", []
+
+    def about(self, query: Query) -> dict[str, Any]:
+        layout = {name: getattr(self._recipe, name) for name in LAYOUT}
+        layout["objective"] = self._recipe.row_objective
+        files = list(map(display_path, self._paths)) if len(self._paths) > 1 else None
+        return {"kind": "run", "name": str(self._run), "layout": layout, "files": files}
+
+    def curves(self, query: Query) -> dict[str, Any]:
+        """In a long run, each point is the worst of its neighbours, so that no spike is lost."""
+        lines, state = self._metrics(), self._run.read_state()
+        stride = _stride(len(lines))
+        worst = [
+            max(lines[start : start + stride], key=lambda line: line["loss"])
+            for start in range(0, len(lines), stride)
+        ]
+        validation = [(line["step"], line["val_loss"]) for line in lines if "val_loss" in line]
+        curves = {
+            "steps": state.steps,
+            "last": lines[-1] if lines else None,
+            "loss": [(line["step"], line["loss"]) for line in worst],
+            "speed": [(line["step"], line["tokens_per_second"]) for line in worst],
+            "validation": validation[-_MAX_POINTS:],
+            "settings": self._settings(state.parameters),
+        }
+        # Counting back from the end keeps each metric's newest point.
+        extra = {
+            title_of(name).capitalize(): points[:: -_stride(len(points))][::-1]
+            for name, points in collect_series(lines).items()
+            if is_extra(name)
+        }
+        if extra:
+            curves["extra"] = extra
+        return curves
+
+    def batch(self, query: Query) -> dict[str, Any]:
+        """List the rows of a step, each with its first source, its pieces and its first words."""
+        step, size = self._step(query), self._recipe.batch_size
+        first = (step - 1) * size
+        listed = []
+        for position in range(first, first + min(size, _MAX_LISTED_ROWS)):
+            rows, (packed,), _ = self._packed_at(position)
+            ids = packed.ids[: min(_PREVIEW_TOKENS, packed.size)].tolist()
+            preview = "".join(self._views[0].texts(rows.added_tokens).texts(ids))
+            listed.append((source_of(rows, packed.pieces[0].document), len(packed.pieces), preview))
+        lines = self._metrics()
+        line = lines[step - 1] if step <= len(lines) else None
+        return {"step": step, "line": line, "size": size, "rows": listed}
+
+    def row(self, query: Query) -> dict[str, Any]:
+        """Show a row of a step's batch, or without a step, a row of one of the corpora."""
+        if "step" not in query:
+            found = self._chosen_view(query).row(query)
+            return found | {"sequences": self._with_models_attention(found["sequences"])}
+        size = self._recipe.batch_size
+        index = query.number("row", size)
+        rows, packed, key = self._packed_at((self._step(query) - 1) * size + index)
+        sequences = sequences_of(rows, packed, self._views[0].texts(rows.added_tokens), *key)
+        return {"row": index, "rows": size, "sequences": self._with_models_attention(sequences)}
+
+    def warnings(self, query: Query) -> list[str]:
+        return self._chosen_view(query).warnings(query)
+
+    def summary(self, query: Query) -> dict[str, Any]:
+        return self._chosen_view(query).summary(query)
+
+    def search(self, query: Query) -> dict[str, Any]:
+        return self._chosen_view(query).search(query)
 
     @cached_property
-    def _corpora(self) -> list[Corpus]:
-        fingerprints = [part.fingerprint for part in self._recipe.mixture] or [
-            self._recipe.fingerprint
-        ]
-        own = CorpusFolder(self._run.corpus)  # which moves with the run
-        return [
-            open_corpus(
-                own if own.version(fingerprint).exists() else CorpusFolder(path), fingerprint
-            )
-            for path, fingerprint in zip(self._paths, fingerprints, strict=True)
-        ]
+    def _corpora(self) -> list[Documents]:
+        """The versions that the run trains on. A corpus inside the run has moved along with it."""
+        inside = CorpusFolder(self._run.corpus)
+        corpora = []
+        for path, entry in zip(self._paths, self._recipe.corpora, strict=True):
+            folder = inside if inside.version(entry.fingerprint).exists() else CorpusFolder(path)
+            corpora.append(open_documents(folder, entry.fingerprint))
+        return corpora
 
     @cached_property
     def _views(self) -> list[CorpusView]:
         views = []
-        for number, corpus in enumerate(self._corpora):
-            options = options_of(self._recipe, self._corpora, number, "train")
-            views.append(
-                CorpusView(documents_of(corpus), options.rows, options.examples, needs_target=True)
-            )
+        for index, corpus in enumerate(self._corpora):
+            options = row_options(self._recipe, self._corpora, index, "train")
+            views.append(CorpusView(corpus, options.rows, options.examples, needs_target=True))
         return views
-
-    def _chosen(self, query: Query) -> CorpusView:
-        return self._views[query.number("file", len(self._paths))]
 
     @cached_property
     def _mixture(self) -> RowMixture:
-        return rows_of(self._corpora, self._recipe, "train")
+        return mixed_rows(self._recipe, self._corpora, "train")
+
+    def _chosen_view(self, query: Query) -> CorpusView:
+        return self._views[query.number("file", len(self._paths))]
+
+    def _step(self, query: Query) -> int:
+        return query.number("step", self._run.read_state().steps, first=1)
 
     def _packed_at(self, position: int) -> tuple[RowDataset, list[PackedRow], tuple[str, int]]:
-        number, position = self._mixture.locate(position)
-        rows = self._mixture.parts[number]
-        return rows, rows.pack_at(position), ("position", position)
-
-    def about(self, query: Query) -> dict[str, Any]:
-        layout = {name: getattr(self._recipe, name) for name in LAYOUT}
-        files = list(map(display_path, self._paths)) if self._paths[1:] else None
-        return {"kind": "run", "name": str(self._run), "layout": layout, "files": files}
+        """Return the data set, the packed row and its masks' key at a position of the run."""
+        index, position_in_corpus = self._mixture.locate(position)
+        rows = self._mixture.parts[index]
+        return rows, rows.pack_at(position_in_corpus), ("position", position_in_corpus)
 
     def _metrics(self) -> list[Line]:
+        """Read metrics.jsonl again only if it has changed."""
         stamp = stamp_of(self._run.metrics.stat()) if self._run.metrics.exists() else ""
-        if stamp != self._lines[0]:
-            self._lines = stamp, list(read_metrics(self._run))
-        return self._lines[1]
+        if stamp != self._cached_metrics[0]:
+            self._cached_metrics = stamp, list(read_metrics(self._run))
+        return self._cached_metrics[1]
 
-    def curves(self, query: Query) -> dict[str, Any]:
-        """Of many steps, each point is the worst of its neighbours, so that no spike is lost."""
-        lines, record = self._metrics(), self._run.record()
-        size = -(-len(lines) // _POINTS) or 1
-        worst = [
-            max(lines[at : at + size], key=lambda line: line["loss"])
-            for at in range(0, len(lines), size)
-        ]
-        recipe = msgspec.structs.asdict(self._recipe)
-        hidden = (
-            "config",
-            "fingerprint",
-            "tokenizer",
-            "model_digest",
-            "needs_target",
-            "reach",
-            "mixture",
-        )
-        facts = {"corpus": ", ".join(self._paths), "parameters": record.parameters}
-        return {
-            "steps": record.steps,
-            "last": lines[-1] if lines else None,
-            "loss": [(line["step"], line["loss"]) for line in worst],
-            "speed": [(line["step"], line["tokens_per_second"]) for line in worst],
-            "validation": [
-                (line["step"], line["val_loss"]) for line in lines if "val_loss" in line
-            ][-_POINTS:],
-            "settings": flattened(facts | {k: v for k, v in recipe.items() if k not in hidden}),
-        }
+    def _settings(self, parameters: int) -> list[tuple[str, str]]:
+        """List the recipe as the run stores it, which is without the fields that are defaults."""
+        stored = msgspec.to_builtins(self._recipe).keys() - _HIDDEN
+        recipe = {k: v for k, v in msgspec.structs.asdict(self._recipe).items() if k in stored}
+        return flattened({"corpus": ", ".join(self._paths), "parameters": parameters} | recipe)
 
-    def _position(self, query: Query) -> int:
-        return (
-            query.number("step", self._run.record().steps, first=1) - 1
-        ) * self._recipe.batch_size
+    def _with_models_attention(self, sequences: list[Sequence]) -> list[Sequence]:
+        keeps_apart, gap = self._attention.keeps_documents_apart, self._attention.gap
+        return [msgspec.structs.replace(s, keeps_apart=keeps_apart, window=gap) for s in sequences]
 
-    def batch(self, query: Query) -> dict[str, Any]:
-        first, size, listed = self._position(query), self._recipe.batch_size, []
-        for position in range(first, first + min(size, _LISTED)):
-            rows, (laid,), _ = self._packed_at(position)
-            words = (
-                self._views[0]
-                .texts(rows.added_tokens)
-                .texts(laid.ids[: min(_PREVIEW, laid.size)].tolist())
-            )
-            listed.append(
-                (source_of(rows, laid.pieces[0].document), len(laid.pieces), "".join(words))
-            )
-        step, lines = first // size + 1, self._metrics()
-        return {
-            "step": step,
-            "line": lines[step - 1] if step <= len(lines) else None,
-            "size": size,
-            "rows": listed,
-        }
 
-    def row(self, query: Query) -> dict[str, Any]:
-        if "step" not in query:
-            found = self._chosen(query).row(query)
-            return found | {"sequences": self._as_the_model_attends(found["sequences"])}
-        number = query.number("row", self._recipe.batch_size)
-        rows, laid, key = self._packed_at(self._position(query) + number)
-        sequences = sequences_of(rows, laid, self._views[0].texts(rows.added_tokens), *key)
-        return {
-            "row": number,
-            "rows": self._recipe.batch_size,
-            "sequences": self._as_the_model_attends(sequences),
-        }
-
-    def _as_the_model_attends(self, sequences: list[Sequence]) -> list[Sequence]:
-        reach = self._recipe.reach
-        assert reach
-        return [
-            msgspec.structs.replace(s, keeps_apart=reach.keeps_apart, window=reach.gap)
-            for s in sequences
-        ]
-
-    def warnings(self, query: Query) -> list[str]:
-        return self._chosen(query).warnings(query)
-
-    def summary(self, query: Query) -> dict[str, Any]:
-        return self._chosen(query).summary(query)
-
-    def search(self, query: Query) -> dict[str, Any]:
-        return self._chosen(query).search(query)
+def _stride(points: int) -> int:
+    """Return how many points must become one, so that the page gets no more than it can draw."""
+    return max(1, math.ceil(points / _MAX_POINTS))

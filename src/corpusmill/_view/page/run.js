@@ -13,16 +13,19 @@ function curves(found, chosen) {
     return card([el("span", {}, label, more), readout], svg);
   };
   const [measuredAt, measured] = validation.at(-1) ?? [];
+  const extra = Object.entries(found.extra ?? {}); // An objective or an evaluator may add metrics.
   return [
     tiles([
       ["Step", count(last.step), `of ${count(steps)}`],
       ["Loss", last.loss.toFixed(3), `learning rate ${last.lr.toExponential(1)}`],
       ["Validation loss", measured?.toFixed(3) ?? "–", measuredAt ? `at step ${count(measuredAt)}` : "not measured yet"],
       ["Speed", count(last.tokens_per_second), "tokens a second"],
+      ...extra.map(([title, points]) => [title, points.at(-1)[1].toFixed(3), `at step ${count(points.at(-1)[0])}`]),
     ]),
     el("div.cards", {},
       chart("Loss", validation.length > 0 && el("span.second", {}, "● validation"), { points: found.loss, dots: validation, format: (v) => v.toFixed(3) }),
-      chart("Speed", "", { points: found.speed, format: (v) => `${count(v)} tokens a second`, fromZero: true })),
+      chart("Speed", "", { points: found.speed, format: (v) => `${count(v)} tokens a second`, fromZero: true }),
+      ...extra.map(([title, points]) => chart(title, "", { points, dots: points.length < last.step / 2 ? points : [], format: (v) => v.toFixed(3) }))),
   ];
 }
 

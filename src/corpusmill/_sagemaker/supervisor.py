@@ -9,24 +9,25 @@ from corpusmill._base import workers
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._sagemaker import rank
-from corpusmill._sagemaker.rank import Answer, Task
+from corpusmill._sagemaker.rank import Outcome, Task
 
 
 class StoppedError(Exception):
-    """A signal ended the ranks, after they had saved."""
+    """Raised when a signal has ended the ranks, after they have saved."""
 
 
-def _answer(process: workers.Process) -> Answer:
+def _wait_for_outcome(process: workers.Process) -> Outcome:
     assert process.stdout
     with process.stdout:
         try:
-            answer: Answer = workers.receive(process.stdout, Answer)
+            outcome: Outcome = workers.receive(process.stdout, Outcome)
         except EOFError:
-            answer = Answer(error=_cause(process.wait()))
-    return answer
+            outcome = Outcome(error=_explain_exit(process.wait()))
+    return outcome
 
 
-def _cause(status: int) -> str:
+def _explain_exit(status: int) -> str:
+    """Explain an exit status. SIGTERM is how a rank is asked to stop, so it is no error."""
     if status == -signal.SIGTERM:
         return ""
     if status == -signal.SIGKILL:
@@ -46,20 +47,23 @@ def supervise(tasks: list[Task]) -> dict[str, Any]:
         for pipe in pipes:
             pipe.close()
 
-    with ThreadPoolExecutor(len(children)) as pool, ExitStack() as afterwards:
+    with ThreadPoolExecutor(len(children)) as pool, ExitStack() as cleanup:
         for child, pipe, task in zip(children, pipes, tasks, strict=True):
-            afterwards.callback(workers.stop, child)
+            cleanup.callback(workers.stop, child)
             workers.send(pipe, task)
         for number in (signal.SIGINT, signal.SIGTERM):
-            afterwards.callback(signal.signal, number, signal.signal(number, ask_to_stop))
-        answers = [pool.submit(_answer, child) for child in children]
-        for answer in (done.result() for done in as_completed(answers)):
-            if answer.error and not pipes[0].closed:
-                raise CorpusmillError(answer.error)
-            if answer.error:  # a rank may miss another that was not training yet, and just ended
-                Console().warn(answer.error)
-            if answer.result is None:
+            previous_handler = signal.signal(number, ask_to_stop)
+            cleanup.callback(signal.signal, number, previous_handler)
+        futures = [pool.submit(_wait_for_outcome, child) for child in children]
+        for outcome in (done.result() for done in as_completed(futures)):
+            is_stopping = pipes[0].closed
+            if outcome.error and not is_stopping:
+                raise CorpusmillError(outcome.error)
+            if outcome.error:  # A rank may have lost another that ended before it was training.
+                Console().warn(outcome.error)
+            if outcome.result is None:
                 ask_to_stop()
-        if (result := answers[0].result().result) is None:
+        result = futures[0].result().result
+        if result is None:
             raise StoppedError
         return result

@@ -4,16 +4,18 @@ from typing import NamedTuple
 
 
 class Size(NamedTuple):
+    """A model's shape, and the training defaults that suit it."""
+
     name: str
     layers: int
     width: int
     heads: int
     seq_len: int
-    long_seq_len: int  # for Longformer and BigBird
-    step_tokens: int
+    long_seq_len: int  # Longformer and BigBird use this length.
+    tokens_per_step: int
     lr: float
     warmup_steps: int
-    vocab_size: int  # of the tokenizer that `pretrain` trains
+    vocab_size: int  # `pretrain` trains a tokenizer of this size.
 
 
 SIZES = {
@@ -27,6 +29,6 @@ SIZES = {
 }
 
 
-def nearest(width: int) -> Size:
-    """The size whose defaults suit a model that came with its own configuration."""
+def nearest_size(width: int) -> Size:
+    """Return the size whose defaults suit a model that came with its own configuration."""
     return next((size for size in SIZES.values() if width <= size.width), SIZES["large"])

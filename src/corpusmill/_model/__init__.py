@@ -1,0 +1,1 @@
+"""The models: their families, configurations, weights and loss. Nothing here knows about runs."""

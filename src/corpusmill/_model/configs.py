@@ -1,0 +1,163 @@
+"""Turning --model, --size and --init into a `transformers` configuration that fits the corpus."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from corpusmill._base.errors import CorpusmillError, first_line
+from corpusmill._base.ownership import RUN_MARKER
+from corpusmill._base.settings import suggestion
+from corpusmill._model.families import FAMILIES, BigBird, Longformer, family_of
+from corpusmill._model.sizes import SIZES, Size, nearest_size
+from corpusmill._tokenize.tokenizer import TokenizerInfo
+
+# These model types can grow into a Longformer or BigBird, which inherits these values from them.
+_GROWABLE_TYPES = ("bert", "roberta", "xlm-roberta")
+_INHERITED = (
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "intermediate_size",
+    "hidden_act",
+    "type_vocab_size",
+    "layer_norm_eps",
+    "hidden_dropout_prob",
+    "attention_probs_dropout_prob",
+    "tie_word_embeddings",
+)
+_DROPOUT_NAME = re.compile(r"(?!classifier|summary).*(dropout(_prob)?|pdrop)")
+_NO_POSITIONS_YET = 0  # `fit_to_corpus` raises it to the length of a row.
+
+
+def pretrained_path(name: str) -> str:
+    """Return what `from_pretrained` takes for a run, a folder or a Hub name."""
+    path = Path(name).expanduser()
+    if not (path / RUN_MARKER).exists():
+        return str(path) if path.exists() else name
+    if not (path / "model").exists():
+        raise CorpusmillError(
+            f"The run {name} has no finished model yet. Train it to its end first."
+        )
+    return str(path / "model")
+
+
+def load_config(name: str, option: str) -> Any:
+    """Load a configuration. `option` is the flag that named it, for the error."""
+    try:
+        path = pretrained_path(name)
+        return transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+    except CorpusmillError:
+        raise
+    except Exception as error:  # The Hub's client and a configuration's checks raise anything.
+        choices = f"one of {', '.join(FAMILIES)}, or " if option == "--model" else ""
+        raise CorpusmillError(
+            f"{option} {name} gives no configuration ({first_line(error)}). Name {choices}a folder "
+            f"with a config.json or a model on the Hub.{suggestion(name.lower(), FAMILIES)}"
+        ) from None
+
+
+def choose_config(model: str | None, size_name: str | None, init: str | None) -> tuple[Any, Size]:
+    """Return the architecture that the three options name, and the size whose defaults suit it."""
+    if init:
+        return _config_from_init(model, size_name, init)
+    if not model:
+        raise CorpusmillError(f"--model is needed: one of {', '.join(FAMILIES)}, or a config.json.")
+    if model in FAMILIES:
+        family, size = FAMILIES[model], SIZES[size_name or "small"]
+        config = transformers.AutoConfig.for_model(family.model_type, **family.config_for(size))
+        config.max_position_embeddings = _NO_POSITIONS_YET
+        _set_dropout(config, 0.0)
+        return config, size
+    if size_name:
+        raise CorpusmillError(f"{model} has a size of its own. Leave out --size.")
+    config = load_config(model, "--model")
+    return config, _size_of(config)
+
+
+def _config_from_init(model: str | None, size_name: str | None, init: str) -> tuple[Any, Size]:
+    source = load_config(init, "--init")
+    size = _size_of(source)
+    if size_name and size_name != size.name:
+        raise CorpusmillError(f"--init {init} decides the model's size. Leave out --size.")
+    if not model:
+        return source, size
+    family = FAMILIES.get(model)
+    if isinstance(family, Longformer | BigBird) and source.model_type in _GROWABLE_TYPES:
+        inherited = {name: getattr(source, name) for name in _INHERITED}
+        config = transformers.AutoConfig.for_model(
+            family.model_type, **inherited, **family.sparse_attention_config(size)
+        )
+        config.max_position_embeddings = _NO_POSITIONS_YET
+        return config, size
+    wanted_type = family.model_type if family else load_config(model, "--model").model_type
+    if wanted_type != source.model_type:
+        raise CorpusmillError(
+            f"--init {init} is a {source.model_type}, and cannot become a {model}. "
+            "Leave out --model. Only a BERT or RoBERTa grows, into a Longformer or BigBird."
+        )
+    return source, size
+
+
+def _size_of(config: Any) -> Size:
+    return nearest_size(int(getattr(config, "hidden_size", 768)))
+
+
+def default_seq_len(config: Any, size: Size) -> int:
+    """Return the family's usual row length, or less if the configuration has fewer positions."""
+    family = family_of(config)
+    usual = family.default_seq_len(size)
+    positions = getattr(config, "max_position_embeddings", 0) or 0
+    longest = positions - family.positions_needed(config, 0)
+    return min(usual, longest) if longest >= 4 else usual
+
+
+def fit_to_corpus(
+    config: Any, tokenizer: TokenizerInfo, seq_len: int, init: str | None, dropout: float | None
+) -> None:
+    """Give a configuration the corpus's vocabulary and special ids, and positions for a row."""
+    family = family_of(config)
+    config.vocab_size = max(tokenizer.vocab_size, config.vocab_size if init else 0)
+    bos = tokenizer.prefix[0] if tokenizer.prefix else tokenizer.roles.get("bos", tokenizer.eos)
+    config.bos_token_id, config.eos_token_id = bos, tokenizer.eos
+    # The pad id's embedding gets no gradient, which would be wrong for an EOS that also pads.
+    has_pad = family.is_masked or tokenizer.pad != tokenizer.eos
+    config.pad_token_id = tokenizer.pad if has_pad else None
+    for name, id in (("cls_token_id", bos), ("sep_token_id", tokenizer.eos)):
+        if hasattr(config, name):
+            setattr(config, name, id)
+
+    family.check(config, seq_len)
+    positions = getattr(config, "max_position_embeddings", None)
+    needed = family.positions_needed(config, seq_len)
+    if positions is not None and 0 <= positions < needed:
+        can_extend = not family.is_generic and family.model_type != "gpt2"
+        if init and positions and not can_extend:
+            raise CorpusmillError(
+                f"--init {init} knows {positions} positions, too few for --seq-len {seq_len}. "
+                "Lower --seq-len."
+            )
+        config.max_position_embeddings = needed
+
+    if dropout is not None:
+        _set_dropout(config, dropout)
+    config.dtype = "float32"
+
+
+def _set_dropout(config: Any, probability: float) -> None:
+    for name, value in config.to_dict().items():
+        if _DROPOUT_NAME.fullmatch(name) and isinstance(value, int | float):
+            setattr(config, name, float(probability))
+
+
+def config_to_dict(config: Any) -> dict[str, Any]:
+    """Return every value, so that a `transformers` with other defaults builds the same model."""
+    values: dict[str, Any] = json.loads(config.to_json_string(use_diff=False))
+    return {k: v for k, v in values.items() if k not in ("_name_or_path", "transformers_version")}
+
+
+def config_from_dict(values: dict[str, Any]) -> Any:
+    return transformers.CONFIG_MAPPING[values["model_type"]].from_dict(dict(values))

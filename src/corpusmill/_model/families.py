@@ -1,0 +1,398 @@
+"""Everything that differs between model families, with a class for each.
+
+The models themselves are those of `transformers`. A family says how to configure one, how to call
+it so that the documents packed into a row cannot see each other, and where its matrices are.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._model.sizes import Size
+from corpusmill._rows.collating import additive_mask, same_piece
+from corpusmill._rows.settings import ObjectiveName, Packing
+
+Batch = dict[str, Tensor]
+
+
+class Sublayer(NamedTuple):
+    """An attention or feed-forward module, as tensor parallelism needs to know it."""
+
+    module: Any  # Its input feeds all the input projections.
+    input_projections: list[Any]
+    output_projection: Any
+    fused: int = 1  # Each input projection holds this many matrices side by side.
+    dropout: float = 0  # It is applied between the input and the output projections.
+
+
+class Family:
+    """The base class, which also serves any causal architecture that has no class of its own.
+
+    Nothing is assumed of such a model, so each of its rows holds one document.
+    """
+
+    name = ""  # `--model` takes this name.
+    model_type = ""  # `transformers` uses this one.
+    is_masked = False
+    packing: Packing = "none"
+    keeps_documents_apart = False
+    tokenizer_kind = "bpe"
+    lr_factor = 1.0
+    has_tensor_parallel = False  # A family that sets this implements `shard_sublayers`.
+
+    @property
+    def is_generic(self) -> bool:
+        """Whether the architecture has no class of its own here."""
+        return not self.model_type
+
+    @property
+    def default_objective(self) -> ObjectiveName:
+        return "mlm" if self.is_masked else "causal"
+
+    def config_for(self, size: Size) -> dict[str, Any]:
+        """Return the configuration's values for a size."""
+        return {
+            "num_hidden_layers": size.layers,
+            "hidden_size": size.width,
+            "num_attention_heads": size.heads,
+            "intermediate_size": 4 * size.width,
+        }
+
+    def default_seq_len(self, size: Size) -> int:
+        return min(size.seq_len, 512) if self.is_masked else size.seq_len
+
+    def first_position(self, config: Any) -> int:
+        """Return the position id of a text's first token."""
+        return 0
+
+    def positions_needed(self, config: Any, seq_len: int) -> int:
+        """Return how many position embeddings a row of this length needs."""
+        return self.first_position(config) + seq_len
+
+    def check(self, config: Any, seq_len: int) -> None:
+        """Refuse a row length at which training would go wrong silently."""
+
+    def gap(self, config: Any) -> int:
+        """Return how much padding must lie between two pieces of a row."""
+        return 0
+
+    def inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
+        """Return the keyword arguments of the model's forward pass."""
+        return {name: batch[name] for name in ("input_ids", "attention_mask")}
+
+    def static_inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
+        """Do as `inputs` does, for a compiled model, which must not branch on a tensor's values."""
+        return self.inputs(batch, config)
+
+    def shard_sublayers(self, model: Any, world_size: int) -> Iterator[Sublayer]:
+        """Yield the sublayers, having set up each to compute with one rank's share of the heads."""
+        return iter(())
+
+    def head_transform(self, model: Any) -> Callable[[Tensor], Tensor] | None:
+        """Return what lies between the last layer and the output matrix, if that is known."""
+        return None
+
+    def prepare_for_training(self, model: Any) -> None:
+        """Change a model that has just been built, in ways that its saved form does not show."""
+
+    def prepare_for_saving(self, model: Any, init_type: str | None) -> None:
+        """Make a trained model ready for use. `init_type` is the model type of --init."""
+
+
+class GenericMasked(Family):
+    """Any masked architecture that has no class of its own."""
+
+    is_masked = True
+    tokenizer_kind = "wordpiece"
+    lr_factor = 0.5
+
+    def positions_needed(self, config: Any, seq_len: int) -> int:
+        # RoBERTa's many relatives count positions from the pad id + 1.
+        pad_id = getattr(config, "pad_token_id", 0) or 0
+        return seq_len + max(2, min(pad_id, 8) + 1)
+
+
+class Gpt2(Family):
+    """GPT-2: causal, with learned positions."""
+
+    name = model_type = "gpt2"
+    packing = "concat"
+    keeps_documents_apart = True
+    has_tensor_parallel = True
+
+    def config_for(self, size: Size) -> dict[str, Any]:
+        return {
+            "n_layer": size.layers,
+            "n_embd": size.width,
+            "n_head": size.heads,
+            "activation_function": "gelu_pytorch_tanh",  # This is GPT-2's GELU in one kernel.
+        }
+
+    def inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
+        # The model finds the pieces from the positions, but only with no mask and no cache.
+        return {name: batch[name] for name in ("input_ids", "position_ids")} | {"use_cache": False}
+
+    def static_inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
+        mask = additive_mask(same_piece(batch["position_ids"]).tril())
+        return self.inputs(batch, config) | {"attention_mask": mask}
+
+    def shard_sublayers(self, model: Any, world_size: int) -> Iterator[Sublayer]:
+        dropout = model.config.attn_pdrop
+        for layer in model.transformer.h:
+            attention, mlp = layer.attn, layer.mlp
+            attention.split_size //= world_size
+            yield Sublayer(
+                attention, [attention.c_attn], attention.c_proj, fused=3, dropout=dropout
+            )
+            yield Sublayer(mlp, [mlp.c_fc], mlp.c_proj)
+
+    def head_transform(self, model: Any) -> Callable[[Tensor], Tensor]:
+        return torch.nn.Identity()
+
+
+class Llama(Gpt2):
+    """Llama: causal, with rotary positions and a gated feed-forward network."""
+
+    name = model_type = "llama"
+
+    def config_for(self, size: Size) -> dict[str, Any]:
+        return Family.config_for(self, size) | {
+            "num_key_value_heads": size.heads,
+            "intermediate_size": _round_up(size.width * 8 / 3, 64),
+            "tie_word_embeddings": True,
+        }
+
+    def shard_sublayers(self, model: Any, world_size: int) -> Iterator[Sublayer]:
+        dropout = model.config.attention_dropout
+        for layer in model.model.layers:
+            attention, mlp = layer.self_attn, layer.mlp
+            projections = [attention.q_proj, attention.k_proj, attention.v_proj]
+            yield Sublayer(attention, projections, attention.o_proj, dropout=dropout)
+            yield Sublayer(mlp, [mlp.gate_proj, mlp.up_proj], mlp.down_proj)
+
+
+class Bert(Family):
+    """BERT: masked, with learned positions."""
+
+    name = model_type = "bert"
+    is_masked = True
+    packing: Packing = "concat"
+    keeps_documents_apart = True
+    has_tensor_parallel = True
+    tokenizer_kind = "wordpiece"
+    lr_factor = 0.5
+
+    def inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
+        return {
+            "input_ids": batch["input_ids"],
+            "position_ids": batch["position_ids"] + self.first_position(config),
+            "attention_mask": additive_mask(same_piece(batch["position_ids"])),
+        }
+
+    def shard_sublayers(self, model: Any, world_size: int) -> Iterator[Sublayer]:
+        dropout = model.config.attention_probs_dropout_prob
+        for layer in model.base_model.encoder.layer:
+            attention = layer.attention.self
+            projections = [attention.query, attention.key, attention.value]
+            yield Sublayer(attention, projections, layer.attention.output.dense, dropout=dropout)
+            yield Sublayer(layer.intermediate, [layer.intermediate.dense], layer.output.dense)
+
+    def head_transform(self, model: Any) -> Callable[[Tensor], Tensor]:
+        transform: Callable[[Tensor], Tensor] = model.cls.predictions.transform
+        return transform
+
+
+class Roberta(Bert):
+    """RoBERTa: a BERT whose positions start after the pad id."""
+
+    name = model_type = "roberta"
+    tokenizer_kind = "bpe"
+
+    def config_for(self, size: Size) -> dict[str, Any]:
+        return super().config_for(size) | {"type_vocab_size": 1, "layer_norm_eps": 1e-5}
+
+    def first_position(self, config: Any) -> int:
+        return int(config.pad_token_id) + 1
+
+    def head_transform(self, model: Any) -> Callable[[Tensor], Tensor]:
+        head = model.lm_head
+        return torch.nn.Sequential(head.dense, torch.nn.GELU(), head.layer_norm)
+
+
+class XlmRoberta(Roberta):
+    """XLM-RoBERTa is built as RoBERTa is. It comes only from --init or a configuration."""
+
+    name = ""
+    model_type = "xlm-roberta"
+
+
+class ModernBert(Family):
+    """ModernBERT: masked, with rotary positions and a mix of local and global layers."""
+
+    name = model_type = "modernbert"
+    is_masked = True
+    packing = "concat"
+    keeps_documents_apart = True
+
+    def config_for(self, size: Size) -> dict[str, Any]:
+        return super().config_for(size) | {"intermediate_size": 2 * size.width}
+
+    def inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
+        in_same_piece = same_piece(batch["position_ids"])
+        indices = torch.arange(in_same_piece.shape[1], device=in_same_piece.device)
+        in_window = (indices[:, None] - indices).abs() <= config.local_attention // 2
+        return {
+            "input_ids": batch["input_ids"],
+            "position_ids": batch["position_ids"],
+            "attention_mask": {
+                "full_attention": additive_mask(in_same_piece),
+                "sliding_attention": additive_mask(in_same_piece & in_window),
+            },
+        }
+
+    def head_transform(self, model: Any) -> Callable[[Tensor], Tensor]:
+        head: Callable[[Tensor], Tensor] = model.head
+        return head
+
+
+class Longformer(Roberta):
+    """Longformer: a RoBERTa for long rows, whose attention is a sliding window."""
+
+    name = model_type = "longformer"
+    packing = "best-fit"
+    has_tensor_parallel = False
+    _WINDOWS: ClassVar = {"tiny": 64, "small": 256}
+
+    def sparse_attention_config(self, size: Size) -> dict[str, Any]:
+        return {"attention_window": self._WINDOWS.get(size.name, 512)}
+
+    def config_for(self, size: Size) -> dict[str, Any]:
+        return super().config_for(size) | self.sparse_attention_config(size)
+
+    def default_seq_len(self, size: Size) -> int:
+        return size.long_seq_len
+
+    def gap(self, config: Any) -> int:
+        """Attention reaches half a window, so that much padding keeps documents apart."""
+        return int(np.max(config.attention_window)) // 2
+
+    def inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
+        mask = batch["attention_mask"]
+        # Padding gets the pad id as its position, and text counts on from there.
+        positions = batch["position_ids"] + config.pad_token_id + mask
+        return {"input_ids": batch["input_ids"], "attention_mask": mask, "position_ids": positions}
+
+    def _local_and_global_projections(self, model: Any) -> Iterator[tuple[Any, Any]]:
+        for layer in model.longformer.encoder.layer:
+            attention = layer.attention.self
+            for name in ("query", "key", "value"):
+                yield getattr(attention, name), getattr(attention, f"{name}_global")
+
+    def prepare_for_training(self, model: Any) -> None:
+        """Pretraining has no global token, so the global projections get no gradient."""
+        for _, global_projection in self._local_and_global_projections(model):
+            global_projection.requires_grad_(False)
+
+    def prepare_for_saving(self, model: Any, init_type: str | None) -> None:
+        """Untrained global projections take the weights that the local ones have learnt."""
+        if init_type != self.model_type:
+            for local_projection, global_projection in self._local_and_global_projections(model):
+                global_projection.load_state_dict(local_projection.state_dict())
+
+
+class BigBird(Bert):
+    """BigBird: a BERT for long rows, which attends to near, global and random blocks."""
+
+    name = "bigbird"
+    model_type = "big_bird"
+    packing = "none"
+    has_tensor_parallel = False
+    keeps_documents_apart = False  # Its global and random blocks reach across any border.
+    tokenizer_kind = "bpe"
+    _BLOCK_SIZES: ClassVar = {"tiny": 16, "small": 64}
+
+    def sparse_attention_config(self, size: Size) -> dict[str, Any]:
+        block_size = self._BLOCK_SIZES.get(size.name, 64)
+        return {"attention_type": "block_sparse", "block_size": block_size, "num_random_blocks": 3}
+
+    def config_for(self, size: Size) -> dict[str, Any]:
+        sparse = self.sparse_attention_config(size)
+        return super().config_for(size) | sparse | {"hidden_act": "gelu"}
+
+    def default_seq_len(self, size: Size) -> int:
+        return size.long_seq_len
+
+    def positions_needed(self, config: Any, seq_len: int) -> int:
+        return _round_up(seq_len, config.block_size)
+
+    def check(self, config: Any, seq_len: int) -> None:
+        dense_up_to = (5 + 2 * config.num_random_blocks) * config.block_size
+        if config.attention_type == "block_sparse" and seq_len <= dense_up_to:
+            raise CorpusmillError(
+                f"--seq-len {seq_len} is too short for this BigBird: up to {dense_up_to} tokens it "
+                "turns to full attention for good. "
+                f"Give at least {dense_up_to + config.block_size}, or use --model bert."
+            )
+
+    def inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
+        return {name: batch[name] for name in ("input_ids", "attention_mask", "position_ids")}
+
+    def prepare_for_training(self, model: Any) -> None:
+        if model.bert.pooler is not None:
+            model.bert.pooler.requires_grad_(False)
+        for layer in model.bert.encoder.layer:
+            attention = layer.attention.self
+            attention.forward = _guard_sparse_attention(attention.forward)
+
+
+def _round_up(number: float, multiple: int) -> int:
+    return math.ceil(number / multiple) * multiple
+
+
+def _guard_sparse_attention(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """BigBird's attention crashes under autocast, and reseeds NumPy's global generator."""
+
+    def guarded(hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with _preserve_numpy_rng(), torch.autocast(hidden.device.type, enabled=False):
+            return forward(hidden.float(), *args, **kwargs)
+
+    return guarded
+
+
+@contextmanager
+def _preserve_numpy_rng() -> Iterator[None]:
+    state = np.random.get_state()
+    try:
+        yield
+    finally:
+        np.random.set_state(state)
+
+
+_ALL = (Gpt2(), Llama(), Bert(), Roberta(), ModernBert(), Longformer(), BigBird(), XlmRoberta())
+_BY_MODEL_TYPE = {family.model_type: family for family in _ALL}
+FAMILIES = {family.name: family for family in _ALL if family.name}
+
+
+def family_of(config: Any) -> Family:
+    """Return a configuration's family, or refuse one that is not of a language model."""
+    from transformers.models.auto import modeling_auto
+
+    model_type = config.model_type
+    is_causal = model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    is_masked = model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if getattr(config, "is_encoder_decoder", False) or not (is_causal or is_masked):
+        raise CorpusmillError(
+            f"The model type {model_type} is neither a causal nor a masked language model. "
+            f"Use one of those, such as {', '.join(FAMILIES)}."
+        )
+    if is_masked and is_causal and getattr(config, "is_decoder", False):
+        return Family()
+    if model_type in _BY_MODEL_TYPE:
+        return _BY_MODEL_TYPE[model_type]
+    return GenericMasked() if is_masked else Family()

@@ -1,0 +1,160 @@
+"""The cross-entropy of a language model, computed only where there is a target, and in chunks.
+
+With a vocabulary of 50,000, the logits of a batch are larger than all the other activations of a
+small model together. Here they exist for a few hundred tokens at a time.
+
+Besides the model's inputs, a batch has `target_indices`, which point into its flattened rows, and
+`targets`, the ids to predict there. Both were found on the host, so nothing waits for the device.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+
+from corpusmill._model.families import Batch, family_of
+
+_CPU_CHUNK = 256
+_GPU_CHUNK = 2048
+
+
+def chunk_size(device: torch.device) -> int:
+    """Return how many tokens have logits at once."""
+    return _CPU_CHUNK if device.type == "cpu" else _GPU_CHUNK
+
+
+def cross_entropy_sum(model: Any, batch: Batch, static_shapes: bool) -> Tensor:
+    """Run the model, and return the sum of its losses over the batch's targets."""
+    transform = family_of(model.config).head_transform(model)
+    # A compiler lays out its own buffers, and would only unroll the chunks.
+    if static_shapes or transform is None:
+        logits = target_logits(model, batch, static_shapes)
+        return functional.cross_entropy(logits, batch["targets"], reduction="sum")
+    hidden = transform(_target_hidden_states(model, batch, static_shapes)).float()
+    output = model.get_output_embeddings()
+    vocab_shard = getattr(output, "vocab_shard", None)
+    loss: Tensor = _ChunkedCrossEntropy.apply(  # type: ignore[no-untyped-call]
+        hidden, output.weight, output.bias, batch["targets"], vocab_shard, torch.is_grad_enabled()
+    )
+    return loss
+
+
+def target_logits(model: Any, batch: Batch, static_shapes: bool) -> Tensor:
+    """Run the model, and return a row of fp32 logits for each target, all at once."""
+    transform = family_of(model.config).head_transform(model)
+    if transform is None:
+        all_logits: Tensor = model(**_model_inputs(model, batch, static_shapes)).logits
+        return all_logits.flatten(0, 1).index_select(0, batch["target_indices"]).float()
+    output = model.get_output_embeddings()
+    if hasattr(output, "vocab_shard"):
+        raise NotImplementedError("Under tensor parallelism no rank has all the logits.")
+    logits: Tensor = output(transform(_target_hidden_states(model, batch, static_shapes)))
+    return logits.float()
+
+
+def _model_inputs(model: Any, batch: Batch, static_shapes: bool) -> dict[str, Any]:
+    family = family_of(model.config)
+    if static_shapes:
+        return family.static_inputs(batch, model.config)
+    return family.inputs(batch, model.config)
+
+
+def _target_hidden_states(model: Any, batch: Batch, static_shapes: bool) -> Tensor:
+    hidden: Tensor = model.base_model(
+        **_model_inputs(model, batch, static_shapes)
+    ).last_hidden_state
+    return hidden.flatten(0, 1).index_select(0, batch["target_indices"])
+
+
+class VocabShard(NamedTuple):
+    """The token ids whose embeddings one rank holds under tensor parallelism."""
+
+    ids: range
+    group: Any
+
+    def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Return whether each id is on this rank, and its row here (0 if it is not)."""
+        is_local = (ids >= self.ids.start) & (ids < self.ids.stop)
+        return is_local, (ids - self.ids.start) * is_local
+
+
+def _all_reduce(shard: VocabShard | None, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+    """Reduce over the ranks that share the vocabulary, if it is sharded."""
+    if shard:
+        dist.all_reduce(tensor, op, shard.group)
+    return tensor
+
+
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """Computes the gradients in the forward pass, so that no logits are kept or computed twice.
+
+    The gradient of a token's loss by its logits is the softmax, less 1 at the target:
+
+        logits            1       2       3     The target is the last.
+        exp(x - max)   0.135   0.368   1.000    They sum to 1.503, so the loss is log 1.503 = 0.408.
+        grad_logits    0.090   0.245  -0.335
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        shard: VocabShard | None,
+        needs_grad: bool,
+    ) -> Tensor:
+        device_type = hidden.device.type
+        is_autocast = torch.is_autocast_enabled(device_type)
+        dtype = torch.get_autocast_dtype(device_type) if is_autocast else weight.dtype
+        with torch.autocast(device_type, enabled=False):
+            inputs, matrix = hidden.to(dtype), weight.to(dtype)
+            loss = hidden.new_zeros((), dtype=torch.float32)
+            grad_hidden = torch.empty_like(hidden)
+            grad_weight = torch.zeros_like(weight) if needs_grad else None
+            grad_bias = torch.zeros_like(bias) if needs_grad and bias is not None else None
+            if shard:
+                is_local, targets = shard.locate(targets)
+            else:
+                is_local = torch.ones_like(targets)
+            size = min(chunk_size(hidden.device), max(len(hidden), 1))
+            # All chunks share one buffer, since fresh memory this large costs page faults.
+            buffer = inputs.new_empty(size, len(weight))
+
+            for start in range(0, len(hidden), size):
+                rows = slice(start, start + size)
+                chunk, chunk_targets = inputs[rows], targets[rows, None]
+                has_target = is_local[rows, None].float()
+                logits = torch.mm(chunk, matrix.T, out=buffer[: len(chunk)]).float()
+                if bias is not None:
+                    logits += bias
+                logits -= _all_reduce(shard, logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
+                target_logit = logits.gather(1, chunk_targets) * has_target
+                exps = logits.exp_()
+                exp_sum = exps.sum(1, keepdim=True)
+                target_logit, exp_sum = _all_reduce(shard, torch.stack([target_logit, exp_sum]))
+                loss += (exp_sum.log() - target_logit).sum()
+                if grad_weight is None:
+                    continue
+
+                grad_logits = exps.div_(exp_sum).scatter_add_(1, chunk_targets, -has_target)
+                if grad_bias is not None:
+                    grad_bias += grad_logits.sum(0)
+                if dtype == grad_weight.dtype:
+                    grad_weight.addmm_(grad_logits.T, chunk)
+                else:
+                    grad_logits = buffer[: len(chunk)].copy_(grad_logits)
+                    grad_weight += grad_logits.T @ chunk
+                grad_hidden[rows] = grad_logits @ matrix
+        if needs_grad:
+            ctx.gradients = _all_reduce(shard, grad_hidden), grad_weight, grad_bias
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        scaled = [None if grad is None else grad.mul_(grad_loss) for grad in gradients]
+        return (*scaled, None, None, None)

@@ -1,0 +1,259 @@
+"""A run's data: its corpora and their weights, the rows that they give, and each step's batch.
+
+The rows of a step follow from the recipe and the step's number alone. So resuming needs no state of
+a loader, and the viewer can show the batch of any step.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections import deque
+from collections.abc import Generator, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.hashing import seed_of
+from corpusmill._base.settings import changed
+from corpusmill._base.urls import is_url
+from corpusmill._corpus import Corpus, documents_of, open_corpus
+from corpusmill._read.fields import match
+from corpusmill._rows.dataset import Row, RowDataset
+from corpusmill._rows.mixture import RowMixture, check_mixable
+from corpusmill._rows.settings import RowOptions, RowSettings, Split
+from corpusmill._shape.chat_templates import templates_in
+from corpusmill._store.documents import Documents
+from corpusmill._store.folder import CorpusFolder
+from corpusmill._tokenize.tokenizer import Tokenizer
+from corpusmill._train.recipe import MixtureEntry, Recipe
+from corpusmill._train.run import CorpusInfo, Run
+
+if TYPE_CHECKING:
+    from corpusmill._model.families import Batch
+
+_PREFETCHED_STEPS = 4
+_VALIDATION_TOKENS = 1 << 16
+
+
+def open_documents(folder: CorpusFolder, fingerprint: str | None = None) -> Documents:
+    return documents_of(open_corpus(folder, fingerprint))
+
+
+def _location(corpus: Documents) -> str:
+    """Return a corpus's absolute path, or its URL in a form that is fit to store and print."""
+    return str(corpus.folder if corpus.folder.is_remote else corpus.folder.path)
+
+
+@dataclass
+class Corpora:
+    """The corpora that a run trains on."""
+
+    members: list[Documents]
+    weights: list[float] | None  # They add up to 1. Without them, each corpus counts by its size.
+
+    @classmethod
+    def open(cls, given: Any) -> Corpora:
+        """Open a corpus, a list of corpora, or a mapping from corpora to weights.
+
+        Each is a `Corpus` or a path. In a list, a path may end in its weight, as in "web:0.7".
+        """
+        if isinstance(given, Mapping):
+            pairs = list(given.items())
+        elif isinstance(given, Iterable) and not isinstance(given, str | Corpus):
+            pairs = [_split_weight(item) for item in given]
+        else:
+            pairs = [_split_weight(given)]
+        weights = [_parse_weight(name, weight) for name, weight in pairs if weight is not None]
+        if not pairs or 0 < len(weights) < len(pairs):
+            raise CorpusmillError(
+                "Give each corpus a weight, as in web:0.7 books:0.3, or none to mix them by size."
+            )
+        members = [
+            documents_of(item) if isinstance(item, Corpus) else open_documents(CorpusFolder(item))
+            for item, _ in pairs
+        ]
+        check_mixable(members)
+        shares = [round(weight / sum(weights), 12) for weight in weights]
+        return cls(members, shares if len(shares) > 1 else None)
+
+    def entries(self) -> list[MixtureEntry]:
+        pairs = zip_longest(self.members, self.weights or ())
+        return [MixtureEntry(corpus.fingerprint, weight) for corpus, weight in pairs]
+
+    def load_tokenizer(self, console: Console) -> Tokenizer:
+        """Load the tokenizer, from a corpus of chats if there is one, since that has a template."""
+        chats = [corpus for corpus in self.members if corpus.holds["chats"]]
+        first, *others = (corpus.load_tokenizer() for corpus in chats or self.members[:1])
+        if any(templates_in(other.config) != templates_in(first.config) for other in others):
+            console.warn(
+                f"the chat templates differ. The model gets that of {_location(chats[0])}."
+            )
+        return first
+
+    def info(self, tokenizer: Tokenizer) -> CorpusInfo:
+        """Describe the corpora for the run's state. The model's tokenizer may have added tokens."""
+        first, *others = map(_location, self.members)
+        return CorpusInfo(
+            path=first,
+            documents=sum(map(len, self.members)),
+            tokens=sum(corpus.tokens for corpus in self.members),
+            tokenizer=tokenizer.info,
+            other_paths=others,
+            has_chats=any(corpus.holds["chats"] for corpus in self.members),
+        )
+
+    def original_versions(
+        self, run: Run, recipe: Recipe, original: CorpusInfo, console: Console
+    ) -> Corpora:
+        """Return the versions that a run began on, or refuse these as other corpora."""
+        weights = [entry.weight for entry in recipe.corpora]
+        if weights != [entry.weight for entry in self.entries()]:
+            pairs = zip(original.paths, weights, strict=True)
+            was = " ".join(f"{path}:{weight:g}" if weight else path for path, weight in pairs)
+            raise CorpusmillError(
+                f"The run {run} began on {was}, and this call has another mixture. Give the same, "
+                f"or start a new run in another --out; --init {run} takes its model along."
+            )
+        members = []
+        for corpus, entry, path in zip(self.members, recipe.corpora, original.paths, strict=True):
+            if corpus.fingerprint != entry.fingerprint:
+                folder = corpus.folder
+                if not folder.version(entry.fingerprint).exists():
+                    raise _other_corpus_error(run, original, path, corpus)
+                console.say(
+                    f"{folder} has a newer version. This run stays on the one that it began with."
+                )
+                corpus = open_documents(folder, entry.fingerprint)
+            members.append(corpus)
+        return Corpora(members, self.weights)
+
+
+def _other_corpus_error(
+    run: Run, original: CorpusInfo, path: str, corpus: Documents
+) -> CorpusmillError:
+    if corpus.tokenizer.identity != original.tokenizer.identity:
+        how = f"another tokenizer ({corpus.tokenizer.name}, not {original.tokenizer.name})"
+    elif original.other_paths:  # A mixture's counts are not those of one corpus.
+        how = "other text"
+    else:
+        how = f"other text ({len(corpus):,} documents, where that had {original.documents:,})"
+    return CorpusmillError(
+        f"The run {run} began on the corpus {path}, and the corpus {corpus.folder} has {how}. Give "
+        f"that corpus, or start a new run in another --out; --init {run} takes its model along."
+    )
+
+
+def _split_weight(item: Any) -> tuple[Any, Any]:
+    """Split "web:0.7" into a path and a weight. A path that exists is left as it is."""
+    if isinstance(item, tuple | list) and len(item) == 2:
+        return item[0], item[1]
+    if not isinstance(item, str | os.PathLike | Corpus):
+        raise CorpusmillError(f"A corpus is a folder made by `prepare`, not {item!r:.60}.")
+    if isinstance(item, str) and not os.path.exists(item):
+        path, _, weight = item.rpartition(":")
+        has_slash = "/" in weight or "\\" in weight
+        is_number = re.fullmatch(r"[-\d.]+%?", weight)
+        if path and not has_slash and (is_number or not is_url(item)):
+            return path, weight
+    return item, None
+
+
+def _parse_weight(corpus: object, given: Any) -> float:
+    try:
+        weight = float(str(given).removesuffix("%"))
+    except ValueError:
+        weight = math.nan
+    if not 0 < weight < math.inf:
+        raise CorpusmillError(f"The weight of {corpus} cannot be {given}. Give a number above 0.")
+    return weight
+
+
+def row_options(recipe: Recipe, corpora: list[Documents], index: int, split: Split) -> RowOptions:
+    """Return the options that lay out one of a run's corpora."""
+    assert recipe.attention
+    rows = RowSettings(
+        seq_len=recipe.seq_len,
+        objective=recipe.row_objective,
+        packing=recipe.packing,
+        seed=seed_of("part", recipe.seed, index) >> 1 if index else recipe.seed,
+        split=split,
+        validation_fraction=recipe.validation_fraction,
+        mask_probability=recipe.mask_probability,
+        whole_word=recipe.whole_word_masking,
+        gap=recipe.attention.gap,
+    )
+    # In a mixture, a --cut-field need be in only one corpus. One that is in none is passed on all
+    # the same, so that laying out the rows refuses it.
+    fields = [list(corpus.names.values()) for corpus in corpora]
+    cut_field = tuple(
+        name
+        for name in recipe.examples.get("cut_field", ())
+        if match(fields[index], name) or not any(match(names, name) for names in fields)
+    )
+    return RowOptions(rows=rows, examples=changed(recipe.example_settings, cut_field=cut_field))
+
+
+def mixed_rows(recipe: Recipe, corpora: list[Documents], split: Split) -> RowMixture:
+    datasets = []
+    for index, corpus in enumerate(corpora):
+        options = row_options(recipe, corpora, index, split)
+        dataset = RowDataset(corpus, options.rows, options.examples, recipe.needs_target)
+        if split == "train" and not len(dataset):
+            raise CorpusmillError(
+                f"All of {_location(corpus)} is held out for validation. "
+                "Give --validation-fraction 0."
+            )
+        datasets.append(dataset)
+    weights = [entry.weight for entry in recipe.mixture if entry.weight]
+    return RowMixture(datasets, weights or None)
+
+
+class BatchLoader:
+    """Reads one rank's rows of each step, ahead of the model."""
+
+    def __init__(self, recipe: Recipe, corpora: list[Documents], local_rows: range) -> None:
+        """`local_rows` says which rows of every batch this rank trains on."""
+        self._batch_size = recipe.batch_size
+        self._local_rows = local_rows
+        self.rows = mixed_rows(recipe, corpora, "train")
+        held_out = mixed_rows(recipe, corpora, "validation")
+        enough = max(16, _VALIDATION_TOKENS // recipe.seq_len)
+        count = min(len(held_out), 8 * recipe.batch_size, enough)
+        # Every evaluation gets the same rows and masks, so that the losses can be compared.
+        self.validation_batch = _stack(held_out.shuffled(count)) if count else None
+
+    def batch(self, step: int) -> Batch:
+        start = (step - 1) * self._batch_size + self._local_rows.start
+        return _stack(self.rows.shuffled(len(self._local_rows), start=start))
+
+    def batches(self, after: int, last: int) -> Generator[Batch, None, None]:
+        """Yield the batches from step `after` + 1 to step `last`, without reading earlier rows."""
+        size = self._batch_size
+        order = self.rows.shuffled((last - after) * size, start=after * size)
+        pending: deque[Future[Batch]] = deque()
+        reader = ThreadPoolExecutor(1)
+        try:
+            for start in range(0, len(order), size):
+                positions = range(start + self._local_rows.start, start + self._local_rows.stop)
+                # `map` is lazy, so it is the reader's thread that reads the rows.
+                pending.append(reader.submit(_stack, map(order.__getitem__, positions)))
+                if len(pending) > _PREFETCHED_STEPS:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            reader.shutdown(cancel_futures=True)
+
+
+def _stack(rows: Iterable[Row]) -> Batch:
+    import torch  # The viewer imports this module, and must work without torch.
+
+    rows = list(rows)
+    return {name: torch.from_numpy(np.stack([row[name] for row in rows])) for name in rows[0]}

@@ -1,0 +1,161 @@
+"""Splitting a rank's rows into micro-batches, and making those smaller when memory runs out.
+
+A forward pass may need every rank. So all ranks take the same number of micro-batches, and before
+each they tell one another whether any has run out of memory or has been asked to stop.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from enum import IntEnum
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+
+from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._model.families import Batch
+from corpusmill._parallel.strategies import Strategy
+from corpusmill._rows.masking import IGNORED
+from corpusmill._train import accelerators
+from corpusmill._train.run import Execution
+
+T = TypeVar("T")
+
+
+class StepCancelledError(Exception):
+    """Raised on every rank when any rank is asked to stop, before the step has changed anything."""
+
+
+class _AnyRankOutOfMemoryError(Exception):
+    """Raised on every rank when any rank runs out of memory."""
+
+
+class _Status(IntEnum):
+    """What a rank tells the others before each micro-batch, and after the last."""
+
+    OK = 0
+    OUT_OF_MEMORY = 1
+    STOPPING = 2
+
+
+def never() -> bool:
+    return False
+
+
+# A preference pair has each array twice, as in `chosen_labels`, so these match the ends of names.
+
+
+def count_rows(batch: Batch) -> int:
+    return len(next(iter(batch.values())))
+
+
+def count_tokens(batch: Batch) -> int:
+    """Count the tokens that are not padding."""
+    return sum(int(mask.sum()) for name, mask in batch.items() if name.endswith("attention_mask"))
+
+
+def take_rows(batch: Batch, rows: range, at_least: int = 1) -> Batch:
+    """Take those of the rows that exist, and fill up to `at_least` with rows without targets."""
+    taken = {name: tensor[rows.start : rows.stop] for name, tensor in batch.items()}
+    missing = at_least - count_rows(taken)
+    if missing > 0:
+        for name, tensor in batch.items():
+            filler = tensor[:1].expand(missing, *tensor.shape[1:])
+            if name.endswith("labels"):
+                filler = torch.full_like(filler, IGNORED)
+            taken[name] = torch.cat([taken[name], filler])
+    return taken
+
+
+def even_micro_batch_size(rows: int, limit: int) -> int:
+    """Return the smallest size that needs no more micro-batches than `limit` does.
+
+    With a limit of 8, 10 rows need two micro-batches, and 5 + 5 takes less memory than 8 + 2.
+    """
+    return math.ceil(rows / math.ceil(rows / limit))
+
+
+class MicroBatcher:
+    """Cuts batches into micro-batches. Its `execution` changes when memory runs out."""
+
+    def __init__(
+        self,
+        model: Any,
+        execution: Execution,
+        batch_size: int,
+        strategy: Strategy,
+        console: Console,
+    ) -> None:
+        self._model = model
+        self._device = next(model.parameters()).device
+        self._max_rows = strategy.max_local_rows(batch_size)
+        self._strategy = strategy
+        self._console = console
+        self.execution = execution
+        if execution.recompute:
+            accelerators.enable_recomputation(model, self._device)
+
+    def split(self, batch: Batch, should_stop: Callable[[], bool] = never) -> Iterator[Batch]:
+        """Yield the micro-batches. A rank that has run out of rows gets one without targets."""
+        size = self.execution.micro_batch_size
+        at_least = size if accelerators.needs_static_shapes(self._device) else 1
+        most_rows = max(self._strategy.ranks.all_gather(count_rows(batch)))
+        for start in range(0, most_rows, size):
+            self._exchange(_Status.STOPPING if should_stop() else _Status.OK)
+            yield take_rows(batch, range(start, start + size), at_least)
+
+    def retry_if_out_of_memory(self, work: Callable[[], T]) -> T:
+        """Do work that calls `split`, and start it again with less memory until it fits.
+
+        The estimate of memory can be wrong, and another program can take some.
+        """
+        while True:
+            try:
+                result = self._attempt(work)
+                self._exchange(_Status.OUT_OF_MEMORY if result is None else _Status.OK)
+                assert result is not None
+                return result
+            except _AnyRankOutOfMemoryError:
+                self._use_less_memory()
+
+    def enable_recomputation(self) -> None:
+        """From now on, compute activations again in the backward pass instead of keeping them."""
+        self.execution = msgspec.structs.replace(self.execution, recompute=True)
+        accelerators.enable_recomputation(self._model, self._device)
+
+    def _exchange(self, status: _Status) -> None:
+        worst = max(self._strategy.ranks.all_gather(status))
+        if worst == _Status.STOPPING:
+            raise StepCancelledError
+        if worst == _Status.OUT_OF_MEMORY:
+            raise _AnyRankOutOfMemoryError
+
+    def _attempt(self, work: Callable[[], T]) -> T | None:
+        """Return None if memory runs out. The error must go, as it holds the pass's tensors."""
+        try:
+            return work()
+        except torch.OutOfMemoryError:
+            if not self._strategy.shards_weights:
+                return None
+        # The other ranks are inside the pass, waiting for this one, so they cannot be told.
+        size = self.execution.micro_batch_size
+        remedy = f"--micro-batch-size {size // 2}" if size > 1 else "more ranks"
+        raise self._strategy.ranks.local_error(
+            f"{self._device} ran out of memory with a micro-batch of {size}. "
+            f"The same command with {remedy} goes on from the last checkpoint."
+        )
+
+    def _use_less_memory(self) -> None:
+        size = self.execution.micro_batch_size
+        if size > 1:
+            smaller = even_micro_batch_size(self._max_rows, size * 3 // 4)
+            self.execution = msgspec.structs.replace(self.execution, micro_batch_size=smaller)
+        elif self._model.supports_gradient_checkpointing and not self.execution.recompute:
+            self.enable_recomputation()
+        else:
+            raise CorpusmillError(
+                f"{self._device} ran out of memory with one row at a time. "
+                "Close other programs that use it, or choose a smaller --size or --seq-len."
+            )
+        self._console.say(f"Out of memory; going on with {self.execution.describe()}.")

@@ -1,0 +1,93 @@
+"""Optimizers: which `torch.optim` classes update which parameters, and what their state costs.
+
+To add one, write a class here and enter it in `OPTIMIZERS`. A run uses the one that its recipe
+names. Checkpoints hold whatever state it keeps (see `training_state`), and the estimates of memory
+and disk and the model card follow from its methods.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from corpusmill._parallel.strategies import Strategy
+from corpusmill._train import accelerators
+from corpusmill._train.recipe import Recipe, look_up
+
+MAX_GRAD_NORM = 1.0
+
+
+class Optimizer(Protocol):
+    """A way to update a model, with one torch optimizer or with several side by side."""
+
+    def __init__(self, recipe: Recipe) -> None: ...
+
+    def build(
+        self, parameters: dict[str, nn.Parameter], strategy: Strategy
+    ) -> list[torch.optim.Optimizer]:
+        """Put each trainable parameter into exactly one group of one torch optimizer.
+
+        Before each step, a group's "lr" is set to the schedule's rate times its "lr_scale", if it
+        has one. An update that needs a whole matrix must mind `strategy.shards_weights`.
+        """
+
+    def state_bytes(self, name: str, parameter: nn.Parameter) -> float:
+        """Return the bytes of state that are kept for each number in this parameter."""
+
+    def describe(self) -> str:
+        """Name the optimizer and its settings for the model card."""
+
+
+class AdamW(Optimizer):
+    """AdamW on every parameter, with weight decay on the matrices only."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+
+    def build(
+        self, parameters: dict[str, nn.Parameter], strategy: Strategy
+    ) -> list[torch.optim.Optimizer]:
+        matrices = [p for p in parameters.values() if p.dim() > 1]
+        vectors = [p for p in parameters.values() if p.dim() <= 1]
+        groups = [
+            {"params": matrices, "weight_decay": self._recipe.weight_decay},
+            {"params": vectors, "weight_decay": 0.0},
+        ]
+        options: dict[str, Any] = {"fused": True}
+        if accelerators.needs_static_shapes(next(iter(parameters.values())).device):
+            # The step count must be data, since a constant would be compiled into the graph.
+            options = {"capturable": True, "foreach": False}
+        return [torch.optim.AdamW(groups, self._recipe.lr, betas=(0.9, 0.98), **options)]
+
+    def state_bytes(self, name: str, parameter: nn.Parameter) -> float:
+        return 8  # It keeps two moments in fp32.
+
+    def describe(self) -> str:
+        return f"AdamW, weight decay {self._recipe.weight_decay:g}"
+
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW}
+NEW_RUN_OPTIMIZER = "adamw"  # A run that has begun keeps the one in its recipe.
+
+
+def optimizer_of(recipe: Recipe) -> Optimizer:
+    return look_up(OPTIMIZERS, recipe.optimizer)(recipe)
+
+
+def build_optimizers(model: Any, recipe: Recipe, strategy: Strategy) -> list[torch.optim.Optimizer]:
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    optimizers = optimizer_of(recipe).build(trainable, strategy)
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    uses = Counter(parameter for group in groups for parameter in group["params"])
+    for name, parameter in trainable.items():
+        if uses[parameter] != 1:
+            raise ValueError(f"{recipe.optimizer} puts {name} in {uses[parameter]} groups, not 1.")
+    return optimizers
+
+
+def total_state_bytes(model: Any, recipe: Recipe, numel: Callable[[Tensor], int]) -> int:
+    """Estimate the size of the optimizer's state. `numel` counts on one rank, or over all."""
+    optimizer = optimizer_of(recipe)
+    return round(sum(optimizer.state_bytes(n, p) * numel(p) for n, p in model.named_parameters()))

@@ -1,0 +1,71 @@
+"""Optimizers and an evaluator that exist only in tests. Other ranks must be able to import them."""
+
+from unittest import mock
+
+import torch
+
+from corpusmill._model.loss import target_logits
+from corpusmill._train import evaluators, optimizers
+
+
+class Momentum:
+    def __init__(self, recipe):
+        self.lr = recipe.lr
+
+    def build(self, parameters, strategy):
+        return [torch.optim.SGD(parameters.values(), self.lr, momentum=0.9)]
+
+    def state_bytes(self, name, parameter):
+        return 4
+
+    def describe(self):
+        return "SGD with momentum"
+
+
+class _OddState(torch.optim.Optimizer):
+    """Its update depends on state of every kind that a checkpoint can hold."""
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["calls"] += 1
+            for parameter in group["params"]:
+                state, gradient = self.state[parameter], parameter.grad
+                state["step"] = state.get("step", 0) + 1
+                state["velocity"] = (0.9 * state.get("velocity", 0) + gradient).bfloat16()
+                state["row_scale"] = state.get("row_scale", 1) + gradient.abs().sum(1, keepdim=True)
+                divisor = state["row_scale"] * state["step"] * group["calls"]
+                parameter -= group["lr"] * state["velocity"] / divisor
+
+
+class TwoOptimizers(Momentum):
+    """One updates the matrices and AdamW the rest, as with Muon."""
+
+    def build(self, parameters, strategy):
+        matrices = [p for p in parameters.values() if p.dim() == 2]
+        others = [p for p in parameters.values() if p.dim() != 2]
+        defaults = {"lr": self.lr, "lr_scale": 10, "calls": 0}
+        return [_OddState(matrices, defaults), torch.optim.AdamW(others, self.lr)]
+
+    def describe(self):
+        return "two optimizers"
+
+
+def with_optimizer(optimizer, call, for_new_runs=True):
+    with (
+        mock.patch.dict(optimizers.OPTIMIZERS, other=optimizer),
+        mock.patch.object(optimizers, "NEW_RUN_OPTIMIZER", "other" if for_new_runs else "adamw"),
+    ):
+        return call()
+
+
+class Accuracy:
+    def __init__(self, spec):
+        self.rows = spec.loader.validation_batch
+
+    def evaluate(self, trainer):
+        def count_right(model, batch):
+            guesses = target_logits(model, batch, static_shapes=False).argmax(1)
+            return {"val_accuracy": (guesses == batch["targets"]).sum()}
+
+        return evaluators.mean_per_target(trainer, self.rows, count_right)
