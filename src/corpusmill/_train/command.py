@@ -71,6 +71,8 @@ def _what_ranks_must_share(spec: RunSpec, settings: CallSettings) -> dict[str, A
 
 
 class _Resumed(NamedTuple):
+    """A trainer that is ready for its next step, and the bytes that it needs on a device."""
+
     trainer: Trainer
     memory: int
     checkpoints: Checkpoints

@@ -71,7 +71,7 @@ def announce(run: Run, spec: RunSpec, trainer: Trainer, console: Console) -> Non
 def dry_run(
     spec: RunSpec, trainer: Trainer, step: int, memory: int, console: Console
 ) -> dict[str, Any]:
-    """Print and return what the steps after `step` will take. The trainer is of no use after."""
+    """Print and return what the steps after `step` will take. This spoils the trainer."""
     seconds, tokens = _time_a_step(spec, trainer, step + 1)
     steps_left, speed = spec.steps - step, tokens / seconds
     disk = _disk_bytes(trainer.model, spec.recipe)

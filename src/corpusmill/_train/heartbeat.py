@@ -25,6 +25,8 @@ _STALE_SECONDS = 120.0
 
 
 class _Beat(msgspec.Struct):
+    """The content of heartbeat.json."""
+
     host: str
     pid: int
     token: str

@@ -40,10 +40,8 @@ class _Status(IntEnum):
 
 
 def never() -> bool:
+    """Serve as `should_stop` for work that is not to be interrupted."""
     return False
-
-
-# A preference pair has each array twice, as in `chosen_labels`, so these match the ends of names.
 
 
 def count_rows(batch: Batch) -> int:
@@ -51,7 +49,7 @@ def count_rows(batch: Batch) -> int:
 
 
 def count_tokens(batch: Batch) -> int:
-    """Count the tokens that are not padding."""
+    """Count the tokens that are not padding, on both sides if the rows are preference pairs."""
     return sum(int(mask.sum()) for name, mask in batch.items() if name.endswith("attention_mask"))
 
 
@@ -62,7 +60,7 @@ def take_rows(batch: Batch, rows: range, at_least: int = 1) -> Batch:
     if missing > 0:
         for name, tensor in batch.items():
             filler = tensor[:1].expand(missing, *tensor.shape[1:])
-            if name.endswith("labels"):
+            if name.endswith("labels"):  # A pair has `chosen_labels` and `rejected_labels`.
                 filler = torch.full_like(filler, IGNORED)
             taken[name] = torch.cat([taken[name], filler])
     return taken

@@ -1,8 +1,9 @@
 """Objectives: what a model is trained to predict, and how its loss is computed.
 
-To add one, write a class here, enter it in `OBJECTIVES`, and add its name to `ObjectiveName` in
-`_rows/settings.py`. The metrics that its `loss` returns reach metrics.jsonl, the plot, the card and
-the viewer, and are also measured on the validation rows, with `val_` before their names.
+To add one, write a class here, enter it in `OBJECTIVES`, add its name to `ObjectiveName` in
+`_rows/settings.py`, and run `make keywords`. The metrics that its `loss` returns reach
+metrics.jsonl, the plot, the card and the viewer. They are also measured on the validation rows,
+with `val_` before their names.
 """
 
 import math

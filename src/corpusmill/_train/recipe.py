@@ -67,7 +67,7 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     attention: PackedAttention | None = msgspec.field(default=None, name="reach")
     optimizer: str = "adamw"
     schedule: str = "wsd"
-    # The objective's rows are those of this other one. That too is stored for the viewer.
+    # An objective that uses another's rows, such as those of causal, names it here for the viewer.
     rows_like: ObjectiveName | None = None
 
     def __post_init__(self) -> None:

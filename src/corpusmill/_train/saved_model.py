@@ -36,6 +36,8 @@ FILE_SIZE = 1 << 30  # Rank 0 collects about this many bytes of a sharded model 
 
 
 class TrainedModel(NamedTuple):
+    """A run's model as it stood after a step."""
+
     model: Any
     tokenizer: Tokenizer
     step: int

@@ -1,7 +1,7 @@
 """What a checkpoint holds of a trainer: the weights, the optimizers' state and fp16's loss scale.
 
 Optimizer state is stored as "parameter:key", such as "lm_head.weight:exp_avg", and is restored
-from the names that the checkpoint has, so nothing here depends on the optimizer that made it.
+from the names that the checkpoint has, so a new optimizer needs no change here.
 The header lists each tensor's type and shape, and holds the plain numbers, including those that an
 optimizer keeps in its groups. State of any other kind is refused, and never left out.
 """
@@ -25,7 +25,7 @@ from corpusmill._train.checkpoint_files import (
 )
 from corpusmill._train.step import Trainer
 
-# Checkpoints had these keys before headers listed any, so they go without saying.
+# The header leaves these out, because older checkpoints hold AdamW's state without listing it.
 _UNLISTED = {
     "exp_avg": TensorLayout("float32", None),
     "exp_avg_sq": TensorLayout("float32", None),

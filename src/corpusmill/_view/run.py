@@ -31,7 +31,7 @@ _HIDDEN = {
     "tokenizer",
     "model_digest",
     "needs_target",
-    "reach",
+    "attention",
     "mixture",
     "rows_like",
 }
@@ -164,8 +164,8 @@ class RunView:
 
     def _settings(self, parameters: int) -> list[tuple[str, str]]:
         """List the recipe as the run stores it, which is without the fields that are defaults."""
-        stored = msgspec.to_builtins(self._recipe).keys() - _HIDDEN
-        recipe = {k: v for k, v in msgspec.structs.asdict(self._recipe).items() if k in stored}
+        shown = msgspec.to_builtins(self._recipe).keys() - _HIDDEN
+        recipe = {k: v for k, v in msgspec.structs.asdict(self._recipe).items() if k in shown}
         return flattened({"corpus": ", ".join(self._paths), "parameters": parameters} | recipe)
 
     def _with_models_attention(self, sequences: list[Sequence]) -> list[Sequence]:
