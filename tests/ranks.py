@@ -159,7 +159,7 @@ def delayed(call, target, seconds):
 
 def command_line(arguments):
     sys.argv[1:] = arguments
-    patched(main, "corpusmill._cli.main._TO_TELL", 0)
+    patched(main, "corpusmill._cli.main._REPORT_WAIT", 0)
 
 
 def short_of_memory(call):

@@ -126,7 +126,7 @@ def test_the_proof_of_a_hit_can_fail(first, forbid_tokenizing):
 
 
 def test_nothing_is_tokenized_after_upgrading_libraries(first, forbid_tokenizing, monkeypatch):
-    monkeypatch.setattr("corpusmill._tokenize.checked._build_of", lambda package: "newer")
+    monkeypatch.setattr("corpusmill._tokenize.checks._build_of", lambda package: "newer")
     for package in ("tokenizers", "numpy", "corpusmill"):
         monkeypatch.setattr(f"{package}.__version__", "99.0")
     forbid_tokenizing()

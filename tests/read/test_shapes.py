@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import prepare, reference, refusal, sentences, write_jsonl
 
-from corpusmill._shape.cleaning import detokenize_wikitext, mend
+from corpusmill._shape.cleaning import detokenize_wikitext, fix_text
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ FTFY_CASES = [*"a <\n\n\r‘’“”–—…é\x85\x1bﬁ\u0301Ã¼", "&amp;",
 def test_skipping_ftfy_changes_nothing(text, form):
     import ftfy
 
-    assert mend(text, form) == ftfy.fix_text(text, normalization=form)
+    assert fix_text(text, form) == ftfy.fix_text(text, normalization=form)
 
 
 @pytest.mark.parametrize("kind", ["bpe", "wordpiece", "unigram"])

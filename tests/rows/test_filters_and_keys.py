@@ -128,7 +128,7 @@ LAYOUT = Layout(
     framing=Framing([0], [2], each_piece=False),
     packer=BinPacker,
     selection=Selection((Share(0, 0.5, seed=1),)),
-    cutter=PromptTruncator("start", (1,)),
+    truncator=PromptTruncator("start", (1,)),
     fim=Fim(0.5, 0.5, (7, 8, 9), ("<x>",)),
 )
 # These are other values for the fields that `variants` cannot change by itself.

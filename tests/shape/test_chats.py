@@ -294,7 +294,7 @@ def test_the_worked_example_of_finding_the_answers(content, shown):
     template = ChatTemplate(source, {}, Markers([{"id": 9, "content": "<|end|>", "special": True}]))
     messages = chat("Hi", "Hello")["messages"]
     fixed_texts = ["user: ", "<|end|>assistant: ", "<|end|>"]
-    assert template.apart(messages) == (fixed_texts, list(enumerate(shown)))
+    assert template.split(messages) == (fixed_texts, list(enumerate(shown)))
     assert (template._split_by_skeleton(messages) is None) == ("upper" in content)
     styles = [SpanStyle.of("user", False), SpanStyle.of("assistant", True)]
     spans, _ = template.spans(messages, styles, {})

@@ -1,4 +1,4 @@
-"""The `corpusmill` command."""
+"""The `corpusmill` command. Each handler's docstring is its text in `--help`."""
 
 import io
 import json
@@ -25,7 +25,7 @@ from corpusmill._train.settings import PublishOptions, SampleOptions, TrainOptio
 from corpusmill._view.settings import ViewOptions
 from corpusmill._vocabulary.settings import TokenizerOptions
 
-_TO_TELL = 3.0  # seconds
+_REPORT_WAIT = 3.0  # The other ranks wait so many seconds for the first to print an error.
 
 
 @click.group(context_settings={"max_content_width": 100, "help_option_names": ["-h", "--help"]})
@@ -37,8 +37,10 @@ def app() -> None:
 app.add_command(cache.app)
 
 
-def _on_first_rank(result: dict[str, Any], options: Keywords) -> dict[str, Any]:
-    if options.get("parallel") and (own := launch()) and own.rank:
+def _only_on_rank0(result: dict[str, Any], options: Keywords) -> dict[str, Any]:
+    """End every rank but the first, so that --json prints one result."""
+    process = launch()
+    if options.get("parallel") and process and process.rank:
         sys.exit(0)
     return result
 
@@ -49,7 +51,7 @@ def pretrain(inputs: Sequence[str], options: Keywords, as_json: bool) -> dict[st
 
     An INPUT is a file, a folder, a pattern or a URL. The same command again goes on.
     """
-    return _on_first_rank(corpusmill.pretrain(inputs, **options), options)
+    return _only_on_rank0(corpusmill.pretrain(inputs, **options), options)
 
 
 @command(app, "INPUT...", TokenizerOptions)
@@ -114,7 +116,7 @@ def train(corpus: Sequence[str], options: Keywords, as_json: bool) -> dict[str, 
 
     Several corpora are mixed by their shares of the tokens, as in web:0.7 books:0.3.
     """
-    return _on_first_rank(corpusmill.train(corpus, **options), options)
+    return _only_on_rank0(corpusmill.train(corpus, **options), options)
 
 
 @command(app, "RUN [PROMPT]", SampleOptions)
@@ -136,7 +138,7 @@ def publish(run: str, repo: str, options: Keywords, as_json: bool) -> dict[str, 
 
 
 @app.command()
-@click.argument("job", type=click.Choice(["train"]), required=False)  # SageMaker adds this word
+@click.argument("job", type=click.Choice(["train"]), required=False)  # SageMaker adds it.
 def sagemaker(job: str | None) -> None:
     """Run a SageMaker training job, inside its container.
 
@@ -146,26 +148,26 @@ def sagemaker(job: str | None) -> None:
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack a sample's characters
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack a sample's characters.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(app.main(prog_name="corpusmill", standalone_mode=False))
     except click.ClickException as error:
-        if not _is_told_by_another():
+        if not _is_reported_by_another_rank():
             error.show()
         sys.exit(error.exit_code)
     except click.Abort:
         sys.exit(130)
     except corpusmill.CorpusmillError as error:
-        if isinstance(error, RankError) or not _is_told_by_another():
+        if isinstance(error, RankError) or not _is_reported_by_another_rank():
             print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(1 if isinstance(error, RankError) else 2)
 
 
-def _is_told_by_another() -> bool:
-    """All ranks meet the same mistake, and the first on each machine tells of it."""
-    own = launch()
-    if not own or not own.local_rank or sys.argv[1:2] not in (["train"], ["pretrain"]):
+def _is_reported_by_another_rank() -> bool:
+    """All ranks meet the same mistake, and the first on each machine reports it."""
+    process = launch()
+    if not process or not process.local_rank or sys.argv[1:2] not in (["train"], ["pretrain"]):
         return False
-    time.sleep(_TO_TELL)  # torchrun ends all ranks as soon as one has ended
+    time.sleep(_REPORT_WAIT)  # torchrun ends all ranks as soon as one has ended.
     return True

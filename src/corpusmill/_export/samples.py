@@ -159,7 +159,7 @@ class ShiftedFormat(BaseFormat):
 
     def _multimodal_sample(self, data: NDArray[np.int32], row: PackedRow, size: int) -> Sample:
         """Fill in `key_padding_mask` and `token_modality_idx`, and add the images' datasets."""
-        flags = row.marked("flags")[:size]
+        flags = row.mark_column("flags")[:size]
         data[3] = 1
         data[3, :size] = flags & UNATTENDED > 0
         data[4, :size] = flags & IMAGE > 0

@@ -117,7 +117,7 @@ def _row_lines(rows: RowDataset, numbers: range, has_colour: bool) -> Iterator[T
 
 
 def _origins(packed: PackedRow, documents: Documents) -> str:
-    origins = [documents.source(piece.document) for piece in packed.pieces[:_MAX_ORIGINS]]
+    origins = [documents.origin(piece.document) for piece in packed.pieces[:_MAX_ORIGINS]]
     text = "; ".join(f"{display_path(file)}, {unit} {number}" for file, unit, number in origins)
     more = len(packed.pieces) - len(origins)
     return printable(f"{text} and {more:,} more" if more else text)

@@ -10,7 +10,7 @@ each with a type and a list of regions. A region maps a name to a text, or "imag
 from collections.abc import Callable
 from typing import Any
 
-from corpusmill._shape.messages import ROLES
+from corpusmill._shape.conversations import ROLE_ALIASES
 from corpusmill._shape.records import BadRecordError, LeftOutError
 
 Record = dict[str, Any]
@@ -39,7 +39,7 @@ def _messages(value: Any, role_key: str, content_key: str) -> list[_Message]:
         raise _invalid_chat("the conversation is not a list of messages")
     if not all(isinstance(m.get(role_key), str) and content_key in m for m in value):
         raise _invalid_chat(f"a message lacks {role_key} or {content_key}")
-    return [(ROLES.get(m[role_key], m[role_key]), m[content_key]) for m in value]
+    return [(ROLE_ALIASES.get(m[role_key], m[role_key]), m[content_key]) for m in value]
 
 
 def text_read_hook(record: Record, *, text_key: str) -> SemanticDataArray:

@@ -228,7 +228,7 @@ class _Modes:
 
 
 def _truncating(layout: Layout, truncator: Truncator) -> Layout:
-    return replace(layout, too_long="cut", cutter=truncator)
+    return replace(layout, too_long="cut", truncator=truncator)
 
 
 def _parse_truncation(config: Config) -> Truncation | None:
@@ -245,7 +245,7 @@ def _texts_per_document(documents: Documents) -> int:
         expected = expected or int(table.mark_counts[0])
         differing = np.flatnonzero(table.mark_counts != expected)
         if len(differing):
-            file, unit, number = documents.source(int(table.numbers[differing[0]]))
+            file, unit, number = documents.origin(int(table.numbers[differing[0]]))
             contexts = table.mark_counts[differing[0]] - 1
             raise CorpusmillError(
                 f"{display_path(file)}, {unit} {number}: the record has {contexts} contexts, "

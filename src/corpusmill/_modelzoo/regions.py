@@ -17,9 +17,9 @@ from corpusmill._modelzoo.hooks import SemanticDataArray
 from corpusmill._modelzoo.shape_settings import ModelZooSettings
 from corpusmill._shape.chat import ChatTemplate
 from corpusmill._shape.chat_templates import BUILT_IN, templates_in, token_names
+from corpusmill._shape.cleaning import fix_text
 from corpusmill._shape.context import ShapeContext
 from corpusmill._shape.hook import HOOK_FAILED
-from corpusmill._shape.mending import mend
 from corpusmill._shape.records import BadRecordError, LeftOutError, as_text
 from corpusmill._tokenize.spans import (
     BREAK,
@@ -158,13 +158,15 @@ class TurnParser:
         if not self._look_up("semantic_attention_mask", turn, index, name, default=True):
             flags |= UNATTENDED
         # All regions have the same claim, so a token on a border goes to the earlier one.
-        return SpanStyle(name if is_pretraining else str(turn.get("type")), weight, flags, claim=1)
+        return SpanStyle(
+            name if is_pretraining else str(turn.get("type")), weight, flags, priority=1
+        )
 
     def _clean(self, text: str, sizes: list[int]) -> str:
         """Return the cleaned text, and add its sizes before and after to `sizes`."""
         cleaned = text
         if self._settings.ftfy_normalizer:
-            cleaned = mend(cleaned, normalization=self._settings.ftfy_normalizer)
+            cleaned = fix_text(cleaned, normalization=self._settings.ftfy_normalizer)
         if self._settings.wikitext_detokenize:
             cleaned = _detokenize_wikitext(cleaned)
         before = chars_and_bytes(text)
@@ -299,7 +301,7 @@ class DocumentBuilder:
             {"role": turn.type, "content": "".join(_span_texts(turn_spans))}
             for turn, turn_spans in zip(turns, spans, strict=True)
         ]
-        template_texts, contents = self._template.apart(messages)
+        template_texts, contents = self._template.split(messages)
         return template_texts, [_trim_spans(spans[index], text) for index, text in contents]
 
     def _preference_pair(self, turns: list[Turn]) -> MarkedDocument:
@@ -312,12 +314,12 @@ class DocumentBuilder:
         spans: list[Span] = []
         for sequence, side in enumerate(("chosen", "rejected")):
             prompt_style = SpanStyle("prompt", 0, CONTENT, sequence)
-            answer_style = SpanStyle(side, 1, CONTENT, sequence, claim=1)
+            answer_style = SpanStyle(side, 1, CONTENT, sequence, priority=1)
             messages = [
                 {"role": "user", "content": texts["prompt"]},
                 {"role": "assistant", "content": texts[side]},
             ]
-            template_texts, contents = self._template.apart(messages)
+            template_texts, contents = self._template.split(messages)
             spans += self._markers.split(template_texts[0], prompt_style)
             for (index, text), following in zip(contents, template_texts[1:], strict=True):
                 style = answer_style if index else prompt_style

@@ -90,7 +90,7 @@ class ModelZooShaper:
         self._check_images(paths)
         document = self._builder.build(turns)
         document.note = Note(images=paths, sizes=sizes)
-        self._markers.tidy(document.spans)
+        self._markers.strip_spaces(document.spans)
         return document
 
     def _parse_record(self, data: bytes, kind: int) -> Record:
@@ -100,7 +100,7 @@ class ModelZooShaper:
         A line of text or a FASTA sequence goes under the one field that the hook names.
         """
         try:
-            record = records.whole(data, kind)
+            record = records.parse_record(data, kind)
         except BadRecordError as error:
             is_undecodable = error.reason in ("invalid-json", "invalid-encoding")
             if is_undecodable and self._settings.skips_bad_json:

@@ -33,7 +33,7 @@ class _Expected:
 def first_bad_record(group: FileGroup, entry: ChunkEntry) -> str | None:
     if (skip := entry.chunk.info.first_bad) is None:
         return None
-    _, (file, unit, number) = next(group.places(entry.segments, [skip]))
+    _, (file, unit, number) = next(group.origins(entry.segments, [skip]))
     return f"{display_path(file)}, {unit} {number}: {skip.detail}"
 
 

@@ -8,8 +8,8 @@ from corpusmill._prepare.request import Request
 from corpusmill._read.blocks import LENGTH
 from corpusmill._read.reader import reader_memory
 from corpusmill._read.sources import Source
-from corpusmill._tokenize.checked import fast_engine_for
-from corpusmill._tokenize.pieces import longest_unbroken
+from corpusmill._tokenize.checks import fast_engine_for
+from corpusmill._tokenize.splitting import max_section_length
 
 _PARENT = 70 * MB
 _WORKER = 55 * MB
@@ -22,7 +22,7 @@ class MemoryBudget:
 
     def __init__(self, request: Request, sources: list[Source], is_fast: bool) -> None:
         limit, largest_chunk = request.read.record_limit, MAX_SIZE_FACTOR * request.chunk_size
-        self._unbroken = longest_unbroken(limit)
+        self._unbroken = max_section_length(limit)
         kind = request.tokenizer.info.kind
         cache = engine.memory if is_fast and (engine := fast_engine_for(kind)) else 0
         tokenizer = _TOKENIZER * len(request.tokenizer.json)

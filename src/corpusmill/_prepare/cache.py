@@ -15,11 +15,17 @@ from corpusmill._base.urls import Stat
 from corpusmill._prepare.request import Request
 from corpusmill._shape import images
 from corpusmill._shape.hook import HOOK_FAILED
-from corpusmill._store import registry
-from corpusmill._store.chunk import Chunk, WrittenChunk, describe_chunk, engine_and_limit
+from corpusmill._store import inventory
+from corpusmill._store.chunk import (
+    Chunk,
+    WrittenChunk,
+    describe_chunk,
+    engine_and_limit,
+    read_missing,
+    read_notes,
+)
 from corpusmill._store.container import Container
 from corpusmill._store.folder import CorpusFolder
-from corpusmill._store.marks import read_missing, read_notes
 from corpusmill._tokenize.engines import REFERENCE
 
 
@@ -130,7 +136,7 @@ class ChunkCache:
     @cached_property
     def _others(self) -> list[tuple[CorpusFolder, dict[str, list[str]]]]:
         others = []
-        for other in registry.known():
+        for other in inventory.known():
             is_suspect = other.read_ledger().distrusts(self._request.tokenizer.info)
             if other.path != self._folder.path and not is_suspect:
                 with suppress(OSError):
@@ -162,7 +168,7 @@ class ChunkCache:
 
 
 def _link_or_copy(source: Location, target: Location) -> None:
-    assert isinstance(source, Path)  # The registry knows no remote corpus.
+    assert isinstance(source, Path)  # The inventory knows no remote corpus.
 
     def copy() -> None:
         with source.open("rb") as original, atomic_write(target) as pending:

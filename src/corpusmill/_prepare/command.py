@@ -20,7 +20,7 @@ from corpusmill._read.fields import NoTextFieldError
 from corpusmill._read.probe import probe
 from corpusmill._read.sources import Inputs, SourceList, find_sources, paths_of, unreachable_source
 from corpusmill._shape.shaper import for_examples
-from corpusmill._store import registry
+from corpusmill._store import inventory
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.manifest import Manifest, fingerprint_of
 
@@ -95,7 +95,7 @@ def _run(
     job = new_job()
     if not is_dry:
         request.folder.claim()
-        registry.remember(request.folder)
+        inventory.remember(request.folder)
     try:
         job.run()
     except WrongEngineError as error:

@@ -11,9 +11,8 @@ from corpusmill._base.units import first_few, format_duration, format_size, plur
 from corpusmill._prepare.assembly import first_bad_record
 from corpusmill._prepare.worker import SURROGATES
 from corpusmill._read.fields import match
-from corpusmill._shape.conversations import UNKNOWN_ROLE, UNRENDERED
-from corpusmill._shape.examples import UNUSED_SYSTEM
-from corpusmill._shape.pairs import SAME_ANSWERS
+from corpusmill._shape.conversations import NOT_IN_TEMPLATE, UNKNOWN_ROLE
+from corpusmill._shape.examples import SAME_ANSWERS, UNUSED_SYSTEM
 from corpusmill._store.documents import skips_in
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.manifest import Manifest
@@ -23,7 +22,7 @@ _NOTICES = {
     SPECIAL_TEXT: "a special token's name, kept as ordinary text. "
     "With --special-tokens parse it becomes that token",
     SURROGATES: "half of a surrogate pair, replaced by U+FFFD",
-    UNRENDERED: "a message, tools or a tool call that the chat template leaves out. "
+    NOT_IN_TEMPLATE: "a message, tools or a tool call that the chat template leaves out. "
     "Another --chat-template may keep them",
     UNKNOWN_ROLE: "a role that is not a usual one, and is not trained on. See --train-on",
     UNUSED_SYSTEM: "a system field, which is used only with --chat",

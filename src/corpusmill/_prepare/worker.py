@@ -20,10 +20,10 @@ from corpusmill._shape.records import BadRecordError, without_surrogates
 from corpusmill._shape.shaper import Shape
 from corpusmill._store.chunk import EMPTY, ChunkWriter, SkippedRecord, WrittenChunk, chunk_name
 from corpusmill._store.folder import CorpusFolder
-from corpusmill._tokenize.checked import EngineMismatchError
+from corpusmill._tokenize.checks import EngineMismatchError
 from corpusmill._tokenize.encoder import SPECIAL_TEXT, Encoder, SplitDocument
-from corpusmill._tokenize.pieces import NoBreakError, longest_unbroken
 from corpusmill._tokenize.spans import Document, MarkedDocument, Marks
+from corpusmill._tokenize.splitting import NoBreakError, max_section_length
 from corpusmill._tokenize.tokenizer import Tokenizer
 
 SURROGATES = "lone-surrogate"
@@ -51,7 +51,7 @@ class RecordMessage(msgspec.Struct):
 class ChunkBuilder:
     def __init__(self, setup: WorkerSetup) -> None:
         self._setup = setup
-        self._longest = longest_unbroken(setup.record_limit)
+        self._longest = max_section_length(setup.record_limit)
         tokenizer, shape = setup.tokenizer, setup.shape
         self.encoder = Encoder(tokenizer.info, tokenizer.json, setup.parse_special, setup.fast)
         markers = Markers(self.encoder.added_tokens)
@@ -104,7 +104,7 @@ class ChunkBuilder:
                     writer.marks.missing.add(bad.path)
             else:
                 note = isinstance(document, MarkedDocument) and document.note
-                notes.append(note.packed() if note else b"")
+                notes.append(note.to_bytes() if note else b"")
                 places.append((self._record, line))
                 if isinstance(document, MarkedDocument) and document.notices:
                     self._noticed.update(document.notices)
@@ -119,7 +119,7 @@ class ChunkBuilder:
         if marks:
             marks = Marks(marks.counts[kept], marks.items)
             writer.marks.holds["markers"] += markers
-            writer.marks.name(names)
+            writer.marks.add_names(names)
         kept_places = np.array(places, np.int64).reshape(-1, 2)[kept]
         writer.add(ids, lengths[kept], kept_places, marks, list(compress(notes, kept)))
 
@@ -127,9 +127,9 @@ class ChunkBuilder:
         """Split a long text where no id changes, so that no engine holds much of it at once."""
         try:
             try:
-                split = self.encoder.cut(document, self._longest)
+                split = self.encoder.split(document, self._longest)
             except UnicodeEncodeError:
-                split = self.encoder.cut(_without_surrogates(document), self._longest)
+                split = self.encoder.split(_without_surrogates(document), self._longest)
                 self._noticed[SURROGATES] += 1
         except NoBreakError:
             self._has_refused = True
@@ -197,7 +197,7 @@ class Worker:
                 path = CorpusFolder(self._setup.folder).chunk(
                     self._builder.make(key, messages, advance)
                 )
-                return Finished(WrittenChunk.at(path), self._builder.encoder.note)
+                return Finished(WrittenChunk.at(path), self._builder.encoder.warning)
         except EngineMismatchError as error:
             assert self._builder
             return Failed(str(error), self._builder.encoder.engine)

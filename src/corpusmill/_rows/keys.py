@@ -26,7 +26,7 @@ def plan_key(layout: Layout) -> str:
         f"gap={layout.gap}",
         f"selection={_selection_key(layout.selection)}",
         f"too_long='{layout.too_long}'",
-        f"cutter={layout.cutter.key if layout.cutter else None}",
+        f"cutter={layout.truncator.key if layout.truncator else None}",
         f"fim={_fim_key(layout.fim) if layout.fim else None}",
         f"fim_seed={layout.fim_seed}",
         f"shortest_piece={layout.shortest_piece}",

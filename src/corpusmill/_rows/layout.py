@@ -46,7 +46,7 @@ class Framing(NamedTuple):
                 )
             return cls(tokenizer.prefix, tokenizer.suffix, each_piece=True)
         if tokenizer.eos is None:
-            raise tokenizer.lacks_eos()
+            raise tokenizer.missing_eos_error()
         return cls(tokenizer.prefix, [tokenizer.eos], each_piece=False)
 
     def found_in(self, table: DocumentTable) -> tuple[Bools, Bools]:
@@ -75,7 +75,7 @@ class Layout:
     # A document that is longer than a row is split, truncated ("cut") or dropped. Under "auto" it
     # is truncated if it has text that is not trained on, and split otherwise.
     too_long: TooLong = "split"
-    cutter: Truncator | None = None  # Without one, a document that may not be split is dropped.
+    truncator: Truncator | None = None  # Without one, a document that may not be split is dropped.
     fim: Fim | None = None
     fim_seed: int = 0  # It decides which documents are rearranged.
     shortest_piece: int = 0  # A piece with fewer tokens, its frame included, is left out.
@@ -142,7 +142,7 @@ def layout_of(
         gap=rows.gap,
         selection=selection_of(rows, examples),
         too_long=too_long,
-        cutter=truncator,
+        truncator=truncator,
         fim=fim,
         fim_seed=rows.seed if fim else 0,  # Without fim, all seeds share one plan.
         needs_target=needs_target or bool(documents.holds["examples"]),

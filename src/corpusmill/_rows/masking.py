@@ -7,7 +7,7 @@ from corpusmill._base.hashing import draws
 from corpusmill._rows.settings import RowSettings
 from corpusmill._store.documents import Documents
 from corpusmill._store.table import Bools
-from corpusmill._tokenize.words import WordBoundaries
+from corpusmill._tokenize.texts import WordBoundaries
 
 IGNORED = -100  # A token with this label has no loss.
 
@@ -36,7 +36,9 @@ class Masker:
         if not len(candidates):
             return labels
         # Unless whole words are masked, each token counts as a word.
-        word_of = self._words.number(ids, candidates) if self._words else np.arange(len(candidates))
+        word_of = (
+            self._words.word_numbers(ids, candidates) if self._words else np.arange(len(candidates))
+        )
         order_draws, action_draws, id_draws = draws(3 * len(candidates), *key).reshape(3, -1)
 
         # Words are taken in random order, for as long as that brings the count nearer its aim.

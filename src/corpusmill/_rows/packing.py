@@ -38,7 +38,7 @@ class Pieces(NamedTuple):
     """A packer's result. Each array has an entry for each piece, in the order of the rows."""
 
     rows: Ints  # Rows are numbered across all the groups that the packer has been given.
-    documents: Ints  # This is the index of the piece's unit in its group.
+    units: Ints  # This is the index of the piece's unit in its group.
     offsets: Ints  # The piece starts this far into its unit.
     lengths: Ints
 

@@ -98,10 +98,10 @@ def plan_rows(documents: Documents, layout: Layout, account: Account) -> Iterato
     for table in layout.selection.groups(documents, GROUP, account):
         units = units_of(table, layout, account)
         packed = packer.pack(units.packing_input)
-        account.split += int(np.count_nonzero(np.bincount(packed.documents) > 1))
+        account.split += int(np.count_nonzero(np.bincount(packed.units) > 1))
 
         drafts = _draft_pieces(table, units, packed, layout)
-        unit_of_draft = packed.documents
+        unit_of_draft = packed.units
         is_short = drafts["size"] < layout.shortest_piece
         if is_short.any():
             account.leave_out("short-piece", int(is_short.sum()), drafts["stored"][is_short].sum())
@@ -120,7 +120,7 @@ def _draft_pieces(
     table: DocumentTable, units: Units, packed: Pieces, layout: Layout
 ) -> NDArray[np.void]:
     """Turn the packer's offsets into ranges of the stream, and slices of the frame."""
-    unit = units.items[packed.documents]  # This has an entry for each piece.
+    unit = units.items[packed.units]  # This has an entry for each piece.
     head, body, tail, each_piece = unit["head"], unit["body"], unit["tail"], unit["each_piece"]
     start, stop = packed.offsets, packed.offsets + packed.lengths
     drafts = np.zeros(len(packed.rows), _DRAFT)
@@ -141,7 +141,7 @@ def _draft_pieces(
     pieces["source"] = (unit["document"] << FLAG_BITS) | np.where(unit["is_fim"], IS_FIM, 0)
 
     # A stored BOS is counted with its unit's first piece, and a stored EOS with the last.
-    is_last = stop == units.packing_input.lengths[packed.documents]
+    is_last = stop == units.packing_input.lengths[packed.units]
     stored_head = np.where(start == 0, unit["stored_head"], 0)
     stored_tail = np.where(is_last, unit["stored_tail"], 0)
     frame = _slice_lengths(pieces["head"]) + _slice_lengths(pieces["tail"])

@@ -60,7 +60,7 @@ class PackedRow:
         assert self.table is not None
         return np.searchsorted(self.table.mark_ends, self.places, "right")
 
-    def marked(self, column: str, otherwise: Any = 0) -> NDArray[Any]:
+    def mark_column(self, column: str, otherwise: Any = 0) -> NDArray[Any]:
         """Return a column of each stored token's mark, and `otherwise` at the other positions."""
         assert self.table is not None
         return np.where(self.places >= 0, self.table.marks[column][self.mark_indices], otherwise)
@@ -108,7 +108,7 @@ class RowBlock:
         """Build one of the block's rows. `key` decides what fill-in-the-middle draws at random."""
         packed = self._place_tokens(row - self._first, key)
         if self._has_weights:
-            packed.weights = packed.marked("weight", otherwise=packed.weights)
+            packed.weights = packed.mark_column("weight", otherwise=packed.weights)
         if self._table is not None and self._source.documents.holds["images"]:
             packed.images = list(self._find_images(packed, self._table))
         return packed
@@ -152,7 +152,7 @@ class RowBlock:
         return PackedRow(ids, weights, places, placements, self._table, images=[])
 
     def _find_images(self, packed: PackedRow, table: DocumentTable) -> Iterator[Placement]:
-        positions = np.flatnonzero(packed.marked("flags") & IMAGE)
+        positions = np.flatnonzero(packed.mark_column("flags") & IMAGE)
         marks = packed.mark_indices[positions]
         starts_image = np.diff(marks, prepend=-1) != 0
         for start, mark in zip(positions[starts_image].tolist(), marks[starts_image], strict=True):

@@ -181,9 +181,9 @@ def _fit_to_row(
     kept: list[KeptLengths] | None = None
     if not is_too_long:
         kept = [KeptLengths(part, np.zeros(len(part), bool)) for part in np.split(lengths, borders)]
-    elif layout.cutter and room >= 0:
+    elif layout.truncator and room >= 0:
         spare_tail = 0 if item["each_piece"] else int(item["tail"])
-        kept = layout.cutter(sequences, room, spare_tail)
+        kept = layout.truncator(sequences, room, spare_tail)
 
     if not kept or not all(map(_keeps_a_target, sequences, kept)):
         reason = "too-long" if is_too_long else NoTarget.reason.name

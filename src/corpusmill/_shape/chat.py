@@ -108,7 +108,7 @@ class ChatTemplate:
         self._openers = set(markers_in(before_question)) - closers
 
         closer = self._markers.pattern.search(after_answer)
-        self.closer = closer[0] if closer else None  # This marker ends an answer.
+        self.end_marker = closer[0] if closer else None  # This marker ends an answer.
         self._answer_endings = []  # An answer ends with the first of these that follows it.
         if closer:
             self._answer_endings += [after_answer[: closer.end()], after_answer[: closer.start()]]
@@ -122,7 +122,7 @@ class ChatTemplate:
         """Render a chat as `transformers` would."""
         return _without_tags(self._render(messages, variables))
 
-    def apart(self, messages: list[Message]) -> SplitChat:
+    def split(self, messages: list[Message]) -> SplitChat:
         """Split a chat into fixed texts and messages, for a caller that makes its own spans."""
         chat = self._split_by_skeleton(messages) or self._split_by_difference(messages, {})
         return SplitChat(list(map(_without_tags, chat.fixed_texts)), chat.messages)

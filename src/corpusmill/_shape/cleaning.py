@@ -36,7 +36,7 @@ def cleaner(settings: ShapeSettings) -> Clean:
     """Return one function that does all the cleaning that the settings ask for."""
     steps: list[Clean] = []
     if settings.ftfy:
-        steps.append(mend)
+        steps.append(fix_text)
     if settings.normalize != "none":
         steps.append(partial(unicodedata.normalize, settings.normalize))
     if settings.wikitext_detokenize:
@@ -57,7 +57,7 @@ def detokenize_wikitext(text: str) -> str:
     return text
 
 
-def mend(text: str, normalization: Any = "NFC") -> str:
+def fix_text(text: str, normalization: Any = "NFC") -> str:
     """Return what `ftfy.fix_text` would, but run ftfy, which is slow, only on lines that need it.
 
     A line of ASCII and the usual punctuation has no pair of characters that could be misread UTF-8,

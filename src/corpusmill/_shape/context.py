@@ -32,7 +32,7 @@ class Markers:
         items = enumerate(self.pattern.split(text))  # The markers are at the odd indices.
         return [(self.ids[item] if i % 2 else item, style) for i, item in items if item]
 
-    def tidy(self, spans: list[Span]) -> list[Span]:
+    def strip_spaces(self, spans: list[Span]) -> list[Span]:
         """Strip white space, in place, beside the markers that have `lstrip` or `rstrip` set."""
         if self._strip_after:
             _strip_beside(spans, range(len(spans)), self._strip_after, str.lstrip)

@@ -22,11 +22,11 @@ if TYPE_CHECKING:
 Message = dict[str, Any]
 
 # These notices count the chats that the template shows only in part, and those with an odd role.
-UNRENDERED = "not-in-template"
+NOT_IN_TEMPLATE = "not-in-template"
 UNKNOWN_ROLE = "unknown-role"
 
 # Data sets use these other names for the standard roles.
-ROLES = {
+ROLE_ALIASES = {
     "human": "user",
     "prompter": "user",
     "gpt": "assistant",
@@ -151,7 +151,7 @@ class Conversations:
         if not any(name in item for name in (*_CONTENT_KEYS, *_CALL_KEYS)):
             raise invalid_chat(f"a message in {key} has no content (or value)")
         lowered = role.strip().lower()
-        role = lowered if lowered in _STANDARD_ROLES else ROLES.get(lowered, role)
+        role = lowered if lowered in _STANDARD_ROLES else ROLE_ALIASES.get(lowered, role)
         if isinstance(content, list):
             content = "".join(self._part_text(part, key) for part in content)
         return {"role": role, "content": self.text(content, f"{key}.content"), **rest}
@@ -210,7 +210,7 @@ class Conversations:
         if variables:
             template = self._templates.get("tool_use", template)
             if "tools" not in template.identifiers:
-                notices.add(UNRENDERED)
+                notices.add(NOT_IN_TEMPLATE)
 
         first_answer = 0 if answers is None else len(messages) - answers
         styles = []
@@ -219,7 +219,7 @@ class Conversations:
             if len(message) > 2:
                 calls = {key for key in _CALL_KEYS if message.get(key)}
                 if calls - template.identifiers:
-                    notices.add(UNRENDERED)
+                    notices.add(NOT_IN_TEMPLATE)
                 if calls & template.identifiers:
                     is_trainable = True
                 if message.pop("weight", 1) == 0:  # This is how OpenAI's format excludes a turn.
@@ -232,7 +232,7 @@ class Conversations:
                 styles.append(SpanStyle.of(role, is_trained=False))
         spans, shown_count = template.spans(messages, styles, variables)
         if shown_count < len(messages):
-            notices.add(UNRENDERED)
+            notices.add(NOT_IN_TEMPLATE)
         return MarkedDocument(spans, VERBATIM | CHAT, notices=tuple(notices))
 
     def _with_system_prompt(self, record: Any, messages: list[Message]) -> list[Message]:

@@ -95,7 +95,7 @@ class Examples:
                 token = self._settings.image_token
                 document.spans = self._images.insert(document.spans, token, len(paths))
                 document.note = Note(images=paths)
-            self._context.markers.tidy(document.spans)
+            self._context.markers.strip_spaces(document.spans)
         if not document.flags & CHAT and isinstance(record, dict) and record.get("system"):
             document.notices += (UNUSED_SYSTEM,)
         return document
@@ -210,7 +210,7 @@ class _Pairs:
         spans = [
             (content, style._replace(sequence=sequence))
             for sequence, document in enumerate((chosen, rejected))
-            for content, style in self._context.markers.tidy(document.spans)
+            for content, style in self._context.markers.strip_spaces(document.spans)
         ]
         notices = {*chosen.notices, *rejected.notices}
         if values[0] == values[1]:
@@ -276,7 +276,7 @@ class _Pairs:
         if tokenizer is None:
             return MarkedDocument([(prompt, prompt_style), (answer, answer_style)])
         if tokenizer.eos is None:
-            raise tokenizer.lacks_eos()
+            raise tokenizer.missing_eos_error()
         if self._context.parse_special:  # A frame that the record spells out must not come twice.
             names = {int(ids[0]): name for name, ids in self._context.markers.ids.items()}
             prompt = prompt.removeprefix("".join(names.get(id, "") for id in tokenizer.prefix))

@@ -167,4 +167,6 @@ class HookResults:
                 style = SpanStyle.of(span.name, span.train, flags=0)
                 spans.append((self._markers.ids[span.marker], style))
             spans.append((self._clean(span.text), SpanStyle.of(span.name, span.train)))
-        return MarkedDocument(self._markers.tidy(spans), note=Note(images=paths) if paths else None)
+        return MarkedDocument(
+            self._markers.strip_spaces(spans), note=Note(images=paths) if paths else None
+        )

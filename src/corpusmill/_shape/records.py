@@ -70,7 +70,7 @@ def parse(data: bytes) -> Any:
         raise BadRecordError("invalid-json", f"not valid JSON ({cause}). Mend the line") from None
 
 
-def whole(data: bytes, kind: int) -> Any:
+def parse_record(data: bytes, kind: int) -> Any:
     """Return a record with all its fields. A plain text becomes the one field `text`."""
     record = parse(data) if kind == JSON else plain_text(data, kind)
     return {"text": record} if isinstance(record, str) else record

@@ -18,8 +18,7 @@ from corpusmill._shape.chat_templates import MARKERS_OF, given_template
 from corpusmill._shape.cleaning import cleaner
 from corpusmill._shape.context import ShapeContext
 from corpusmill._shape.examples import Examples
-from corpusmill._shape.hook import hook_digest, load_hook
-from corpusmill._shape.hook_results import HookResults
+from corpusmill._shape.hook import HookResults, hook_digest, load_hook
 from corpusmill._shape.images import Images
 from corpusmill._shape.pretokenized import bare_ids
 from corpusmill._shape.settings import ShapeSettings
@@ -162,6 +161,6 @@ class RecordShaper:
 
     def shape(self, data: bytes, kind: int, key: str) -> Document:
         if self._from_record:
-            return self._from_record(records.whole(data, kind))
+            return self._from_record(records.parse_record(data, kind))
         text = records.text_of(data, key) if kind == JSON else records.plain_text(data, kind)
         return self._clean(text)

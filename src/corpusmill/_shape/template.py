@@ -95,4 +95,4 @@ class Template:
         spans = list(self._fixed_spans[0])
         for value, style, after in zip(values, self._styles, self._fixed_spans[1:], strict=True):
             spans += [(value, style), *after]
-        return MarkedDocument(self._markers.tidy(spans), self._flags)
+        return MarkedDocument(self._markers.strip_spaces(spans), self._flags)

@@ -196,7 +196,7 @@ class MarksWriter:
         self._note_sizes: list[Ints] = []
         self._notes = bytearray()
 
-    def name(self, names: Iterable[str]) -> None:
+    def add_names(self, names: Iterable[str]) -> None:
         """Remember the names of marks, since a mark itself holds only its name's hash."""
         all_names = self.names | {name for name in names if name}
         self.names = set(sorted(all_names)[:_MAX_NAMES])
@@ -288,7 +288,7 @@ def read_notes(chunk: Container, first: int, stop: int) -> list[Note]:
         return [Note()] * (stop - first)
     borders = chunk.read("note_offsets", first, stop + 1)
     data = chunk.read("notes", int(borders[0]), int(borders[-1])).tobytes()
-    return [Note.of(data[a:b]) for a, b in pairwise((borders - borders[0]).tolist())]
+    return [Note.from_bytes(data[a:b]) for a, b in pairwise((borders - borders[0]).tolist())]
 
 
 def read_missing(chunk: Container) -> list[str]:

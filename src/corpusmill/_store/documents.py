@@ -43,7 +43,7 @@ def skips_in(folder: CorpusFolder, manifest: Manifest) -> Iterator[tuple[Skipped
         for entry in group.entries:
             if entry.chunk.info.skipped:
                 skips = read_skips(Container(folder.chunk(entry.chunk.name)))
-                yield from group.places(entry.segments, skips)
+                yield from group.origins(entry.segments, skips)
 
 
 class Documents:
@@ -166,14 +166,14 @@ class Documents:
                 notes += read_notes(self._open(chunk), first_in_chunk, stop_in_chunk)
         return notes
 
-    def source(self, index: int) -> Origin:
+    def origin(self, index: int) -> Origin:
         """Tell where a document came from."""
         chunk, index_in_chunk = self._locate(index)
         record = int(self._read(chunk, "records", index_in_chunk, index_in_chunk + 1)[0])
         line = int(self._read(chunk, "lines", index_in_chunk, index_in_chunk + 1)[0])
         group, entry = self._entries[chunk]
         # A document's record is located in the same way as a skipped one.
-        _, origin = next(group.places(entry.segments, [SkippedRecord(record, line, reason="")]))
+        _, origin = next(group.origins(entry.segments, [SkippedRecord(record, line, reason="")]))
         return origin
 
     def skips(self) -> Iterator[tuple[SkippedRecord, Origin]]:

@@ -60,7 +60,7 @@ class FileGroup(msgspec.Struct):
     entries: list[ChunkEntry]
     closed: bool  # Its own content ended the group, so the files after it cannot change it.
 
-    def places(
+    def origins(
         self, segments: list[Segment], skips: Iterable[SkippedRecord]
     ) -> Iterator[tuple[SkippedRecord, Origin]]:
         """Yield each of a chunk's skipped records with its origin, given the chunk's segments."""

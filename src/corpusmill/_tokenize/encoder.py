@@ -1,6 +1,6 @@
 """Turning documents into ids and marks, on the fastest engine that is exact for the tokenizer.
 
-A worker passes each document through `Encoder.cut`, and then a batch of them to `Encoder.encode`.
+A worker passes each document through `Encoder.split`, and then a batch of them to `Encoder.encode`.
 """
 
 import re
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from corpusmill._base.arrays import Ints, offsets
 from corpusmill._tokenize.borders import ByteLengths, Parts, build_marks, tokens_per_span
 from corpusmill._tokenize.canonical import Json
-from corpusmill._tokenize.checked import CheckedEngine, fast_engine_for
+from corpusmill._tokenize.checks import CheckedEngine, fast_engine_for
 from corpusmill._tokenize.engines import (
     REFERENCE,
     Encoded,
@@ -26,7 +26,6 @@ from corpusmill._tokenize.engines import (
     TokenOffsets,
     UnsupportedTokenizerError,
 )
-from corpusmill._tokenize.pieces import SPLIT_ABOVE, split_spans, split_text
 from corpusmill._tokenize.spans import (
     FRAME,
     Document,
@@ -36,6 +35,7 @@ from corpusmill._tokenize.spans import (
     SpanStyle,
     texts_of,
 )
+from corpusmill._tokenize.splitting import SPLIT_ABOVE, split_spans, split_text
 from corpusmill._tokenize.tokenizer import TokenizerInfo
 
 SPECIAL_TEXT = "special-token-text"  # This notice counts documents with a special token as text.
@@ -104,7 +104,7 @@ class Encoder:
         self.added_tokens: list[Json] = spec["added_tokens"]
         self.reference = Reference(spec, json, parse_special)
         self.fast: CheckedEngine | None = None
-        self.note = ""  # If the fast engine cannot be used, this tells the user why.
+        self.warning = ""  # If the fast engine cannot be used, this tells the user why.
         engine_type = fast_engine_for(info.kind) if fast else None
         if engine_type:
             try:
@@ -112,7 +112,7 @@ class Encoder:
                     engine_type, self.reference, spec, info.digest, parse_special
                 )
             except UnsupportedTokenizerError as error:
-                self.note = (
+                self.warning = (
                     f"{engine_type.name} is not used for this tokenizer, because {error}. "
                     "The reference engine gives the right ids, more slowly."
                 )
@@ -137,7 +137,7 @@ class Encoder:
             first in text and pattern.search(text) for first, pattern in self._special_patterns
         )
 
-    def cut(self, document: Document, max_length: int) -> SplitDocument:
+    def split(self, document: Document, max_length: int) -> SplitDocument:
         """Convert a document to UTF-8, in sections of at most `max_length` characters.
 
         Raise `NoBreakError` if it cannot be split so, and `UnicodeEncodeError` for a surrogate.
@@ -188,7 +188,7 @@ class Encoder:
             chain.from_iterable([each.styles or [_PLAIN] * len(each.spans) for each in documents])
         )
         styles, style_indices = _distinct(span_styles)
-        priorities = np.array([style.claim for style in styles])[style_indices]
+        priorities = np.array([style.priority for style in styles])[style_indices]
         sequences = np.array([style.sequence for style in styles])[style_indices]
         is_plain = np.array([style is _PLAIN for style in styles])[style_indices]
         document_of = np.repeat(np.arange(len(documents)), spans.per_document)
@@ -201,7 +201,7 @@ class Encoder:
         parts = Parts(spans.contents, spans.is_text, spans.sizes, first_spans)
 
         # 2. Encode the parts. A marker is a span of ids that is neither a break nor a frame.
-        is_marker = ~spans.is_text & (spans.sizes > 0) & (priorities != FRAME.claim)
+        is_marker = ~spans.is_text & (spans.sizes > 0) & (priorities != FRAME.priority)
         omits_space = np.roll(is_marker, 1) & ~starts_sequence & self._prepends_first_only
         known_offsets = self._reference_offsets(parts, omits_space[first_spans])
         encoded = self._encode_parts(parts, known_offsets)

@@ -41,17 +41,19 @@ class SpanStyle(NamedTuple):
     weight: int = 0  # The loss is weighted by this, so 0 means that the span is not trained on.
     flags: int = 0
     sequence: int = 0  # A document may hold several, as a preference pair holds 0 and then 1.
-    claim: int = 0  # A token that lies in two spans goes to the higher value, or else the earlier.
+    priority: int = (
+        0  # A token that lies in two spans goes to the higher value, or else the earlier.
+    )
 
     @classmethod
     def of(cls, name: str, is_trained: bool, flags: int = CONTENT) -> "SpanStyle":
         """Make the usual style: shared tokens go to trained spans first, and to content second."""
-        claim = (2 if is_trained else 0) + (1 if flags & CONTENT else 0)
-        return cls(name, int(is_trained), flags, 0, claim)
+        priority = (2 if is_trained else 0) + (1 if flags & CONTENT else 0)
+        return cls(name, int(is_trained), flags, 0, priority)
 
 
 # Ids of this style frame a text, as BOS does, so what follows them is still the start of a text.
-FRAME = SpanStyle(claim=-1)
+FRAME = SpanStyle(priority=-1)
 
 # This span adds no token, but the texts on its two sides are tokenized separately.
 BREAK = np.empty(0, np.uint32)
@@ -73,12 +75,12 @@ class Note(msgspec.Struct, omit_defaults=True, array_like=True):
     arrays: bytes = b""  # A shape may keep arrays that it computed, in any serialized form.
     counts: dict[str, int] = {}  # A shape may keep counters by name.
 
-    def packed(self) -> bytes:
+    def to_bytes(self) -> bytes:
         """Return the bytes that a chunk stores."""
         return msgspec.msgpack.encode(self)
 
     @classmethod
-    def of(cls, data: bytes) -> "Note":
+    def from_bytes(cls, data: bytes) -> "Note":
         """Read a stored note. No bytes stand for an empty note."""
         return msgspec.msgpack.decode(data, type=cls) if data else cls()
 

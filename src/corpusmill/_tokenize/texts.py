@@ -98,7 +98,7 @@ class WordBoundaries:
             self._joins_left[id] = _is_word_character(text[0])
             self._joins_right[id] = _is_word_character(text[-1]) or text == " "
 
-    def number(self, ids: Ints, positions: Ints) -> Ints:
+    def word_numbers(self, ids: Ints, positions: Ints) -> Ints:
         """Number the words from 0, and return the word of the token at each of these positions."""
         tokens = ids[positions]
         is_joined = self._joins_right[tokens[:-1]] & self._joins_left[tokens[1:]]

@@ -49,7 +49,7 @@ class TokenizerInfo(msgspec.Struct, frozen=True, omit_defaults=True):
         """The id that ends a document. Without an EOS token, it is one such as BERT's [SEP]."""
         return self.roles.get("eos", self.suffix[-1] if self.suffix else self.roles.get("sep"))
 
-    def lacks_eos(self) -> CorpusmillError:
+    def missing_eos_error(self) -> CorpusmillError:
         """Return the error to raise where an EOS is needed and there is none."""
         return CorpusmillError(
             f"The tokenizer {self.name} has no token to end a document with. "

@@ -136,7 +136,7 @@ def chat_template_of(state: RunState, tokenizer: Tokenizer) -> ChatTemplate | No
 
 def chat_stop_ids(chat: ChatTemplate, tokenizer: Tokenizer) -> list[int]:
     """Return the ids that end an answer: the template's end of a turn, and EOS."""
-    end_of_turn = vocabulary(msgspec.json.decode(tokenizer.json)).get(chat.closer or "")
+    end_of_turn = vocabulary(msgspec.json.decode(tokenizer.json)).get(chat.end_marker or "")
     return list(dict.fromkeys(id for id in (end_of_turn, tokenizer.info.eos) if id is not None))
 
 

@@ -19,13 +19,17 @@ from corpusmill._rows.layout import with_usual_choices
 from corpusmill._rows.settings import ExampleSettings, RowOptions, RowSettings
 from corpusmill._store.documents import Documents
 from corpusmill._tokenize.texts import TokenTexts
-from corpusmill._view.figures import flattened, histogram, percentage
+from corpusmill._view.figures import histogram, percentage, settings_table
 from corpusmill._view.images import read_image
 from corpusmill._view.query import Query
 from corpusmill._view.search import Hit, searcher_of
 from corpusmill._view.sequences import sequences_of, source_of
 
-LAYOUT = ("seq_len", "objective", "packing")  # The page has controls for these row settings.
+LAYOUT_SETTINGS = (
+    "seq_len",
+    "objective",
+    "packing",
+)  # The page has controls for these row settings.
 _MAX_SEQ_LEN = 1 << 17
 _MAX_SKIPS_LISTED = 200
 _DOCUMENTS_PER_READ = 4096
@@ -52,10 +56,10 @@ class CorpusView:
         self._lock = threading.Lock()
         self._cached_rows = lru_cache(16)(self._make_rows)
         self._cached_warnings = lru_cache(16)(warnings_for)
-        self.texts = lru_cache(4)(self._make_texts)
+        self.token_texts = lru_cache(4)(self._make_texts)
 
     def _make_rows(self, *layout: str | None) -> RowDataset:
-        given = {name: value or None for name, value in zip(LAYOUT, layout, strict=True)}
+        given = {name: value or None for name, value in zip(LAYOUT_SETTINGS, layout, strict=True)}
         options = parse(RowOptions, given)
         settings = changed(self._settings, **options.given_in(options.rows))
         if settings.seq_len > _MAX_SEQ_LEN:
@@ -68,7 +72,7 @@ class CorpusView:
 
     def _rows(self, query: Query) -> RowDataset:
         with self._lock:  # The page sends several requests at once, and they share one plan.
-            return self._cached_rows(*map(query.get, LAYOUT))
+            return self._cached_rows(*map(query.get, LAYOUT_SETTINGS))
 
     def about(self, query: Query) -> dict[str, Any]:
         """Return the default layout, and the packings and objectives that the corpus rules out."""
@@ -84,14 +88,14 @@ class CorpusView:
         return {
             "kind": "corpus",
             "name": str(self._documents.folder),
-            "layout": {name: getattr(settings, name) for name in LAYOUT},
+            "layout": {name: getattr(settings, name) for name in LAYOUT_SETTINGS},
             "unfit": unfit,
         }
 
     def row(self, query: Query) -> dict[str, Any]:
         rows = self._rows(query)
         number = query.number("row", len(rows))
-        texts = self.texts(rows.added_tokens)
+        texts = self.token_texts(rows.added_tokens)
         sequences = sequences_of(rows, rows.pack(number), texts, "row", number)
         return {"row": number, "rows": len(rows), "sequences": sequences}
 
@@ -142,12 +146,12 @@ class CorpusView:
         for name, value in manifest.shaping.items():
             if name not in ("framing", "marks", "chat_template"):
                 origin[name] = value
-        return {"title": "How it was made", "rows": flattened(origin)}
+        return {"title": "How it was made", "rows": settings_table(origin)}
 
     def search(self, query: Query) -> dict[str, Any]:
         """Search the documents from the number `from` on, and say where the next request starts."""
         count, rows = len(self._documents), self._rows(query)
-        hits, next_document = searcher_of(self.texts(())).search(
+        hits, next_document = searcher_of(self.token_texts(())).search(
             query.get("text", ""), self._read_documents, query.number("from", count), count
         )
         results = [

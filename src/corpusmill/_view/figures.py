@@ -31,12 +31,12 @@ def percentage(part: float, whole: float) -> str:
     return f"{part / max(whole, 1):.1%}"
 
 
-def flattened(values: dict[str, Any], prefix: str = "") -> list[tuple[str, str]]:
+def settings_table(values: dict[str, Any], prefix: str = "") -> list[tuple[str, str]]:
     """Return nested settings as the rows of a table, with dotted names and without empty ones."""
     rows = []
     for name, value in values.items():
         if isinstance(value, dict) and value:
-            rows += flattened(value, f"{prefix}{name}.")
+            rows += settings_table(value, f"{prefix}{name}.")
         elif value not in (None, {}, []):
             rows.append((prefix + name, f"{value:,}" if type(value) is int else str(value)[:2000]))
     return rows

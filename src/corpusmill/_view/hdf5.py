@@ -20,12 +20,12 @@ from corpusmill._inspect.summary import MANY_UNKNOWN, MUCH_PADDING
 from corpusmill._modelzoo.tokenizer import load_gpt2
 from corpusmill._tokenize.texts import TokenTexts
 from corpusmill._tokenize.tokenizer import load_tokenizer
-from corpusmill._view.figures import flattened, histogram, percentage
+from corpusmill._view.figures import histogram, percentage, settings_table
 from corpusmill._view.hdf5_rows import RowDecoder
 from corpusmill._view.images import read_image
 from corpusmill._view.query import Query
 from corpusmill._view.search import searcher_of
-from corpusmill._view.sequences import Sequence
+from corpusmill._view.sequences import TokenSequence
 from corpusmill._view.settings import ViewSettings
 
 _NO_TOKENIZER = "The tokenizer was not found, so there are only ids. Give --tokenizer."
@@ -133,18 +133,18 @@ class Hdf5View:
     def _name(self, file: Path) -> str:
         return file.name if file == self._path else file.relative_to(self._path).as_posix()
 
-    def _read_row(self, path: Path, file: Any, row: int) -> list[Sequence]:
+    def _read_row(self, path: Path, file: Any, row: int) -> list[TokenSequence]:
         arrays = {
             name: (dataset.asstr() if dataset.dtype == object else dataset)[row]
             for name, dataset in file.items()
         }
         return self._decoder(path.parent).sequences(arrays, f"{self._name(path)}, row {row:,}")
 
-    def _read_sample(self, folder: Path) -> tuple[list[Sequence], int]:
+    def _read_sample(self, folder: Path) -> tuple[list[TokenSequence], int]:
         """Return rows from all over a folder, and an estimate of how many it has."""
         files = [file for file in self._files if file.parent == folder]
         sampled_files = files[:: math.ceil(len(files) / _SAMPLED_FILES)]
-        sample: list[Sequence] = []
+        sample: list[TokenSequence] = []
         rows = 0
         for path in sampled_files:
             with suppress(CorpusmillError), _open_hdf5(path) as file:
@@ -208,7 +208,7 @@ class Hdf5View:
             "histogram": histogram(sizes, "row", count),
             "accounts": [],
             "tables": [
-                {"title": title, "rows": flattened(decoder.params.get(section) or {})}
+                {"title": title, "rows": settings_table(decoder.params.get(section) or {})}
                 for section, title in _SECTION_TITLES.items()
             ],
         }
@@ -244,7 +244,7 @@ class Hdf5View:
         return {"hits": results, "next": file_number * _ROWS_PER_FILE + next_row, "of": end}
 
 
-def _warnings_about(sample: list[Sequence], decoder: RowDecoder) -> Iterator[str]:
+def _warnings_about(sample: list[TokenSequence], decoder: RowDecoder) -> Iterator[str]:
     """Yield a sentence for each sign in these rows that the preprocessing went wrong."""
     first, count = sample[0], len(sample)
     ids = np.concatenate([sequence.ids[: sequence.pieces[-1].stop] for sequence in sample])

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._rows.masking import IGNORED
 from corpusmill._tokenize.texts import TokenTexts
-from corpusmill._view.sequences import NamedRange, Sequence, decode_tokens, special_ids_in
+from corpusmill._view.sequences import NamedRange, TokenSequence, decode_tokens, special_ids_in
 
 Array = NDArray[Any]
 
@@ -37,7 +37,7 @@ class RowDecoder:
     def eos_id(self) -> Any:
         return self.setting("processing", "eos_id")
 
-    def sequences(self, arrays: dict[str, Array], source: str) -> list[Sequence]:
+    def sequences(self, arrays: dict[str, Array], source: str) -> list[TokenSequence]:
         """Decode a row, given its entry in each dataset. `source` names the file and the row."""
         data = arrays.get("data")
         if data is None or data.ndim != 2 or data.dtype.kind not in "iu":
@@ -63,7 +63,7 @@ class RowDecoder:
             )
         return sequences
 
-    def _causal(self, arrays: dict[str, Array], source: str, side: str = "") -> Sequence:
+    def _causal(self, arrays: dict[str, Array], source: str, side: str = "") -> TokenSequence:
         data = arrays["data"]
         ids, loss, labels = data[:3]
         if self.setting("processing", "inverted_mask") and not side:  # DPO ignores this key.
@@ -93,7 +93,7 @@ class RowDecoder:
             sequence.positions = data[4].tolist()
         return sequence
 
-    def _masked(self, data: Array, stored_labels: Array, source: str) -> Sequence:
+    def _masked(self, data: Array, stored_labels: Array, source: str) -> TokenSequence:
         ids, attention = data[:2]
         if len(stored_labels) == 3:  # `mlm_with_gather` lists the labels with their positions.
             values, positions, weights = stored_labels
@@ -115,7 +115,7 @@ class RowDecoder:
             sequence.positions = data[3].tolist()
         return sequence
 
-    def _unlabelled(self, data: Array, source: str, title: str) -> Sequence:
+    def _unlabelled(self, data: Array, source: str, title: str) -> TokenSequence:
         ids = data[0]
         attention = data[1] if len(data) > 1 else np.ones_like(ids)
         pieces = _pieces([0], int(np.count_nonzero(attention)), source)
@@ -127,8 +127,8 @@ class RowDecoder:
 
     def _sequence(
         self, ids: Array, labels: Array, loss: Array, attention: Array, pieces: list[NamedRange]
-    ) -> Sequence:
-        return Sequence(
+    ) -> TokenSequence:
+        return TokenSequence(
             ids=ids.tolist(),
             texts=decode_tokens(self.texts, ids.tolist(), []),
             labels=labels.tolist(),

@@ -16,10 +16,10 @@ from corpusmill._store.folder import CorpusFolder
 from corpusmill._train.data import mixed_rows, open_documents, row_options
 from corpusmill._train.metrics import Line, collect_series, is_extra, read_metrics, title_of
 from corpusmill._train.run import Run
-from corpusmill._view.corpus import LAYOUT, CorpusView
-from corpusmill._view.figures import flattened
+from corpusmill._view.corpus import LAYOUT_SETTINGS, CorpusView
+from corpusmill._view.figures import settings_table
 from corpusmill._view.query import Query
-from corpusmill._view.sequences import Sequence, sequences_of, source_of
+from corpusmill._view.sequences import TokenSequence, sequences_of, source_of
 
 _MAX_POINTS = 1500
 _MAX_LISTED_ROWS = 512
@@ -55,7 +55,7 @@ class RunView:
         self._cached_metrics: tuple[str, list[Line]] = "", []
 
     def about(self, query: Query) -> dict[str, Any]:
-        layout = {name: getattr(self._recipe, name) for name in LAYOUT}
+        layout = {name: getattr(self._recipe, name) for name in LAYOUT_SETTINGS}
         layout["objective"] = self._recipe.row_objective
         files = list(map(display_path, self._paths)) if len(self._paths) > 1 else None
         return {"kind": "run", "name": str(self._run), "layout": layout, "files": files}
@@ -95,7 +95,7 @@ class RunView:
         for position in range(first, first + min(size, _MAX_LISTED_ROWS)):
             rows, (packed,), _ = self._packed_at(position)
             ids = packed.ids[: min(_PREVIEW_TOKENS, packed.size)].tolist()
-            preview = "".join(self._views[0].texts(rows.added_tokens).texts(ids))
+            preview = "".join(self._views[0].token_texts(rows.added_tokens).texts(ids))
             listed.append((source_of(rows, packed.pieces[0].document), len(packed.pieces), preview))
         lines = self._metrics()
         line = lines[step - 1] if step <= len(lines) else None
@@ -109,7 +109,7 @@ class RunView:
         size = self._recipe.batch_size
         index = query.number("row", size)
         rows, packed, key = self._packed_at((self._step(query) - 1) * size + index)
-        sequences = sequences_of(rows, packed, self._views[0].texts(rows.added_tokens), *key)
+        sequences = sequences_of(rows, packed, self._views[0].token_texts(rows.added_tokens), *key)
         return {"row": index, "rows": size, "sequences": self._with_models_attention(sequences)}
 
     def warnings(self, query: Query) -> list[str]:
@@ -166,9 +166,9 @@ class RunView:
         """List the recipe as the run stores it, which is without the fields that are defaults."""
         shown = msgspec.to_builtins(self._recipe).keys() - _HIDDEN
         recipe = {k: v for k, v in msgspec.structs.asdict(self._recipe).items() if k in shown}
-        return flattened({"corpus": ", ".join(self._paths), "parameters": parameters} | recipe)
+        return settings_table({"corpus": ", ".join(self._paths), "parameters": parameters} | recipe)
 
-    def _with_models_attention(self, sequences: list[Sequence]) -> list[Sequence]:
+    def _with_models_attention(self, sequences: list[TokenSequence]) -> list[TokenSequence]:
         keeps_apart, gap = self._attention.keeps_documents_apart, self._attention.gap
         return [msgspec.structs.replace(s, keeps_apart=keeps_apart, window=gap) for s in sequences]
 

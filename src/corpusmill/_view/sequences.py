@@ -21,7 +21,7 @@ class NamedRange(msgspec.Struct):
     name: str = ""
 
 
-class Sequence(msgspec.Struct, kw_only=True):
+class TokenSequence(msgspec.Struct, kw_only=True):
     """A row, or one side of a pair. The page's scripts read these fields by their names."""
 
     title: str = ""
@@ -59,7 +59,7 @@ def special_ids_in(texts: TokenTexts | None, ids: list[int], labels: list[int]) 
 
 def sequences_of(
     rows: RowDataset, packed: list[PackedRow], texts: TokenTexts, *key: object
-) -> list[Sequence]:
+) -> list[TokenSequence]:
     """Label a packed row, or the two of a pair, with the masks that `key` decides."""
     titles = SIDES if len(packed) > 1 else [""]
     return [
@@ -69,11 +69,11 @@ def sequences_of(
 
 def _sequence(
     rows: RowDataset, packed: PackedRow, title: str, texts: TokenTexts, key: tuple[object, ...]
-) -> Sequence:
+) -> TokenSequence:
     row = rows.label([packed], *key)
     pieces = [NamedRange(p.start, p.stop, source_of(rows, p.document)) for p in packed.pieces]
     ids, labels = row["input_ids"].tolist(), row["labels"].tolist()
-    return Sequence(
+    return TokenSequence(
         title=title,
         ids=ids,
         texts=decode_tokens(texts, ids, pieces),
@@ -84,7 +84,7 @@ def _sequence(
         positions=row["position_ids"].tolist(),
         special=special_ids_in(texts, ids, labels),
         pieces=pieces,
-        fields=_fields(packed.marked("name"), rows.documents.names) if packed.table else [],
+        fields=_fields(packed.mark_column("name"), rows.documents.names) if packed.table else [],
         images=[NamedRange(image.start, image.stop, image.path) for image in packed.images],
         is_causal=rows.masker is None,
     )
@@ -92,7 +92,7 @@ def _sequence(
 
 def source_of(rows: RowDataset, document: int) -> str:
     """Say where a document came from, as in "data/a.jsonl, line 7"."""
-    file, unit, number = rows.documents.source(document)
+    file, unit, number = rows.documents.origin(document)
     return f"{display_path(file)}, {unit} {number:,}"
 
 

@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 from support import prepare, reference, refusal, sentences, texts_of, write_jsonl
 
-from corpusmill._tokenize import checked, engines
+from corpusmill._tokenize import checks, engines
 
 
 def sabotage(monkeypatch, is_victim):
@@ -77,12 +77,12 @@ def test_an_engine_that_panics_is_replaced(bpe, monkeypatch, trigger):
 
 def test_the_verdict_is_remembered(bpe, monkeypatch):
     prepare(write_jsonl("a.jsonl", sentences(5)), bpe)
-    monkeypatch.setattr(checked, "hard_strings", lambda _: pytest.fail("examined again"))
+    monkeypatch.setattr(checks, "hard_strings", lambda _: pytest.fail("examined again"))
     assert prepare(write_jsonl("a.jsonl", sentences(6)), bpe).report["engine"] == "gigatoken"
 
 
 def test_resetting_the_engine_changes_nothing(bpe, monkeypatch):
-    monkeypatch.setattr(checked, "MAX_CACHE_BYTES", -(1 << 40))
+    monkeypatch.setattr(checks, "MAX_CACHE_BYTES", -(1 << 40))
     texts = sentences(300)
     assert texts_of(prepare(write_jsonl("in.jsonl", texts), bpe, chunk_size="10kB")) == texts
 

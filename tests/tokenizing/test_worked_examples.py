@@ -40,7 +40,7 @@ def test_a_template_from_spans_to_marks(gpt2, encoder):
     context = ShapeContext(gpt2.info, gpt2.config, Markers(encoder.added_tokens))
     template = Template("Q: {q} A: {a}<|endoftext|>", ("a",), context)
     document = template.render({"q": "why", "a": "because"}, str)
-    encoded = encoder.encode([encoder.cut(document, 100)])
+    encoded = encoder.encode([encoder.split(document, 100)])
     assert encoded.ids.tolist() == [48, 25, 1521, 317, 25, 780, 50256]
     assert encoded.marks.items[["length", "name", "weight"]].tolist() == [
         (2, 0, 0),
@@ -72,7 +72,7 @@ def test_where_a_long_text_may_be_split(gpt2, encoder):
     assert tokens("the cat sat") == tokens("the cat", " sat") == ["the", " cat", " sat"]
     assert tokens("the c", "at sat") == ["the", " c", "at", " sat"]
     assert tokens("🙂") == ["🙂", ""]
-    sections = encoder.cut("the cat sat " * 10_000, 1 << 16).spans
+    sections = encoder.split("the cat sat " * 10_000, 1 << 16).spans
     assert [len(section) for section in sections] == [32_771, 32_768, 54_461]
 
 

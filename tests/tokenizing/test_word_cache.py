@@ -122,7 +122,7 @@ def encoder_of(name, parse_special):
 
 
 def assert_as_reference(encoder, texts):
-    assert (encoder.engine, encoder.note) == ("wordcache", "")
+    assert (encoder.engine, encoder.warning) == ("wordcache", "")
     texts = [text.encode() for text in texts]
     right = [ids.tolist() for ids in encoder.reference.encode(texts).split()]
     for _ in ("new words", "known words"):
@@ -142,7 +142,7 @@ def test_any_text_has_the_ids_of_the_reference(name, parse_special, texts):
 def test_it_is_refused_where_words_are_not_independent(why):
     encoder = encoder_for(spec_of(**UNSUPPORTED[why]), parse_special=False)
     assert encoder.engine == "reference"
-    assert why in encoder.note
+    assert why in encoder.warning
 
 
 def test_a_token_that_spans_a_space_is_kept_by_the_reference(capsys):

@@ -32,7 +32,7 @@ class NoBreakError(Exception):
     """A text goes on for too long with no place where it can be split."""
 
 
-def longest_unbroken(record_limit: int) -> int:
+def max_section_length(record_limit: int) -> int:
     """Return the most characters that a section may have, given the most bytes that a record may.
 
     It is far less, because the reference needs some 200 bytes for each byte that it holds at once.
