@@ -21,9 +21,9 @@ from corpusmill._rows.account import LEFT_OUT
 from corpusmill._rows.dataset import RowDataset
 from corpusmill._rows.filters import Duplicates, Filter, Reason, TooShort
 from corpusmill._rows.fim import Fim
-from corpusmill._rows.keys import plan_key
 from corpusmill._rows.layout import Framing, Layout
 from corpusmill._rows.packing import BestFitPacker, BinPacker, ConcatPacker
+from corpusmill._rows.plan import plan_key
 from corpusmill._rows.selection import Selection, Share
 from corpusmill._rows.settings import ExampleSettings, RowSettings
 from corpusmill._rows.truncation import PromptTruncator

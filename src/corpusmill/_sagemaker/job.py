@@ -15,8 +15,7 @@ from corpusmill._base.settings import Count, Settings, about, parse, settings_of
 from corpusmill._parallel.launch import launch
 from corpusmill._pretrain.settings import PretrainOptions
 from corpusmill._sagemaker.container import Container
-from corpusmill._sagemaker.rank import Task
-from corpusmill._sagemaker.supervisor import StoppedError, supervise
+from corpusmill._sagemaker.ranks import StoppedError, Task, supervise
 from corpusmill._train.settings import TrainOptions
 
 _DEFAULT_PORT = "7777"  # SDK 3 uses the same.

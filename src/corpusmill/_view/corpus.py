@@ -20,10 +20,9 @@ from corpusmill._rows.settings import ExampleSettings, RowOptions, RowSettings
 from corpusmill._store.documents import Documents
 from corpusmill._tokenize.texts import TokenTexts
 from corpusmill._view.figures import histogram, percentage, settings_table
-from corpusmill._view.images import read_image
-from corpusmill._view.query import Query
 from corpusmill._view.search import Hit, searcher_of
 from corpusmill._view.sequences import sequences_of, source_of
+from corpusmill._view.server import Query, read_image
 
 LAYOUT_SETTINGS = (
     "seq_len",

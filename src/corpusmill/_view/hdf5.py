@@ -22,10 +22,9 @@ from corpusmill._tokenize.texts import TokenTexts
 from corpusmill._tokenize.tokenizer import load_tokenizer
 from corpusmill._view.figures import histogram, percentage, settings_table
 from corpusmill._view.hdf5_rows import RowDecoder
-from corpusmill._view.images import read_image
-from corpusmill._view.query import Query
 from corpusmill._view.search import searcher_of
 from corpusmill._view.sequences import TokenSequence
+from corpusmill._view.server import Query, read_image
 from corpusmill._view.settings import ViewSettings
 
 _NO_TOKENIZER = "The tokenizer was not found, so there are only ids. Give --tokenizer."

@@ -18,8 +18,8 @@ from corpusmill._train.metrics import Line, collect_series, is_extra, read_metri
 from corpusmill._train.run import Run
 from corpusmill._view.corpus import LAYOUT_SETTINGS, CorpusView
 from corpusmill._view.figures import settings_table
-from corpusmill._view.query import Query
 from corpusmill._view.sequences import TokenSequence, sequences_of, source_of
+from corpusmill._view.server import Query
 
 _MAX_POINTS = 1500
 _MAX_LISTED_ROWS = 512

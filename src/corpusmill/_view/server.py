@@ -1,21 +1,27 @@
-"""A small read-only web server for the page's files, and for one view's answers under /api/."""
+"""A small read-only web server for the page's files, and for one view's answers under /api/.
+
+Of the user's files it serves only the images that rows name.
+"""
 
 import errno
 import ipaddress
+import re
 import socket
 import socketserver
 import sys
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
 
 from corpusmill._base.errors import CorpusmillError, explain_os_errors, first_line
-from corpusmill._view.query import Query
+from corpusmill._base.files import read_bytes
 from corpusmill._view.settings import ViewSettings
+
 
 _PORTS = range(8600, 8700)
 # Each route calls the view's method of that name, if it has one.
@@ -38,6 +44,40 @@ _COLAB_SUFFIXES = (
     "-colab.googleusercontent.com",
     ".codatalab-user-runtimes.internal",
 )
+
+
+_MAX_IMAGE_BYTES = 64 << 20
+# An image is known by its first bytes. SVG is not served, since it can hold a script.
+_IMAGE_MAGIC = {
+    "png": rb"\x89PNG\r\n",
+    "jpeg": rb"\xff\xd8\xff",
+    "gif": rb"GIF8[79]a",
+    "webp": rb"RIFF....WEBP",
+    "bmp": rb"BM....\0\0\0\0",
+    "avif": rb"....ftypavif",
+}
+
+
+class Query(dict[str, str]):
+    """A parsed query string."""
+
+    def number(self, name: str, count: int, first: int = 0) -> int:
+        """Return a parameter that picks one of `count` items, which are numbered from `first`.
+
+        It may be "last". If it is missing, it picks the first.
+        """
+        if not count:
+            raise CorpusmillError(f"There is no {name} to show.")
+        last = first + count - 1
+        given = self.get(name) or str(first)
+        if given == "last":
+            return last
+        is_number = given.isascii() and given.isdecimal() and len(given) < 20
+        if not is_number or not first <= int(given) <= last:
+            raise CorpusmillError(
+                f"There is no {name} {given[:40]}. Choose from {first} to {last:,}."
+            )
+        return int(given)
 
 
 class Server(ThreadingHTTPServer):
@@ -152,3 +192,22 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *args: Any) -> None:
         """Keep requests out of the terminal."""
+
+
+def read_image(folder: str | None, name: str) -> tuple[str, bytes]:
+    """Return the content type and the bytes of an image, which must lie inside the folder."""
+    root = Path(folder or ".").expanduser().resolve()
+    path = (root / name.replace("\0", "")).resolve()
+    if not path.is_relative_to(root):
+        raise CorpusmillError(f"{name} lies outside the image folder {root}, so it is not shown.")
+    if not path.is_file():
+        raise CorpusmillError(f"{name} is not in {root}. Name the images' folder with --image-dir.")
+    data = read_bytes(path, 0, _MAX_IMAGE_BYTES + 1)
+    kind = next(
+        (kind for kind, magic in _IMAGE_MAGIC.items() if re.match(magic, data, re.DOTALL)), None
+    )
+    if kind is None or len(data) > _MAX_IMAGE_BYTES:
+        raise CorpusmillError(
+            f"{name} is not shown: only {', '.join(_IMAGE_MAGIC)} are, up to 64 MB."
+        )
+    return f"image/{kind}", data
