@@ -58,8 +58,8 @@ def spelt_out(annotation: Any) -> list[str]:
 
 def accepted_type(setting: Setting) -> str:
     """A caller may give more kinds of value than the parsed setting holds."""
-    if unit := setting.traits.unit:
-        members = {BYTES: ["str", "int"], SECONDS: ["str"]}.get(unit, ["str", "int"])
+    if quantity := setting.traits.quantity:
+        members = {BYTES: ["str", "int"], SECONDS: ["str"]}.get(quantity, ["str", "int"])
     else:
         members = spelt_out(setting.type)
     if setting.traits.is_path:

@@ -374,6 +374,8 @@ def test_a_format_is_one_entry_in_a_table(corpus, monkeypatch):
         return SplitOutputs([SummaryFile(f"{request.folder}n.txt", lambda _: content)], account)
 
     assert command.FORMATS.keys() == set(get_args(ExportFormat))
-    monkeypatch.setitem(command.FORMATS, "megatron", command.Format(count_outputs, "document", 7))
+    monkeypatch.setitem(
+        command.FORMATS, "megatron", command.OutputFormat(count_outputs, "document", 7)
+    )
     assert export(corpus, "megatron")["files"] == ["n.txt"]
     assert Path("output/n.txt").read_text() == f"{len(corpus)} in shards of 7"

@@ -15,7 +15,7 @@ from support import COMMAND, ROOT, chunks_in, cli, files_in, refusal, sentences,
 from training import checkpoints, metrics, weights
 
 import corpusmill
-from corpusmill._sagemaker.container import Container
+from corpusmill._sagemaker.container import TrainingContainer
 
 TWO = ("127.0.0.1", "127.0.0.2")
 IN_THE_TOOLKIT = {"SAGEMAKER_TRAINING_MODULE": "corpusmill:sagemaker", "SM_NUM_GPUS": "0"}
@@ -200,7 +200,7 @@ def test_the_variables_are_enough(monkeypatch, tmp_path):
         "SM_HPS": json.dumps(given),
     }.items():
         monkeypatch.setenv(name, str(value))
-    container = Container()
+    container = TrainingContainer()
     assert container.data() == (tmp_path / "books", [])
     assert container.hosts() == (["algo-1", "algo-2"], 1)
     assert container.checkpoints == tmp_path / "checkpoints"

@@ -100,7 +100,7 @@ class Corpus:
         """
         named = {"seq_len": seq_len, "objective": objective, "packing": packing, "seed": seed}
         parsed = parse(RowOptions, {**options, **named})
-        return Rows(RowDataset(self._documents, parsed.rows, parsed.examples))
+        return Rows(RowDataset(self._documents, parsed.rows, parsed.per_document))
 
 
 class Rows:

@@ -93,7 +93,7 @@ class _Row(TypedDict, total=False):
     gap: int | None
 
 
-class _Example(TypedDict, total=False):
+class _Document(TypedDict, total=False):
     too_long: Literal["auto", "cut", "drop", "split"] | None
     cut_side: Literal["start", "end"] | None
     cut_field: Sequence[str] | None
@@ -219,19 +219,19 @@ class TokenizerKeywords(
     pass
 
 
-class RowsKeywords(_Row, _Example):
+class RowsKeywords(_Row, _Document):
     pass
 
 
-class ShowKeywords(_Show, _RowOfShow, _Example):
+class ShowKeywords(_Show, _RowOfShow, _Document):
     pass
 
 
-class ViewKeywords(_View, _RowOfShow, _Example):
+class ViewKeywords(_View, _RowOfShow, _Document):
     pass
 
 
-class ExportKeywords(_Export, _RowOfShow, _Example):
+class ExportKeywords(_Export, _RowOfShow, _Document):
     pass
 
 
@@ -239,12 +239,12 @@ class CerebrasKeywords(_TokenizeOfCerebras, _JobOfCerebras, _ReadOfCerebras):
     pass
 
 
-class TrainKeywords(_Recipe, _RowOfTrain, _Call, _Example):
+class TrainKeywords(_Recipe, _RowOfTrain, _Call, _Document):
     pass
 
 
 class PretrainKeywords(
-    _Recipe, _RowOfTrain, _Call, _Example, _Vocabulary, _TokenizeOfPretrain, _Job, _Shape, _Read
+    _Recipe, _RowOfTrain, _Call, _Document, _Vocabulary, _TokenizeOfPretrain, _Job, _Shape, _Read
 ):
     pass
 

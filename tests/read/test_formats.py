@@ -37,7 +37,9 @@ BOOK = zipped({"1.xml": "One.", "2.xml": "Two."})
 @pytest.fixture(autouse=True)
 def _books(monkeypatch):
     monkeypatch.setitem(sys.modules, "corpusmill._read.book", types.SimpleNamespace(read=read_book))
-    row = formats.Format("book", "book.read", ("book",), magic=(b"PK",), is_text=False, memory=7)
+    row = formats.InputFormat(
+        "book", "book.read", ("book",), magic=(b"PK",), is_text=False, memory=7
+    )
     monkeypatch.setitem(formats.FORMATS, "book", row)
     monkeypatch.setitem(formats._BY_SUFFIX, "book", row)
 

@@ -25,11 +25,11 @@ from corpusmill._rows.layout import Framing, Layout
 from corpusmill._rows.packing import BestFitPacker, BinPacker, ConcatPacker
 from corpusmill._rows.plan import plan_key
 from corpusmill._rows.selection import Selection, Share
-from corpusmill._rows.settings import ExampleSettings, RowSettings
+from corpusmill._rows.settings import DocumentSettings, RowSettings
 from corpusmill._rows.truncation import PromptTruncator
 
 
-class MoreSettings(ExampleSettings, frozen=True, kw_only=True):
+class MoreSettings(DocumentSettings, frozen=True, kw_only=True):
     without_id: Annotated[int | None, about("Leave out documents with this id.")] = None
     only_longest: Annotated[bool, about("Keep only the longest documents.")] = False
 
@@ -85,7 +85,7 @@ def test_a_filter_that_reads_ids_gets_a_plan_for_each_value(documents):
 
 def test_a_document_counts_under_the_first_filter_that_leaves_it_out(documents, capsys):
     examples = MoreSettings(without_id=10, dedupe=True, min_tokens=2)
-    options = ShowOptions(show=ShowSettings(), rows=RowSettings(), examples=examples)
+    options = ShowOptions(show=ShowSettings(), rows=RowSettings(), per_document=examples)
     assert show(documents, options, quiet=False)["account"]["left_out"] == {
         "duplicate": {"items": 1, "tokens": 2},
         "too-short": {"items": 1, "tokens": 1},

@@ -14,7 +14,7 @@ from support import (
 )
 
 import corpusmill
-from corpusmill._vocabulary.sample import Sample
+from corpusmill._vocabulary.sample import TextSample
 
 KINDS = ["bpe", "wordpiece", "unigram"]
 TURKISH = [f"IŞIK İstanbul'da ılık çağdaş Öğrenci {i} kez görüldü" for i in range(200)]
@@ -84,7 +84,7 @@ def test_bytes_per_token_are_measured_on_text_that_was_held_out():
 
 def test_the_sample_comes_from_all_over_and_follows_the_seed():
     def drawn(seed, texts):
-        sample = Sample(100_000, seed)
+        sample = TextSample(100_000, seed)
         for text in texts:
             sample.add(text)
         return [int(text.split()[0]) for text in sample.take()]

@@ -163,8 +163,8 @@ def test_an_objective_can_train_on_pairs(bpe, monkeypatch):
         def count(self, rows):
             return super().count(self.chosen(rows))
 
-        def prepare(self, rows):
-            return super().prepare(self.chosen(rows))
+        def make_inputs(self, rows):
+            return super().make_inputs(self.chosen(rows))
 
     records = [{"prompt": f"is {n} a", "chosen": " class", "rejected": " name"} for n in range(20)]
     run = partial(exact, prepare(records, bpe), configuration("gpt2"), "run", packing="none")

@@ -30,7 +30,7 @@ from corpusmill._base import units
 from corpusmill._base.errors import CorpusmillError, explain_os_errors, first_line
 from corpusmill._base.urls import is_url
 
-Count = Annotated[int, msgspec.Meta(ge=1)]
+PositiveInt = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -63,7 +63,7 @@ class Part(NamedTuple):
     own_default: tuple[str, ...] = ()
 
 
-class Unit(NamedTuple):
+class Quantity(NamedTuple):
     """Turns a quantity as people write it, such as 2GB, into the number that the code uses."""
 
     parse: Callable[[Any, str], Any]  # It takes the text, and the flag for its error.
@@ -71,14 +71,14 @@ class Unit(NamedTuple):
 
 
 _WRITTEN = Annotated[str | int, "a quantity"]
-BYTES = Unit(units.parse_size, lambda size: units.format_size(size).replace(" ", ""))
-SECONDS = Unit(units.parse_duration, lambda seconds: f"{seconds / 60:g}m")
+BYTES = Quantity(units.parse_size, lambda size: units.format_size(size).replace(" ", ""))
+SECONDS = Quantity(units.parse_duration, lambda seconds: f"{seconds / 60:g}m")
 
 
 class Traits(NamedTuple):
     """What `about` was told of a setting, beside its description and limits."""
 
-    unit: Unit | None
+    quantity: Quantity | None
     alias: str | None
     is_path: bool
     is_local: bool
@@ -87,7 +87,7 @@ class Traits(NamedTuple):
 def about(
     description: str,
     *,
-    unit: Unit | None = None,
+    quantity: Quantity | None = None,
     alias: str | None = None,
     is_path: bool = False,
     is_local: bool = False,
@@ -98,7 +98,7 @@ def about(
     `alias` is a second name for it. `is_path` tells a type checker that a `Path` will do, and
     `is_local` marks a path that cannot be a URL. `limits` are those of `msgspec.Meta`.
     """
-    traits = Traits(unit, alias, is_path or is_local, is_local)
+    traits = Traits(quantity, alias, is_path or is_local, is_local)
     return msgspec.Meta(description=description, extra={"traits": traits}, **limits)
 
 
@@ -119,8 +119,10 @@ class Setting(NamedTuple):
     @property
     def written_default(self) -> Any:
         """The default as a user would write it."""
-        unit = self.traits.unit
-        return unit.format(self.default) if unit and self.default is not None else self.default
+        quantity = self.traits.quantity
+        return (
+            quantity.format(self.default) if quantity and self.default is not None else self.default
+        )
 
 
 @cache
@@ -198,8 +200,8 @@ def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
 
 
 def _convert(setting: Setting, option: str, value: Any) -> Any:
-    unit = setting.traits.unit
-    annotation = _WRITTEN if unit else setting.type
+    quantity = setting.traits.quantity
+    annotation = _WRITTEN if quantity else setting.type
     bare = get_args(annotation)[0]
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
@@ -219,7 +221,7 @@ def _convert(setting: Setting, option: str, value: Any) -> Any:
         value = msgspec.convert(value, annotation, strict=False)
     except msgspec.ValidationError as error:
         raise CorpusmillError(f"{option} cannot be {value}. {expectation(bare, error)}.") from None
-    return unit.parse(value, option) if unit else value
+    return quantity.parse(value, option) if quantity else value
 
 
 def expectation(kind: Any, error: msgspec.ValidationError) -> str:

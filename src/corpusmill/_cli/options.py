@@ -26,7 +26,7 @@ def _bare_type(annotation: Any) -> Any:
 
 def _option(setting: Setting) -> click.Option:
     """Values stay strings here, because `parse` checks them and words the errors."""
-    kind = str if setting.traits.unit else _bare_type(setting.type)
+    kind = str if setting.traits.quantity else _bare_type(setting.type)
     flags, description = [*map(flag, setting.names), setting.name], setting.description
     if kind is bool:
         return click.Option(flags, is_flag=True, help=description)

@@ -23,7 +23,7 @@ from corpusmill._store.documents import Documents
 _VERSION = 1  # Raise this when the same settings would give other files.
 
 
-class Format(NamedTuple):
+class OutputFormat(NamedTuple):
     """All that the command knows of a format."""
 
     outputs_of: Callable[[SplitRequest], SplitOutputs]
@@ -32,13 +32,13 @@ class Format(NamedTuple):
     needs_validation: bool = False  # Its trainer always expects validation files.
 
 
-FORMATS: dict[ExportFormat, Format] = {
-    "hdf5": Format(hdf5.hdf5_outputs, "row", 20_000_000),
-    "parquet": Format(tables.parquet_outputs, "row", 50_000_000),
-    "sagemaker": Format(tables.sagemaker_outputs, "row", 10_000_000),
-    "megatron": Format(streams.megatron_outputs, "document"),
-    "nanogpt": Format(streams.nanogpt_outputs, "document", needs_validation=True),
-    "llmc": Format(streams.llmc_outputs, "document", 100_000_000, needs_validation=True),
+FORMATS: dict[ExportFormat, OutputFormat] = {
+    "hdf5": OutputFormat(hdf5.hdf5_outputs, "row", 20_000_000),
+    "parquet": OutputFormat(tables.parquet_outputs, "row", 50_000_000),
+    "sagemaker": OutputFormat(tables.sagemaker_outputs, "row", 10_000_000),
+    "megatron": OutputFormat(streams.megatron_outputs, "document"),
+    "nanogpt": OutputFormat(streams.nanogpt_outputs, "document", needs_validation=True),
+    "llmc": OutputFormat(streams.llmc_outputs, "document", 100_000_000, needs_validation=True),
 }
 
 
@@ -70,7 +70,7 @@ def export(documents: Documents, options: ExportOptions, console: Console) -> di
     key = digest(
         _VERSION,
         documents.fingerprint,
-        [non_defaults(options.rows), non_defaults(options.examples)],
+        [non_defaults(options.rows), non_defaults(options.per_document)],
         held_out,
         settings.shuffle,
         [output.name for output in outputs],
@@ -101,7 +101,7 @@ def _split_requests(
         SplitRequest(
             documents,
             rows=changed(rows, split=split, validation_fraction=held_out or 0),
-            examples=options.examples,
+            per_document=options.per_document,
             shuffle=settings.shuffle,
             shard_tokens=settings.shard_tokens or FORMATS[settings.format].shard_tokens,
             folder=f"{split}/" if held_out else "",

@@ -190,7 +190,7 @@ def hdf5_outputs(request: SplitRequest) -> SplitOutputs:
         )
     if is_shifted:  # It takes one more token to give `seq_len` inputs and as many labels.
         settings = changed(settings, seq_len=seq_len + 1)
-    rows = RowDataset(documents, settings, request.examples, needs_target=True)
+    rows = RowDataset(documents, settings, request.per_document, needs_target=True)
     format = _sample_format(rows, seq_len)
     source = rows.source
     if documents.holds["images"]:  # A row's last token is no input, so it cannot be an image's.

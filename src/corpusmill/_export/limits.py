@@ -25,7 +25,7 @@ def check(documents: Documents, options: ExportOptions, console: Console) -> Non
             f"The tokenizer {info.name} has ids up to {info.vocab_size - 1:,}, and nanogpt holds "
             "none above 65,535. Use --format llmc or megatron."
         )
-    given = non_defaults(options.rows) | non_defaults(options.examples)
+    given = non_defaults(options.rows) | non_defaults(options.per_document)
     given = {name: v for name, v in given.items() if v not in ("causal", "concat")}
     if format in STREAMS and (unused := sorted(given.keys() - _OF_STREAMS)):
         raise CorpusmillError(

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from corpusmill._base.settings import changed
 from corpusmill._rows.account import Account
 from corpusmill._rows.layout import usual_objective
-from corpusmill._rows.settings import ExampleSettings, ObjectiveName, RowSettings
+from corpusmill._rows.settings import DocumentSettings, ObjectiveName, RowSettings
 from corpusmill._rows.source import RowSource
 from corpusmill._store.documents import Documents
 
@@ -60,7 +60,7 @@ class SplitRequest:
 
     documents: Documents
     rows: RowSettings
-    examples: ExampleSettings
+    per_document: DocumentSettings
     shuffle: bool
     shard_tokens: int
     folder: str  # It is empty or ends in "/". Some formats put the split in the file name instead.

@@ -2,8 +2,8 @@
 
 from typing import Annotated, Literal
 
-from corpusmill._base.settings import Count, Options, Part, Settings, about
-from corpusmill._rows.settings import ExampleSettings, RowSettings
+from corpusmill._base.settings import Options, Part, PositiveInt, Settings, about
+from corpusmill._rows.settings import DocumentSettings, RowSettings
 
 ExportFormat = Literal["hdf5", "megatron", "parquet", "nanogpt", "llmc", "sagemaker"]
 
@@ -15,13 +15,15 @@ class ExportSettings(Settings, frozen=True, kw_only=True):
     out: Annotated[str, about("The folder. An earlier export there is replaced.", is_local=True)]
     shuffle: Annotated[bool, about("Write in the training order of --seed.")] = False
     shard_tokens: Annotated[
-        Count | None,
+        PositiveInt | None,
         about("About how many tokens a file holds. megatron and nanogpt have one file."),
     ] = None
-    workers: Annotated[Count | None, about("Files written at once. By default one a core.")] = None
+    workers: Annotated[
+        PositiveInt | None, about("Files written at once. By default one a core.")
+    ] = None
 
 
 class ExportOptions(Options, frozen=True, kw_only=True):
     export: ExportSettings
     rows: Annotated[RowSettings, Part(own_default=("validation_fraction",))]
-    examples: ExampleSettings
+    per_document: DocumentSettings

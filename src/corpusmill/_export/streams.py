@@ -41,7 +41,7 @@ class DocumentStream:
     def __init__(self, request: SplitRequest, framing: Framing) -> None:
         self._documents = request.documents
         self._framing = framing
-        selection = selection_of(request.rows, request.examples)
+        selection = selection_of(request.rows, request.per_document)
         layout = Layout(_INT32_MAX, framing, BinPacker, selection=selection)
         self.plan = RowPlan(request.documents, layout)
         self.mean_length = max(1, self.plan.account.filled // max(len(self), 1))

@@ -29,7 +29,7 @@ class _ShardedRows:
     """A split's rows in the order of the export, divided into shards."""
 
     def __init__(self, request: SplitRequest, settings: RowSettings) -> None:
-        rows = RowDataset(request.documents, settings, request.examples, needs_target=True)
+        rows = RowDataset(request.documents, settings, request.per_document, needs_target=True)
         self.dataset = rows
         self._row_at = rows.shuffled().__getitem__ if request.shuffle else rows.sequential_getter()
         name = "train" if settings.split == "all" else settings.split

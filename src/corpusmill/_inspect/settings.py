@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from corpusmill._base.settings import Options, Settings, about
-from corpusmill._rows.settings import ExampleSettings, RowSettings
+from corpusmill._rows.settings import DocumentSettings, RowSettings
 
 
 class ShowSettings(Settings, frozen=True, kw_only=True):
@@ -20,4 +20,4 @@ class ShowSettings(Settings, frozen=True, kw_only=True):
 class ShowOptions(Options, frozen=True, kw_only=True):
     show: ShowSettings
     rows: RowSettings
-    examples: ExampleSettings
+    per_document: DocumentSettings

@@ -28,7 +28,7 @@ _MAX_ORIGINS = 3  # A row's heading says where this many of its pieces came from
 def show(documents: Documents, options: ShowOptions, quiet: bool) -> dict[str, Any]:
     """Print the report unless `quiet` is set, and return it as `--json` prints it."""
     settings = options.show
-    rows = RowDataset(documents, options.rows, options.examples)
+    rows = RowDataset(documents, options.rows, options.per_document)
     if settings.rows and len(rows) and not -len(rows) <= settings.row < len(rows):
         raise CorpusmillError(f"There is no row {settings.row}. Give --row 0 to {len(rows) - 1}.")
     first = settings.row % max(len(rows), 1)

@@ -1,4 +1,4 @@
-"""The cross-entropy of a language model, computed only where there is a target, and in chunks.
+"""The cross-entropy of a language model, computed only where there is a target, and in slices.
 
 With a vocabulary of 50,000, the logits of a batch are larger than all the other activations of a
 small model together. Here they exist for a few hundred tokens at a time.
@@ -16,26 +16,26 @@ from torch.nn import functional
 
 from corpusmill._model.families import Batch, family_of
 
-_CPU_CHUNK = 256
-_GPU_CHUNK = 2048
+_CPU_SLICE = 256
+_GPU_SLICE = 2048
 
 
-def chunk_size(device: torch.device) -> int:
+def tokens_per_slice(device: torch.device) -> int:
     """Return how many tokens have logits at once."""
-    return _CPU_CHUNK if device.type == "cpu" else _GPU_CHUNK
+    return _CPU_SLICE if device.type == "cpu" else _GPU_SLICE
 
 
 def cross_entropy_sum(model: Any, batch: Batch, static_shapes: bool) -> Tensor:
     """Run the model, and return the sum of its losses over the batch's targets."""
     transform = family_of(model.config).head_transform(model)
-    # A compiler lays out its own buffers, and would only unroll the chunks.
+    # A compiler lays out its own buffers, and would only unroll the slices.
     if static_shapes or transform is None:
         logits = target_logits(model, batch, static_shapes)
         return functional.cross_entropy(logits, batch["targets"], reduction="sum")
     hidden = transform(_target_hidden_states(model, batch, static_shapes)).float()
     output = model.get_output_embeddings()
     vocab_shard = getattr(output, "vocab_shard", None)
-    loss: Tensor = _ChunkedCrossEntropy.apply(  # type: ignore[no-untyped-call]
+    loss: Tensor = _SlicedCrossEntropy.apply(  # type: ignore[no-untyped-call]
         hidden, output.weight, output.bias, batch["targets"], vocab_shard, torch.is_grad_enabled()
     )
     return loss
@@ -87,7 +87,7 @@ def _all_reduce(shard: VocabShard | None, tensor: Tensor, op: Any = dist.ReduceO
     return tensor
 
 
-class _ChunkedCrossEntropy(torch.autograd.Function):
+class _SlicedCrossEntropy(torch.autograd.Function):
     """Computes the gradients in the forward pass, so that no logits are kept or computed twice.
 
     The gradient of a token's loss by its logits is the softmax, less 1 at the target:
@@ -120,19 +120,19 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 is_local, targets = shard.locate(targets)
             else:
                 is_local = torch.ones_like(targets)
-            size = min(chunk_size(hidden.device), max(len(hidden), 1))
-            # All chunks share one buffer, since fresh memory this large costs page faults.
+            size = min(tokens_per_slice(hidden.device), max(len(hidden), 1))
+            # All slices share one buffer, since fresh memory this large costs page faults.
             buffer = inputs.new_empty(size, len(weight))
 
             for start in range(0, len(hidden), size):
                 rows = slice(start, start + size)
-                chunk, chunk_targets = inputs[rows], targets[rows, None]
+                part, part_targets = inputs[rows], targets[rows, None]
                 has_target = is_local[rows, None].float()
-                logits = torch.mm(chunk, matrix.T, out=buffer[: len(chunk)]).float()
+                logits = torch.mm(part, matrix.T, out=buffer[: len(part)]).float()
                 if bias is not None:
                     logits += bias
                 logits -= _all_reduce(shard, logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
-                target_logit = logits.gather(1, chunk_targets) * has_target
+                target_logit = logits.gather(1, part_targets) * has_target
                 exps = logits.exp_()
                 exp_sum = exps.sum(1, keepdim=True)
                 target_logit, exp_sum = _all_reduce(shard, torch.stack([target_logit, exp_sum]))
@@ -140,14 +140,14 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 if grad_weight is None:
                     continue
 
-                grad_logits = exps.div_(exp_sum).scatter_add_(1, chunk_targets, -has_target)
+                grad_logits = exps.div_(exp_sum).scatter_add_(1, part_targets, -has_target)
                 if grad_bias is not None:
                     grad_bias += grad_logits.sum(0)
                 if dtype == grad_weight.dtype:
-                    grad_weight.addmm_(grad_logits.T, chunk)
+                    grad_weight.addmm_(grad_logits.T, part)
                 else:
-                    grad_logits = buffer[: len(chunk)].copy_(grad_logits)
-                    grad_weight += grad_logits.T @ chunk
+                    grad_logits = buffer[: len(part)].copy_(grad_logits)
+                    grad_weight += grad_logits.T @ part
                 grad_hidden[rows] = grad_logits @ matrix
         if needs_grad:
             ctx.gradients = _all_reduce(shard, grad_hidden), grad_weight, grad_bias

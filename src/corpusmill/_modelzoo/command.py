@@ -32,7 +32,7 @@ from corpusmill._modelzoo.shape_settings import (
     shape_settings_of,
 )
 from corpusmill._modelzoo.shaper import ModelZooShape
-from corpusmill._modelzoo.splits import Split, splits_of
+from corpusmill._modelzoo.splits import OutputSplit, splits_of
 from corpusmill._modelzoo.tokenizer import configured_tokenizer
 from corpusmill._prepare.command import prepare
 from corpusmill._prepare.pool import PoolFactory
@@ -130,7 +130,7 @@ class _Job:
         self.tokenizer = configured_tokenizer(config)
         check_mode(config, self.tokenizer)
 
-    def describe_folder(self, subset: Subset, split: Split) -> _Folder:
+    def describe_folder(self, subset: Subset, split: OutputSplit) -> _Folder:
         processing, seq_len = self._config.processing, split.seq_len
         name = f"{subset.name}/{split.folder}" if subset.name else split.folder
         settings = shape_settings_of(self._config, self.tokenizer, seq_len)
@@ -170,7 +170,7 @@ class _Job:
         )
 
     def _lay_out(
-        self, subset: Subset, split: Split, settings: ModelZooSettings
+        self, subset: Subset, split: OutputSplit, settings: ModelZooSettings
     ) -> tuple[SampleSpec, RowSource, int]:
         """Return a split's spec and rows, and how many samples lie within `token_limit`.
 
@@ -252,7 +252,7 @@ def _through_last_document(source: RowSource, rows_per_sample: int, count: int) 
 
 
 def _document_counts(
-    source: RowSource, rows: int, settings: ModelZooSettings, split: Split
+    source: RowSource, rows: int, settings: ModelZooSettings, split: OutputSplit
 ) -> Counts:
     """Return the counters that go by documents, which ModelZoo calls files, for the first rows."""
     documents = source.documents

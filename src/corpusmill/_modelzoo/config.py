@@ -9,11 +9,10 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.settings import expectation, read_yaml, suggestion
+from corpusmill._base.settings import PositiveInt, expectation, read_yaml, suggestion
 
 S = TypeVar("S", bound=Struct)
 
-Count = Annotated[int, Meta(ge=1)]
 Natural = Annotated[int, Meta(ge=0)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
 Kibibytes = Annotated[float, Meta(gt=0)]
@@ -44,7 +43,7 @@ class Setup(Struct, kw_only=True):
     data_splits: dict[str, dict[str, Any]] | None = None
     context_splits: dict[str, Any] | None = None
     data_splits_dir: str | None = None
-    num_nodes: Count = 1
+    num_nodes: PositiveInt = 1
     rank: Natural = 0
     slurm: Any = None
 
@@ -80,7 +79,7 @@ class Processing(Struct, kw_only=True):
     shuffle_seed: int = 0
     split_seed: int = 0
     resume_from_checkpoint: bool = False
-    token_limit: Count | None = None
+    token_limit: PositiveInt | None = None
     fraction_of_RAM_alloted: Annotated[float, Meta(gt=0, le=1)] | None = None
     UNSAFE_skip_jsonl_decoding_errors: bool = False
 
@@ -101,7 +100,7 @@ class Dataset(Struct, kw_only=True):
     fold_long_doc: bool = True
     position_ids_dtype: IntegerDtype = "int32"
     split_text_to_tokenize: bool = False
-    chunk_len_to_split: Count = 2000
+    chunk_len_to_split: PositiveInt = 2000
     remove_bos_in_chunks: bool = False
     mlm_fraction: Probability = 0.15
     mlm_with_gather: bool = False
@@ -115,11 +114,11 @@ class Dataset(Struct, kw_only=True):
     sep_token: str | UnsetType | None = UNSET  # UNSET means the tokenizer's, and None means none.
     chat_template: str | None = None
     truncate_to_msl: bool | dict[str, Any] = False
-    max_prompt_length: Count = 512
+    max_prompt_length: PositiveInt = 512
     response_delimiter: str = "<response>"
     is_multimodal: bool = False
-    max_num_img: Count = 1
-    num_patches: Count = 1
+    max_num_img: PositiveInt = 1
+    num_patches: PositiveInt = 1
     image_token: str = "<special_image_token>"
     register_special_image_token: bool = True
     use_single_image_token: bool = False

@@ -13,7 +13,7 @@ from corpusmill._modelzoo.config import FIM_TOKEN_KEYS, Config, Truncation
 from corpusmill._modelzoo.generators import build_generator
 from corpusmill._modelzoo.samples import EncoderFormat, FixedFractionMasking, GeneratedFormat
 from corpusmill._modelzoo.shape_settings import ModelZooSettings
-from corpusmill._modelzoo.splits import Split
+from corpusmill._modelzoo.splits import OutputSplit
 from corpusmill._modelzoo.tokenizer import ConfiguredTokenizer
 from corpusmill._rows.fim import Fim
 from corpusmill._rows.layout import Framing, Layout
@@ -55,7 +55,7 @@ def sample_spec(
     tokenizer: ConfiguredTokenizer,
     settings: ModelZooSettings,
     documents: Documents,
-    split: Split,
+    split: OutputSplit,
 ) -> SampleSpec:
     """Return how one split of the corpus becomes samples under the configuration's mode."""
     modes = _Modes(config, tokenizer, settings, documents, split.seq_len)

@@ -51,7 +51,7 @@ class ShiftedNextFitPacker(NextFitPacker):
 
 
 class BackwardMergePacker(BinPacker):
-    """VSL fine-tuning's packing: from the last row on, each joins the nearest earlier that fits.
+    """VSL fine-tuning's packing: last first, each row joins the nearest earlier one with room.
 
     Every example starts in a row of its own. In rows of 8, the lengths 3, 6, 2, 4, 1 go so:
 

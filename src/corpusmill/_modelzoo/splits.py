@@ -16,7 +16,7 @@ from corpusmill._modelzoo.inputs import is_subfolder_name
 from corpusmill._rows.selection import Share
 
 
-class Split(NamedTuple):
+class OutputSplit(NamedTuple):
     """One output folder of a subset, such as "train/msl_2K/"."""
 
     folder: str  # It is empty or ends in "/".
@@ -34,10 +34,10 @@ class _ContextSplits(msgspec.Struct):
     split_fractions: list[float | str]
 
 
-def splits_of(config: Config) -> list[Split]:
+def splits_of(config: Config) -> list[OutputSplit]:
     """Return every split. A configuration that names none has one, with all the documents."""
     setup, key = config.setup, "setup.data_splits"
-    whole = Split("", config.processing.max_seq_length, ())
+    whole = OutputSplit("", config.processing.max_seq_length, ())
     if not setup.data_splits:
         return _divide_by_context(config, whole, setup.context_splits, "setup.context_splits")
     data_splits = {
@@ -56,13 +56,15 @@ def splits_of(config: Config) -> list[Split]:
             raise config.error(
                 "setup.context_splits", "give it here or inside each split, not both"
             )
-        parent = Split(f"{name}/", whole.seq_len, (share,))
+        parent = OutputSplit(f"{name}/", whole.seq_len, (share,))
         contexts = data_split.context_splits or setup.context_splits
         splits += _divide_by_context(config, parent, contexts, f"{key}.{name}.context_splits")
     return splits
 
 
-def _divide_by_context(config: Config, parent: Split, given: Any, key: str) -> list[Split]:
+def _divide_by_context(
+    config: Config, parent: OutputSplit, given: Any, key: str
+) -> list[OutputSplit]:
     if not given:
         return [parent]
     contexts = config.parse(_ContextSplits, given, key)
@@ -73,7 +75,7 @@ def _divide_by_context(config: Config, parent: Split, given: Any, key: str) -> l
     fractions = _parse_fractions(config, f"{key}.split_fractions", contexts.split_fractions)
     shares = _shares(fractions, seed_of("context", config.processing.split_seed))
     return [
-        Split(f"{parent.folder}msl_{written}/", length, (*parent.shares, share))
+        OutputSplit(f"{parent.folder}msl_{written}/", length, (*parent.shares, share))
         for written, length, share in zip(contexts.MSL_List, lengths, shares, strict=True)
     ]
 

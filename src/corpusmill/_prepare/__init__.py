@@ -3,5 +3,5 @@
     Request -> probe -> Job -> Scan -> Chunker -> ChunkCache, or a Pool of workers -> Assembly
 
 The calling process only finds the records' borders and hashes them. Workers parse, shape, tokenize
-and write.
+and write. Start with `command`, and then `job`.
 """

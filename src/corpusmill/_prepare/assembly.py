@@ -17,12 +17,12 @@ from corpusmill._shape.records import SKIP_ADVICE
 from corpusmill._store.chunk import Chunk
 from corpusmill._store.manifest import ChunkEntry, FileGroup, Segment
 
-_SAVE_COST = 50  # Saving progress takes at most one part in so many of the time.
+_SAVE_COST = 50  # Saving progress takes at most 1/50 of the time.
 
 
 @dataclass
 class _Expected:
-    """A place in the corpus whose chunk may still be under way."""
+    """A slot in the corpus's list of chunks, whose chunk may still be under way."""
 
     group: int
     segments: list[Segment]

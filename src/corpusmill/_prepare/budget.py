@@ -13,7 +13,8 @@ from corpusmill._tokenize.splitting import max_section_length
 
 _PARENT = 70 * MB
 _WORKER = 55 * MB
-# Each byte costs this many bytes: of tokenizer.json, of a record in a worker, and of unbroken text.
+# These are the bytes of memory needed for each byte of tokenizer.json, of a record in a worker,
+# and of text that cannot be split.
 _TOKENIZER, _SHAPING, _REFERENCE = 40, 9, 250
 
 

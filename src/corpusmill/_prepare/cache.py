@@ -69,7 +69,7 @@ class ChunkCache:
         return limit in ("", str(self._request.read.record_limit))
 
     def _deserves_another_try(self, chunk: Chunk) -> bool:
-        """A hook can fail for a cause outside its source file, which may be mended by now."""
+        """Tell whether a hook failed in it. The cause may lie outside the hook, and be gone."""
         return HOOK_FAILED in chunk.info.skipped and self._request.job.on_error == "stop"
 
     def holds(self, chunk: Chunk) -> bool:
@@ -83,7 +83,7 @@ class ChunkCache:
         return self._examine(chunk.name) == chunk and self._has_same_images(self._folder, chunk)
 
     def _has_same_images(self, folder: CorpusFolder, chunk: Chunk) -> bool:
-        """Which images exist decides what a chunk holds, and is not in its key."""
+        """Tell whether the same images exist as when it was made, which its key does not cover."""
         if (root := self._request.shape.image_dir) is None:
             return True
         container = Container(folder.chunk(chunk.name))

@@ -44,7 +44,7 @@ class ChunkInput:
     """The records of one chunk, before they are tokenized."""
 
     segments: list[Segment] = field(default_factory=list)
-    blocks: list[list[RecordBlock]] = field(default_factory=list)  # There is a list a segment.
+    blocks: list[list[RecordBlock]] = field(default_factory=list)  # Each segment has a list.
     text_fields: list[TextField] = field(default_factory=list)  # Its files' readers found these.
     handle: Any = None  # A pool that has read the records elsewhere gives this in their place.
     size: int = 0

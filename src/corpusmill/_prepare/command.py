@@ -78,8 +78,8 @@ def _resolve(
     request = Request(inputs, options, custom)
     found = _find(request, console)
     if request.wanted.leaves_text_to_be_found:
-        # What an earlier call has read as plain text holds no examples. A file of a chunk's size
-        # is not kept, because it may be read from its middle, or on another machine.
+        # Sources that an earlier call read as plain text need no probe. A file as large as a chunk
+        # is not kept for the job, which may read it from its middle or on another machine.
         unseen = unseen_sources(request, found.sources)
         stops_at_bad_record = request.job.on_error == "stop"
         if examples := probe(unseen, request.read, stops_at_bad_record, request.chunk_size):

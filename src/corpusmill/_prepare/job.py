@@ -135,7 +135,7 @@ class Job:
         return self._request.chunker.read(sources, group, resume, is_large)
 
     def _add(self, chunk_input: ChunkInput) -> None:
-        """Give a chunk the next place in the corpus."""
+        """Give a chunk the next slot in the corpus's list of chunks."""
         for found in chunk_input.text_fields:
             self._text_fields.see(found)
         self._meter.chunks += 1
@@ -178,7 +178,7 @@ class Job:
         self._handle(self._pool.submit(chunk_input, is_last))
 
     def _announce(self) -> None:
-        """The end of a long job would be too late to say why it runs, and why with few workers."""
+        """Say early why the job has work to do, and why it has few workers."""
         budget = self._budget
         if budget.workers < budget.wanted_workers and self._pool.is_on_this_machine:
             workers = plural(budget.workers, "worker")

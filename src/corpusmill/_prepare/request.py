@@ -40,7 +40,7 @@ class Request:
         self.chunk_size = self.job.chunk_size
         if min(self.chunk_size, self.read.record_limit) < KB:
             raise CorpusmillError("--chunk-size and --max-record-size must be at least 1kB.")
-        self.folder = CorpusFolder(self.job.out or _cached_place(self.arguments))
+        self.folder = CorpusFolder(self.job.out or _default_folder(self.arguments))
         self.folder.check_usable()
         self.earlier: Manifest | None = None
         if self.folder.manifest.exists():
@@ -89,7 +89,7 @@ def _pipeline_key(tokenizer_digest: str, shaping: dict[str, Any]) -> str:
     return digest(FORMAT, tokenizer_digest, shaping)
 
 
-def _cached_place(arguments: list[str]) -> os.PathLike[str]:
-    """The same inputs lead to the same folder, where the last call can be compared with this."""
+def _default_folder(arguments: list[str]) -> os.PathLike[str]:
+    """Return the default folder. The same inputs give the same one, so a later call reuses it."""
     name = re.sub(r"[^\w-]+", "-", os.path.basename(arguments[0].rstrip("/"))).strip("-")
     return cache_folder() / "corpora" / f"{name[:40] or 'corpus'}-{digest(arguments)[:12]}"

@@ -21,7 +21,7 @@ class Progress(msgspec.Struct):
     """What an unfinished call got done. It only saves reading, as chunks are found by content."""
 
     settings: str
-    file_groups: list[FileGroup] = msgspec.field(name="stretches")
+    file_groups: list[FileGroup] = msgspec.field(name="stretches")  # That is its stored name.
     resume: ResumePoint | None = None  # If this is set, the last group is done only up to here.
 
     @staticmethod

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from corpusmill._base.settings import BYTES, Count, Options, Settings, about
+from corpusmill._base.settings import BYTES, Options, PositiveInt, Settings, about
 from corpusmill._base.units import MB
 from corpusmill._read.settings import ReadSettings
 from corpusmill._shape.settings import ShapeSettings
@@ -23,13 +23,14 @@ class JobSettings(Settings, frozen=True, kw_only=True):
         Literal["stop", "skip"], about("Stop at a bad record, or count it, list it and go on.")
     ] = "stop"
     workers: Annotated[
-        Count | None,
+        PositiveInt | None,
         about("Tokenizing processes. By default one a core, as far as --memory allows."),
     ] = None
     memory: Annotated[
         int | None,
         about(
-            "Memory for all processes together. By default a quarter of the machine's.", unit=BYTES
+            "Memory for all processes together. By default a quarter of the machine's.",
+            quantity=BYTES,
         ),
     ] = None
     ray: Annotated[
@@ -41,7 +42,9 @@ class JobSettings(Settings, frozen=True, kw_only=True):
     ] = False
     chunk_size: Annotated[
         int,
-        about("The least text in a chunk. A chunk holds up to three times as much.", unit=BYTES),
+        about(
+            "The least text in a chunk. A chunk holds up to three times as much.", quantity=BYTES
+        ),
     ] = 16 * MB
 
 

@@ -83,7 +83,7 @@ class ChunkBuilder:
                 self._add(message, writer)
                 advance((len(message.data) + len(message.table)) / size)
             writer.finish(key, engine, self._text_bytes, self._noticed)
-            # A name also holds what decided the chunk beyond its key.
+            # The file name also records the engine, the record limit and any missing images.
             limit = self._setup.record_limit if self._has_refused else 0
             missing = writer.marks.missing
             pending.path = folder.chunk(chunk_name(key, engine, limit, sorted(missing)))
@@ -154,7 +154,7 @@ def _without_surrogates(document: Document) -> Document:
 
 
 class Task(msgspec.Struct):
-    """It announces a chunk, and so many messages of records follow."""
+    """Announces a chunk, and says how many messages of records follow."""
 
     key: str
     messages: int

@@ -14,7 +14,7 @@ from corpusmill._base.errors import CorpusmillError, first_line, require
 from corpusmill._base.units import MB
 
 _WAIT = 10  # These are seconds. Ray itself would try for many minutes.
-_STORE_FOR_EACH = 150 * MB  # That holds a worker's chunk and its next.
+_STORE_PER_WORKER = 150 * MB  # That holds a worker's chunk and its next.
 
 
 def check_address(address: str) -> None:
@@ -40,7 +40,7 @@ def connection(address: str, workers: int) -> Iterator[Any]:
             if address == "local":
                 stack.enter_context(kept_to_this_machine())
                 options |= {"num_cpus": workers, "num_gpus": 0, "include_dashboard": False}
-                options["object_store_memory"] = (workers + 1) * _STORE_FOR_EACH
+                options["object_store_memory"] = (workers + 1) * _STORE_PER_WORKER
             stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints about lost nodes.
             stack.callback(ray.shutdown)
             _connect(ray, address, options)

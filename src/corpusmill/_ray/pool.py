@@ -22,7 +22,7 @@ from corpusmill._read.sources import Source
 from corpusmill._store.manifest import FileGroup
 
 _RETRIES = 5  # A task whose process or node dies is repeated so often.
-_CORES_A_READER = 3  # A reader that unpacks and downloads keeps about so many cores busy.
+_CORES_PER_READER = 3  # A reader that unpacks and downloads keeps about so many cores busy.
 _RECOUNT = 5.0  # The cores are counted again after so many seconds, since nodes come and go.
 
 
@@ -73,7 +73,7 @@ class RayPool(Pool):
 
     @cached_property
     def _read(self) -> Any:
-        # With a core each, readers that wait for their chunks to be taken could hold them all.
+        # If each reader reserved a core, waiting readers could hold all cores and starve the rest.
         return self._ray.remote(
             num_cpus=0,
             max_retries=_RETRIES,
@@ -122,7 +122,7 @@ class RayPool(Pool):
         """Wait for tasks. With `reads_on`, also start readers and take what they have read."""
         ray, awaited = self._ray, [*self._making]
         if reads_on and self._room() > 0:
-            while self._unread and len(self._reading) <= self._cores // _CORES_A_READER + 1:
+            while self._unread and len(self._reading) <= self._cores // _CORES_PER_READER + 1:
                 file = self._unread.popleft()
                 self._reading[self._read.remote(self._request.chunker, file.source)] = file
             awaited += self._reading

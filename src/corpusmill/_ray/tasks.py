@@ -1,4 +1,4 @@
-"""What runs on a cluster's nodes. A task gives the same every time, so Ray may repeat it."""
+"""What runs on a cluster's nodes. A task always gives one result, so Ray may repeat it."""
 
 import os
 import platform
@@ -56,7 +56,7 @@ class NodeContract:
 
 
 def _source_digest() -> str:
-    """Clones of different days can have the same version number."""
+    """Hash the package's source, since clones of different days can have one version number."""
     state = xxhash.xxh3_128()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         state.update(path.read_bytes().replace(b"\r\n", b"\n"))

@@ -10,7 +10,7 @@ from corpusmill._read import fields
 from corpusmill._read.blocks import BLOCK_SIZE, JSON, TEXT, BlockBuilder, InputFile, RecordBlock
 from corpusmill._read.csv_layout import CsvLayout, sniff
 from corpusmill._read.encodings import NAME_THE_ENCODING
-from corpusmill._read.splitting import Split, split_stream
+from corpusmill._read.splitting import TakenRecords, split_stream
 from corpusmill._read.streams import Stream
 
 _UTF8_MARK = b"\xef\xbb\xbf"
@@ -124,7 +124,7 @@ class _RowSplitter:
         )
         self._has_noted_short_row = False
 
-    def split(self, buffer: bytes, first_line: int, is_last: bool) -> Split:
+    def split(self, buffer: bytes, first_line: int, is_last: bool) -> TakenRecords:
         if is_last and not buffer.endswith(b"\n"):
             buffer += b"\n"
         builder, dialect = BlockBuilder(self._file), self._dialect
@@ -157,7 +157,7 @@ class _RowSplitter:
                 builder.add_bad(line, "invalid-csv", f"{detail}. Mend the row")
             line += buffer.count(b"\n", start, end)
             start = end
-        return Split(builder.take(), start, line - first_line)
+        return TakenRecords(builder.take(), start, line - first_line)
 
     def _is_several_rows(self, row: bytes) -> bool:
         """Tell whether each line of what matched as one row has all its tabs.

@@ -39,7 +39,7 @@ _OPENED_QUOTE = {
 }
 
 
-class Row(NamedTuple):
+class CsvRow(NamedTuple):
     """A row of the sample, with its offsets in the file's head."""
 
     cells: list[str]
@@ -52,10 +52,10 @@ class Row(NamedTuple):
         return max((i + 1 for i, cell in enumerate(self.cells) if cell.strip()), default=0)
 
 
-class Sample(NamedTuple):
+class FirstRows(NamedTuple):
     """The first rows of a file that are not blank."""
 
-    rows: list[Row]
+    rows: list[CsvRow]
     misquoted: int  # So many lines among them are quoted wrongly.
 
 
@@ -127,9 +127,9 @@ class Dialect:
             position = row.end()
         return position
 
-    def sample(self, head: bytes, position: int) -> Sample:
+    def sample(self, head: bytes, position: int) -> FirstRows:
         cell_and_end = re.compile(rb"(%s)(?:%s|\n)" % (self.cell_pattern, self.delimiter_pattern))
-        rows: list[Row] = []
+        rows: list[CsvRow] = []
         misquoted = 0
         while position < len(head) and len(rows) + misquoted < _SAMPLE_ROWS:
             if found := self.any_row.match(head, position):
@@ -137,7 +137,7 @@ class Dialect:
                 if self.quoting != "none" and any(map(self._has_stray_quote, cells)):
                     misquoted += 1
                 texts = [self.unquote(cell).decode(errors="replace") for cell in cells]
-                row = Row(texts, position, found.end())
+                row = CsvRow(texts, position, found.end())
                 if row.width:
                     rows.append(row)
                 position = row.end
@@ -146,7 +146,7 @@ class Dialect:
             else:
                 misquoted += 1
                 position = head.index(b"\n", position) + 1
-        return Sample(rows, misquoted)
+        return FirstRows(rows, misquoted)
 
     def _has_stray_quote(self, cell: bytes) -> bool:
         return cell.startswith(b'"') and not self._quoted_cell.fullmatch(cell)
@@ -156,8 +156,8 @@ class CsvLayout(NamedTuple):
     """How a CSV file is written."""
 
     dialect: Dialect
-    header: Row
-    rows: list[Row]  # These are a sample of the rows below the header.
+    header: CsvRow
+    rows: list[CsvRow]  # These are a sample of the rows below the header.
 
     def column(self, index: int) -> list[str]:
         return [row.cells[index] for row in self.rows if index < len(row.cells)]
@@ -200,7 +200,7 @@ def _parse_delimiter(given: str) -> bytes:
     return delimiter
 
 
-def _best_quoting(delimiter: bytes, head: bytes, start: int) -> tuple[Dialect, Sample]:
+def _best_quoting(delimiter: bytes, head: bytes, start: int) -> tuple[Dialect, FirstRows]:
     """Take quotes to be doubled, as the standard has it, unless another way fits better."""
     standard = Dialect(delimiter, "doubled")
     sample = standard.sample(head, start)
@@ -218,11 +218,11 @@ def _best_quoting(delimiter: bytes, head: bytes, start: int) -> tuple[Dialect, S
     return standard, sample
 
 
-def _find_header(dialect: Dialect, rows: list[Row], file: InputFile) -> CsvLayout:
+def _find_header(dialect: Dialect, rows: list[CsvRow], file: InputFile) -> CsvLayout:
     """Choose the header among the first rows. Those above it are titles."""
     if file.settings.no_header:
         names = [str(i) for i in range(_commonest(len(row.cells) for row in rows))]
-        return CsvLayout(dialect, Row(names, rows[0].start, rows[0].start), rows)
+        return CsvLayout(dialect, CsvRow(names, rows[0].start, rows[0].start), rows)
     width = _commonest(row.width for row in rows)
     full_rows = [i for i, row in enumerate(rows[:_MAX_TITLE_ROWS]) if _is_full(row, width)]
     first, *others = (CsvLayout(dialect, rows[i], rows[i + 1 :]) for i in full_rows[:6] or [0])
@@ -247,7 +247,7 @@ def _commonest(numbers: Iterable[int]) -> int:
     return max(counts, key=lambda number: (counts[number], number))
 
 
-def _is_full(row: Row, width: int) -> bool:
+def _is_full(row: CsvRow, width: int) -> bool:
     """Tell whether a row fills enough of a table's columns to be its header. A title fills few.
 
     A header may leave the first column unnamed, as an index, and in a wide table one more.
@@ -264,7 +264,7 @@ def _is_column_name(cell: str) -> bool:
     return is_short and not is_sentence and not _NUMBER_OR_DATE.fullmatch(cell)
 
 
-def _expected_column(row: Row, file: InputFile) -> int | None:
+def _expected_column(row: CsvRow, file: InputFile) -> int | None:
     """Find the first cell with a name that the user gave or, if there is none, a usual name."""
     keys = {fields.normalize(key) for key in file.wanted.keys or fields.USUAL_TEXT_NAMES}
     return next((i for i, cell in enumerate(row.cells) if fields.normalize(cell) in keys), None)

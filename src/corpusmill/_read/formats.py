@@ -16,14 +16,14 @@ if TYPE_CHECKING:
     from corpusmill._read.streams import Stream
 
 
-class Format(NamedTuple):
+class InputFormat(NamedTuple):
     """A format in which records are stored."""
 
     name: str  # This is its value for --format.
     reader: str  # This is "module.function" in this package. It is imported when it is first used.
     suffixes: tuple[str, ...]  # The message that lists the formats shows these.
     rare_suffixes: tuple[str, ...] = ()
-    magic: tuple[bytes, ...] = ()  # A file that starts so has this format, whatever its name.
+    magic: tuple[bytes, ...] = ()  # These first bytes tell the format, whatever the name.
     is_text: bool = True  # The reader of a text format is given UTF-8, whatever the encoding was.
     has_user_fields: bool = True  # Only records whose fields the user names can be examples.
     is_compressed: bool = False  # The format compresses its text itself.
@@ -37,12 +37,14 @@ class Format(NamedTuple):
 
 
 _TABLE = (
-    Format("jsonl", "json_files.read_json_lines", ("jsonl",), ("ndjson", "jsonlines")),
-    Format("json", "json_files.read_json", ("json",)),
-    Format("csv", "csv_files.read_csv", ("csv",)),
-    Format("tsv", "csv_files.read_tsv", ("tsv",), ("tab",)),
-    Format("txt", "text.read_text", ("txt", "md"), ("text", "markdown"), has_user_fields=False),
-    Format(
+    InputFormat("jsonl", "json_files.read_json_lines", ("jsonl",), ("ndjson", "jsonlines")),
+    InputFormat("json", "json_files.read_json", ("json",)),
+    InputFormat("csv", "csv_files.read_csv", ("csv",)),
+    InputFormat("tsv", "csv_files.read_tsv", ("tsv",), ("tab",)),
+    InputFormat(
+        "txt", "text.read_text", ("txt", "md"), ("text", "markdown"), has_user_fields=False
+    ),
+    InputFormat(
         "parquet",
         "columnar.read_parquet",
         ("parquet",),
@@ -52,7 +54,7 @@ _TABLE = (
         is_compressed=True,
         memory=130 * MB,
     ),
-    Format(
+    InputFormat(
         "arrow",
         "columnar.read_arrow",
         ("arrow",),
@@ -61,7 +63,9 @@ _TABLE = (
         is_text=False,
         memory=130 * MB,
     ),
-    Format("fasta", "fasta.read_fasta", ("fasta",), ("fa", "faa", "fna"), has_user_fields=False),
+    InputFormat(
+        "fasta", "fasta.read_fasta", ("fasta",), ("fa", "faa", "fna"), has_user_fields=False
+    ),
 )
 FORMATS = {format.name: format for format in _TABLE}
 
@@ -95,11 +99,11 @@ def _suffix(path: str) -> str:
     return suffix if dot else ""
 
 
-def format_by_name(path: str) -> Format | None:
+def format_by_name(path: str) -> InputFormat | None:
     return _BY_SUFFIX.get(_suffix(path))
 
 
-def format_by_magic(head: bytes) -> Format | None:
+def format_by_magic(head: bytes) -> InputFormat | None:
     return next((format for format in FORMATS.values() if head.startswith(format.magic)), None)
 
 

@@ -50,7 +50,7 @@ def probe(
     """
     spool, kept, has_seen_large_remote = _Spool(), [], False
     for index, source in enumerate(sources):
-        # A single download is often named wrongly, so the first name is not trusted.
+        # The first source is probed whatever its name, as a single download is often named wrongly.
         if index > 0 and not _may_have_user_fields(source, settings):
             continue
         is_small = 0 < formats.text_size(source.path, source.size) < min(keep_below, _SMALL_FILE)
@@ -70,7 +70,7 @@ def probe(
             break
         if start.contents and (load := spool.add(start.contents)):
             kept.append((source, load))
-    # The files were read for their text alone, which would have been of no use for examples.
+    # Only now is it certain that the records are plain text, so the job can use what was read.
     for source, load in kept:
         source.contents = load
     return None
@@ -125,7 +125,7 @@ def _by_file(blocks: list[RecordBlock]) -> list[FileContents]:
 
 
 class _Spool:
-    """Holds the contents of small sources in a temporary file, which has no name to be left."""
+    """Holds the contents of small sources in a nameless temporary file, which no kill leaves."""
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None

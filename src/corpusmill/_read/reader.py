@@ -14,7 +14,7 @@ from corpusmill._base.units import KB, MB
 from corpusmill._read import fields, formats
 from corpusmill._read.blocks import BAD, JSON, InputFile, RecordBlock, ResumePoint, WantedFields
 from corpusmill._read.encodings import as_utf8
-from corpusmill._read.formats import FORMATS, Format
+from corpusmill._read.formats import FORMATS, InputFormat
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Contents, PassedOver, Source
 from corpusmill._read.streams import RetryingFile, Stream, decompressed
@@ -197,7 +197,7 @@ class SourceReader:
                 self._source.stamp = ""
 
 
-def _detect_format(stream: Stream, file: InputFile) -> Format | str:
+def _detect_format(stream: Stream, file: InputFile) -> InputFormat | str:
     """Return a decompressed file's format, or "tar" or "zip" if it is an archive.
 
     An archive's first bytes count most, then --format, a format's first bytes, and the name.

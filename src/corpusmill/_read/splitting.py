@@ -24,7 +24,7 @@ _LONG_LINE = 1000  # With lines of more bytes, `bytes.find` gets to their ends s
 _OVERLAP = 4096  # A separator that lies across two reads is found if it is no longer than this.
 
 
-class Split(NamedTuple):
+class TakenRecords(NamedTuple):
     """The whole records at the start of a buffer."""
 
     block: RecordBlock
@@ -33,7 +33,7 @@ class Split(NamedTuple):
 
 
 # A splitter takes a buffer, the number of its first line, and whether the file ends with it.
-Splitter = Callable[[bytes, int, bool], Split]
+Splitter = Callable[[bytes, int, bool], TakenRecords]
 
 
 def split_stream(
@@ -103,7 +103,9 @@ def read_lines(stream: Stream, file: InputFile, kind: int) -> Iterator[RecordBlo
     return split_stream(stream, file, partial(_split_lines, file, kind), _LINE_FEED)
 
 
-def _split_lines(file: InputFile, kind: int, buffer: bytes, line: int, is_last: bool) -> Split:
+def _split_lines(
+    file: InputFile, kind: int, buffer: bytes, line: int, is_last: bool
+) -> TakenRecords:
     """JSON Lines is read here, so no Python code runs for a line of the usual kind."""
     bytes_used = len(buffer) if is_last else buffer.rfind(b"\n") + 1
     data = buffer[:bytes_used]
@@ -123,12 +125,12 @@ def _split_lines(file: InputFile, kind: int, buffer: bytes, line: int, is_last: 
         builder = BlockBuilder(file)
         for i in np.flatnonzero(has_text).tolist():
             builder.add(data[starts[i] : ends[i]], line + i, kind)
-        return Split(builder.take(), bytes_used, len(ends))
+        return TakenRecords(builder.take(), bytes_used, len(ends))
     numbers = np.arange(line, line + len(ends))
     table = np.column_stack([lengths, numbers, np.full(len(ends), kind)])
     if not has_text.all():
         data, table = codes[np.repeat(has_text, lengths)].tobytes(), table[has_text]
-    return Split(RecordBlock(file, data, table), bytes_used, len(ends))
+    return TakenRecords(RecordBlock(file, data, table), bytes_used, len(ends))
 
 
 def _line_ends(data: bytes) -> NDArray[np.int64]:
@@ -149,7 +151,7 @@ def read_separated(
 ) -> Iterator[RecordBlock]:
     """Call `add_record` with what lies between separators and with its line, unless it is blank."""
 
-    def splitter(buffer: bytes, first_line: int, is_last: bool) -> Split:
+    def splitter(buffer: bytes, first_line: int, is_last: bool) -> TakenRecords:
         builder, position, line = BlockBuilder(file), 0, first_line
         separators = [found.span() for found in separator.finditer(buffer)]
         if is_last:
@@ -161,6 +163,6 @@ def read_separated(
                 add_record(builder, record, line + blank_lines)
             line += buffer.count(b"\n", position, end)
             position = end
-        return Split(builder.take(), position, line - first_line)
+        return TakenRecords(builder.take(), position, line - first_line)
 
     return split_stream(stream, file, splitter, separator)

@@ -14,7 +14,7 @@ from corpusmill._rows.layout import layout_of, with_usual_choices
 from corpusmill._rows.masking import IGNORED, Masker
 from corpusmill._rows.order import WINDOW, Order
 from corpusmill._rows.plain import PlainReader
-from corpusmill._rows.settings import ExampleSettings, RowSettings
+from corpusmill._rows.settings import DocumentSettings, RowSettings
 from corpusmill._rows.source import PackedRow, RowReader, RowSource
 from corpusmill._store.documents import Documents
 
@@ -51,13 +51,13 @@ class RowDataset:
         self,
         documents: Documents,
         settings: RowSettings,
-        examples: ExampleSettings,
+        per_document: DocumentSettings,
         needs_target: bool = False,
     ) -> None:
         """With `needs_target`, rows with nothing to train on are left out even in plain text."""
         self.documents = documents
         self.settings = with_usual_choices(documents, settings)
-        layout = layout_of(documents, self.settings, examples, needs_target)
+        layout = layout_of(documents, self.settings, per_document, needs_target)
         self.masker = Masker(documents, self.settings) if self.settings.objective == "mlm" else None
         self.source = RowSource(documents, layout)
         # A row has this many sequences, each of which is a packed row of `source`. So row i of

@@ -1,6 +1,6 @@
 """Filters: the rules that leave whole documents out of the rows.
 
-To add one, declare its setting in `ExampleSettings`, write a class here whose field has that
+To add one, declare its setting in `DocumentSettings`, write a class here whose field has that
 setting's name, and list the class in `FILTERS`:
 
     @dataclass
@@ -12,7 +12,7 @@ setting's name, and list the class in `FILTERS`:
             return table.lengths <= self.max_tokens
 
 The filter then runs whenever one of its settings is not at its default, under every command that
-takes `ExampleSettings`. Its fields enter the plan's key, and the account counts what it leaves out.
+takes `DocumentSettings`. Its fields enter the plan's key, and the account counts what it drops.
 """
 
 from abc import abstractmethod
@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.settings import non_defaults
-from corpusmill._rows.settings import ExampleSettings
+from corpusmill._rows.settings import DocumentSettings
 from corpusmill._store.documents import Documents
 from corpusmill._store.table import Bools, DocumentTable
 
@@ -140,7 +140,7 @@ class NoTarget(Filter):
 FILTERS: tuple[type[Filter], ...] = (Duplicates, TooShort)
 
 
-def filters_of(settings: ExampleSettings) -> tuple[Filter, ...]:
+def filters_of(settings: DocumentSettings) -> tuple[Filter, ...]:
     """Build the filters that the settings switch on."""
     changed, filters = non_defaults(settings), []
     for kind in FILTERS:

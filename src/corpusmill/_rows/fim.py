@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from corpusmill._base.arrays import Ints
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import draws
-from corpusmill._rows.settings import ExampleSettings
+from corpusmill._rows.settings import DocumentSettings
 from corpusmill._tokenize.tokenizer import Tokenizer, vocabulary
 
 MARKER_COUNT = 3
@@ -43,7 +43,7 @@ class Fim(NamedTuple):
     added: tuple[str, ...] = ()  # The tokenizer lacks these markers, so they take the next ids.
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, settings: ExampleSettings) -> "Fim":
+    def of(cls, tokenizer: Tokenizer, settings: DocumentSettings) -> "Fim":
         ids = vocabulary(msgspec.json.decode(tokenizer.json))
         if settings.fim_token and len(set(settings.fim_token)) != MARKER_COUNT:
             raise CorpusmillError(

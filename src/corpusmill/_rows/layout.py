@@ -13,7 +13,7 @@ from corpusmill._rows.filters import filters_of
 from corpusmill._rows.fim import MARKER_COUNT, Fim
 from corpusmill._rows.packing import PACKERS, Packer
 from corpusmill._rows.selection import Selection, Share
-from corpusmill._rows.settings import ExampleSettings, ObjectiveName, RowSettings, TooLong
+from corpusmill._rows.settings import DocumentSettings, ObjectiveName, RowSettings, TooLong
 from corpusmill._rows.truncation import PromptTruncator, Truncator
 from corpusmill._store.documents import Documents
 from corpusmill._store.table import Bools, DocumentTable
@@ -117,30 +117,32 @@ def with_usual_choices(documents: Documents, given: RowSettings) -> RowSettings:
 
 
 def layout_of(
-    documents: Documents, rows: RowSettings, examples: ExampleSettings, needs_target: bool
+    documents: Documents, rows: RowSettings, per_document: DocumentSettings, needs_target: bool
 ) -> Layout:
     """Check the settings against the corpus. `rows` must come from `with_usual_choices`."""
     assert rows.objective
     assert rows.packing
     if documents.holds["pairs"]:
-        _check_pairs(documents, rows.objective, examples.too_long)
+        _check_pairs(documents, rows.objective, per_document.too_long)
     if rows.objective == "fim" and documents.holds["examples"]:
         raise CorpusmillError(
             f"{documents.folder} has text that is not trained on, which fill-in-the-middle would "
             "move behind its targets. Use the objective causal."
         )
-    too_long = _resolve_too_long(documents, rows, examples)
+    too_long = _resolve_too_long(documents, rows, per_document)
     framing = Framing.of(documents.tokenizer, rows.objective)
-    fim = Fim.of(documents.load_tokenizer(), examples) if rows.objective == "fim" else None
+    fim = Fim.of(documents.load_tokenizer(), per_document) if rows.objective == "fim" else None
     truncator = None
     if too_long in ("auto", "cut"):
-        truncator = PromptTruncator(examples.cut_side, _field_hashes(documents, examples.cut_field))
+        truncator = PromptTruncator(
+            per_document.cut_side, _field_hashes(documents, per_document.cut_field)
+        )
     return Layout(
         seq_len=rows.seq_len,
         framing=framing,
         packer=PACKERS[rows.packing],
         gap=rows.gap,
-        selection=selection_of(rows, examples),
+        selection=selection_of(rows, per_document),
         too_long=too_long,
         truncator=truncator,
         fim=fim,
@@ -149,11 +151,11 @@ def layout_of(
     )
 
 
-def selection_of(rows: RowSettings, examples: ExampleSettings) -> Selection:
+def selection_of(rows: RowSettings, per_document: DocumentSettings) -> Selection:
     """Select the split that `rows` names, less what the filters in `examples` leave out."""
     held_out = rows.validation_fraction
     shares = {"all": (), "train": (Share(held_out, 1),), "validation": (Share(0, held_out),)}
-    return Selection(shares[rows.split], filters_of(examples))
+    return Selection(shares[rows.split], filters_of(per_document))
 
 
 def _check_pairs(documents: Documents, objective: ObjectiveName, too_long: TooLong) -> None:
@@ -170,11 +172,11 @@ def _check_pairs(documents: Documents, objective: ObjectiveName, too_long: TooLo
 
 
 def _resolve_too_long(
-    documents: Documents, rows: RowSettings, examples: ExampleSettings
+    documents: Documents, rows: RowSettings, per_document: DocumentSettings
 ) -> TooLong:
     """Decide what becomes of long documents. "auto" remains only if each must decide for itself."""
-    too_long = examples.too_long
-    if too_long == "auto" and examples.cut_field:
+    too_long = per_document.too_long
+    if too_long == "auto" and per_document.cut_field:
         too_long = "cut"
     if too_long == "cut" and (rows.packing == "concat" or rows.objective == "fim"):
         raise CorpusmillError(

@@ -184,7 +184,7 @@ def _selection_key(selection: Selection) -> str:
         f"shares=({shares}), min_tokens={min_tokens}, "
         f"dedupe={dedupe}, needs_target={selection.needs_target}"
     )
-    # Version 0.1 had only those two filters. Unless they tell all, every filter's key is added.
+    # Version 0.1 had only those two filters. If there are others, every filter's key is added.
     keys, implied_keys = [rule.key for rule in filters], []
     if dedupe:
         implied_keys.append(Duplicates(dedupe).key)

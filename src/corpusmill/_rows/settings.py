@@ -14,7 +14,7 @@ Side = Literal["start", "end"]
 Chance = Annotated[float, Meta(ge=0, le=1)]
 
 
-class ExampleSettings(Settings, frozen=True, kw_only=True):
+class DocumentSettings(Settings, frozen=True, kw_only=True):
     """Which documents are used, and how they are made to fit."""
 
     too_long: Annotated[
@@ -69,4 +69,4 @@ class RowOptions(Options, frozen=True, kw_only=True):
     """The options of `Corpus.rows`."""
 
     rows: RowSettings
-    examples: ExampleSettings
+    per_document: DocumentSettings

@@ -32,7 +32,7 @@ class _Channel(msgspec.Struct, rename="pascal"):
     s3_distribution_type: str = "FullyReplicated"
 
 
-class Container:
+class TrainingContainer:
     """The container that this process runs in: its folders, hosts, data and hyperparameters."""
 
     def __init__(self) -> None:

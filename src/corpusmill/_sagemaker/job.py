@@ -11,11 +11,11 @@ from corpusmill._base import machine
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, explain_os_errors, require
 from corpusmill._base.ownership import CORPUS_MARKER
-from corpusmill._base.settings import Count, Settings, about, parse, settings_of
+from corpusmill._base.settings import PositiveInt, Settings, about, parse, settings_of
 from corpusmill._parallel.launch import launch
 from corpusmill._pretrain.settings import PretrainOptions
-from corpusmill._sagemaker.container import Container
-from corpusmill._sagemaker.ranks import StoppedError, Task, supervise
+from corpusmill._sagemaker.container import TrainingContainer
+from corpusmill._sagemaker.ranks import RankTask, StoppedError, supervise
 from corpusmill._train.settings import TrainOptions
 
 _DEFAULT_PORT = "7777"  # SDK 3 uses the same.
@@ -24,7 +24,7 @@ _DEFAULT_PORT = "7777"  # SDK 3 uses the same.
 class HostSettings(Settings, frozen=True, kw_only=True):
     """The hyperparameters that exist only on SageMaker."""
 
-    ranks_per_host: Annotated[Count | None, about("By default one a GPU.")] = None
+    ranks_per_host: Annotated[PositiveInt | None, about("By default one a GPU.")] = None
     checkpoint_dir: Annotated[str | None, about("The job's local_path, if not the usual.")] = None
 
 
@@ -36,7 +36,7 @@ class JobOptions(PretrainOptions, frozen=True, kw_only=True):
 
 def sagemaker() -> dict[str, Any]:
     """Run the training job of this SageMaker container. SIGTERM saves, and ends the process."""
-    container = Container()
+    container = TrainingContainer()
     try:
         with explain_os_errors(container.model):
             return _run(container, Console())
@@ -50,7 +50,7 @@ def sagemaker() -> dict[str, Any]:
         os._exit(128 + signal.SIGTERM)
 
 
-def _run(container: Container, console: Console) -> dict[str, Any]:
+def _run(container: TrainingContainer, console: Console) -> dict[str, Any]:
     if launch():
         raise CorpusmillError(
             "This was started by torchrun (RANK is set), and corpusmill starts its ranks itself. "
@@ -76,7 +76,7 @@ def _run(container: Container, console: Console) -> dict[str, Any]:
     options["out"] = str(checkpoints / "run")
     if environments[0]["WORLD_SIZE"] != "1":
         options.setdefault("parallel", "ddp")
-    result = supervise([Task(str(data), is_corpus, options, env) for env in environments])
+    result = supervise([RankTask(str(data), is_corpus, options, env) for env in environments])
     if result["model"] and environments[0]["RANK"] == "0":
         shutil.copytree(result["model"], container.model, dirs_exist_ok=True)
         console.say(f"The model is in {container.model}.")
@@ -106,7 +106,7 @@ def _count_gpus() -> int:
     return int(require("torch", "train", "Training").cuda.device_count())
 
 
-def _rank_environments(container: Container, count: int) -> list[dict[str, str]]:
+def _rank_environments(container: TrainingContainer, count: int) -> list[dict[str, str]]:
     """Return the variables that torchrun would set for each of this host's `count` ranks."""
     hosts, host_index = container.hosts()
     defaults = {"OMP_NUM_THREADS": str(max(1, machine.cores() // count))}

@@ -24,7 +24,7 @@ from corpusmill._base.settings import parse
 from corpusmill._pretrain.settings import PretrainOptions
 
 
-class Task(msgspec.Struct):
+class RankTask(msgspec.Struct):
     """What the supervisor tells a rank to train on."""
 
     data: str
@@ -33,7 +33,7 @@ class Task(msgspec.Struct):
     environment: dict[str, str]
 
 
-class Outcome(msgspec.Struct):
+class RankOutcome(msgspec.Struct):
     """How a rank ended. With neither a result nor an error, a signal stopped it."""
 
     result: dict[str, Any] | None = None
@@ -44,13 +44,13 @@ class StoppedError(Exception):
     """Raised when a signal has ended the ranks, after they have saved."""
 
 
-def _wait_for_outcome(process: workers.Process) -> Outcome:
+def _wait_for_outcome(process: workers.Process) -> RankOutcome:
     assert process.stdout
     with process.stdout:
         try:
-            outcome: Outcome = workers.receive(process.stdout, Outcome)
+            outcome: RankOutcome = workers.receive(process.stdout, RankOutcome)
         except EOFError:
-            outcome = Outcome(error=_explain_exit(process.wait()))
+            outcome = RankOutcome(error=_explain_exit(process.wait()))
     return outcome
 
 
@@ -66,7 +66,7 @@ def _explain_exit(status: int) -> str:
     return f"A process of the job ended with status {status}. The log has more."
 
 
-def supervise(tasks: list[Task]) -> dict[str, Any]:
+def supervise(tasks: list[RankTask]) -> dict[str, Any]:
     """Give each task a process, and return the first one's result. One failure ends them all."""
     children = [workers.spawn(__name__) for _ in tasks]
     pipes = [child.stdin for child in children if child.stdin]
@@ -102,7 +102,7 @@ def _stop_when_closed(pipe: int) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _train(task: Task) -> dict[str, Any]:
+def _train(task: RankTask) -> dict[str, Any]:
     if task.is_corpus:
         return _api.train(task.data, **task.options)
     began = time.monotonic()
@@ -121,14 +121,16 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     # A signal to the job's whole process group would count as a second one, and prevent the save.
     os.setsid()
     gc.enable()
-    task: Task = workers.receive(requests, Task)
+    task: RankTask = workers.receive(requests, RankTask)
     os.environ.update(task.environment)
     threading.Thread(target=_stop_when_closed, args=[requests.fileno()], daemon=True).start()
     try:
-        outcome = Outcome(_train(task))
+        outcome = RankOutcome(_train(task))
     except CorpusmillError as error:
-        outcome = Outcome(error=str(error))
+        outcome = RankOutcome(error=str(error))
     except Exception as error:
         traceback.print_exc()
-        outcome = Outcome(error=f"{type(error).__name__}: {first_line(error)}. The log has more.")
+        outcome = RankOutcome(
+            error=f"{type(error).__name__}: {first_line(error)}. The log has more."
+        )
     workers.send(replies, outcome)

@@ -83,7 +83,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     arguments: list[str]  # These are the inputs that `prepare` was given.
     reading: dict[str, Any]  # These two hold the settings that decided the documents.
     shaping: dict[str, Any]
-    file_groups: list[FileGroup] = msgspec.field(name="stretches")
+    file_groups: list[FileGroup] = msgspec.field(name="stretches")  # That is its stored name.
     image_dir: str | None = None  # The paths of the corpus's images are relative to this folder.
 
     def chunks(self) -> Iterator[Chunk]:

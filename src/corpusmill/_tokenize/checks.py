@@ -1,9 +1,9 @@
 r"""Running a fast engine while checking its ids against the reference's, in three ways.
 
-1. Before its first use with a tokenizer, the engine encodes a probe for each ASCII character, and
-   some 300 hard strings. If it gets a hard string wrong, it is never used for that tokenizer.
+1. Before its first use with a tokenizer, the engine encodes a test text for each ASCII character,
+   and some 300 hard strings. If it gets a hard string wrong, it is never used for that tokenizer.
    The verdict is stored, so this happens once.
-2. Every other character is probed when it is first met, because the engines know newer Unicode
+2. Every other character is checked when it is first met, because the engines know newer Unicode
    tables than the reference. For example, gigatoken knows that U+088F is a letter and the reference
    does not, so under GPT-2 they split "a\u088f's" differently. Every text with that character then
    goes to the reference, and all other texts stay with gigatoken.
@@ -146,7 +146,7 @@ class CheckedEngine:
 
     def _check_hard_strings(self, added_tokens: list[str]) -> _Verdict:
         """Do the first check, leaving out the texts that would go to the reference anyway."""
-        wrong = self._mismatches(list(map(self._engine.probe, range(0x80))))
+        wrong = self._mismatches(list(map(self._engine.test_text, range(0x80))))
         if len(wrong) > _MAX_WRONG_ASCII:
             return _Verdict(f"it differs from the reference on {len(wrong)} ASCII characters")
         unsupported = self._engine.unsupported_strings + [bytes([code]) for code in wrong]
@@ -172,8 +172,8 @@ class CheckedEngine:
         data = np.frombuffer(b"".join([*texts, b"   "]), np.uint8)
         positions = np.flatnonzero(data >= self._min_first_byte)
         code_points = _code_points_at(data, positions)
-        self._probe_common_alphabets(data[positions])
-        self._probe(code_points)
+        self._check_common_alphabets(data[positions])
+        self._check_code_points(code_points)
         wrong_positions = positions[self._status[code_points] == _WRONG]
         if not len(wrong_positions):
             return []
@@ -181,27 +181,27 @@ class CheckedEngine:
         indices = np.flatnonzero(is_non_ascii)[np.searchsorted(text_ends, wrong_positions, "right")]
         return list(indices.tolist())
 
-    def _probe_common_alphabets(self, first_bytes: NDArray[np.uint8]) -> None:
-        """Where two-byte characters abound, probe them all once, and then stop looking for them.
+    def _check_common_alphabets(self, first_bytes: NDArray[np.uint8]) -> None:
+        """Where two-byte characters abound, check them all once, and then stop looking for them.
 
         Turkish text is full of ş, whose first byte is 0xC5. So every character up to U+017F, the
-        last with that first byte, is probed. If all are right, later searches start at 0xC6.
+        last with that first byte, is checked. If all are right, later searches start at 0xC6.
         """
         common = np.flatnonzero(np.bincount(first_bytes)[:0xE0] > _COMMON_COUNT)
         if not len(common):
             return
         # Each first byte from 0xC0 on stands for the next 64 code points.
-        self._probe(np.arange(0x80, (int(common[-1]) - 0xC0 + 1) * 64))
+        self._check_code_points(np.arange(0x80, (int(common[-1]) - 0xC0 + 1) * 64))
         leading_right = int((self._status[0x80:0x800] == _RIGHT).cumprod().sum())
         self._min_first_byte = chr(0x80 + leading_right).encode()[0]
 
-    def _probe(self, code_points: NDArray[Any]) -> None:
+    def _check_code_points(self, code_points: NDArray[Any]) -> None:
         """Find out whether the engine gets these characters right, where that is not known yet."""
         unchecked = sorted(set(code_points[self._status[code_points] == _UNCHECKED].tolist()))
         if not unchecked:
             return
         self._status[unchecked] = _RIGHT
-        for i in self._mismatches(list(map(self._engine.probe, unchecked))):
+        for i in self._mismatches(list(map(self._engine.test_text, unchecked))):
             self._status[unchecked[i]] = _WRONG
         if self._splits_digits:
             self._status[[code for code in unchecked if _is_non_ascii_numeral(code)]] = _WRONG

@@ -27,7 +27,7 @@ from corpusmill._tokenize.adapting import (
     split_normalizer,
 )
 from corpusmill._tokenize.canonical import Json, model_kind
-from corpusmill._tokenize.hard_strings import character_probe
+from corpusmill._tokenize.hard_strings import character_test_text
 from corpusmill._tokenize.spans import Ids
 
 REFERENCE = "reference"
@@ -198,7 +198,7 @@ class Engine(Protocol):
         """Start with an empty word cache. This is also called before the first text."""
 
     @staticmethod
-    def probe(code_point: int) -> bytes:
+    def test_text(code_point: int) -> bytes:
         """Return a text whose ids show whether the engine gets this character right."""
 
     def encode(self, texts: Sequence[bytes]) -> Encoded: ...
@@ -227,8 +227,8 @@ class _CompiledEngine(ABC):
         self._json = compiled_engine_json(spec, parse_special)
 
     @staticmethod
-    def probe(code_point: int) -> bytes:
-        return character_probe(code_point)
+    def test_text(code_point: int) -> bytes:
+        return character_test_text(code_point)
 
     def reset(self) -> None:
         """Load the tokenizer again, since gigatoken's cache has no limit and cannot be emptied."""

@@ -27,11 +27,11 @@ def hard_strings(added_tokens: Iterable[str]) -> list[bytes]:
     return [text.encode() for text in texts]
 
 
-def character_probe(code_point: int) -> bytes:
+def character_test_text(code_point: int) -> bytes:
     """Return a text with the character beside letters, digits, punctuation, marks and spaces."""
     c = chr(code_point)
     # Chinese and Korean make up most of the distinct characters in multilingual text. They have
-    # been plain letters in every Unicode table since 1996, so a short probe is enough.
+    # been plain letters in every Unicode table since 1996, so a short text is enough.
     if "\u4e00" <= c <= "\u9fa5" or "\uac00" <= c <= "\ud7a3":
         return f"a{c}'s".encode()
     return f"a{c}'s 1{c}2 {c}. e{c}\u0323 o\u0345{c}  {c}".encode()

@@ -41,9 +41,8 @@ class SpanStyle(NamedTuple):
     weight: int = 0  # The loss is weighted by this, so 0 means that the span is not trained on.
     flags: int = 0
     sequence: int = 0  # A document may hold several, as a preference pair holds 0 and then 1.
-    priority: int = (
-        0  # A token that lies in two spans goes to the higher value, or else the earlier.
-    )
+    # A token that lies in two spans goes to the one with the higher value, or else to the earlier.
+    priority: int = 0
 
     @classmethod
     def of(cls, name: str, is_trained: bool, flags: int = CONTENT) -> "SpanStyle":

@@ -34,7 +34,7 @@ from corpusmill._tokenize.engines import (
     gather,
     in_batches,
 )
-from corpusmill._tokenize.hard_strings import character_probe
+from corpusmill._tokenize.hard_strings import character_test_text
 from corpusmill._tokenize.viterbi import SEPARATOR, PreTokenizer, Viterbi
 
 _TEXT_START = b"\xff"  # This byte never occurs in UTF-8.
@@ -196,13 +196,13 @@ class WordCache:
             self._viterbi = Viterbi(model, self._splitter.pre_tokenizer, reference.normalize)
 
     @staticmethod
-    def probe(code_point: int) -> bytes:
+    def test_text(code_point: int) -> bytes:
         """Also put the character before each kind of split.
 
         A normalizer may drop it there, or join it to the white space.
         """
         c = chr(code_point)
-        return f"{c}\nx {c} ".encode() + character_probe(code_point)
+        return f"{c}\nx {c} ".encode() + character_test_text(code_point)
 
     def reset(self) -> None:
         # Looking up a new word gives it the next number.

@@ -189,22 +189,24 @@ def row_options(recipe: Recipe, corpora: list[Documents], index: int, split: Spl
         whole_word=recipe.whole_word_masking,
         gap=recipe.attention.gap,
     )
-    # In a mixture, a --cut-field need be in only one corpus. One that is in none is passed on all
-    # the same, so that laying out the rows refuses it.
+    # A --cut-field may be missing from some corpora of a mixture. If all lack it, it is kept, so
+    # that the layout refuses it.
     fields = [list(corpus.names.values()) for corpus in corpora]
     cut_field = tuple(
         name
         for name in recipe.examples.get("cut_field", ())
         if match(fields[index], name) or not any(match(names, name) for names in fields)
     )
-    return RowOptions(rows=rows, examples=changed(recipe.example_settings, cut_field=cut_field))
+    return RowOptions(
+        rows=rows, per_document=changed(recipe.document_settings, cut_field=cut_field)
+    )
 
 
 def mixed_rows(recipe: Recipe, corpora: list[Documents], split: Split) -> RowMixture:
     datasets = []
     for index, corpus in enumerate(corpora):
         options = row_options(recipe, corpora, index, split)
-        dataset = RowDataset(corpus, options.rows, options.examples, recipe.needs_target)
+        dataset = RowDataset(corpus, options.rows, options.per_document, recipe.needs_target)
         if split == "train" and not len(dataset):
             raise CorpusmillError(
                 f"All of {_location(corpus)} is held out for validation. "

@@ -75,7 +75,7 @@ def even_micro_batch_size(rows: int, limit: int) -> int:
 
 
 class MicroBatcher:
-    """Cuts batches into micro-batches. Its `execution` changes when memory runs out."""
+    """Splits batches into micro-batches. Its `execution` changes when memory runs out."""
 
     def __init__(
         self,

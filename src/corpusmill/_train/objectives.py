@@ -34,7 +34,7 @@ class Objective(Protocol):
     row_objective: ClassVar[ObjectiveName]
 
     def __init__(self, recipe: Recipe, static_shapes: bool = False) -> None:
-        """With `static_shapes`, all that `prepare` yields must have the same shapes."""
+        """With `static_shapes`, all that `make_inputs` yields must have the same shapes."""
 
     @classmethod
     def check_corpus(cls, documents: Documents) -> None:
@@ -43,7 +43,7 @@ class Objective(Protocol):
     def count(self, rows: Batch) -> int:
         """Count what the sums are divided by. A row whose labels are all -100 counts nothing."""
 
-    def prepare(self, rows: Batch) -> Iterator[Batch]:
+    def make_inputs(self, rows: Batch) -> Iterator[Batch]:
         """Turn a micro-batch of rows into the input of `loss`, or rarely into several.
 
         Whatever depends on the rows' values is found here, so that `loss` never waits for a GPU.
@@ -86,7 +86,7 @@ class TokenPrediction(Objective):
     def count(self, rows: Batch) -> int:
         return int((self.targets(rows["labels"]) != IGNORED).sum())
 
-    def prepare(self, rows: Batch) -> Iterator[Batch]:
+    def make_inputs(self, rows: Batch) -> Iterator[Batch]:
         """Add the targets, and their indices in the flattened rows. For the next token, that is:
 
         labels            -100     7     8  -100     9

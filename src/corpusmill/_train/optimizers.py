@@ -1,8 +1,9 @@
 """Optimizers: which `torch.optim` classes update which parameters, and what their state costs.
 
-To add one, write a class here and enter it in `OPTIMIZERS`. A run uses the one that its recipe
-names. Checkpoints hold whatever state it keeps (see `training_state`), and the estimates of memory
-and disk and the model card follow from its methods.
+To add one, write a class here and enter it in `OPTIMIZERS`. New runs use the one that
+`NEW_RUN_OPTIMIZER` names, and their recipes keep that name. Checkpoints hold whatever state it
+keeps (see `training_state`). The estimates of memory and disk and the model card follow from its
+methods.
 """
 
 from collections import Counter

@@ -17,7 +17,7 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import read_bytes
 from corpusmill._base.hashing import digest
 from corpusmill._base.settings import flag
-from corpusmill._rows.settings import ExampleSettings, ObjectiveName, Packing
+from corpusmill._rows.settings import DocumentSettings, ObjectiveName, Packing
 from corpusmill._train.settings import TrainOptions
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     mask_probability: float
     whole_word_masking: bool
     validation_fraction: float
-    examples: dict[str, Any] = {}  # It holds the `ExampleSettings` that are not defaults.
+    examples: dict[str, Any] = {}  # It holds the `DocumentSettings` that are not defaults.
     mixture: list[MixtureEntry] = []  # It is empty if there is one corpus.
     needs_target: bool = False  # Documents without a target are left out of the rows.
     # This follows from `config`, and is stored for the viewer, which cannot import the families.
@@ -91,16 +91,16 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
         return self.mixture or [MixtureEntry(self.fingerprint, None)]
 
     @property
-    def example_settings(self) -> ExampleSettings:
-        return msgspec.convert(self.examples, ExampleSettings)
+    def document_settings(self) -> DocumentSettings:
+        return msgspec.convert(self.examples, DocumentSettings)
 
     def refuse_changes(self, options: TrainOptions, run: object) -> None:
         """Refuse a later call that gives one of these options another value."""
-        recorded = msgspec.structs.asdict(self) | msgspec.structs.asdict(self.example_settings)
+        recorded = msgspec.structs.asdict(self) | msgspec.structs.asdict(self.document_settings)
         asked = options.given_in(options.recipe) | options.given_in(options.rows)
         if "whole_word" in asked:
             asked["whole_word_masking"] = asked.pop("whole_word")
-        asked |= options.given_in(options.examples)
+        asked |= options.given_in(options.per_document)
         for name, given in asked.items():
             kept = recorded[name]
             if name == "model":

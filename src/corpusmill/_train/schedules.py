@@ -1,6 +1,7 @@
 """Schedules: the learning rate of each step.
 
-To add one, write a class here and enter it in `SCHEDULES`. A run's recipe names its schedule.
+To add one, write a class here and enter it in `SCHEDULES`. New runs use the one that
+`NEW_RUN_SCHEDULE` names, and their recipes keep that name.
 """
 
 import math

@@ -5,11 +5,20 @@ from typing import Annotated, Any, Literal, NamedTuple
 from msgspec import Meta
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.settings import BYTES, SECONDS, Count, Options, Part, Settings, Unit, about
+from corpusmill._base.settings import (
+    BYTES,
+    SECONDS,
+    Options,
+    Part,
+    PositiveInt,
+    Quantity,
+    Settings,
+    about,
+)
 from corpusmill._base.units import parse_duration
-from corpusmill._rows.settings import ExampleSettings, RowSettings
+from corpusmill._rows.settings import DocumentSettings, RowSettings
 
-Share = Annotated[float, Meta(ge=0, lt=1)]
+BelowOne = Annotated[float, Meta(ge=0, lt=1)]
 SizeName = Literal["tiny", "small", "base", "large"]
 
 _SHORTEST_ROW = 4
@@ -30,7 +39,7 @@ def _parse_interval(value: Any, option: str) -> Interval:
     return Interval(steps=int(value))
 
 
-_INTERVAL = Unit(_parse_interval, lambda interval: SECONDS.format(interval.seconds))
+_INTERVAL = Quantity(_parse_interval, lambda interval: SECONDS.format(interval.seconds))
 
 
 class RecipeSettings(Settings, frozen=True, kw_only=True):
@@ -49,11 +58,15 @@ class RecipeSettings(Settings, frozen=True, kw_only=True):
         str | None,
         about("Start from the trained weights of a run, a folder or a Hub name.", is_path=True),
     ] = None
-    batch_size: Annotated[Count | None, about("Rows in a step.")] = None
+    batch_size: Annotated[PositiveInt | None, about("Rows in a step.")] = None
     lr: Annotated[Annotated[float, Meta(gt=0)] | None, about("The peak learning rate.")] = None
-    warmup_steps: Annotated[Count | None, about("Steps until the peak learning rate.")] = None
-    weight_decay: Annotated[Share | None, about("AdamW's, on matrices; 0.1 if not given.")] = None
-    dropout: Annotated[Share | None, about("0 for a family, else the configuration's own.")] = None
+    warmup_steps: Annotated[PositiveInt | None, about("Steps until the peak learning rate.")] = None
+    weight_decay: Annotated[BelowOne | None, about("AdamW's, on matrices; 0.1 if not given.")] = (
+        None
+    )
+    dropout: Annotated[BelowOne | None, about("0 for a family, else the configuration's own.")] = (
+        None
+    )
 
 
 class CallSettings(Settings, frozen=True, kw_only=True):
@@ -61,16 +74,18 @@ class CallSettings(Settings, frozen=True, kw_only=True):
 
     out: Annotated[str, about("The run folder.", is_local=True)]
     steps: Annotated[
-        Count | None,
+        PositiveInt | None,
         about("Steps in all; by default one pass over the corpus. Raise it to extend a run."),
     ] = None
     checkpoint_every: Annotated[
-        Interval, about("A number of steps such as 200, or a time such as 10m.", unit=_INTERVAL)
+        Interval, about("A number of steps such as 200, or a time such as 10m.", quantity=_INTERVAL)
     ] = Interval(seconds=600)
-    eval_every: Annotated[Count, about("Steps between measurements of the validation loss.")] = 200
+    eval_every: Annotated[
+        PositiveInt, about("Steps between measurements of the validation loss.")
+    ] = 200
     time_limit: Annotated[
         float | None,
-        about("Save and stop before this much time has passed, such as 3h.", unit=SECONDS),
+        about("Save and stop before this much time has passed, such as 3h.", quantity=SECONDS),
     ] = None
     device: Annotated[str, about("auto, cpu, cuda, cuda:1, mps, xla (TPU) or hpu (Gaudi).")] = (
         "auto"
@@ -82,16 +97,16 @@ class CallSettings(Settings, frozen=True, kw_only=True):
         ),
     ] = None
     rank_timeout: Annotated[
-        float, about("How long a silent rank is waited for before the job ends.", unit=SECONDS)
+        float, about("How long a silent rank is waited for before the job ends.", quantity=SECONDS)
     ] = 600
     precision: Annotated[
         Literal["auto", "fp32", "bf16", "fp16"], about("The arithmetic. Weights stay in fp32.")
     ] = "auto"
     micro_batch_size: Annotated[
-        Count | None, about("Rows that a device computes at once; by default as many as fit.")
+        PositiveInt | None, about("Rows that a device computes at once; by default as many as fit.")
     ] = None
     device_memory: Annotated[
-        int | None, about("Memory that a device may use; by default what is free.", unit=BYTES)
+        int | None, about("Memory that a device may use; by default what is free.", quantity=BYTES)
     ] = None
     tensorboard: Annotated[bool, about("Also write the metrics for TensorBoard.")] = False
     dry_run: Annotated[
@@ -115,7 +130,7 @@ class TrainOptions(Options, frozen=True, kw_only=True):
         RowSettings, Part(without=("split", "gap"), own_default=("seq_len", "validation_fraction"))
     ]
     call: CallSettings
-    examples: ExampleSettings
+    per_document: DocumentSettings
 
     def __post_init__(self) -> None:
         if self.rows.seq_len < _SHORTEST_ROW:
@@ -130,9 +145,9 @@ class TrainOptions(Options, frozen=True, kw_only=True):
 
 
 class SampleSettings(Settings, frozen=True, kw_only=True):
-    tokens: Annotated[Count, about("The most tokens to generate.")] = 100
+    tokens: Annotated[PositiveInt, about("The most tokens to generate.")] = 100
     temperature: Annotated[float, about("0 always takes the likeliest token.", ge=0)] = 0.8
-    top_k: Annotated[Count, about("Draw from this many of the likeliest tokens.")] = 40
+    top_k: Annotated[PositiveInt, about("Draw from this many of the likeliest tokens.")] = 40
     seed: Annotated[int, about("Decides the draws.")] = 0
 
 

@@ -11,7 +11,7 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._base.units import format_size
 from corpusmill._model.configs import config_from_dict
-from corpusmill._model.loss import chunk_size
+from corpusmill._model.loss import tokens_per_slice
 from corpusmill._parallel.ranks import is_connection_error
 from corpusmill._parallel.shards import move_model, to_local
 from corpusmill._train import accelerators
@@ -115,7 +115,7 @@ def estimate_memory(
         int(2.5 * weights)  # That covers the weights, their gradients and a half-precision copy.
         + total_state_bytes(model, spec.recipe, lambda p: to_local(p).numel())
         + 8 * output.numel()  # The loss keeps its own gradient of the output matrix.
-        + 8 * chunk_size(output.device) * vocab_size  # It also holds a chunk's logits twice.
+        + 8 * tokens_per_slice(output.device) * vocab_size  # It also holds a slice's logits twice.
         + spec.strategy.gather_bytes
     )
     activations = _measure_activations(model, objective, spec, precision)
@@ -131,7 +131,9 @@ def estimate_memory(
 def _measure_activations(model: Any, objective: Objective, spec: RunSpec, precision: str) -> int:
     """Count the bytes that one row's forward pass would save, without saving them."""
     device = next(model.parameters()).device
-    prepared = next(objective.prepare(objective.example_row(spec.tokenizer.info.vocab_size // 2)))
+    prepared = next(
+        objective.make_inputs(objective.example_row(spec.tokenizer.info.vocab_size // 2))
+    )
     row = {name: tensor.to(device) for name, tensor in prepared.items()}
     weight_shapes = {shape for p in model.parameters() for shape in (p.shape, p.shape[::-1])}
     total = 0
@@ -160,7 +162,7 @@ def _measure_activations(model: Any, objective: Objective, spec: RunSpec, precis
 
 
 def _still_fits(saved: Execution, here: Execution, memory: MemoryEstimate, free: int) -> bool:
-    """Return whether only the micro-batch tells the two apart, and the saved one has room."""
+    """Tell whether the two differ only in their micro-batches, and the saved one still fits."""
     rows, recompute = saved.micro_batch_size, saved.recompute
     is_same = saved == msgspec.structs.replace(here, micro_batch_size=rows, recompute=recompute)
     return is_same and memory.total(rows, recompute) <= free

@@ -15,7 +15,7 @@ from corpusmill._parallel.strategies import DataParallel, FullySharded, Strategy
 from corpusmill._parallel.tensor_parallel import TensorParallel
 from corpusmill._rows.fim import Fim
 from corpusmill._rows.selection import usual_validation_fraction
-from corpusmill._rows.settings import ExampleSettings, ObjectiveName, Packing
+from corpusmill._rows.settings import DocumentSettings, ObjectiveName, Packing
 from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train import optimizers, schedules
 from corpusmill._train.data import BatchLoader, Corpora
@@ -63,7 +63,7 @@ def resolve_spec(
         _check_corpora(corpora, recipe.objective)
         recipe.refuse_changes(options, run)
         corpora = corpora.original_versions(run, recipe, state.corpus, console)
-        tokenizer = _tokenizer(corpora, recipe.objective, recipe.example_settings, console)
+        tokenizer = _tokenizer(corpora, recipe.objective, recipe.document_settings, console)
     else:
         recipe, tokenizer = _new_recipe(corpora, options, console)
 
@@ -119,12 +119,12 @@ def _check_corpora(corpora: Corpora, objective: ObjectiveName) -> None:
 
 
 def _tokenizer(
-    corpora: Corpora, objective: ObjectiveName, examples: ExampleSettings, console: Console
+    corpora: Corpora, objective: ObjectiveName, per_document: DocumentSettings, console: Console
 ) -> Tokenizer:
     """Return the model's tokenizer, which is the corpus's with any tokens that the rows add."""
     tokenizer = corpora.load_tokenizer(console)
     if OBJECTIVES[objective].row_objective == "fim":
-        return tokenizer.with_tokens(Fim.of(tokenizer, examples).added)
+        return tokenizer.with_tokens(Fim.of(tokenizer, per_document).added)
     return tokenizer
 
 
@@ -138,7 +138,7 @@ def _new_recipe(
     objective = choose_objective(config, rows.objective)
     row_objective = OBJECTIVES[objective].row_objective
     _check_corpora(corpora, objective)
-    tokenizer = _tokenizer(corpora, objective, options.examples, console)
+    tokenizer = _tokenizer(corpora, objective, options.per_document, console)
     seq_len = options.seq_len or configs.default_seq_len(config, size)
     configs.fit_to_corpus(config, tokenizer.info, seq_len, given.init, given.dropout)
 
@@ -165,10 +165,10 @@ def _new_recipe(
         objective=objective,
         rows_like=row_objective if row_objective != objective else None,
         seq_len=seq_len,
-        packing=rows.packing or _default_packing(family, corpora, options.examples),
+        packing=rows.packing or _default_packing(family, corpora, options.per_document),
         mask_probability=rows.mask_probability,
         whole_word_masking=rows.whole_word,
-        examples=non_defaults(options.examples),
+        examples=non_defaults(options.per_document),
         needs_target=True,
         validation_fraction=validation_fraction,
         seed=rows.seed,
@@ -182,9 +182,9 @@ def _new_recipe(
     return recipe, tokenizer
 
 
-def _default_packing(family: Family, corpora: Corpora, examples: ExampleSettings) -> Packing:
+def _default_packing(family: Family, corpora: Corpora, per_document: DocumentSettings) -> Packing:
     """`concat` splits documents between rows, which suits neither examples nor truncation."""
-    truncates = bool(examples.cut_field) or examples.too_long == "cut"
+    truncates = bool(per_document.cut_field) or per_document.too_long == "cut"
     has_examples = any(corpus.holds["examples"] for corpus in corpora.members)
     if family.packing == "concat" and (truncates or has_examples):
         return "best-fit"

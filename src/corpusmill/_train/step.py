@@ -4,8 +4,9 @@ A step depends only on the weights, the optimizer's state, its rows and its numb
 resumed run ends with the same weights as an unbroken one, bit for bit.
 
 The loss is the mean over all the step's targets, however the rows are divided among ranks and
-micro-batches. Say that two micro-batches have 30 and 10 targets, whose losses add up to 60 and 40.
-Each sum is divided by 40, and the loss is 1.5 + 1.0 = 2.5. The mean of their means would be 3.
+micro-batches. Say that two micro-batches have 30 and 10 targets, whose losses add up to 60 and 50.
+Each sum is divided by all 40 targets, so the loss is 1.5 + 1.25 = 2.75. The mean of their means
+would be 3.5.
 """
 
 import math
@@ -93,7 +94,7 @@ class Trainer:
         lr = self.schedule.lr(step, self._steps)
         self.update_weights(lr)
 
-        # 5. Read the results. This is the only time that a step waits for the device.
+        # 5. Read the results. Except under fp16, only here does a step wait for the device.
         results = torch.cat([means, grad_norm.reshape(1)])
         accelerators.run_pending(self.device)
         *values, norm = results.tolist()
@@ -120,7 +121,7 @@ class Trainer:
             # Dropout follows from the step, so a checkpoint needs no state of a random generator.
             global_index = index * strategy.data_parallel_size + strategy.data_parallel_rank
             dropout_seed = seed_of("dropout", self._seed, step, global_index)
-            for micro_batch in self.objective.prepare(rows):
+            for micro_batch in self.objective.make_inputs(rows):
                 accelerators.seed(device, dropout_seed)
                 sums = self.forward(micro_batch)
                 loss = sums["loss"] / targets
@@ -137,7 +138,7 @@ class Trainer:
     def forward(
         self, micro_batch: Batch, measure: Callable[[Any, Batch], Sums] | None = None
     ) -> Sums:
-        """Run the model, and return the objective's sums. An evaluator may `measure` others."""
+        """Run the model, and return the objective's sums, or those of `measure` if it is given."""
         measure = measure or self.objective.loss
         on_device = {name: tensor.to(self.device) for name, tensor in micro_batch.items()}
         with autocast(self.device, self.precision):

@@ -16,7 +16,7 @@ from corpusmill._inspect.summary import corpus_facts, warnings_for
 from corpusmill._rows.account import LEFT_OUT
 from corpusmill._rows.dataset import RowDataset
 from corpusmill._rows.layout import with_usual_choices
-from corpusmill._rows.settings import ExampleSettings, RowOptions, RowSettings
+from corpusmill._rows.settings import DocumentSettings, RowOptions, RowSettings
 from corpusmill._store.documents import Documents
 from corpusmill._tokenize.texts import TokenTexts
 from corpusmill._view.figures import histogram, percentage, settings_table
@@ -24,11 +24,8 @@ from corpusmill._view.search import Hit, searcher_of
 from corpusmill._view.sequences import sequences_of, source_of
 from corpusmill._view.server import Query, read_image
 
-LAYOUT_SETTINGS = (
-    "seq_len",
-    "objective",
-    "packing",
-)  # The page has controls for these row settings.
+# The page has controls for these row settings.
+LAYOUT_SETTINGS = ("seq_len", "objective", "packing")
 _MAX_SEQ_LEN = 1 << 17
 _MAX_SKIPS_LISTED = 200
 _DOCUMENTS_PER_READ = 4096
@@ -43,13 +40,13 @@ class CorpusView:
         self,
         documents: Documents,
         settings: RowSettings,
-        examples: ExampleSettings,
+        per_document: DocumentSettings,
         image_dir: str | None = None,
         needs_target: bool = False,
     ) -> None:
         self._documents = documents
         self._settings = settings
-        self._examples = examples
+        self._per_document = per_document
         self._image_dir = image_dir or documents.manifest.image_dir
         self._needs_target = needs_target
         self._lock = threading.Lock()
@@ -63,7 +60,7 @@ class CorpusView:
         settings = changed(self._settings, **options.given_in(options.rows))
         if settings.seq_len > _MAX_SEQ_LEN:
             raise CorpusmillError(f"The page draws rows of up to {_MAX_SEQ_LEN:,} tokens.")
-        return RowDataset(self._documents, settings, self._examples, self._needs_target)
+        return RowDataset(self._documents, settings, self._per_document, self._needs_target)
 
     def _make_texts(self, added_tokens: tuple[str, ...]) -> TokenTexts:
         tokenizer = self._documents.load_tokenizer()

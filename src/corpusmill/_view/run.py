@@ -136,7 +136,7 @@ class RunView:
         views = []
         for index, corpus in enumerate(self._corpora):
             options = row_options(self._recipe, self._corpora, index, "train")
-            views.append(CorpusView(corpus, options.rows, options.examples, needs_target=True))
+            views.append(CorpusView(corpus, options.rows, options.per_document, needs_target=True))
         return views
 
     @cached_property

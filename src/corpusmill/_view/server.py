@@ -22,7 +22,6 @@ from corpusmill._base.errors import CorpusmillError, explain_os_errors, first_li
 from corpusmill._base.files import read_bytes
 from corpusmill._view.settings import ViewSettings
 
-
 _PORTS = range(8600, 8700)
 # Each route calls the view's method of that name, if it has one.
 _ROUTES = ("about", "row", "image", "warnings", "summary", "search", "curves", "batch")

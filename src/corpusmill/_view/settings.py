@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from corpusmill._base.settings import Options, Settings, about
-from corpusmill._rows.settings import ExampleSettings, RowSettings
+from corpusmill._rows.settings import DocumentSettings, RowSettings
 
 
 class ViewSettings(Settings, frozen=True, kw_only=True):
@@ -36,4 +36,4 @@ class ViewSettings(Settings, frozen=True, kw_only=True):
 class ViewOptions(Options, frozen=True, kw_only=True):
     view: ViewSettings
     rows: RowSettings
-    examples: ExampleSettings
+    per_document: DocumentSettings

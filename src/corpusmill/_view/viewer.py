@@ -79,7 +79,9 @@ def _view_of(target: Any, options: ViewOptions) -> object:
     settings = options.view
 
     def view_of_corpus(corpus: Corpus) -> CorpusView:
-        return CorpusView(documents_of(corpus), options.rows, options.examples, settings.image_dir)
+        return CorpusView(
+            documents_of(corpus), options.rows, options.per_document, settings.image_dir
+        )
 
     if isinstance(target, Corpus):
         return view_of_corpus(target)
@@ -88,7 +90,7 @@ def _view_of(target: Any, options: ViewOptions) -> object:
     path = Path(target).expanduser().absolute()
     if (path / CORPUS_MARKER).exists():
         return view_of_corpus(open_corpus(CorpusFolder(path)))
-    row_options = non_defaults(options.rows) | non_defaults(options.examples)
+    row_options = non_defaults(options.rows) | non_defaults(options.per_document)
     if row_options and path.exists():
         raise CorpusmillError(
             f"{flag(min(row_options))} is for a corpus, and {display_path(path)} is none. "

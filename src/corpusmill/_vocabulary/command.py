@@ -26,7 +26,7 @@ from corpusmill._shape.settings import ShapeSettings
 from corpusmill._shape.shaper import RecordShape, Shaper, for_examples, special_tokens_for
 from corpusmill._tokenize.tokenizer import Tokenizer, load_tokenizer, tokenizer_from
 from corpusmill._vocabulary import kinds
-from corpusmill._vocabulary.sample import Sample, fill
+from corpusmill._vocabulary.sample import TextSample, fill
 from corpusmill._vocabulary.settings import Kind, TokenizerOptions, VocabularySettings
 
 _MAX_HELD_OUT = 1 * MB
@@ -194,11 +194,11 @@ def _draw_sample(
     settings: ShapeSettings,
     memory: int,
     console: Console,
-) -> Sample:
+) -> TextSample:
     size = parse_size(options.vocabulary.sample_size, "--sample-size")
     if size < 10 * KB:
         raise CorpusmillError(f"--sample-size {size} is in bytes, and too few. Write it like 50MB.")
-    sample = Sample(min(size, memory), options.tokenizer.seed)
+    sample = TextSample(min(size, memory), options.tokenizer.seed)
     shape = RecordShape.of(settings, inputs)
     stops_at_bad_record = options.job.on_error == "stop"
     wanted, shaper = shape.wanted(), _shaper(shape, options)

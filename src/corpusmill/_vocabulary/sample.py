@@ -41,7 +41,7 @@ def _excerpts(text: bytes) -> Iterator[bytes]:
         yield text[start:]
 
 
-class Sample:
+class TextSample:
     """Keeps up to `max_size` bytes of the texts that it is given."""
 
     def __init__(self, max_size: int, seed: int) -> None:
@@ -80,7 +80,7 @@ class Sample:
 
 
 def fill(
-    sample: Sample,
+    sample: TextSample,
     sources: list[Source],
     settings: ReadSettings,
     wanted: WantedFields,
@@ -103,7 +103,7 @@ def fill(
 
 
 def _add_block(
-    sample: Sample, block: RecordBlock, shaper: Shaper, stops_at_bad_record: bool
+    sample: TextSample, block: RecordBlock, shaper: Shaper, stops_at_bad_record: bool
 ) -> None:
     numbers_and_kinds = block.table[:, [NUMBER, KIND]].tolist()
     for record, (number, kind) in zip(block.records(), numbers_and_kinds, strict=True):
