@@ -65,6 +65,13 @@ def test_a_whole_float_counts_as_a_number_of_steps():
     )
 
 
+def test_what_a_shell_script_passes_for_nothing_is_the_default():
+    options = parse(
+        TrainOptions, {"out": "null", "lr": "null", "seed": "null", "device_memory": ""}
+    )
+    assert (options.given, options.call.out) == ({"out"}, "null")
+
+
 def test_a_setting_that_the_command_leaves_out_is_refused():
     assert "There is no option split." in refusal(parse, TrainOptions, {"out": "a", "split": "all"})
 

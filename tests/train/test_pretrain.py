@@ -99,6 +99,13 @@ def test_other_text_or_another_tokenizer_is_refused_by_name(bpe):
     assert pretrain(kind="wordpiece", lowercase=False)["status"] == "finished"
 
 
+def test_a_later_call_may_leave_out_the_hook_and_write_a_size_another_way():
+    Path("hook.py").write_text("def shape(record, end):\n    return record['text'] + end\n")
+    pretrain(steps=1, hook="hook.py:shape", hook_arg="end=!", max_record_size="100000")
+    assert pretrain(steps=2, hook_arg="end=!", max_record_size=100000)["step"] == 2
+    assert "began with --hook-arg" in refusal(pretrain, hook_arg="end=?")
+
+
 def test_a_mistake_in_the_training_options_is_found_before_any_tokenizing():
     assert "too short for this BigBird" in refusal(pretrain, "bigbird", seq_len=64)
     assert "Write it like" in refusal(pretrain, time_limit="soon")

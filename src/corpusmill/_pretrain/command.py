@@ -162,7 +162,8 @@ class _CorpusBuilder:
         for group in _source_groups(_parse_sources(state.sources)):
             original |= _as_stored(group)
         for name, given in _stored_sources(self.inputs, self.options).items():
-            if given != original[name]:
+            # A size in bytes is text on the command line, and may be a number in Python.
+            if str(given) != str(original[name]):
                 option = "the input" if name == "inputs" else flag(name)
                 kept = state.sources.get(name)
                 was = f"no {option}" if kept is None else f"{option} {kept}"

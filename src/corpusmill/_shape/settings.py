@@ -114,6 +114,9 @@ class ShapeSettings(Settings, frozen=True, kw_only=True):
             raise CorpusmillError(
                 "--ids-key gives no text to clean. Leave out the cleaning options."
             )
+
+    def check_hook_arguments(self) -> None:
+        """This is no part of parsing, since a call that resumes a run may leave the hook out."""
         for argument in self.hook_arg:
             if not self.hook or "=" not in argument:
                 raise CorpusmillError(f"--hook-arg {argument} must be name=value, beside a --hook.")

@@ -61,6 +61,7 @@ class RecordShape(NamedTuple):
 
     @classmethod
     def of(cls, settings: ShapeSettings, inputs: Inputs) -> "RecordShape":
+        settings.check_hook_arguments()
         return cls(settings, _image_dir(settings, inputs))
 
     def wanted(self) -> WantedFields:
