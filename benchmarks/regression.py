@@ -1,4 +1,4 @@
-"""This checkout beside an earlier one: python regression.py TEXT OTHER_CHECKOUT
+"""This checkout beside an earlier one: python regression.py TEXT OTHER_CHECKOUT [--no-training]
 
 Both run in this environment, in turns. They must give the same corpus and the same weights, and
 the ratio of their times is printed: below 1, this checkout is faster.
@@ -13,8 +13,8 @@ from pathlib import Path
 
 from harness import BERT, CORPUSMILL, GPT2, HERE, forget, run, scratch
 
-ROUNDS = 5
-TRAIN = ("--size", "tiny", "--steps", 60, "--precision", "fp32", "--out", "out", "--json")
+ROUNDS, TRAINING_ROUNDS = 7, 3
+TRAIN = ("--size", "tiny", "--steps", 20, "--precision", "fp32", "--out", "out", "--json")
 
 
 def corpusmill(checkout, *arguments):
@@ -31,9 +31,9 @@ def result_of(printed):
     return hashlib.sha256(Path(result["model"], "model.safetensors").read_bytes()).hexdigest()
 
 
-def compare(title, checkouts, *arguments):
+def compare(title, checkouts, *arguments, rounds=ROUNDS):
     times, results = [[], []], set()
-    for turn in range(ROUNDS):
+    for turn in range(rounds):
         for side in (turn % 2, 1 - turn % 2):  # Neither always goes first.
             forget()
             measured = corpusmill(checkouts[side], *arguments)
@@ -45,7 +45,7 @@ def compare(title, checkouts, *arguments):
     print(f"{title}: {ours:.2f} s beside {theirs:.2f} s, ratio {ours / theirs:.2f}", flush=True)
 
 
-def main(source, other):
+def main(source, other, *flags):
     checkouts = HERE.parent, Path(other).absolute()
     compileall.compile_dir(checkouts[1] / "src", quiet=1)
     with scratch(source) as text:
@@ -55,8 +55,16 @@ def main(source, other):
             compare(f"prepare, {family}", checkouts, *prepare, "out")
             corpusmill(checkouts[1], *prepare, family)
             compare(f"prepare again, {family}", checkouts, *prepare, family)
-            compare(f"train, {family}", checkouts, "train", family, "--model", family, *TRAIN)
-        compare("pretrain, bert", checkouts, "pretrain", text, "--model", "bert", *TRAIN)
+        if "--no-training" in flags:
+            return
+        # With a small vocabulary, the time goes to the whole step and not just the output matrix.
+        corpusmill(checkouts[1], "tokenizer", text, "--vocab-size", 8192, "--out", "own")
+        corpusmill(checkouts[1], "prepare", text, "--tokenizer", "own", "--out", "corpus")
+        for family in ("gpt2", "bert"):
+            train = ("train", "corpus", "--model", family, *TRAIN)
+            compare(f"train, {family}", checkouts, *train, rounds=TRAINING_ROUNDS)
+        pretrain = ("pretrain", text, "--model", "bert", *TRAIN)
+        compare("pretrain, bert", checkouts, *pretrain, rounds=TRAINING_ROUNDS)
 
 
 if __name__ == "__main__":
