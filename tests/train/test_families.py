@@ -42,7 +42,7 @@ def gradients(model):
 def test_loss_and_gradient_equal_the_stock_forward_however_the_step_is_split(
     corpus_path, family, monkeypatch
 ):
-    monkeypatch.setattr(loss, "_CPU_CHUNK", 7)
+    monkeypatch.setattr(loss, "_CPU_SLICE", 7)
     trainer, spec = trainer_for(corpus_path, family, packing="best-fit")
     model, batch = trainer.model, spec.loader.batch(1)
     batch["labels"][0, 10:] = -100  # Now the rows weigh differently.
