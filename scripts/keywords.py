@@ -37,6 +37,8 @@ FUNCTIONS: dict[str, tuple[Any, type[Options]]] = {
     "Cerebras": (_api.cerebras, _api.CerebrasOptions),
     "Train": (_api.train, _api.TrainOptions),
     "Pretrain": (_api.pretrain, _api.PretrainOptions),
+    "Eval": (_api.eval, _api.EvalOptions),
+    "Finetune": (_api.finetune, _api.FinetuneOptions),
     "Sample": (_api.sample, _api.SampleOptions),
     "Publish": (_api.publish, _api.PublishOptions),
 }
@@ -62,6 +64,8 @@ def accepted_type(setting: Setting) -> str:
         members = {BYTES: ["str", "int"], SECONDS: ["str"]}.get(quantity, ["str", "int"])
     else:
         members = spelt_out(setting.type)
+    if setting.traits.is_path and members == ["Sequence[str]"]:
+        members = ["Sequence[str | PathLike[str]]"]
     if setting.traits.is_path:
         members.append("PathLike[str]")
     return " | ".join([*members, "None"])

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from corpusmill._api import (
     cerebras,
+    eval,
     explain,
     export,
+    finetune,
     mix,
     open,
     prepare,
@@ -30,8 +32,10 @@ __all__ = [
     "CorpusmillError",
     "Rows",
     "cerebras",
+    "eval",
     "explain",
     "export",
+    "finetune",
     "mix",
     "open",
     "prepare",

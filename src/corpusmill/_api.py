@@ -15,9 +15,12 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from corpusmill import _keywords
 from corpusmill._base.console import Console
-from corpusmill._base.errors import require
-from corpusmill._base.settings import parse, show_options
+from corpusmill._base.errors import CorpusmillError, require
+from corpusmill._base.run_folders import find_run
+from corpusmill._base.settings import flag, parse, show_options
+from corpusmill._evaluate.settings import EvalOptions
 from corpusmill._export.settings import ExportOptions
+from corpusmill._finetune.settings import FinetuneOptions
 from corpusmill._inspect.settings import ShowOptions
 from corpusmill._modelzoo.settings import CerebrasOptions
 from corpusmill._prepare.settings import JobSettings, PrepareOptions
@@ -154,8 +157,17 @@ def export(
     quiet: bool = False,
     **options: Unpack[_keywords.ExportKeywords],
 ) -> dict[str, Any]:
-    """Write a corpus for another trainer, with the options of `corpusmill export`."""
+    """Write a corpus for another trainer, or with the format "hf" a run's model as a folder.
+
+    The options are those of `corpusmill export`.
+    """
     parsed = parse(ExportOptions, {**options, "format": format, "out": out})
+    if parsed.export.format == "hf":
+        return _export_model(corpus, parsed, Console(quiet))
+    if isinstance(corpus, str | os.PathLike) and find_run(os.fspath(corpus)):
+        raise CorpusmillError(
+            f"{corpus} is a run, and --format {format} is for a corpus. For its model, give hf."
+        )
     from corpusmill._export import command
 
     return command.export(_documents_of(corpus), parsed, Console(quiet))
@@ -180,13 +192,65 @@ def sample(
     quiet: bool = False,
     **options: Unpack[_keywords.SampleKeywords],
 ) -> dict[str, Any]:
-    """Continue a prompt with a run's model, or fill in its masks. The answer is `text`."""
+    """Continue a prompt, or fill in its masks. The answer is `text`.
+
+    `run` is any model: a run, a checkpoint, a Hugging Face folder or a Hub name.
+    """
     parsed = parse(SampleOptions, options)
     require_training("Sampling")
     from corpusmill._train import sampling
-    from corpusmill._train.run import Run
 
-    return sampling.sample(Run(run), prompt, parsed.sample, Console(quiet))
+    return sampling.sample(_name_of(run, "MODEL"), prompt, parsed.sample, Console(quiet))
+
+
+@show_options(EvalOptions)
+def eval(
+    models: StrPath | Iterable[StrPath],
+    *,
+    quiet: bool = False,
+    **options: Unpack[_keywords.EvalKeywords],
+) -> dict[str, Any]:
+    """Score models on text and minimal pairs, and print a table. Returns what `--json` prints.
+
+    A model is a run, a checkpoint, a Hugging Face folder or a Hub name. The options are those of
+    `corpusmill eval`: `text=["news.txt"]`.
+    """
+    parsed = parse(EvalOptions, options)
+    listed = models if isinstance(models, Iterable) and not isinstance(models, str) else [models]
+    names = [_name_of(model, "MODEL") for model in listed]
+    require_training("Evaluating")
+    from corpusmill._evaluate import command, report
+
+    reports = command.evaluate(names, parsed, Console(quiet))
+    if not quiet:
+        print(report.table(reports))
+    return report.as_json(reports)
+
+
+@show_options(FinetuneOptions)
+def finetune(
+    model: StrPath,
+    file: StrPath,
+    task: str | None = None,
+    out: StrPath | None = None,
+    *,
+    quiet: bool = False,
+    **options: Unpack[_keywords.FinetuneKeywords],
+) -> dict[str, Any]:
+    """Make a classifier or a tagger of a model, and print its scores. Returns what `--json` prints.
+
+    `task` is "classify" or "tag". The options are those of `corpusmill finetune`: `test="a.csv"`.
+    """
+    began = time.monotonic()
+    parsed = parse(FinetuneOptions, {**options, "task": task, "out": out})
+    model, file = _name_of(model, "MODEL"), _name_of(file, "FILE")
+    require_training("Fine-tuning")
+    from corpusmill._finetune import command
+
+    result, text = command.finetune(model, file, parsed, Console(quiet), began)
+    if text and not quiet:
+        print(text)
+    return result
 
 
 @show_options(TokenizerOptions)
@@ -232,9 +296,8 @@ def publish(
     parsed = parse(PublishOptions, options)
     require_training("Publishing")
     from corpusmill._train import publishing
-    from corpusmill._train.run import Run
 
-    return publishing.publish(Run(run), repo, parsed.publish, Console(quiet))
+    return publishing.publish(_name_of(run, "RUN"), repo, parsed.publish, Console(quiet))
 
 
 def pool_for(job: JobSettings, early: list[Process] | None = None) -> PoolFactory:
@@ -254,6 +317,25 @@ def require_training(purpose: str) -> None:
     require("torch", "train", purpose)
     # Under transformers 4, packed documents would see each other.
     require("transformers", "train", purpose, major=5)
+
+
+def _export_model(
+    run: StrPath | Corpus, options: ExportOptions, console: Console
+) -> dict[str, Any]:
+    if unused := options.given - {"format", "out"}:
+        raise CorpusmillError(
+            f"{flag(min(unused))} is for a corpus, not for --format hf. Leave it out."
+        )
+    require_training("Exporting a model")
+    from corpusmill._train.exporting import export_model
+
+    return export_model(_name_of(run, "RUN"), options.export.out, console)
+
+
+def _name_of(given: object, what: str) -> str:
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        raise CorpusmillError(f"{what} is a path or a name, not {given!r:.60}.")
+    return str(os.fspath(given))
 
 
 def _documents_of(corpus: StrPath | Corpus) -> Documents:

@@ -196,11 +196,86 @@ class _TokenizeOfPretrain(TypedDict, total=False):
     engine: Literal["auto", "reference"] | None
 
 
+class _Eval(TypedDict, total=False):
+    text: Sequence[str | PathLike[str]] | PathLike[str] | None
+    pairs: Sequence[str | PathLike[str]] | PathLike[str] | None
+    limit: int | None
+    sample: int | None
+    seed: int | None
+    seq_len: int | None
+    details: str | PathLike[str] | None
+
+
+class _Compute(TypedDict, total=False):
+    device: str | None
+    precision: Literal["fp32", "bf16", "fp16"] | None
+    batch_size: int | None
+
+
+class _ShapeOfEval(TypedDict, total=False):
+    text_key: str | None
+    template: str | None
+    train_on: Sequence[str] | None
+    examples: bool | None
+    chat: bool | None
+    chat_template: str | PathLike[str] | None
+    messages_key: str | None
+    prompt_key: str | None
+    completion_key: str | None
+    hook: str | None
+    hook_arg: Sequence[str] | None
+    ids_key: str | None
+    normalize: Literal["none", "NFC", "NFKC", "NFD", "NFKD"] | None
+    ftfy: bool | None
+    wikitext_detokenize: bool | None
+
+
+class _JobOfEval(TypedDict, total=False):
+    on_error: Literal["stop", "skip"] | None
+
+
+class _Example(TypedDict, total=False):
+    test: str | PathLike[str] | None
+    validation: str | PathLike[str] | None
+    text_key: Sequence[str] | None
+    label_key: str | None
+
+
+class _Tuning(TypedDict, total=False):
+    epochs: int | None
+    batch_size: int | None
+    lr: float | None
+    dropout: float | None
+    seq_len: int | None
+    validation_fraction: float | None
+    seed: int | None
+
+
+class _CallOfFinetune(TypedDict, total=False):
+    checkpoint_every: str | int | None
+    time_limit: str | None
+    device: str | None
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None
+    micro_batch_size: int | None
+    device_memory: str | int | None
+    tensorboard: bool | None
+
+
+class _ReadOfFinetune(TypedDict, total=False):
+    format: (
+        Literal["auto", "jsonl", "json", "csv", "tsv", "txt", "parquet", "arrow", "fasta"] | None
+    )
+    encoding: str | None
+    delimiter: str | None
+    no_header: bool | None
+
+
 class _Sample(TypedDict, total=False):
     tokens: int | None
     temperature: float | None
     top_k: int | None
     seed: int | None
+    no_chat: bool | None
 
 
 class _Publish(TypedDict, total=False):
@@ -246,6 +321,14 @@ class TrainKeywords(_Recipe, _RowOfTrain, _Call, _Document):
 class PretrainKeywords(
     _Recipe, _RowOfTrain, _Call, _Document, _Vocabulary, _TokenizeOfPretrain, _Job, _Shape, _Read
 ):
+    pass
+
+
+class EvalKeywords(_Eval, _Compute, _ShapeOfEval, _Read, _JobOfEval):
+    pass
+
+
+class FinetuneKeywords(_Example, _Tuning, _CallOfFinetune, _ReadOfFinetune):
     pass
 
 

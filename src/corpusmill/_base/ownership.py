@@ -10,6 +10,7 @@ CORPUS_MARKER = "corpusmill-corpus.txt"
 RUN_MARKER = "corpusmill-run.json"
 TOKENIZER_MARKER = "corpusmill-tokenizer.json"
 EXPORT_MARKER = ".corpusmill-export.jsonl"  # It is hidden, or `datasets` would read it as data.
+MODEL_MARKER = ".corpusmill-model.json"
 
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found"}
 

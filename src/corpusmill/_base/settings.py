@@ -223,6 +223,7 @@ def _convert(setting: Setting, option: str, value: Any) -> Any:
         value = str(value)
     if get_origin(bare) is tuple:
         items = value if isinstance(value, list | tuple) else [value]
+        items = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
         value = [str(item) if type(item) is int else item for item in items]
     is_text = str in (bare, *get_args(bare))
     if not is_text and isinstance(value, str) and re.fullmatch(r"\.\d+", value):

@@ -5,7 +5,7 @@ import json
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout, suppress
 from typing import Any
 
 import click
@@ -15,7 +15,9 @@ from corpusmill._base.console import printable
 from corpusmill._base.machine import tune_this_process
 from corpusmill._cli import cache
 from corpusmill._cli.options import Keywords, command
+from corpusmill._evaluate.settings import EvalOptions
 from corpusmill._export.settings import ExportOptions
+from corpusmill._finetune.settings import FinetuneOptions
 from corpusmill._inspect.settings import ShowOptions
 from corpusmill._modelzoo.settings import CerebrasOptions
 from corpusmill._parallel.launch import RankError, launch
@@ -45,7 +47,11 @@ def _only_on_rank0(result: dict[str, Any], options: Keywords) -> dict[str, Any]:
     return result
 
 
-@command(app, "INPUT...", PretrainOptions)
+def _only_json_on_stdout(as_json: bool) -> AbstractContextManager[object]:
+    return redirect_stdout(sys.stderr) if as_json else nullcontext()
+
+
+@command(app, "inputs=INPUT...", PretrainOptions)
 def pretrain(inputs: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
     """Go from text to a model: tokenizer, corpus and training.
 
@@ -54,13 +60,13 @@ def pretrain(inputs: Sequence[str], options: Keywords, as_json: bool) -> dict[st
     return _only_on_rank0(corpusmill.pretrain(inputs, **options), options)
 
 
-@command(app, "INPUT...", TokenizerOptions)
+@command(app, "inputs=INPUT...", TokenizerOptions)
 def tokenizer(inputs: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
     """Train a tokenizer on a sample of the text."""
     return corpusmill.train_tokenizer(inputs, options.pop("out", None), **options)
 
 
-@command(app, "INPUT...", PrepareOptions)
+@command(app, "inputs=INPUT...", PrepareOptions)
 def prepare(inputs: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
     """Tokenize text into a corpus, doing only what is not done yet.
 
@@ -70,7 +76,7 @@ def prepare(inputs: Sequence[str], options: Keywords, as_json: bool) -> dict[str
     return corpusmill.prepare(inputs, options.pop("tokenizer", None), **options).report or {}
 
 
-@command(app, "INPUT...", PrepareOptions)
+@command(app, "inputs=INPUT...", PrepareOptions)
 def explain(inputs: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
     """Say what `prepare` would reuse or redo, and why. Nothing is written."""
     return corpusmill.explain(inputs, options.pop("tokenizer", None), **options)
@@ -96,9 +102,9 @@ def view(target: str, options: Keywords, as_json: bool) -> dict[str, Any]:
     sys.exit(0)
 
 
-@command(app, "CORPUS", ExportOptions)
+@command(app, "corpus=CORPUS|RUN", ExportOptions)
 def export(corpus: str, options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Write a corpus in another trainer's format. The same command again goes on."""
+    """Write a corpus in another trainer's format, or a run's model as a Hugging Face folder."""
     return corpusmill.export(
         corpus, options.pop("format", None), options.pop("out", None), **options
     )
@@ -119,15 +125,41 @@ def train(corpus: Sequence[str], options: Keywords, as_json: bool) -> dict[str, 
     return _only_on_rank0(corpusmill.train(corpus, **options), options)
 
 
-@command(app, "RUN [PROMPT]", SampleOptions)
+@command(app, "models=MODEL...", EvalOptions)
+def eval_(models: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
+    """Score models side by side, on text and on minimal pairs.
+
+    A MODEL is a run, finished or not, a checkpoint, a Hugging Face folder or a Hub name.
+    """
+    with _only_json_on_stdout(as_json):
+        return corpusmill.eval(models, **options)
+
+
+@command(app, "MODEL FILE", FinetuneOptions)
+def finetune(model: str, file: str, options: Keywords, as_json: bool) -> dict[str, Any]:
+    """Make a classifier or a tagger of a model. The same command again goes on.
+
+    MODEL is a run, finished or not, a checkpoint, a Hugging Face folder or a Hub name. FILE has
+    the labelled examples.
+    """
+    with _only_json_on_stdout(as_json):
+        return corpusmill.finetune(model, file, **options)
+
+
+@command(app, "run=MODEL [PROMPT]", SampleOptions)
 def sample(run: str, prompt: str | None, options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Continue a prompt with a run's model, or fill in its [MASK]s."""
+    """Continue a prompt, fill in its [MASK]s, or label it.
+
+    MODEL is a run, finished or not, a checkpoint, a Hugging Face folder or a Hub name.
+    """
     result = corpusmill.sample(run, prompt or "", **options)
     if not as_json:
         print(printable(result["text"]))
         for number, guesses in enumerate(result.get("masks", ()), start=1):
             choices = ", ".join(f"{g['token']} ({g['probability']:.1%})" for g in guesses)
             print(printable(f"  mask {number}: {choices}"))
+        for guess in result.get("labels", ()):
+            print(printable(f"  {guess['probability']:6.1%}  {guess['label']}"))
     return result
 
 

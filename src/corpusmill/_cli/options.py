@@ -57,7 +57,7 @@ def command(
     group: click.Group, usage: str, kind: type[Options] = Options
 ) -> Callable[[Handler], Handler]:
     """Register a handler as a command. `usage` gives its arguments, such as `RUN [PROMPT]`."""
-    arguments = {_argument_name(word): word for word in usage.split()}
+    arguments = dict(map(_name_and_word, usage.split()))
     settings = settings_of(kind)
 
     def register(handler: Handler) -> Handler:
@@ -83,9 +83,10 @@ def command(
     return register
 
 
-def _argument_name(word: str) -> str:
-    """This is also the argument's key in a --config file."""
-    return "inputs" if word == "INPUT..." else word.strip("[].").lower()
+def _name_and_word(argument: str) -> tuple[str, str]:
+    """The name is the argument's key in a --config file. In `run=MODEL`, it is not the word."""
+    name, _, word = argument.rpartition("=")
+    return name or word.strip("[].").lower(), word
 
 
 def _parameters(arguments: dict[str, str], settings: tuple[Setting, ...]) -> list[click.Parameter]:

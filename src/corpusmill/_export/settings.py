@@ -5,13 +5,15 @@ from typing import Annotated, Literal
 from corpusmill._base.settings import Options, Part, PositiveInt, Settings, about
 from corpusmill._rows.settings import DocumentSettings, RowSettings
 
-ExportFormat = Literal["hdf5", "megatron", "parquet", "nanogpt", "llmc", "sagemaker"]
+ExportFormat = Literal["hdf5", "megatron", "parquet", "nanogpt", "llmc", "sagemaker", "hf"]
 
 
 class ExportSettings(Settings, frozen=True, kw_only=True):
     """The export."""
 
-    format: Annotated[ExportFormat, about("Whose layout to write.")]
+    format: Annotated[
+        ExportFormat, about("Whose layout to write a corpus in; hf writes the model of a run.")
+    ]
     out: Annotated[str, about("The folder. An earlier export there is replaced.", is_local=True)]
     shuffle: Annotated[bool, about("Write in the training order of --seed.")] = False
     shard_tokens: Annotated[

@@ -4,18 +4,15 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import msgspec
 import torch
 import transformers
 from torch import Tensor
 
-from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._base.hashing import seed_of
 from corpusmill._base.units import first_few
-from corpusmill._model.configs import pretrained_path
 from corpusmill._model.families import family_of
-from corpusmill._tokenize.tokenizer import Tokenizer, load_tokenizer, vocabulary
+from corpusmill._model.heads import Head, auto_class
 
 # BERT and RoBERTa have the same output head under two sets of names.
 _HEAD_NAMES = {
@@ -40,71 +37,45 @@ def silence_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def auto_class(config: Any) -> Any:
-    """Return the `AutoModel` class that gives a configuration its language-model head."""
-    if family_of(config).is_masked:
-        return transformers.AutoModelForMaskedLM
-    return transformers.AutoModelForCausalLM
-
-
-def fresh_model(config: Any, seed: int) -> Any:
+def fresh_model(config: Any, seed: int, head: Head = "language") -> Any:
     """Build a model on the CPU, with random weights that depend only on the seed."""
     torch.manual_seed(seed_of("weights", seed))
     try:
-        return auto_class(config).from_config(config, dtype=torch.float32)
+        return auto_class(config, head).from_config(config, dtype=torch.float32)
     except (ValueError, AssertionError, TypeError, KeyError) as error:
         raise CorpusmillError(
             f"The configuration gives no model ({first_line(error)}). Mend its config.json."
         ) from error
 
 
-def check_same_tokenizer(init: str, tokenizer: Tokenizer, console: Console) -> None:
-    """Refuse embeddings that were trained under another vocabulary. Added tokens are fine."""
-    try:
-        trained_with = load_tokenizer(pretrained_path(init))
-    except CorpusmillError:
-        console.warn(f"--init {init} has no tokenizer.json to compare with the corpus's tokenizer.")
-        return
-    old = vocabulary(msgspec.json.decode(trained_with.json))
-    new = vocabulary(msgspec.json.decode(tokenizer.json))
-    if any(new.get(token) != id for token, id in old.items()):
-        raise CorpusmillError(
-            f"--init {init} was trained with another tokenizer than the corpus's "
-            f"({tokenizer.info.name}). Prepare the corpus with --tokenizer {pretrained_path(init)}."
-        )
-
-
-def load_pretrained(init: str, config: Any, keep_dtype: bool, console: Console) -> Any:
-    """Load the model that --init names, with the kind of head that `config` has.
+def load_weights(
+    path: str, described: str, config: Any, head: Head, keep_dtype: bool
+) -> tuple[Any, tuple[str, ...]]:
+    """Load a folder or a Hub model. Return it, and the weights of its head that the files lack.
 
     With `keep_dtype` nothing is converted to fp32, so the weights stay mapped from their files
     until they are touched. A rank that has no room for the whole model needs that.
     """
-    path = pretrained_path(init)
+    auto = auto_class(config, head)
     try:
         options: dict[str, Any] = {"dtype": torch.float32}
         if keep_dtype:
             options = {"dtype": "auto", "config": transformers.AutoConfig.from_pretrained(path)}
             options["config"].dtype = None  # The files' own type counts, whatever this says.
-        model, loading = auto_class(config).from_pretrained(
-            path, output_loading_info=True, **options
-        )
+        model, loading = auto.from_pretrained(path, output_loading_info=True, **options)
     except Exception as error:  # The Hub's client, safetensors and torch each have their own.
         raise CorpusmillError(
-            f"--init {init} has no weights that load ({first_line(error)}). "
+            f"{described} has no weights that load ({first_line(error)}). "
             "Name a run, or a folder or Hub model with its weights."
         ) from None
     missing = sorted(name for name in loading["missing_keys"] if "pooler" not in name)
-    if any(name.startswith(f"{model.base_model_prefix}.") for name in missing):
+    body = "" if model is model.base_model else f"{model.base_model_prefix}."
+    if any(name.startswith(body) for name in missing):
         raise CorpusmillError(
-            f"--init {init} lacks weights that its configuration calls for: {first_few(missing)}. "
+            f"{described} lacks weights that its configuration calls for: {first_few(missing)}. "
             "Name a folder that was saved with save_pretrained."
         )
-    if missing:
-        console.warn(
-            f"--init {init} has no language-model head, so that starts from fresh weights."
-        )
-    return model
+    return model, tuple(missing)
 
 
 @torch.no_grad()

@@ -1,18 +1,20 @@
 """Turning --model, --size and --init into a `transformers` configuration that fits the corpus."""
 
 import json
+import os
 import re
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import transformers
 
 from corpusmill._base.errors import CorpusmillError, first_line
-from corpusmill._base.ownership import RUN_MARKER
 from corpusmill._base.settings import suggestion
 from corpusmill._model.families import FAMILIES, BigBird, Longformer, family_of
 from corpusmill._model.sizes import SIZES, Size, nearest_size
 from corpusmill._tokenize.tokenizer import TokenizerInfo
+
+LoadConfig = Callable[[str, str], Any]  # It is like `load_config`, and also knows runs.
 
 # These model types can grow into a Longformer or BigBird, which inherits these values from them.
 _GROWABLE_TYPES = ("bert", "roberta", "xlm-roberta")
@@ -33,53 +35,43 @@ _DROPOUT_NAME = re.compile(r"(?!classifier|summary).*(dropout(_prob)?|pdrop)")
 _NO_POSITIONS_YET = 0  # `fit_to_corpus` raises it to the length of a row.
 
 
-def pretrained_path(name: str) -> str:
-    """Return what `from_pretrained` takes for a run, a folder or a Hub name."""
-    path = Path(name).expanduser()
-    if not (path / RUN_MARKER).exists():
-        return str(path) if path.exists() else name
-    if not (path / "model").exists():
-        raise CorpusmillError(
-            f"The run {name} has no finished model yet. Train it to its end first."
-        )
-    return str(path / "model")
-
-
 def load_config(name: str, option: str) -> Any:
     """Load a configuration. `option` is the flag that named it, for the error."""
+    path = os.path.expanduser(name)
     try:
-        path = pretrained_path(name)
         return transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
-    except CorpusmillError:
-        raise
     except Exception as error:  # The Hub's client and a configuration's checks raise anything.
-        choices = f"one of {', '.join(FAMILIES)}, or " if option == "--model" else ""
+        choices = f"one of {', '.join(FAMILIES)}, or " if option == "--model" else "a run, "
         raise CorpusmillError(
             f"{option} {name} gives no configuration ({first_line(error)}). Name {choices}a folder "
             f"with a config.json or a model on the Hub.{suggestion(name.lower(), FAMILIES)}"
         ) from None
 
 
-def choose_config(model: str | None, size_name: str | None, init: str | None) -> tuple[Any, Size]:
+def choose_config(
+    model: str | None, size_name: str | None, init: str | None, load: LoadConfig
+) -> tuple[Any, Size]:
     """Return the architecture that the three options name, and the size whose defaults suit it."""
     if init:
-        return _config_from_init(model, size_name, init)
+        return _config_from_init(model, size_name, init, load)
     if not model:
         raise CorpusmillError(f"--model is needed: one of {', '.join(FAMILIES)}, or a config.json.")
     if model in FAMILIES:
         family, size = FAMILIES[model], SIZES[size_name or "small"]
         config = transformers.AutoConfig.for_model(family.model_type, **family.config_for(size))
         config.max_position_embeddings = _NO_POSITIONS_YET
-        _set_dropout(config, 0.0)
+        set_dropout(config, 0.0)
         return config, size
     if size_name:
         raise CorpusmillError(f"{model} has a size of its own. Leave out --size.")
-    config = load_config(model, "--model")
+    config = load(model, "--model")
     return config, _size_of(config)
 
 
-def _config_from_init(model: str | None, size_name: str | None, init: str) -> tuple[Any, Size]:
-    source = load_config(init, "--init")
+def _config_from_init(
+    model: str | None, size_name: str | None, init: str, load: LoadConfig
+) -> tuple[Any, Size]:
+    source = load(init, "--init")
     size = _size_of(source)
     if size_name and size_name != size.name:
         raise CorpusmillError(f"--init {init} decides the model's size. Leave out --size.")
@@ -93,7 +85,7 @@ def _config_from_init(model: str | None, size_name: str | None, init: str) -> tu
         )
         config.max_position_embeddings = _NO_POSITIONS_YET
         return config, size
-    wanted_type = family.model_type if family else load_config(model, "--model").model_type
+    wanted_type = family.model_type if family else load(model, "--model").model_type
     if wanted_type != source.model_type:
         raise CorpusmillError(
             f"--init {init} is a {source.model_type}, and cannot become a {model}. "
@@ -108,11 +100,15 @@ def _size_of(config: Any) -> Size:
 
 def default_seq_len(config: Any, size: Size) -> int:
     """Return the family's usual row length, or less if the configuration has fewer positions."""
-    family = family_of(config)
-    usual = family.default_seq_len(size)
+    usual = family_of(config).default_seq_len(size)
+    return min(usual, longest_row(config) or usual)
+
+
+def longest_row(config: Any) -> int | None:
+    """Return how many tokens the configuration has positions for, if it says."""
     positions = getattr(config, "max_position_embeddings", 0) or 0
-    longest = positions - family.positions_needed(config, 0)
-    return min(usual, longest) if longest >= 4 else usual
+    longest = positions - family_of(config).positions_needed(config, 0)
+    return longest if longest >= 4 else None
 
 
 def fit_to_corpus(
@@ -143,11 +139,11 @@ def fit_to_corpus(
         config.max_position_embeddings = needed
 
     if dropout is not None:
-        _set_dropout(config, dropout)
+        set_dropout(config, dropout)
     config.dtype = "float32"
 
 
-def _set_dropout(config: Any, probability: float) -> None:
+def set_dropout(config: Any, probability: float) -> None:
     for name, value in config.to_dict().items():
         if _DROPOUT_NAME.fullmatch(name) and isinstance(value, int | float):
             setattr(config, name, float(probability))

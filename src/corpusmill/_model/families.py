@@ -104,6 +104,13 @@ class Family:
     def prepare_for_saving(self, model: Any, init_type: str | None) -> None:
         """Make a trained model ready for use. `init_type` is the model type of --init."""
 
+    def fit_attention(self, model: Any, length: int) -> None:
+        """Get ready for rows of this length with one text each, which may be very short."""
+
+    def task_config(self) -> dict[str, Any]:
+        """Return the values that change in the configuration of a classifier or tagger."""
+        return {}
+
 
 class GenericMasked(Family):
     """Any masked architecture that has no class of its own."""
@@ -260,6 +267,10 @@ class ModernBert(Family):
         head: Callable[[Tensor], Tensor] = model.head
         return head
 
+    def task_config(self) -> dict[str, Any]:
+        """Pretraining gives the first token no special role, and the published models pool so."""
+        return {"classifier_pooling": "mean"}
+
 
 class Longformer(Roberta):
     """Longformer: a RoBERTa for long rows, whose attention is a sliding window."""
@@ -305,6 +316,14 @@ class Longformer(Roberta):
             for local_projection, global_projection in self._local_and_global_projections(model):
                 global_projection.load_state_dict(local_projection.state_dict())
 
+    def fit_attention(self, model: Any, length: int) -> None:
+        """Rows are padded to a whole window, and any window that spans the row gives one result."""
+        trained = vars(model).setdefault("trained_windows", list(model.config.attention_window))
+        model.config.attention_window = [min(window, 2 * max(length, 2)) for window in trained]
+        layers = model.base_model.encoder.layer
+        for layer, window in zip(layers, model.config.attention_window, strict=True):
+            layer.attention.self.one_sided_attn_window_size = window // 2
+
 
 class BigBird(Bert):
     """BigBird: a BERT for long rows, which attends to near, global and random blocks."""
@@ -349,6 +368,13 @@ class BigBird(Bert):
         for layer in model.bert.encoder.layer:
             attention = layer.attention.self
             attention.forward = _guard_sparse_attention(attention.forward)
+
+    def fit_attention(self, model: Any, length: int) -> None:
+        """Sparse attention depends on a row's padding, and the first short row ends it for good."""
+        model.base_model.set_attention_type("original_full")
+
+    def task_config(self) -> dict[str, Any]:
+        return {"attention_type": "original_full"}
 
 
 def _round_up(number: float, multiple: int) -> int:

@@ -47,7 +47,7 @@ def describe(
         "documents": manifest.documents,
         "tokens": manifest.tokens,
         "trained_tokens": manifest.tokens - manifest.counted("holds").get("untrained_tokens", 0),
-        "text_bytes": sum(chunk.info.text_bytes for chunk in chunks),
+        "text_bytes": manifest.text_bytes,
         "stored_bytes": sum({chunk.name: chunk.size for chunk in chunks}.values()),
         "files": len(inputs),
         "chunks": len(chunks),

@@ -13,7 +13,6 @@ from corpusmill._base.settings import Settings, changed, flag, parse
 from corpusmill._base.units import first_few
 from corpusmill._base.urls import is_url
 from corpusmill._model.building import silence_transformers
-from corpusmill._model.configs import pretrained_path
 from corpusmill._parallel.ranks import Ranks, join_ranks
 from corpusmill._prepare.command import prepare
 from corpusmill._prepare.pool import PoolFactory
@@ -91,6 +90,7 @@ class _CorpusBuilder:
         """
         with explain_os_errors(self.run):
             state = self.run.read_state_or_new()
+            state.refuse_if_fine_tuned(self.run)
             if state.recipe and state.has_saved:
                 self._refuse_other_options(state)
                 self._refuse_other_text()
@@ -121,7 +121,7 @@ class _CorpusBuilder:
         options = self.options
         tokenizer = options.tokenize.tokenizer
         if not tokenizer and options.recipe.init:
-            tokenizer = pretrained_path(options.recipe.init)
+            tokenizer = options.recipe.init
         unused = options.given_in(options.vocabulary)
         if tokenizer and unused:
             raise CorpusmillError(

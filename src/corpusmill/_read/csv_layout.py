@@ -164,11 +164,11 @@ class CsvLayout(NamedTuple):
 
     def header_looks_like_a_record(self, text_column: int) -> bool:
         name = self.header.cells[text_column].strip()
-        if name and not name.isdecimal() and not _is_column_name(name):
+        if name and not name.isdecimal() and not is_column_name(name):
             return True
         # A few words could be a name or a short text, so the other cells decide.
         return " " in name and any(
-            not _is_column_name(cell) or cell in self.column(index)
+            not is_column_name(cell) or cell in self.column(index)
             for index, cell in enumerate(self.header.cells)
             if cell and index != text_column
         )
@@ -231,7 +231,7 @@ def _find_header(dialect: Dialect, rows: list[CsvRow], file: InputFile) -> CsvLa
     # A title can be as wide as the table. Then the header is a row of names with prose only below.
     for count, layout in enumerate(others):
         column = _expected_column(layout.header, file)
-        if column is not None and all(map(_is_column_name, layout.header.cells)):
+        if column is not None and all(map(is_column_name, layout.header.cells)):
             rows_above = [other.header for other in others[:count]]
             above = [row.cells[column] for row in rows_above if column < len(row.cells)]
             if fields.is_prose(layout.column(column)) and not fields.is_prose(above):
@@ -256,7 +256,7 @@ def _is_full(row: CsvRow, width: int) -> bool:
     return len(row.cells) >= width and named >= min(width, max(2, width - 1))
 
 
-def _is_column_name(cell: str) -> bool:
+def is_column_name(cell: str) -> bool:
     """Tell whether a cell could be a name: it is short, and neither a sentence nor a number."""
     cell = cell.strip()
     is_short = len(cell) <= 60 and len(cell.split()) <= 4
@@ -297,5 +297,5 @@ def _score(layout: CsvLayout, misquoted: int, file: InputFile) -> tuple[int, flo
     if has_expected_name and not file.settings.no_header:
         return 3, share
     # A space after the delimiter suggests a comma within a sentence.
-    has_names = all(_is_column_name(cell) and not cell.startswith(" ") for cell in header.cells)
+    has_names = all(is_column_name(cell) and not cell.startswith(" ") for cell in header.cells)
     return (2 if has_names and share > 0.9 else 0), share

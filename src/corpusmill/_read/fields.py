@@ -114,7 +114,7 @@ def find_text_field(samples: Sequence[Any], file: InputFile, names: Sequence[str
     if examples and "text" not in by_normalized_name:
         name = display_name(file.path, file.member)
         raise NoTextFieldError(f"{name}: the records are examples. Give --examples.", examples)
-    candidates = _text_candidates(values)
+    candidates = text_candidates(values)
     if len(candidates) != 1:
         raise _not_obvious(file.path, file.member, values)
     key = candidates[0]
@@ -126,7 +126,7 @@ def find_text_field(samples: Sequence[Any], file: InputFile, names: Sequence[str
     return key
 
 
-def _text_candidates(values: Mapping[str, list[Any]]) -> list[str]:
+def text_candidates(values: Mapping[str, list[Any]]) -> list[str]:
     """Return the fields that meet the first of these rules that any field meets.
 
     1. It is called text.

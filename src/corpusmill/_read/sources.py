@@ -15,7 +15,13 @@ from typing import Any, BinaryIO, NamedTuple
 from corpusmill._base.errors import CorpusmillError, UnreachableError, first_line, require
 from corpusmill._base.files import has_reliable_stamp, retry, stamp_of
 from corpusmill._base.hashing import digest
-from corpusmill._base.ownership import CORPUS_MARKER, EXPORT_MARKER, RUN_MARKER, TOKENIZER_MARKER
+from corpusmill._base.ownership import (
+    CORPUS_MARKER,
+    EXPORT_MARKER,
+    MODEL_MARKER,
+    RUN_MARKER,
+    TOKENIZER_MARKER,
+)
 from corpusmill._base.settings import suggestion
 from corpusmill._base.urls import filesystem_of, is_url, retry_request
 from corpusmill._read import formats
@@ -27,7 +33,7 @@ Inputs = Sequence[str] | PythonRecords
 PassedOver = list[tuple[str, str]]  # It has the path of each file that is not read, and the reason.
 
 # A folder that holds one of these files is our own output, and never an input.
-_MARKERS = {CORPUS_MARKER, RUN_MARKER, TOKENIZER_MARKER, EXPORT_MARKER}
+_MARKERS = {CORPUS_MARKER, RUN_MARKER, TOKENIZER_MARKER, EXPORT_MARKER, MODEL_MARKER}
 _OUR_OUTPUT = "made by corpusmill"
 _OUTPUT_DEPTH = 4  # No file of ours lies more folders below its marker.
 # Each store has its own name for what changes with a file's content.

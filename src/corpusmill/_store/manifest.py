@@ -97,6 +97,10 @@ class Manifest(msgspec.Struct, kw_only=True):
     def tokens(self) -> int:
         return sum(chunk.info.tokens for chunk in self.chunks())
 
+    @property
+    def text_bytes(self) -> int:
+        return sum(chunk.info.text_bytes for chunk in self.chunks())
+
     def counted(self, what: str) -> dict[str, int]:
         """Add up the "skipped", "noticed" or "holds" counts of all the chunks."""
         total: Counter[str] = Counter()

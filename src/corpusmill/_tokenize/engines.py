@@ -107,6 +107,13 @@ class TokenOffsets(NamedTuple):
     ends: Ints
 
 
+class Words(NamedTuple):
+    """A text's ids, and for each the number of the word that it is a part of."""
+
+    ids: list[int]
+    words: list[int]
+
+
 class Reference:
     """Hugging Face `tokenizers`. `json` is the tokenizer.json, and `spec` is the same, parsed."""
 
@@ -142,6 +149,16 @@ class Reference:
         except Exception as error:
             raise _cannot_encode(error) from None
         return [encoding.ids for encoding in encodings]
+
+    def encode_with_words(self, texts: list[str]) -> list[Words]:
+        """A word is what the tokenizer's own splitting makes one."""
+        try:
+            with _one_thread():
+                encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
+        except Exception as error:
+            raise _cannot_encode(error) from None
+        # Only a special token belongs to no word, and none was added.
+        return [Words(e.ids, [word or 0 for word in e.word_ids]) for e in encodings]
 
     def encode_with_offsets(self, text: bytes) -> TokenOffsets:
         try:

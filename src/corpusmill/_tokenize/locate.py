@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from corpusmill._base.errors import CorpusmillError, UnreachableError, first_line
+from corpusmill._base.run_folders import find_run
 
 _SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(.+))?")
@@ -27,6 +28,13 @@ def locate(name: str) -> Path:
         return path
     if (path / "tokenizer.json").is_file():
         return path / "tokenizer.json"
+    if run := find_run(name):
+        if folder := run.tokenizer():
+            return folder / "tokenizer.json"
+        raise CorpusmillError(
+            f"{name} has no tokenizer yet, or is a checkpoint without its run. "
+            "Name a run that has begun to train, or its folder tokenizer."
+        )
     if path.is_dir():
         raise SlowTokenizerError(
             f"The tokenizer folder {name} has no tokenizer.json. {_HOW_TO_CONVERT}"

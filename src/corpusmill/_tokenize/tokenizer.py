@@ -57,6 +57,20 @@ class TokenizerInfo(msgspec.Struct, frozen=True, omit_defaults=True):
         )
 
     @property
+    def markers(self) -> list[int]:
+        """The special ids that stand for no text, which are all but the unknown token."""
+        return [id for id in self.special if id != self.roles.get("unk")]
+
+    @property
+    def mask(self) -> int:
+        if "mask" not in self.roles:
+            raise CorpusmillError(
+                f"The tokenizer {self.name} has no mask token, as a masked model needs. "
+                "Name it as mask_token in its tokenizer_config.json."
+            )
+        return self.roles["mask"]
+
+    @property
     def pad(self) -> int:
         return self.roles.get("pad", self.eos or 0)
 

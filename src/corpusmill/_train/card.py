@@ -1,25 +1,51 @@
 """The model card. It has a run's real settings and figures, and none of the machine's paths."""
 
+import json
 import os
 import re
 
 import yaml
 
-from corpusmill._train.metrics import Line, is_extra, last_lines, title_of
+from corpusmill._base.units import first_few, plural
+from corpusmill._model.configs import config_from_dict
+from corpusmill._model.heads import pipeline_task
+from corpusmill._train.metrics import INITIAL, Line, is_extra, last_lines, title_of
 from corpusmill._train.objectives import objective_of
 from corpusmill._train.optimizers import MAX_GRAD_NORM, optimizer_of
+from corpusmill._train.recipe import Recipe
+from corpusmill._train.results import Result
 from corpusmill._train.run import RunState
 from corpusmill._train.schedules import schedule_of
 from corpusmill._train.settings import PublishSettings
 
+_EXAMPLES = {
+    "fill-mask": 'f"Some text with a {model.tokenizer.mask_token}."',
+    "text-generation": '"Some text"',
+    "text-classification": '"Some text", truncation=True',
+    "token-classification": '"The words of a sentence .".split(), is_split_into_words=True',
+}
+_TWO_TEXTS = '{"text": "Some text", "text_pair": "Another"}, truncation=True'
+_KINDS = {
+    "fill-mask": "A masked language model, pretrained",
+    "text-generation": "A causal language model, pretrained",
+    "text-classification": "A text classifier, fine-tuned",
+    "token-classification": "A tagger, fine-tuned",
+}
+_MOST_LABELS = 100
+
 
 def model_card(
-    repo: str, state: RunState, step: int, lines: list[Line], settings: PublishSettings
+    repo: str,
+    state: RunState,
+    step: int,
+    lines: list[Line],
+    results: list[Result],
+    settings: PublishSettings,
 ) -> str:
     """Write the README.md for the model of this step. `lines` are the metrics up to there."""
-    assert state.recipe
-    is_masked = state.recipe.row_objective == "mlm"
-    task = "fill-mask" if is_masked else "text-generation"
+    recipe = state.recipe
+    assert recipe
+    task = pipeline_task(config_from_dict(recipe.config), recipe.head)
     metadata = {
         "library_name": "transformers",
         "pipeline_tag": task,
@@ -28,25 +54,27 @@ def model_card(
         "tags": ["corpusmill"],
     }
     last = last_lines(lines)
-    facts = _settings(state, step) | _scores(last, state.recipe.validation_fraction)
+    facts = _settings(state, step) | _scores(last, recipe)
     table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
-    prompt = 'f"Some text with a {model.tokenizer.mask_token}."' if is_masked else '"Some text"'
-    unfinished = "" if step == state.steps else " **This is a checkpoint of an unfinished run.**"
-    measures = "the figures above" if any(map(is_extra, last)) else "its loss"
+    is_pair = recipe.task and len(recipe.task.text_keys) == 2
+    is_best = state.finished and state.finished.step == step
+    is_finished = step == state.steps or is_best
+    unfinished = "" if is_finished else " **This is a checkpoint of an unfinished run.**"
+    measures = "the figures above" if results or any(map(is_extra, last)) else "its loss"
     return f"""---
 {yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)}---
 
-# {repo.rpartition("/")[2]}
+# {_plain(repo.rpartition("/")[2])}
 
-A {"masked" if is_masked else "causal"} language model, pretrained with corpusmill.{unfinished}
+{_KINDS[task]} with corpusmill.{unfinished}
 
 ```python
 from transformers import pipeline
 
-model = pipeline("{task}", model="{repo}")
-model({prompt})
+model = pipeline("{task}", model={json.dumps(repo, ensure_ascii=False)})
+model({_TWO_TEXTS if is_pair else _EXAMPLES[task]})
 ```
-
+{_evaluation(results, step, state.steps)}
 ## Training
 
 | | |
@@ -62,6 +90,24 @@ biases, and may repeat passages from it.
 """
 
 
+def _evaluation(results: list[Result], step: int, steps: int) -> str:
+    """List what `eval` or `finetune` has measured, and say so where that was of other weights."""
+    if not results:
+        return ""
+    rows = ["| Data | Measure | Score | Floor |", "| --- | --- | --- | --- |"]
+    for result in results:
+        data = f"{_code(result.data)}, {result.amount}"
+        if (result.step, result.steps) != (step, steps):
+            data += f"; measured at step {result.step:,} of {result.steps:,}"
+        for score in result.scores:
+            floor = f"{score.format(score.floor)} ({score.floor_name})"
+            rows.append(f"| {data} | {score.metric} | {score.with_error()} | {floor} |")
+    note = "± is one standard error."
+    if any("pseudo" in score.metric for result in results for score in result.scores):
+        note += " Pseudo bits per byte are not comparable with a causal model's bits per byte."
+    return "\n".join(["\n## Evaluation\n", *rows, f"\n{note}\n"])
+
+
 def _settings(state: RunState, step: int) -> dict[str, str]:
     recipe, corpus, execution = state.recipe, state.corpus, state.execution
     assert recipe
@@ -75,7 +121,7 @@ def _settings(state: RunState, step: int) -> dict[str, str]:
     hardware = f"{execution.device}, {execution.precision}"
     if execution.parallel:
         hardware += f", {execution.parallel} over {execution.ranks} ranks"
-    return {
+    facts = {
         "Architecture": f"{recipe.config['model_type']}, {state.parameters:,} parameters",
         "Started from": _public_name(recipe.init) if recipe.init else "fresh weights",
         "Objective": objective_of(recipe).describe(),
@@ -90,19 +136,25 @@ def _settings(state: RunState, step: int) -> dict[str, str]:
         "Seed": str(recipe.seed),
         "Hardware": hardware,
     }
+    if task := recipe.task:
+        del facts["Corpus"], facts["Corpus fingerprint"], facts["Packing"]
+        facts["Batch"] = f"{recipe.batch_size:,} rows of up to {task.max_length:,} tokens"
+        facts["Examples"] = f"{corpus.documents:,}, in {plural(task.epochs, 'epoch')}"
+        facts["Labels"] = first_few(list(map(_code, task.labels)), _MOST_LABELS)
+    return facts
 
 
-def _scores(last: dict[str, Line], validation_fraction: float) -> dict[str, str]:
+def _scores(last: dict[str, Line], recipe: Recipe) -> dict[str, str]:
     """Give the last value of each loss and extra metric."""
     scores = {}
     for name in ("loss", "val_loss", *filter(is_extra, last)):
         line = last.get(name)
         if line is None or line[name] is None:
             continue
-        text = f"{line[name]:.4f} at step {line['step']:,}"
-        if name == "val_loss":
-            text += f", on rows of the {validation_fraction:.2%} of documents held out"
-        scores[title_of(name).capitalize()] = text
+        text = f"{line[name]:.4f} at step {0 if name.startswith(INITIAL) else line['step']:,}"
+        if name == "val_loss" and not recipe.task:
+            text += f", on rows of the {recipe.validation_fraction:.2%} of documents held out"
+        scores[_plain(title_of(name).capitalize())] = text
     return scores
 
 
@@ -111,4 +163,13 @@ def _public_name(name: str) -> str:
     is_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not os.path.exists(name)
     if not is_hub_name:
         name = os.path.basename(name.rstrip("/"))
-    return "`" + re.sub(r"[`|\s]", "_", name) + "`"
+    return _code(re.sub(r"\s", "_", name))
+
+
+def _code(text: str) -> str:
+    """Put a user's text into a table's cell, where it can be neither Markdown nor HTML."""
+    return "`" + re.sub(r"[`|]", "_", " ".join(text.split())) + "`"
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[^\w .,-]", "_", text)

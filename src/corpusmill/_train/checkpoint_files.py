@@ -17,10 +17,11 @@ from torch import Tensor
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path
+from corpusmill._base.run_folders import CHECKPOINT_MARKER
 from corpusmill._parallel.shards import Shard, ShardSpec
 from corpusmill._store.container import Container, ContainerWriter
 
-STATE_FILE = "state.bin"
+STATE_FILE = CHECKPOINT_MARKER
 _METRICS = ":metrics"
 _READ_NUMEL = 1 << 22  # One read fetches about this many numbers.
 

@@ -10,7 +10,6 @@ import re
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from corpusmill._base.console import Console
@@ -75,10 +74,10 @@ class Checkpoints:
         self, step: int, load: Callable[[CheckpointReader], None], steps: int
     ) -> Restored | None:
         """Load a checkpoint, or return None if it lies in the decay of a shorter run."""
-        reader = CheckpointReader(self._folder(step))
+        reader = CheckpointReader(self.run.checkpoint(step))
         header = reader.header
         if header.recipe_key != self._recipe_key or header.step != step:
-            raise DamagedError(f"{display_path(self._folder(step))} belongs to another run.")
+            raise DamagedError(f"{display_path(self.run.checkpoint(step))} belongs to another run.")
         if header.steps == steps or step <= self._schedule.decay_start(min(header.steps, steps)):
             load(reader)
             return Restored(step, reader.read_metrics())
@@ -104,7 +103,12 @@ class Checkpoints:
         )
 
     def save(
-        self, step: int, training: TrainingState, execution: Execution, metrics: bytes
+        self,
+        step: int,
+        training: TrainingState,
+        execution: Execution,
+        metrics: bytes,
+        best_step: int = 0,
     ) -> None:
         """Save a checkpoint and delete old ones. No rank needs to see another's files."""
         ranks = self._ranks
@@ -125,13 +129,13 @@ class Checkpoints:
         ranks.on_rank0(lambda: retry(lambda: commit(replicated, metrics, header)))
         self._rejected.discard(step)
 
-        kept = ranks.on_rank0(self._delete_old)
+        kept = ranks.on_rank0(lambda: self._delete_old(best_step))
         with ranks.independently():
             if ranks.is_local_rank0 and ranks.world_size > 1:  # A machine may have its own disk.
                 self._delete_leftovers(self._started_steps() - set(kept), header)
 
     def _commit_by_rename(self, tensors: dict[str, Shard], metrics: bytes, header: Header) -> None:
-        folder = self._folder(header.step)
+        folder = self.run.checkpoint(header.step)
         temporary = temporary_name(folder)
         temporary.mkdir(parents=True)
         try:
@@ -147,7 +151,7 @@ class Checkpoints:
 
     def _write_shards(self, step: int, tensors: dict[str, Shard]) -> dict[str, str]:
         """Write this rank's file, and return the names and checksums of all the ranks' files."""
-        ranks, folder = self._ranks, self._folder(step)
+        ranks, folder = self._ranks, self.run.checkpoint(step)
         # The name is random, so that an earlier save of the same step stays whole.
         path = folder / f"shard-{ranks.rank:05d}-{os.urandom(4).hex()}.bin"
         try:
@@ -162,21 +166,22 @@ class Checkpoints:
         return dict(ranks.all_gather((path.name, checksum)))
 
     def _commit_in_place(self, tensors: dict[str, Shard], metrics: bytes, header: Header) -> None:
-        folder = self._folder(header.step)
+        folder = self.run.checkpoint(header.step)
         with atomic_write(folder / STATE_FILE) as pending:
             write_state_file(pending.file, tensors, metrics, header)
         self._state.has_saved = True
         self.run.write_state(self._state, folder)
         self.run.write_state(self._state)
 
-    def _delete_old(self) -> list[int]:
-        """Keep the newest few, and the one from which the run can be extended. Return those."""
+    def _delete_old(self, best_step: int) -> list[int]:
+        """Keep the newest few, the best, and the one to extend the run from. Return those."""
         usable = [step for step in self._committed_steps() if step not in self._rejected]
-        kept = {*usable[:KEPT], self._schedule.decay_start(self._state.steps)} & set(usable)
+        decay_start = self._schedule.decay_start(self._state.steps)
+        kept = {*usable[:KEPT], best_step, decay_start} & set(usable)
         for step in self._started_steps() - kept:
             # It is renamed first, because half deleted it would look damaged.
-            temporary = temporary_name(self._folder(step))
-            self._folder(step).rename(temporary)
+            temporary = temporary_name(self.run.checkpoint(step))
+            self.run.checkpoint(step).rename(temporary)
             shutil.rmtree(temporary, ignore_errors=True)
         return list(kept)
 
@@ -186,14 +191,11 @@ class Checkpoints:
         Several machines may do this at once in one folder, so errors are ignored.
         """
         for step in steps:
-            shutil.rmtree(self._folder(step), ignore_errors=True)
-        for path in self._folder(newest.step).glob("*"):
+            shutil.rmtree(self.run.checkpoint(step), ignore_errors=True)
+        for path in self.run.checkpoint(newest.step).glob("*"):
             if path.name not in (STATE_FILE, RUN_MARKER, *newest.shards):
                 with suppress(OSError):
                     path.unlink()
-
-    def _folder(self, step: int) -> Path:
-        return self.run.checkpoints / f"step-{step:08d}"
 
     def _started_steps(self) -> set[int]:
         names = (_FOLDER_NAME.fullmatch(path.name) for path in self.run.checkpoints.glob("step-*"))
@@ -204,5 +206,5 @@ class Checkpoints:
         return [
             step
             for step in sorted(self._started_steps(), reverse=True)
-            if any((self._folder(step) / name).exists() for name in (STATE_FILE, RUN_MARKER))
+            if any((self.run.checkpoint(step) / name).exists() for name in (STATE_FILE, RUN_MARKER))
         ]

@@ -14,17 +14,18 @@ from corpusmill._base.errors import explain_os_errors
 from corpusmill._base.files import display_path
 from corpusmill._base.hashing import digest
 from corpusmill._base.settings import flag
-from corpusmill._base.units import MB
-from corpusmill._model.building import copy_weights, load_pretrained, silence_transformers
+from corpusmill._model.building import copy_weights, silence_transformers
 from corpusmill._parallel.ranks import Ranks, join_ranks
 from corpusmill._parallel.shards import count_parameters, edit_in_full
 from corpusmill._store.folder import Pin
 from corpusmill._train import accelerators, estimate
 from corpusmill._train.checkpoints import Checkpoints, Restored
 from corpusmill._train.data import Corpora
+from corpusmill._train.evaluators import EVALUATORS
 from corpusmill._train.heartbeat import Heartbeat
-from corpusmill._train.loop import TrainingLoop
+from corpusmill._train.loop import Evaluation, TrainingLoop
 from corpusmill._train.metrics import is_extra, last_lines, read_metrics
+from corpusmill._train.pretrained import open_pretrained
 from corpusmill._train.run import Run, RunState
 from corpusmill._train.saved_model import has_finished_model, save_finished_model
 from corpusmill._train.settings import CallSettings, TrainOptions
@@ -33,8 +34,6 @@ from corpusmill._train.spec import RunSpec, resolve_spec
 from corpusmill._train.step import Trainer
 from corpusmill._train.stopping import Clock
 from corpusmill._train.training_state import restore_state
-
-_SLOW_DRIVE = 20 * MB  # Until a save has been timed, a drive is taken to write this much a second.
 
 
 def train(corpora: Any, options: TrainOptions, console: Console, began: float) -> dict[str, Any]:
@@ -112,12 +111,13 @@ class _Call:
             ranks.on_rank0(self._write_run_files)
             self._warn_if_folder_is_not_shared()
             writers = ranks.world_size if spec.strategy.shards_weights else 1
-            bytes_per_writer = estimate.checkpoint_bytes(trainer.model, spec.recipe) / writers
-            self.clock.record_save(bytes_per_writer / _SLOW_DRIVE)
+            self.clock.expect_save(estimate.checkpoint_bytes(trainer.model, spec.recipe) / writers)
 
-            loop = TrainingLoop(spec, trainer, checkpoints, self.clock, heartbeat, console)
+            evaluators = [evaluator(spec) for evaluator in EVALUATORS.values()]
+            evaluation = Evaluation(evaluators, settings.eval_every)
+            loop = TrainingLoop(trainer, evaluation, checkpoints, self.clock, heartbeat, console)
             with self.clock.catch_signals(has_launcher=settings.parallel is not None):
-                step = loop.run(restored, settings.eval_every, settings.tensorboard)
+                step = loop.run(spec.loader.batches, restored, settings.tensorboard)
                 if step == spec.steps:
                     model, tokenizer = trainer.model, spec.tokenizer
                     save_finished_model(self.run, self.state, model, tokenizer, ranks, console)
@@ -155,12 +155,22 @@ class _Call:
     def _init_weights(self, model: Any) -> None:
         """Draw fresh weights, and then overwrite those that --init has."""
         recipe, strategy = self.spec.recipe, self.spec.strategy
+        step = None
         with self.ranks.independently():
             strategy.init_weights(model, recipe.seed)
             if recipe.init:
-                keep_dtype = strategy.shards_weights
-                source = load_pretrained(recipe.init, model.config, keep_dtype, self.console)
-                copy_weights(source, model, edit_in_full)
+                source = open_pretrained(recipe.init, "--init")
+                trained, step, missing = source.load(
+                    self.console, keep_dtype=strategy.shards_weights
+                )
+                if missing or not trained.get_output_embeddings():
+                    self.console.warn(
+                        f"{source.described} has no language-model head, so that starts from "
+                        "fresh weights."
+                    )
+                copy_weights(trained, model, edit_in_full)
+        # A run that is still training may save between one rank's look and another's.
+        self.ranks.require_same({"the step of --init": step})
 
     def _write_run_files(self) -> None:
         """Write the tokenizer and the state, and pin the corpora so that `prune` keeps them."""

@@ -25,6 +25,7 @@ from corpusmill._base.settings import changed
 from corpusmill._base.urls import is_url
 from corpusmill._corpus import Corpus, documents_of, open_corpus
 from corpusmill._read.fields import match
+from corpusmill._read.sources import storable
 from corpusmill._rows.dataset import Row, RowDataset
 from corpusmill._rows.mixture import RowMixture, check_mixable
 from corpusmill._rows.settings import RowOptions, RowSettings, Split
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 
 _PREFETCHED_STEPS = 4
 _VALIDATION_TOKENS = 1 << 16
+_MIN_VALIDATION_ROWS = 16
 
 
 def open_documents(folder: CorpusFolder, fingerprint: str | None = None) -> Documents:
@@ -86,6 +88,14 @@ class Corpora:
     def entries(self) -> list[MixtureEntry]:
         pairs = zip_longest(self.members, self.weights or ())
         return [MixtureEntry(corpus.fingerprint, weight) for corpus, weight in pairs]
+
+    def short_names(self) -> list[str]:
+        """Name each corpus by its folder, and by its place in the mixture if names repeat."""
+        names = [os.path.basename(_location(corpus).rstrip("/")) for corpus in self.members]
+        return [
+            storable(name if names.count(name) == 1 else f"{name}-{number}")
+            for number, name in enumerate(names, start=1)
+        ]
 
     def load_tokenizer(self, console: Console) -> Tokenizer:
         """Load the tokenizer, from a corpus of chats if there is one, since that has a template."""
@@ -225,11 +235,19 @@ class BatchLoader:
         self._batch_size = recipe.batch_size
         self._local_rows = local_rows
         self.rows = mixed_rows(recipe, corpora, "train")
-        held_out = mixed_rows(recipe, corpora, "validation")
-        enough = max(16, _VALIDATION_TOKENS // recipe.seq_len)
-        count = min(len(held_out), 8 * recipe.batch_size, enough)
+        self._held_out = mixed_rows(recipe, corpora, "validation")
+        enough = max(_MIN_VALIDATION_ROWS, _VALIDATION_TOKENS // recipe.seq_len)
+        self._validation_rows = min(8 * recipe.batch_size, enough)
         # Every evaluation gets the same rows and masks, so that the losses can be compared.
-        self.validation_batch = _stack(held_out.shuffled(count)) if count else None
+        self.validation_batch = _first_rows(self._held_out, self._validation_rows)
+
+    def validation_batches_by_corpus(self) -> list[Batch | None]:
+        """Give each corpus of a mixture an equal share of as many rows again. One gets nothing."""
+        parts = self._held_out.parts
+        if len(parts) == 1:
+            return []
+        count = max(_MIN_VALIDATION_ROWS, self._validation_rows // len(parts))
+        return [_first_rows(rows, count) for rows in parts]
 
     def batch(self, step: int) -> Batch:
         start = (step - 1) * self._batch_size + self._local_rows.start
@@ -252,6 +270,10 @@ class BatchLoader:
                 yield pending.popleft().result()
         finally:
             reader.shutdown(cancel_futures=True)
+
+
+def _first_rows(rows: RowDataset | RowMixture, most: int) -> Batch | None:
+    return _stack(rows.shuffled(min(len(rows), most))) if len(rows) else None
 
 
 def _stack(rows: Iterable[Row]) -> Batch:

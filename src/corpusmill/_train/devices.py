@@ -36,6 +36,15 @@ def choose_device(name: str, ranks: Ranks) -> torch.device:
     return torch.device(name)
 
 
+def choose_eager_device(name: str, command: str) -> torch.device:
+    """Choose for a command whose batches have every shape, each of which a TPU would compile."""
+    if name in accelerators.KINDS:
+        raise CorpusmillError(
+            f"`{command}` does not run on --device {name}. Give cpu, cuda or mps."
+        )
+    return choose_device(name, Ranks())
+
+
 def _device_of_rank(name: str, ranks: Ranks) -> torch.device:
     if name not in ("auto", "cpu", "cuda"):
         raise CorpusmillError(

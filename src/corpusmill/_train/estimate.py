@@ -56,11 +56,14 @@ def announce(run: Run, spec: RunSpec, trainer: Trainer, console: Console) -> Non
         console.say(
             "No document fell into the validation split, so no validation loss is measured."
         )
+    warn_if_disk_is_small(run, trainer.model, recipe, console)
 
+
+def warn_if_disk_is_small(run: Run, model: Any, recipe: Recipe, console: Console) -> None:
     nearest_folder = next(path for path in (run.path, *run.path.parents) if path.exists())
     free = shutil.disk_usage(nearest_folder).free
     used = sum(path.stat().st_size for path in run.checkpoints.glob("*/*"))
-    needed = _disk_bytes(trainer.model, recipe)
+    needed = _disk_bytes(model, recipe)
     if free + used < needed:
         console.warn(
             f"checkpoints and the model need up to {format_size(needed)}, and the disk "

@@ -1,26 +1,27 @@
-"""Evaluators: what is measured every --eval-every steps, and at the last step.
+"""Evaluators: what is measured at step 0, every --eval-every steps, and wherever a run stops.
 
 To add one, write a class here and enter it in `EVALUATORS`. Its numbers are printed, and
 reach metrics.jsonl, TensorBoard, the plot, the card, the result and the viewer.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 
 from corpusmill._model.families import Batch
+from corpusmill._rows.masking import IGNORED
+from corpusmill._store.token_sizes import TokenSizes
 from corpusmill._train import accelerators
 from corpusmill._train.micro_batches import count_rows, take_rows
-from corpusmill._train.objectives import Sums
+from corpusmill._train.objectives import Sums, TokenPrediction, objective_of
 from corpusmill._train.spec import RunSpec
 from corpusmill._train.step import Trainer
 
 
 class Evaluator(Protocol):
     """Measures a model in training."""
-
-    def __init__(self, spec: RunSpec) -> None: ...
 
     def evaluate(self, trainer: Trainer) -> dict[str, float]:
         """Return numbers by name, or none if there is nothing to measure.
@@ -30,18 +31,50 @@ class Evaluator(Protocol):
 
 
 class ValidationLoss(Evaluator):
-    """Measures the objective on the validation rows: `val_loss`, and likewise its other metrics."""
+    """Measures the objective on the validation rows: `val_loss`, and likewise its other metrics.
+
+    `val_bits_per_byte` is the same loss, spread over the bytes that the targets stand for.
+    """
 
     def __init__(self, spec: RunSpec) -> None:
-        self._rows = spec.loader.validation_batch
+        self._rows = rows = spec.loader.validation_batch
+        self._bytes_per_target = 0.0
+        objective = objective_of(spec.recipe)
+        if rows and isinstance(objective, TokenPrediction):
+            targets = objective.targets(rows["labels"]).numpy()
+            sizes = TokenSizes(spec.tokenizer, spec.corpora.members).of(targets[targets != IGNORED])
+            self._bytes_per_target = float(sizes.sum()) / max(1, len(sizes))
 
     def evaluate(self, trainer: Trainer) -> dict[str, float]:
         if not self._rows:
             return {}
-        return {f"val_{name}": mean for name, mean in mean_per_target(trainer, self._rows).items()}
+        scores = {
+            f"val_{name}": mean for name, mean in mean_per_target(trainer, self._rows).items()
+        }
+        if self._bytes_per_target:
+            scores["val_bits_per_byte"] = scores["val_loss"] / math.log(2) / self._bytes_per_target
+        return scores
 
 
-EVALUATORS: dict[str, type[Evaluator]] = {"validation_loss": ValidationLoss}
+class LossByCorpus(Evaluator):
+    """Measures each corpus of a mixture on rows of its own, however small its weight is."""
+
+    def __init__(self, spec: RunSpec) -> None:
+        batches = spec.loader.validation_batches_by_corpus()
+        self._batches = dict(zip(spec.corpora.short_names(), batches, strict=False))
+
+    def evaluate(self, trainer: Trainer) -> dict[str, float]:
+        return {
+            f"val_loss/{name}": mean_per_target(trainer, rows)["loss"]
+            for name, rows in self._batches.items()
+            if rows
+        }
+
+
+EVALUATORS: dict[str, Callable[[RunSpec], Evaluator]] = {
+    "validation_loss": ValidationLoss,
+    "loss_by_corpus": LossByCorpus,
+}
 
 
 def mean_per_target(

@@ -2,9 +2,13 @@
 
 A line has the `STANDARD_NAMES`, and whatever the objective and the evaluators add. Those others
 are called extra metrics here, and everything that shows a run shows them under `title_of`.
+
+Steps count from 1, so the scores of step 0 stand in the first line, with `initial_` before their
+names. A slash in a name sets off the corpus that it was measured on, as in `val_loss/books`.
 """
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -22,6 +26,8 @@ Line = dict[str, Any]
 Series = list[tuple[int, float]]  # Each point is a step and a value.
 
 STANDARD_NAMES = ("step", "loss", "lr", "tokens_per_second", "grad_norm", "val_loss")
+INITIAL = "initial_"
+_LONGEST_LINE = 1 << 20
 
 _WIDTH, _HEIGHT = 720, 360  # This is the size of one panel of the plot.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 696, 40, 312
@@ -48,9 +54,9 @@ def title_of(name: str) -> str:
     """Spell out a metric's name: `val_bits_per_byte` becomes "validation bits per byte"."""
     if name == "loss":
         return "training loss"
-    if name.startswith("val_"):
-        name = "validation_" + name.removeprefix("val_")
-    return name.replace("_", " ")
+    name, _, corpus = name.partition("/")
+    title = re.sub(r"\bval\b", "validation", name.replace("_", " "))
+    return f"{title} on {corpus}" if corpus else title
 
 
 def last_lines(lines: Iterable[Line]) -> dict[str, Line]:
@@ -63,7 +69,11 @@ def collect_series(lines: Iterable[Line]) -> dict[str, Series]:
     series: dict[str, Series] = defaultdict(list)
     for line in lines:
         for name, value in line.items():
-            if value is not None and (name in ("loss", "val_loss") or is_extra(name)):
+            if value is None:
+                continue
+            if name.startswith(INITIAL):
+                series[name.removeprefix(INITIAL)].insert(0, (0, value))
+            elif name in ("loss", "val_loss") or is_extra(name):
                 series[name].append((line["step"], value))
     return dict(series)
 
@@ -76,7 +86,8 @@ class MetricsWriter:
         self._run = run
         self.data = bytearray(earlier)
         self._is_file_behind = False
-        write_bytes(run.metrics, earlier)
+        self._keep_scores_of_stop()
+        self._rewrite()
         self._tensorboard = None
         if tensorboard:
             module = require("torch.utils.tensorboard", "tensorboard", "--tensorboard")
@@ -93,9 +104,40 @@ class MetricsWriter:
                 self._append(text)
         except OSError:
             self._is_file_behind = True
-        if self._tensorboard:
-            for name in line.keys() - {"step"}:
-                self._tensorboard.add_scalar(name, line[name], line["step"])
+        self._add_to_tensorboard(line, line["step"])
+
+    def amend(self, scores: Line) -> None:
+        """Add scores to the last line."""
+        line = self._last_line()
+        self._replace_last_line(line | scores)
+        self._is_file_behind = True
+        self._add_to_tensorboard(scores, line["step"])
+
+    def _last_line(self) -> Line:
+        return msgspec.json.decode(self.data[self._start_of_last_line() :], type=Line)
+
+    def _replace_last_line(self, line: Line) -> None:
+        self.data[self._start_of_last_line() :] = msgspec.json.encode(line) + b"\n"
+
+    def _start_of_last_line(self) -> int:
+        return self.data.rfind(b"\n", 0, -1) + 1
+
+    def _keep_scores_of_stop(self) -> None:
+        """A stopping run saves first and measures then, so only the file has those scores."""
+        if not self.data or not self._run.metrics.exists():
+            return
+        saved = self._last_line()
+        in_file = read_bytes(self._run.metrics, self._start_of_last_line(), _LONGEST_LINE)
+        line = next(parse_metrics(in_file), {})
+        if saved.items() < line.items():
+            self._replace_last_line(line)
+
+    def _add_to_tensorboard(self, scores: Line, step: int) -> None:
+        if not self._tensorboard:
+            return
+        for name in scores.keys() - {"step"}:
+            at = 0 if name.startswith(INITIAL) else step
+            self._tensorboard.add_scalar(name.removeprefix(INITIAL), scores[name], at)
 
     def close(self) -> None:
         if self._tensorboard:
@@ -161,7 +203,7 @@ def _panel(series: dict[str, Series]) -> str:
     legend_x = _LEFT
     for name, curve in curves.items():
         first_step = series[name][0][0]
-        is_evaluation = name.startswith("val_") or (is_extra(name) and first_step > 1)
+        is_evaluation = name.startswith("val_") or (is_extra(name) and first_step != 1)
         colour = _EVALUATION_COLOUR if is_evaluation else _TRAINING_COLOUR
         path = " ".join(f"{x(step)},{y(value)}" for step, value in curve)
         svg.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.5"/>')

@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._model.families import Batch, family_of
+from corpusmill._model.heads import label_logits
 from corpusmill._model.loss import cross_entropy_sum
 from corpusmill._rows.masking import IGNORED
 from corpusmill._rows.settings import ObjectiveName
@@ -26,19 +27,11 @@ from corpusmill._train.recipe import Recipe, look_up
 Sums = dict[str, Tensor]  # Each is a scalar on the device: a sum over one micro-batch.
 
 
-class Objective(Protocol):
+class Loss(Protocol):
     """Turns rows into a loss. Only `loss` runs on the device, and the rest on the host."""
-
-    # The rows are laid out and labelled as for this objective. "mlm" needs a masked model, and the
-    # others need a causal one.
-    row_objective: ClassVar[ObjectiveName]
 
     def __init__(self, recipe: Recipe, static_shapes: bool = False) -> None:
         """With `static_shapes`, all that `make_inputs` yields must have the same shapes."""
-
-    @classmethod
-    def check_corpus(cls, documents: Documents) -> None:
-        """Refuse a corpus that this objective cannot train on."""
 
     def count(self, rows: Batch) -> int:
         """Count what the sums are divided by. A row whose labels are all -100 counts nothing."""
@@ -57,6 +50,18 @@ class Objective(Protocol):
 
     def describe(self) -> str:
         """Name the objective for the model card."""
+
+
+class Objective(Loss, Protocol):
+    """A loss on the rows of a corpus."""
+
+    # The rows are laid out and labelled as for this objective. "mlm" needs a masked model, and the
+    # others need a causal one.
+    row_objective: ClassVar[ObjectiveName]
+
+    @classmethod
+    def check_corpus(cls, documents: Documents) -> None:
+        """Refuse a corpus that this objective cannot train on."""
 
 
 class TokenPrediction(Objective):
@@ -172,7 +177,39 @@ OBJECTIVES: dict[str, type[Objective]] = {
 }
 
 
-def objective_of(recipe: Recipe, static_shapes: bool = False) -> Objective:
+class LabelPrediction(Loss):
+    """What `finetune` trains: a label for each row, or for each of its tokens."""
+
+    def __init__(self, recipe: Recipe, static_shapes: bool = False) -> None:
+        assert recipe.task
+        self._labels = len(recipe.task.labels)
+        self._is_tagging = recipe.objective == "tag"
+        self._seq_len = recipe.seq_len
+
+    def count(self, rows: Batch) -> int:
+        return int((rows["labels"] != IGNORED).sum())
+
+    def make_inputs(self, rows: Batch) -> Iterator[Batch]:
+        """Drop the columns that only the batch's other rows needed."""
+        length = int(rows["attention_mask"].sum(1).max())
+        yield {name: t[:, :length] if t.dim() == 2 else t for name, t in rows.items()}
+
+    def loss(self, model: Any, batch: Batch) -> Sums:
+        logits, labels = label_logits(model, batch).flatten(0, -2), batch["labels"].flatten()
+        return {"loss": functional.cross_entropy(logits, labels, reduction="sum")}
+
+    def example_row(self, token: int) -> Batch:
+        ids = torch.full((1, self._seq_len), token)
+        labels = torch.zeros_like(ids if self._is_tagging else ids[:, 0])
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+
+    def describe(self) -> str:
+        return f"one of {self._labels} labels for each {'word' if self._is_tagging else 'text'}"
+
+
+def objective_of(recipe: Recipe, static_shapes: bool = False) -> Loss:
+    if recipe.task:
+        return LabelPrediction(recipe, static_shapes)
     return look_up(OBJECTIVES, recipe.objective)(recipe, static_shapes)
 
 

@@ -50,17 +50,20 @@ class AdamW(Optimizer):
     def build(
         self, parameters: dict[str, nn.Parameter], strategy: Strategy
     ) -> list[torch.optim.Optimizer]:
-        matrices = [p for p in parameters.values() if p.dim() > 1]
-        vectors = [p for p in parameters.values() if p.dim() <= 1]
-        groups = [
-            {"params": matrices, "weight_decay": self._recipe.weight_decay},
-            {"params": vectors, "weight_decay": 0.0},
-        ]
+        groups = self._groups(parameters)
         options: dict[str, Any] = {"fused": True}
         if accelerators.needs_static_shapes(next(iter(parameters.values())).device):
             # The step count must be data, since a constant would be compiled into the graph.
             options = {"capturable": True, "foreach": False}
         return [torch.optim.AdamW(groups, self._recipe.lr, betas=(0.9, 0.98), **options)]
+
+    def _groups(self, parameters: dict[str, nn.Parameter]) -> list[dict[str, Any]]:
+        matrices = [p for p in parameters.values() if p.dim() > 1]
+        vectors = [p for p in parameters.values() if p.dim() <= 1]
+        return [
+            {"params": matrices, "weight_decay": self._recipe.weight_decay},
+            {"params": vectors, "weight_decay": 0.0},
+        ]
 
     def state_bytes(self, name: str, parameter: nn.Parameter) -> float:
         return 8  # It keeps two moments in fp32.
@@ -69,7 +72,26 @@ class AdamW(Optimizer):
         return f"AdamW, weight decay {self._recipe.weight_decay:g}"
 
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW}
+class FastHeadAdamW(AdamW):
+    """AdamW for `finetune`. The last layer starts from nothing, so it gets a higher rate."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        assert recipe.task
+        self._scale = recipe.task.head_lr_scale
+
+    def _groups(self, parameters: dict[str, nn.Parameter]) -> list[dict[str, Any]]:
+        last_layer = list(parameters)[-1].rpartition(".")[0]
+        head = {name: p for name, p in parameters.items() if name.startswith(f"{last_layer}.")}
+        body = {name: p for name, p in parameters.items() if name not in head}
+        faster = [group | {"lr_scale": self._scale} for group in super()._groups(head)]
+        return super()._groups(body) + faster
+
+    def describe(self) -> str:
+        return f"{super().describe()}, {self._scale:g} times the rate for the last layer"
+
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW, "adamw-fast-head": FastHeadAdamW}
 NEW_RUN_OPTIMIZER = "adamw"  # A run that has begun keeps the one in its recipe.
 
 
@@ -91,4 +113,5 @@ def build_optimizers(model: Any, recipe: Recipe, strategy: Strategy) -> list[tor
 def total_state_bytes(model: Any, recipe: Recipe, numel: Callable[[Tensor], int]) -> int:
     """Estimate the size of the optimizer's state. `numel` counts on one rank, or over all."""
     optimizer = optimizer_of(recipe)
-    return round(sum(optimizer.state_bytes(n, p) * numel(p) for n, p in model.named_parameters()))
+    trainable = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    return round(sum(optimizer.state_bytes(name, p) * numel(p) for name, p in trainable))

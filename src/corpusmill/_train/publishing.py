@@ -11,17 +11,14 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, explain_os_errors, first_line
 from corpusmill._model.building import silence_transformers
-from corpusmill._parallel.ranks import Ranks
-from corpusmill._train.card import model_card
-from corpusmill._train.metrics import plot_metrics, read_metrics
-from corpusmill._train.run import Run
-from corpusmill._train.saved_model import load_trained, write_model
+from corpusmill._train.exporting import write_card, write_weights
+from corpusmill._train.pretrained import open_run
 from corpusmill._train.settings import PublishSettings
 
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write there."
 
 
-def publish(run: Run, repo: str, settings: PublishSettings, console: Console) -> dict[str, Any]:
+def publish(name: str, repo: str, settings: PublishSettings, console: Console) -> dict[str, Any]:
     """Upload the finished model, or else the newest checkpoint's. Return what `--json` prints."""
     try:
         validate_repo_id(repo)
@@ -29,19 +26,15 @@ def publish(run: Run, repo: str, settings: PublishSettings, console: Console) ->
         raise CorpusmillError(
             f"{repo} is no name for a Hub repository. Write owner/name."
         ) from None
-    with explain_os_errors(run), silence_transformers(), tempfile.TemporaryDirectory() as staging:
-        state, folder = run.read_state(), Path(staging)
+    with explain_os_errors(name), silence_transformers(), tempfile.TemporaryDirectory() as staging:
+        source, folder = open_run(name), Path(staging)
         if not huggingface_hub.get_token():
             raise CorpusmillError(f"Publishing {repo} needs your Hugging Face account. {_LOG_IN}")
-        model, tokenizer, step = load_trained(run, state, console)
-        write_model(folder, state, model, tokenizer, Ranks(), console)
-        lines = [line for line in read_metrics(run) if line["step"] <= step]
-        (folder / "loss.svg").write_bytes(plot_metrics(lines))
+        step = write_weights(folder, source, console)
         try:
             api = huggingface_hub.HfApi()
             url = api.create_repo(repo, private=settings.private or None, exist_ok=True)
-            card = model_card(url.repo_id, state, step, lines, settings)
-            (folder / "README.md").write_text(card, encoding="utf-8")
+            write_card(folder, source, step, url.repo_id, settings)
             files = sorted(folder.iterdir())
             additions = [huggingface_hub.CommitOperationAdd(path.name, path) for path in files]
             api.create_commit(

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import msgspec
 
@@ -18,7 +18,10 @@ from corpusmill._base.files import read_bytes
 from corpusmill._base.hashing import digest
 from corpusmill._base.settings import flag
 from corpusmill._rows.settings import DocumentSettings, ObjectiveName, Packing
-from corpusmill._train.settings import TrainOptions
+from corpusmill._train.settings import TaskName, TrainOptions
+
+if TYPE_CHECKING:
+    from corpusmill._model.heads import Head
 
 T = TypeVar("T")
 
@@ -37,6 +40,19 @@ class PackedAttention(msgspec.Struct, frozen=True):
     gap: int
 
 
+class Task(msgspec.Struct, frozen=True, kw_only=True):
+    """What only a run of `finetune` has."""
+
+    labels: list[str]  # A label's id is its index here.
+    text_keys: list[str]  # These two name the columns that were read.
+    label_key: str
+    epochs: int
+    max_length: int  # A longer text is truncated, and a longer sentence of tagged words is split.
+    mean_length: int
+    head_lr_scale: float
+    freezes_embeddings: bool
+
+
 class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     """The options of a run, with every default filled in."""
 
@@ -48,7 +64,7 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     init: str | None
     init_type: str | None  # This is the model type of --init.
     config: dict[str, Any]
-    objective: ObjectiveName
+    objective: ObjectiveName | TaskName
     seq_len: int
     batch_size: int
     lr: float
@@ -69,6 +85,7 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     schedule: str = "wsd"
     # An objective that uses another's rows, such as those of causal, names it here for the viewer.
     rows_like: ObjectiveName | None = None
+    task: Task | None = None
 
     def __post_init__(self) -> None:
         # msgspec omits a string only if it is the very object that the default is.
@@ -83,7 +100,12 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     @property
     def row_objective(self) -> ObjectiveName:
         """The objective that lays out and labels the rows."""
-        return self.rows_like or self.objective
+        assert not self.task
+        return self.rows_like or cast(ObjectiveName, self.objective)
+
+    @property
+    def head(self) -> "Head":
+        return cast(TaskName, self.objective) if self.task else "language"
 
     @property
     def corpora(self) -> list[MixtureEntry]:
@@ -112,11 +134,15 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
             else:
                 is_same = given == kept
             if not is_same:
-                was = f"no {flag(name)}" if kept is None else f"{flag(name)} {kept}"
-                raise CorpusmillError(
-                    f"The run {run} began with {was}, and this call has {flag(name)} {given}. "
-                    "Leave that out to go on, or name another --out for a new run."
-                )
+                raise changed_option_error(run, name, kept, given)
+
+
+def changed_option_error(run: object, name: str, kept: object, given: object) -> CorpusmillError:
+    was = f"no {flag(name)}" if kept is None else f"{flag(name)} {kept}"
+    return CorpusmillError(
+        f"The run {run} began with {was}, and this call has {flag(name)} {given}. "
+        "Leave that out to go on, or name another --out for a new run."
+    )
 
 
 def look_up(table: Mapping[str, T], name: str) -> T:

@@ -9,6 +9,7 @@ import msgspec
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path, read_versioned, remove_abandoned, write_bytes
 from corpusmill._base.ownership import RUN_MARKER, refuse_foreign
+from corpusmill._base.run_folders import state_files
 from corpusmill._tokenize.tokenizer import TokenizerInfo
 from corpusmill._train.recipe import Recipe
 
@@ -35,11 +36,12 @@ class Execution(msgspec.Struct, frozen=True):
         return text
 
 
-class FinishedModel(msgspec.Struct):
+class FinishedModel(msgspec.Struct, omit_defaults=True):
     """What model/ held when it was written."""
 
     steps: int
     files: dict[str, str]  # It maps each file's name to its checksum.
+    step: int = 0  # If the best weights were kept in place of the last, they are this step's.
 
 
 class CorpusInfo(msgspec.Struct):
@@ -70,6 +72,14 @@ class RunState(msgspec.Struct, kw_only=True):
     has_saved: bool = False  # With this, losing every checkpoint cannot pass for a fresh start.
     finished: FinishedModel | None = None
 
+    def refuse_if_fine_tuned(self, run: "Run") -> None:
+        """Keep `train` and `pretrain` out of a folder that belongs to `finetune`."""
+        if self.recipe and self.recipe.task:
+            raise CorpusmillError(
+                f"The run {run} was made by `finetune`. Go on with that command, "
+                "or name another --out."
+            )
+
 
 class Run:
     """A run folder, which need not exist yet."""
@@ -83,18 +93,17 @@ class Run:
         self.model = self.path / "model"
         self.tokenizer = self.path / "tokenizer"
         self.corpus = self.path / "corpus"
+        self.evaluations = self.path / "evaluations"
         self.heartbeat = self.path / "heartbeat.json"
 
     def __str__(self) -> str:
         return display_path(self.path)
 
-    def _state_files(self) -> list[Path]:
-        """Every checkpoint holds a copy of the state, for when a drive has lost this small file."""
-        copies = sorted(self.checkpoints.glob(f"step-*[0-9]/{RUN_MARKER}"), reverse=True)
-        return [self.state_file, *copies] if self.state_file.exists() else copies
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}"
 
     def read_state(self) -> RunState:
-        paths = self._state_files()
+        paths = state_files(self.path)
         if not paths:
             what = "is not a run" if self.path.exists() else "does not exist"
             raise CorpusmillError(f"{self} {what}. Name the --out folder of `train` or `pretrain`.")
@@ -110,7 +119,7 @@ class Run:
 
     def read_state_or_new(self) -> RunState:
         """Return an empty state for a new run, unless the folder holds someone's other files."""
-        if self._state_files():
+        if state_files(self.path):
             return self.read_state()
         refuse_foreign(self.path, RUN_MARKER, "a run")
         return RunState()

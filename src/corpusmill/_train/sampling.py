@@ -1,38 +1,80 @@
-"""Trying a run's model: continuing a prompt, answering it, or filling in its masks."""
+"""Trying a model: it continues a prompt, answers it, fills in its masks or labels it."""
 
 import re
+from itertools import accumulate
 from typing import Any
 
 import tokenizers
 import torch
+import transformers
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.hashing import seed_of
 from corpusmill._model.building import silence_transformers
+from corpusmill._model.families import family_of
+from corpusmill._model.heads import pipeline_task
 from corpusmill._shape.chat import ChatTemplate
 from corpusmill._tokenize.tokenizer import Tokenizer
-from corpusmill._train.run import Run
-from corpusmill._train.saved_model import chat_stop_ids, chat_template_of, load_trained
+from corpusmill._train.pretrained import RunModel, open_pretrained
+from corpusmill._train.saved_model import chat_stop_ids, chat_template_of, task_tokenizer_config
 from corpusmill._train.settings import SampleSettings
 
 _GUESSES = 5  # This many candidates are listed for each mask.
+_LONGEST_CONTEXT = 4096  # This is used for a model that sets no limit.
 
 
-def sample(run: Run, prompt: str, settings: SampleSettings, console: Console) -> dict[str, Any]:
+def sample(name: str, prompt: str, settings: SampleSettings, console: Console) -> dict[str, Any]:
     """Return what `sample --json` prints."""
     prompt = prompt.encode(errors="replace").decode()  # The tokenizer refuses lone surrogates.
-    with explain_os_errors(run), silence_transformers(), torch.no_grad(), torch.random.fork_rng([]):
-        state = run.read_state()
-        model, tokenizer, step = load_trained(run, state, console)
-        assert state.recipe
-        sampler = _Sampler(model, tokenizer, state.recipe.seq_len, settings)
+    with (
+        explain_os_errors(name),
+        silence_transformers(),
+        torch.no_grad(),
+        torch.random.fork_rng([]),
+    ):
+        source = open_pretrained(name)
+        tokenizer = source.tokenizer
+        if isinstance(source, RunModel) and source.recipe.task:
+            return _label(source, prompt, console)
+        model, step, _ = source.load_language_model(console)
+        sampler = _Sampler(model, tokenizer, source.seq_len or _LONGEST_CONTEXT, settings)
         torch.manual_seed(seed_of("sample", settings.seed))
-        if state.recipe.row_objective == "mlm":
+        if family_of(model.config).is_masked:
             return sampler.fill_masks(prompt) | {"step": step}
-        chat = chat_template_of(state, tokenizer)
+        # A run is known to have seen chats or not. Of another model, only its template tells.
+        is_chat = not isinstance(source, RunModel) or source.corpus.has_chats
+        chat = chat_template_of(tokenizer) if is_chat and not settings.no_chat else None
         text = sampler.answer(prompt, chat) if chat else sampler.complete(prompt)
         return {"text": text, "step": step}
+
+
+def _label(source: RunModel, prompt: str, console: Console) -> dict[str, Any]:
+    """Run a classifier or tagger as its users will, in a pipeline. A tab separates two texts."""
+    task, head = source.recipe.task, source.recipe.head
+    assert task
+    texts = prompt.split("\t", len(task.text_keys) - 1)
+    if not prompt.strip() or len(texts) != len(task.text_keys):
+        form = "a text" if len(task.text_keys) == 1 else "two texts with a tab between them"
+        raise CorpusmillError(f"{source.described} labels {form}. Give that as the prompt.")
+    model, step, _ = source.load(console)
+    tokenizer = transformers.PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+        tokenizer_object=tokenizers.Tokenizer.from_buffer(source.tokenizer.json),
+        **task_tokenizer_config(source.tokenizer, model.config, task),
+    )
+    make_pipeline: Any = transformers.pipeline
+    run = make_pipeline(pipeline_task(model.config, head), model, tokenizer=tokenizer, device="cpu")
+    if head == "tag":
+        words = prompt.split()
+        tokens = run(words, is_split_into_words=True, ignore_labels=[])[0]
+        tags = {token["start"]: token["entity"] for token in reversed(tokens)}
+        starts = accumulate((len(word) + 1 for word in words), initial=0)
+        lines = [f"{word}\t{tags.get(at, '_')}" for word, at in zip(words, starts, strict=False)]
+        return {"text": "\n".join(lines), "step": step}
+    given = dict(zip(("text", "text_pair"), texts, strict=False))
+    guesses = run(given, top_k=_GUESSES, truncation=True)
+    labels = [{"label": guess["label"], "probability": guess["score"]} for guess in guesses]
+    return {"text": labels[0]["label"], "labels": labels, "step": step}
 
 
 class _Sampler:
@@ -67,7 +109,7 @@ class _Sampler:
     def fill_masks(self, prompt: str) -> dict[str, Any]:
         """Accept either usual spelling of the mask. A prompt without one gets one at its end."""
         info, backend = self._tokenizer.info, self._backend
-        mask_id = info.roles["mask"]
+        mask_id = info.mask
         mask = re.escape(str(backend.id_to_token(mask_id)))
         texts = re.split(rf"\[MASK\]|<mask>|{mask}", prompt)
         if len(texts) == 1:

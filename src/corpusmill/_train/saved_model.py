@@ -1,12 +1,11 @@
-"""A run's model as others use it: writing it as a Hugging Face folder, and loading it again."""
+"""A run's model as others use it: writing it as a Hugging Face folder."""
 
 import hashlib
 import json
 import math
 import shutil
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import tokenizers
@@ -15,10 +14,7 @@ import transformers
 from safetensors.torch import save_file
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.files import retry, temporary_name
-from corpusmill._model.building import auto_class, fresh_model
-from corpusmill._model.configs import config_from_dict
 from corpusmill._model.families import family_of
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import Shard, move_model, named_shards
@@ -26,42 +22,12 @@ from corpusmill._shape.chat import ChatTemplate
 from corpusmill._shape.chat_templates import templates_in, token_names
 from corpusmill._shape.context import Markers
 from corpusmill._tokenize.hard_strings import hard_strings
-from corpusmill._tokenize.tokenizer import Tokenizer, load_stored, vocabulary
+from corpusmill._tokenize.tokenizer import Tokenizer, vocabulary
 from corpusmill._train import accelerators
-from corpusmill._train.checkpoints import Checkpoints
+from corpusmill._train.recipe import Recipe, Task
 from corpusmill._train.run import FinishedModel, Run, RunState
-from corpusmill._train.training_state import restore_weights
 
 FILE_SIZE = 1 << 30  # Rank 0 collects about this many bytes of a sharded model at a time.
-
-
-class TrainedModel(NamedTuple):
-    """A run's model as it stood after a step."""
-
-    model: Any
-    tokenizer: Tokenizer
-    step: int
-
-
-def load_trained(run: Run, state: RunState, console: Console) -> TrainedModel:
-    """Load the finished model, or else the newest checkpoint's, on the CPU."""
-    if not state.recipe or not state.corpus or not state.has_saved:
-        raise CorpusmillError(f"The run {run} has saved nothing yet. Let it train for longer.")
-    config = config_from_dict(state.recipe.config)
-    try:
-        tokenizer = load_stored(run.tokenizer, state.corpus.tokenizer)
-    except DamagedError:
-        raise CorpusmillError(
-            f"The tokenizer of {run} is damaged. Run its training command again to restore it."
-        ) from None
-    if has_finished_model(run, state):
-        model = auto_class(config).from_pretrained(run.model)
-        return TrainedModel(model.eval(), tokenizer, state.steps)
-    model = fresh_model(config, state.recipe.seed)
-    checkpoints = Checkpoints(run, state, Ranks(), console)
-    step = checkpoints.restore(partial(restore_weights, model), state.steps).step
-    console.say(f"Using the checkpoint of step {step:,} of {state.steps:,}.")
-    return TrainedModel(model.eval(), tokenizer, step)
 
 
 def has_finished_model(run: Run, state: RunState) -> bool:
@@ -75,7 +41,13 @@ def has_finished_model(run: Run, state: RunState) -> bool:
 
 
 def save_finished_model(
-    run: Run, state: RunState, model: Any, tokenizer: Tokenizer, ranks: Ranks, console: Console
+    run: Run,
+    state: RunState,
+    model: Any,
+    tokenizer: Tokenizer,
+    ranks: Ranks,
+    console: Console,
+    best_step: int = 0,
 ) -> None:
     """Replace model/ by renaming, and note its checksums in the run's state."""
     new, old = temporary_name(run.model), temporary_name(run.model)
@@ -85,7 +57,7 @@ def save_finished_model(
         if run.model.exists():
             run.model.rename(old)
         new.rename(run.model)
-        state.finished = FinishedModel(state.steps, files)
+        state.finished = FinishedModel(state.steps, files, best_step)
         run.write_state(state)
 
     try:
@@ -110,25 +82,23 @@ def write_model(
     """Write the weights, configuration and tokenizer. All ranks call this, and rank 0 writes."""
     family, recipe = family_of(model.config), state.recipe
     assert recipe
-    chat = chat_template_of(state, tokenizer)
+    chat = chat_template_of(tokenizer) if state.corpus and state.corpus.has_chats else None
     if chat and not family.is_masked:
         model.generation_config.eos_token_id = chat_stop_ids(chat, tokenizer)
-    family.prepare_for_saving(model, recipe.init_type)
+    if not recipe.task:
+        family.prepare_for_saving(model, recipe.init_type)
     if accelerators.needs_static_shapes(model.device):
         move_model(model, torch.device("cpu"))
     if any(shard.spec for _, shard in named_shards(model)):
         _save_sharded(folder, model, ranks)
     else:
         ranks.on_rank0(lambda: model.save_pretrained(folder))
-    ranks.on_rank0(
-        lambda: _save_tokenizer(folder, model.config, tokenizer, recipe.seq_len, console)
-    )
+    ranks.on_rank0(lambda: _save_tokenizer(folder, model.config, tokenizer, recipe, console))
 
 
-def chat_template_of(state: RunState, tokenizer: Tokenizer) -> ChatTemplate | None:
-    """Return the chat template, if the model was trained on chats."""
+def chat_template_of(tokenizer: Tokenizer) -> ChatTemplate | None:
     source = templates_in(tokenizer.config).get("default")
-    if not (source and state.corpus and state.corpus.has_chats):
+    if not source:
         return None
     markers = Markers(msgspec.json.decode(tokenizer.json)["added_tokens"])
     return ChatTemplate(source, token_names(tokenizer.config), markers)
@@ -141,18 +111,36 @@ def chat_stop_ids(chat: ChatTemplate, tokenizer: Tokenizer) -> list[int]:
 
 
 def _save_tokenizer(
-    folder: Path, config: Any, tokenizer: Tokenizer, seq_len: int, console: Console
+    folder: Path, config: Any, tokenizer: Tokenizer, recipe: Recipe, console: Console
 ) -> None:
     family = family_of(config)
-    if not family.is_masked:
-        tokenizer = tokenizer.for_prompts()
-    settings = tokenizer.config | {"model_max_length": seq_len}
+    if recipe.task:
+        settings = task_tokenizer_config(tokenizer, config, recipe.task)
+    else:
+        if not family.is_masked:
+            tokenizer = tokenizer.for_prompts()
+        settings = tokenizer.config | {"model_max_length": recipe.seq_len}
     Tokenizer(tokenizer.info, tokenizer.json, settings).save(folder)
-    if family.is_generic and not _auto_tokenizer_agrees(folder, tokenizer):
+    if family.is_generic and not recipe.task and not _auto_tokenizer_agrees(folder, tokenizer):
         console.warn(
             f"for a {config.model_type}, AutoTokenizer rebuilds the tokenizer and gives "
             "other ids than the model was trained on. Load it with PreTrainedTokenizerFast."
         )
+
+
+def takes_type_ids(config: Any, task: Task) -> bool:
+    """Tell whether the model is told which of two texts each token is in, as BERT is."""
+    return len(task.text_keys) == 2 and getattr(config, "type_vocab_size", 0) > 1
+
+
+def task_tokenizer_config(tokenizer: Tokenizer, config: Any, task: Task) -> dict[str, Any]:
+    """Return the settings under which a pipeline gives a model the ids that it was tuned on."""
+    inputs = ["input_ids", "attention_mask"]
+    if takes_type_ids(config, task):
+        inputs.append("token_type_ids")
+    padding = {"pad_token": tokenizer.config.get("eos_token")}
+    fixed = {"model_input_names": inputs, "split_special_tokens": True}
+    return padding | tokenizer.config | fixed | {"model_max_length": task.max_length}
 
 
 def _auto_tokenizer_agrees(folder: Path, tokenizer: Tokenizer) -> bool:

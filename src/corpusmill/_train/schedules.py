@@ -5,6 +5,7 @@ To add one, write a class here and enter it in `SCHEDULES`. New runs use the one
 """
 
 import math
+import sys
 from typing import Protocol
 
 from corpusmill._train.recipe import Recipe, look_up
@@ -63,7 +64,28 @@ class WarmupStableDecay(Schedule):
         )
 
 
-SCHEDULES: dict[str, type[Schedule]] = {"wsd": WarmupStableDecay}
+class LinearDecay(Schedule):
+    """Rises in a line, and falls in a line until the end. Such a run cannot be extended."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._peak = recipe.lr
+        self._warmup_steps = recipe.warmup_steps
+
+    def lr(self, step: int, steps: int) -> float:
+        decay = (steps + 1 - step) / max(1, steps + 1 - self._warmup_steps)
+        return self._peak * min(step / self._warmup_steps, decay)
+
+    def decay_start(self, steps: int) -> int:
+        return 0
+
+    def steps_to_decay_from(self, step: int) -> int:
+        return sys.maxsize
+
+    def describe(self) -> str:
+        return f"{self._peak:g}; warm-up over {self._warmup_steps:,} steps, then linear decay"
+
+
+SCHEDULES: dict[str, type[Schedule]] = {"wsd": WarmupStableDecay, "linear": LinearDecay}
 NEW_RUN_SCHEDULE = "wsd"  # A run that has begun keeps the one in its recipe.
 
 

@@ -19,6 +19,7 @@ from corpusmill._base.units import parse_duration
 from corpusmill._rows.settings import DocumentSettings, RowSettings
 
 BelowOne = Annotated[float, Meta(ge=0, lt=1)]
+TaskName = Literal["classify", "tag"]
 SizeName = Literal["tiny", "small", "base", "large"]
 
 _SHORTEST_ROW = 4
@@ -56,7 +57,9 @@ class RecipeSettings(Settings, frozen=True, kw_only=True):
     size: Annotated[SizeName | None, about("The family's size; small if not given.")] = None
     init: Annotated[
         str | None,
-        about("Start from the trained weights of a run, a folder or a Hub name.", is_path=True),
+        about(
+            "Start from the weights of a run, a checkpoint, a folder or a Hub name.", is_path=True
+        ),
     ] = None
     batch_size: Annotated[PositiveInt | None, about("Rows in a step.")] = None
     lr: Annotated[Annotated[float, Meta(gt=0)] | None, about("The peak learning rate.")] = None
@@ -149,6 +152,9 @@ class SampleSettings(Settings, frozen=True, kw_only=True):
     temperature: Annotated[float, about("0 always takes the likeliest token.", ge=0)] = 0.8
     top_k: Annotated[PositiveInt, about("Draw from this many of the likeliest tokens.")] = 40
     seed: Annotated[int, about("Decides the draws.")] = 0
+    no_chat: Annotated[bool, about("Continue the prompt as it is, without a chat template.")] = (
+        False
+    )
 
 
 class SampleOptions(Options, frozen=True, kw_only=True):

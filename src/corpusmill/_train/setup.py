@@ -10,6 +10,7 @@ from torch import Tensor
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._base.units import format_size
+from corpusmill._model.building import fresh_model
 from corpusmill._model.configs import config_from_dict
 from corpusmill._model.loss import tokens_per_slice
 from corpusmill._parallel.ranks import is_connection_error
@@ -17,11 +18,12 @@ from corpusmill._parallel.shards import move_model, to_local
 from corpusmill._train import accelerators
 from corpusmill._train.devices import autocast, choose_device, choose_precision, free_memory
 from corpusmill._train.micro_batches import MicroBatcher, even_micro_batch_size
-from corpusmill._train.objectives import Objective, objective_of
+from corpusmill._train.objectives import Loss, objective_of
 from corpusmill._train.optimizers import total_state_bytes
+from corpusmill._train.recipe import Recipe
 from corpusmill._train.run import Execution
 from corpusmill._train.settings import CallSettings
-from corpusmill._train.spec import RunSpec
+from corpusmill._train.spec import TrainerSpec
 from corpusmill._train.step import Trainer
 
 _CPU_TOKENS = 2048  # A CPU is no faster with more tokens than this at once.
@@ -43,7 +45,7 @@ class MemoryEstimate(NamedTuple):
 
 
 def build_trainer(
-    spec: RunSpec, saved: Execution | None, settings: CallSettings, console: Console
+    spec: TrainerSpec, saved: Execution | None, settings: CallSettings, console: Console
 ) -> tuple[Trainer, int]:
     """Return a trainer, and the bytes that it will need on each device.
 
@@ -75,9 +77,8 @@ def build_trainer(
     elif saved and _still_fits(saved, here, memory, free):
         rows, recompute = saved.micro_batch_size, saved.recompute
     else:
-        rows, recompute = choose_micro_batch(
-            memory, free, max_rows, recipe.seq_len, device, can_recompute
-        )
+        length = recipe.task.mean_length if recipe.task else recipe.seq_len
+        rows, recompute = choose_micro_batch(memory, free, max_rows, length, device, can_recompute)
     execution = msgspec.structs.replace(here, micro_batch_size=rows, recompute=recompute)
 
     micro_batcher = MicroBatcher(model, execution, recipe.batch_size, strategy, console)
@@ -85,7 +86,7 @@ def build_trainer(
     return trainer, memory.total(rows, recompute)
 
 
-def _build_model(spec: RunSpec, device: torch.device) -> Any:
+def _build_model(spec: TrainerSpec, device: torch.device) -> Any:
     """Build the model where its memory can be measured, which for XLA and Gaudi is the CPU.
 
     They would spend a graph on the measurement, and cannot tell a tensor's size.
@@ -96,7 +97,10 @@ def _build_model(spec: RunSpec, device: torch.device) -> Any:
         config = config_from_dict(spec.recipe.config)
         try:
             build_on = torch.device("cpu") if is_compiled else device
-            model = spec.strategy.build_model(config, spec.recipe.seed, build_on)
+            if spec.recipe.task:
+                model = _build_task_model(config, spec.recipe, build_on)
+            else:
+                model = spec.strategy.build_model(config, spec.recipe.seed, build_on)
         except torch.OutOfMemoryError:
             raise CorpusmillError(f"The model does not fit on {device}. {_USE_LESS}") from None
     if is_compiled:
@@ -104,20 +108,30 @@ def _build_model(spec: RunSpec, device: torch.device) -> Any:
     return model
 
 
+def _build_task_model(config: Any, recipe: Recipe, device: torch.device) -> Any:
+    assert recipe.task
+    model = fresh_model(config, recipe.seed, recipe.head)
+    model.get_input_embeddings().requires_grad_(not recipe.task.freezes_embeddings)
+    move_model(model, device)
+    return model.train()
+
+
 def estimate_memory(
-    model: Any, objective: Objective, spec: RunSpec, precision: str
+    model: Any, objective: Loss, spec: TrainerSpec, precision: str
 ) -> MemoryEstimate:
     """Work out what training needs. Trying would not do: a CPU out of memory raises no error."""
-    output = model.get_output_embeddings().weight
-    vocab_size, width = output.shape
+    width = model.get_input_embeddings().weight.shape[1]
     weights = sum(to_local(p).nbytes for p in model.parameters())
     fixed = (
         int(2.5 * weights)  # That covers the weights, their gradients and a half-precision copy.
         + total_state_bytes(model, spec.recipe, lambda p: to_local(p).numel())
-        + 8 * output.numel()  # The loss keeps its own gradient of the output matrix.
-        + 8 * tokens_per_slice(output.device) * vocab_size  # It also holds a slice's logits twice.
         + spec.strategy.gather_bytes
     )
+    if not spec.recipe.task:
+        output = model.get_output_embeddings().weight
+        vocab_size, width = output.shape
+        fixed += 8 * output.numel()  # The loss keeps its own gradient of the output matrix.
+        fixed += 8 * tokens_per_slice(output.device) * vocab_size  # It holds the logits twice.
     activations = _measure_activations(model, objective, spec, precision)
     # Recomputation keeps only each layer's input, and the activations of two layers.
     layers = max(getattr(model.config, "num_hidden_layers", 1), 1)
@@ -128,7 +142,7 @@ def estimate_memory(
     )
 
 
-def _measure_activations(model: Any, objective: Objective, spec: RunSpec, precision: str) -> int:
+def _measure_activations(model: Any, objective: Loss, spec: TrainerSpec, precision: str) -> int:
     """Count the bytes that one row's forward pass would save, without saving them."""
     device = next(model.parameters()).device
     prepared = next(

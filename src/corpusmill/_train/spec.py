@@ -4,10 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.run_folders import find_run
 from corpusmill._base.settings import non_defaults
 from corpusmill._model import configs
-from corpusmill._model.building import check_same_tokenizer
 from corpusmill._model.families import Family, family_of
 from corpusmill._model.sizes import Size
 from corpusmill._parallel.ranks import Ranks
@@ -15,12 +18,13 @@ from corpusmill._parallel.strategies import DataParallel, FullySharded, Strategy
 from corpusmill._parallel.tensor_parallel import TensorParallel
 from corpusmill._rows.fim import Fim
 from corpusmill._rows.selection import usual_validation_fraction
-from corpusmill._rows.settings import DocumentSettings, ObjectiveName, Packing
-from corpusmill._tokenize.tokenizer import Tokenizer
+from corpusmill._rows.settings import DocumentSettings, Packing
+from corpusmill._tokenize.tokenizer import Tokenizer, vocabulary
 from corpusmill._train import optimizers, schedules
 from corpusmill._train.data import BatchLoader, Corpora
 from corpusmill._train.devices import choose_device, choose_precision, free_memory
 from corpusmill._train.objectives import OBJECTIVES, choose_objective
+from corpusmill._train.pretrained import Pretrained, open_pretrained
 from corpusmill._train.recipe import PackedAttention, Recipe, absolute_if_local, model_digest
 from corpusmill._train.run import Run, RunState
 from corpusmill._train.settings import TrainOptions
@@ -35,15 +39,21 @@ _INIT_MAX_WARMUP_STEPS = 50
 
 
 @dataclass
-class RunSpec:
-    """What is to be trained, on which rows, for how long, and how the ranks share the work."""
+class TrainerSpec:
+    """What is to be trained, for how long, and how the ranks share the work."""
 
-    corpora: Corpora
     tokenizer: Tokenizer
     recipe: Recipe
-    loader: BatchLoader
     steps: int
     strategy: Strategy
+
+
+@dataclass
+class RunSpec(TrainerSpec):
+    """The same, with the rows that a language model is trained on."""
+
+    corpora: Corpora
+    loader: BatchLoader
 
 
 def resolve_spec(
@@ -55,6 +65,7 @@ def resolve_spec(
     console: Console,
 ) -> RunSpec:
     """Keep the run's recipe if anything has been saved under it, and otherwise make a new one."""
+    state.refuse_if_fine_tuned(run)
     has_saved = state.has_saved or any(run.checkpoints.glob("step-*"))
     kept = state.recipe if has_saved else None
     if kept:
@@ -84,9 +95,8 @@ def resolve_spec(
 
     one_epoch = math.ceil(len(loader.rows) / recipe.batch_size)
     default_steps = state.steps if kept else max(one_epoch, _MIN_DEFAULT_STEPS)
-    return RunSpec(
-        corpora, tokenizer, recipe, loader, options.call.steps or default_steps, strategy
-    )
+    steps = options.call.steps or default_steps
+    return RunSpec(tokenizer, recipe, steps, strategy, corpora, loader)
 
 
 def check_without_corpus(options: TrainOptions, ranks: Ranks) -> tuple[Family, Size]:
@@ -95,12 +105,33 @@ def check_without_corpus(options: TrainOptions, ranks: Ranks) -> tuple[Family, S
     device = choose_device(call.device, ranks)
     choose_precision(call.precision, device, None)
     free_memory(device, call.device_memory)
-    config, size = configs.choose_config(given.model, given.size, given.init)
+    config, size = configs.choose_config(given.model, given.size, given.init, _load_config)
     family = family_of(config)
     choose_objective(config, options.rows.objective)
     family.check(config, options.seq_len or configs.default_seq_len(config, size))
     _checked_strategy(call.parallel, ranks, config, given.batch_size)
     return family, size
+
+
+def _load_config(name: str, option: str) -> Any:
+    if find_run(name):
+        return open_pretrained(name, option).config
+    return configs.load_config(name, option)
+
+
+def _check_same_tokenizer(init: Pretrained, tokenizer: Tokenizer, console: Console) -> None:
+    """Refuse embeddings that were trained under another vocabulary. Added tokens are fine."""
+    try:
+        old = vocabulary(msgspec.json.decode(init.tokenizer.json))
+    except CorpusmillError:
+        console.warn(f"{init.described} has no tokenizer to compare with the corpus's tokenizer.")
+        return
+    new = vocabulary(msgspec.json.decode(tokenizer.json))
+    if any(new.get(token) != id for token, id in old.items()):
+        raise CorpusmillError(
+            f"{init.described} was trained with another tokenizer than the corpus's "
+            f"({tokenizer.info.name}). Prepare the corpus with --tokenizer {init.name}."
+        )
 
 
 def _checked_strategy(
@@ -113,13 +144,13 @@ def _checked_strategy(
     return strategy
 
 
-def _check_corpora(corpora: Corpora, objective: ObjectiveName) -> None:
+def _check_corpora(corpora: Corpora, objective: str) -> None:
     for corpus in corpora.members:
         OBJECTIVES[objective].check_corpus(corpus)
 
 
 def _tokenizer(
-    corpora: Corpora, objective: ObjectiveName, per_document: DocumentSettings, console: Console
+    corpora: Corpora, objective: str, per_document: DocumentSettings, console: Console
 ) -> Tokenizer:
     """Return the model's tokenizer, which is the corpus's with any tokens that the rows add."""
     tokenizer = corpora.load_tokenizer(console)
@@ -133,7 +164,7 @@ def _new_recipe(
 ) -> tuple[Recipe, Tokenizer]:
     """Fill in what was not given with what suits the model's family and size, and the corpus."""
     given, rows = options.recipe, options.rows
-    config, size = configs.choose_config(given.model, given.size, given.init)
+    config, size = configs.choose_config(given.model, given.size, given.init, _load_config)
     family = family_of(config)
     objective = choose_objective(config, rows.objective)
     row_objective = OBJECTIVES[objective].row_objective
@@ -144,7 +175,7 @@ def _new_recipe(
 
     lr, warmup_steps = size.lr * family.lr_factor, size.warmup_steps
     if given.init:
-        check_same_tokenizer(given.init, tokenizer, console)
+        _check_same_tokenizer(open_pretrained(given.init, "--init"), tokenizer, console)
         lr, warmup_steps = lr * _INIT_LR_FACTOR, min(warmup_steps, _INIT_MAX_WARMUP_STEPS)
     validation_fraction = rows.validation_fraction
     if "validation_fraction" not in options.given:
@@ -159,7 +190,7 @@ def _new_recipe(
         model_digest=model_digest(model),
         size=size.name,
         init=given.init and absolute_if_local(given.init),
-        init_type=given.init and configs.load_config(given.init, "--init").model_type,
+        init_type=given.init and _load_config(given.init, "--init").model_type,
         config=configs.config_to_dict(config),
         dropout=given.dropout,
         objective=objective,

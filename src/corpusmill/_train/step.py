@@ -25,7 +25,7 @@ from corpusmill._train import accelerators
 from corpusmill._train.checkpoint_files import not_finite_error
 from corpusmill._train.devices import autocast
 from corpusmill._train.micro_batches import MicroBatcher, count_tokens, never
-from corpusmill._train.objectives import Objective, Sums
+from corpusmill._train.objectives import Loss, Sums
 from corpusmill._train.optimizers import MAX_GRAD_NORM, build_optimizers
 from corpusmill._train.recipe import Recipe
 from corpusmill._train.schedules import schedule_of
@@ -50,7 +50,7 @@ class Trainer:
     def __init__(
         self,
         model: Any,
-        objective: Objective,
+        objective: Loss,
         recipe: Recipe,
         steps: int,
         strategy: Strategy,
@@ -70,7 +70,7 @@ class Trainer:
         # fp16 needs its loss scaled up, or small gradients vanish. Otherwise this does nothing.
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
         self._seed = recipe.seed
-        self._steps = steps
+        self.steps = steps
 
     def step(self, batch: Batch, step: int, should_stop: Callable[[], bool] = never) -> StepResult:
         """Train on a batch. `step` counts from 1.
@@ -91,7 +91,7 @@ class Trainer:
         grad_norm = self.clip_gradients()
 
         # 4. Update the weights, at the rate that the schedule gives.
-        lr = self.schedule.lr(step, self._steps)
+        lr = self.schedule.lr(step, self.steps)
         self.update_weights(lr)
 
         # 5. Read the results. Except under fp16, only here does a step wait for the device.

@@ -7,7 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from corpusmill._base.units import MB
 from corpusmill._train.settings import CallSettings
+
+_SLOW_DRIVE = 20 * MB  # It writes this much a second.
+_STEPS_PER_EVALUATION = 3  # Until it has been timed, a measurement is taken to last so many steps.
 
 
 class Clock:
@@ -19,10 +23,18 @@ class Clock:
         self._saved_at = time.monotonic()
         self._longest_step = 0.0
         self._last_save = 1.0
+        self._last_evaluation: float | None = None
         self.signal: int | None = None
 
     def record_step(self, seconds: float) -> None:
         self._longest_step = max(self._longest_step, seconds)
+
+    def expect_save(self, size: float) -> None:
+        """Guess how long a save of so many bytes takes, until one has been timed."""
+        self.record_save(size / _SLOW_DRIVE)
+
+    def record_evaluation(self, seconds: float) -> None:
+        self._last_evaluation = seconds
 
     def record_save(self, seconds: float) -> None:
         """Note how long a save takes, and start the wait for the next one."""
@@ -35,8 +47,9 @@ class Clock:
         return time.monotonic() - self._saved_at >= self._interval.seconds
 
     def is_time_up(self) -> bool:
-        """Return whether another step and a save might overrun the time limit."""
-        needed = 1.2 * self._longest_step + 2 * self._last_save + 1
+        """Return whether another step, a save and a last measurement might overrun the limit."""
+        evaluation = self._last_evaluation or _STEPS_PER_EVALUATION * self._longest_step
+        needed = 1.2 * (self._longest_step + evaluation) + 2 * self._last_save + 1
         return self._deadline is not None and time.monotonic() + needed > self._deadline
 
     def is_stop_requested(self) -> bool:

@@ -44,6 +44,11 @@ class RunView:
         state = run.read_state()
         if not state.recipe or not state.corpus:
             raise CorpusmillError(f"The run {run} has not begun to train. Try again when it has.")
+        if state.recipe.task:
+            raise CorpusmillError(
+                f"The run {run} was made by `finetune`, and has no corpus to show. "
+                f"Its curves are in {display_path(run.plot)}."
+            )
         if not state.recipe.attention:
             raise CorpusmillError(
                 f"The run {run} lacks a note that the viewer needs. Run its training command again."
@@ -68,19 +73,19 @@ class RunView:
             max(lines[start : start + stride], key=lambda line: line["loss"])
             for start in range(0, len(lines), stride)
         ]
-        validation = [(line["step"], line["val_loss"]) for line in lines if "val_loss" in line]
+        series = collect_series(lines)
         curves = {
             "steps": state.steps,
             "last": lines[-1] if lines else None,
             "loss": [(line["step"], line["loss"]) for line in worst],
             "speed": [(line["step"], line["tokens_per_second"]) for line in worst],
-            "validation": validation[-_MAX_POINTS:],
+            "validation": series.get("val_loss", [])[-_MAX_POINTS:],
             "settings": self._settings(state.parameters),
         }
         # Counting back from the end keeps each metric's newest point.
         extra = {
             title_of(name).capitalize(): points[:: -_stride(len(points))][::-1]
-            for name, points in collect_series(lines).items()
+            for name, points in series.items()
             if is_extra(name)
         }
         if extra:

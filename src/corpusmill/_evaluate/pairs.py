@@ -1,0 +1,172 @@
+"""Minimal pairs: two sentences that differ in one point of grammar, of which one is right."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from corpusmill._base.console import Console
+from corpusmill._base.estimates import Estimate, Floats
+from corpusmill._base.settings import changed
+from corpusmill._base.units import first_few
+from corpusmill._evaluate.scorers import CausalScorer, MaskedScorer, Progress, Scorer, part_of
+from corpusmill._read.blocks import display_name
+from corpusmill._read.csv_layout import is_column_name
+from corpusmill._read.settings import ReadSettings
+from corpusmill._shape.tables import Record, find_columns, read_table
+from corpusmill._tokenize.engines import Reference, Words
+from corpusmill._tokenize.tokenizer import Tokenizer
+
+_SENTENCE_COLUMNS = (
+    ("sentence_good", "sentence_bad"),  # BLiMP has these,
+    ("good_sentence", "bad_sentence"),  # and TurBLiMP these.
+    ("good", "bad"),
+    ("grammatical", "ungrammatical"),
+    ("acceptable", "unacceptable"),
+    ("correct", "incorrect"),
+    ("correct", "wrong"),
+    ("right", "wrong"),
+    ("doğru", "yanlış"),
+)
+_PHENOMENON_COLUMNS = (("phenomenon",), ("linguistics_term",), ("UID",))
+_GROUP_SENTENCES = 4096  # A masked model needs a copy of a sentence for each of its tokens.
+
+
+class Pair(NamedTuple):
+    good: str
+    bad: str
+    phenomenon: str
+    paradigm: str  # BLiMP has several for a phenomenon. Elsewhere the two are the same.
+    file: str
+    line: int
+
+
+def read_pairs(
+    argument: str, settings: ReadSettings, limit: int | None, console: Console
+) -> list[Pair]:
+    """Read a file or a folder. Without a column for it, the phenomenon is the file's name."""
+    table = read_table(argument, settings, console)
+    names = table[0].names
+    if len(names) == 2 and not any(map(is_column_name, names)) and not settings.no_header:
+        console.say(f"{argument}: the first row has two sentences, so it is read as a pair.")
+        table = read_table(argument, changed(settings, no_header=True), console)
+    pairs = []
+    counts: Counter[str] = Counter()
+    for file, records in groupby(table, key=lambda record: record.file):
+        first, *_ = in_file = list(records)
+        good, bad = _sentence_columns(first, console)
+        phenomenon = find_columns(first.names, _PHENOMENON_COLUMNS)
+        paradigm = find_columns(first.names, [["UID"]])
+        place = display_name(file.path, file.member)
+        for record in in_file:
+            texts = record.text(good), record.text(bad)
+            if not all(map(str.strip, texts)):
+                raise record.error("a pair needs two sentences. Fill in the other, or delete it.")
+            group = record.text(phenomenon[0]).strip() if phenomenon else ""
+            group = group or os.path.basename(place).partition(".")[0]
+            name = (record.text(paradigm[0]).strip() if paradigm else "") or group
+            counts[name] += 1
+            if counts[name] <= (limit or counts[name]):
+                pairs.append(
+                    Pair(texts[0].strip(), texts[1].strip(), group, name, place, record.number)
+                )
+    return pairs
+
+
+def _sentence_columns(record: Record, console: Console) -> list[str]:
+    names = record.names
+    if found := find_columns(names, _SENTENCE_COLUMNS):
+        return found
+    if len(names) == 2:
+        place = display_name(record.file.path, record.file.member)
+        console.say(f"{place}: the column {names[0]} is taken as good, and {names[1]} as bad.")
+        return names
+    found_names = first_few([name[:60] for name in names], 20) or "none"
+    raise record.file.error(
+        "minimal pairs need the columns sentence_good and sentence_bad, or just two columns with "
+        f"the good sentence first. This has {found_names}. "
+        "Rename the two; for text with tabs, give --format tsv."
+    )
+
+
+@dataclass
+class PairScores:
+    """The log-probabilities that a model gives to both sentences of every pair."""
+
+    pairs: list[Pair]
+    good: Floats
+    bad: Floats
+
+    @property
+    def accuracy(self) -> Estimate:
+        """A tie counts as wrong. It means that the model saw the same tokens twice."""
+        return Estimate.mean(self.good > self.bad)
+
+    @property
+    def ties(self) -> int:
+        return int((self.good == self.bad).sum())
+
+    def by(self, name_of: Callable[[Pair], str]) -> dict[str, "PairScores"]:
+        groups = defaultdict(list)
+        for index, pair in enumerate(self.pairs):
+            groups[name_of(pair)].append(index)
+        return {
+            name: PairScores(
+                [self.pairs[i] for i in indices], self.good[indices], self.bad[indices]
+            )
+            for name, indices in sorted(groups.items())
+        }
+
+
+def score_pairs(
+    scorer: Scorer, tokenizer: Tokenizer, pairs: list[Pair], progress: Progress
+) -> PairScores:
+    """Score each sentence as it stands, with no space before it and no end token after it."""
+    reference = Reference(msgspec.json.decode(tokenizer.json), tokenizer.json, parse_special=False)
+    sentences = reference.encode_with_words([text for pair in pairs for text in pair[:2]])
+    # Each distinct sequence is scored once, so that rounding cannot break a tie.
+    distinct = list({tuple(sentence.ids): sentence for sentence in sentences}.values())
+    distinct.sort(key=lambda sentence: sentence.ids)
+    scores: dict[tuple[int, ...], float] = {}
+    for start in range(0, len(distinct), _GROUP_SENTENCES):
+        group = distinct[start : start + _GROUP_SENTENCES]
+        part = part_of(progress, start / len(distinct), len(group) / len(distinct))
+        if isinstance(scorer, CausalScorer):
+            totals = _log_likelihoods(scorer, group, part)
+        else:
+            totals = _pseudo_log_likelihoods(scorer, group, part)
+        scores.update(zip((tuple(sentence.ids) for sentence in group), totals, strict=True))
+    good, bad = np.array([scores[tuple(sentence.ids)] for sentence in sentences]).reshape(-1, 2).T
+    return PairScores(pairs, good, bad)
+
+
+def _log_likelihoods(scorer: CausalScorer, sentences: list[Words], progress: Progress) -> Floats:
+    windows, owners = [], []
+    for index, sentence in enumerate(sentences):
+        for window in scorer.windows(scorer.start + sentence.ids, len(scorer.start)):
+            windows.append(window)
+            owners.append(index)
+    sums = [values.sum() for values in scorer.score(windows, progress)]
+    return _sum_by_sentence(sums, owners, len(sentences))
+
+
+def _pseudo_log_likelihoods(
+    scorer: MaskedScorer, sentences: list[Words], progress: Progress
+) -> Floats:
+    clozes, owners = [], []
+    for index, (ids, words) in enumerate(sentences):
+        word_stops = {word: position + 1 for position, word in enumerate(words)}
+        for position, word in enumerate(words):
+            clozes.append(scorer.cloze(ids, position, word_stops[word], scorer.seq_len))
+            owners.append(index)
+    scores, _ = scorer.score(clozes, progress)
+    return _sum_by_sentence(scores.tolist(), owners, len(sentences))
+
+
+def _sum_by_sentence(values: list[float], owners: list[int], count: int) -> Floats:
+    return np.bincount(np.array(owners, np.int64), values, count).astype(np.float64)

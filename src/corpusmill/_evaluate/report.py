@@ -1,0 +1,281 @@
+"""What `eval` gives: its JSON, the table with the models side by side, and what the scores mean."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from corpusmill._base.console import printable
+from corpusmill._base.estimates import Estimate
+from corpusmill._base.units import format_size, plural
+from corpusmill._evaluate.pairs import Pair, PairScores
+from corpusmill._evaluate.text_scores import TextScore
+from corpusmill._train.results import Score
+
+CHANCE = 0.5
+_NOISE = 2  # A difference below so many standard errors may well be luck.
+_FEWEST_UNITS = 6  # Luck gets five pairs all right, or all wrong, once in 16 times.
+_MUCH_UNKNOWN = 0.001
+_LONGEST_TITLE = 48
+
+
+class ScoredText(NamedTuple):
+    name: str
+    key: str  # Scores with the same key are of the same text.
+    score: TextScore
+
+
+class ScoredPairs(NamedTuple):
+    name: str
+    scores: PairScores
+
+
+@dataclass
+class ModelReport:
+    """All that one model has scored."""
+
+    name: str
+    step: int | None
+    is_masked: bool
+    parameters: int
+    loses_case: bool
+    texts: list[ScoredText] = field(default_factory=list)
+    pairs: list[ScoredPairs] = field(default_factory=list)
+
+
+def text_figures(score: TextScore) -> list[Score]:
+    """Return a text's figures with their floors, as a run keeps them."""
+    bits, floor = score.bits_per_byte, score.unigram_bits_per_byte.value
+    metric = "pseudo bits per byte" if score.accuracy else "bits per byte"
+    figures = [Score(metric, bits.value, bits.standard_error, floor, "unigram model", False)]
+    if score.accuracy:
+        value, error = score.accuracy.value, score.accuracy.standard_error
+        commonest = score.commonest_share or 0
+        figures.append(Score("masked accuracy", value, error, commonest, "commonest token", True))
+    return figures
+
+
+def pairs_figure(scores: PairScores) -> Score:
+    accuracy = scores.accuracy
+    return Score("accuracy", accuracy.value, accuracy.standard_error, CHANCE, "chance", True)
+
+
+def as_json(reports: Sequence[ModelReport]) -> dict[str, Any]:
+    models = [
+        {
+            "model": report.name,
+            "step": report.step,
+            "masked": report.is_masked,
+            "parameters": report.parameters,
+            "text": [{"file": name} | _text_json(score) for name, _, score in report.texts],
+            "pairs": [{"file": name} | _pairs_json(scores) for name, scores in report.pairs],
+        }
+        for report in reports
+    ]
+    return {"models": models, "notes": list(notes(reports))}
+
+
+def _text_json(score: TextScore) -> dict[str, Any]:
+    entry = {
+        "bits_per_byte": score.bits_per_byte.value,
+        "standard_error": score.bits_per_byte.standard_error,
+        "pseudo": score.accuracy is not None,
+        "unigram_bits_per_byte": score.unigram_bits_per_byte.value,
+        "documents": score.documents,
+        "tokens": score.tokens,
+        "bytes": score.text_bytes,
+        "unknown_share": score.unknown_share,
+        "seq_len": score.seq_len,
+    }
+    if not score.accuracy:
+        return entry | {"perplexity": _perplexity(score)}
+    return entry | {
+        "sampled_tokens": score.sampled,
+        "accuracy": score.accuracy.value,
+        "accuracy_standard_error": score.accuracy.standard_error,
+        "commonest_token_accuracy": score.commonest_share,
+    }
+
+
+def _perplexity(score: TextScore) -> float:
+    return math.exp(min(score.nats_per_token, 700))  # A float holds no more.
+
+
+def _pairs_json(scores: PairScores) -> dict[str, Any]:
+    def entry(scores: PairScores) -> dict[str, Any]:
+        accuracy = scores.accuracy
+        error, count = accuracy.standard_error, len(scores.pairs)
+        return {"accuracy": accuracy.value, "standard_error": error, "count": count}
+
+    def entries(name_of: Callable[[Pair], str]) -> dict[str, Any]:
+        return {name: entry(group) for name, group in scores.by(name_of).items()}
+
+    return entry(scores) | {
+        "chance": CHANCE,
+        "ties": scores.ties,
+        "phenomena": entries(lambda pair: pair.phenomenon),
+        "paradigms": entries(lambda pair: pair.paradigm),
+    }
+
+
+def table(reports: Sequence[ModelReport]) -> str:
+    """Lay out a column for each model, and a section for each file."""
+    rows = [["", *(_shortened(report.name) for report in reports)]]
+    if any(report.step is not None for report in reports):
+        rows.append(["", *("" if r.step is None else f"step {r.step:,}" for r in reports)])
+    for texts in zip(*(report.texts for report in reports), strict=True):
+        rows += _text_rows(texts)
+    for pairs in zip(*(report.pairs for report in reports), strict=True):
+        rows += _pairs_rows(pairs)
+    rows = [[printable(" ".join(cell.splitlines()).expandtabs(1)) for cell in row] for row in rows]
+    full_rows = [row for row in rows if len(row) > 1]
+    widths = [max(map(len, column)) for column in zip(*full_rows, strict=True)]
+    lines = []
+    for title, *cells in rows:
+        aligned = (cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=False))
+        lines.append("   ".join([title.ljust(widths[0]), *aligned]).rstrip())
+    return "\n".join([*lines, "", *map(printable, notes(reports))]).rstrip()
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= _LONGEST_TITLE else "…" + name[1 - _LONGEST_TITLE :]
+
+
+def _text_rows(texts: Sequence[ScoredText]) -> list[list[str]]:
+    first = texts[0]
+    title = first.name
+    if all(text.key == first.key for text in texts):
+        documents = plural(first.score.documents, "document")
+        title += f": {documents}, {format_size(first.score.text_bytes)}"
+    cells: dict[str, dict[int, str]] = {}
+    for column, (_, _, score) in sorted(enumerate(texts), key=lambda t: bool(t[1].score.accuracy)):
+        for figure in text_figures(score):
+            cells.setdefault(figure.metric, {})[column] = figure.with_error()
+            floor = f"  floor: {figure.floor_name}\0{figure.metric}"
+            cells.setdefault(floor, {})[column] = figure.format(figure.floor)
+        if not score.accuracy:
+            cells.setdefault("perplexity per token", {})[column] = f"{_perplexity(score):,.1f}"
+    return [[title]] + [
+        ["  " + name.partition("\0")[0], *(row.get(column, "") for column in range(len(texts)))]
+        for name, row in cells.items()
+    ]
+
+
+def _pairs_rows(pairs: Sequence[ScoredPairs]) -> list[list[str]]:
+    name, first = pairs[0]
+    rows = [
+        [f"{name}: {plural(len(first.pairs), 'pair')}"],
+        ["  accuracy", *(pairs_figure(scores).with_error() for _, scores in pairs)],
+        ["    floor: chance", *(f"{CHANCE:.1%}" for _ in pairs)],
+    ]
+    groups = [scores.by(lambda pair: pair.phenomenon) for _, scores in pairs]
+    if len(groups[0]) == 1:
+        groups = [scores.by(lambda pair: pair.paradigm) for _, scores in pairs]
+    by_title = {}
+    for phenomenon, scores in groups[0].items() if len(groups[0]) > 1 else ():
+        # One paradigm is not the whole phenomenon, so it goes by its own name.
+        paradigms = {pair.paradigm for pair in scores.pairs}
+        title = paradigms.pop() if len(paradigms) == 1 else phenomenon
+        by_title[title, phenomenon] = [pairs_figure(g[phenomenon]).with_error() for g in groups]
+    return rows + [[f"  {_shortened(key[0])}", *cells] for key, cells in sorted(by_title.items())]
+
+
+class _Entry(NamedTuple):
+    """A model's score on one file, signed so that more is better."""
+
+    model: str
+    score: Estimate
+    over_floor: Estimate
+
+
+def notes(reports: Sequence[ModelReport]) -> Iterator[str]:
+    """Say in sentences what the scores mean."""
+    for texts in zip(*(report.texts for report in reports), strict=True):
+        yield from _text_notes(reports, texts)
+    for pairs in zip(*(report.pairs for report in reports), strict=True):
+        entries = []
+        for report, (name, scores) in zip(reports, pairs, strict=True):
+            accuracy = scores.accuracy
+            over_chance = Estimate(accuracy.value - CHANCE, accuracy.residuals)
+            entries.append(_Entry(report.name, accuracy, over_chance))
+            if scores.ties:
+                yield (
+                    f"In {plural(scores.ties, 'pair')} of {name}, {report.name} scores both "
+                    "sentences the same. A tie counts as wrong."
+                )
+        yield from _verdicts(pairs[0].name, entries, "chance", _points, is_paired=True)
+    if any(report.texts for report in reports):
+        kinds = {report.is_masked for report in reports}
+        if False in kinds:
+            yield "Fewer bits per byte are better. Unlike perplexity, they compare across tokenizers."
+        if True in kinds:
+            yield (
+                "A masked model sees both sides of a token, so its pseudo bits per byte are not "
+                "comparable with a causal model's bits per byte. Fewer are better."
+            )
+    yield "± is one standard error."
+
+
+def _text_notes(reports: Sequence[ModelReport], texts: Sequence[ScoredText]) -> Iterator[str]:
+    name = texts[0].name
+    is_paired = len({text.key for text in texts}) == 1
+    if not is_paired:
+        yield "Each run was scored on its own documents. To compare them on one text, give --text."
+    for is_masked in (False, True):
+        entries = [
+            _Entry(
+                report.name,
+                s.bits_per_byte.times(-1),
+                s.unigram_bits_per_byte.minus(s.bits_per_byte),
+            )
+            for report, (_, _, s) in zip(reports, texts, strict=True)
+            if report.is_masked == is_masked
+        ]
+        unit = "pseudo bits per byte" if is_masked else "bits per byte"
+        yield from _verdicts(name, entries, "the unigram model", _in_unit(unit), is_paired)
+    for report, (_, _, score) in zip(reports, texts, strict=True):
+        if score.unknown_share >= _MUCH_UNKNOWN:
+            yield (
+                f"{report.name} reads {score.unknown_share:.1%} of the tokens of {name} as "
+                "unknown. Those are easy to predict, so its score is too good."
+            )
+        if report.loses_case and not all(other.loses_case for other in reports):
+            yield f"{report.name} reads everything in lower case, which makes {name} easier for it."
+
+
+def _points(gap: Estimate) -> str:
+    return f"{100 * abs(gap.value):.1f} ± {100 * gap.standard_error:.1f} points"
+
+
+def _in_unit(unit: str) -> Callable[[Estimate], str]:
+    return lambda gap: f"{abs(gap.value):.3f} ± {gap.standard_error:.3f} {unit}"
+
+
+def _is_clear(gap: Estimate) -> bool:
+    return gap.value > _NOISE * gap.standard_error and len(gap.residuals) >= _FEWEST_UNITS
+
+
+def _verdicts(
+    file: str, entries: list[_Entry], floor: str, amount: Callable[[Estimate], str], is_paired: bool
+) -> Iterator[str]:
+    """Compare each model with the floor, and the best with each of the others."""
+    for model, _, gap in entries:
+        if _is_clear(gap):
+            if len(entries) == 1:
+                yield f"On {file}, {model} beats {floor} by {amount(gap)}."
+        elif _is_clear(gap.times(-1)):
+            yield f"On {file}, {model} is worse than {floor}, by {amount(gap)}."
+        else:
+            yield f"On {file}, {model} is within the noise of {floor}."
+    if not is_paired or not entries:
+        return
+    best, *others = sorted(entries, key=lambda entry: -entry.score.value)
+    for other in others:
+        gap = best.score.minus(other.score)
+        if _is_clear(gap):
+            yield f"On {file}, {best.model} beats {other.model} by {amount(gap)}."
+        else:
+            yield (
+                f"On {file}, the difference between {best.model} and {other.model} is within the "
+                f"noise: {amount(gap)}."
+            )

@@ -1,0 +1,154 @@
+"""One call of `finetune`: train on from where the run stands, keep the best epoch, and score it."""
+
+import shutil
+import signal
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from corpusmill._base.console import Console, printable
+from corpusmill._base.errors import DamagedError, explain_os_errors
+from corpusmill._base.files import display_path
+from corpusmill._base.hashing import digest
+from corpusmill._finetune import report
+from corpusmill._finetune.predicting import HeldOutScores
+from corpusmill._finetune.report import Report
+from corpusmill._finetune.settings import FinetuneOptions
+from corpusmill._finetune.spec import TaskSpec, resolve_spec
+from corpusmill._model.building import fresh_model, silence_transformers
+from corpusmill._model.configs import config_from_dict
+from corpusmill._parallel.shards import count_parameters
+from corpusmill._read.sources import absolute, names_of, storable
+from corpusmill._train import estimate
+from corpusmill._train.checkpoint_files import CheckpointReader
+from corpusmill._train.checkpoints import Checkpoints
+from corpusmill._train.devices import choose_eager_device
+from corpusmill._train.heartbeat import Heartbeat
+from corpusmill._train.loop import Evaluation, TrainingLoop
+from corpusmill._train.pretrained import open_pretrained, open_run
+from corpusmill._train.results import Result, keep_result
+from corpusmill._train.run import CorpusInfo, Run, RunState
+from corpusmill._train.saved_model import has_finished_model, save_finished_model
+from corpusmill._train.settings import CallSettings
+from corpusmill._train.setup import build_trainer
+from corpusmill._train.step import Trainer
+from corpusmill._train.stopping import Clock
+from corpusmill._train.training_state import restore_state, restore_weights
+
+
+def finetune(
+    model: str, file: str, options: FinetuneOptions, console: Console, began: float
+) -> tuple[dict[str, Any], str]:
+    """Return what `--json` prints, and the same for people. The time limit counts from `began`."""
+    settings = options.call
+    run, clock = Run(settings.out), Clock(settings, began)
+    device = choose_eager_device(settings.device, "finetune")
+    with explain_os_errors(run), silence_transformers(), torch.random.fork_rng(devices=[]):
+        state = run.read_state_or_new()
+        spec = resolve_spec(model, file, run, state, options, console)
+        if has_finished_model(run, state):
+            console.say(f"{run} is finished, so its model is only scored.")
+            step = spec.steps
+        else:
+            step = _Call(run, state, spec, settings, clock, console).train()
+        result = {"run": str(run.path), "task": spec.recipe.objective, "step": step}
+        result |= {"steps": spec.steps, "epochs": spec.task.epochs}
+        if step == spec.steps:
+            scores, text = _score(run, spec, device, console)
+            return result | {"status": "finished", "model": str(run.model)} | scores, text
+    console.say(
+        f"Stopped after step {step:,} of {spec.steps:,}. The same command goes on from there."
+    )
+    if clock.signal:
+        signal.raise_signal(clock.signal)  # Now that the run is safe, end as was asked.
+    return result | {"status": "stopped"} | dict.fromkeys(("model", "accuracy", "f1", "floor")), ""
+
+
+def _score(
+    run: Run, spec: TaskSpec, device: torch.device, console: Console
+) -> tuple[dict[str, Any], str]:
+    """Score the folder that was saved, which is what users will load."""
+    model, step, _ = open_run(str(run.path)).load(console)
+    assert step
+    found = Report.measure(model.to(device), spec)
+    result = Result(names_of([found.data])[0], found.amount, step, spec.steps, found.figures())
+    keep_result(run, result, digest(found.examples))
+    epoch = step // spec.loader.steps_per_epoch
+    where = f"The model of epoch {epoch} of {spec.task.epochs} is in {display_path(run.model)}."
+    return found.as_json() | {"best_epoch": epoch}, f"{found.text()}\n{printable(where)}"
+
+
+@dataclass
+class _Call:
+    """The training of one call."""
+
+    run: Run
+    state: RunState
+    spec: TaskSpec
+    settings: CallSettings
+    clock: Clock
+    console: Console
+
+    def train(self) -> int:
+        """Train as far as time allows, and return the step. At the last, write the model."""
+        run, state, spec, console = self.run, self.state, self.spec, self.console
+        if state.finished and not any(run.checkpoints.glob("step-*")):
+            console.warn(f"the model in {run} is damaged, so it is trained again.")
+            state.has_saved, state.finished = False, None
+        run.create(state)
+        with Heartbeat(run, console) as heartbeat:
+            run.remove_temporary_files()
+            saved = state.execution if state.has_saved else None
+            trainer, _ = build_trainer(spec, saved, self.settings, console)
+            self._fill_in_state(trainer)
+            checkpoints = Checkpoints(run, state, spec.strategy.ranks, console)
+            restored = checkpoints.restore(partial(restore_state, trainer), spec.steps)
+            report.announce(spec, trainer, console)
+            estimate.warn_if_disk_is_small(run, trainer.model, spec.recipe, console)
+            if restored.step:
+                console.say(f"Going on from the checkpoint of step {restored.step:,}.")
+            else:
+                self._load_body(trainer.model)
+            spec.tokenizer.save(run.tokenizer)
+            run.write_state(state)
+            self.clock.expect_save(estimate.checkpoint_bytes(trainer.model, spec.recipe))
+
+            held_out = HeldOutScores(spec)
+            evaluation = Evaluation([held_out], spec.loader.steps_per_epoch, held_out.best_by)
+            loop = TrainingLoop(trainer, evaluation, checkpoints, self.clock, heartbeat, console)
+            with self.clock.catch_signals(has_launcher=False):
+                step = loop.run(spec.loader.batches, restored, self.settings.tensorboard)
+                if step == spec.steps:
+                    self._finish(loop.best_step or step)
+        return step
+
+    def _fill_in_state(self, trainer: Trainer) -> None:
+        state, spec = self.state, self.spec
+        tokens = sum(len(row.ids) for row in spec.loader.rows)
+        path = storable(absolute(spec.files.data.name))
+        state.recipe, state.steps = spec.recipe, spec.steps
+        state.corpus = CorpusInfo(path, len(spec.train), tokens, spec.tokenizer.info)
+        state.parameters = count_parameters(trainer.model)
+        state.execution = trainer.micro_batcher.execution
+
+    def _load_body(self, model: Any) -> None:
+        """Take over all the pretrained weights below the head. A pooler may have none to take."""
+        assert self.spec.recipe.init
+        trained, _, _ = open_pretrained(self.spec.recipe.init).load(self.console, "none")
+        model.base_model.load_state_dict(trained.base_model.state_dict(), strict=False)
+
+    def _finish(self, best_step: int) -> None:
+        """Write the best epoch's model. No checkpoint is of use after that, and they are large."""
+        run, spec = self.run, self.spec
+        model = fresh_model(config_from_dict(spec.recipe.config), 0, spec.recipe.head)
+        try:
+            restore_weights(model, CheckpointReader(run.checkpoint(best_step)))
+        except DamagedError as error:
+            self.console.warn(f"{error} That was the best epoch, so the last is kept instead.")
+            best_step = spec.steps
+            restore_weights(model, CheckpointReader(run.checkpoint(best_step)))
+        ranks = spec.strategy.ranks
+        save_finished_model(run, self.state, model, spec.tokenizer, ranks, self.console, best_step)
+        shutil.rmtree(run.checkpoints, ignore_errors=True)

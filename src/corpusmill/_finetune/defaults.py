@@ -1,0 +1,135 @@
+"""The recipe of a new fine-tuning run. docs/finetuning.md states these rules."""
+
+import copy
+import math
+from typing import Any
+
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._finetune.files import TaskFiles
+from corpusmill._finetune.rows import Row
+from corpusmill._finetune.settings import TuningSettings
+from corpusmill._model import configs
+from corpusmill._model.families import family_of
+from corpusmill._model.heads import has_head
+from corpusmill._model.sizes import nearest_size
+from corpusmill._tokenize.tokenizer import Tokenizer
+from corpusmill._train.pretrained import Pretrained
+from corpusmill._train.recipe import Recipe, Task, absolute_if_local
+from corpusmill._train.settings import TaskName
+
+_BASE_WIDTH, _BASE_LR = 768, 5e-5
+_HEAD_LR_SCALE = 10.0
+_WEIGHT_DECAY = 0.01
+_WARMUP_SHARE = 0.1
+_NARROW_WIDTH = 256  # A model up to this width knows little, and needs more passes.
+_MAX_EPOCHS = 30
+_MANY_ROWS = 2000
+_MAX_HELD_OUT = 2000
+_LONGEST_ROW = 4096
+_LARGE_EMBEDDINGS = 50_000_000  # Such a table would take most of the optimizer's time and memory.
+
+
+def max_length(source: Pretrained, tuning: TuningSettings) -> int:
+    known = source.seq_len
+    if tuning.seq_len and known and tuning.seq_len > known:
+        raise CorpusmillError(
+            f"{source.described} knows rows of {known:,} tokens, too few for --seq-len "
+            f"{tuning.seq_len}. Lower that, or leave it out."
+        )
+    return tuning.seq_len or min(known or _LONGEST_ROW, _LONGEST_ROW)
+
+
+def validation_fraction(files: TaskFiles, tuning: TuningSettings) -> float:
+    if tuning.validation_fraction is not None:
+        return tuning.validation_fraction
+    return 0 if files.validation else min(0.1, _MAX_HELD_OUT / len(files.data.examples))
+
+
+def usual_lr(width: int) -> float:
+    """Give BERT-base its usual rate, and a model of half its width nearly three times as much."""
+    return float(f"{_BASE_LR * (_BASE_WIDTH / width) ** 1.5:.1e}")
+
+
+def usual_epochs(width: int, steps_per_epoch: int) -> int:
+    """Take a few passes, and more where they would be too few steps to learn from."""
+    epochs, steps = (8, 600) if width <= _NARROW_WIDTH else (3, 150)
+    return min(max(epochs, math.ceil(steps / steps_per_epoch)), _MAX_EPOCHS)
+
+
+def new_recipe(
+    source: Pretrained,
+    tokenizer: Tokenizer,
+    files: TaskFiles,
+    fingerprint: str,
+    rows: list[Row],
+    is_tagging: bool,
+    tuning: TuningSettings,
+) -> Recipe:
+    name: TaskName = "tag" if is_tagging else "classify"
+    config = _task_config(source, tokenizer, name, files.labels, tuning.dropout)
+    width, lengths = config.hidden_size, [len(row.ids) for row in rows]
+    batch_size = tuning.batch_size or (32 if len(rows) >= _MANY_ROWS else 16)
+    steps_per_epoch = math.ceil(len(rows) / batch_size)
+    epochs = tuning.epochs or usual_epochs(width, steps_per_epoch)
+    task = Task(
+        labels=files.labels,
+        text_keys=list(files.data.columns.text_keys),
+        label_key=files.data.columns.label_key,
+        epochs=epochs,
+        max_length=max_length(source, tuning),
+        mean_length=math.ceil(sum(lengths) / len(lengths)),
+        head_lr_scale=_HEAD_LR_SCALE,
+        freezes_embeddings=config.vocab_size * width > _LARGE_EMBEDDINGS,
+    )
+    return Recipe(
+        fingerprint=fingerprint,
+        tokenizer=tokenizer.info.identity,
+        model=source.name,
+        model_digest=source.version,
+        size=nearest_size(width).name,
+        init=absolute_if_local(source.name),
+        init_type=config.model_type,
+        config=configs.config_to_dict(config),
+        objective=name,
+        task=task,
+        seq_len=max(lengths),
+        batch_size=batch_size,
+        optimizer="adamw-fast-head",
+        schedule="linear",
+        lr=tuning.lr or usual_lr(width),
+        warmup_steps=math.ceil(_WARMUP_SHARE * epochs * steps_per_epoch),
+        weight_decay=_WEIGHT_DECAY,
+        dropout=tuning.dropout,
+        seed=tuning.seed,
+        validation_fraction=validation_fraction(files, tuning),
+        packing="none",
+        mask_probability=0,
+        whole_word_masking=False,
+    )
+
+
+def _task_config(
+    source: Pretrained,
+    tokenizer: Tokenizer,
+    name: TaskName,
+    labels: list[str],
+    dropout: float | None,
+) -> Any:
+    config = copy.deepcopy(source.config)
+    family = family_of(config)
+    if not has_head(config, name):
+        raise CorpusmillError(
+            f"{source.described} is a {config.model_type}, which transformers cannot make "
+            f"{name}. Name another, such as a BERT."
+        )
+    config.update(family.task_config())
+    config.id2label = dict(enumerate(labels))
+    config.label2id = {label: id for id, label in enumerate(labels)}
+    config.problem_type = "single_label_classification"
+    config.architectures = None
+    config.dtype = "float32"
+    if not family.is_masked:  # A causal classifier reads the last token that is not padding.
+        config.pad_token_id = tokenizer.info.pad
+    if dropout is not None:
+        configs.set_dropout(config, dropout)
+    return config

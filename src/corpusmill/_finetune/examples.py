@@ -1,0 +1,56 @@
+"""Labelled examples, and holding some of them out."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from corpusmill._base.hashing import seed_of
+
+
+class Example(NamedTuple):
+    """One or two texts with one label, or the words of a sentence with a tag for each."""
+
+    texts: tuple[str, ...]
+    labels: tuple[str, ...]
+
+
+class Columns(NamedTuple):
+    """Where a file has the texts and the label. What is empty is still to be found."""
+
+    text_keys: Sequence[str]
+    label_key: str
+
+
+class LabelledFile(NamedTuple):
+    name: str
+    examples: list[Example]
+    columns: Columns
+
+
+def count_labels(examples: Sequence[Example]) -> Counter[str]:
+    return Counter(label for example in examples for label in example.labels)
+
+
+def hold_out(
+    examples: Sequence[Example], fraction: float, by_label: bool, seed: int
+) -> tuple[list[Example], list[Example]]:
+    """Return the examples to train on, and those that are held out.
+
+    Copies of a text stay together, or the held-out score would reward remembering. With
+    `by_label`, each label gives its share, but always keeps an example to train on.
+    """
+    strata = defaultdict(list)
+    for texts, labels in {example.texts: example.labels for example in examples}.items():
+        strata[labels if by_label else ()].append(texts)
+    held_out = set()
+    owed = 0.5
+    for _, stratum in sorted(strata.items()):
+        stratum.sort(key=lambda texts: seed_of("held out", seed, texts))
+        owed += fraction * len(stratum)
+        count = min(int(owed), len(stratum) - 1)
+        held_out.update(stratum[:count])
+        owed = min(owed - count, 1)
+    return (
+        [example for example in examples if example.texts not in held_out],
+        [example for example in examples if example.texts in held_out],
+    )

@@ -1,0 +1,177 @@
+"""Turning examples into rows and batches, with the ids that a pipeline will give the model."""
+
+import math
+from collections.abc import Generator, Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import tokenizers
+import torch
+
+from corpusmill._base.arrays import Ints
+from corpusmill._base.hashing import permutation
+from corpusmill._finetune.examples import Example
+from corpusmill._finetune.scores import are_entity_tags
+from corpusmill._model.families import Batch
+from corpusmill._rows.masking import IGNORED
+from corpusmill._tokenize.canonical import is_byte_level, steps_of
+from corpusmill._tokenize.tokenizer import Tokenizer, tokenizer_from
+
+_ENCODED_AT_ONCE = 1024
+_SORTED_BATCHES = 16  # The rows of this many batches are sorted by length, which spares padding.
+
+
+class Row(NamedTuple):
+    """An example as the model sees it. A long sentence of tagged words takes several rows."""
+
+    example: int
+    ids: list[int]
+    type_ids: list[int]
+    labels: list[int]  # There is one for the row, or one for each token.
+    # For a tagger, this maps the words of the example to the positions of their first tokens.
+    words: dict[int, int]
+
+
+def task_tokenizer(tokenizer: Tokenizer, is_tagging: bool, is_pair: bool) -> Tokenizer:
+    """Build into a tokenizer what the task needs, so that a pipeline needs no options for it."""
+    spec, info = msgspec.json.decode(tokenizer.json), tokenizer.info
+    adds_space = any(step.get("add_prefix_space") for step in steps_of(spec.get("pre_tokenizer")))
+    normalizers = steps_of(spec.get("normalizer"))
+    space = {"type": "Prepend", "prepend": " "}
+    if is_tagging and is_byte_level(spec) and not adds_space and space not in normalizers:
+        # With this, words that are given one by one get the ids that they have in a sentence.
+        spec["normalizer"] = {"type": "Sequence", "normalizers": [*normalizers, space]}
+    if is_pair and not info.suffix and info.eos is not None:  # The two texts would run together.
+        backend = tokenizers.Tokenizer.from_buffer(tokenizer.json)
+        names = {str(backend.id_to_token(id)): id for id in (*info.prefix, info.eos)}
+        single = [*map(backend.id_to_token, info.prefix), "$A"]
+        pair = [*single, backend.id_to_token(info.eos), "$B"]
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single, pair, list(names.items())
+        )
+        spec = msgspec.json.decode(backend.to_str())
+    return tokenizer_from(info.name, spec, tokenizer.config)
+
+
+class RowEncoder:
+    """Makes rows of at most `max_length` tokens. A label outside `labels` gets no loss."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, labels: Sequence[str], is_tagging: bool, max_length: int
+    ) -> None:
+        self._info = tokenizer.info
+        self._backend = tokenizers.Tokenizer.from_buffer(tokenizer.json)
+        self._backend.encode_special_tokens = True
+        if not is_tagging:
+            self._backend.enable_truncation(max_length)
+        self._ids = {label: id for id, label in enumerate(labels)}
+        self._is_tagging = is_tagging
+        self._has_entities = is_tagging and are_entity_tags(labels)
+        self._room = max_length - len(self._info.prefix) - len(self._info.suffix)
+        self.too_long = 0  # This counts the examples that were truncated or split.
+
+    def encode(self, examples: Sequence[Example]) -> list[Row]:
+        rows: list[Row] = []
+        for start in range(0, len(examples), _ENCODED_AT_ONCE):
+            part = examples[start : start + _ENCODED_AT_ONCE]
+            texts = [example.texts for example in part]
+            if self._is_tagging:
+                encodings = self._backend.encode_batch(texts, True, add_special_tokens=False)
+            else:
+                encodings = self._backend.encode_batch([t if len(t) == 2 else t[0] for t in texts])
+            make = self._tagged_rows if self._is_tagging else self._classified_rows
+            for index, (example, encoding) in enumerate(zip(part, encodings, strict=True), start):
+                rows += make(index, example, encoding)
+        return rows
+
+    def _classified_rows(self, index: int, example: Example, encoding: Any) -> Iterator[Row]:
+        self.too_long += bool(encoding.overflowing)
+        label = self._ids.get(example.labels[0], IGNORED)
+        ids = encoding.ids or [self._info.pad]  # A normalizer may leave nothing of a text.
+        yield Row(index, ids, encoding.type_ids or [0], [label], {})
+
+    def _tagged_rows(self, index: int, example: Example, encoding: Any) -> Iterator[Row]:
+        """Split between words. Every token is trained on, since a pipeline labels every token."""
+        prefix, suffix = self._info.prefix, self._info.suffix
+        tokens = zip(encoding.word_ids, encoding.ids, strict=True)
+        parts: list[list[tuple[int, list[int]]]] = []
+        room = 0
+        for word, group in groupby(tokens, key=lambda token: token[0]):
+            ids = [id for _, id in group][: self._room]
+            if len(ids) > room:
+                parts.append([])
+                room = self._room
+            parts[-1].append((word, ids))
+            room -= len(ids)
+        self.too_long += len(parts) > 1
+        for part in parts:
+            ids, labels, words = list(prefix), [IGNORED] * len(prefix), {}
+            for word, word_ids in part:
+                words[word] = len(ids)
+                ids += word_ids
+                tag = example.labels[word]
+                labels.append(self._ids.get(tag, IGNORED))
+                labels += [self._later_label(tag)] * (len(word_ids) - 1)
+            ids += suffix
+            yield Row(index, ids, [0] * len(ids), labels + [IGNORED] * len(suffix), words)
+
+    def _later_label(self, tag: str) -> int:
+        """A word's later tokens continue its entity, and do not begin another."""
+        if self._has_entities and tag[0] == "B":
+            tag = "I" + tag[1:]
+        return self._ids.get(tag, IGNORED)
+
+
+class Collator(NamedTuple):
+    """Pads rows to the longest among them."""
+
+    pad: int
+    is_tagging: bool
+    has_type_ids: bool
+
+    def __call__(self, rows: Sequence[Row]) -> Batch:
+        length = max(len(row.ids) for row in rows)
+
+        def padded(lists: list[list[int]], value: int) -> torch.Tensor:
+            return torch.tensor([values + [value] * (length - len(values)) for values in lists])
+
+        labels = [row.labels for row in rows]
+        batch = {
+            "input_ids": padded([row.ids for row in rows], self.pad),
+            "attention_mask": padded([[1] * len(row.ids) for row in rows], 0),
+            "labels": padded(labels, IGNORED) if self.is_tagging else torch.tensor(labels)[:, 0],
+        }
+        if self.has_type_ids:
+            batch["token_type_ids"] = padded([row.type_ids for row in rows], 0)
+        return batch
+
+
+class EpochLoader:
+    """Gives each step its rows. The seed and the step decide them, so there is no state."""
+
+    def __init__(self, rows: list[Row], collate: Collator, batch_size: int, seed: int) -> None:
+        self.rows = rows
+        self.collate = collate
+        self._batch_size = batch_size
+        self._seed = seed
+        self.steps_per_epoch = math.ceil(len(rows) / batch_size)
+
+    def batches(self, after: int, last: int) -> Generator[Batch, None, None]:
+        order: list[Ints] = []
+        for step in range(after, last):
+            epoch, index = divmod(step, self.steps_per_epoch)
+            if not order or index == 0:
+                order = self._order(epoch)
+            yield self.collate([self.rows[number] for number in order[index]])
+
+    def _order(self, epoch: int) -> list[Ints]:
+        size, lengths = self._batch_size, np.array([len(row.ids) for row in self.rows])
+        shuffled = permutation(len(lengths), "examples", self._seed, epoch)
+        batches: list[Ints] = []
+        pool_size = size * _SORTED_BATCHES
+        for pool in np.split(shuffled, range(pool_size, len(lengths), pool_size)):
+            longest_first = pool[np.argsort(-lengths[pool], kind="stable")]
+            batches += np.split(longest_first, range(size, len(pool), size))
+        return [batches[index] for index in permutation(len(batches), "batches", self._seed, epoch)]

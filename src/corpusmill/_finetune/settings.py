@@ -1,0 +1,83 @@
+"""The options of `finetune`."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.settings import Options, Part, PositiveInt, Settings, about
+from corpusmill._read.settings import ReadSettings
+from corpusmill._train.settings import BelowOne, CallSettings, TaskName
+
+_CALL_SETTINGS = (
+    "out",
+    "checkpoint_every",
+    "time_limit",
+    "device",
+    "precision",
+    "micro_batch_size",
+    "device_memory",
+    "tensorboard",
+)
+
+
+class ExampleSettings(Settings, frozen=True, kw_only=True):
+    """The examples."""
+
+    task: Annotated[
+        TaskName | None,
+        about(
+            "classify: a label for a text or two, from a table. tag: a label for each word, from "
+            "CoNLL-U or CoNLL columns. By default the file's name tells."
+        ),
+    ] = None
+    test: Annotated[
+        str | None, about("The examples to report on; by default those held out.", is_path=True)
+    ] = None
+    validation: Annotated[
+        str | None,
+        about("The examples that choose the best epoch; by default some held out.", is_path=True),
+    ] = None
+    text_key: Annotated[
+        tuple[str, ...],
+        about("The column of the text or the words, by name or from 0. Twice for two texts."),
+    ] = ()
+    label_key: Annotated[
+        str | None, about("The column of the label. In CoNLL-U: upos, xpos, feats or deprel.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if len(self.text_key) > 2:
+            raise CorpusmillError("--text-key can be given twice at most. Join the other columns.")
+
+
+class TuningSettings(Settings, frozen=True, kw_only=True):
+    """What is trained. By default these suit the model's width and the number of examples."""
+
+    epochs: Annotated[PositiveInt | None, about("Passes over the examples.")] = None
+    batch_size: Annotated[PositiveInt | None, about("Examples in a step.")] = None
+    lr: Annotated[Annotated[float, Meta(gt=0)] | None, about("The peak learning rate.")] = None
+    dropout: Annotated[BelowOne | None, about("By default the model's own.")] = None
+    seq_len: Annotated[
+        Annotated[int, Meta(ge=8)] | None,
+        about("The most tokens of a text that are read; by default as many as the model knows."),
+    ] = None
+    validation_fraction: Annotated[
+        BelowOne | None, about("The share held out; by default a tenth, up to 2,000 examples.")
+    ] = None
+    seed: Annotated[int, about("Decides what is held out, the order, the head and dropout.")] = 0
+
+
+class FinetuneOptions(Options, frozen=True, kw_only=True):
+    """All the options of `finetune`."""
+
+    examples: ExampleSettings
+    tuning: TuningSettings
+    call: Annotated[CallSettings, Part(only=_CALL_SETTINGS)]
+    read: Annotated[ReadSettings, Part(only=("format", "encoding", "delimiter", "no_header"))]
+
+    def __post_init__(self) -> None:
+        if self.examples.validation and self.tuning.validation_fraction is not None:
+            raise CorpusmillError(
+                "--validation and --validation-fraction each say what is held out. Give one."
+            )

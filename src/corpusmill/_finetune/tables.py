@@ -1,0 +1,161 @@
+"""Examples to classify, from CSV, JSON Lines, Parquet or any other table that `prepare` reads."""
+
+import json
+import math
+import os
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.units import first_few, plural
+from corpusmill._finetune.examples import Columns, Example, LabelledFile
+from corpusmill._read import fields
+from corpusmill._read.csv_layout import is_column_name
+from corpusmill._read.settings import ReadSettings
+from corpusmill._shape.records import without_surrogates
+from corpusmill._shape.tables import Record, find_columns, read_table
+
+_SAMPLE_RECORDS = 200
+_LABEL_NAMES = (
+    "label_text",  # A table that has this has numbers under `label`.
+    "label",
+    "labels",
+    "gold_label",
+    "category",
+    "class",
+    "intent",
+    "sentiment",
+    "topic",
+    "target",
+    "etiket",
+    "kategori",
+    "sınıf",
+)
+_TWO_TEXTS = (
+    ("text", "text_pair"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+    ("sentence1", "sentence2"),
+    ("question1", "question2"),
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+)
+
+
+def read_examples(
+    argument: str, given: Columns, settings: ReadSettings, console: Console
+) -> LabelledFile:
+    """Read a table. A row that lacks its text or its label is counted and left out."""
+    table = read_table(argument, settings, console)
+    columns = _choose_columns(table[:_SAMPLE_RECORDS], given, settings)
+    paths = {record.file.path for record in table}
+    class_names = {path: _class_names(path, columns.label_key) for path in paths}
+    examples, incomplete = [], []
+    for record in table:
+        texts = tuple(record.text(key) for key in columns.text_keys)
+        label = _label_of(record, columns.label_key)
+        label = class_names[record.file.path].get(label, label)
+        if label and any(map(str.strip, texts)):
+            examples.append(Example(texts, (label,)))
+        else:
+            incomplete.append(record)
+    if not examples:
+        raise CorpusmillError(
+            f"No row of {argument} has both a text ({', '.join(columns.text_keys)}) and a label "
+            f"({columns.label_key}). Fill them in, or name others with --text-key and --label-key."
+        )
+    if incomplete:
+        first = incomplete[0]
+        console.warn(
+            f"{argument}: {plural(len(incomplete), 'row')} without a text or a label left out, "
+            f"the first at {first.file.unit} {first.number}."
+        )
+    return LabelledFile(argument, examples, columns)
+
+
+def _choose_columns(sample: list[Record], given: Columns, settings: ReadSettings) -> Columns:
+    values: dict[str, list[Any]] = defaultdict(list)
+    for record in sample:
+        for name, value in fields.leaves(record.values):
+            values[name].append(value)
+    file, names = sample[0].file, list(values)
+
+    def column(key: str, option: str) -> str:
+        if (name := fields.match(names, key)) is not None:
+            return name
+        if key.isdecimal() and int(key) < len(names):
+            return names[int(key)]
+        raise file.error(f"{fields.missing_field_message(key, names)}, with {option}.")
+
+    def not_obvious(what: str, option: str) -> CorpusmillError:
+        return file.error(
+            f"it is not obvious which column holds {what}. The columns are "
+            f"{first_few([name[:60] for name in names], 20) or 'none'}. Name one with {option}."
+        )
+
+    if len(names) < 2:
+        raise file.error(
+            f"a classifier needs a column of texts and one of labels, and this has only "
+            f"{first_few([name[:60] for name in names]) or 'empty rows'}. Add the other. If it is "
+            "there, give --delimiter or --format; for tagged words, give --task tag."
+        )
+    texts = [column(key, "--text-key") for key in given.text_keys]
+    label = column(given.label_key, "--label-key") if given.label_key else None
+    if label is None:
+        others = [name for name in names if name not in texts]
+        usual = find_columns(others, [[name] for name in _LABEL_NAMES])
+        label = usual[0] if usual else None
+    if not texts:
+        rest = {name: found for name, found in values.items() if name != label}
+        texts = find_columns(list(rest), _TWO_TEXTS) or fields.text_candidates(rest)
+        # Two columns of prose are the two texts only if nothing else could be meant.
+        is_pair = len(texts) == 2 and (len(rest) == 2 or find_columns(texts, _TWO_TEXTS))
+        if len(texts) != 1 and not (is_pair and label is not None):
+            raise not_obvious("the text", "--text-key, or two")
+    if label is None:
+        others = [name for name in names if name not in texts and fields.normalize(name) != "id"]
+        if len(others) != 1:
+            raise not_obvious("the label", "--label-key")
+        label = others[0]
+    if label in texts:
+        raise file.error(f"the column {label} cannot be both the text and the label. Name another.")
+    is_record = not is_column_name(texts[0]) or label in values[label]
+    if is_record and not (settings.no_header or given.text_keys or given.label_key):
+        raise file.error(
+            f"the first row looks like an example, not like a header ({texts[0][:60]!r}). "
+            "If it is one, add --no-header; if it is the header, name the text with --text-key."
+        )
+    return Columns(texts, label)
+
+
+def _label_of(record: Record, key: str) -> str:
+    """Spell a label as a CSV would, so that the files of one task may differ in format."""
+    value = fields.lookup(record.values, key)
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, list | dict):
+        raise record.error(
+            f"{key} holds several labels, and a classifier learns one for each text. "
+            "Name a column with one, with --label-key."
+        )
+    if value is None or value is fields.MISSING:
+        return ""
+    if isinstance(value, float):  # pandas turns whole numbers into these where one is missing.
+        return "" if math.isnan(value) else f"{value:.15g}"
+    return without_surrogates(str(value)).strip()
+
+
+def _class_names(path: str, key: str) -> dict[str, str]:
+    """`datasets` writes labels as numbers, and keeps their names in a Parquet file's metadata."""
+    if not (path.endswith(".parquet") and os.path.isfile(path)):
+        return {}
+    from pyarrow import parquet
+
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        metadata = json.loads(parquet.read_schema(path).metadata[b"huggingface"])
+        names = metadata["info"]["features"][key]["names"]
+        # There, -1 stands for no label.
+        return {"-1": ""} | {str(id): str(name) for id, name in enumerate(names)}
+    return {}

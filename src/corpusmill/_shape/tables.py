@@ -1,0 +1,81 @@
+"""Reading a small table into memory, as minimal pairs and labelled examples are read."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.units import MB, first_few, format_size
+from corpusmill._read import fields
+from corpusmill._read.blocks import KIND, NUMBER, InputFile, WantedFields
+from corpusmill._read.reader import SourceReader
+from corpusmill._read.settings import ReadSettings
+from corpusmill._read.sources import find_sources, inputs_of
+from corpusmill._shape import records
+
+MAX_TABLE_SIZE = 200 * MB  # Python's objects take several times as much.
+
+
+class Record(NamedTuple):
+    """A record with all its fields, and its place."""
+
+    values: Any
+    file: InputFile
+    number: int
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, _ in fields.leaves(self.values)]
+
+    def error(self, message: str) -> CorpusmillError:
+        return self.file.error(message, self.number)
+
+    def field(self, key: str) -> Any:
+        with _at(self.file, self.number):
+            return records.field(self.values, key)
+
+    def text(self, key: str) -> str:
+        with _at(self.file, self.number):
+            return records.without_surrogates(records.as_text(self.field(key), key))
+
+
+@contextmanager
+def _at(file: InputFile, number: int) -> Iterator[None]:
+    try:
+        yield
+    except records.BadRecordError as bad:
+        raise file.error(f"{bad.detail}.", number) from None
+
+
+def read_table(argument: str, settings: ReadSettings, console: Console) -> list[Record]:
+    """Read all the records of a file, a folder, a pattern or a URL. A bad one is an error."""
+    found = find_sources(inputs_of(argument), settings)
+    if found.passed_over:
+        names = [path.rpartition("/")[2] for path, _ in found.passed_over]
+        console.say(f"{argument}: {first_few(names)} not read.")
+    table, size = [], 0
+    for source in found.sources:
+        for block in SourceReader(source, settings, WantedFields(whole=True), notes=[]):
+            size += len(block.data)
+            if size > MAX_TABLE_SIZE:
+                raise CorpusmillError(
+                    f"{argument} holds over {format_size(MAX_TABLE_SIZE)} of records, and they are "
+                    "kept in memory. Give a part of them."
+                )
+            numbers_and_kinds = block.table[:, [NUMBER, KIND]].tolist()
+            for data, (number, kind) in zip(block.records(), numbers_and_kinds, strict=True):
+                with _at(block.file, number):
+                    table.append(Record(records.parse_record(data, kind), block.file, number))
+    if not table:
+        raise CorpusmillError(f"{argument} holds no record. Check that it is the right file.")
+    return table
+
+
+def find_columns(names: Sequence[str], choices: Sequence[Sequence[str]]) -> list[str] | None:
+    """Return the first of these sets of usual names that a table has, as the table spells them."""
+    for choice in choices:
+        found = [name for key in choice if (name := fields.match(names, key)) is not None]
+        if len(found) == len(choice):
+            return found
+    return None
