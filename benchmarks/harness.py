@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,22 +30,25 @@ class Measured(NamedTuple):
 
 
 @contextmanager
-def scratch(source: str) -> Iterator[Path]:
-    """Work in an empty folder with an empty cache. Yields the source, decompressed."""
+def in_empty_folder() -> Iterator[None]:
+    """Work in an empty folder with an empty cache."""
     # As pip does on installing; an editable install may have been told to keep no bytecode.
     compileall.compile_dir(HERE.parent / "src", quiet=1)
-    path, home = Path(source).absolute(), Path.cwd()
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
         os.environ |= {"CORPUSMILL_CACHE": f"{folder}/cache", "HF_DATASETS_CACHE": f"{folder}/hf"}
         os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+        yield
+
+
+@contextmanager
+def scratch(source: str) -> Iterator[Path]:
+    """Work in an empty folder. Yields the source, decompressed."""
+    path = Path(source).absolute()
+    with in_empty_folder():
         opener = zstd.open if path.suffix == ".zst" else open
         with opener(path, "rb") as packed, open("text.jsonl", "wb") as plain:
             shutil.copyfileobj(packed, plain)
-        try:
-            yield Path("text.jsonl")
-        finally:
-            os.chdir(home)
+        yield Path("text.jsonl")
 
 
 def forget() -> None:

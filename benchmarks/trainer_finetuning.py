@@ -1,6 +1,6 @@
 """The peer of `finetune`: a plain `Trainer` script, as the guides of `transformers` have it.
 
-    python benchmarks/trainer_finetuning.py MODEL TRAIN TEST TASK EPOCHS BATCH_SIZE LR OUT
+    python benchmarks/trainer_finetuning.py MODEL TRAIN TEST TASK EPOCHS BATCH_SIZE LR PRECISION
 
 It does the same job: it holds out a tenth, pads each batch to its longest text, measures and saves
 after each epoch, keeps the best one, and scores the test file. It prints {"accuracy": ...}.
@@ -12,6 +12,7 @@ import sys
 
 import datasets
 import fsspec
+import torch
 import transformers
 
 
@@ -54,7 +55,7 @@ def accuracy(prediction):
     return {"accuracy": is_right[prediction.label_ids != -100].mean()}
 
 
-def main(name, train, test, task, epochs, batch_size, lr, out):
+def main(name, train, test, task, epochs, batch_size, lr, precision):
     is_tagging = task == "tag"
     train, test = map(read_conllu if is_tagging else read_csv, (train, test))
     labels = sorted({label for _, labels in train + test for label in labels})
@@ -70,7 +71,10 @@ def main(name, train, test, task, epochs, batch_size, lr, out):
     trainer = transformers.Trainer(
         auto.from_pretrained(name, id2label=dict(enumerate(labels)), label2id=ids),
         transformers.TrainingArguments(
-            out,
+            "peer",
+            bf16=precision == "bf16",
+            fp16=precision == "fp16",
+            use_cpu=not torch.cuda.is_available(),
             num_train_epochs=int(epochs),
             per_device_train_batch_size=int(batch_size),
             per_device_eval_batch_size=int(batch_size),

@@ -1,6 +1,8 @@
+import functools
 import json
 import os
 import socket
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -73,6 +75,19 @@ def small_gpt2(tmp_path_factory, corpus_path):
     options = {"size": "tiny", "seq_len": 1024, "batch_size": 1, "steps": 1, "quiet": True}
     out = tmp_path_factory.mktemp("gpt2")
     return corpusmill.train(corpus_path, "gpt2", out, **options)["model"]
+
+
+@pytest.fixture(scope="session")
+def run_of(tmp_path_factory, corpus_path):
+    """Gives a finished run of any family. Tests share it, so they copy it before they write."""
+    from training import train
+
+    @functools.cache
+    def run(family):
+        out = tmp_path_factory.mktemp(family)
+        return Path(train(corpus_path, family, out, steps=3, precision="fp32")["run"])
+
+    return run
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import runpy
 import shutil
 import sys
 from contextlib import closing
+from pathlib import Path
 from unittest import mock
 
 import click
@@ -133,6 +134,45 @@ TRAINING = [
     "--tensorboard",
     "--dry-run",
 ]
+EVALUATING = [
+    "--text TEXT...",
+    "--pairs TEXT...",
+    "--limit N",
+    "--sample N = 2000",
+    "--seed N = 0",
+    "--seq-len N",
+    "--details TEXT",
+    "--device TEXT = auto",
+    "--precision fp32|bf16|fp16 = fp32",
+    "--batch-size N",
+    "--on-error stop|skip = stop",
+]
+FINE_TUNING = [
+    "--task classify|tag",
+    "--test TEXT",
+    "--validation TEXT",
+    "--text-key TEXT...",
+    "--label-key TEXT",
+    "--epochs N",
+    "--batch-size N",
+    "--lr X",
+    "--dropout X",
+    "--seq-len N",
+    "--validation-fraction X",
+    "--seed N = 0",
+    "--out TEXT",
+    "--checkpoint-every TEXT = 10m",
+    "--time-limit TEXT",
+    "--device TEXT = auto",
+    "--precision auto|fp32|bf16|fp16 = auto",
+    "--micro-batch-size N",
+    "--device-memory TEXT",
+    "--tensorboard",
+    "--format auto|jsonl|json|csv|tsv|txt|parquet|arrow|fasta = auto",
+    "--encoding TEXT",
+    "--delimiter TEXT",
+    "--no-header",
+]
 # Each command's usage, and its flags.
 COMMANDS = {
     "": ("COMMAND [ARGS]...", ["--version"]),
@@ -188,7 +228,7 @@ COMMANDS = {
         [
             *GENERAL,
             *ROWS,
-            "--format hdf5|megatron|parquet|nanogpt|llmc|sagemaker",
+            "--format hdf5|megatron|parquet|nanogpt|llmc|sagemaker|hf",
             "--out TEXT",
             "--shuffle",
             "--validation-fraction X",
@@ -210,9 +250,18 @@ COMMANDS = {
     ),
     "train": ("CORPUS...", [*GENERAL, *TRAINING]),
     "sample": (
-        "RUN [PROMPT]",
-        [*GENERAL, "--tokens N = 100", "--temperature X = 0.8", "--top-k N = 40", "--seed N = 0"],
+        "MODEL [PROMPT]",
+        [
+            *GENERAL,
+            "--tokens N = 100",
+            "--temperature X = 0.8",
+            "--top-k N = 40",
+            "--seed N = 0",
+            "--no-chat",
+        ],
     ),
+    "eval": ("MODEL...", [*GENERAL, *EVALUATING, *READING, *SHAPING]),
+    "finetune": ("MODEL FILE", [*GENERAL, *FINE_TUNING]),
     "publish": ("RUN REPO", [*GENERAL, "--private", "--language TEXT", "--license TEXT"]),
     "sagemaker": ("[train]", []),
 }
@@ -276,8 +325,10 @@ def test_the_packages_names():
         "CorpusmillError",
         "Rows",
         "cerebras",
+        "eval",
         "explain",
         "export",
+        "finetune",
         "mix",
         "open",
         "prepare",
@@ -306,7 +357,9 @@ def positional(function):
 POSITIONAL = {
     "cerebras": "config",
     "explain": "inputs, tokenizer, out=None",
+    "eval": "models",
     "export": "corpus, format, out",
+    "finetune": "model, file, task=None, out=None",
     "mix": "weights",
     "open": "path",
     "prepare": "inputs, tokenizer, out=None",
@@ -361,11 +414,13 @@ def stored():
 CALLS = {
     "cerebras": ["missing"],
     "explain": ["missing", "tokenizer", "out"],
+    "eval": ["./missing"],
     "export": ["missing", "hdf5", "out"],
+    "finetune": ["bert", "missing", "classify", "out"],
     "prepare": ["missing", "tokenizer", "out"],
     "pretrain": ["missing", "llama.json", "out"],
     "publish": ["missing", "me/model"],
-    "sample": ["missing"],
+    "sample": ["./missing"],
     "show": ["missing"],
     "train": ["missing", "llama.json", "out"],
     "train_tokenizer": ["missing", "out"],
@@ -509,6 +564,11 @@ COMMAND_LINES = {
     "pretrain": f"pretrain text.jsonl --out pretrained {TRAIN}",
     "sample": "sample gpt2 The --tokens 2",
     "sample, masked": "sample bert The",
+    "eval": "eval gpt2 --text text.jsonl --text-key said",
+    "eval, masked": "eval bert --text text.jsonl --text-key said --sample 20",
+    "eval, pairs": "eval gpt2 --pairs minimal.csv",
+    "finetune": "finetune bert labelled.csv --out new --epochs 1",
+    "export, hf": "export gpt2 --format hf --out new",
     "cache list": "cache list",
     "cache verify": "cache verify plain",
     "cache prune": "cache prune plain --dry-run",
@@ -518,6 +578,9 @@ INNER = {
     "export": lambda result: result["splits"]["all"],
     "cerebras": lambda result: result["outputs"][""],
     "sample, masked": lambda result: result["masks"][0][0],
+    "eval": lambda result: result["models"][0]["text"][0],
+    "eval, masked": lambda result: result["models"][0]["text"][0],
+    "eval, pairs": lambda result: result["models"][0]["pairs"][0],
     "cache list": lambda result: result["corpora"][0],
     "cache verify": lambda result: result["corpora"][0],
 }
@@ -526,6 +589,8 @@ INNER = {
 @pytest.mark.parametrize("case", COMMAND_LINES)
 def test_the_keys_of_a_result(stored, capsys, case):
     corpusmill.open("plain")  # The cache now knows of a corpus.
+    Path("minimal.csv").write_text("good,bad\nIt is.,It are.\n")
+    Path("labelled.csv").write_text("text,label\n" + "".join(f"a {i},{i % 2}\n" for i in range(20)))
     run_here(*COMMAND_LINES[case].split(), "--json")
     result = json.loads(capsys.readouterr().out)
     assert sorted(result) == KEYS[case].split()
@@ -566,7 +631,7 @@ def test_the_keys_of_the_metrics(stored):
     run_here(*COMMAND_LINES["train"].split())
     *_, usual, last = metrics("gpt2")
     assert usual.keys() == {"step", "loss", "lr", "tokens_per_second", "grad_norm"}
-    assert last.keys() == usual.keys() | {"val_loss"}
+    assert last.keys() == usual.keys() | {"val_loss", "val_bits_per_byte"}
 
 
 # The keys of each `--json` result, and of `Rows.account`.
@@ -594,6 +659,18 @@ KEYS = {
     "sample": "step text",
     "sample, masked": "masks step text",
     "inside sample, masked": "probability token",
+    "eval": "models notes",
+    "inside eval": "bits_per_byte bytes documents file perplexity pseudo seq_len standard_error "
+    "tokens unigram_bits_per_byte unknown_share",
+    "eval, masked": "models notes",
+    "inside eval, masked": "accuracy accuracy_standard_error bits_per_byte bytes "
+    "commonest_token_accuracy documents file pseudo sampled_tokens seq_len standard_error tokens "
+    "unigram_bits_per_byte unknown_share",
+    "eval, pairs": "models notes",
+    "inside eval, pairs": "accuracy chance count file paradigms phenomena standard_error ties",
+    "finetune": "accuracy best_epoch count epochs f1 floor floor_f1 labels model run scored_on "
+    "standard_error status step steps task",
+    "export, hf": "files format out step",
     "cache list": "cache corpora",
     "inside cache list": "documents fingerprint inputs last_used path size state tokenizer tokens "
     "versions",

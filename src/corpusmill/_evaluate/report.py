@@ -207,7 +207,7 @@ def notes(reports: Sequence[ModelReport]) -> Iterator[str]:
     if any(report.texts for report in reports):
         kinds = {report.is_masked for report in reports}
         if False in kinds:
-            yield "Fewer bits per byte are better. Unlike perplexity, they compare across tokenizers."
+            yield "Fewer bits per byte are better, and they compare across tokenizers."
         if True in kinds:
             yield (
                 "A masked model sees both sides of a token, so its pseudo bits per byte are not "

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import changed
+from corpusmill._base.units import plural
 from corpusmill._finetune.examples import Columns, Example, LabelledFile
 from corpusmill._finetune.scores import are_entity_tags
 from corpusmill._read.blocks import InputFile
@@ -88,8 +89,8 @@ def _word_lines(sentence: list[_Line], width: int) -> list[_Line]:
     for line in sentence:
         if len(line.cells) != width and not line.cells[0].startswith("#"):
             raise line.file.error(
-                f"this line has {len(line.cells)} columns, and most have {width}. Mend it. "
-                "For a table of texts, give --task classify.",
+                f"this line has {plural(len(line.cells), 'column')}, and most have {width}. "
+                "Mend it. For a table of texts, give --task classify.",
                 line.number,
             )
     return [line for line in sentence if len(line.cells) == width]
