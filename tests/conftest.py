@@ -85,7 +85,8 @@ def run_of(tmp_path_factory, corpus_path):
     @functools.cache
     def run(family):
         out = tmp_path_factory.mktemp(family)
-        return Path(train(corpus_path, family, out, steps=3, precision="fp32")["run"])
+        train(corpus_path, family, out, steps=3, checkpoint_every=2, precision="fp32")
+        return out
 
     return run
 

@@ -146,6 +146,8 @@ EVALUATING = [
     "--precision fp32|bf16|fp16 = fp32",
     "--batch-size N",
     "--on-error stop|skip = stop",
+    *READING,
+    *(flag for flag in SHAPING if not re.match("--(chosen|rejected|image|caption)", flag)),
 ]
 FINE_TUNING = [
     "--task classify|tag",
@@ -224,7 +226,7 @@ COMMANDS = {
         ],
     ),
     "export": (
-        "CORPUS",
+        "CORPUS|RUN",
         [
             *GENERAL,
             *ROWS,
@@ -260,7 +262,7 @@ COMMANDS = {
             "--no-chat",
         ],
     ),
-    "eval": ("MODEL...", [*GENERAL, *EVALUATING, *READING, *SHAPING]),
+    "eval": ("MODEL...", [*GENERAL, *EVALUATING]),
     "finetune": ("MODEL FILE", [*GENERAL, *FINE_TUNING]),
     "publish": ("RUN REPO", [*GENERAL, "--private", "--language TEXT", "--license TEXT"]),
     "sagemaker": ("[train]", []),
@@ -650,12 +652,12 @@ KEYS = {
     "cerebras": "documents_tokenized files files_written out outputs stored_bytes",
     "inside cerebras": "cut left_out max_seq_length rows skipped",
     "train": "device loss micro_batch_size model parallel parameters precision ranks recompute "
-    "run status step steps val_loss",
+    "run status step steps val_bits_per_byte val_loss",
     "train --dry-run": "device disk loss memory micro_batch_size model parallel parameters "
     "precision ranks recompute run seconds status step steps tokens_per_second "
     "val_loss",
     "pretrain": "device loss micro_batch_size model parallel parameters precision ranks recompute "
-    "run status step steps val_loss",
+    "run status step steps val_bits_per_byte val_loss",
     "sample": "step text",
     "sample, masked": "masks step text",
     "inside sample, masked": "probability token",

@@ -40,12 +40,16 @@ def pairs_read(model, name, **options):
         ("binding.csv", f"\ufeffgood_sentence;bad_sentence;n\r\n{GOOD};{BAD};1\r\n", "binding"),
         ("b.csv", f'Wrong,Right\n"{BAD}","{GOOD}"\n', "b"),
         ("c.tsv", f"yes\tno\n{GOOD}\t{BAD}\n", "c"),
-        ("no_header.tsv", f"{GOOD}\t{BAD}\n", "no_header"),
     ],
 )
 def test_pairs_are_read_as_they_are_published(gpt2, name, content, phenomenon):
     Path(name).write_text(content, newline="")
     assert pairs_read(gpt2, name) == [(GOOD, BAD, phenomenon)]
+
+
+def test_a_first_row_of_sentences_is_no_header(gpt2):
+    Path("a.tsv").write_text(f"{GOOD}\t{BAD}\nI am.\tI is.\n")
+    assert pairs_read(gpt2, "a.tsv") == [(GOOD, BAD, "a"), ("I am.", "I is.", "a")]
 
 
 def test_a_folder_is_scored_by_phenomenon_and_a_tie_is_wrong(gpt2, capsys):

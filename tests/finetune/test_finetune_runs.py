@@ -16,7 +16,8 @@ import corpusmill
 CUES = {"hayvan": "cat dog", "renk": "red blue", "sayı <b>": "1 2"}
 FILLERS = ("the", "of", "is", "when", "called", "value", "ılık")
 PLAIN = {"precision": "fp32", "quiet": True}
-NAMES = ("Ankara", "Zürich", "Quito")
+# A causal model tags a word from its first token, so no filler starts as these do.
+NAMES = ("Pythonia", "Tokat", "classville")
 
 
 def labelled(count, seed, noise=0.1):
@@ -74,7 +75,7 @@ def test_a_classifier_learns_and_its_pipeline_gives_the_reported_score(run_of, t
 def test_a_tagger_learns_and_its_pipeline_gives_the_reported_score(run_of, family):
     write_tagged("train.conll", 100, 0)
     sentences = write_tagged("test.conll", 25, 1)
-    result = finetune(run_of(family), "train.conll", test="test.conll")
+    result = finetune(run_of(family), "train.conll", test="test.conll", epochs=8)
     assert result["f1"] > 0.8
     tag = transformers.pipeline("token-classification", result["model"])
     pairs = []
@@ -117,7 +118,7 @@ def test_the_best_epoch_is_kept_not_the_last(run_of):
 def test_after_kills_it_ends_with_the_same_model_and_needs_the_first_no_more(run_of, table):
     shutil.copytree(run_of("bert") / "model", "first")
     paths = [Path(name).absolute() for name in ("first", "train.csv", "run")]
-    options = {"checkpoint_every": 3, "dropout": 0.1, "epochs": 8}
+    options = {"checkpoint_every": 3, "dropout": 0.1, "epochs": 5}
     unbroken = finetune(*paths[:2], "unbroken", **options)
     for step in (8, 30):
         process = in_a_process(corpusmill.finetune, *paths[:2], None, paths[2], **options, **PLAIN)

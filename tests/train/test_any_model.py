@@ -73,8 +73,7 @@ def test_export_refuses_to_mix_things_up(run_of, corpus_path):
 
 def test_a_run_passes_over_a_damaged_checkpoint_but_naming_it_is_an_error(unfinished):
     *_, earlier, newest = checkpoints()
-    state = max(newest.iterdir(), key=lambda path: path.stat().st_size)
-    flip_a_byte(state, state.stat().st_size // 2)
+    flip_a_byte(newest / "state.bin", 1000)
     before = files_in("run/checkpoints")
     assert bits("run") == bits(earlier)
     assert "Name another checkpoint" in refusal(bits, newest)

@@ -103,6 +103,22 @@ def test_a_signal_saves_before_it_ends_the_process(little, number):
 
 
 @pytest.mark.medium
+def test_a_stop_is_measured_and_the_measurement_changes_nothing_later(corpus_path):
+    options = {"steps": 40, "dropout": 0.1}
+    train(corpus_path, out="unbroken", **options)
+    process = in_a_process(train, corpus_path, out=os.path.abspath("run"), **options)
+    wait_for(lambda: steps_logged() > 2)
+    process.terminate()
+    process.join()
+    last = metrics()[-1]
+    assert last["step"] < 40
+    assert last["val_loss"] < metrics()[0]["initial_val_loss"]
+    train(corpus_path, **options)
+    assert metrics()[last["step"] - 1] == last
+    assert weights() == weights("unbroken")
+
+
+@pytest.mark.medium
 def test_checkpoints_by_the_clock_and_a_time_limit(little):
     result = train(little, steps=10**6, checkpoint_every="0.2s", time_limit="6s")
     assert result["status"] == "stopped"

@@ -42,7 +42,7 @@ def max_length(source: Pretrained, tuning: TuningSettings) -> int:
 def validation_fraction(files: TaskFiles, tuning: TuningSettings) -> float:
     if tuning.validation_fraction is not None:
         return tuning.validation_fraction
-    return 0 if files.validation else min(0.1, _MAX_HELD_OUT / len(files.data.examples))
+    return 0.0 if files.validation else min(0.1, _MAX_HELD_OUT / len(files.data.examples))
 
 
 def usual_lr(width: int) -> float:
@@ -103,7 +103,7 @@ def new_recipe(
         seed=tuning.seed,
         validation_fraction=validation_fraction(files, tuning),
         packing="none",
-        mask_probability=0,
+        mask_probability=0.0,
         whole_word_masking=False,
     )
 

@@ -68,7 +68,10 @@ def read_table(argument: str, settings: ReadSettings, console: Console) -> list[
                 with _at(block.file, number):
                     table.append(Record(records.parse_record(data, kind), block.file, number))
     if not table:
-        raise CorpusmillError(f"{argument} holds no record. Check that it is the right file.")
+        raise CorpusmillError(
+            f"{argument} holds no record. Check that it is the right file. If its only row is no "
+            "header, give --no-header."
+        )
     return table
 
 
