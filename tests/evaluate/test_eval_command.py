@@ -52,6 +52,13 @@ def test_a_first_row_of_sentences_is_no_header(gpt2):
     assert pairs_read(gpt2, "a.tsv") == [(GOOD, BAD, "a"), ("I am.", "I is.", "a")]
 
 
+def test_two_files_of_one_phenomenon_are_two_paradigms(gpt2):
+    for name in ("a", "b"):
+        write_jsonl(f"pairs/{name}.jsonl", [{"good": GOOD, "bad": BAD, "phenomenon": "case"}] * 2)
+    [found] = evaluate(gpt2, pairs="pairs", limit=1)["models"][0]["pairs"]
+    assert (list(found["paradigms"]), found["phenomena"]["case"]["count"]) == (["a", "b"], 2)
+
+
 def test_a_folder_is_scored_by_phenomenon_and_a_tie_is_wrong(gpt2, capsys):
     # An untrained model prefers the shorter sentence.
     write_jsonl("pairs/short.jsonl", [{"good": f"A {i}", "bad": f"A {i} b c"} for i in range(9)])

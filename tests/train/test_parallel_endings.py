@@ -63,7 +63,9 @@ def test_a_rank_that_runs_out_of_memory_inside_a_shared_pass_ends_the_job(odd):
 
 
 def test_a_signal_to_one_rank_saves_and_ends_all(odd):
-    run = partial(exact, odd, configuration("bert"), steps=8, parallel="fsdp")
+    # With nothing held out, every forward pass that is counted belongs to a step.
+    options = {"steps": 8, "parallel": "fsdp", "validation_fraction": 0}
+    run = partial(exact, odd, configuration("bert"), **options)
     fate = ("corpusmill._train.step.Trainer.forward", 7, 1, signal.SIGTERM)
     again = ("corpusmill._train.checkpoints.write_shard_file", 1, 1, signal.SIGTERM)
     twice = partial(ranks.signalled, partial(ranks.signalled, partial(run, "run"), *fate), *again)

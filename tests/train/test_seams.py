@@ -30,7 +30,7 @@ def run(corpus_path):
 
 
 def card():
-    return model_card("me/model", Run("run").read_state(), 6, metrics(), PublishSettings())
+    return model_card("me/model", Run("run").read_state(), 6, metrics(), [], PublishSettings())
 
 
 def test_two_optimizers_with_state_of_any_kind_resume_exactly(run):
@@ -184,11 +184,14 @@ def test_an_evaluators_numbers_are_shown_everywhere(run, monkeypatch, capsys):
     assert [step for step, _ in points] == [3, 6]
     last = points[-1][1]
     assert 0 <= result["val_accuracy"] == last < 1
-    assert f"{result['val_loss']:.3f}, validation accuracy {last:.3f}." in capsys.readouterr().err
-    assert len(EventAccumulator("run/tensorboard").Reload().Scalars("val_accuracy")) == 2
-    assert "validation accuracy" in ElementTree.parse("run/loss.svg").find("{*}g").itertext()
+    bits = result["val_bits_per_byte"]
+    assert f"{bits:.3f}, validation accuracy {last:.3f}." in capsys.readouterr().err
+    events = EventAccumulator("run/tensorboard").Reload().Scalars("val_accuracy")
+    assert [event.step for event in events] == [0, 3, 6]
+    assert "validation accuracy" in ElementTree.parse("run/loss.svg").findall("{*}g")[-1].itertext()
     assert f"| Validation accuracy | {last:.4f} at step 6 |" in card()
-    assert RunView(Run("run")).curves(None)["extra"] == {"Validation accuracy": points}
+    curves = RunView(Run("run")).curves(None)["extra"]
+    assert curves["Validation accuracy"] == [(0, result["initial_val_accuracy"]), *points]
 
 
 @pytest.mark.medium

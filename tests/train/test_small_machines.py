@@ -85,7 +85,7 @@ def test_the_plot_and_tensorboard_show_the_metrics(corpus_path):
     events = EventAccumulator("run/tensorboard").Reload().Scalars("loss")
     assert [event.value for event in events] == pytest.approx([x["loss"] for x in metrics()])
     curves = ElementTree.parse("run/loss.svg").findall("{*}polyline")
-    assert [len(curve.get("points").split()) for curve in curves] == [6, 2]
+    assert [len(curve.get("points").split()) for curve in curves] == [6, 3]
 
 
 def test_training_needs_no_links_locks_or_memory_maps(little, monkeypatch):

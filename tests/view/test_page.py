@@ -265,7 +265,7 @@ def test_an_evaluators_number_gets_a_tile_and_a_chart(open_page, corpus_path, mo
     page = open_page("run")
     tile = page.locator(".tile:has-text('Validation accuracy') strong")
     expect(tile).to_have_text(f"{result['val_accuracy']:.3f}")
-    expect(page.locator("svg[aria-label='Validation accuracy'] .dot")).to_have_count(2)
+    expect(page.locator("svg[aria-label='Validation accuracy'] .dot")).to_have_count(3)
 
 
 @pytest.fixture

@@ -104,7 +104,7 @@ def view(target: str, options: Keywords, as_json: bool) -> dict[str, Any]:
 
 @command(app, "corpus=CORPUS|RUN", ExportOptions)
 def export(corpus: str, options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Write a corpus in another trainer's format, or a run's model as a Hugging Face folder."""
+    """Write a corpus for another trainer, or a run's model as a folder."""
     return corpusmill.export(
         corpus, options.pop("format", None), options.pop("out", None), **options
     )

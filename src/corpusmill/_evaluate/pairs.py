@@ -41,7 +41,7 @@ class Pair(NamedTuple):
     good: str
     bad: str
     phenomenon: str
-    paradigm: str  # BLiMP has several for a phenomenon. Elsewhere the two are the same.
+    paradigm: str  # A phenomenon may have several, as in BLiMP.
     file: str
     line: int
 
@@ -55,27 +55,41 @@ def read_pairs(
     if len(names) == 2 and not any(map(is_column_name, names)) and not settings.no_header:
         console.say(f"{argument}: the first row has two sentences, so it is read as a pair.")
         table = read_table(argument, changed(settings, no_header=True), console)
+    files = [_pairs_of(list(records), console) for _, records in groupby(table, lambda r: r.file)]
+    paradigms = [{pair.paradigm for pair in in_file} for in_file in files]
     pairs = []
     counts: Counter[str] = Counter()
-    for file, records in groupby(table, key=lambda record: record.file):
-        first, *_ = in_file = list(records)
-        good, bad = _sentence_columns(first, console)
-        phenomenon = find_columns(first.names, _PHENOMENON_COLUMNS)
-        paradigm = find_columns(first.names, [["UID"]])
-        place = display_name(file.path, file.member)
-        for record in in_file:
-            texts = record.text(good), record.text(bad)
-            if not all(map(str.strip, texts)):
-                raise record.error("a pair needs two sentences. Fill in the other, or delete it.")
-            group = record.text(phenomenon[0]).strip() if phenomenon else ""
-            group = group or os.path.basename(place).partition(".")[0]
-            name = (record.text(paradigm[0]).strip() if paradigm else "") or group
-            counts[name] += 1
-            if counts[name] <= (limit or counts[name]):
-                pairs.append(
-                    Pair(texts[0].strip(), texts[1].strip(), group, name, place, record.number)
-                )
+    for in_file, own in zip(files, paradigms, strict=True):
+        # TurBLiMP has two files under one name, and only the files' names tell them apart.
+        is_ambiguous = len(own) == 1 and paradigms.count(own) > 1
+        for pair in in_file:
+            paradigm = _stem(pair.file) if is_ambiguous else pair.paradigm
+            counts[paradigm] += 1
+            if limit is None or counts[paradigm] <= limit:
+                pairs.append(pair._replace(paradigm=paradigm))
     return pairs
+
+
+def _pairs_of(records: list[Record], console: Console) -> list[Pair]:
+    """Read the records of one file."""
+    first = records[0]
+    columns = _sentence_columns(first, console)
+    place = display_name(first.file.path, first.file.member)
+    phenomenon_column = find_columns(first.names, _PHENOMENON_COLUMNS) or []
+    paradigm_column = find_columns(first.names, [["UID"]]) or []
+    pairs = []
+    for record in records:
+        good, bad = (record.text(column).strip() for column in columns)
+        if not good or not bad:
+            raise record.error("a pair needs two sentences. Fill in the other, or delete it.")
+        phenomenon = "".join(map(record.text, phenomenon_column)).strip() or _stem(place)
+        paradigm = "".join(map(record.text, paradigm_column)).strip() or phenomenon
+        pairs.append(Pair(good, bad, phenomenon, paradigm, place, record.number))
+    return pairs
+
+
+def _stem(path: str) -> str:
+    return os.path.basename(path).partition(".")[0]
 
 
 def _sentence_columns(record: Record, console: Console) -> list[str]:

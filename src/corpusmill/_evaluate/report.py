@@ -17,6 +17,7 @@ _NOISE = 2  # A difference below so many standard errors may well be luck.
 _FEWEST_UNITS = 6  # Luck gets five pairs all right, or all wrong, once in 16 times.
 _MUCH_UNKNOWN = 0.001
 _LONGEST_TITLE = 48
+_MOST_PARADIGMS = 20  # With more, the table lists their phenomena.
 
 
 class ScoredText(NamedTuple):
@@ -168,16 +169,13 @@ def _pairs_rows(pairs: Sequence[ScoredPairs]) -> list[list[str]]:
         ["  accuracy", *(pairs_figure(scores).with_error() for _, scores in pairs)],
         ["    floor: chance", *(f"{CHANCE:.1%}" for _ in pairs)],
     ]
-    groups = [scores.by(lambda pair: pair.phenomenon) for _, scores in pairs]
-    if len(groups[0]) == 1:
-        groups = [scores.by(lambda pair: pair.paradigm) for _, scores in pairs]
-    by_title = {}
-    for phenomenon, scores in groups[0].items() if len(groups[0]) > 1 else ():
-        # One paradigm is not the whole phenomenon, so it goes by its own name.
-        paradigms = {pair.paradigm for pair in scores.pairs}
-        title = paradigms.pop() if len(paradigms) == 1 else phenomenon
-        by_title[title, phenomenon] = [pairs_figure(g[phenomenon]).with_error() for g in groups]
-    return rows + [[f"  {_shortened(key[0])}", *cells] for key, cells in sorted(by_title.items())]
+    groups = [scores.by(lambda pair: pair.paradigm) for _, scores in pairs]
+    if len(groups[0]) > _MOST_PARADIGMS and len({pair.phenomenon for pair in first.pairs}) > 1:
+        groups = [scores.by(lambda pair: pair.phenomenon) for _, scores in pairs]
+    for title in groups[0] if len(groups[0]) > 1 else ():
+        cells = (pairs_figure(group[title]).with_error() for group in groups)
+        rows.append([f"  {_shortened(title)}", *cells])
+    return rows
 
 
 class _Entry(NamedTuple):
@@ -194,16 +192,17 @@ def notes(reports: Sequence[ModelReport]) -> Iterator[str]:
         yield from _text_notes(reports, texts)
     for pairs in zip(*(report.pairs for report in reports), strict=True):
         entries = []
-        for report, (name, scores) in zip(reports, pairs, strict=True):
+        for report, (_, scores) in zip(reports, pairs, strict=True):
             accuracy = scores.accuracy
             over_chance = Estimate(accuracy.value - CHANCE, accuracy.residuals)
             entries.append(_Entry(report.name, accuracy, over_chance))
-            if scores.ties:
-                yield (
-                    f"In {plural(scores.ties, 'pair')} of {name}, {report.name} scores both "
-                    "sentences the same. A tie counts as wrong."
-                )
         yield from _verdicts(pairs[0].name, entries, "chance", _points, is_paired=True)
+        if any(ties := [scores.ties for _, scores in pairs]):
+            amount = f"{'up to ' * (len(set(ties)) > 1)}{plural(max(ties), 'pair')}"
+            yield (
+                f"In {amount} of {pairs[0].name}, both sentences score the same. "
+                "A tie counts as wrong."
+            )
     if any(report.texts for report in reports):
         kinds = {report.is_masked for report in reports}
         if False in kinds:

@@ -25,7 +25,7 @@ from corpusmill._train.evaluators import EVALUATORS
 from corpusmill._train.heartbeat import Heartbeat
 from corpusmill._train.loop import Evaluation, TrainingLoop
 from corpusmill._train.metrics import is_extra, last_lines, read_metrics
-from corpusmill._train.pretrained import open_pretrained
+from corpusmill._train.pretrained import open_to_train
 from corpusmill._train.run import Run, RunState
 from corpusmill._train.saved_model import has_finished_model, save_finished_model
 from corpusmill._train.settings import CallSettings, TrainOptions
@@ -159,7 +159,7 @@ class _Call:
         with self.ranks.independently():
             strategy.init_weights(model, recipe.seed)
             if recipe.init:
-                source = open_pretrained(recipe.init, "--init")
+                source = open_to_train(recipe.init)
                 trained, step, missing = source.load(
                     self.console, keep_dtype=strategy.shards_weights
                 )

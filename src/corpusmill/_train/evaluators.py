@@ -40,7 +40,7 @@ class ValidationLoss(Evaluator):
         self._rows = rows = spec.loader.validation_batch
         self._bytes_per_target = 0.0
         objective = objective_of(spec.recipe)
-        if rows and isinstance(objective, TokenPrediction):
+        if rows and "labels" in rows and isinstance(objective, TokenPrediction):
             targets = objective.targets(rows["labels"]).numpy()
             sizes = TokenSizes(spec.tokenizer, spec.corpora.members).of(targets[targets != IGNORED])
             self._bytes_per_target = float(sizes.sum()) / max(1, len(sizes))

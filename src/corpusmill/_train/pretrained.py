@@ -86,10 +86,9 @@ class Pretrained(ABC):
 class Published(Pretrained):
     """A Hugging Face folder, or a model on the Hub."""
 
-    def __init__(self, name: str, option: str) -> None:
-        super().__init__(name, option, load_config(name, option))
-        path = os.path.expanduser(name)
-        self._path = path if os.path.exists(path) else name
+    def __init__(self, name: str, option: str, folder: Path | None = None) -> None:
+        self._path = os.path.expanduser(folder or name)
+        super().__init__(name, option, load_config(str(folder or name), option))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -212,6 +211,16 @@ def open_pretrained(name: str, option: str = "The model") -> Pretrained:
     if os.path.isfile(path):
         raise CorpusmillError(f"{option} {name} is a file. {MODEL_FORMS}")
     return Published(name, option)
+
+
+def open_to_train(name: str, option: str = "--init") -> Pretrained:
+    """A finished run stands for its model folder here, with any changes that were made to it."""
+    found = open_pretrained(name, option)
+    if isinstance(found, RunModel) and not found.checkpoint and found.run.model.is_dir():
+        finished = found.state.finished
+        if finished and finished.steps == found.state.steps:
+            return Published(name, option, found.run.model)
+    return found
 
 
 def open_run(name: str) -> RunModel:

@@ -24,7 +24,7 @@ from corpusmill._train import optimizers, schedules
 from corpusmill._train.data import BatchLoader, Corpora
 from corpusmill._train.devices import choose_device, choose_precision, free_memory
 from corpusmill._train.objectives import OBJECTIVES, choose_objective
-from corpusmill._train.pretrained import Pretrained, open_pretrained
+from corpusmill._train.pretrained import Pretrained, open_to_train
 from corpusmill._train.recipe import PackedAttention, Recipe, absolute_if_local, model_digest
 from corpusmill._train.run import Run, RunState
 from corpusmill._train.settings import TrainOptions
@@ -115,7 +115,7 @@ def check_without_corpus(options: TrainOptions, ranks: Ranks) -> tuple[Family, S
 
 def _load_config(name: str, option: str) -> Any:
     if find_run(name):
-        return open_pretrained(name, option).config
+        return open_to_train(name, option).config
     return configs.load_config(name, option)
 
 
@@ -175,7 +175,7 @@ def _new_recipe(
 
     lr, warmup_steps = size.lr * family.lr_factor, size.warmup_steps
     if given.init:
-        _check_same_tokenizer(open_pretrained(given.init, "--init"), tokenizer, console)
+        _check_same_tokenizer(open_to_train(given.init), tokenizer, console)
         lr, warmup_steps = lr * _INIT_LR_FACTOR, min(warmup_steps, _INIT_MAX_WARMUP_STEPS)
     validation_fraction = rows.validation_fraction
     if "validation_fraction" not in options.given:

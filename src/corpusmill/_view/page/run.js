@@ -14,6 +14,7 @@ function curves(found, chosen) {
   };
   const [measuredAt, measured] = validation.at(-1) ?? [];
   const extra = Object.entries(found.extra ?? {}); // An objective or an evaluator may add metrics.
+  const isOccasional = (points) => points[0][0] === 0 || points.length < last.step / 2; // Only an evaluator measures step 0.
   return [
     tiles([
       ["Step", count(last.step), `of ${count(steps)}`],
@@ -25,7 +26,7 @@ function curves(found, chosen) {
     el("div.cards", {},
       chart("Loss", validation.length > 0 && el("span.second", {}, "● validation"), { points: found.loss, dots: validation, format: (v) => v.toFixed(3) }),
       chart("Speed", "", { points: found.speed, format: (v) => `${count(v)} tokens a second`, fromZero: true }),
-      ...extra.map(([title, points]) => chart(title, "", { points, dots: points.length < last.step / 2 ? points : [], format: (v) => v.toFixed(3) }))),
+      ...extra.map(([title, points]) => chart(title, "", { points, dots: isOccasional(points) ? points : [], format: (v) => v.toFixed(3) }))),
   ];
 }
 
