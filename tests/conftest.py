@@ -2,7 +2,6 @@ import functools
 import json
 import os
 import socket
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings

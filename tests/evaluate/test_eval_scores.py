@@ -17,6 +17,7 @@ import corpusmill
 from corpusmill._base.estimates import Estimate
 from corpusmill._evaluate.prefix_trees import prefix_trees
 from corpusmill._evaluate.text_scores import sample_of, unigram_nats
+from corpusmill._model import inference
 
 PAIRS = [
     ("The object is returned.", "The object are returned."),
@@ -71,12 +72,13 @@ def sentence_scores(model, **options):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_sentence_scores_equal_the_stock_models_at_any_batch_size(run_of, family):
+def test_sentence_scores_equal_the_stock_models_at_any_batch_size(run_of, family, monkeypatch):
     folder, is_masked = run_of(family) / "model", family not in ("gpt2", "llama")
     model, tokenizer = stock(folder, is_masked)
     score = pseudo_log_likelihood if is_masked else log_likelihood
     expected = np.array([[score(model, tokenizer, text) for text in pair] for pair in PAIRS])
-    for batch_size in (None, 1, 3):
+    for batch_size, is_amd in ((None, True), (None, False), (1, True), (3, False)):
+        monkeypatch.setattr(inference, "has_amd_processor", lambda is_amd=is_amd: is_amd)
         scores, found = sentence_scores(folder, batch_size=batch_size)
         np.testing.assert_allclose(scores, expected, atol=2e-4, rtol=0)
         assert found["accuracy"] == np.mean(expected[:, 0] > expected[:, 1])

@@ -22,6 +22,12 @@ _MALLOC = (
 )
 
 
+def has_amd_processor() -> bool:
+    with suppress(OSError):
+        return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    return False
+
+
 def cores() -> int:
     """Count the cores that this process may use."""
     count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -13,6 +13,7 @@ from corpusmill._base.estimates import Floats
 from corpusmill._evaluate.prefix_trees import PrefixTree, prefix_trees
 from corpusmill._evaluate.settings import ComputeSettings
 from corpusmill._model.families import family_of
+from corpusmill._model.inference import tune_for_inference
 from corpusmill._model.loss import tokens_per_slice
 from corpusmill._rows.collating import additive_mask
 from corpusmill._store.table import Bools
@@ -55,6 +56,7 @@ class _Scorer:
         device: torch.device,
         settings: ComputeSettings,
     ) -> None:
+        tune_for_inference(model, settings.precision)
         self.info = info
         self.seq_len = seq_len
         self._model = model

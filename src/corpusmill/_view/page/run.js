@@ -19,7 +19,7 @@ function curves(found, chosen) {
     tiles([
       ["Step", count(last.step), `of ${count(steps)}`],
       ["Loss", last.loss.toFixed(3), `learning rate ${last.lr.toExponential(1)}`],
-      ["Validation loss", measured?.toFixed(3) ?? "–", measuredAt ? `at step ${count(measuredAt)}` : "not measured yet"],
+      ["Validation loss", measured?.toFixed(3) ?? "–", validation.length ? `at step ${count(measuredAt)}` : "not measured yet"],
       ["Speed", count(last.tokens_per_second), "tokens a second"],
       ...extra.map(([title, points]) => [title, points.at(-1)[1].toFixed(3), `at step ${count(points.at(-1)[0])}`]),
     ]),

@@ -1,0 +1,35 @@
+"""Quicker ways to compute what a model computes, for one that will be neither trained nor saved."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from corpusmill._base.machine import has_amd_processor
+
+
+def tune_for_inference(model: Any, precision: str) -> None:
+    """Change a model in place. Its outputs change only by rounding."""
+    # torch multiplies fp32 matrices with MKL, which leaves much of an AMD processor unused.
+    prefers_onednn = (
+        (model.device.type, precision) == ("cpu", "fp32")
+        and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+        and has_amd_processor()
+    )
+    for module in model.modules():
+        if type(module) is NewGELUActivation:  # It takes eight passes over its input, for one.
+            vars(module)["forward"] = partial(functional.gelu, approximate="tanh")
+        elif prefers_onednn and type(module) is nn.Linear:
+            vars(module)["forward"] = partial(_linear, module.weight, module.bias)
+        elif prefers_onednn and type(module) is Conv1D:  # It is GPT-2's transposed `Linear`.
+            transposed = module.weight.data.T.contiguous()
+            module.weight.data = transposed.T
+            vars(module)["forward"] = partial(_linear, transposed, module.bias)
+
+
+def _linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    return functional.linear(inputs.to_mkldnn(), weight, bias).to_dense()
