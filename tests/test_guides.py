@@ -22,7 +22,9 @@ from corpusmill._model.families import FAMILIES
 GUIDES = (
     "cerebras",
     "colab",
+    "evaluation",
     "examples",
+    "finetuning",
     "from-transformers",
     "gaudi",
     "parallel",
@@ -36,6 +38,7 @@ NOT_RUN = {
     "make demo": "It makes an environment. The thorough test below runs its script.",
     "make test": "This is it.",
     "pip install": "It would change this environment. tests/release installs into fresh ones.",
+    "lm_eval": "It downloads its tasks. benchmarks/evaluation.py runs it on local files.",
     "hf auth login": "It asks for a token. The stand-in for the Hub is given its own.",
     "PT_HPU_LAZY_MODE=0 python": "It needs a Gaudi. tests/release/test_gaudi.py runs the rest.",
     "python examples/sagemaker/launch.py": "It needs AWS. tests/release runs it against moto.",
@@ -58,7 +61,7 @@ def blocks_of(page):
 
 
 @pytest.fixture(scope="module")
-def inputs(tmp_path_factory, bpe, wordpiece, small_gpt2):
+def inputs(tmp_path_factory, bpe, wordpiece, small_gpt2, run_of):
     """Write the files that the pages name. A folder named like a Hub model stands in for it."""
     folder, texts = tmp_path_factory.mktemp("inputs"), [text[:300] for text in prose()[:60]]
     with pytest.MonkeyPatch.context() as patch:
@@ -76,6 +79,17 @@ def inputs(tmp_path_factory, bpe, wordpiece, small_gpt2):
         shutil.copytree(bpe, "HuggingFaceTB/SmolLM2-135M-Instruct")
         shutil.copytree(wordpiece, "google-bert/bert-base-uncased")
         corpusmill.prepare("text", bpe, "corpus", workers=1, quiet=True)
+        shutil.copytree(run_of("bert"), "bert-run")
+        shutil.copytree(run_of("gpt2"), "other-run")
+        shutil.copytree("bert-run/model", "google-bert/bert-base-multilingual-cased")
+        Path("news.txt").write_text(texts[0])
+        write_jsonl("turblimp/a.jsonl", [{"good_sentence": "Geldim.", "bad_sentence": "Geldik."}])
+        Path("reviews.csv").write_text(
+            "text,label\n" + "".join(f"{n},{n % 2}\n" for n in range(20))
+        )
+        sentences = "".join(f"1\t{n}\t_\t{'XY'[n % 2]}" + "\t_" * 6 + "\n\n" for n in range(20))
+        for name in ("train.conllu", "test.conllu"):
+            Path(name).write_text(sentences)
     return folder
 
 
