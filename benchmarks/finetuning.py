@@ -50,7 +50,7 @@ def compare(data: Path, case: str) -> None:
     flags = ("--task", task, "--test", test, "--out", "out", "--json")
     ours = run(*CORPUSMILL, "finetune", model, train, *flags)
     result, state = json.loads(ours.out), json.loads(Path("out/corpusmill-run.json").read_text())
-    recipe, precision = state["recipe"], state["execution"]["precision"]
+    recipe, precision = state["recipe"], state["choices"]["precision"]
     chosen = (result["epochs"], recipe["batch_size"], recipe["lr"], precision)
     peer = run(sys.executable, HERE / "trainer_finetuning.py", model, train, test, task, *chosen)
     floors = json.loads((data / "reference/baselines.json").read_text())[case]

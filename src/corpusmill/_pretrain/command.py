@@ -9,6 +9,7 @@ import msgspec
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError, explain_os_errors
+from corpusmill._base.run_folders import find_run
 from corpusmill._base.settings import Settings, changed, flag, parse
 from corpusmill._base.units import first_few
 from corpusmill._base.urls import is_url
@@ -122,6 +123,10 @@ class _CorpusBuilder:
         tokenizer = options.tokenize.tokenizer
         if not tokenizer and options.recipe.init:
             tokenizer = options.recipe.init
+            # A finished model's copy frames texts as its users do, and older runs began on that.
+            run = find_run(tokenizer)
+            if run and not run.checkpoint and (run.path / "model").is_dir():
+                tokenizer = str(run.path / "model")
         unused = options.given_in(options.vocabulary)
         if tokenizer and unused:
             raise CorpusmillError(

@@ -152,9 +152,7 @@ class SampleSettings(Settings, frozen=True, kw_only=True):
     temperature: Annotated[float, about("0 always takes the likeliest token.", ge=0)] = 0.8
     top_k: Annotated[PositiveInt, about("Draw from this many of the likeliest tokens.")] = 40
     seed: Annotated[int, about("Decides the draws.")] = 0
-    no_chat: Annotated[bool, about("Continue the prompt as it is, without a chat template.")] = (
-        False
-    )
+    no_chat: Annotated[bool, about("Continue the prompt, without a chat template.")] = False
 
 
 class SampleOptions(Options, frozen=True, kw_only=True):
