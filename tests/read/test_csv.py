@@ -120,7 +120,7 @@ def test_a_short_row_that_has_its_text_is_read_and_noted(read):
 
 
 def test_a_row_that_ends_before_an_unnamed_column_of_text_is_a_bad_record(read):
-    content = "id,\n1,Some words of text.\n2\n3,More words of text.\n"
+    content = "id,\n7,Some words of text.\n8\n9,More words of text.\n"
     assert "line 3: the row ends before the column 1" in refusal(
         read, "in.csv", content, text_key=1
     )
