@@ -151,4 +151,4 @@ def test_f1_is_over_whole_entities_or_else_the_mean_over_labels():
 
 def test_a_taggers_floor_is_each_words_commonest_tag_and_else_the_commonest_of_all():
     known = [Example(tuple("aaabbb"), tuple("XXYZZZ"))]
-    assert floor_predictions(known, [Example(tuple("abc"), ())], True) == [["X", "Z", "Z"]]
+    assert floor_predictions(known, [Example(tuple("Abc"), ())], True) == [["X", "Z", "Z"]]

@@ -119,13 +119,6 @@ def test_a_short_row_that_has_its_text_is_read_and_noted(read):
     assert "fewer cells than the header, as on line 10" in read.report["notes"][0]
 
 
-def test_a_row_that_ends_before_an_unnamed_column_of_text_is_a_bad_record(read):
-    content = "id,\n7,Some words of text.\n8\n9,More words of text.\n"
-    assert "line 3: the row ends before the column 1" in refusal(
-        read, "in.csv", content, text_key=1
-    )
-
-
 def test_a_spreadsheet_says_how_to_save_it(read):
     assert "CSV UTF-8" in refusal(read, "in.xlsx", b"PK\x03\x04")
 

@@ -97,13 +97,13 @@ def _label_score(found: int, guessed: int, true: int) -> LabelScore:
 def floor_predictions(
     known: Sequence[Example], examples: Sequence[Example], is_tagging: bool
 ) -> list[Labels]:
-    """Guess the commonest label, or each word's commonest tag, by the `known` examples."""
+    """Guess the commonest label, or each word's commonest tag in any case, by the `known` ones."""
     commonest = count_labels(known).most_common(1)[0][0]
     if not is_tagging:
         return [[commonest]] * len(examples)
     tags_by_word: dict[str, Counter[str]] = defaultdict(Counter)
     for words, tags in known:
         for word, tag in zip(words, tags, strict=True):
-            tags_by_word[word][tag] += 1
+            tags_by_word[word.lower()][tag] += 1
     best = {word: tags.most_common(1)[0][0] for word, tags in tags_by_word.items()}
-    return [[best.get(word, commonest) for word in example.texts] for example in examples]
+    return [[best.get(word.lower(), commonest) for word in example.texts] for example in examples]

@@ -118,8 +118,7 @@ class _RowSplitter:
         captured = sorted({*wanted, last})
         self._row = _row_pattern(layout, self._width, captured)
         self._wanted_groups = [captured.index(index) + 1 for index in wanted]
-        # A column of text that has no name may lie beyond that one.
-        self._last_group = captured.index(last) + 1 if file.wanted.whole else len(captured)
+        self._last_group = captured.index(last) + 1
         self._blank_rows = re.compile(
             rb'(?:(?:[ \t\r\x1a]|%s|"")*+\n)++' % self._dialect.delimiter_pattern
         )
