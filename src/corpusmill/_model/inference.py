@@ -1,5 +1,6 @@
 """Quicker ways to compute what a model computes, for one that will be neither trained nor saved."""
 
+import os
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,10 @@ def tune_for_inference(model: Any, precision: str) -> None:
         and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
         and has_amd_processor()
     )
+    if prefers_onednn:
+        # oneDNN and torch each keep a kernel for 1,024 shapes, and nearly every batch has new ones.
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(name, "64")
     for module in model.modules():
         if type(module) is NewGELUActivation:  # It takes eight passes over its input, for one.
             vars(module)["forward"] = partial(functional.gelu, approximate="tanh")
