@@ -2,10 +2,11 @@
 
 from unittest import mock
 
+import msgspec
 import torch
 
 from corpusmill._model.loss import target_logits
-from corpusmill._train import evaluators, optimizers
+from corpusmill._train import defaults, evaluators, optimizers
 
 
 class Momentum:
@@ -51,10 +52,21 @@ class TwoOptimizers(Momentum):
         return "two optimizers"
 
 
+def new_runs_with(**names):
+    """Have new runs' recipes name another optimizer or schedule."""
+    usual = defaults.new_recipe
+
+    def new_recipe(*args):
+        recipe, tokenizer = usual(*args)
+        return msgspec.structs.replace(recipe, **names), tokenizer
+
+    return mock.patch.object(defaults, "new_recipe", new_recipe)
+
+
 def with_optimizer(optimizer, call, for_new_runs=True):
     with (
         mock.patch.dict(optimizers.OPTIMIZERS, other=optimizer),
-        mock.patch.object(optimizers, "NEW_RUN_OPTIMIZER", "other" if for_new_runs else "adamw"),
+        new_runs_with(optimizer="other" if for_new_runs else "adamw"),
     ):
         return call()
 

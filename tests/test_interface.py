@@ -106,8 +106,10 @@ ROWS = [
 TRAINING = [
     *EXAMPLES,
     "--model TEXT",
-    "--size tiny|small|base|large",
+    "--size TEXT",
     "--init TEXT",
+    "--branch TEXT",
+    "--recipe tuned|classic",
     "--objective causal|mlm|fim",
     "--seq-len N",
     "--batch-size N",
@@ -117,11 +119,15 @@ TRAINING = [
     "--dropout X",
     "--seed N = 0",
     "--packing concat|best-fit|none",
-    "--mask-probability X = 0.15",
+    "--mask-probability X",
     "--whole-word, --whole-word-masking",
     "--validation-fraction X",
     "--out TEXT",
     "--steps N",
+    "--tokens TEXT",
+    "--epochs X",
+    "--budget TEXT",
+    "--finish",
     "--checkpoint-every TEXT = 10m",
     "--eval-every N = 200",
     "--time-limit TEXT",
@@ -632,7 +638,7 @@ def test_the_keys_of_publishs_result(stored, capsys, monkeypatch):
 def test_the_keys_of_the_metrics(stored):
     run_here(*COMMAND_LINES["train"].split())
     *_, usual, last = metrics("gpt2")
-    assert usual.keys() == {"step", "loss", "lr", "tokens_per_second", "grad_norm"}
+    assert usual.keys() == {"step", "loss", "lr", "tokens", "tokens_per_second", "grad_norm"}
     assert last.keys() == usual.keys() | {"val_loss", "val_bits_per_byte"}
 
 
@@ -651,13 +657,13 @@ KEYS = {
     "rows_without_target split stored targets",
     "cerebras": "documents_tokenized files files_written out outputs stored_bytes",
     "inside cerebras": "cut left_out max_seq_length rows skipped",
-    "train": "device loss micro_batch_size model parallel parameters precision ranks recompute "
-    "run status step steps val_bits_per_byte val_loss",
+    "train": "device loss micro_batch_size model parallel parameters precision ranks recipe "
+    "recompute run size status step steps tokens val_bits_per_byte val_loss",
     "train --dry-run": "device disk loss memory micro_batch_size model parallel parameters "
-    "precision ranks recompute run seconds status step steps tokens_per_second "
+    "precision ranks recipe recompute run seconds size status step steps tokens tokens_per_second "
     "val_loss",
-    "pretrain": "device loss micro_batch_size model parallel parameters precision ranks recompute "
-    "run status step steps val_bits_per_byte val_loss",
+    "pretrain": "device loss micro_batch_size model parallel parameters precision ranks recipe "
+    "recompute run size status step steps tokens val_bits_per_byte val_loss",
     "sample": "step text",
     "sample, masked": "masks step text",
     "inside sample, masked": "probability token",

@@ -154,8 +154,10 @@ class _ReadOfCerebras(TypedDict, total=False):
 
 
 class _Recipe(TypedDict, total=False):
-    size: Literal["tiny", "small", "base", "large"] | None
+    size: str | None
     init: str | PathLike[str] | None
+    branch: str | PathLike[str] | None
+    recipe: Literal["tuned", "classic"] | None
     batch_size: int | None
     lr: float | None
     warmup_steps: int | None
@@ -176,6 +178,10 @@ class _RowOfTrain(TypedDict, total=False):
 
 class _Call(TypedDict, total=False):
     steps: int | None
+    tokens: str | int | None
+    epochs: float | None
+    budget: str | None
+    finish: bool | None
     checkpoint_every: str | int | None
     eval_every: int | None
     time_limit: str | None

@@ -152,17 +152,19 @@ def test_small_files_that_a_drive_lost_are_restored(little, monkeypatch):
     assert weights() == weights("unbroken")
 
 
-def test_a_finished_run_is_left_alone_and_can_be_extended(little):
-    train(little, steps=20, checkpoint_every=1, warmup_steps=4)
-    rates = [line["lr"] / 3e-3 for line in metrics()]
-    assert rates == pytest.approx([0.25, 0.5, 0.75, *[1] * 13, 0.8, 0.6, 0.4, 0.2])
-    assert [int(folder.name[5:]) for folder in checkpoints()] == [16, 18, 19, 20]
+@pytest.mark.parametrize(("recipe", "peak", "decay"), [("classic", 3e-3, 4), ("tuned", 4e-3, 10)])
+def test_a_finished_run_is_left_alone_and_can_be_extended(little, recipe, peak, decay):
+    train(little, steps=20, checkpoint_every=1, warmup_steps=4, recipe=recipe)
+    rates = [line["lr"] / peak for line in metrics()]
+    falling = [left / (decay + 1) for left in range(decay, 0, -1)]
+    assert rates == pytest.approx([0.25, 0.5, 0.75, *[1] * (17 - decay), *falling])
+    assert [int(folder.name[5:]) for folder in checkpoints()] == [20 - decay, 18, 19, 20]
     before = files_in("run")
     assert corpusmill.train(little, out="run", quiet=True)["status"] == "finished"
     assert files_in("run") == before
 
     train(little, steps=30)
-    train(little, out="longer", steps=30, warmup_steps=4)
+    train(little, out="longer", steps=30, warmup_steps=4, recipe=recipe)
     assert weights() == weights("longer")
     assert losses() == losses("longer")
 

@@ -94,16 +94,17 @@ def test_a_parameter_without_an_optimizer_and_state_that_cannot_be_saved_are_ref
 
 def test_the_estimates_follow_the_optimizer(run, monkeypatch):
     monkeypatch.setattr("corpusmill._train.estimate._TIMED_SECONDS", 1e-9)
-    adamw = run("run", dry_run=True)
+    adamw = run("run", dry_run=True, recipe="classic")
     momentum = seams.with_optimizer(seams.Momentum, partial(run, "run", dry_run=True))
     assert adamw["memory"] - momentum["memory"] == 4 * adamw["parameters"]
     assert adamw["disk"] - momentum["disk"] == 5 * 4 * adamw["parameters"]
+    assert momentum["memory"] < run("run", dry_run=True)["memory"] < adamw["memory"]
 
 
-def test_the_defaults_leave_no_trace_in_a_run(run):
-    run("run")
+def test_the_classic_defaults_leave_no_trace_in_a_run(run):
+    run("run", recipe="classic")
     stored = json.loads(Path("run/corpusmill-run.json").read_text())["recipe"]
-    assert not stored.keys() & {"optimizer", "schedule", "rows_like"}
+    assert not stored.keys() & {"optimizer", "schedule", "rows_like", "tuning", "branch"}
     recipe = Run("run").read_state().recipe
     spelt_out = json.dumps(stored | {"optimizer": "adamw", "schedule": "wsd"})
     assert msgspec.json.decode(spelt_out, type=type(recipe)).key == recipe.key
@@ -123,13 +124,13 @@ def test_a_schedule_gives_the_rates_and_the_checkpoint_to_extend_from(run, monke
             return "halved half way"
 
     monkeypatch.setitem(schedules.SCHEDULES, "halving", Halving)
-    monkeypatch.setattr(schedules, "NEW_RUN_SCHEDULE", "halving")
-    run("run", checkpoint_every=1)
+    with seams.new_runs_with(schedule="halving"):
+        run("run", checkpoint_every=1)
+        run("longer", steps=8)
     assert [line["lr"] for line in metrics()] == [0.002] * 3 + [0.001] * 3
     assert [int(folder.name[5:]) for folder in checkpoints()] == [3, 4, 5, 6]
     assert "| Learning rate | halved half way |" in card()
     run("run", steps=8)
-    run("longer", steps=8)
     assert weights() == weights("longer")
 
 

@@ -14,6 +14,7 @@ from corpusmill._train.step import Trainer
 
 def test_less_memory_means_smaller_micro_batches_then_recomputing_then_a_refusal(little):
     options = {"seq_len": 512, "dry_run": True, "size": "small", "batch_size": 4}
+    options["recipe"] = "classic"  # AdamW alone keeps the 8 bytes a weight that are counted below.
     needs = []
     real = setup.estimate_memory
     with pytest.MonkeyPatch.context() as patch:

@@ -62,3 +62,13 @@ class Console:
             yield lambda now_done, detail: bar.update(
                 task, completed=now_done, description=describe(now_done, detail)
             )
+
+
+class SilentConsole(Console):
+    """Prints nothing, for work whose messages and warnings are given elsewhere."""
+
+    def __init__(self) -> None:
+        super().__init__(quiet=True)
+
+    def warn(self, message: str) -> None:
+        pass

@@ -12,6 +12,7 @@ _BYTES = {"": 1, "b": 1} | {
     for power, letter in enumerate("kmgt", start=1)
     for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
 }
+_COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
@@ -31,6 +32,18 @@ def parse_size(value: int | str, option: str) -> int:
 def parse_duration(value: int | str, option: str) -> float:
     """Return the seconds in a time such as 3h. `option` is named in the error."""
     return _quantity(value, _SECONDS, option, "90s, 10m, 3h or 30d")
+
+
+def parse_count(value: int | str, option: str) -> int:
+    """Return the number in a count such as 2B. `option` is named in the error."""
+    return round(_quantity(value, _COUNTS, option, "500k, 20M or 2B"))
+
+
+def format_count(count: float) -> str:
+    for unit, scale in (("B", 10**9), ("M", 10**6), ("k", 10**3)):
+        if count >= scale:
+            return f"{count / scale:.1f}".removesuffix(".0") + unit
+    return f"{count:.0f}"
 
 
 def format_size(size: float) -> str:

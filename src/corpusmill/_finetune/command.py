@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from corpusmill._base.console import Console, printable
-from corpusmill._base.errors import DamagedError, explain_os_errors
+from corpusmill._base.errors import explain_os_errors
 from corpusmill._base.files import display_path
 from corpusmill._base.hashing import digest
 from corpusmill._finetune import report
@@ -22,7 +22,6 @@ from corpusmill._model.configs import config_from_dict
 from corpusmill._parallel.shards import count_parameters
 from corpusmill._read.sources import absolute, names_of, storable
 from corpusmill._train import estimate
-from corpusmill._train.checkpoint_files import CheckpointReader
 from corpusmill._train.checkpoints import Checkpoints
 from corpusmill._train.devices import choose_eager_device
 from corpusmill._train.heartbeat import Heartbeat
@@ -35,7 +34,7 @@ from corpusmill._train.settings import CallSettings
 from corpusmill._train.setup import build_trainer
 from corpusmill._train.step import Trainer
 from corpusmill._train.stopping import Clock
-from corpusmill._train.training_state import restore_state, restore_weights
+from corpusmill._train.training_state import restore_best, restore_state
 
 
 def finetune(
@@ -104,7 +103,7 @@ class _Call:
             trainer, _ = build_trainer(spec, saved, self.settings, console)
             self._fill_in_state(trainer)
             checkpoints = Checkpoints(run, state, spec.strategy.ranks, console)
-            restored = checkpoints.restore(partial(restore_state, trainer), spec.steps)
+            restored = checkpoints.restore(partial(restore_state, trainer))
             report.announce(spec, trainer, console)
             estimate.warn_if_disk_is_small(run, trainer.model, spec.recipe, console)
             if restored.step:
@@ -143,12 +142,7 @@ class _Call:
         """Write the best epoch's model. No checkpoint is of use after that, and they are large."""
         run, spec = self.run, self.spec
         model = fresh_model(config_from_dict(spec.recipe.config), 0, spec.recipe.head)
-        try:
-            restore_weights(model, CheckpointReader(run.checkpoint(best_step)))
-        except DamagedError as error:
-            self.console.warn(f"{error} That was the best epoch, so the last is kept instead.")
-            best_step = spec.steps
-            restore_weights(model, CheckpointReader(run.checkpoint(best_step)))
         ranks = spec.strategy.ranks
+        best_step = restore_best(model, run, best_step, spec.steps, ranks, self.console)
         save_finished_model(run, self.state, model, spec.tokenizer, ranks, self.console, best_step)
         shutil.rmtree(run.checkpoints, ignore_errors=True)

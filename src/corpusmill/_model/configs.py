@@ -11,7 +11,7 @@ import transformers
 from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._base.settings import suggestion
 from corpusmill._model.families import FAMILIES, BigBird, Longformer, family_of
-from corpusmill._model.sizes import SIZES, Size, nearest_size
+from corpusmill._model.sizes import Size, nearest_size, size_named
 from corpusmill._tokenize.tokenizer import TokenizerInfo
 
 LoadConfig = Callable[[str, str], Any]  # It is like `load_config`, and also knows runs.
@@ -57,7 +57,7 @@ def choose_config(
     if not model:
         raise CorpusmillError(f"--model is needed: one of {', '.join(FAMILIES)}, or a config.json.")
     if model in FAMILIES:
-        family, size = FAMILIES[model], SIZES[size_name or "small"]
+        family, size = FAMILIES[model], size_named(size_name or "small")
         config = transformers.AutoConfig.for_model(family.model_type, **family.config_for(size))
         config.max_position_embeddings = _NO_POSITIONS_YET
         set_dropout(config, 0.0)
@@ -65,15 +65,15 @@ def choose_config(
     if size_name:
         raise CorpusmillError(f"{model} has a size of its own. Leave out --size.")
     config = load(model, "--model")
-    return config, _size_of(config)
+    return config, size_of(config)
 
 
 def _config_from_init(
     model: str | None, size_name: str | None, init: str, load: LoadConfig
 ) -> tuple[Any, Size]:
     source = load(init, "--init")
-    size = _size_of(source)
-    if size_name and size_name != size.name:
+    size = size_of(source)
+    if size_name and size_name not in (size.name, _shape_of(source)):
         raise CorpusmillError(f"--init {init} decides the model's size. Leave out --size.")
     if not model:
         return source, size
@@ -94,8 +94,17 @@ def _config_from_init(
     return source, size
 
 
-def _size_of(config: Any) -> Size:
-    return nearest_size(int(getattr(config, "hidden_size", 768)))
+def size_of(config: Any) -> Size:
+    return nearest_size(depth_and_width(config)[1])
+
+
+def _shape_of(config: Any) -> str:
+    return "{}x{}".format(*depth_and_width(config))
+
+
+def depth_and_width(config: Any) -> tuple[int, int]:
+    """A configuration that does not say is taken to be of BERT's size."""
+    return int(getattr(config, "num_hidden_layers", 12)), int(getattr(config, "hidden_size", 768))
 
 
 def default_seq_len(config: Any, size: Size) -> int:

@@ -7,7 +7,7 @@ it so that the documents packed into a row cannot see each other, and where its 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -40,6 +40,7 @@ class Family:
     name = ""  # `--model` takes this name.
     model_type = ""  # `transformers` uses this one.
     is_masked = False
+    is_rotary = False  # It has no position table.
     packing: Packing = "none"
     keeps_documents_apart = False
     tokenizer_kind = "bpe"
@@ -167,6 +168,7 @@ class Llama(Gpt2):
     """Llama: causal, with rotary positions and a gated feed-forward network."""
 
     name = model_type = "llama"
+    is_rotary = True
 
     def config_for(self, size: Size) -> dict[str, Any]:
         return Family.config_for(self, size) | {
@@ -244,6 +246,7 @@ class ModernBert(Family):
 
     name = model_type = "modernbert"
     is_masked = True
+    is_rotary = True
     packing = "concat"
     keeps_documents_apart = True
 
@@ -278,10 +281,9 @@ class Longformer(Roberta):
     name = model_type = "longformer"
     packing = "best-fit"
     has_tensor_parallel = False
-    _WINDOWS: ClassVar = {"tiny": 64, "small": 256}
 
     def sparse_attention_config(self, size: Size) -> dict[str, Any]:
-        return {"attention_window": self._WINDOWS.get(size.name, 512)}
+        return {"attention_window": min(size.long_seq_len // 8, 512)}
 
     def config_for(self, size: Size) -> dict[str, Any]:
         return super().config_for(size) | self.sparse_attention_config(size)
@@ -334,10 +336,9 @@ class BigBird(Bert):
     has_tensor_parallel = False
     keeps_documents_apart = False  # Its global and random blocks reach across any border.
     tokenizer_kind = "bpe"
-    _BLOCK_SIZES: ClassVar = {"tiny": 16, "small": 64}
 
     def sparse_attention_config(self, size: Size) -> dict[str, Any]:
-        block_size = self._BLOCK_SIZES.get(size.name, 64)
+        block_size = min(size.long_seq_len // 32, 64)
         return {"attention_type": "block_sparse", "block_size": block_size, "num_random_blocks": 3}
 
     def config_for(self, size: Size) -> dict[str, Any]:

@@ -22,7 +22,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.rendezvous import rendezvous
 
-from corpusmill._base.console import Console
+from corpusmill._base.console import Console, SilentConsole
 from corpusmill._base.errors import CorpusmillError, DamagedError, explain_os_errors, first_line
 from corpusmill._base.hashing import digest
 from corpusmill._parallel.launch import Launch, RankError, launch
@@ -54,11 +54,6 @@ class _Status(msgspec.Struct, omit_defaults=True):
         return cls(False, kind.__name__, str(error), platform.node())
 
 
-class _SilentConsole(Console):
-    def warn(self, message: str) -> None:
-        """Rank 0 prints the same warning."""
-
-
 class Ranks:
     """One rank's view of its job. Every rank must make the same calls in the same order."""
 
@@ -73,7 +68,7 @@ class Ranks:
 
     def console(self, console: Console) -> Console:
         """Return a console that prints on rank 0 only."""
-        return console if self.is_rank0 else _SilentConsole(quiet=True)
+        return console if self.is_rank0 else SilentConsole()
 
     def model_group(self, device: torch.device) -> Any:
         """Return the process group for the model's tensors."""

@@ -18,7 +18,7 @@ from corpusmill._model.building import fresh_model
 from corpusmill._model.families import FAMILIES, family_of
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.sharded_init import init_sharded_weights, meta_model
-from corpusmill._parallel.shards import ShardSpec, move_model, shard_of, to_local
+from corpusmill._parallel.shards import Shard, ShardSpec, move_model, shard_of, to_local
 
 T = TypeVar("T")
 
@@ -117,6 +117,18 @@ class Strategy:
         square = nn.utils.get_total_norm(counted).square()
         dist.all_reduce(square, group=self._group)
         return square.sqrt()
+
+    def stack_in_full(self, shards: list[Shard]) -> Tensor:
+        """Give every rank a stack of these tensors, whose full shapes are the same."""
+        if not any(shard.spec for shard in shards):
+            return torch.stack([shard.local for shard in shards])
+        # Each number is 0 on all ranks but one, so the sum is exact.
+        stack = shards[0].local.new_zeros(len(shards), *shards[0].full_shape)
+        for shard, full in zip(shards, stack, strict=True):
+            if shard.spec or self.ranks.is_rank0:
+                shard.copy_into(full)
+        dist.all_reduce(stack, group=self._group)
+        return stack
 
     def _all_reduce(self, tensors: list[Tensor]) -> None:
         """Sum tensors over the ranks, in place and in few exchanges."""

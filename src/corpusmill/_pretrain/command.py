@@ -23,9 +23,13 @@ from corpusmill._read.sources import Inputs, absolute, find_sources, names_of, p
 from corpusmill._store import inventory
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._tokenize.tokenizer import load_tokenizer
+from corpusmill._train import budget
+from corpusmill._train.branching import open_parent
 from corpusmill._train.command import train
 from corpusmill._train.heartbeat import Heartbeat
+from corpusmill._train.pacing import open_ledger
 from corpusmill._train.run import Run, RunState
+from corpusmill._train.settings import TrainOptions
 from corpusmill._train.spec import check_without_corpus
 from corpusmill._vocabulary.command import train_tokenizer
 from corpusmill._vocabulary.settings import TokenizerOptions, TokenizerSettings, VocabularySettings
@@ -46,7 +50,7 @@ def pretrain(
     call = options.call
     with join_ranks(call.parallel, call.rank_timeout, call.out) as ranks:
         console = ranks.console(console)
-        builder = _CorpusBuilder(inputs, options, Run(call.out), pool, console)
+        builder = _CorpusBuilder(inputs, options, Run(call.out), pool, console, began)
         corpus = builder.corpus
         if ranks.on_rank0(lambda: builder.build_or_check(ranks)):
             send_corpus(ranks, corpus)
@@ -79,6 +83,7 @@ class _CorpusBuilder:
     run: Run
     pool: PoolFactory
     console: Console
+    began: float
 
     @property
     def corpus(self) -> CorpusFolder:
@@ -103,24 +108,38 @@ class _CorpusBuilder:
         options, run = self.options, self.run
         # Whatever can be wrong with the options is found before hours of tokenizing.
         with silence_transformers():
-            family, size = check_without_corpus(options, ranks)
+            family, size = check_without_corpus(self._with_likely_size(ranks), ranks)
         find_sources(self.inputs, options.read)
         tokenizer = self._given_tokenizer()
         if not tokenizer:
-            options = _with_vocabulary_defaults(options, family.tokenizer_kind, size.vocab_size)
+            vocab_size = size.vocab_size
+            # A measurement can come out otherwise after a kill, and no work must be lost to that.
+            is_same_budget = state.budget and state.budget.seconds == options.call.budget
+            if is_same_budget and state.sources and budget.chooses_size(options):
+                vocab_size = int(state.sources.get("vocab_size", vocab_size))
+            options = _with_vocabulary_defaults(options, family.tokenizer_kind, vocab_size)
 
         run.create(state)
-        with Heartbeat(run, self.console):
+        ledger = open_ledger(run, state, options.call, self.began)
+        with Heartbeat(run, self.console, ledger.write if ledger else None):
+            state.budget = ledger.budget if ledger else None
             state.sources = _stored_sources(self.inputs, options)
             run.write_state(state)
             if not tokenizer:
                 self._train_tokenizer(options.vocabulary)
             self._prepare(options, tokenizer or str(run.tokenizer))
 
+    def _with_likely_size(self, ranks: Ranks) -> TrainOptions:
+        if not budget.chooses_size(self.options):
+            return self.options
+        return budget.with_plan(self.options, budget.rough_size(self.options, ranks).name, 1)
+
     def _given_tokenizer(self) -> str | None:
-        """Return the tokenizer of --tokenizer or --init, or None if one is to be trained."""
+        """Return that of --tokenizer, --branch or --init, or None if one is to be trained."""
         options = self.options
         tokenizer = options.tokenize.tokenizer
+        if not tokenizer and options.recipe.branch:
+            tokenizer = str(open_parent(options.recipe.branch).run.path)
         if not tokenizer and options.recipe.init:
             tokenizer = options.recipe.init
             # A finished model's copy frames texts as its users do, and older runs began on that.

@@ -51,7 +51,13 @@ class RowMixture:
     size. Each corpus goes through its own epochs.
     """
 
-    def __init__(self, parts: Sequence[RowDataset], weights: Sequence[float] | None) -> None:
+    def __init__(
+        self,
+        parts: Sequence[RowDataset],
+        weights: Sequence[float] | None,
+        starts: Sequence[int] | None = None,
+    ) -> None:
+        """Each corpus's own order is taken up at its position in `starts`, or else at 0."""
         kinds = {(rows.settings.seq_len, rows.masker is None, rows.sequences) for rows in parts}
         if len(kinds) != 1:
             raise CorpusmillError("Only rows of the same length and kind mix. Lay them out alike.")
@@ -59,6 +65,7 @@ class RowMixture:
             raise CorpusmillError(f"The weights cannot be {weights}. Give numbers above 0.")
         check_mixable([rows.documents for rows in parts])
         self.parts = list(parts)
+        self.starts = list(starts or [0] * len(parts))
 
         # Rows that are half padding must come twice as often. The fractions are exact, so that
         # 0.6 and 0.3 give the same order as 6 and 3.
@@ -80,13 +87,30 @@ class RowMixture:
         """Count the rows of all the corpora together."""
         return sum(map(len, self.parts))
 
+    @property
+    def tokens_per_row(self) -> float:
+        """The mean number of a row's positions that are not padding."""
+        return sum(
+            float(rate) * rows.source.plan.account.filled / len(rows)
+            for rate, rows in zip(self.rates, self.parts, strict=True)
+        )
+
+    def positions_after(self, count: int) -> list[int]:
+        """Return where each corpus stands in its own order, once so many rows have been taken."""
+        positions = []
+        for start, share in zip(self.starts, self._shares_of_rest, strict=True):
+            taken = share.numerator * count // share.denominator
+            positions.append(start + taken)
+            count -= taken
+        return positions
+
     def locate(self, position: int) -> tuple[int, int]:
         """Return the number of the corpus that has a position, and the position in its order."""
         for number, share in enumerate(self._shares_of_rest):
             taken_before = share.numerator * position // share.denominator
             taken_after = share.numerator * (position + 1) // share.denominator
             if taken_after > taken_before:
-                return number, taken_before
+                return number, self.starts[number] + taken_before
             position -= taken_before
         raise CorpusmillError("The mixture has no rows.")
 
@@ -108,7 +132,8 @@ class MixedRows:
         self._mixture = mixture
         self._start = start
         self._count = count
-        self._orders = [ShuffledRows(rows, 0, start + count) for rows in mixture.parts]
+        end = max(mixture.starts) + start + count
+        self._orders = [ShuffledRows(rows, 0, end) for rows in mixture.parts]
 
     def __len__(self) -> int:
         return self._count

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from pathlib import Path
 
 import yaml
 
@@ -15,7 +16,6 @@ from corpusmill._train.optimizers import MAX_GRAD_NORM, optimizer_of
 from corpusmill._train.recipe import Recipe
 from corpusmill._train.results import Result
 from corpusmill._train.run import RunState
-from corpusmill._train.schedules import schedule_of
 from corpusmill._train.settings import PublishSettings
 
 _EXAMPLES = {
@@ -123,7 +123,7 @@ def _settings(state: RunState, step: int) -> dict[str, str]:
         hardware += f", {execution.parallel} over {execution.ranks} ranks"
     facts = {
         "Architecture": f"{recipe.config['model_type']}, {state.parameters:,} parameters",
-        "Started from": _public_name(recipe.init) if recipe.init else "fresh weights",
+        "Started from": _origin(recipe),
         "Objective": objective_of(recipe).describe(),
         "Tokenizer": f"{corpus.tokenizer.kind}, {corpus.tokenizer.vocab_size:,} tokens",
         "Corpus": f"{corpus.documents:,} documents, {corpus.tokens:,} tokens",
@@ -132,7 +132,7 @@ def _settings(state: RunState, step: int) -> dict[str, str]:
         "Batch": f"{recipe.batch_size:,} rows of {recipe.seq_len:,} tokens",
         "Packing": recipe.packing,
         "Optimizer": f"{optimizer_of(recipe).describe()}, {clipping}",
-        "Learning rate": schedule_of(recipe).describe(),
+        "Learning rate": state.horizon.describe(),
         "Seed": str(recipe.seed),
         "Hardware": hardware,
     }
@@ -142,6 +142,15 @@ def _settings(state: RunState, step: int) -> dict[str, str]:
         facts["Examples"] = f"{corpus.documents:,}, in {plural(task.epochs, 'epoch')}"
         facts["Labels"] = first_few(list(map(_code, task.labels)), _MOST_LABELS)
     return facts
+
+
+def _origin(recipe: Recipe) -> str:
+    if recipe.branch:
+        checkpoint = Path(recipe.branch.checkpoint)
+        return f"{_code(checkpoint.name)} of {_code(checkpoint.parent.parent.name)}, as a branch"
+    if recipe.init:
+        return _public_name(recipe.init)
+    return "fresh weights, by the tuned recipe" if recipe.tuning else "fresh weights"
 
 
 def _scores(last: dict[str, Line], recipe: Recipe) -> dict[str, str]:

@@ -45,6 +45,7 @@ class Header(msgspec.Struct, omit_defaults=True):
     shards: dict[str, str] = {}  # It maps the name of each shard file to its checksum.
     optimizer_tensors: dict[str, TensorLayout] = {}  # `training_state` explains these two.
     optimizer_numbers: dict[str, Number] = {}
+    decay_start: int | None = None  # It is set if the run's end had been moved: see `Horizon`.
 
 
 class TrainingState(NamedTuple):

@@ -27,7 +27,7 @@ from corpusmill._train.checkpoint_files import (
     write_state_file,
 )
 from corpusmill._train.run import Execution, Run, RunState
-from corpusmill._train.schedules import schedule_of
+from corpusmill._train.schedules import Horizon
 
 KEPT = 3  # A drive that uploads late may lose the newest two.
 _FOLDER_NAME = re.compile(r"step-(\d{8,})")
@@ -40,6 +40,22 @@ class Restored(NamedTuple):
     metrics: bytes = b""
 
 
+def decay_start_of(header: Header, horizon: Horizon) -> int:
+    """Return where the decay started, or was going to, in the run that saved a checkpoint."""
+    if header.decay_start is None:
+        return horizon.schedule.decay_start(header.steps)
+    return header.decay_start
+
+
+def _lies_on_the_way(header: Header, horizon: Horizon) -> bool:
+    """A checkpoint does if it comes before any decay, or lies in the very decay that is to end."""
+    start = decay_start_of(header, horizon)
+    if header.step <= min(start, horizon.decay_start):
+        return True
+    is_same_end = header.steps == horizon.steps or horizon.decay is not None
+    return start == horizon.decay_start and is_same_end and header.step <= horizon.steps
+
+
 class Checkpoints:
     """Restores and saves the checkpoints of a run. All ranks call its methods together."""
 
@@ -48,18 +64,17 @@ class Checkpoints:
         self.run = run
         self._state = state
         self._recipe_key = state.recipe.key
-        self._schedule = schedule_of(state.recipe)
         self._ranks = ranks
         self._console = console
         self._rejected: set[int] = set()  # These steps are damaged, or decayed for another length.
 
-    def restore(self, load: Callable[[CheckpointReader], None], steps: int) -> Restored:
-        """Load the newest checkpoint that is whole and that a run of `steps` passes through."""
+    def restore(self, load: Callable[[CheckpointReader], None]) -> Restored:
+        """Load the newest checkpoint that is whole and lies on the way to the state's horizon."""
         has_whole = False
-        for step in self._ranks.on_rank0(self._committed_steps):
+        for step in self._ranks.on_rank0(self.committed_steps):
             try:
                 with self._ranks.independently():
-                    restored = self._try_step(step, load, steps)
+                    restored = self._try_step(step, load)
                 if restored:
                     return restored
                 has_whole = True
@@ -70,22 +85,22 @@ class Checkpoints:
             raise self._nothing_to_restore_error(has_whole)
         return Restored()
 
-    def _try_step(
-        self, step: int, load: Callable[[CheckpointReader], None], steps: int
-    ) -> Restored | None:
+    def _try_step(self, step: int, load: Callable[[CheckpointReader], None]) -> Restored | None:
         """Load a checkpoint, or return None if it lies in the decay of a shorter run."""
         reader = CheckpointReader(self.run.checkpoint(step))
         header = reader.header
         if header.recipe_key != self._recipe_key or header.step != step:
             raise DamagedError(f"{display_path(self.run.checkpoint(step))} belongs to another run.")
-        if header.steps == steps or step <= self._schedule.decay_start(min(header.steps, steps)):
+        horizon = self._state.horizon
+        if _lies_on_the_way(header, horizon):
             load(reader)
             return Restored(step, reader.read_metrics())
-        if steps < header.steps:  # Going back to an older checkpoint would throw work away.
-            least = min(header.steps, self._schedule.steps_to_decay_from(step))
+        # Going back to an older checkpoint would throw work away.
+        if horizon.steps < header.steps and not (horizon.decay or self._state.budget):
+            least = min(header.steps, horizon.schedule.steps_to_decay_from(step))
             raise CorpusmillError(
-                f"The run {self.run} is at step {step:,}, past where --steps {steps} "
-                f"would start its decay. Give at least {least}, or name another --out."
+                f"The run {self.run} is at step {step:,}, past where --steps {horizon.steps} "
+                f"would start its decay. Give at least {least}, or --finish, or name another --out."
             )
         return None
 
@@ -94,13 +109,18 @@ class Checkpoints:
         which, remedy = "", "To start over, name another --out."
         if has_whole:
             which = " from before the decay"
-            remedy = f"Or finish it as planned, and start a new run with --init {self.run}."
+            remedy = f"Or finish it as planned, and start a new run with --branch {self.run}."
         elif execution and max(execution.ranks, self._ranks.world_size) > 1:
             remedy = f"Every machine needs the files that all ranks wrote. {remedy}"
         return CorpusmillError(
             f"No checkpoint{which} in {display_path(self.run.checkpoints)} is whole, so the run "
             f"cannot go on. If a drive is still uploading, wait and try again. {remedy}"
         )
+
+    def move_horizon(self, horizon: Horizon) -> None:
+        """Store a new end at once, so that no checkpoint is ever ahead of the run's state."""
+        self._state.steps, self._state.decay = horizon.steps, horizon.decay
+        self._ranks.on_rank0(lambda: self.run.write_state(self._state))
 
     def save(
         self,
@@ -120,6 +140,7 @@ class Checkpoints:
             scaler=training.scaler,
             optimizer_tensors=training.optimizer_tensors,
             optimizer_numbers=training.optimizer_numbers,
+            decay_start=self._state.decay.start if self._state.decay else None,
         )
         sharded = {name: shard for name, shard in training.tensors.items() if shard.spec}
         replicated = {name: shard for name, shard in training.tensors.items() if not shard.spec}
@@ -175,9 +196,8 @@ class Checkpoints:
 
     def _delete_old(self, best_step: int) -> list[int]:
         """Keep the newest few, the best, and the one to extend the run from. Return those."""
-        usable = [step for step in self._committed_steps() if step not in self._rejected]
-        decay_start = self._schedule.decay_start(self._state.steps)
-        kept = {*usable[:KEPT], best_step, decay_start} & set(usable)
+        usable = [step for step in self.committed_steps() if step not in self._rejected]
+        kept = {*usable[:KEPT], best_step, self._state.horizon.decay_start} & set(usable)
         for step in self._started_steps() - kept:
             # It is renamed first, because half deleted it would look damaged.
             temporary = temporary_name(self.run.checkpoint(step))
@@ -201,7 +221,7 @@ class Checkpoints:
         names = (_FOLDER_NAME.fullmatch(path.name) for path in self.run.checkpoints.glob("step-*"))
         return {int(name[1]) for name in names if name}
 
-    def _committed_steps(self) -> list[int]:
+    def committed_steps(self) -> list[int]:
         """List them, newest first. A folder with only shards is what a kill left, and no damage."""
         return [
             step

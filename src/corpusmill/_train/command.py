@@ -14,26 +14,28 @@ from corpusmill._base.errors import explain_os_errors
 from corpusmill._base.files import display_path
 from corpusmill._base.hashing import digest
 from corpusmill._base.settings import flag
-from corpusmill._model.building import copy_weights, silence_transformers
+from corpusmill._model.building import silence_transformers
 from corpusmill._parallel.ranks import Ranks, join_ranks
-from corpusmill._parallel.shards import count_parameters, edit_in_full
+from corpusmill._parallel.shards import count_parameters
 from corpusmill._store.folder import Pin
-from corpusmill._train import accelerators, estimate
+from corpusmill._train import accelerators, budget, estimate
 from corpusmill._train.checkpoints import Checkpoints, Restored
 from corpusmill._train.data import Corpora
+from corpusmill._train.diagnosis import Diagnosis, warn_if_no_better
 from corpusmill._train.evaluators import EVALUATORS
 from corpusmill._train.heartbeat import Heartbeat
 from corpusmill._train.loop import Evaluation, TrainingLoop
-from corpusmill._train.metrics import is_extra, last_lines, read_metrics
-from corpusmill._train.pretrained import open_to_train
+from corpusmill._train.metrics import is_extra, last_lines, read_metrics, tokens_trained
+from corpusmill._train.pacing import Pacer, TimeLedger, open_ledger
 from corpusmill._train.run import Run, RunState
 from corpusmill._train.saved_model import has_finished_model, save_finished_model
 from corpusmill._train.settings import CallSettings, TrainOptions
 from corpusmill._train.setup import build_trainer
 from corpusmill._train.spec import RunSpec, resolve_spec
+from corpusmill._train.starting import start
 from corpusmill._train.step import Trainer
 from corpusmill._train.stopping import Clock
-from corpusmill._train.training_state import restore_state
+from corpusmill._train.training_state import restore_best, restore_state
 
 
 def train(corpora: Any, options: TrainOptions, console: Console, began: float) -> dict[str, Any]:
@@ -49,11 +51,22 @@ def train(corpora: Any, options: TrainOptions, console: Console, began: float) -
     ):
         console = ranks.console(console)
         state = ranks.on_rank0(run.read_state_or_new, RunState)
+        opened = ranks.local_rank0_first(lambda: Corpora.open(corpora))
+        ranks.require_same({"--budget": settings.budget, "--finish": settings.finish})
+        with ranks.independently():
+            ledger = open_ledger(run, state, settings, began)
+        plan, planned = None, options
+        if ledger and not ranks.on_rank0(lambda: run.has_saved(state)):
+            plan = budget.make_plan(opened, options, ranks.on_rank0(ledger.left), ranks, console)
+            size = plan.chosen.size if budget.chooses_size(options) else None
+            planned = budget.with_plan(options, size, plan.chosen.tokens)
         spec = ranks.local_rank0_first(
-            lambda: resolve_spec(Corpora.open(corpora), run, state, options, ranks, console)
+            lambda: resolve_spec(opened, run, state, planned, ranks, console)
         )
+        if ledger and not plan:
+            spec.steps = ranks.on_rank0(lambda: budget.steps_of_kept_run(run, state, ledger))
         ranks.require_same(_what_ranks_must_share(spec, settings))
-        call = _Call(run, state, spec, settings, clock, ranks, console)
+        call = _Call(run, state, spec, options, clock, ranks, console, ledger, plan)
         if ranks.on_rank0(lambda: spec.steps == state.steps and has_finished_model(run, state)):
             return call.already_finished()
         result = call.dry_run() if settings.dry_run else call.train()
@@ -85,26 +98,35 @@ class _Call:
     run: Run
     state: RunState
     spec: RunSpec
-    settings: CallSettings
+    options: TrainOptions
     clock: Clock
     ranks: Ranks
     console: Console
+    ledger: TimeLedger | None  # A run has one under --budget, and a plan in its first call.
+    plan: budget.Plan | None
+
+    @property
+    def settings(self) -> CallSettings:
+        return self.options.call
 
     def already_finished(self) -> dict[str, Any]:
         if not self.settings.dry_run:
             self.ranks.on_rank0(self._write_run_files)
         steps = self.spec.steps
-        self.console.say(f"{self.run} is finished at step {steps:,}. Raise --steps to train on.")
+        length = "--budget" if self.ledger else flag(self.settings.length or "steps")
+        self.console.say(f"{self.run} is finished at step {steps:,}. Raise {length} to train on.")
         return self._result("finished", steps)
 
     def dry_run(self) -> dict[str, Any]:
         trainer, memory, _, restored = self._resume()
         figures = estimate.dry_run(self.spec, trainer, restored.step, memory, self.console)
+        if self.plan:
+            figures["sizes"] = self.plan.as_json()
         return self._result("dry-run", restored.step) | figures
 
     def train(self) -> dict[str, Any]:
         spec, settings, ranks, console = self.spec, self.settings, self.ranks, self.console
-        heartbeat = Heartbeat(self.run, console)
+        heartbeat = Heartbeat(self.run, console, self.ledger.write if self.ledger else None)
         with ExitStack() as stack:
             ranks.on_rank0(lambda: self._claim_run(heartbeat, stack))
             trainer, _, checkpoints, restored = self._resume()
@@ -113,25 +135,51 @@ class _Call:
             writers = ranks.world_size if spec.strategy.shards_weights else 1
             self.clock.expect_save(estimate.checkpoint_bytes(trainer.model, spec.recipe) / writers)
 
-            evaluators = [evaluator(spec) for evaluator in EVALUATORS.values()]
-            evaluation = Evaluation(evaluators, settings.eval_every)
-            loop = TrainingLoop(trainer, evaluation, checkpoints, self.clock, heartbeat, console)
+            evaluation = self._evaluation(trainer)
+            pacer = Pacer(self.ledger, self.clock) if self.ledger else None
+            loop = TrainingLoop(
+                trainer, evaluation, checkpoints, self.clock, heartbeat, console, pacer
+            )
             with self.clock.catch_signals(has_launcher=settings.parallel is not None):
                 step = loop.run(spec.loader.batches, restored, settings.tensorboard)
-                if step == spec.steps:
-                    model, tokenizer = trainer.model, spec.tokenizer
-                    save_finished_model(self.run, self.state, model, tokenizer, ranks, console)
-                    console.say(f"Finished. The model is in {display_path(self.run.model)}.")
+                steps = trainer.horizon.steps
+                if step == steps:
+                    self._finish(trainer.model, loop.best_step)
                     return self._result("finished", step)
         console.say(
-            f"Stopped after step {step:,} of {spec.steps:,}. The same command goes on from there."
+            f"Stopped after step {step:,} of {steps:,}. The same command goes on from there."
         )
         return self._result("stopped", step)
+
+    def _evaluation(self, trainer: Trainer) -> Evaluation:
+        every, tuning = self.settings.eval_every, self.spec.recipe.tuning
+        if tuning and tuning.eval_every and "eval_every" not in self.options.given:
+            every = min(every, tuning.eval_every)
+        return Evaluation(
+            evaluators=[evaluator(self.spec) for evaluator in EVALUATORS.values()],
+            every=every,
+            best_by="val_loss" if tuning and tuning.keeps_best else None,
+            lower_is_better=True,
+            watch=Diagnosis(self.spec, trainer, self.console),
+        )
+
+    def _finish(self, model: Any, best_step: int) -> None:
+        """Write the model: that of `best_step`, or with 0 the last."""
+        run, state, console = self.run, self.state, self.console
+        if best_step and best_step != state.steps:
+            best_step = restore_best(model, run, best_step, state.steps, self.ranks, console)
+        save_finished_model(run, state, model, self.spec.tokenizer, self.ranks, console, best_step)
+        which = f" of step {best_step:,}, with the lowest validation loss," if best_step else ""
+        console.say(f"Finished. The model{which} is in {display_path(run.model)}.")
+        if best_step:
+            self.ranks.on_rank0(lambda: warn_if_no_better(read_metrics(run), best_step, console))
 
     def _claim_run(self, heartbeat: Heartbeat, stack: ExitStack) -> None:
         self.run.create(self.state)
         stack.enter_context(heartbeat)
         self.run.remove_temporary_files()
+        if not self.ledger:
+            self.run.time.unlink(missing_ok=True)
 
     def _resume(self) -> _Resumed:
         """Build the trainer as the run left it, and update `state`. Nothing is written."""
@@ -140,37 +188,26 @@ class _Call:
         trainer, memory = build_trainer(spec, saved, self.settings, console)
         state.recipe = spec.recipe
         state.corpus = spec.corpora.info(spec.tokenizer)
+        state.budget = self.ledger.budget if self.ledger else None
+        if state.steps != spec.steps or not state.has_saved:
+            state.steps, state.decay = spec.steps, None
         checkpoints = Checkpoints(self.run, state, self.ranks, console)
-        restored = checkpoints.restore(partial(restore_state, trainer), spec.steps)
+        restored = checkpoints.restore(partial(restore_state, trainer))
         if not restored.step:
-            self._init_weights(trainer.model)
-        state.steps = spec.steps
+            start(trainer, spec, console)
+        trainer.horizon = state.horizon
+        if self.settings.finish:
+            trainer.horizon = state.horizon.finishing(restored.step)
+            state.steps, state.decay = trainer.horizon.steps, trainer.horizon.decay
+            spec.steps = state.steps
         state.parameters = count_parameters(trainer.model)
         state.execution = trainer.micro_batcher.execution
+        if self.plan and (self.settings.dry_run or budget.chooses_size(self.options)):
+            console.say(self.plan.describe(spec.corpora.tokens))
         self.ranks.on_rank0(lambda: estimate.announce(self.run, spec, trainer, console))
         if restored.step:
             console.say(f"Going on from the checkpoint of step {restored.step:,}.")
         return _Resumed(trainer, memory, checkpoints, restored)
-
-    def _init_weights(self, model: Any) -> None:
-        """Draw fresh weights, and then overwrite those that --init has."""
-        recipe, strategy = self.spec.recipe, self.spec.strategy
-        step = None
-        with self.ranks.independently():
-            strategy.init_weights(model, recipe.seed)
-            if recipe.init:
-                source = open_to_train(recipe.init)
-                trained, step, missing = source.load(
-                    self.console, keep_dtype=strategy.shards_weights
-                )
-                if missing or not trained.get_output_embeddings():
-                    self.console.warn(
-                        f"{source.described} has no language-model head, so that starts from "
-                        "fresh weights."
-                    )
-                copy_weights(trained, model, edit_in_full)
-        # A run that is still training may save between one rank's look and another's.
-        self.ranks.require_same({"the step of --init": step})
 
     def _write_run_files(self) -> None:
         """Write the tokenizer and the state, and pin the corpora so that `prune` keeps them."""
@@ -199,6 +236,12 @@ def _read_result(run: Run, state: RunState, status: str, step: int) -> dict[str,
     if state.execution:
         result |= msgspec.structs.asdict(state.execution)
     last = last_lines(read_metrics(run))
+    assert state.recipe
+    result["tokens"] = tokens_trained(last.get("step", {}), state.recipe)
+    result |= {"recipe": state.recipe.name, "size": state.recipe.size}
+    if status == "finished" and state.finished and (best_step := state.finished.step):
+        result["best_step"] = best_step
+        last = last_lines(line for line in read_metrics(run) if line["step"] <= best_step)
     for name in ("loss", "val_loss", *filter(is_extra, last)):
         result.setdefault(name, last[name][name] if name in last else None)
     return result | {"model": str(run.model) if status == "finished" else None}

@@ -17,6 +17,7 @@ from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 _PREFETCHED_STEPS = 4
 _VALIDATION_TOKENS = 1 << 16
 _MIN_VALIDATION_ROWS = 16
+_COUNTED_TOKENS = 1 << 19
 
 
 def open_documents(folder: CorpusFolder, fingerprint: str | None = None) -> Documents:
@@ -85,6 +87,10 @@ class Corpora:
         shares = [round(weight / sum(weights), 12) for weight in weights]
         return cls(members, shares if len(shares) > 1 else None)
 
+    @property
+    def tokens(self) -> int:
+        return sum(corpus.tokens for corpus in self.members)
+
     def entries(self) -> list[MixtureEntry]:
         pairs = zip_longest(self.members, self.weights or ())
         return [MixtureEntry(corpus.fingerprint, weight) for corpus, weight in pairs]
@@ -113,7 +119,7 @@ class Corpora:
         return CorpusInfo(
             path=first,
             documents=sum(map(len, self.members)),
-            tokens=sum(corpus.tokens for corpus in self.members),
+            tokens=self.tokens,
             tokenizer=tokenizer.info,
             other_paths=others,
             has_chats=any(corpus.holds["chats"] for corpus in self.members),
@@ -129,7 +135,7 @@ class Corpora:
             was = " ".join(f"{path}:{weight:g}" if weight else path for path, weight in pairs)
             raise CorpusmillError(
                 f"The run {run} began on {was}, and this call has another mixture. Give the same, "
-                f"or start a new run in another --out; --init {run} takes its model along."
+                f"or start a new run in another --out; --branch {run} goes on from this one."
             )
         members = []
         for corpus, entry, path in zip(self.members, recipe.corpora, original.paths, strict=True):
@@ -185,17 +191,31 @@ def _parse_weight(corpus: object, given: Any) -> float:
     return weight
 
 
+def order_of(recipe: Recipe, index: int) -> tuple[int, int]:
+    """Return the seed of one corpus's training order, and the position at which the run starts."""
+    if recipe.branch:
+        return recipe.branch.orders[index]
+    return seed_of("part", recipe.seed, index) >> 1 if index else recipe.seed, 0
+
+
+def usual_validation_rows(batch_size: int, seq_len: int) -> int:
+    return min(8 * batch_size, max(_MIN_VALIDATION_ROWS, _VALIDATION_TOKENS // seq_len))
+
+
 def row_options(recipe: Recipe, corpora: list[Documents], index: int, split: Split) -> RowOptions:
     """Return the options that lay out one of a run's corpora."""
     assert recipe.attention
+    mask_probability = recipe.mask_probability
+    if recipe.tuning and split == "validation":
+        mask_probability = recipe.tuning.validation_mask_probability
     rows = RowSettings(
         seq_len=recipe.seq_len,
         objective=recipe.row_objective,
         packing=recipe.packing,
-        seed=seed_of("part", recipe.seed, index) >> 1 if index else recipe.seed,
+        seed=order_of(recipe, index)[0],
         split=split,
         validation_fraction=recipe.validation_fraction,
-        mask_probability=recipe.mask_probability,
+        mask_probability=mask_probability,
         whole_word=recipe.whole_word_masking,
         gap=recipe.attention.gap,
     )
@@ -224,7 +244,8 @@ def mixed_rows(recipe: Recipe, corpora: list[Documents], split: Split) -> RowMix
             )
         datasets.append(dataset)
     weights = [entry.weight for entry in recipe.mixture if entry.weight]
-    return RowMixture(datasets, weights or None)
+    starts = [order_of(recipe, index)[1] for index in range(len(corpora))]
+    return RowMixture(datasets, weights or None, starts if split == "train" else None)
 
 
 class BatchLoader:
@@ -233,11 +254,13 @@ class BatchLoader:
     def __init__(self, recipe: Recipe, corpora: list[Documents], local_rows: range) -> None:
         """`local_rows` says which rows of every batch this rank trains on."""
         self._batch_size = recipe.batch_size
+        self._seq_len = recipe.seq_len
         self._local_rows = local_rows
         self.rows = mixed_rows(recipe, corpora, "train")
         self._held_out = mixed_rows(recipe, corpora, "validation")
-        enough = max(_MIN_VALIDATION_ROWS, _VALIDATION_TOKENS // recipe.seq_len)
-        self._validation_rows = min(8 * recipe.batch_size, enough)
+        self._validation_rows = usual_validation_rows(recipe.batch_size, recipe.seq_len)
+        if recipe.tuning:
+            self._validation_rows = recipe.tuning.validation_rows
         # Every evaluation gets the same rows and masks, so that the losses can be compared.
         self.validation_batch = _first_rows(self._held_out, self._validation_rows)
 
@@ -248,6 +271,13 @@ class BatchLoader:
             return []
         count = max(_MIN_VALIDATION_ROWS, self._validation_rows // len(parts))
         return [_first_rows(rows, count) for rows in parts]
+
+    def count_targets(self, vocab_size: int) -> NDArray[np.int64]:
+        """Count how often each token is a target, in the first rows of the training order."""
+        count = min(len(self.rows), max(1, _COUNTED_TOKENS // self._seq_len))
+        rows = self.rows.shuffled(count)
+        labels = np.concatenate([row[key] for row in rows for key in row if key.endswith("labels")])
+        return np.bincount(labels[labels >= 0], minlength=vocab_size)
 
     def batch(self, step: int) -> Batch:
         start = (step - 1) * self._batch_size + self._local_rows.start

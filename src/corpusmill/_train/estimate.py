@@ -8,13 +8,15 @@ import msgspec
 
 from corpusmill._base.console import Console
 from corpusmill._base.units import format_duration, format_size, plural
+from corpusmill._model.families import Batch
 from corpusmill._parallel.shards import count_parameters, full_numel
 from corpusmill._train.checkpoints import KEPT
+from corpusmill._train.diagnosis import warn_of_many_passes
 from corpusmill._train.micro_batches import count_tokens
 from corpusmill._train.optimizers import total_state_bytes
 from corpusmill._train.recipe import Recipe
 from corpusmill._train.run import Run
-from corpusmill._train.schedules import schedule_of
+from corpusmill._train.schedules import Horizon, schedule_of
 from corpusmill._train.spec import RunSpec
 from corpusmill._train.step import Trainer
 
@@ -52,6 +54,7 @@ def announce(run: Run, spec: RunSpec, trainer: Trainer, console: Console) -> Non
         if lost := account.losses():
             tell = console.warn if account.is_heavy_loss() else console.say
             tell(f"in {folder}, {lost}. `corpusmill show` tells more.")
+    warn_of_many_passes(spec, console)
     if spec.loader.validation_batch is None and recipe.validation_fraction:
         console.say(
             "No document fell into the validation split, so no validation loss is measured."
@@ -75,7 +78,9 @@ def dry_run(
     spec: RunSpec, trainer: Trainer, step: int, memory: int, console: Console
 ) -> dict[str, Any]:
     """Print and return what the steps after `step` will take. This spoils the trainer."""
-    seconds, tokens = _time_a_step(spec, trainer, step + 1)
+    batch = spec.loader.batch(step + 1)
+    seconds = time_a_step(trainer, batch, _TIMED_SECONDS)
+    tokens = spec.strategy.sum_on_host(count_tokens(batch))
     steps_left, speed = spec.steps - step, tokens / seconds
     disk = _disk_bytes(trainer.model, spec.recipe)
     where = " on each rank" if spec.strategy.name else ""
@@ -95,21 +100,21 @@ def dry_run(
     }
 
 
-def _time_a_step(spec: RunSpec, trainer: Trainer, step: int) -> tuple[float, float]:
-    """Return a step's seconds and tokens, from real steps on at most two micro-batches.
+def time_a_step(trainer: Trainer, batch: Batch, at_least: float) -> float:
+    """Return a step's seconds, from real steps on at most two micro-batches of this rank's rows.
 
     The other micro-batches add only forward and backward passes, so those are also timed alone.
+    Steps are taken for `at_least` so many seconds. This spoils the trainer.
     """
-    strategy = spec.strategy
-    trainer.schedule = schedule_of(msgspec.structs.replace(spec.recipe, lr=0.0))
-    batch = spec.loader.batch(step)
-    all_rows = strategy.max_local_rows(spec.recipe.batch_size)
+    strategy = trainer.strategy
+    trainer.horizon = Horizon(schedule_of(msgspec.structs.replace(trainer.recipe, lr=0.0)), 1)
+    all_rows = strategy.max_local_rows(trainer.recipe.batch_size)
     rows = min(all_rows, 2 * trainer.micro_batcher.execution.micro_batch_size)
     sample = {name: tensor[:rows] for name, tensor in batch.items()}
     trainer.step(sample, 1)  # The first step also allocates memory, so it is not timed.
     pass_seconds = step_seconds = 0.0
     repeats = 0
-    while strategy.ranks.any(step_seconds < _TIMED_SECONDS):
+    while strategy.ranks.any(step_seconds < at_least):
         began = time.monotonic()
         # Reading the loss waits for the device.
         strategy.sum_on_device(trainer.accumulate_gradients(sample, 1)["loss"]).item()
@@ -118,5 +123,4 @@ def _time_a_step(spec: RunSpec, trainer: Trainer, step: int) -> tuple[float, flo
         pass_seconds += between - began
         step_seconds += time.monotonic() - between
         repeats += 1
-    seconds = (step_seconds + pass_seconds * (all_rows / rows - 1)) / repeats
-    return seconds, strategy.sum_on_host(count_tokens(batch))
+    return (step_seconds + pass_seconds * (all_rows / rows - 1)) / repeats

@@ -8,6 +8,7 @@ import os
 import platform
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from types import TracebackType
 from typing import Self
@@ -45,7 +46,11 @@ def _process_token(pid: int) -> str | None:
 class Heartbeat:
     """Claims a run for the length of a `with` block."""
 
-    def __init__(self, run: Run, console: Console) -> None:
+    def __init__(
+        self, run: Run, console: Console, on_beat: Callable[[], None] | None = None
+    ) -> None:
+        """`on_beat` is called with each beat, and once more at the end."""
+        self._on_beat = on_beat or (lambda: None)
         self._run = run
         self._console = console
         self._token = _process_token(os.getpid()) or str(os.getpid())
@@ -74,6 +79,7 @@ class Heartbeat:
         self._thread.join()
         if not self._rival and not self._read_other():
             with suppress(OSError):
+                self._on_beat()
                 self._run.heartbeat.unlink()
 
     def check(self) -> None:
@@ -112,6 +118,7 @@ class Heartbeat:
     def _beat(self) -> None:
         beat = _Beat(platform.node(), os.getpid(), self._token, time.time())
         write_json(self._run.heartbeat, beat)
+        self._on_beat()
 
     def _keep_beating(self) -> None:
         while not self._ended.wait(BEAT_SECONDS):

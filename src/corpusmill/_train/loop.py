@@ -22,13 +22,17 @@ from corpusmill._train.metrics import (
     parse_metrics,
     plot_metrics,
     title_of,
+    tokens_trained,
 )
 from corpusmill._train.micro_batches import StepCancelledError
+from corpusmill._train.pacing import Pacer
 from corpusmill._train.step import StepResult, Trainer
 from corpusmill._train.stopping import Clock
 from corpusmill._train.training_state import collect_state
 
 Batches = Callable[[int, int], Generator[Batch, None, None]]  # They follow a step, up to a step.
+
+_ENDLESS = 10**10  # No run takes so many steps.
 
 
 class Evaluation(NamedTuple):
@@ -36,7 +40,10 @@ class Evaluation(NamedTuple):
 
     evaluators: Sequence[Evaluator]
     every: int
-    best_by: str | None = None  # The checkpoint with the highest value of this metric is kept.
+    best_by: str | None = None  # The checkpoint with the best value of this metric is kept.
+    lower_is_better: bool = False
+    # After each regular measurement, this is given the lines of all of them so far.
+    watch: Callable[[list[Line]], None] = lambda lines: None
 
 
 class TrainingLoop:
@@ -50,7 +57,10 @@ class TrainingLoop:
         clock: Clock,
         heartbeat: Heartbeat,
         console: Console,
+        pacer: Pacer | None = None,
     ) -> None:
+        """With a `pacer`, the run's end moves so that it comes when the budget is spent."""
+        self._pacer = pacer
         self._ranks = trainer.strategy.ranks
         self._trainer = trainer
         self._evaluation = evaluation
@@ -60,6 +70,7 @@ class TrainingLoop:
         self._console = console
         self._metrics: MetricsWriter | None = None
         self._saved_step = 0
+        self._measurements: list[Line] = []
         self._best: tuple[float, int] = (-math.inf, 0)  # It is a score and its step.
 
     @property
@@ -69,30 +80,31 @@ class TrainingLoop:
 
     def run(self, source: Batches, restored: Restored, tensorboard: bool) -> int:
         """Train until the last step, the time limit or a signal. Save, and return the step."""
-        steps, clock, ranks = self._trainer.steps, self._clock, self._ranks
-        decay_start = self._trainer.schedule.decay_start(steps)
+        trainer, clock, ranks = self._trainer, self._clock, self._ranks
         step = self._saved_step = measured_step = restored.step
-        if self._evaluation.best_by:
-            for line in parse_metrics(restored.metrics):
-                self._note_if_best(line)
+        line: Line = {}
+        for line in parse_metrics(restored.metrics):
+            self._note_measurement(line)
+        tokens = tokens_trained(line, trainer.recipe)
         with (
             self._writing_metrics(restored.metrics, tensorboard),
-            closing(source(step, steps)) as batches,
-            self._console.progress("Training", steps, step) as show_progress,
+            closing(source(step, _ENDLESS if self._pacer else trainer.horizon.steps)) as batches,
+            self._console.progress("Training", *self._progress(step)) as show_progress,
         ):
             initial = {} if step or ranks.any(clock.is_time_up()) else self._evaluate(0)
-            while step < steps and not ranks.any(clock.is_time_up()):
+            while step < trainer.horizon.steps and not ranks.any(clock.is_time_up()):
                 # Train.
                 began = time.monotonic()
                 batch = self._next_batch(batches, step)
                 try:
-                    result = self._trainer.step(batch, step + 1, clock.is_stop_requested)
+                    result = trainer.step(batch, step + 1, clock.is_stop_requested)
                 except StepCancelledError:
                     break
                 step += 1
                 seconds = time.monotonic() - began
                 clock.record_step(seconds)
-                line = _metrics_line(step, result, seconds)
+                tokens += int(result.tokens)
+                line = _metrics_line(step, result, tokens, seconds)
                 if step == 1:
                     line |= {INITIAL + name: score for name, score in initial.items()}
 
@@ -100,18 +112,20 @@ class TrainingLoop:
                 if self._is_evaluation_due(step):
                     line |= self._evaluate(step, result.loss)
                     measured_step = step
-                    self._note_if_best(line)
+                    self._note_measurement(line)
+                    self._evaluation.watch(self._measurements)
 
                 # Log.
                 with ranks.independently():
                     if self._metrics:
                         self._heartbeat.check()
                         self._metrics.add(line)
-                speed = f"{line['tokens_per_second']:,.0f} tokens/s"
-                show_progress(step, f"step {step:,}/{steps:,}, loss {result.loss:.3f}, {speed}")
+                show_progress(self._progress(step)[1], _status(line, trainer.horizon.steps))
 
                 # Save. A run can be extended later only from where its decay starts.
-                if ranks.any(clock.is_save_due(step)) or step in (decay_start, self.best_step):
+                self._keep_to_budget(step)
+                must_keep = step in (trainer.horizon.decay_start, self.best_step)
+                if ranks.any(clock.is_save_due(step)) or must_keep:
                     self._save(step)
 
             # The save comes first, since the machine may be about to go.
@@ -123,13 +137,30 @@ class TrainingLoop:
         return step
 
     def _is_evaluation_due(self, step: int) -> bool:
-        return step % self._evaluation.every == 0 or step == self._trainer.steps
+        return step % self._evaluation.every == 0 or step == self._trainer.horizon.steps
 
-    def _note_if_best(self, line: Line) -> None:
+    def _note_measurement(self, line: Line) -> None:
         """A measurement at a stop does not count, or the result would depend on the stops."""
-        name = self._evaluation.best_by
-        if name in line and self._is_evaluation_due(line["step"]):
-            self._best = max(self._best, (line[name], line["step"]))
+        if not self._is_evaluation_due(line["step"]):
+            return
+        self._measurements.append(line)
+        score = line.get(self._evaluation.best_by or "")
+        if score is not None:
+            sign = -1 if self._evaluation.lower_is_better else 1
+            self._best = max(self._best, (sign * score, line["step"]))
+
+    def _progress(self, step: int) -> tuple[float, float]:
+        """Return the whole and the part that is done: in steps, or in seconds of the budget."""
+        return self._pacer.progress() if self._pacer else (self._trainer.horizon.steps, step)
+
+    def _keep_to_budget(self, step: int) -> None:
+        if not self._pacer:
+            return
+        horizon = self._trainer.horizon
+        steps = self._ranks.all_gather(self._pacer.last_step(step, horizon.steps))[0]
+        if steps != horizon.steps:
+            self._trainer.horizon = horizon.moved(step, steps)
+            self._checkpoints.move_horizon(self._trainer.horizon)
 
     @contextmanager
     def _writing_metrics(self, earlier: bytes, tensorboard: bool) -> Iterator[None]:
@@ -180,9 +211,14 @@ class TrainingLoop:
         self._clock.record_save(time.monotonic() - began)
 
 
-def _metrics_line(step: int, result: StepResult, seconds: float) -> Line:
-    speed = round(result.tokens / seconds, 1)
-    line = {"step": step, "loss": result.loss, "lr": result.lr, "tokens_per_second": speed}
+def _status(line: Line, steps: int) -> str:
+    speed = f"{line['tokens_per_second']:,.0f} tokens/s"
+    return f"step {line['step']:,}/{steps:,}, loss {line['loss']:.3f}, {speed}"
+
+
+def _metrics_line(step: int, result: StepResult, tokens: int, seconds: float) -> Line:
+    line = {"step": step, "loss": result.loss, "lr": result.lr, "tokens": tokens}
+    line["tokens_per_second"] = round(result.tokens / seconds, 1)
     if math.isfinite(result.grad_norm):
         line["grad_norm"] = result.grad_norm
     return line | result.metrics

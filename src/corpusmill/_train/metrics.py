@@ -20,12 +20,13 @@ import numpy as np
 
 from corpusmill._base.errors import require
 from corpusmill._base.files import read_bytes, write_bytes
+from corpusmill._train.recipe import Recipe
 from corpusmill._train.run import Run
 
 Line = dict[str, Any]
 Series = list[tuple[int, float]]  # Each point is a step and a value.
 
-STANDARD_NAMES = ("step", "loss", "lr", "tokens_per_second", "grad_norm", "val_loss")
+STANDARD_NAMES = ("step", "loss", "lr", "tokens", "tokens_per_second", "grad_norm", "val_loss")
 INITIAL = "initial_"
 _LONGEST_LINE = 1 << 20
 
@@ -62,6 +63,21 @@ def title_of(name: str) -> str:
 def last_lines(lines: Iterable[Line]) -> dict[str, Line]:
     """Map each name to the last line that has it."""
     return {name: line for line in lines for name in line}
+
+
+def tokens_trained(last: Line, recipe: Recipe) -> int:
+    """Count the tokens up to a line. Older runs did not log them, so there padding counts too."""
+    return int(last.get("tokens", last.get("step", 0) * recipe.batch_size * recipe.seq_len))
+
+
+def seconds_trained(lines: Iterable[Line], recipe: Recipe) -> float:
+    """Add up the time of the steps themselves."""
+    seconds, before = 0.0, 0
+    for line in lines:
+        tokens = tokens_trained(line, recipe)
+        seconds += (tokens - before) / max(line["tokens_per_second"], 0.1)
+        before = tokens
+    return seconds
 
 
 def collect_series(lines: Iterable[Line]) -> dict[str, Series]:

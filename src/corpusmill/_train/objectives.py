@@ -15,13 +15,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._model.families import Batch, family_of
 from corpusmill._model.heads import label_logits
 from corpusmill._model.loss import cross_entropy_sum
+from corpusmill._rows.fim import Fim
 from corpusmill._rows.masking import IGNORED
-from corpusmill._rows.settings import ObjectiveName
+from corpusmill._rows.settings import DocumentSettings, ObjectiveName
 from corpusmill._store.documents import Documents
+from corpusmill._tokenize.tokenizer import Tokenizer
+from corpusmill._train.data import Corpora
 from corpusmill._train.recipe import Recipe, look_up
 
 Sums = dict[str, Tensor]  # Each is a scalar on the device: a sum over one micro-batch.
@@ -163,7 +167,10 @@ class MaskedTokens(TokenPrediction):
         return labels
 
     def target_share(self) -> float:
-        return self.recipe.mask_probability
+        tuning = self.recipe.tuning
+        return max(
+            self.recipe.mask_probability, tuning.validation_mask_probability if tuning else 0
+        )
 
     def describe(self) -> str:
         unit = ", in whole words" if self.recipe.whole_word_masking else ""
@@ -222,3 +229,19 @@ def choose_objective(config: Any, given: ObjectiveName | None) -> ObjectiveName:
             "Leave out --objective, or choose another --model."
         )
     return given or family.default_objective
+
+
+def check_corpora(corpora: Corpora, objective: str) -> None:
+    for corpus in corpora.members:
+        OBJECTIVES[objective].check_corpus(corpus)
+
+
+def tokenizer_for(
+    corpora: Corpora, objective: str, per_document: DocumentSettings, console: Console
+) -> Tokenizer:
+    """Return the model's tokenizer, which is the corpus's with any tokens that the rows add."""
+    check_corpora(corpora, objective)
+    tokenizer = corpora.load_tokenizer(console)
+    if OBJECTIVES[objective].row_objective == "fim":
+        return tokenizer.with_tokens(Fim.of(tokenizer, per_document).added)
+    return tokenizer

@@ -1,11 +1,12 @@
 """Optimizers: which `torch.optim` classes update which parameters, and what their state costs.
 
-To add one, write a class here and enter it in `OPTIMIZERS`. New runs use the one that
-`NEW_RUN_OPTIMIZER` names, and their recipes keep that name. Checkpoints hold whatever state it
+To add one, write a class here and enter it in `OPTIMIZERS`. `defaults` names the one that a new run
+gets, and its recipe keeps that name. Checkpoints hold whatever state it
 keeps (see `training_state`). The estimates of memory and disk and the model card follow from its
 methods.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -13,11 +14,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from corpusmill._parallel.shards import shard_of
 from corpusmill._parallel.strategies import Strategy
 from corpusmill._train import accelerators
+from corpusmill._train.muon import Muon
 from corpusmill._train.recipe import Recipe, look_up
 
 MAX_GRAD_NORM = 1.0
+_TABLE = re.compile(r"embed|wte|wpe|lm_head\.weight|decoder\.weight")
 
 
 class Optimizer(Protocol):
@@ -44,6 +48,8 @@ class Optimizer(Protocol):
 class AdamW(Optimizer):
     """AdamW on every parameter, with weight decay on the matrices only."""
 
+    _BETAS = (0.9, 0.98)
+
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
 
@@ -55,7 +61,7 @@ class AdamW(Optimizer):
         if accelerators.needs_static_shapes(next(iter(parameters.values())).device):
             # The step count must be data, since a constant would be compiled into the graph.
             options = {"capturable": True, "foreach": False}
-        return [torch.optim.AdamW(groups, self._recipe.lr, betas=(0.9, 0.98), **options)]
+        return [torch.optim.AdamW(groups, self._recipe.lr, betas=self._BETAS, **options)]
 
     def _groups(self, parameters: dict[str, nn.Parameter]) -> list[dict[str, Any]]:
         matrices = [p for p in parameters.values() if p.dim() > 1]
@@ -91,8 +97,60 @@ class FastHeadAdamW(AdamW):
         return f"{super().describe()}, {self._scale:g} times the rate for the last layer"
 
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW, "adamw-fast-head": FastHeadAdamW}
-NEW_RUN_OPTIMIZER = "adamw"  # A run that has begun keeps the one in its recipe.
+class MuonWithAdamW(AdamW):
+    """Muon on the matrices of the layers, and AdamW on the rest, with a higher rate for tables."""
+
+    _BETAS = (0.8, 0.99)
+
+    def build(
+        self, parameters: dict[str, nn.Parameter], strategy: Strategy
+    ) -> list[torch.optim.Optimizer]:
+        matrices = {name: p for name, p in parameters.items() if _is_layer_matrix(name, p)}
+        adamw = super().build({n: p for n, p in parameters.items() if n not in matrices}, strategy)
+        groups = [
+            {"params": [p for n, p in matrices.items() if _fused(n, p) == fused], "fused": fused}
+            for fused in (1, 3)
+        ]
+        muon = Muon(groups, self._recipe.lr, self._recipe.weight_decay, strategy)
+        return [*adamw, muon] if matrices else adamw
+
+    def _groups(self, parameters: dict[str, nn.Parameter]) -> list[dict[str, Any]]:
+        assert self._recipe.tuning
+        tables = {name: p for name, p in parameters.items() if _TABLE.search(name) and p.dim() == 2}
+        others = {name: p for name, p in parameters.items() if name not in tables}
+        scale = {"lr_scale": self._recipe.tuning.embedding_lr_scale}
+        return [super()._groups(tables)[0] | scale, *super()._groups(others)]
+
+    def state_bytes(self, name: str, parameter: nn.Parameter) -> float:
+        return 4 if _is_layer_matrix(name, parameter) else 8
+
+    def describe(self) -> str:
+        assert self._recipe.tuning
+        return (
+            f"Muon for the layers' matrices, and for the rest {super().describe()}, "
+            f"{self._recipe.tuning.embedding_lr_scale:g} times the rate for embeddings"
+        )
+
+
+def _is_layer_matrix(name: str, parameter: nn.Parameter) -> bool:
+    """`transformers` numbers its layers. A very thin matrix is a gate or a router, and no map."""
+    shape = shard_of(parameter).full_shape
+    is_in_layer = re.search(r"\.\d+\.", name) and not _TABLE.search(name)
+    return bool(is_in_layer) and len(shape) == 2 and min(shape) >= 8
+
+
+def _fused(name: str, parameter: nn.Parameter) -> int:
+    """Return 3 for a matrix that holds the queries, keys and values."""
+    shape = shard_of(parameter).full_shape
+    is_named_so = name.endswith(("c_attn.weight", "qkv.weight"))
+    return 3 if is_named_so and max(shape) == 3 * min(shape) else 1
+
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {
+    "adamw": AdamW,
+    "adamw-fast-head": FastHeadAdamW,
+    "muon": MuonWithAdamW,
+}
 
 
 def optimizer_of(recipe: Recipe) -> Optimizer:

@@ -177,7 +177,7 @@ class RunModel(Pretrained):
             step = self._restore(model, self.checkpoint)
         else:
             checkpoints = Checkpoints(self.run, state, Ranks(), console)
-            step = checkpoints.restore(partial(restore_weights, model), state.steps).step
+            step = checkpoints.restore(partial(restore_weights, model)).step
             console.say(f"{self.run}: using the checkpoint of step {step:,} of {state.steps:,}.")
         if not self.recipe.task:
             family_of(self.config).prepare_for_saving(model, self.recipe.init_type)

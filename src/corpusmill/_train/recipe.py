@@ -7,7 +7,7 @@ which is left out of the digest.
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -17,8 +17,9 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import read_bytes
 from corpusmill._base.hashing import digest
 from corpusmill._base.settings import flag
+from corpusmill._model.sizes import size_named
 from corpusmill._rows.settings import DocumentSettings, ObjectiveName, Packing
-from corpusmill._train.settings import TaskName, TrainOptions
+from corpusmill._train.settings import RecipeName, TaskName, TrainOptions
 
 if TYPE_CHECKING:
     from corpusmill._model.heads import Head
@@ -51,6 +52,28 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
     mean_length: int
     head_lr_scale: float
     freezes_embeddings: bool
+
+
+class Tuning(msgspec.Struct, frozen=True, kw_only=True):
+    """What only the tuned recipe has."""
+
+    embedding_lr_scale: float  # Under Muon, the embeddings' rate is this many times `lr`.
+    validation_mask_probability: float
+    validation_rows: int
+    eval_every: int | None = None  # A small corpus has this in place of --eval-every's default.
+    keeps_best: bool = False  # The finished model is the one with the lowest validation loss.
+
+
+class Branch(msgspec.Struct, frozen=True, kw_only=True):
+    """Where a run of --branch has left the run that it came from, its parent."""
+
+    source: str  # This is --branch as it was given, made absolute.
+    checkpoint: str
+    parent_key: str
+    # The schedule counts on from so many steps. With 0 it warms up again.
+    earlier_steps: int
+    steps_left: int  # The parent had so many to go, at this run's batch.
+    orders: list[tuple[int, int]]  # Each corpus goes on with this seed, from this position.
 
 
 class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -86,6 +109,8 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     # An objective that uses another's rows, such as those of causal, names it here for the viewer.
     rows_like: ObjectiveName | None = None
     task: Task | None = None
+    tuning: Tuning | None = None  # Without it, this is the classic recipe.
+    branch: Branch | None = None
 
     def __post_init__(self) -> None:
         # msgspec omits a string only if it is the very object that the default is.
@@ -96,6 +121,14 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     def key(self) -> str:
         """The digest by which a checkpoint is known to belong to this run."""
         return digest(msgspec.structs.replace(self, attention=None))
+
+    @property
+    def name(self) -> RecipeName:
+        return "tuned" if self.tuning else "classic"
+
+    @property
+    def earlier_steps(self) -> int:
+        return self.branch.earlier_steps if self.branch else 0
 
     @property
     def row_objective(self) -> ObjectiveName:
@@ -116,9 +149,10 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     def document_settings(self) -> DocumentSettings:
         return msgspec.convert(self.examples, DocumentSettings)
 
-    def refuse_changes(self, options: TrainOptions, run: object) -> None:
-        """Refuse a later call that gives one of these options another value."""
+    def changes(self, options: TrainOptions) -> Iterator[tuple[str, Any, Any]]:
+        """Yield each option that a call gives another value: its name, ours and the call's."""
         recorded = msgspec.structs.asdict(self) | msgspec.structs.asdict(self.document_settings)
+        recorded |= {"recipe": self.name, "branch": self.branch and self.branch.source}
         asked = options.given_in(options.recipe) | options.given_in(options.rows)
         if "whole_word" in asked:
             asked["whole_word_masking"] = asked.pop("whole_word")
@@ -131,10 +165,18 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
                     given = f"{given} (whose content changed)"
             elif name == "init":
                 is_same = absolute_if_local(given) == kept
+            elif name == "branch":
+                is_same = os.path.abspath(os.path.expanduser(given)) == kept
+            elif name == "size":
+                is_same = size_named(given).name == kept
             else:
                 is_same = given == kept
             if not is_same:
-                raise changed_option_error(run, name, kept, given)
+                yield name, kept, given
+
+    def refuse_changes(self, options: TrainOptions, run: object) -> None:
+        for change in self.changes(options):
+            raise changed_option_error(run, *change)
 
 
 def changed_option_error(run: object, name: str, kept: object, given: object) -> CorpusmillError:

@@ -12,6 +12,7 @@ from corpusmill._base.ownership import RUN_MARKER, refuse_foreign
 from corpusmill._base.run_folders import state_files
 from corpusmill._tokenize.tokenizer import TokenizerInfo
 from corpusmill._train.recipe import Recipe
+from corpusmill._train.schedules import Decay, Horizon, schedule_of
 
 FORMAT = 1
 
@@ -59,6 +60,13 @@ class CorpusInfo(msgspec.Struct):
         return [self.path, *self.other_paths]
 
 
+class Budget(msgspec.Struct):
+    """The seconds that --budget gives a run, and those that had gone when the state was written."""
+
+    seconds: float
+    spent: float = 0
+
+
 class RunState(msgspec.Struct, kw_only=True):
     """The content of corpusmill-run.json."""
 
@@ -71,6 +79,13 @@ class RunState(msgspec.Struct, kw_only=True):
     execution: Execution | None = msgspec.field(default=None, name="choices")
     has_saved: bool = False  # With this, losing every checkpoint cannot pass for a fresh start.
     finished: FinishedModel | None = None
+    decay: Decay | None = None
+    budget: Budget | None = None
+
+    @property
+    def horizon(self) -> Horizon:
+        assert self.recipe
+        return Horizon(schedule_of(self.recipe), self.steps, self.decay)
 
     def refuse_if_fine_tuned(self, run: "Run") -> None:
         """Keep `train` and `pretrain` out of a folder that belongs to `finetune`."""
@@ -95,12 +110,17 @@ class Run:
         self.corpus = self.path / "corpus"
         self.evaluations = self.path / "evaluations"
         self.heartbeat = self.path / "heartbeat.json"
+        self.time = self.path / "time.json"
 
     def __str__(self) -> str:
         return display_path(self.path)
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"
+
+    def has_saved(self, state: RunState) -> bool:
+        """Return whether anything was saved under the state's recipe, which must then stay."""
+        return bool(state.recipe) and (state.has_saved or any(self.checkpoints.glob("step-*")))
 
     def read_state(self) -> RunState:
         paths = state_files(self.path)

@@ -14,15 +14,18 @@ from corpusmill._base.settings import (
     Quantity,
     Settings,
     about,
+    flag,
 )
-from corpusmill._base.units import parse_duration
+from corpusmill._base.units import format_count, parse_count, parse_duration
+from corpusmill._model.sizes import size_named
 from corpusmill._rows.settings import DocumentSettings, RowSettings
 
 BelowOne = Annotated[float, Meta(ge=0, lt=1)]
 TaskName = Literal["classify", "tag"]
-SizeName = Literal["tiny", "small", "base", "large"]
+RecipeName = Literal["tuned", "classic"]
 
 _SHORTEST_ROW = 4
+_LENGTHS = ("steps", "tokens", "epochs", "budget")
 
 
 class Interval(NamedTuple):
@@ -54,22 +57,42 @@ class RecipeSettings(Settings, frozen=True, kw_only=True):
             is_path=True,
         ),
     ] = None
-    size: Annotated[SizeName | None, about("The family's size; small if not given.")] = None
+    size: Annotated[
+        str | None,
+        about(
+            "tiny, small, base, large, or layers and width as in 4x256. By default small, or what "
+            "suits the --budget."
+        ),
+    ] = None
     init: Annotated[
         str | None,
         about(
             "Start from the weights of a run, a checkpoint, a folder or a Hub name.", is_path=True
         ),
     ] = None
+    branch: Annotated[
+        str | None,
+        about(
+            "Start from a run's checkpoint, optimizer included, with another mixture, length or "
+            "rate. Write RUN for its newest, or RUN@STEP.",
+            is_local=True,
+        ),
+    ] = None
+    recipe: Annotated[
+        RecipeName | None,
+        about("The defaults: tuned, or classic for plain AdamW and transformers' initial weights."),
+    ] = None
     batch_size: Annotated[PositiveInt | None, about("Rows in a step.")] = None
     lr: Annotated[Annotated[float, Meta(gt=0)] | None, about("The peak learning rate.")] = None
     warmup_steps: Annotated[PositiveInt | None, about("Steps until the peak learning rate.")] = None
-    weight_decay: Annotated[BelowOne | None, about("AdamW's, on matrices; 0.1 if not given.")] = (
-        None
-    )
+    weight_decay: Annotated[BelowOne | None, about("On matrices; 0.1 if not given.")] = None
     dropout: Annotated[BelowOne | None, about("0 for a family, else the configuration's own.")] = (
         None
     )
+
+    def __post_init__(self) -> None:
+        if self.size is not None:
+            size_named(self.size)
 
 
 class CallSettings(Settings, frozen=True, kw_only=True):
@@ -80,6 +103,22 @@ class CallSettings(Settings, frozen=True, kw_only=True):
         PositiveInt | None,
         about("Steps in all; by default one pass over the corpus. Raise it to extend a run."),
     ] = None
+    tokens: Annotated[
+        int | None,
+        about("Or tokens in all, such as 20M or 2B.", quantity=Quantity(parse_count, format_count)),
+    ] = None
+    epochs: Annotated[
+        Annotated[float, Meta(gt=0, le=1e6)] | None, about("Or passes over the corpus.")
+    ] = None
+    budget: Annotated[
+        float | None,
+        about(
+            "Or the time for the whole run, over all its calls, such as 12h. It chooses the size "
+            "and the steps.",
+            quantity=SECONDS,
+        ),
+    ] = None
+    finish: Annotated[bool, about("Decay the learning rate now, and end the run.")] = False
     checkpoint_every: Annotated[
         Interval, about("A number of steps such as 200, or a time such as 10m.", quantity=_INTERVAL)
     ] = Interval(seconds=600)
@@ -117,7 +156,19 @@ class CallSettings(Settings, frozen=True, kw_only=True):
         about("Print parameters, memory, disk and the measured time to finish; train nothing."),
     ] = False
 
+    @property
+    def length(self) -> str | None:
+        """The name of the option that says how long to train, if one does."""
+        return next((name for name in _LENGTHS if getattr(self, name)), None)
+
     def __post_init__(self) -> None:
+        lengths = [name for name in _LENGTHS if getattr(self, name) is not None]
+        if len(lengths) > 1:
+            raise CorpusmillError(
+                f"{flag(lengths[0])} and {flag(lengths[1])} each say how long to train. Give one."
+            )
+        if lengths and not getattr(self, lengths[0]):
+            raise CorpusmillError(f"{flag(lengths[0])} cannot be 0. Give more, or leave it out.")
         if self.rank_timeout < 1:
             raise CorpusmillError(
                 f"--rank-timeout cannot be {self.rank_timeout:g}s. Give 1s or more."
@@ -130,7 +181,11 @@ class TrainOptions(Options, frozen=True, kw_only=True):
     recipe: RecipeSettings
     # A run makes both splits, and its model's family decides the gap.
     rows: Annotated[
-        RowSettings, Part(without=("split", "gap"), own_default=("seq_len", "validation_fraction"))
+        RowSettings,
+        Part(
+            without=("split", "gap"),
+            own_default=("seq_len", "validation_fraction", "mask_probability"),
+        ),
     ]
     call: CallSettings
     per_document: DocumentSettings

@@ -28,7 +28,7 @@ from corpusmill._train.micro_batches import MicroBatcher, count_tokens, never
 from corpusmill._train.objectives import Loss, Sums
 from corpusmill._train.optimizers import MAX_GRAD_NORM, build_optimizers
 from corpusmill._train.recipe import Recipe
-from corpusmill._train.schedules import schedule_of
+from corpusmill._train.schedules import Horizon, schedule_of
 
 
 class StepResult(NamedTuple):
@@ -66,11 +66,10 @@ class Trainer:
         self.optimizers = build_optimizers(model, recipe, strategy)
         # A checkpoint stores whatever an optimizer changes in its groups after this point.
         self.groups_as_built = [dict(group) for o in self.optimizers for group in o.param_groups]
-        self.schedule = schedule_of(recipe)
+        self.horizon = Horizon(schedule_of(recipe), steps)
         # fp16 needs its loss scaled up, or small gradients vanish. Otherwise this does nothing.
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
-        self._seed = recipe.seed
-        self.steps = steps
+        self.recipe = recipe
 
     def step(self, batch: Batch, step: int, should_stop: Callable[[], bool] = never) -> StepResult:
         """Train on a batch. `step` counts from 1.
@@ -91,7 +90,7 @@ class Trainer:
         grad_norm = self.clip_gradients()
 
         # 4. Update the weights, at the rate that the schedule gives.
-        lr = self.schedule.lr(step, self.steps)
+        lr = self.horizon.lr(step)
         self.update_weights(lr)
 
         # 5. Read the results. Except under fp16, only here does a step wait for the device.
@@ -120,7 +119,8 @@ class Trainer:
         for index, rows in enumerate(self.micro_batcher.split(batch, should_stop)):
             # Dropout follows from the step, so a checkpoint needs no state of a random generator.
             global_index = index * strategy.data_parallel_size + strategy.data_parallel_rank
-            dropout_seed = seed_of("dropout", self._seed, step, global_index)
+            number = self.recipe.earlier_steps + step
+            dropout_seed = seed_of("dropout", self.recipe.seed, number, global_index)
             for micro_batch in self.objective.make_inputs(rows):
                 accelerators.seed(device, dropout_seed)
                 sums = self.forward(micro_batch)

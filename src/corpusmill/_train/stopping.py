@@ -1,5 +1,6 @@
 """When to save and when to stop: by steps, by the clock, or because a signal asks."""
 
+import math
 import signal
 import threading
 import time
@@ -19,6 +20,7 @@ class Clock:
 
     def __init__(self, settings: CallSettings, began: float) -> None:
         self._interval = settings.checkpoint_every
+        self._shorter_interval = math.inf
         self._deadline = None if settings.time_limit is None else began + settings.time_limit
         self._saved_at = time.monotonic()
         self._longest_step = 0.0
@@ -41,15 +43,24 @@ class Clock:
         self._saved_at = time.monotonic()
         self._last_save = seconds
 
+    def save_every(self, seconds: float) -> None:
+        """Shorten the time between saves, but never so far that they take a tenth of it."""
+        self._shorter_interval = seconds
+
+    def seconds_to_stop(self) -> float:
+        """Estimate how long a last measurement and two saves take."""
+        evaluation = self._last_evaluation or _STEPS_PER_EVALUATION * self._longest_step
+        return 1.2 * evaluation + 2 * self._last_save + 1
+
     def is_save_due(self, step: int) -> bool:
         if self._interval.steps:
             return step % self._interval.steps == 0
-        return time.monotonic() - self._saved_at >= self._interval.seconds
+        seconds = min(self._interval.seconds, max(self._shorter_interval, 10 * self._last_save))
+        return time.monotonic() - self._saved_at >= seconds
 
     def is_time_up(self) -> bool:
         """Return whether another step, a save and a last measurement might overrun the limit."""
-        evaluation = self._last_evaluation or _STEPS_PER_EVALUATION * self._longest_step
-        needed = 1.2 * (self._longest_step + evaluation) + 2 * self._last_save + 1
+        needed = 1.2 * self._longest_step + self.seconds_to_stop()
         return self._deadline is not None and time.monotonic() + needed > self._deadline
 
     def is_stop_requested(self) -> bool:

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.hashing import digest
+from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import Shard, named_shards, shard_of, to_local
 from corpusmill._train import accelerators
 from corpusmill._train.checkpoint_files import (
@@ -23,6 +25,7 @@ from corpusmill._train.checkpoint_files import (
     TrainingState,
     not_finite_error,
 )
+from corpusmill._train.run import Run
 from corpusmill._train.step import Trainer
 
 # The header leaves these out, because older checkpoints hold AdamW's state without listing it.
@@ -72,6 +75,21 @@ def restore_state(trainer: Trainer, reader: CheckpointReader) -> None:
 def restore_weights(model: Any, reader: CheckpointReader) -> None:
     for name, shard in named_shards(model):
         reader.read_into(name, shard)
+
+
+def restore_best(
+    model: Any, run: Run, best_step: int, last_step: int, ranks: Ranks, console: Console
+) -> int:
+    """Load the weights of the best step, or of the last if those are damaged. Return the step."""
+    try:
+        with ranks.independently():
+            restore_weights(model, CheckpointReader(run.checkpoint(best_step)))
+    except DamagedError as error:
+        console.warn(f"{error} That was the best model, so the last is kept instead.")
+        with ranks.independently():
+            restore_weights(model, CheckpointReader(run.checkpoint(last_step)))
+        return last_step
+    return best_step
 
 
 def _restore_optimizers(trainer: Trainer, reader: CheckpointReader) -> None:

@@ -34,6 +34,8 @@ _HIDDEN = {
     "attention",
     "mixture",
     "rows_like",
+    "tuning",
+    "branch",
 }
 
 
@@ -171,6 +173,9 @@ class RunView:
         """List the recipe as the run stores it, which is without the fields that are defaults."""
         shown = msgspec.to_builtins(self._recipe).keys() - _HIDDEN
         recipe = {k: v for k, v in msgspec.structs.asdict(self._recipe).items() if k in shown}
+        recipe |= {"recipe": self._recipe.name}
+        if self._recipe.branch:
+            recipe["branch"] = self._recipe.branch.checkpoint
         return settings_table({"corpus": ", ".join(self._paths), "parameters": parameters} | recipe)
 
     def _with_models_attention(self, sequences: list[TokenSequence]) -> list[TokenSequence]:

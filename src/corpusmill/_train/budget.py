@@ -1,0 +1,176 @@
+"""Planning for --budget: the size and the length that suit the time, as measured on this device.
+
+The plan need not be exact. `pacing` moves the last step as the run goes on.
+"""
+
+import gc
+import math
+import time
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+
+from corpusmill._base.console import Console, SilentConsole
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.settings import changed
+from corpusmill._base.units import format_count, format_duration
+from corpusmill._model.families import FAMILIES
+from corpusmill._model.sizes import LADDER, Size
+from corpusmill._parallel.ranks import Ranks
+from corpusmill._parallel.shards import count_parameters
+from corpusmill._train import accelerators
+from corpusmill._train.data import Corpora
+from corpusmill._train.devices import autocast, choose_device, choose_precision
+from corpusmill._train.estimate import time_a_step
+from corpusmill._train.metrics import read_metrics, seconds_trained
+from corpusmill._train.pacing import TimeLedger
+from corpusmill._train.run import Run, RunState
+from corpusmill._train.settings import TrainOptions
+from corpusmill._train.setup import build_trainer
+from corpusmill._train.spec import TrainerSpec, fresh_recipe, strategy_for
+
+# A given time buys the lowest loss at about this many tokens for each weight of the layers
+# (Hoffmann et al., 2022).
+_TOKENS_PER_WEIGHT = 20
+_TRAINING_SHARE = 0.93  # The rest of the time goes on measuring and saving.
+_TIMED_SHARE, _MOST_TIMED_SECONDS = 0.0005, 2  # Each size is timed for this share of the budget.
+_WORTH_EXTENDING = 1.25  # A decay is taken again only for a run that is this much longer.
+
+
+class Candidate(NamedTuple):
+    """A model, and how far it would get in the time."""
+
+    size: str
+    parameters: int
+    tokens_per_second: float
+    tokens: int
+
+
+class Plan(NamedTuple):
+    """The chosen model, and those measured on either side of it."""
+
+    chosen: Candidate
+    candidates: list[Candidate]
+
+    def describe(self, corpus_tokens: int) -> str:
+        lines = [f"  {'Size':8}{'Parameters':>12}{'Tokens/s':>12}{'Tokens':>9}{'Passes':>9}"]
+        for each in self.candidates:
+            lines.append(
+                f"  {each.size:8}{each.parameters:12,}{each.tokens_per_second:12,.0f}"
+                f"{format_count(each.tokens):>9}{each.tokens / corpus_tokens:9.3g}"
+                + ("  chosen" if each is self.chosen else "")
+            )
+        return "\n".join(lines)
+
+    def as_json(self) -> list[dict[str, Any]]:
+        return [each._asdict() | {"chosen": each is self.chosen} for each in self.candidates]
+
+
+def chooses_size(options: TrainOptions) -> bool:
+    given = options.recipe
+    is_open = given.model in FAMILIES and not (given.size or given.init or given.branch)
+    return is_open and options.call.budget is not None
+
+
+def with_plan(options: TrainOptions, size: str | None, tokens: int) -> TrainOptions:
+    """Return the options of a call that asks for this size, if there is one, and these tokens."""
+    recipe = changed(options.recipe, size=size) if size else options.recipe
+    call = changed(options.call, budget=None, tokens=max(1, tokens))
+    return msgspec.structs.replace(options, recipe=recipe, call=call)
+
+
+def _wanted_tokens(size: Size) -> int:
+    return _TOKENS_PER_WEIGHT * 12 * size.layers * size.width**2
+
+
+def make_plan(
+    corpora: Corpora, options: TrainOptions, seconds: float, ranks: Ranks, console: Console
+) -> Plan:
+    """Time ever larger models, until one would get too few tokens. All ranks call this."""
+    if seconds <= 0:
+        raise CorpusmillError(
+            f"--budget {format_duration(options.call.budget or 0)} was spent before the first "
+            "step. Give more: what has been prepared is kept."
+        )
+    console.say(f"Measuring the device, to plan for {format_duration(seconds)}.")
+    if not chooses_size(options):
+        only = _measure(corpora, options, None, seconds, ranks)
+        return Plan(only, [only])
+    fits: dict[Candidate, float] = {}  # It is 0 at the best number of tokens, and less below.
+    first_error = None
+    for size in LADDER:
+        try:
+            candidate = _measure(corpora, options, size, seconds, ranks)
+        except CorpusmillError as error:  # It lacks memory, or does not suit another option.
+            first_error = first_error or error
+            continue
+        fits[candidate] = math.log(max(1, candidate.tokens) / _wanted_tokens(size))
+        chosen = min(fits, key=lambda each: abs(fits[each]))
+        if candidate is not chosen or (fits[candidate] < 0 and not options.call.dry_run):
+            break
+    if not fits:
+        assert first_error
+        raise first_error
+    at = list(fits).index(chosen)
+    return Plan(chosen, list(fits)[max(0, at - 1) : at + 2])
+
+
+def _measure(
+    corpora: Corpora, options: TrainOptions, size: Size | None, seconds: float, ranks: Ranks
+) -> Candidate:
+    """Take real steps, at the batch that the size would have, on rows that need no plan."""
+    quiet = SilentConsole()
+    tokens = _wanted_tokens(size) if size else corpora.tokens
+    options = with_plan(options, size and size.name, tokens)
+    with ranks.independently():
+        recipe, tokenizer = fresh_recipe(corpora, options, ranks, quiet)
+        strategy = strategy_for(recipe, options.call, ranks, quiet)
+    spec = TrainerSpec(tokenizer, recipe, 1, strategy)
+    trainer, _ = build_trainer(spec, None, options.call, quiet)
+    row = trainer.objective.example_row(tokenizer.info.vocab_size // 2)
+    rows = strategy.max_local_rows(recipe.batch_size)
+    batch = {name: tensor.repeat(rows, 1) for name, tensor in row.items()}
+    at_least = min(_MOST_TIMED_SECONDS, max(0.01, _TIMED_SHARE * seconds))
+    step_seconds = max(ranks.all_gather(time_a_step(trainer, batch, at_least)))
+    parameters = count_parameters(trainer.model)
+    del trainer
+    gc.collect()
+    torch.cuda.empty_cache()
+    speed = recipe.batch_size * recipe.seq_len / step_seconds
+    return Candidate(recipe.size, parameters, speed, int(speed * _TRAINING_SHARE * seconds))
+
+
+def rough_size(options: TrainOptions, ranks: Ranks) -> Size:
+    """Guess the size from the device's matrix rate, so that `pretrain` can size its vocabulary."""
+    call = options.call
+    assert call.budget
+    device = choose_device(call.device, ranks)
+    matrix = torch.ones((512, 512) if device.type == "cpu" else (4096, 4096), device=device)
+    seconds = math.inf
+    with autocast(device, choose_precision(call.precision, device, None)):
+        for _ in range(5):
+            began = time.monotonic()
+            corner = (matrix @ matrix)[0, 0]
+            accelerators.run_pending(device)
+            corner.item()
+            seconds = min(seconds, time.monotonic() - began)
+    # Training reaches about a quarter of that rate, and takes 6 operations a weight and token.
+    operations = 0.25 * ranks.world_size * call.budget * 2 * len(matrix) ** 3 / seconds
+    tokens = math.sqrt(operations * _TOKENS_PER_WEIGHT / 6)
+    return min(LADDER, key=lambda size: abs(math.log(tokens / _wanted_tokens(size))))
+
+
+def steps_of_kept_run(run: Run, state: RunState, ledger: TimeLedger) -> int:
+    """Return a new length only if more time makes it worth going back to before the decay."""
+    assert state.recipe
+    if state.budget and ledger.budget.seconds <= state.budget.seconds:
+        return state.steps
+    horizon, lines = state.horizon, list(read_metrics(run))
+    if not lines or lines[-1]["step"] <= horizon.decay_start:
+        return state.steps
+    seconds_per_step = seconds_trained(lines, state.recipe) / len(lines)
+    steps = horizon.decay_start + int(_TRAINING_SHARE * ledger.left() / seconds_per_step)
+    least = horizon.schedule.steps_to_decay_from(horizon.decay_start + 1)
+    is_worth_it = steps >= max(least, _WORTH_EXTENDING * state.steps)
+    return steps if is_worth_it and run.checkpoint(horizon.decay_start).is_dir() else state.steps

@@ -1,0 +1,240 @@
+"""A new run's recipe: the rules that fill in whatever its first call does not give.
+
+docs/training.md states the rules, and docs/performance.md has the measurements behind them.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import msgspec
+
+from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.run_folders import find_run
+from corpusmill._base.settings import non_defaults
+from corpusmill._model import configs
+from corpusmill._model.families import Family, family_of
+from corpusmill._model.sizes import Size
+from corpusmill._rows.selection import usual_validation_fraction
+from corpusmill._rows.settings import DocumentSettings, Packing
+from corpusmill._tokenize.tokenizer import Tokenizer, vocabulary
+from corpusmill._train.data import Corpora, usual_validation_rows
+from corpusmill._train.objectives import OBJECTIVES, choose_objective, tokenizer_for
+from corpusmill._train.pretrained import Pretrained, open_to_train
+from corpusmill._train.recipe import Recipe, Tuning, absolute_if_local, model_digest
+from corpusmill._train.run import Run
+from corpusmill._train.settings import TrainOptions
+
+_WEIGHT_DECAY = 0.1
+_MIN_STEPS = 100
+
+# The tuned recipe.
+_LR = 4e-3  # This is for 2 layers of width 128.
+_EMBEDDING_LR_SCALE = 2.5
+_MASK_PROBABILITY = 0.3
+_BATCH_PER_ROOT_OF_TOKENS = 1.45
+_MIN_BATCH_TOKENS_PER_WIDTH = 8  # With fewer, Muon's own arithmetic would take over the step.
+_WARMUP_STEPS_PER_LAYER = 10
+
+# Trained weights want a gentler rate, and need little time to reach it.
+_INIT_LR_FACTOR = 0.2
+_INIT_MAX_WARMUP_STEPS = 50
+# A small corpus gets more passes, is measured more often, and has more of it held out.
+_INIT_MAX_PASSES, _INIT_ENOUGH_TOKENS = 3, 30_000_000
+_INIT_MIN_BATCH_TOKENS = 1024
+_INIT_MEASUREMENTS = 12
+_INIT_HELD_OUT_DOCUMENTS, _INIT_MAX_HELD_OUT = 50, 0.1
+
+
+class _Defaults(NamedTuple):
+    """What the two recipes choose differently."""
+
+    batch_size: int
+    lr: float
+    warmup_steps: int
+    mask_probability: float
+    validation_fraction: float
+    optimizer: str = "adamw"
+    schedule: str = "wsd"
+    tuning: Tuning | None = None
+
+
+def load_config(name: str, option: str) -> Any:
+    """Load the configuration of a run, a folder or a Hub model."""
+    if find_run(name):
+        return open_to_train(name, option).config
+    return configs.load_config(name, option)
+
+
+def new_recipe(
+    corpora: Corpora, options: TrainOptions, ranks: int, console: Console
+) -> tuple[Recipe, Tokenizer]:
+    """Fill in what suits the model and the corpus. `ranks` share out the rows of each step."""
+    given, rows = options.recipe, options.rows
+    config, size = configs.choose_config(given.model, given.size, given.init, load_config)
+    family = family_of(config)
+    objective = choose_objective(config, rows.objective)
+    row_objective = OBJECTIVES[objective].row_objective
+    tokenizer = tokenizer_for(corpora, objective, options.per_document, console)
+    seq_len = options.seq_len or configs.default_seq_len(config, size)
+    configs.fit_to_corpus(config, tokenizer.info, seq_len, given.init, given.dropout)
+    if given.init:
+        _check_same_tokenizer(open_to_train(given.init), tokenizer, console)
+
+    defaults = _classic(corpora, options, family, size, seq_len)
+    if given.recipe != "classic":
+        defaults = _tuned(defaults, corpora, options, config, seq_len, ranks)
+    of_rows = defaults._asdict() | options.given_in(rows)
+    model = given.model or family.name or config.model_type
+    recipe = Recipe(
+        fingerprint=corpora.members[0].fingerprint,
+        mixture=corpora.entries() if len(corpora.members) > 1 else [],
+        tokenizer=tokenizer.info.identity,
+        model=model,
+        model_digest=model_digest(model),
+        size=size.name,
+        init=given.init and absolute_if_local(given.init),
+        init_type=given.init and load_config(given.init, "--init").model_type,
+        config=configs.config_to_dict(config),
+        dropout=given.dropout,
+        objective=objective,
+        rows_like=row_objective if row_objective != objective else None,
+        seq_len=seq_len,
+        packing=rows.packing or default_packing(family, corpora, options.per_document),
+        mask_probability=of_rows["mask_probability"],
+        whole_word_masking=rows.whole_word,
+        examples=non_defaults(options.per_document),
+        needs_target=True,
+        validation_fraction=of_rows["validation_fraction"],
+        seed=rows.seed,
+        batch_size=given.batch_size or defaults.batch_size,
+        optimizer=defaults.optimizer,
+        weight_decay=_WEIGHT_DECAY if given.weight_decay is None else given.weight_decay,
+        schedule=defaults.schedule,
+        lr=given.lr or defaults.lr,
+        warmup_steps=given.warmup_steps or defaults.warmup_steps,
+        tuning=defaults.tuning,
+    )
+    return recipe, tokenizer
+
+
+def default_steps(recipe: Recipe, corpora: Corpora, rows: int) -> int:
+    """Return the length of a new run that was given none. `rows` make one pass."""
+    if recipe.branch and recipe.branch.steps_left:
+        return recipe.branch.steps_left
+    if recipe.init and recipe.tuning:
+        return math.ceil(_passes_from_init(corpora) * rows / recipe.batch_size)
+    return max(math.ceil(rows / recipe.batch_size), _MIN_STEPS)
+
+
+def _passes_from_init(corpora: Corpora) -> float:
+    return max(1, min(_INIT_MAX_PASSES, _INIT_ENOUGH_TOKENS / corpora.tokens))
+
+
+def _classic(
+    corpora: Corpora, options: TrainOptions, family: Family, size: Size, seq_len: int
+) -> _Defaults:
+    lr, warmup_steps = size.lr * family.lr_factor, size.warmup_steps
+    if options.recipe.init:
+        lr, warmup_steps = lr * _INIT_LR_FACTOR, min(warmup_steps, _INIT_MAX_WARMUP_STEPS)
+    return _Defaults(
+        batch_size=max(1, size.tokens_per_step // seq_len),
+        lr=round(lr, 10),
+        warmup_steps=warmup_steps,
+        mask_probability=options.rows.mask_probability,
+        validation_fraction=usual_validation_fraction(max(map(len, corpora.members))),
+    )
+
+
+def _tuned(
+    classic: _Defaults,
+    corpora: Corpora,
+    options: TrainOptions,
+    config: Any,
+    seq_len: int,
+    ranks: int,
+) -> _Defaults:
+    """Nothing follows from the number of --steps, so that an extended run equals a longer one."""
+    given, call, family = options.recipe, options.call, family_of(config)
+    layers, width = configs.depth_and_width(config)
+    passes = call.epochs or (_passes_from_init(corpora) if given.init else 1)
+    tokens = call.tokens or passes * corpora.tokens
+    tuning = Tuning(
+        embedding_lr_scale=_EMBEDDING_LR_SCALE,
+        # The rows and masks are the classic recipe's, so that the two losses can be compared.
+        validation_mask_probability=classic.mask_probability,
+        validation_rows=usual_validation_rows(given.batch_size or classic.batch_size, seq_len),
+    )
+    if given.init:
+        batch_size = min(classic.batch_size, _batch_size(tokens, seq_len, _INIT_MIN_BATCH_TOKENS))
+        batch_size = given.batch_size or max(ranks, batch_size)
+        steps = math.ceil(tokens / (batch_size * seq_len))
+        # The weights are not ours to choose, and most were trained with AdamW, so that stays.
+        return classic._replace(
+            batch_size=batch_size,
+            warmup_steps=max(1, min(classic.warmup_steps, steps // 10)),
+            validation_fraction=_held_out_from_init(given.init, corpora),
+            schedule="long-decay",
+            tuning=msgspec.structs.replace(
+                tuning, eval_every=max(1, steps // _INIT_MEASUREMENTS), keeps_best=True
+            ),
+        )
+
+    batch_size, warmup_steps = classic.batch_size, _WARMUP_STEPS_PER_LAYER * layers
+    if not call.steps:
+        suited = _batch_size(tokens, seq_len, _MIN_BATCH_TOKENS_PER_WIDTH * width)
+        batch_size = given.batch_size or max(ranks, suited)
+        warmup_steps = max(1, min(warmup_steps, int(tokens / (batch_size * seq_len) / 10)))
+    lr = _LR * family.lr_factor * (128 / width) ** 0.5 * (2 / layers) ** 0.25
+    return classic._replace(
+        batch_size=batch_size,
+        lr=float(f"{lr:.2g}"),
+        warmup_steps=warmup_steps,
+        mask_probability=_MASK_PROBABILITY if family.is_masked else classic.mask_probability,
+        optimizer="muon",
+        schedule="long-decay",
+        tuning=tuning,
+    )
+
+
+def _batch_size(tokens: float, seq_len: int, least_tokens: int) -> int:
+    """Return the rows of a step, as a power of 2. Four times the tokens want twice the batch."""
+    wanted = max(least_tokens, _BATCH_PER_ROOT_OF_TOKENS * math.sqrt(tokens))
+    return 1 << max(0, round(math.log2(wanted / seq_len)))
+
+
+def _held_out_from_init(init: str, corpora: Corpora) -> float:
+    """Hold out enough documents to choose the best model by, but none that --init has seen."""
+    folder = find_run(init)
+    source = Run(folder.path).read_state().recipe if folder else None
+    if source and source.fingerprint == corpora.members[0].fingerprint:
+        return source.validation_fraction
+    documents = max(map(len, corpora.members))
+    usual = usual_validation_fraction(documents)
+    if documents * _INIT_MAX_HELD_OUT < 1:
+        return usual
+    return max(usual, min(_INIT_MAX_HELD_OUT, _INIT_HELD_OUT_DOCUMENTS / documents))
+
+
+def _check_same_tokenizer(init: Pretrained, tokenizer: Tokenizer, console: Console) -> None:
+    """Refuse embeddings that were trained under another vocabulary. Added tokens are fine."""
+    try:
+        old = vocabulary(msgspec.json.decode(init.tokenizer.json))
+    except CorpusmillError:
+        console.warn(f"{init.described} has no tokenizer to compare with the corpus's tokenizer.")
+        return
+    new = vocabulary(msgspec.json.decode(tokenizer.json))
+    if any(new.get(token) != id for token, id in old.items()):
+        raise CorpusmillError(
+            f"{init.described} was trained with another tokenizer than the corpus's "
+            f"({tokenizer.info.name}). Prepare the corpus with --tokenizer {init.name}."
+        )
+
+
+def default_packing(family: Family, corpora: Corpora, per_document: DocumentSettings) -> Packing:
+    """`concat` splits documents between rows, which suits neither examples nor truncation."""
+    truncates = bool(per_document.cut_field) or per_document.too_long == "cut"
+    has_examples = any(corpus.holds["examples"] for corpus in corpora.members)
+    if family.packing == "concat" and (truncates or has_examples):
+        return "best-fit"
+    return family.packing

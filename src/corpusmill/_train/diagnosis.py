@@ -1,0 +1,108 @@
+"""Warnings about a run that wastes its time: too many passes, overfitting, the masked plateau."""
+
+from collections.abc import Iterable
+
+import torch
+
+from corpusmill._base.console import Console
+from corpusmill._model.families import Batch
+from corpusmill._train.evaluators import mean_per_target
+from corpusmill._train.metrics import INITIAL, Line, last_lines
+from corpusmill._train.spec import RunSpec
+from corpusmill._train.step import Trainer
+
+# Text is about as good as new until it has been predicted so often (Muennighoff et al., 2023).
+_USEFUL_REPEATS = 4
+_RISE = 0.02  # A validation loss has risen once it is twice running this share above its lowest.
+_PLATEAU_STEPS = 300  # So long after its warm-up, a masked model should use the order of words.
+_LEAST_USE_OF_ORDER = 0.05  # Its loss should then be so many nats higher on shuffled text.
+
+
+def warn_of_many_passes(spec: RunSpec, console: Console) -> None:
+    recipe, mixture = spec.recipe, spec.loader.rows
+    # A masked model predicts other tokens in each pass.
+    share = recipe.mask_probability if recipe.row_objective == "mlm" else 1
+    useful = int(_USEFUL_REPEATS / share)
+    for rows, rate in zip(mixture.parts, mixture.rates, strict=True):
+        passes = spec.steps * recipe.batch_size * float(rate) / len(rows)
+        if round(passes) > useful:
+            remedy = (
+                "lower its weight" if len(mixture.parts) > 1 else f"give --epochs {int(useful)}"
+            )
+            console.warn(
+                f"{rows.documents.folder} is small for this run, which makes {passes:,.0f} passes "
+                f"over it. Beyond about {useful}, a model mostly learns its text by heart. "
+                f"Add text, or {remedy}."
+            )
+
+
+def warn_if_no_better(lines: Iterable[Line], best_step: int, console: Console) -> None:
+    last = last_lines(line for line in lines if line["step"] <= best_step)
+    first = f"{INITIAL}val_loss"
+    if first in last and last[first][first] <= last["val_loss"]["val_loss"]:
+        console.warn(
+            f"the validation loss never fell below the {last[first][first]:.3f} that the run began "
+            "with. Try a lower --lr, or more text."
+        )
+
+
+class Diagnosis:
+    """Looks at each regular measurement, and gives each warning once. All ranks call it."""
+
+    def __init__(self, spec: RunSpec, trainer: Trainer, console: Console) -> None:
+        self._spec = spec
+        self._trainer = trainer
+        self._console = console
+        self._has_risen = False
+        self._may_be_on_plateau = spec.recipe.row_objective == "mlm"
+
+    def __call__(self, lines: list[Line]) -> None:
+        measured = [line for line in lines if line.get("val_loss") is not None]
+        if measured:
+            self._check_rise(measured)
+            self._check_plateau(measured[-1])
+
+    def _check_rise(self, lines: list[Line]) -> None:
+        best = min(lines, key=lambda line: line["val_loss"])
+        recent = min(line["val_loss"] for line in lines[-2:])
+        if self._has_risen or recent <= (1 + _RISE) * best["val_loss"]:
+            return
+        self._has_risen = True
+        tuning = self._spec.recipe.tuning
+        remedy = "Stop it and add --finish, or start again with more text or fewer passes."
+        if tuning and tuning.keeps_best:
+            remedy = "The best model is kept, so the run can be stopped and ended with --finish."
+        self._console.warn(
+            f"the validation loss has risen from {best['val_loss']:.3f} at step {best['step']:,} "
+            f"to {lines[-1]['val_loss']:.3f}. The model is learning its text by heart, or, if the "
+            f"training loss rises too, --lr is too high. {remedy}"
+        )
+
+    def _check_plateau(self, line: Line) -> None:
+        recipe, rows = self._spec.recipe, self._spec.loader.validation_batch
+        steps = recipe.earlier_steps + line["step"]
+        if not self._may_be_on_plateau or not rows or steps < recipe.warmup_steps + _PLATEAU_STEPS:
+            return
+        self._may_be_on_plateau = False
+        self._trainer.model.eval()
+        with torch.no_grad():
+            shuffled = mean_per_target(self._trainer, _shuffle_within_pieces(rows))["loss"]
+        if shuffled - line["val_loss"] < _LEAST_USE_OF_ORDER:
+            remedy = "A new run without --recipe classic starts beyond this plateau."
+            if recipe.tuning:
+                remedy = "If the loss does not fall soon, start again with a lower --lr."
+            self._console.warn(
+                f"after {steps:,} steps the model makes no use of word order: its loss is "
+                f"{line['val_loss']:.2f}, and {shuffled:.2f} on the same text shuffled. A masked "
+                f"model can stay so for a long time. {remedy}"
+            )
+
+
+def _shuffle_within_pieces(rows: Batch) -> Batch:
+    """Shuffle the tokens with their labels. Padding and the two ends of each piece stay."""
+    is_first = (rows["position_ids"] == 0) | (rows["attention_mask"] == 0)
+    stays = is_first | is_first.roll(-1, dims=1)
+    stretches = (stays | stays.roll(1, dims=1)).cumsum(dim=1)
+    draws = torch.rand(stretches.shape, generator=torch.Generator().manual_seed(0))
+    order = (stretches.double() + draws).argsort(dim=1)
+    return rows | {name: rows[name].gather(1, order) for name in ("input_ids", "labels")}

@@ -1,0 +1,166 @@
+"""The tuned recipe: its initial weights, Muon, its rules, and the classic recipe beside it."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ranks import configuration
+from support import refusal
+from training import FAMILIES, metrics, train
+
+import corpusmill
+from corpusmill._model import configs
+from corpusmill._model.building import fresh_model
+from corpusmill._model.families import family_of
+from corpusmill._model.initial_weights import set_initial_weights
+from corpusmill._parallel.ranks import Ranks
+from corpusmill._parallel.shards import edit_in_full
+from corpusmill._parallel.strategies import Strategy
+from corpusmill._train.muon import Muon, orthogonalize
+from corpusmill._train.run import Run
+
+
+def recipe_of(run="run"):
+    return Run(run).read_state().recipe
+
+
+def started(model, size, length, **changes):
+    config, _ = configs.choose_config(model, size, None, configs.load_config)
+    config.update({"vocab_size": 300, "pad_token_id": 1, **changes})
+    config.max_position_embeddings = family_of(config).positions_needed(config, length)
+    built = fresh_model(config, 0)
+    set_initial_weights(built, 0, torch.arange(300), edit_in_full)
+    return built.eval()
+
+
+@pytest.mark.parametrize(("size", "length"), [("tiny", 128), ("3x384", 512)])
+@pytest.mark.parametrize("model", ["gpt2", "llama", "bert", "roberta", "modernbert"])
+def test_four_heads_of_every_layer_start_on_a_neighbour(model, size, length):
+    built = started(model, size, length)
+    built.set_attn_implementation("eager")
+    ids = torch.randint(2, 300, (1, length), generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        layers = built(ids, output_attentions=True).attentions
+    offsets = (-1, 1, -2, 2) if family_of(built.config).is_masked else (-1, -1, -2, -3)
+    assert len(layers) == built.config.num_hidden_layers
+    for [heads] in layers:
+        for head, offset in zip(heads, offsets, strict=False):
+            assert head.diagonal(offset).mean() > 0.4
+        assert all(head.diagonal(-1).mean() < 0.1 for head in heads[4:])
+
+
+def test_a_repeated_position_table_has_no_seam():
+    table = started("bert", "tiny", 100).bert.embeddings.position_embeddings.weight
+    neighbours = (table * table.roll(1, dims=0)).sum(1)
+    assert neighbours.min() > 0
+    torch.testing.assert_close(neighbours, neighbours[5].expand(100), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("model", ["bert", "roberta", "modernbert", "longformer", "bigbird"])
+def test_a_masked_model_starts_at_the_tokens_frequencies(model):
+    bias = started(model, "tiny", 512).get_output_embeddings().bias
+    counts = torch.arange(300) + 0.5
+    torch.testing.assert_close(bias.exp(), counts / counts.sum())
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(st.integers(8, 40), st.integers(3, 4), st.booleans(), st.floats(-8, 4))
+def test_orthogonalizing_keeps_the_singular_vectors_and_levels_their_values(
+    short, ratio, is_tall, magnitude
+):
+    generator = torch.Generator().manual_seed(short)
+    matrices = torch.randn(2, short, ratio * short, generator=generator) * 10**magnitude
+    matrices = matrices.mT if is_tall else matrices
+    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
+    levelled = left.mT @ orthogonalize(matrices) @ right.mT
+    values = levelled.diagonal(dim1=1, dim2=2)
+    assert values.min() > 0.65
+    assert values.max() < 1.25
+    torch.testing.assert_close(levelled, values.diag_embed(), atol=1e-3, rtol=0)
+
+
+def test_muon_agrees_with_torchs_own_on_the_parts_of_a_fused_matrix():
+    torch.manual_seed(0)
+    fused = torch.nn.Parameter(torch.randn(32, 96))
+    parts = [torch.nn.Parameter(part.clone()) for part in fused.detach().chunk(3, dim=1)]
+    before = fused.detach().clone()
+    ours = Muon([{"params": [fused], "fused": 3}], 0.01, 0.1, Strategy(Ranks()))
+    theirs = torch.optim.Muon(parts, 0.01, 0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+    for _ in range(4):
+        fused.grad = torch.randn(32, 96) * torch.tensor([1.0, 10.0, 100.0]).repeat_interleave(32)
+        for part, gradient in zip(parts, fused.grad.chunk(3, dim=1), strict=True):
+            part.grad = gradient.clone()
+        ours.step()
+        theirs.step()
+    # torch's own computes in bf16.
+    assert (fused - torch.cat(parts, dim=1)).norm() < 0.05 * (fused - before).norm()
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("model", FAMILIES)
+def test_it_learns_more_than_the_classic_recipe_and_gives_a_stock_model(corpus_path, model):
+    tuned = train(corpus_path, model, "tuned", steps=60, validation_fraction=0.1)
+    classic = train(corpus_path, model, steps=60, validation_fraction=0.1, recipe="classic")
+    assert tuned["val_loss"] < classic["val_loss"] - 0.05
+    assert Path("tuned/model/config.json").read_text() == Path("run/model/config.json").read_text()
+    auto = transformers.AutoModelForMaskedLM
+    if model in ("gpt2", "llama"):
+        auto = transformers.AutoModelForCausalLM
+    _, loading = auto.from_pretrained("tuned/model", output_loading_info=True)
+    assert not any(loading.values())
+
+
+def test_the_validation_loss_is_the_same_measure_under_both_recipes(corpus_path):
+    """A classic run measures the weights of the tuned one before its first step."""
+    usual = {"batch_size": None, "validation_fraction": 0.3}
+    train(corpus_path, "bert", tokens="3k", **usual)
+    train(corpus_path, None, "classic", init="run", recipe="classic", steps=1, **usual)
+    tuned, classic = recipe_of(), recipe_of("classic")
+    assert (tuned.mask_probability, classic.mask_probability) == (0.3, 0.15)
+    assert tuned.batch_size != classic.batch_size
+    assert metrics("classic")[0]["initial_val_loss"] == pytest.approx(metrics()[-1]["val_loss"])
+
+
+def test_flags_that_are_given_hold(corpus_path):
+    flags = {"lr": 1e-3, "warmup_steps": 2, "batch_size": 3, "weight_decay": 0.0}
+    train(corpus_path, "bert", steps=4, mask_probability=0.2, **flags)
+    recipe = recipe_of()
+    assert {name: getattr(recipe, name) for name in flags} == flags
+    assert recipe.mask_probability == recipe.tuning.validation_mask_probability == 0.2
+    assert max(line["lr"] for line in metrics()) == 1e-3
+    assert "began with --recipe tuned" in refusal(
+        corpusmill.train, corpus_path, out="run", recipe="classic"
+    )
+
+
+def test_the_rules_follow_from_the_shape_and_the_tokens(corpus_path):
+    def chosen(model, **options):
+        shutil.rmtree("run", ignore_errors=True)
+        corpusmill.train(corpus_path, model, "run", time_limit="1s", quiet=True, **options)
+        recipe = recipe_of()
+        return recipe.lr, recipe.batch_size * recipe.seq_len, recipe.warmup_steps
+
+    assert chosen("gpt2", size="tiny", tokens="2M") == (4e-3, 2048, 20)
+    assert chosen("gpt2", size="tiny", tokens="32M") == (4e-3, 8192, 20)
+    by_size = chosen("gpt2", size="4x256", tokens="32M")
+    assert by_size == (2.4e-3, 8192, 40)
+    path = configuration("gpt2", hidden_size=256, num_hidden_layers=4, num_attention_heads=4)
+    assert chosen(path, tokens="32M", seq_len=256) == by_size
+
+
+def test_another_architecture_gets_muon_and_keeps_its_own_initial_weights(corpus_path):
+    path = configuration("gpt_neox", num_attention_heads=3)
+    for recipe in ("tuned", "classic"):
+        train(corpus_path, path, recipe, size=None, seq_len=32, steps=2, recipe=recipe)
+    tuned, classic = metrics("tuned"), metrics("classic")
+    assert tuned[0]["loss"] == classic[0]["loss"]
+    assert (recipe_of("tuned").optimizer, recipe_of("classic").optimizer) == ("muon", "adamw")
+
+
+@pytest.mark.parametrize("size", ["4x100", "0x64", "huge", "999x64", "4x"])
+def test_a_size_that_cannot_be_is_refused(corpus_path, size):
+    assert "layers and width as in 4x256" in refusal(train, corpus_path, size=size)
