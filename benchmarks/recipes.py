@@ -28,11 +28,11 @@ PARTS = {
 # Each language has its minimal pairs, and the task, training file and test file of each job.
 DOWNSTREAM = {
     "english": (
-        "pairs/blimp.jsonl.zst",
+        "pairs/blimp-5x100",
         ("classify", "classification/banking77-train.csv", "classification/banking77-test.csv"),
     ),
     "turkish": (
-        "pairs/turblimp.jsonl.zst",
+        "pairs/turblimp-16x100",
         ("tag", "tagging/tr_boun-ud-dev.conllu.zst", "tagging/tr_boun-ud-test.conllu.zst"),
         ("classify", "classification/atis-tur-train.csv", "classification/atis-tur-test.csv"),
     ),
@@ -92,12 +92,11 @@ def grown(bench: Bench) -> None:
 
 
 def downstream(bench: Bench, data: Path) -> None:
-    """The classic models have had 10 and 3 times the tokens, and so cannot be too weak a peer."""
     pairs, *jobs = DOWNSTREAM[bench.name]
     tasks = (f"{task}{by}" for task, *_ in jobs for by in ("", ", by `Trainer`"))
     table("Model", "Recipe", "Tokens", "Minimal pairs", *tasks)
-    for model, size, *lengths in PARTS["tiny"][:2]:
-        for recipe, millions in zip(("tuned", "classic"), lengths, strict=True):
+    for model, size, few, many in PARTS["tiny"][:2]:
+        for recipe, millions in (("tuned", few), ("classic", few), ("classic", many)):
             trained = bench.train(model, size, recipe, millions)
             scores = run(*CORPUSMILL, "eval", trained["run"], "--pairs", data / pairs, "--json")
             cells = [with_error(json.loads(scores.out)["models"][0]["pairs"][0])]

@@ -15,7 +15,7 @@ text, run = folder / "python.jsonl", folder / "run"
 text.write_text("\n".join(records))
 
 corpusmill.pretrain(
-    text, "gpt2", run, size="tiny", vocab_size=2000, seq_len=64, batch_size=24, steps=350
+    text, "gpt2", run, size="tiny", vocab_size=2000, seq_len=64, batch_size=24, epochs=4
 )
 for prompt in ("A class", "If the exception", "The value of"):
     print(corpusmill.sample(run, prompt, tokens=50, temperature=0.6)["text"], end="\n\n")

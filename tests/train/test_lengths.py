@@ -133,7 +133,7 @@ def test_a_budget_is_kept_across_a_stop_and_a_change_of_device(
     until(stop, partial(run, "run", budget="1000s"))
     device.now += 5000  # The time between two calls does not count.
     device.seconds = later_seconds
-    assert run("run")["status"] == "finished"
+    assert run("run", eval_every=2)["status"] == "finished"
     assert 930 < device.now - began - 5000 < 1010
     assert_decays_smoothly(rates())
     assert [line["step"] for line in metrics()] == list(range(1, len(metrics()) + 1))

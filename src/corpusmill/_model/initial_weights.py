@@ -24,13 +24,11 @@ from corpusmill._model.families import family_of
 _DEVIATION = 0.68  # A matrix is drawn with this deviation, over the root of the width.
 _AMPLITUDE = 3.0  # The waves are this many deviations high, or the first updates drown them.
 _FASTEST = 0.6 * math.pi  # The fastest wave turns by this angle from one position to the next.
-_MARGIN = 2.5  # A head's score is this much higher at its offset than one position further.
+_MARGIN = 4.0  # A head's score is this much higher at its offset than one position further.
 _OFFSETS = {True: (-1, 1, -2, 2), False: (-1, -1, -2, -3)}  # The key is `is_masked`.
-_ZERO = True
-_CLEAN = False
 
-# A layer whose last matrices are 0 passes its input on, so a deep model starts as a shallow one.
-_LAST_MATRICES = ("c_proj", "o_proj", "down_proj", "output.dense", "Wo")
+# A causal model's layers start by passing their input on. Masked models learn more slowly so.
+_STARTING_AT_ZERO = ("c_proj", "o_proj", "down_proj", "token_type_embeddings")
 
 
 @torch.no_grad()
@@ -74,7 +72,7 @@ class _Start:
 
     def arrange(self, name: str, matrix: Tensor) -> None:
         width = self._width
-        if name.endswith("token_type_embeddings") or (_ZERO and name.endswith(_LAST_MATRICES)):
+        if name.endswith(_STARTING_AT_ZERO):
             matrix.zero_()
         elif name.endswith(("wpe", "position_embeddings")):
             self._write_waves(matrix)
@@ -134,12 +132,11 @@ class _Start:
         for head, offset in zip(heads, offsets, strict=False):
             cos, sin = (offset * rates).cos(), (offset * rates).sin()
             if is_rotary:
+                head[:pairs] = head[second : second + pairs] = 0
                 read = self._constant() / pairs
                 first_rows, second_rows = cos[:, None] * read, sin[:, None] * read
             else:
                 first_rows = torch.cat([cos.diag(), -sin.diag()], dim=1)
                 second_rows = torch.cat([sin.diag(), cos.diag()], dim=1)
-            if _CLEAN:
-                head[:pairs] = head[second : second + pairs] = 0
             head[:pairs, : self._channels] = gain * first_rows
             head[second : second + pairs, : self._channels] = gain * second_rows

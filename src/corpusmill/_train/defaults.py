@@ -1,6 +1,6 @@
 """A new run's recipe: the rules that fill in whatever its first call does not give.
 
-docs/training.md states the rules, and docs/performance.md has the measurements behind them.
+docs/recipes.md states the rules, and docs/performance.md has the measurements behind them.
 """
 
 import math

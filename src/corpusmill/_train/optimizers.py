@@ -49,6 +49,7 @@ class AdamW(Optimizer):
     """AdamW on every parameter, with weight decay on the matrices only."""
 
     _BETAS = (0.9, 0.98)
+    _EPSILON = 1e-8
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -61,7 +62,7 @@ class AdamW(Optimizer):
         if accelerators.needs_static_shapes(next(iter(parameters.values())).device):
             # The step count must be data, since a constant would be compiled into the graph.
             options = {"capturable": True, "foreach": False}
-        return [torch.optim.AdamW(groups, self._recipe.lr, betas=self._BETAS, **options)]
+        return [torch.optim.AdamW(groups, self._recipe.lr, self._BETAS, self._EPSILON, **options)]
 
     def _groups(self, parameters: dict[str, nn.Parameter]) -> list[dict[str, Any]]:
         matrices = [p for p in parameters.values() if p.dim() > 1]
@@ -101,6 +102,8 @@ class MuonWithAdamW(AdamW):
     """Muon on the matrices of the layers, and AdamW on the rest, with a higher rate for tables."""
 
     _BETAS = (0.8, 0.99)
+    # The gradient of a key's bias is only rounding error, which a lower value would blow up.
+    _EPSILON = 1e-6
 
     def build(
         self, parameters: dict[str, nn.Parameter], strategy: Strategy
