@@ -28,7 +28,9 @@ def trainer(bench: Bench, model: str) -> None:
     corpus = bench.corpus(model)
 
     def ours(tokens: int) -> tuple[float, float]:
-        result = corpusmill.train(corpus, model, f"{tokens}", size="tiny", tokens=tokens, quiet=True)
+        result = corpusmill.train(
+            corpus, model, f"{tokens}", size="tiny", tokens=tokens, quiet=True
+        )
         lines = list(map(json.loads, Path(f"{tokens}/metrics.jsonl").read_text().splitlines()))
         seconds = sum(lines[0]["tokens"] / line["tokens_per_second"] for line in lines)
         return result["val_loss"], seconds

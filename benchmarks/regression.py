@@ -15,6 +15,7 @@ from harness import BERT, CORPUSMILL, GPT2, HERE, forget, run, scratch
 
 ROUNDS, TRAINING_ROUNDS = 7, 3
 TRAIN = ("--size", "tiny", "--steps", 20, "--precision", "fp32", "--out", "out", "--json")
+CLASSIC = ("--recipe", "classic")
 
 
 def corpusmill(checkout, *arguments):
@@ -31,12 +32,12 @@ def result_of(printed):
     return hashlib.sha256(Path(result["model"], "model.safetensors").read_bytes()).hexdigest()
 
 
-def compare(title, checkouts, *arguments, rounds=ROUNDS):
+def compare(title, checkouts, *arguments, rounds=ROUNDS, only_here=()):
     times, results = [[], []], set()
     for turn in range(rounds):
         for side in (turn % 2, 1 - turn % 2):  # Neither always goes first.
             forget()
-            measured = corpusmill(checkouts[side], *arguments)
+            measured = corpusmill(checkouts[side], *arguments, *(() if side else only_here))
             times[side].append(measured.seconds)
             results.add(result_of(measured.out))
     if len(results) > 1:
@@ -60,11 +61,14 @@ def main(source, other, *flags):
         # With a small vocabulary, the time goes to the whole step and not just the output matrix.
         corpusmill(checkouts[1], "tokenizer", text, "--vocab-size", 8192, "--out", "own")
         corpusmill(checkouts[1], "prepare", text, "--tokenizer", "own", "--out", "corpus")
+        # A checkout without --recipe trains as the classic one does.
+        has_recipes = "--recipe" in corpusmill(checkouts[1], "train", "--help").out
+        alike = {"rounds": TRAINING_ROUNDS, "only_here": () if has_recipes else CLASSIC}
         for family in ("gpt2", "bert"):
             train = ("train", "corpus", "--model", family, *TRAIN)
-            compare(f"train, {family}", checkouts, *train, rounds=TRAINING_ROUNDS)
+            compare(f"train, {family}", checkouts, *train, **alike)
         pretrain = ("pretrain", text, "--model", "bert", *TRAIN)
-        compare("pretrain, bert", checkouts, *pretrain, rounds=TRAINING_ROUNDS)
+        compare("pretrain, bert", checkouts, *pretrain, **alike)
 
 
 if __name__ == "__main__":

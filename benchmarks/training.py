@@ -71,7 +71,9 @@ def compare(text: Path, kind: str) -> None:
         "--packing",
         "concat",
     )
-    fixed = ("--precision", "fp32", "--validation-fraction", 0, "--out", "out")
+    # The classic recipe has the peer's optimizer and mask rate.
+    fixed = ("--recipe", "classic", "--precision", "fp32", "--validation-fraction", 0)
+    fixed += ("--out", "out")
     ours = run(*CORPUSMILL, "train", "corpus", "--model", "config.json", *flags, *fixed, weigh=True)
     lines = Path("out/metrics.jsonl").read_text().splitlines()[UNTIMED_STEPS:]
     speed = statistics.median(json.loads(line)["tokens_per_second"] for line in lines)

@@ -94,11 +94,17 @@ def inputs(tmp_path_factory, bpe, wordpiece, small_gpt2, run_of):
 
 
 def shortened(words):
-    """A later flag wins, so training takes two small steps."""
+    """Yield the commands to run. A later flag wins, so training takes two small steps."""
     if not {"train", "pretrain"} & set(words[1:]) or "corpusmill" not in words:
-        return words
+        yield words
+        return
     is_sized = "--model" in words and words[words.index("--model") + 1] in FAMILIES
-    return [*words, "--steps", "2", "--batch-size", "2", *["--size", "tiny"] * is_sized]
+    words = [*words, "--batch-size", "2", *["--size", "tiny"] * is_sized]
+    if "--budget" in words:  # The hours are planned for, but not spent.
+        yield [*words, "--dry-run"]
+        at = words.index("--budget")
+        words = words[:at] + words[at + 2 :]
+    yield [*words, "--steps", "2"]
 
 
 def run_command(line, variables):
@@ -108,12 +114,12 @@ def run_command(line, variables):
         ["bash", "-uc", f"printf '%s\\0' {line}"], capture_output=True, text=True
     )
     assert (split.returncode, split.stderr) == (0, ""), line
-    words = shortened(split.stdout.split("\0")[:-1])
-    # Here torch is imported already. But the Hub's client and Ray read their settings only once.
-    if words[0] == "corpusmill" and not {"publish", "--ray"} & set(words):
-        assert not app.main(words[1:], "corpusmill", standalone_mode=False), line
-    else:
-        subprocess.run(["env", *words], env=variables, check=True, timeout=300)
+    for words in shortened(split.stdout.split("\0")[:-1]):
+        # Here torch is imported already. But the Hub's client and Ray read their settings once.
+        if words[0] == "corpusmill" and not {"publish", "--ray"} & set(words):
+            assert not app.main(words[1:], "corpusmill", standalone_mode=False), line
+        else:
+            subprocess.run(["env", *words], env=variables, check=True, timeout=300)
 
 
 @pytest.mark.guides

@@ -97,7 +97,8 @@ def test_pretrain_takes_the_parents_tokenizer(parent):
 
 @pytest.mark.medium
 def test_ranks_branch_from_one_process(parent, corpus_path):
-    call = partial(branch, corpus_path, "parent@10", precision="fp32")
-    results = Job(*(partial(call, s, parallel=s) for s in ("fsdp", "tensor"))).results()
+    options = {"branch": "parent@10", "micro_batch_size": 2, "precision": "fp32", "quiet": True}
+    call = partial(corpusmill.train, corpus_path, **options)
+    results = Job(*(partial(call, out=s, parallel=s) for s in ("fsdp", "tensor"))).results()
     for first, _ in results:
         assert first["val_loss"] == pytest.approx(metrics("parent")[-1]["val_loss"], abs=1e-4)

@@ -47,8 +47,8 @@ def test_the_colab_notebook_goes_from_text_to_the_hub(hub, tmp_path, monkeypatch
     write_jsonl("text/a.jsonl", prose()[:200])
     [settings] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
     settings.source += (
-        "\nTEXT, RUN, SIZE, STEPS, REPO = 'text', 'my run', 'tiny', 2, 'me/model'"
-        "\nOPTIONS = dict(batch_size=2, vocab_size=500)"
+        "\nTEXT, RUN, SIZE, BUDGET, REPO = 'text', 'my run', 'tiny', None, 'me/model'"
+        "\nOPTIONS = dict(steps=2, batch_size=2, vocab_size=500)"
     )
     for name, value in hub.env.items():
         monkeypatch.setenv(name, value)

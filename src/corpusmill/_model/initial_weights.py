@@ -29,6 +29,8 @@ _OFFSETS = {True: (-1, 1, -2, 2), False: (-1, -1, -2, -3)}  # The key is `is_mas
 
 # A causal model's layers start by passing their input on. Masked models learn more slowly so.
 _STARTING_AT_ZERO = ("c_proj", "o_proj", "down_proj", "token_type_embeddings")
+# Their layers add noise instead, which must not grow with the depth, or it buries the waves.
+_SHRINKING_WITH_DEPTH = ("output.dense", "Wo")
 
 
 @torch.no_grad()
@@ -74,6 +76,8 @@ class _Start:
         width = self._width
         if name.endswith(_STARTING_AT_ZERO):
             matrix.zero_()
+        elif name.endswith(_SHRINKING_WITH_DEPTH):
+            matrix.mul_(min(1, math.sqrt(2 / self._config.num_hidden_layers)))
         elif name.endswith(("wpe", "position_embeddings")):
             self._write_waves(matrix)
         elif name.endswith(("wte", "word_embeddings", "embed_tokens", "tok_embeddings")):
