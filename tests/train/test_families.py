@@ -1,4 +1,5 @@
 import json
+import math
 from pathlib import Path
 
 import msgspec
@@ -21,6 +22,8 @@ from corpusmill._train.run import Run, RunState
 from corpusmill._train.settings import TrainOptions
 from corpusmill._train.setup import build_trainer
 from corpusmill._train.spec import resolve_spec
+
+CHANCE = math.log(600)  # This is the loss of a blind guess among the corpus's 600 tokens.
 
 
 def trainer_for(corpus_path, model, **options):
@@ -96,7 +99,9 @@ def test_the_loss_falls_on_real_text_and_the_model_works_in_a_pipeline(corpus_pa
     result = train(corpus_path, family, steps=40, eval_every=40)
     lines = metrics()
     assert [line["step"] for line in lines] == list(range(1, 41))
-    assert result["val_loss"] == lines[-1]["val_loss"] < lines[0]["loss"] - 0.4
+    # A masked model starts below chance, at the tokens' frequencies, so it must beat both.
+    assert result["val_loss"] == lines[-1]["val_loss"] < CHANCE - 0.4
+    assert result["val_loss"] < result["initial_val_loss"] - 0.05
     assert all(line["tokens_per_second"] > 0 for line in lines)
     ours = corpusmill.sample("run", "The class <mask> is", temperature=0, tokens=5, quiet=True)
     if family in ("gpt2", "llama"):
@@ -184,7 +189,7 @@ def test_any_model_by_its_configuration(corpus_path, config):
     saved = json.loads(Path("run/model/config.json").read_text())
     assert (saved["model_type"], saved["vocab_size"]) == (config["model_type"], 600)
     assert (saved["bos_token_id"], saved["pad_token_id"], saved["eos_token_id"]) == (0, 1, 2)
-    assert metrics()[-1]["val_loss"] < metrics()[0]["loss"] - 0.1
+    assert metrics()[-1]["val_loss"] < min(CHANCE - 0.1, metrics()[0]["initial_val_loss"] - 0.02)
     Path("config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
     assert "whose content changed" in refusal(train, corpus_path, "config.json", size=None)
 
@@ -197,10 +202,10 @@ def test_models_that_cannot_be_trained(corpus_path):
 
 @pytest.mark.medium
 def test_init_goes_on_from_trained_weights_and_grows_for_added_tokens(corpus_path, prose_file, bpe):
-    first = train(corpus_path, steps=40, out="first")
+    first = train(corpus_path, steps=40, out="first", validation_fraction=0.02)
     corpus = prepare(prose_file, bpe, add_token="<|sep|>")
-    train(corpus, None, init="first", steps=1, eval_every=1)
-    assert metrics()[0]["val_loss"] == pytest.approx(first["val_loss"], abs=0.02)
+    train(corpus, None, init="first", steps=1, validation_fraction=0.02)
+    assert metrics()[0]["initial_val_loss"] == pytest.approx(first["val_loss"], abs=0.02)
     assert json.loads(Path("run/model/config.json").read_text())["vocab_size"] == 601
     assert "knows 48 positions" in refusal(train, corpus, None, "long", init="first", seq_len=64)
     assert "cannot become a bert" in refusal(train, corpus, "bert", "other", init="first")

@@ -132,10 +132,12 @@ def test_a_rank_holds_half_of_a_split_model_and_never_all_of_it(odd):
         call = partial(ranks.patched, call, "corpusmill._train.saved_model.FILE_SIZE", size // 3)
         calls.append(partial(ranks.weighed, call))
     results = Job(*calls).results()[2:]
-    for found in (found for result in results for found in result):
-        assert 0.49 * size < found["weights"] < 0.52 * size
-        assert 0.49 * size < found["moments"] / 2 < 0.52 * size
-        assert 0.4 * size < found["ready"] < 0.75 * size
+    # Muon keeps one moment for each weight, and AdamW, which --init uses, keeps two.
+    for result, moments in zip(results, (1, 2), strict=True):
+        for found in result:
+            assert 0.49 * size < found["weights"] < 0.52 * size
+            assert 0.49 * size < found["moments"] / moments < 0.52 * size
+            assert 0.4 * size < found["ready"] < 0.75 * size
     assert len(list(Path("fsdp/model").glob("model-*-of-00004.safetensors"))) == 4
     loaded, loading = transformers.AutoModelForCausalLM.from_pretrained(
         "fsdp/model", output_loading_info=True
