@@ -176,7 +176,7 @@ def test_a_rank_without_targets_or_rows_to_validate_on(bpe):
 @pytest.mark.medium
 def test_what_one_rank_meets_all_act_on(odd):
     run = partial(exact, odd, configuration("llama"), steps=4)
-    half = partial(run, precision="fp16", steps=3, batch_size=2, seq_len=8, validation_fraction=0)
+    half = partial(run, precision="fp16", steps=3, batch_size=2, seq_len=32, validation_fraction=0)
     tight, *scales, timed, hurried, dry = Job(
         partial(ranks.short_of_memory, partial(run, "tight", parallel="ddp")),
         *(partial(ranks.overflowing, partial(half, n, parallel=n)) for n in STRATEGIES),

@@ -302,6 +302,9 @@ def test_lowering_steps_never_throws_work_away(little, monkeypatch):
     assert "is at step 30" in (message := refusal(train, little, steps=13))
     assert "Give at least 38" in message
     assert train(little, steps=38)["status"] == "finished"
+    rates = [lr for _, _, lr in losses()]
+    assert rates[29:] == pytest.approx([rates[29] * left / 9 for left in range(9, 0, -1)])
+    assert rates[29] == max(rates)
 
 
 @pytest.mark.medium

@@ -5,6 +5,7 @@ under a temporary name and then renamed. With shards, each rank writes its file 
 folder, and the checkpoint counts once rank 0 has added `state.bin`, which lists those files.
 """
 
+import math
 import os
 import re
 import shutil
@@ -27,8 +28,9 @@ from corpusmill._train.checkpoint_files import (
     write_state_file,
 )
 from corpusmill._train.run import Execution, Run, RunState
-from corpusmill._train.schedules import Horizon
+from corpusmill._train.schedules import Decay, Horizon
 
+_LEAST_LENGTH_TO_DECAY = 1.25  # A decay takes at least the last fifth of a run.
 KEPT = 3  # A drive that uploads late may lose the newest two.
 _FOLDER_NAME = re.compile(r"step-(\d{8,})")
 
@@ -92,17 +94,27 @@ class Checkpoints:
         if header.recipe_key != self._recipe_key or header.step != step:
             raise DamagedError(f"{display_path(self.run.checkpoint(step))} belongs to another run.")
         horizon = self._state.horizon
-        if _lies_on_the_way(header, horizon):
-            load(reader)
-            return Restored(step, reader.read_metrics())
-        # Going back to an older checkpoint would throw work away.
-        if horizon.steps < header.steps and not (horizon.decay or self._state.budget):
-            least = min(header.steps, horizon.schedule.steps_to_decay_from(step))
+        decay = horizon.decay
+        if not _lies_on_the_way(header, horizon):
+            if horizon.steps >= header.steps or decay or self._state.budget:
+                return None
+            # Going back to an older checkpoint would throw work away.
+            decay = self._late_decay(header, horizon)
+        load(reader)
+        self._state.decay = decay
+        return Restored(step, reader.read_metrics())
+
+    def _late_decay(self, header: Header, horizon: Horizon) -> Decay | None:
+        """Decay from a checkpoint on, for a run whose length was lowered too late for its own."""
+        step, least = header.step, header.steps
+        if step <= decay_start_of(header, horizon):
+            least = min(least, math.ceil(step * _LEAST_LENGTH_TO_DECAY))
+        if horizon.steps < least:
             raise CorpusmillError(
                 f"The run {self.run} is at step {step:,}, past where --steps {horizon.steps} "
                 f"would start its decay. Give at least {least}, or --finish, or name another --out."
             )
-        return None
+        return Horizon(horizon.schedule, header.steps).moved(step, horizon.steps).decay
 
     def _nothing_to_restore_error(self, has_whole: bool) -> CorpusmillError:
         execution = self._state.execution
