@@ -46,6 +46,7 @@ def patents():
 @pytest.mark.parametrize("hosts", [TWO[:1], pytest.param(TWO, marks=pytest.mark.thorough)])
 def test_the_example_is_stopped_on_two_hosts_and_goes_on(start, patents, small_gpt2, hosts):
     options = example_hyperparameters(init=small_gpt2, precision="fp32", steps=10**6)
+    options["eval_every"] = 1000  # Each best step would be saved, and hide the save at the stop.
     first = [start(Host(f"first-{n}", options, patents, TWO, n)) for n in range(2)]
     first[0].wait_for_step(3)
     for host in first:

@@ -97,7 +97,8 @@ def test_a_run_moves_between_numbers_of_ranks_and_strategies(odd):
     for out in STRATEGIES:
         assert metrics(out)[:12] == before[out]  # Equal speeds show that none was done again.
         assert_same_run(out, "alone")
-    assert [len(list(f.glob("shard-*"))) for f in checkpoints("tensor")] == [3, 3, 3]
+    shards = {int(f.name[-2:]): len(list(f.glob("shard-*"))) for f in checkpoints("tensor")}
+    assert shards == {10: 2, 15: 3, 18: 3, 20: 3}  # The decay began after step 10.
 
 
 @pytest.mark.kills

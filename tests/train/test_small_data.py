@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from ranks import configuration, exact, until
+from ranks import Job, configuration, exact, until
 from safetensors.torch import load_file
 from support import flip_a_byte, prepare, prose, write_jsonl
 from training import metrics, train, weights
@@ -54,6 +54,22 @@ def test_the_best_model_is_kept_also_across_a_kill(overfit, capsys):
     until(result["steps"] - 5, partial(overfit, out="broken", checkpoint_every=7))
     overfit(out="broken")
     assert weights("broken") == weights()
+
+
+@pytest.mark.medium
+def test_machines_with_a_folder_each_keep_the_best_model(overfit):
+    run = partial(overfit, precision="fp32", dropout=0)
+    strategies = ("ddp", "fsdp", "tensor")
+    calls = (partial(run, out=name, parallel=name) for name in strategies)
+    with Job(*calls, machines=["a", "b"]) as job:
+        alone = run(out="run")
+        results = job.results()
+    assert alone["best_step"] < alone["steps"]
+    expected = load_file("run/model/model.safetensors")
+    for name, (result, _) in zip(strategies, results, strict=True):
+        assert result["best_step"] == alone["best_step"]
+        kept = load_file(f"a/{name}/model/model.safetensors")
+        torch.testing.assert_close(kept, expected, rtol=0, atol=1e-3)
 
 
 @pytest.mark.medium

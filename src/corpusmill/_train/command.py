@@ -35,7 +35,7 @@ from corpusmill._train.spec import RunSpec, resolve_spec
 from corpusmill._train.starting import start
 from corpusmill._train.step import Trainer
 from corpusmill._train.stopping import Clock
-from corpusmill._train.training_state import restore_best, restore_state
+from corpusmill._train.training_state import WeightsInMemory, restore_best, restore_state
 
 
 def train(corpora: Any, options: TrainOptions, console: Console, began: float) -> dict[str, Any]:
@@ -135,7 +135,10 @@ class _Call:
             writers = ranks.world_size if spec.strategy.shards_weights else 1
             self.clock.expect_save(estimate.checkpoint_bytes(trainer.model, spec.recipe) / writers)
 
-            evaluation = self._evaluation(trainer)
+            evaluation, best = self._evaluation(trainer), WeightsInMemory(trainer.model)
+            # A further machine may have its own disk, even if it began with a copy of the folder.
+            if ranks.any(ranks.is_local_rank0 and not ranks.is_rank0):
+                evaluation = evaluation._replace(on_best=best.save)
             pacer = Pacer(self.ledger, self.clock) if self.ledger else None
             loop = TrainingLoop(
                 trainer, evaluation, checkpoints, self.clock, heartbeat, console, pacer
@@ -144,7 +147,7 @@ class _Call:
                 step = loop.run(spec.loader.batches, restored, settings.tensorboard)
                 steps = trainer.horizon.steps
                 if step == steps:
-                    self._finish(trainer.model, loop.best_step)
+                    self._finish(trainer.model, loop.best_step, best)
                     return self._result("finished", step)
         console.say(
             f"Stopped after step {step:,} of {steps:,}. The same command goes on from there."
@@ -163,10 +166,12 @@ class _Call:
             watch=Diagnosis(self.spec, trainer, self.console),
         )
 
-    def _finish(self, model: Any, best_step: int) -> None:
+    def _finish(self, model: Any, best_step: int, best: WeightsInMemory) -> None:
         """Write the model: that of `best_step`, or with 0 the last."""
         run, state, console = self.run, self.state, self.console
-        if best_step and best_step != state.steps:
+        if best:
+            best.restore()
+        elif best_step and best_step != state.steps:
             best_step = restore_best(model, run, best_step, state.steps, self.ranks, console)
         save_finished_model(run, state, model, self.spec.tokenizer, self.ranks, console, best_step)
         which = f" of step {best_step:,}, with the lowest validation loss," if best_step else ""

@@ -44,6 +44,7 @@ class Evaluation(NamedTuple):
     lower_is_better: bool = False
     # After each regular measurement, this is given the lines of all of them so far.
     watch: Callable[[list[Line]], None] = lambda lines: None
+    on_best: Callable[[], None] = lambda: None  # It is called after each step that is the best yet.
 
 
 class TrainingLoop:
@@ -114,6 +115,8 @@ class TrainingLoop:
                     measured_step = step
                     self._note_measurement(line)
                     self._evaluation.watch(self._measurements)
+                    if step == self.best_step:
+                        self._evaluation.on_best()
 
                 # Log.
                 with ranks.independently():

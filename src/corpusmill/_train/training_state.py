@@ -77,6 +77,25 @@ def restore_weights(model: Any, reader: CheckpointReader) -> None:
         reader.read_into(name, shard)
 
 
+class WeightsInMemory:
+    """A copy of this rank's weights, for a rank that cannot read a whole checkpoint back."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._copies: dict[str, Tensor] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._copies)
+
+    def save(self) -> None:
+        for name, shard in named_shards(self._model):
+            self._copies[name] = shard.local.to("cpu", copy=True)
+
+    def restore(self) -> None:
+        for name, shard in named_shards(self._model):
+            shard.local.copy_(self._copies[name])
+
+
 def restore_best(
     model: Any, run: Run, best_step: int, last_step: int, ranks: Ranks, console: Console
 ) -> int:
