@@ -2,9 +2,9 @@
 
     python benchmarks/trainer_pretraining.py CORPUS RUN LR SECONDS
 
-It takes the configuration of RUN, and rows that are already tokenized and masked. Its rate warms
-up over a twentieth of the time, and falls to 0 at the end. It prints its loss on the rows and masks
-that RUN was validated on.
+It takes the configuration and precision of RUN, and rows that are already tokenized and masked. Its
+rate warms up over a twentieth of the time, and falls to 0 at the end. It prints its loss on the
+rows and masks that RUN was validated on.
 """
 
 import json
@@ -50,7 +50,8 @@ def validation_loss(model, recipe, corpus):
 
 
 def main(corpus, run, lr, seconds):
-    recipe = Run(run).read_state().recipe
+    state = Run(run).read_state()
+    recipe = state.recipe
     is_masked = recipe.objective == "mlm"
     auto = transformers.AutoModelForMaskedLM if is_masked else transformers.AutoModelForCausalLM
     transformers.set_seed(0)
@@ -64,6 +65,8 @@ def main(corpus, run, lr, seconds):
         f"{run}-peer",
         per_device_train_batch_size=BATCH_SIZE,
         max_steps=10**6,
+        use_cpu=True,
+        bf16=state.execution.precision == "bf16",
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
