@@ -14,8 +14,9 @@ from corpusmill._train.step import Trainer
 
 
 def branch(corpus, source, out="branch", **options):
+    """It has its parent's precision, which a processor with bf16 would not choose."""
     return corpusmill.train(
-        corpus, out=out, branch=source, micro_batch_size=2, quiet=True, **options
+        corpus, out=out, branch=source, micro_batch_size=2, precision="fp32", quiet=True, **options
     )
 
 
@@ -30,7 +31,7 @@ def parent(corpus_path):
 def test_a_branch_that_changes_nothing_ends_as_its_parent(corpus_path, family, recipe, step):
     exact(corpus_path, configuration(family), "parent", recipe=recipe, dropout=0.1)
     before = files_in("parent")
-    call = partial(branch, corpus_path, f"parent@{step}", checkpoint_every=1, precision="fp32")
+    call = partial(branch, corpus_path, f"parent@{step}", checkpoint_every=1)
     until(2, call)
     assert files_in("parent") == before
     shutil.rmtree("parent/checkpoints")
