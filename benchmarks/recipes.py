@@ -7,10 +7,12 @@ WORK, so a benchmark that was stopped goes on, and no run is trained twice.
 
 import json
 import sys
-from contextlib import chdir
+from contextlib import chdir, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+from emulated_fp16 import EmulatedFp16
 from harness import CORPUSMILL, HERE, row, run, table
 
 import corpusmill
@@ -77,7 +79,8 @@ def compare(bench: Bench, part: str) -> None:
         classic = bench.train(model, size, "classic", theirs, **fair)["val_loss"]
         row(model, size, f"{ours:g}M", f"{tuned:.3f}", f"{theirs:g}M", f"{classic:.3f}")
         if size == "small":
-            half = bench.train(model, size, "tuned", ours, precision="fp16", suffix="-fp16")
+            with nullcontext() if torch.cuda.is_available() else EmulatedFp16():
+                half = bench.train(model, size, "tuned", ours, precision="fp16", suffix="-fp16")
             row(model, "small, in fp16", f"{ours:g}M", f"{half['val_loss']:.3f}", "", "")
 
 
