@@ -109,6 +109,10 @@ class Ranks:
         """Return whether the condition holds on any rank."""
         return any(self.all_gather(condition))
 
+    def spans_machines(self) -> bool:
+        """Return whether the ranks are on more than one machine. All ranks call this."""
+        return sum(self.all_gather(self.is_local_rank0)) > 1
+
     def send_to_rank0(self, tensor: Tensor) -> None:
         """Send a tensor on the CPU, for which rank 0 calls `receive`."""
         if tensor.numel():

@@ -25,7 +25,7 @@ def _listing(corpus: CorpusFolder) -> Listing:
 
 def send_corpus(ranks: Ranks, corpus: CorpusFolder) -> None:
     """Send each host only the files that differ there. After a restart, most come from S3."""
-    if sum(ranks.all_gather(ranks.is_local_rank0)) == 1:
+    if not ranks.spans_machines():
         return
     with ranks.independently():
         listing = _listing(corpus) if ranks.is_local_rank0 else None

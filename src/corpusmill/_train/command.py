@@ -137,7 +137,7 @@ class _Call:
 
             evaluation, best = self._evaluation(trainer), WeightsInMemory(trainer.model)
             # A further machine may have its own disk, even if it began with a copy of the folder.
-            if ranks.any(ranks.is_local_rank0 and not ranks.is_rank0):
+            if ranks.spans_machines():
                 evaluation = evaluation._replace(on_best=best.save)
             pacer = Pacer(self.ledger, self.clock) if self.ledger else None
             loop = TrainingLoop(
