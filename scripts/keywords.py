@@ -39,6 +39,7 @@ FUNCTIONS: dict[str, tuple[Any, type[Options]]] = {
     "Pretrain": (_api.pretrain, _api.PretrainOptions),
     "Eval": (_api.eval, _api.EvalOptions),
     "Finetune": (_api.finetune, _api.FinetuneOptions),
+    "Doctor": (_api.doctor, _api.DoctorOptions),
     "Sample": (_api.sample, _api.SampleOptions),
     "Publish": (_api.publish, _api.PublishOptions),
 }

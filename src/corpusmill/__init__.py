@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from corpusmill._api import (
     cerebras,
+    doctor,
     eval,
     explain,
     export,
@@ -32,6 +33,7 @@ __all__ = [
     "CorpusmillError",
     "Rows",
     "cerebras",
+    "doctor",
     "eval",
     "explain",
     "export",

@@ -8,13 +8,14 @@ that it must not know, such as Ray.
 from __future__ import annotations
 
 import os
+import sys
 import time
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
 from corpusmill import _keywords
-from corpusmill._base.console import Console
+from corpusmill._base.console import Console, printable
 from corpusmill._base.errors import CorpusmillError, require
 from corpusmill._base.run_folders import find_run
 from corpusmill._base.settings import flag, parse, show_options
@@ -25,7 +26,7 @@ from corpusmill._inspect.settings import ShowOptions
 from corpusmill._modelzoo.settings import CerebrasOptions
 from corpusmill._prepare.settings import JobSettings, PrepareOptions
 from corpusmill._pretrain.settings import PretrainOptions
-from corpusmill._train.settings import PublishOptions, SampleOptions, TrainOptions
+from corpusmill._train.settings import DoctorOptions, PublishOptions, SampleOptions, TrainOptions
 from corpusmill._view.settings import ViewOptions
 from corpusmill._vocabulary.settings import TokenizerOptions
 
@@ -250,6 +251,24 @@ def finetune(
     result, text = command.finetune(model, file, parsed, Console(quiet), began)
     if text and not quiet:
         print(text)
+    return result
+
+
+@show_options(DoctorOptions)
+def doctor(*, quiet: bool = False, **options: Unpack[_keywords.DoctorKeywords]) -> dict[str, Any]:
+    """Print which kernels are right on this machine, and how fast. Returns what `--json` prints.
+
+    The options are those of `corpusmill doctor`: `model="longformer"`.
+    """
+    parsed = parse(DoctorOptions, options)
+    require_training("Trying the kernels")
+    from corpusmill._train import doctor
+
+    result, text = doctor.doctor(
+        parsed.doctor, Console(quiet), sys.modules["corpusmill"].__version__
+    )
+    if not quiet:
+        print(printable(text))
     return result
 
 

@@ -16,6 +16,7 @@ from corpusmill._base.errors import explain_os_errors
 from corpusmill._base.settings import parse, show_options
 from corpusmill._base.urls import Url
 from corpusmill._keywords import RowsKeywords
+from corpusmill._rows.collating import stack_all
 from corpusmill._rows.dataset import Row, RowDataset, ShuffledRows, checked_index
 from corpusmill._rows.mixture import MixedRows, RowMixture
 from corpusmill._rows.settings import ObjectiveName, Packing, RowOptions
@@ -139,12 +140,13 @@ class Rows:
         """
         return self._dataset.shuffled(count, start=start)
 
-    def collate(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def collate(self, rows: Sequence[Mapping[str, Any]], model: Any = None) -> dict[str, Any]:
         """Make a batch of tensors in which packed documents do not attend to one another.
 
-        It suits `transformers` models built like GPT-2 and Llama (causal) or BERT (masked).
+        It suits the family and the weights' precision of `model`, which is a `transformers` model
+        or its configuration. Without one, it suits GPT-2, Llama and their kin, and BERT in fp32.
         """
-        return self._dataset.collate(rows)
+        return _collate(self._dataset, rows, model)
 
 
 class Mixture:
@@ -168,9 +170,19 @@ class Mixture:
         """Return the training order from position `start`, which is all that resuming needs."""
         return self._mixture.shuffled(count, start=start)
 
-    def collate(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def collate(self, rows: Sequence[Mapping[str, Any]], model: Any = None) -> dict[str, Any]:
         """Make a batch of tensors, as `Rows.collate` does."""
-        return self._mixture.collate(rows)
+        return _collate(self._mixture.parts[0], rows, model)
+
+
+def _collate(dataset: RowDataset, rows: Sequence[Mapping[str, Any]], model: Any) -> dict[str, Any]:
+    if model is None or "input_ids" not in rows[0]:  # Pairs are for a trainer that knows them.
+        return dataset.collate(rows)
+    batch = stack_all(rows)
+    from corpusmill._model.batches import inputs_for
+
+    images = {"image_paths": batch["image_paths"]} if "image_paths" in batch else {}
+    return inputs_for(model, batch, is_masked=dataset.masker is not None) | images
 
 
 def documents_of(corpus: Corpus) -> Documents:

@@ -189,6 +189,7 @@ class _Call(TypedDict, total=False):
     parallel: Literal["ddp", "fsdp", "tensor"] | None
     rank_timeout: str | None
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None
+    kernels: Literal["auto", "reference"] | None
     micro_batch_size: int | None
     device_memory: str | int | None
     tensorboard: bool | None
@@ -262,6 +263,7 @@ class _CallOfFinetune(TypedDict, total=False):
     time_limit: str | None
     device: str | None
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None
+    kernels: Literal["auto", "reference"] | None
     micro_batch_size: int | None
     device_memory: str | int | None
     tensorboard: bool | None
@@ -274,6 +276,14 @@ class _ReadOfFinetune(TypedDict, total=False):
     encoding: str | None
     delimiter: str | None
     no_header: bool | None
+
+
+class _Doctor(TypedDict, total=False):
+    model: str | PathLike[str] | None
+    size: str | None
+    seq_len: int | None
+    device: str | None
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None
 
 
 class _Sample(TypedDict, total=False):
@@ -335,6 +345,10 @@ class EvalKeywords(_Eval, _Compute, _ShapeOfEval, _Read, _JobOfEval):
 
 
 class FinetuneKeywords(_Example, _Tuning, _CallOfFinetune, _ReadOfFinetune):
+    pass
+
+
+class DoctorKeywords(_Doctor):
     pass
 
 

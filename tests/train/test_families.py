@@ -34,7 +34,7 @@ def trainer_for(corpus_path, model, **options):
     spec = resolve_spec(
         Corpora.open(corpus_path), Run("run"), RunState(), options, Ranks(), console
     )
-    return build_trainer(spec, None, options.call, console)[0], spec
+    return build_trainer(spec, None, options.call, console).trainer, spec
 
 
 def gradients(model):

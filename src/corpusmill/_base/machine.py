@@ -2,18 +2,21 @@
 
 Text passes through in buffers of a megabyte, which glibc would hand back to the system and fault in
 again page by page. That would be an eighth of the time of `prepare`. Only processes that are ours
-alone are tuned: workers and the command line, never a caller's.
+alone are tuned for good: workers and the command line. A caller's is tuned only while it trains.
 """
 
 import atexit
 import gc
 import math
 import os
+import platform
+import re
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
 # Each setting has its name among glibc's tunables, its number for `mallopt`, and our value.
 _MALLOC = (
     ("trim_threshold", _M_TRIM_THRESHOLD, 48 << 20),
@@ -26,6 +29,14 @@ def has_amd_processor() -> bool:
     with suppress(OSError):
         return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
     return False
+
+
+def processor() -> str:
+    """Name the processor, as closely as the system does."""
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor() or platform.machine()
 
 
 def cores() -> int:
@@ -67,6 +78,21 @@ def release_freed() -> None:
 def release_large_at_once() -> None:
     """Free large blocks at once from now on. glibc would come to keep those of up to 32 MB."""
     _set_malloc(_M_MMAP_THRESHOLD, 1 << 20)
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Have glibc reuse large blocks. Faulting tensors in again can be a third of a CPU's step."""
+    _set_malloc(_M_MMAP_MAX, 0)
+    _set_malloc(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        # This is where glibc's own adjusting ends up, once a process has freed a large tensor.
+        _set_malloc(_M_MMAP_MAX, 65536)
+        _set_malloc(_M_MMAP_THRESHOLD, 32 << 20)
+        _set_malloc(_M_TRIM_THRESHOLD, 64 << 20)
+        release_freed()
 
 
 def _set_malloc(number: int, value: int) -> None:

@@ -23,7 +23,7 @@ from corpusmill._modelzoo.settings import CerebrasOptions
 from corpusmill._parallel.launch import RankError, launch
 from corpusmill._prepare.settings import PrepareOptions
 from corpusmill._pretrain.settings import PretrainOptions
-from corpusmill._train.settings import PublishOptions, SampleOptions, TrainOptions
+from corpusmill._train.settings import DoctorOptions, PublishOptions, SampleOptions, TrainOptions
 from corpusmill._view.settings import ViewOptions
 from corpusmill._vocabulary.settings import TokenizerOptions
 
@@ -144,6 +144,13 @@ def finetune(model: str, file: str, options: Keywords, as_json: bool) -> dict[st
     """
     with _only_json_on_stdout(as_json):
         return corpusmill.finetune(model, file, **options)
+
+
+@command(app, "", DoctorOptions)
+def doctor(options: Keywords, as_json: bool) -> dict[str, Any]:
+    """Say which kernels are right on this machine, and how fast it trains."""
+    with _only_json_on_stdout(as_json):
+        return corpusmill.doctor(**options)
 
 
 @command(app, "run=MODEL [PROMPT]", SampleOptions)

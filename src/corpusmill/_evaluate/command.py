@@ -26,7 +26,7 @@ from corpusmill._model.families import family_of
 from corpusmill._parallel.shards import count_parameters
 from corpusmill._read.sources import names_of
 from corpusmill._tokenize.tokenizer import Tokenizer
-from corpusmill._train.devices import choose_eager_device, choose_precision
+from corpusmill._train.devices import check_precision, choose_eager_device
 from corpusmill._train.pretrained import MODEL_FORMS, Pretrained, RunModel, open_pretrained
 from corpusmill._train.results import Result, Score, keep_result
 
@@ -41,7 +41,7 @@ def evaluate(names: Sequence[str], options: EvalOptions, console: Console) -> li
     if not names:
         raise CorpusmillError(f"No model was given. {MODEL_FORMS}")
     device = choose_eager_device(options.compute.device, "eval")
-    choose_precision(options.compute.precision, device, None)
+    check_precision(options.compute.precision, device)
     with (
         explain_os_errors("eval"),
         silence_transformers(),

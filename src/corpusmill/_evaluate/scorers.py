@@ -121,7 +121,7 @@ class _Scorer:
         model = self._model
         output, transform = model.get_output_embeddings(), self._family.head_transform(model)
         self._family.fit_attention(model, inputs["input_ids"].shape[1])
-        if transform is not None:
+        if transform is not None and not self._family.is_generic:
             hidden = model.base_model(**inputs).last_hidden_state.flatten(0, 1)[places]
             yield from map(output, torch.split(transform(hidden), tokens_per_slice(self._device)))
             return
@@ -171,7 +171,8 @@ class CausalScorer(_Scorer):
     def score(self, windows: Sequence[Window], progress: Progress) -> list[Floats]:
         """Return the log-probabilities of each window's targets."""
         # Only a known family is known to go by the mask and the positions that it is given.
-        max_nodes = _TREE_NODES if self._family.keeps_documents_apart else 0
+        is_known = self._family.keeps_documents_apart and not self._family.is_generic
+        max_nodes = _TREE_NODES if is_known else 0
         trees = list(prefix_trees([w.ids for w in windows], max_nodes, self._max_sequences))
         scores: dict[int, Floats] = {}
         for batch in self._batches(trees, lambda tree: len(tree.ids), lambda tree: len(tree.paths)):

@@ -23,7 +23,11 @@ from corpusmill._parallel.shards import count_parameters
 from corpusmill._read.sources import absolute, names_of, storable
 from corpusmill._train import estimate
 from corpusmill._train.checkpoints import Checkpoints
-from corpusmill._train.devices import choose_eager_device
+from corpusmill._train.devices import (
+    choose_eager_device,
+    reusing_memory,
+    warn_of_unused_accelerator,
+)
 from corpusmill._train.heartbeat import Heartbeat
 from corpusmill._train.loop import Evaluation, TrainingLoop
 from corpusmill._train.pretrained import open_pretrained, open_run
@@ -44,6 +48,7 @@ def finetune(
     settings = options.call
     run, clock = Run(settings.out), Clock(settings, began)
     device = choose_eager_device(settings.device, "finetune")
+    warn_of_unused_accelerator(settings.device, console)
     with explain_os_errors(run), silence_transformers(), torch.random.fork_rng(devices=[]):
         state = run.read_state_or_new()
         spec = resolve_spec(model, file, run, state, options, console)
@@ -97,10 +102,10 @@ class _Call:
             console.warn(f"the model in {run} is damaged, so it is trained again.")
             state.has_saved, state.finished = False, None
         run.create(state)
-        with Heartbeat(run, console) as heartbeat:
+        with Heartbeat(run, console) as heartbeat, reusing_memory(self.settings):
             run.remove_temporary_files()
             saved = state.execution if state.has_saved else None
-            trainer, _ = build_trainer(spec, saved, self.settings, console)
+            trainer = build_trainer(spec, saved, self.settings, console).trainer
             self._fill_in_state(trainer)
             checkpoints = Checkpoints(run, state, spec.strategy.ranks, console)
             restored = checkpoints.restore(partial(restore_state, trainer))

@@ -15,6 +15,7 @@ _CALL_SETTINGS = (
     "time_limit",
     "device",
     "precision",
+    "kernels",
     "micro_batch_size",
     "device_memory",
     "tensorboard",

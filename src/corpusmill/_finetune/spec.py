@@ -30,6 +30,7 @@ from corpusmill._train.spec import TrainerSpec
 class TaskSpec(TrainerSpec):
     """What is trained, with the examples that it is trained and measured on."""
 
+    tokenizer: Tokenizer
     task: Task
     files: TaskFiles
     train: list[Example]
@@ -92,10 +93,10 @@ def resolve_spec(
     loader = EpochLoader(rows, collate, recipe.batch_size, seed)
     steps = recipe.task.epochs * loader.steps_per_epoch
     return TaskSpec(
-        tokenizer,
         recipe,
         steps,
         Strategy(Ranks()),
+        tokenizer,
         recipe.task,
         files,
         train,

@@ -134,7 +134,14 @@ def fit_to_corpus(
     for name, id in (("cls_token_id", bos), ("sep_token_id", tokenizer.eos)):
         if hasattr(config, name):
             setattr(config, name, id)
+    fit_positions(config, seq_len, init)
+    if dropout is not None:
+        set_dropout(config, dropout)
+    config.dtype = "float32"
 
+
+def fit_positions(config: Any, seq_len: int, init: str | None) -> None:
+    family = family_of(config)
     family.check(config, seq_len)
     positions = getattr(config, "max_position_embeddings", None)
     needed = family.positions_needed(config, seq_len)
@@ -146,10 +153,6 @@ def fit_to_corpus(
                 "Lower --seq-len."
             )
         config.max_position_embeddings = needed
-
-    if dropout is not None:
-        set_dropout(config, dropout)
-    config.dtype = "float32"
 
 
 def set_dropout(config: Any, probability: float) -> None:

@@ -6,7 +6,6 @@ it so that the documents packed into a row cannot see each other, and where its 
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,8 @@ import torch
 from torch import Tensor
 
 from corpusmill._base.errors import CorpusmillError
+from corpusmill._model.guards import guard_bigbird, guard_longformer
+from corpusmill._model.llama_like import is_llama_like
 from corpusmill._model.sizes import Size
 from corpusmill._rows.collating import additive_mask, same_piece
 from corpusmill._rows.settings import ObjectiveName, Packing
@@ -45,6 +46,7 @@ class Family:
     keeps_documents_apart = False
     tokenizer_kind = "bpe"
     lr_factor = 1.0
+    has_known_layers = False  # The fast kernels and fsdp need this.
     has_tensor_parallel = False  # A family that sets this implements `shard_sublayers`.
 
     @property
@@ -83,8 +85,14 @@ class Family:
         """Return how much padding must lie between two pieces of a row."""
         return 0
 
-    def inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
-        """Return the keyword arguments of the model's forward pass."""
+    def position_ids(self, batch: Batch, config: Any) -> Tensor:
+        """Return the rows' positions as the model counts them."""
+        return batch["position_ids"] + self.first_position(config)
+
+    def inputs(
+        self, batch: Batch, config: Any, dtype: torch.dtype = torch.float32
+    ) -> dict[str, Any]:
+        """Return the keyword arguments of the model's forward pass. `dtype` is its weights'."""
         return {name: batch[name] for name in ("input_ids", "attention_mask")}
 
     def static_inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
@@ -101,6 +109,9 @@ class Family:
 
     def prepare_for_training(self, model: Any) -> None:
         """Change a model that has just been built, in ways that its saved form does not show."""
+
+    def prepare_for_task(self, model: Any) -> None:
+        """Do the same for a classifier or a tagger."""
 
     def prepare_for_saving(self, model: Any, init_type: str | None) -> None:
         """Make a trained model ready for use. `init_type` is the model type of --init."""
@@ -131,8 +142,7 @@ class Gpt2(Family):
 
     name = model_type = "gpt2"
     packing = "concat"
-    keeps_documents_apart = True
-    has_tensor_parallel = True
+    keeps_documents_apart = has_known_layers = has_tensor_parallel = True
 
     def config_for(self, size: Size) -> dict[str, Any]:
         return {
@@ -142,7 +152,9 @@ class Gpt2(Family):
             "activation_function": "gelu_pytorch_tanh",  # This is GPT-2's GELU in one kernel.
         }
 
-    def inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
+    def inputs(
+        self, batch: Batch, config: Any, dtype: torch.dtype = torch.float32
+    ) -> dict[str, Any]:
         # The model finds the pieces from the positions, but only with no mask and no cache.
         return {name: batch[name] for name in ("input_ids", "position_ids")} | {"use_cache": False}
 
@@ -186,22 +198,33 @@ class Llama(Gpt2):
             yield Sublayer(mlp, [mlp.gate_proj, mlp.up_proj], mlp.down_proj)
 
 
+class LlamaLike(Llama):
+    """Qwen, Mistral, Gemma and the others of `llama_like`. They have no class of their own."""
+
+    name = model_type = ""
+    has_tensor_parallel = False
+
+    def static_inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
+        return self.inputs(batch, config)  # One mask of ours would override a sliding window.
+
+
 class Bert(Family):
     """BERT: masked, with learned positions."""
 
     name = model_type = "bert"
     is_masked = True
     packing: Packing = "concat"
-    keeps_documents_apart = True
-    has_tensor_parallel = True
+    keeps_documents_apart = has_known_layers = has_tensor_parallel = True
     tokenizer_kind = "wordpiece"
     lr_factor = 0.5
 
-    def inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
+    def inputs(
+        self, batch: Batch, config: Any, dtype: torch.dtype = torch.float32
+    ) -> dict[str, Any]:
         return {
             "input_ids": batch["input_ids"],
-            "position_ids": batch["position_ids"] + self.first_position(config),
-            "attention_mask": additive_mask(same_piece(batch["position_ids"])),
+            "position_ids": self.position_ids(batch, config),
+            "attention_mask": additive_mask(same_piece(batch["position_ids"]), dtype),
         }
 
     def shard_sublayers(self, model: Any, world_size: int) -> Iterator[Sublayer]:
@@ -248,12 +271,14 @@ class ModernBert(Family):
     is_masked = True
     is_rotary = True
     packing = "concat"
-    keeps_documents_apart = True
+    keeps_documents_apart = has_known_layers = True
 
     def config_for(self, size: Size) -> dict[str, Any]:
         return super().config_for(size) | {"intermediate_size": 2 * size.width}
 
-    def inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
+    def inputs(
+        self, batch: Batch, config: Any, dtype: torch.dtype = torch.float32
+    ) -> dict[str, Any]:
         in_same_piece = same_piece(batch["position_ids"])
         indices = torch.arange(in_same_piece.shape[1], device=in_same_piece.device)
         in_window = (indices[:, None] - indices).abs() <= config.local_attention // 2
@@ -261,8 +286,8 @@ class ModernBert(Family):
             "input_ids": batch["input_ids"],
             "position_ids": batch["position_ids"],
             "attention_mask": {
-                "full_attention": additive_mask(in_same_piece),
-                "sliding_attention": additive_mask(in_same_piece & in_window),
+                "full_attention": additive_mask(in_same_piece, dtype),
+                "sliding_attention": additive_mask(in_same_piece & in_window, dtype),
             },
         }
 
@@ -295,11 +320,15 @@ class Longformer(Roberta):
         """Attention reaches half a window, so that much padding keeps documents apart."""
         return int(np.max(config.attention_window)) // 2
 
-    def inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
-        mask = batch["attention_mask"]
-        # Padding gets the pad id as its position, and text counts on from there.
-        positions = batch["position_ids"] + config.pad_token_id + mask
-        return {"input_ids": batch["input_ids"], "attention_mask": mask, "position_ids": positions}
+    def position_ids(self, batch: Batch, config: Any) -> Tensor:
+        """Padding gets the pad id as its position, and text counts on from there."""
+        return batch["position_ids"] + int(config.pad_token_id) + batch["attention_mask"]
+
+    def inputs(
+        self, batch: Batch, config: Any, dtype: torch.dtype = torch.float32
+    ) -> dict[str, Any]:
+        positions = self.position_ids(batch, config)
+        return Family.inputs(self, batch, config) | {"position_ids": positions}
 
     def _local_and_global_projections(self, model: Any) -> Iterator[tuple[Any, Any]]:
         for layer in model.longformer.encoder.layer:
@@ -311,6 +340,11 @@ class Longformer(Roberta):
         """Pretraining has no global token, so the global projections get no gradient."""
         for _, global_projection in self._local_and_global_projections(model):
             global_projection.requires_grad_(False)
+        self.prepare_for_task(model)
+
+    def prepare_for_task(self, model: Any) -> None:
+        for layer in model.longformer.encoder.layer:
+            guard_longformer(layer.attention.self)
 
     def prepare_for_saving(self, model: Any, init_type: str | None) -> None:
         """Untrained global projections take the weights that the local ones have learnt."""
@@ -351,8 +385,11 @@ class BigBird(Bert):
     def positions_needed(self, config: Any, seq_len: int) -> int:
         return _round_up(seq_len, config.block_size)
 
+    def dense_up_to(self, config: Any) -> int:
+        return int((5 + 2 * config.num_random_blocks) * config.block_size)
+
     def check(self, config: Any, seq_len: int) -> None:
-        dense_up_to = (5 + 2 * config.num_random_blocks) * config.block_size
+        dense_up_to = self.dense_up_to(config)
         if config.attention_type == "block_sparse" and seq_len <= dense_up_to:
             raise CorpusmillError(
                 f"--seq-len {seq_len} is too short for this BigBird: up to {dense_up_to} tokens it "
@@ -360,15 +397,16 @@ class BigBird(Bert):
                 f"Give at least {dense_up_to + config.block_size}, or use --model bert."
             )
 
-    def inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
+    def inputs(
+        self, batch: Batch, config: Any, dtype: torch.dtype = torch.float32
+    ) -> dict[str, Any]:
         return {name: batch[name] for name in ("input_ids", "attention_mask", "position_ids")}
 
     def prepare_for_training(self, model: Any) -> None:
         if model.bert.pooler is not None:
             model.bert.pooler.requires_grad_(False)
         for layer in model.bert.encoder.layer:
-            attention = layer.attention.self
-            attention.forward = _guard_sparse_attention(attention.forward)
+            guard_bigbird(layer.attention.self)
 
     def fit_attention(self, model: Any, length: int) -> None:
         """Sparse attention depends on a row's padding, and the first short row ends it for good."""
@@ -380,25 +418,6 @@ class BigBird(Bert):
 
 def _round_up(number: float, multiple: int) -> int:
     return math.ceil(number / multiple) * multiple
-
-
-def _guard_sparse_attention(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """BigBird's attention crashes under autocast, and reseeds NumPy's global generator."""
-
-    def guarded(hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        with _preserve_numpy_rng(), torch.autocast(hidden.device.type, enabled=False):
-            return forward(hidden.float(), *args, **kwargs)
-
-    return guarded
-
-
-@contextmanager
-def _preserve_numpy_rng() -> Iterator[None]:
-    state = np.random.get_state()
-    try:
-        yield
-    finally:
-        np.random.set_state(state)
 
 
 _ALL = (Gpt2(), Llama(), Bert(), Roberta(), ModernBert(), Longformer(), BigBird(), XlmRoberta())
@@ -422,4 +441,6 @@ def family_of(config: Any) -> Family:
         return Family()
     if model_type in _BY_MODEL_TYPE:
         return _BY_MODEL_TYPE[model_type]
+    if is_llama_like(config):
+        return LlamaLike()
     return GenericMasked() if is_masked else Family()

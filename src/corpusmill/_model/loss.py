@@ -7,6 +7,8 @@ Besides the model's inputs, a batch has `target_indices`, which point into its f
 `targets`, the ids to predict there. Both were found on the host, so nothing waits for the device.
 """
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +17,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from corpusmill._model.families import Batch, family_of
+from corpusmill._model.kernels import fused_loss, switching
+from corpusmill._model.llama_like import logit_cap
 
 _CPU_SLICE = 256
 _GPU_SLICE = 2048
@@ -32,13 +36,47 @@ def cross_entropy_sum(model: Any, batch: Batch, static_shapes: bool) -> Tensor:
     if static_shapes or transform is None:
         logits = target_logits(model, batch, static_shapes)
         return functional.cross_entropy(logits, batch["targets"], reduction="sum")
+    if switching.FUSED_LOSS in switching.kernels_of(model) and torch.is_grad_enabled():
+        return _fused_cross_entropy_sum(model, batch, transform)
     hidden = transform(_target_hidden_states(model, batch, static_shapes)).float()
     output = model.get_output_embeddings()
-    vocab_shard = getattr(output, "vocab_shard", None)
     loss: Tensor = _SlicedCrossEntropy.apply(  # type: ignore[no-untyped-call]
-        hidden, output.weight, output.bias, batch["targets"], vocab_shard, torch.is_grad_enabled()
+        *(hidden, output.weight, output.bias, batch["targets"]),
+        *(getattr(output, "vocab_shard", None), logit_cap(model.config), torch.is_grad_enabled()),
     )
     return loss
+
+
+def _fused_cross_entropy_sum(
+    model: Any, batch: Batch, transform: Callable[[Tensor], Tensor]
+) -> Tensor:
+    indices, output = batch["target_indices"], model.get_output_embeddings()
+    padded = functional.pad(indices, (0, -len(indices) % fused_loss.ALIGNMENT))
+    hidden = transform(_target_hidden_states(model, batch | {"target_indices": padded}, False))
+    softmax: fused_loss.Softmax = fused_loss.softmax_gradient
+    if switching.COMPILED in switching.kernels_of(model):
+        softmax = fused_loss.compiled_softmax_gradient(switching.compile_function)
+    dtype = _dtype_of_products(output.weight)
+    # bf16 logits leave room for twice the tokens. In fp16 their summed gradient might overflow.
+    size = tokens_per_slice(hidden.device) * (2 if dtype == torch.bfloat16 else 1)
+    with _without_autocast(hidden.device):
+        loss: Tensor = fused_loss.FusedCrossEntropy.apply(  # type: ignore[no-untyped-call]
+            hidden.float(), output.weight, output.bias, batch["targets"], dtype, size, softmax
+        )
+    return loss
+
+
+def _is_autocast(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def _dtype_of_products(weight: Tensor) -> torch.dtype:
+    is_autocast = _is_autocast(weight.device)
+    return torch.get_autocast_dtype(weight.device.type) if is_autocast else weight.dtype
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if _is_autocast(device) else nullcontext()
 
 
 def target_logits(model: Any, batch: Batch, static_shapes: bool) -> Tensor:
@@ -51,7 +89,8 @@ def target_logits(model: Any, batch: Batch, static_shapes: bool) -> Tensor:
     if hasattr(output, "vocab_shard"):
         raise NotImplementedError("Under tensor parallelism no rank has all the logits.")
     logits: Tensor = output(transform(_target_hidden_states(model, batch, static_shapes)))
-    return logits.float()
+    cap = logit_cap(model.config)
+    return cap * torch.tanh(logits.float() / cap) if cap else logits.float()
 
 
 def _model_inputs(model: Any, batch: Batch, static_shapes: bool) -> dict[str, Any]:
@@ -62,9 +101,9 @@ def _model_inputs(model: Any, batch: Batch, static_shapes: bool) -> dict[str, An
 
 
 def _target_hidden_states(model: Any, batch: Batch, static_shapes: bool) -> Tensor:
-    hidden: Tensor = model.base_model(
-        **_model_inputs(model, batch, static_shapes)
-    ).last_hidden_state
+    hidden = switching.hidden_states(model, batch)
+    if hidden is None:
+        hidden = model.base_model(**_model_inputs(model, batch, static_shapes)).last_hidden_state
     return hidden.flatten(0, 1).index_select(0, batch["target_indices"])
 
 
@@ -105,12 +144,11 @@ class _SlicedCrossEntropy(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         shard: VocabShard | None,
+        cap: float | None,
         needs_grad: bool,
     ) -> Tensor:
-        device_type = hidden.device.type
-        is_autocast = torch.is_autocast_enabled(device_type)
-        dtype = torch.get_autocast_dtype(device_type) if is_autocast else weight.dtype
-        with torch.autocast(device_type, enabled=False):
+        dtype = _dtype_of_products(weight)
+        with _without_autocast(hidden.device):
             inputs, matrix = hidden.to(dtype), weight.to(dtype)
             loss = hidden.new_zeros((), dtype=torch.float32)
             grad_hidden = torch.empty_like(hidden)
@@ -131,6 +169,9 @@ class _SlicedCrossEntropy(torch.autograd.Function):
                 logits = torch.mm(part, matrix.T, out=buffer[: len(part)]).float()
                 if bias is not None:
                     logits += bias
+                if cap:
+                    grad_of_cap = 1 - logits.div_(cap).tanh_().square()
+                    logits *= cap
                 logits -= _all_reduce(shard, logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
                 target_logit = logits.gather(1, part_targets) * has_target
                 exps = logits.exp_()
@@ -141,6 +182,8 @@ class _SlicedCrossEntropy(torch.autograd.Function):
                     continue
 
                 grad_logits = exps.div_(exp_sum).scatter_add_(1, part_targets, -has_target)
+                if cap:
+                    grad_logits *= grad_of_cap
                 if grad_bias is not None:
                     grad_bias += grad_logits.sum(0)
                 if dtype == grad_weight.dtype:
@@ -157,4 +200,4 @@ class _SlicedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         scaled = [None if grad is None else grad.mul_(grad_loss) for grad in gradients]
-        return (*scaled, None, None, None)
+        return (*scaled, None, None, None, None)

@@ -4,7 +4,8 @@
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,8 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.units import plural
 from corpusmill._model.building import fresh_model
 from corpusmill._model.families import FAMILIES, family_of
+from corpusmill._model.kernels.switching import layers_of
+from corpusmill._parallel.overlap import OverlappedExchange, buckets
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.sharded_init import init_sharded_weights, meta_model
 from corpusmill._parallel.shards import Shard, ShardSpec, move_model, shard_of, to_local
@@ -32,7 +35,6 @@ class Strategy:
     shards_rows = False
     shards_weights = False
     backward_scale = 1  # The loss is multiplied by this before the backward pass.
-    gather_bytes = 0  # A pass needs this much memory for weights, besides this rank's shards.
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
@@ -54,6 +56,9 @@ class Strategy:
                 f"with --batch-size {size} or more."
             )
 
+    def use_fast_exchange(self, half_dtype: torch.dtype | None) -> None:
+        """Turn on what saves time between GPUs. For sharded weights, do so before `build_model`."""
+
     def connect(self, device: torch.device) -> None:
         """Set up the process group through which tensors travel."""
         if self.ranks.world_size > 1:
@@ -74,6 +79,10 @@ class Strategy:
         """Give fresh weights to a model that `build_model` has left without any."""
         if self.shards_weights:
             init_sharded_weights(model, seed)
+
+    def exchange_bytes(self, weight_bytes: int) -> int:
+        """Return the memory that a step needs for what the ranks exchange."""
+        return 0
 
     # Dividing a batch
 
@@ -104,6 +113,10 @@ class Strategy:
         """Call a function that computes with the model, with its weights made ready."""
         return compute()
 
+    def final_pass(self, parameters: list[nn.Parameter]) -> AbstractContextManager[None]:
+        """Wrap the forward and backward pass that completes this rank's gradients."""
+        return nullcontext()
+
     def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
         """Make the gradients those of the whole batch, once all its micro-batches are done."""
 
@@ -132,25 +145,12 @@ class Strategy:
 
     def _all_reduce(self, tensors: list[Tensor]) -> None:
         """Sum tensors over the ranks, in place and in few exchanges."""
-        for bucket in _buckets(tensors):
+        for bucket in buckets(tensors, _BUCKET_NUMEL):
             flat = torch.cat([tensor.flatten() for tensor in bucket])
             dist.all_reduce(flat, group=self._group)
             sums = flat.split([tensor.numel() for tensor in bucket])  # type: ignore[no-untyped-call]
             for tensor, values in zip(bucket, sums, strict=True):
                 tensor.copy_(values.view_as(tensor))
-
-
-def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    numel = 0
-    for tensor in tensors:
-        if bucket and numel + tensor.numel() > _BUCKET_NUMEL:
-            yield bucket
-            bucket, numel = [], 0
-        bucket.append(tensor)
-        numel += tensor.numel()
-    if bucket:
-        yield bucket
 
 
 class DataParallel(Strategy):
@@ -162,6 +162,21 @@ class DataParallel(Strategy):
 
     name = "ddp"
     shards_rows = True
+    _overlaps = False
+    _exchange: OverlappedExchange | None = None
+
+    def use_fast_exchange(self, half_dtype: torch.dtype | None) -> None:
+        self._overlaps = True
+
+    def exchange_bytes(self, weight_bytes: int) -> int:
+        return weight_bytes if self._overlaps else 0
+
+    def final_pass(self, parameters: list[nn.Parameter]) -> AbstractContextManager[None]:
+        if not self._overlaps:
+            return nullcontext()
+        if self._exchange is None:
+            self._exchange = OverlappedExchange(parameters, self._group)
+        return self._exchange.during_backward()
 
     def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
         # In a mixture of experts, a parameter may have a gradient on some ranks only.
@@ -169,7 +184,10 @@ class DataParallel(Strategy):
         unused_everywhere = set(unused_here).intersection(*self.ranks.all_gather(unused_here))
         for index in set(unused_here) - unused_everywhere:
             parameters[index].grad = torch.zeros_like(parameters[index])
-        self._all_reduce([p.grad for p in parameters if p.grad is not None])
+        if self._exchange:
+            self._exchange.collect()
+        else:
+            self._all_reduce([p.grad for p in parameters if p.grad is not None])
 
 
 class _FsdpRoot(nn.Module):
@@ -192,32 +210,44 @@ class FullySharded(Strategy):
     name = "fsdp"
     shards_rows = True
     shards_weights = True
+    _gather_dtype: torch.dtype | None = None
+
+    def use_fast_exchange(self, half_dtype: torch.dtype | None) -> None:
+        self._gather_dtype = half_dtype
+
+    def exchange_bytes(self, weight_bytes: int) -> int:
+        return self._gather_bytes
 
     def check_model(self, config: Any) -> None:
-        if family_of(config).is_generic:
+        if not family_of(config).has_known_layers:
             raise CorpusmillError(
-                f"--parallel fsdp can split {', '.join(FAMILIES)}, and this model is a "
-                f"{config.model_type}. Use --parallel ddp."
+                f"--parallel fsdp can split {', '.join(FAMILIES)} and models built like Llama, "
+                f"and this one is a {config.model_type}. Use --parallel ddp."
             )
 
     def _distribute(self, model: Any, device: torch.device) -> None:
         from torch.distributed.device_mesh import DeviceMesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         if device.type == "cpu":
             # Otherwise the layers that come and go take twice the room of the whole model.
             machine.release_large_at_once()
-        layers = next(module for module in model.modules() if isinstance(module, nn.ModuleList))
+        layers = layers_of(model)
         layer_bytes = sum(p.nbytes for p in layers.parameters())
         other_bytes = sum(p.nbytes for p in model.parameters()) - layer_bytes
         # Two layers are gathered at once, each with weights, gradients and an exchange buffer.
-        self.gather_bytes = 3 * (other_bytes + 2 * layer_bytes // len(layers))
+        self._gather_bytes = 3 * (other_bytes + 2 * layer_bytes // len(layers))
 
         mesh = DeviceMesh.from_group(self._group, device.type)
         self._root = _FsdpRoot(model)
+        # Autocast would round the layers' matrices anyway. Embeddings and sums stay in fp32.
+        half = MixedPrecisionPolicy(self._gather_dtype, torch.float32, cast_forward_inputs=False)
         for unit in (*layers, self._root):
             move_model(unit, device)
-            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+            policy = (
+                half if self._gather_dtype and unit is not self._root else MixedPrecisionPolicy()
+            )
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
         rank, world_size = self.ranks.rank, self.ranks.world_size
         for parameter in model.parameters():
             parameter.shard_spec = ShardSpec.even(parameter.shape, 0, rank, world_size)

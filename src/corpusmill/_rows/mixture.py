@@ -13,9 +13,8 @@ A2 is position 2 of A's own training order. So the weights hold over any range o
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import Any
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._rows.dataset import Row, RowDataset, ShuffledRows, checked_index
@@ -120,9 +119,6 @@ class RowMixture:
         if min(count, start) < 0:
             raise CorpusmillError(f"{self!r} has no {count} rows to give from position {start}.")
         return MixedRows(self, start, count)
-
-    def collate(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        return self.parts[0].collate(rows)
 
 
 class MixedRows:

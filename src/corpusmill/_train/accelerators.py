@@ -115,6 +115,17 @@ def enable_recomputation(model: Any, device: torch.device) -> None:
                 module._gradient_checkpointing_func = checkpoint  # noqa: SLF001
 
 
+def disable_recomputation(model: Any) -> None:
+    disable = getattr(model, "activation_checkpointing_disable", None)
+    (disable or model.gradient_checkpointing_disable)()
+
+
+def wait(device: torch.device) -> None:
+    """Return once the device has done all that it was given."""
+    if device.type in ("cuda", "mps"):
+        torch.accelerator.synchronize(device)
+
+
 @contextmanager
 def explain_out_of_memory() -> Iterator[None]:
     """Put XLA's error in plain words. It comes when a graph runs, too late to retry the step."""

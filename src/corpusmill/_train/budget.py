@@ -5,7 +5,6 @@ The plan need not be exact. `pacing` moves the last step as the run goes on.
 
 import gc
 import math
-import time
 from typing import Any, NamedTuple
 
 import msgspec
@@ -19,9 +18,8 @@ from corpusmill._model.families import FAMILIES
 from corpusmill._model.sizes import LADDER, Size
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import count_parameters
-from corpusmill._train import accelerators
 from corpusmill._train.data import Corpora
-from corpusmill._train.devices import autocast, choose_device, choose_precision
+from corpusmill._train.devices import choose_device, likely_precision, matrix_rate
 from corpusmill._train.estimate import time_a_step
 from corpusmill._train.metrics import read_metrics, seconds_trained
 from corpusmill._train.pacing import TimeLedger
@@ -35,6 +33,7 @@ from corpusmill._train.spec import TrainerSpec, fresh_recipe, strategy_for
 _TOKENS_PER_WEIGHT = 20
 _TRAINING_SHARE = 0.93  # The rest of the time goes on measuring and saving.
 _TIMED_SHARE, _MOST_TIMED_SECONDS = 0.0005, 2  # Each size is timed for this share of the budget.
+_SECONDS_FOR_TRIALS = 1800
 _WORTH_EXTENDING = 1.25  # A decay is taken again only for a run that is this much longer.
 
 
@@ -126,8 +125,11 @@ def _measure(
     with ranks.independently():
         recipe, tokenizer = fresh_recipe(corpora, options, ranks, quiet)
         strategy = strategy_for(recipe, options.call, ranks, quiet)
-    spec = TrainerSpec(tokenizer, recipe, 1, strategy)
-    trainer, _ = build_trainer(spec, None, options.call, quiet)
+    # Kernels change the speed and so the size, but each size needs trials of its own. Compiling
+    # each would take too long, and a time limit of 1 second rules it out.
+    steps = tokens // (recipe.batch_size * recipe.seq_len) if seconds >= _SECONDS_FOR_TRIALS else 1
+    call = changed(options.call, time_limit=1.0)
+    trainer = build_trainer(TrainerSpec(recipe, max(1, steps), strategy), None, call, quiet).trainer
     row = trainer.objective.example_row(tokenizer.info.vocab_size // 2)
     rows = strategy.max_local_rows(recipe.batch_size)
     batch = {name: tensor.repeat(rows, 1) for name, tensor in row.items()}
@@ -146,17 +148,9 @@ def rough_size(options: TrainOptions, ranks: Ranks) -> Size:
     call = options.call
     assert call.budget
     device = choose_device(call.device, ranks)
-    matrix = torch.ones((512, 512) if device.type == "cpu" else (4096, 4096), device=device)
-    seconds = math.inf
-    with autocast(device, choose_precision(call.precision, device, None)):
-        for _ in range(5):
-            began = time.monotonic()
-            corner = (matrix @ matrix)[0, 0]
-            accelerators.run_pending(device)
-            corner.item()
-            seconds = min(seconds, time.monotonic() - began)
+    precision = likely_precision(device) if call.precision == "auto" else call.precision
     # Training reaches about a quarter of that rate, and takes 6 operations a weight and token.
-    operations = 0.25 * ranks.world_size * call.budget * 2 * len(matrix) ** 3 / seconds
+    operations = 0.25 * ranks.world_size * call.budget * matrix_rate(device, precision)
     tokens = math.sqrt(operations * _TOKENS_PER_WEIGHT / 6)
     return min(LADDER, key=lambda size: abs(math.log(tokens / _wanted_tokens(size))))
 

@@ -9,8 +9,10 @@ import math
 import os
 import re
 import shutil
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from corpusmill._base.console import Console
@@ -19,6 +21,7 @@ from corpusmill._base.files import atomic_write, display_path, retry, temporary_
 from corpusmill._base.ownership import RUN_MARKER
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import Shard
+from corpusmill._train.background import Background, copy_to_host
 from corpusmill._train.checkpoint_files import (
     STATE_FILE,
     CheckpointReader,
@@ -68,6 +71,8 @@ class Checkpoints:
         self._recipe_key = state.recipe.key
         self._ranks = ranks
         self._console = console
+        self.background = Background()
+        self._state_lock = threading.Lock()  # A save may write the state while the end is moved.
         self._rejected: set[int] = set()  # These steps are damaged, or decayed for another length.
 
     def restore(self, load: Callable[[CheckpointReader], None]) -> Restored:
@@ -131,8 +136,13 @@ class Checkpoints:
 
     def move_horizon(self, horizon: Horizon) -> None:
         """Store a new end at once, so that no checkpoint is ever ahead of the run's state."""
-        self._state.steps, self._state.decay = horizon.steps, horizon.decay
-        self._ranks.on_rank0(lambda: self.run.write_state(self._state))
+        with self._state_lock:
+            self._state.steps, self._state.decay = horizon.steps, horizon.decay
+        self._ranks.on_rank0(self._write_state)
+
+    def _write_state(self, folder: Path | None = None) -> None:
+        with self._state_lock:
+            self.run.write_state(self._state, folder)
 
     def save(
         self,
@@ -145,15 +155,7 @@ class Checkpoints:
         """Save a checkpoint and delete old ones. No rank needs to see another's files."""
         ranks = self._ranks
         self._state.execution = execution
-        header = Header(
-            recipe_key=self._recipe_key,
-            step=step,
-            steps=self._state.steps,
-            scaler=training.scaler,
-            optimizer_tensors=training.optimizer_tensors,
-            optimizer_numbers=training.optimizer_numbers,
-            decay_start=self._state.decay.start if self._state.decay else None,
-        )
+        header = self._header(step, training)
         sharded = {name: shard for name, shard in training.tensors.items() if shard.spec}
         replicated = {name: shard for name, shard in training.tensors.items() if not shard.spec}
         if sharded:
@@ -167,6 +169,37 @@ class Checkpoints:
             if ranks.is_local_rank0 and ranks.world_size > 1:  # A machine may have its own disk.
                 self._delete_leftovers(self._started_steps() - set(kept), header)
 
+    def start_saving(
+        self,
+        step: int,
+        training: TrainingState,
+        execution: Execution,
+        metrics: bytes,
+        best_step: int = 0,
+    ) -> None:
+        """Do as `save` does, in `background`. This is for rank 0 alone, and for whole weights."""
+        self._state.execution = execution
+        header, tensors = self._header(step, training), copy_to_host(training).tensors
+
+        def write() -> None:
+            retry(lambda: self._commit_by_rename(tensors, metrics, header))
+            tensors.clear()
+            self._rejected.discard(step)
+            self._delete_old(best_step)
+
+        self.background.start(write)
+
+    def _header(self, step: int, training: TrainingState) -> Header:
+        return Header(
+            recipe_key=self._recipe_key,
+            step=step,
+            steps=self._state.steps,
+            scaler=training.scaler,
+            optimizer_tensors=training.optimizer_tensors,
+            optimizer_numbers=training.optimizer_numbers,
+            decay_start=self._state.decay.start if self._state.decay else None,
+        )
+
     def _commit_by_rename(self, tensors: dict[str, Shard], metrics: bytes, header: Header) -> None:
         folder = self.run.checkpoint(header.step)
         temporary = temporary_name(folder)
@@ -175,12 +208,12 @@ class Checkpoints:
             with (temporary / STATE_FILE).open("wb") as file:
                 write_state_file(file, tensors, metrics, header)
             self._state.has_saved = True
-            self.run.write_state(self._state, temporary)
+            self._write_state(temporary)
             shutil.rmtree(folder, ignore_errors=True)
             temporary.rename(folder)
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
-        self.run.write_state(self._state)
+        self._write_state()
 
     def _write_shards(self, step: int, tensors: dict[str, Shard]) -> dict[str, str]:
         """Write this rank's file, and return the names and checksums of all the ranks' files."""
@@ -203,8 +236,8 @@ class Checkpoints:
         with atomic_write(folder / STATE_FILE) as pending:
             write_state_file(pending.file, tensors, metrics, header)
         self._state.has_saved = True
-        self.run.write_state(self._state, folder)
-        self.run.write_state(self._state)
+        self._write_state(folder)
+        self._write_state()
 
     def _delete_old(self, best_step: int) -> list[int]:
         """Keep the newest few, the best, and the one to extend the run from. Return those."""

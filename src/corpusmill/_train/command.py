@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import msgspec
 import torch
 
 from corpusmill._base.console import Console
@@ -18,14 +17,20 @@ from corpusmill._model.building import silence_transformers
 from corpusmill._parallel.ranks import Ranks, join_ranks
 from corpusmill._parallel.shards import count_parameters
 from corpusmill._store.folder import Pin
-from corpusmill._train import accelerators, budget, estimate
+from corpusmill._train import accelerators, budget, devices, estimate
 from corpusmill._train.checkpoints import Checkpoints, Restored
 from corpusmill._train.data import Corpora
 from corpusmill._train.diagnosis import Diagnosis, warn_if_no_better
 from corpusmill._train.evaluators import EVALUATORS
 from corpusmill._train.heartbeat import Heartbeat
 from corpusmill._train.loop import Evaluation, TrainingLoop
-from corpusmill._train.metrics import is_extra, last_lines, read_metrics, tokens_trained
+from corpusmill._train.metrics import (
+    count_skipped,
+    is_extra,
+    last_lines,
+    read_metrics,
+    tokens_trained,
+)
 from corpusmill._train.pacing import Pacer, TimeLedger, open_ledger
 from corpusmill._train.run import Run, RunState
 from corpusmill._train.saved_model import has_finished_model, save_finished_model
@@ -48,8 +53,10 @@ def train(corpora: Any, options: TrainOptions, console: Console, began: float) -
         accelerators.explain_out_of_memory(),
         silence_transformers(),
         torch.random.fork_rng(devices=[]),
+        devices.reusing_memory(settings),
     ):
         console = ranks.console(console)
+        devices.warn_of_unused_accelerator(settings.device, console)
         state = ranks.on_rank0(run.read_state_or_new, RunState)
         opened = ranks.local_rank0_first(lambda: Corpora.open(corpora))
         ranks.require_same({"--budget": settings.budget, "--finish": settings.finish})
@@ -189,14 +196,19 @@ class _Call:
     def _resume(self) -> _Resumed:
         """Build the trainer as the run left it, and update `state`. Nothing is written."""
         state, spec, console = self.state, self.spec, self.console
-        saved = state.execution if state.has_saved else None
-        trainer, memory = build_trainer(spec, saved, self.settings, console)
         state.recipe = spec.recipe
+        saved = state.execution if state.has_saved else None
+        checkpoints = Checkpoints(self.run, state, self.ranks, console)
+        done = max(self.ranks.on_rank0(checkpoints.committed_steps), default=0)
+        trainer, memory, _ = build_trainer(spec, saved, self.settings, console, done)
+        if accelerators.is_emulated(trainer.device):
+            console.warn(
+                "XLA runs on the CPU here. For a TPU, install libtpu and set PJRT_DEVICE=TPU."
+            )
         state.corpus = spec.corpora.info(spec.tokenizer)
         state.budget = self.ledger.budget if self.ledger else None
         if state.steps != spec.steps or not state.has_saved:
             state.steps, state.decay = spec.steps, None
-        checkpoints = Checkpoints(self.run, state, self.ranks, console)
         restored = checkpoints.restore(partial(restore_state, trainer))
         if not restored.step:
             start(trainer, spec, console)
@@ -239,10 +251,11 @@ def _read_result(run: Run, state: RunState, status: str, step: int) -> dict[str,
     result: dict[str, Any] = {"run": str(run.path), "status": status, "step": step}
     result |= {"steps": state.steps, "parameters": state.parameters}
     if state.execution:
-        result |= msgspec.structs.asdict(state.execution)
+        result |= state.execution.as_json()
     last = last_lines(read_metrics(run))
     assert state.recipe
     result["tokens"] = tokens_trained(last.get("step", {}), state.recipe)
+    result["skipped_steps"] = count_skipped(read_metrics(run))
     result |= {"recipe": state.recipe.name, "size": state.recipe.size}
     if status == "finished" and state.finished and (best_step := state.finished.step):
         result["best_step"] = best_step

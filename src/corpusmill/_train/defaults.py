@@ -13,7 +13,7 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.run_folders import find_run
 from corpusmill._base.settings import non_defaults
 from corpusmill._model import configs
-from corpusmill._model.families import Family, family_of
+from corpusmill._model.families import FAMILIES, Family, family_of
 from corpusmill._model.sizes import Size
 from corpusmill._rows.selection import usual_validation_fraction
 from corpusmill._rows.settings import DocumentSettings, Packing
@@ -116,6 +116,40 @@ def new_recipe(
         tuning=defaults.tuning,
     )
     return recipe, tokenizer
+
+
+def recipe_without_corpus(model: str, size_name: str | None, seq_len: int | None) -> Recipe:
+    """Make a recipe whose steps take as long as a real run's. It is not fit to train by."""
+    config, size = configs.choose_config(model, size_name, None, load_config)
+    family = family_of(config)
+    seq_len = seq_len or configs.default_seq_len(config, size)
+    if model in FAMILIES:
+        config.vocab_size, config.pad_token_id = size.vocab_size, 1
+    configs.fit_positions(config, seq_len, None)
+    return Recipe(
+        fingerprint="",
+        tokenizer="",
+        model=model,
+        model_digest="",
+        size=size.name,
+        init=None,
+        init_type=None,
+        config=configs.config_to_dict(config),
+        dropout=None,
+        objective=family.default_objective,
+        seq_len=seq_len,
+        packing=family.packing,
+        mask_probability=_MASK_PROBABILITY,
+        whole_word_masking=False,
+        validation_fraction=0,
+        seed=0,
+        batch_size=max(1, size.tokens_per_step // seq_len),
+        optimizer="muon",
+        weight_decay=_WEIGHT_DECAY,
+        lr=_LR,
+        warmup_steps=1,
+        tuning=Tuning(embedding_lr_scale=1, validation_mask_probability=0, validation_rows=0),
+    )
 
 
 def default_steps(recipe: Recipe, corpora: Corpora, rows: int) -> int:

@@ -88,7 +88,7 @@ def mean_per_target(
 
     def local_totals() -> dict[str, float]:
         all_sums = []
-        for rows in trainer.micro_batcher.split(local_rows):
+        for rows, _ in trainer.micro_batcher.split(local_rows):
             for micro_batch in trainer.objective.make_inputs(rows):
                 all_sums.append(trainer.forward(micro_batch, measure))
                 accelerators.run_pending(trainer.device)

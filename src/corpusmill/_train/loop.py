@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
 import torch
@@ -11,7 +11,9 @@ import torch
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import write_bytes
+from corpusmill._base.units import plural
 from corpusmill._model.families import Batch
+from corpusmill._train.background import has_room_for_copy
 from corpusmill._train.checkpoints import Checkpoints, Restored
 from corpusmill._train.evaluators import Evaluator
 from corpusmill._train.heartbeat import Heartbeat
@@ -19,6 +21,7 @@ from corpusmill._train.metrics import (
     INITIAL,
     Line,
     MetricsWriter,
+    count_skipped,
     parse_metrics,
     plot_metrics,
     title_of,
@@ -26,13 +29,14 @@ from corpusmill._train.metrics import (
 )
 from corpusmill._train.micro_batches import StepCancelledError
 from corpusmill._train.pacing import Pacer
-from corpusmill._train.step import StepResult, Trainer
+from corpusmill._train.step import StepResult, Trainer, no_progress_error
 from corpusmill._train.stopping import Clock
 from corpusmill._train.training_state import collect_state
 
 Batches = Callable[[int, int], Generator[Batch, None, None]]  # They follow a step, up to a step.
 
 _ENDLESS = 10**10  # No run takes so many steps.
+_SLOW_SAVE_SECONDS = 1.0  # A quicker save is not worth a copy of the weights.
 
 
 class Evaluation(NamedTuple):
@@ -71,6 +75,8 @@ class TrainingLoop:
         self._console = console
         self._metrics: MetricsWriter | None = None
         self._saved_step = 0
+        self._are_saves_slow = False
+        self._skipped = 0
         self._measurements: list[Line] = []
         self._best: tuple[float, int] = (-math.inf, 0)  # It is a score and its step.
 
@@ -86,9 +92,11 @@ class TrainingLoop:
         line: Line = {}
         for line in parse_metrics(restored.metrics):
             self._note_measurement(line)
+        self._skipped = count_skipped(parse_metrics(restored.metrics))
         tokens = tokens_trained(line, trainer.recipe)
         with (
             self._writing_metrics(restored.metrics, tensorboard),
+            self._ending_with_the_save(),
             closing(source(step, _ENDLESS if self._pacer else trainer.horizon.steps)) as batches,
             self._console.progress("Training", *self._progress(step)) as show_progress,
         ):
@@ -106,6 +114,7 @@ class TrainingLoop:
                 clock.record_step(seconds)
                 tokens += int(result.tokens)
                 line = _metrics_line(step, result, tokens, seconds)
+                self._note_if_skipped(line)
                 if step == 1:
                     line |= {INITIAL + name: score for name, score in initial.items()}
 
@@ -122,6 +131,7 @@ class TrainingLoop:
                 with ranks.independently():
                     if self._metrics:
                         self._heartbeat.check()
+                        self._checkpoints.background.check()
                         self._metrics.add(line)
                 show_progress(self._progress(step)[1], _status(line, trainer.horizon.steps))
 
@@ -129,7 +139,7 @@ class TrainingLoop:
                 self._keep_to_budget(step)
                 must_keep = step in (trainer.horizon.decay_start, self.best_step)
                 if ranks.any(clock.is_save_due(step)) or must_keep:
-                    self._save(step)
+                    self._save(step, may_go_on=step < trainer.horizon.steps)
 
             # The save comes first, since the machine may be about to go.
             self._save(step)
@@ -137,7 +147,30 @@ class TrainingLoop:
                 scores = self._evaluate(step, result.loss)
                 if self._metrics:
                     self._metrics.amend(scores)
+        if self._skipped:
+            self._console.say(f"{self._skipped:,} of {plural(step, 'step')} skipped for overflow.")
         return step
+
+    def _note_if_skipped(self, line: Line) -> None:
+        if not count_skipped([line]):
+            return
+        self._skipped += 1
+        if self._skipped == line["step"] == self._trainer.horizon.steps:
+            raise no_progress_error("in every step")
+        if self._skipped == 1:
+            self._console.say(
+                f"Step {line['step']:,} overflowed fp16, so it was skipped and the loss scale "
+                "halved. A few such steps are normal."
+            )
+
+    @contextmanager
+    def _ending_with_the_save(self) -> Iterator[None]:
+        """Even after an error, nothing must still be writing once the run is given up."""
+        try:
+            yield
+        finally:
+            with suppress(Exception):  # The error that ends the run comes first.
+                self._checkpoints.background.wait()
 
     def _is_evaluation_due(self, step: int) -> bool:
         return step % self._evaluation.every == 0 or step == self._trainer.horizon.steps
@@ -199,19 +232,36 @@ class TrainingLoop:
             self._console.say(f"Step {step:,}: {', '.join(listed)}.")
         return scores
 
-    def _save(self, step: int) -> None:
+    def _save(self, step: int, may_go_on: bool = False) -> None:
+        """With `may_go_on`, a save that would take long is left to finish in the background."""
+        ranks, checkpoints = self._ranks, self._checkpoints
+        ranks.on_rank0(checkpoints.background.wait)
         if step == self._saved_step:
             return
         began = time.monotonic()
-        self._ranks.on_rank0(self._heartbeat.check_now)
+        ranks.on_rank0(self._heartbeat.check_now)
         metrics = bytes(self._metrics.data) if self._metrics else b""
         execution = self._trainer.micro_batcher.execution
         state = collect_state(self._trainer)
-        self._checkpoints.save(step, state, execution, metrics, self.best_step)
-        plot = self._checkpoints.run.plot
-        self._ranks.on_rank0(lambda: write_bytes(plot, plot_metrics(parse_metrics(metrics))))
+        saved = step, state, execution, metrics, self.best_step
+        # Sharded weights are saved by all ranks together, and only one thread may talk to those.
+        may_go_on = may_go_on and not self._trainer.strategy.shards_weights
+        in_background = may_go_on and ranks.on_rank0(
+            lambda: self._are_saves_slow and has_room_for_copy(state)
+        )
+        if in_background:
+            ranks.on_rank0(lambda: checkpoints.start_saving(*saved))
+        else:
+            checkpoints.save(*saved)
+        plot = checkpoints.run.plot
+        ranks.on_rank0(lambda: write_bytes(plot, plot_metrics(parse_metrics(metrics))))
         self._saved_step = step
-        self._clock.record_save(time.monotonic() - began)
+        if in_background:
+            self._clock.record_start_of_save()
+        else:
+            seconds = time.monotonic() - began
+            self._are_saves_slow = seconds > _SLOW_SAVE_SECONDS
+            self._clock.record_save(seconds)
 
 
 def _status(line: Line, steps: int) -> str:

@@ -70,6 +70,11 @@ def tokens_trained(last: Line, recipe: Recipe) -> int:
     return int(last.get("tokens", last.get("step", 0) * recipe.batch_size * recipe.seq_len))
 
 
+def count_skipped(lines: Iterable[Line]) -> int:
+    """Count the steps that changed no weight, because their gradient overflowed in fp16."""
+    return sum("grad_norm" not in line for line in lines)
+
+
 def seconds_trained(lines: Iterable[Line], recipe: Recipe) -> float:
     """Add up the time of the steps themselves."""
     seconds, before = 0.0, 0

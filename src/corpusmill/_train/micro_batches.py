@@ -15,12 +15,16 @@ import torch
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._model.families import Batch
+from corpusmill._model.kernels.switching import COMPILED
 from corpusmill._parallel.strategies import Strategy
 from corpusmill._rows.masking import IGNORED
 from corpusmill._train import accelerators
+from corpusmill._train.devices import is_out_of_memory
 from corpusmill._train.run import Execution
 
 T = TypeVar("T")
+
+_STEPS_UNTIL_GROWING = 200  # The wait doubles each time that memory runs out again.
 
 
 class StepCancelledError(Exception):
@@ -90,18 +94,26 @@ class MicroBatcher:
         self._max_rows = strategy.max_local_rows(batch_size)
         self._strategy = strategy
         self._console = console
-        self.execution = execution
+        self.execution = self._planned = execution
+        self._steps_to_wait = _STEPS_UNTIL_GROWING // 2
+        self._steps_since_shrinking = 0
         if execution.recompute:
             accelerators.enable_recomputation(model, self._device)
 
-    def split(self, batch: Batch, should_stop: Callable[[], bool] = never) -> Iterator[Batch]:
-        """Yield the micro-batches. A rank that has run out of rows gets one without targets."""
+    def split(
+        self, batch: Batch, should_stop: Callable[[], bool] = never
+    ) -> Iterator[tuple[Batch, bool]]:
+        """Yield each micro-batch, and whether it is the last.
+
+        A rank that has run out of rows gets one without targets.
+        """
         size = self.execution.micro_batch_size
-        at_least = size if accelerators.needs_static_shapes(self._device) else 1
+        is_compiled = COMPILED in self.execution.kernels
+        at_least = size if is_compiled or accelerators.needs_static_shapes(self._device) else 1
         most_rows = max(self._strategy.ranks.all_gather(count_rows(batch)))
         for start in range(0, most_rows, size):
             self._exchange(_Status.STOPPING if should_stop() else _Status.OK)
-            yield take_rows(batch, range(start, start + size), at_least)
+            yield take_rows(batch, range(start, start + size), at_least), start + size >= most_rows
 
     def retry_if_out_of_memory(self, work: Callable[[], T]) -> T:
         """Do work that calls `split`, and start it again with less memory until it fits.
@@ -116,6 +128,15 @@ class MicroBatcher:
                 return result
             except _AnyRankOutOfMemoryError:
                 self._use_less_memory()
+
+    def count_step(self) -> None:
+        """Return to the planned micro-batch after a while, since memory may have been freed."""
+        self._steps_since_shrinking += 1
+        if self.execution.has_shrunk and self._steps_since_shrinking >= self._steps_to_wait:
+            if self.execution.recompute and not self._planned.recompute:
+                accelerators.disable_recomputation(self._model)
+            self.execution = self._planned
+            self._console.say(f"Trying {self.execution.describe()} again.")
 
     def enable_recomputation(self) -> None:
         """From now on, compute activations again in the backward pass instead of keeping them."""
@@ -133,7 +154,9 @@ class MicroBatcher:
         """Return None if memory runs out. The error must go, as it holds the pass's tensors."""
         try:
             return work()
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             if not self._strategy.shards_weights:
                 return None
         # The other ranks are inside the pass, waiting for this one, so they cannot be told.
@@ -145,6 +168,10 @@ class MicroBatcher:
         )
 
     def _use_less_memory(self) -> None:
+        if not self.execution.has_shrunk:
+            self._steps_to_wait *= 2
+        self._steps_since_shrinking = 0
+        self.execution = msgspec.structs.replace(self.execution, has_shrunk=True)
         size = self.execution.micro_batch_size
         if size > 1:
             smaller = even_micro_batch_size(self._max_rows, size * 3 // 4)

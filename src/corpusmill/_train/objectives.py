@@ -102,6 +102,11 @@ class TokenPrediction(Objective):
         target_indices       0     1     3
         targets              7     8     9
         """
+        attention = self.recipe.attention
+        if attention and not attention.keeps_documents_apart and self.row_objective != "mlm":
+            # The run began with each row as one text, even if its family now knows better.
+            positions = torch.arange(rows["labels"].shape[1]).repeat(len(rows["labels"]), 1)
+            rows = rows | {"position_ids": positions}
         targets = self.targets(rows["labels"]).flatten()
         indices = (targets != IGNORED).nonzero().squeeze(1)
         if not self.static_shapes:

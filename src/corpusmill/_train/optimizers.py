@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from corpusmill._model.kernels.switching import BF16_MUON, kernels_of
 from corpusmill._parallel.shards import shard_of
 from corpusmill._parallel.strategies import Strategy
 from corpusmill._train import accelerators
@@ -163,6 +164,9 @@ def optimizer_of(recipe: Recipe) -> Optimizer:
 def build_optimizers(model: Any, recipe: Recipe, strategy: Strategy) -> list[torch.optim.Optimizer]:
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     optimizers = optimizer_of(recipe).build(trainable, strategy)
+    for optimizer in optimizers:
+        if isinstance(optimizer, Muon) and BF16_MUON in kernels_of(model):
+            optimizer.dtype = torch.bfloat16
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     uses = Counter(parameter for group in groups for parameter in group["params"])
     for name, parameter in trainable.items():

@@ -26,6 +26,14 @@ class Execution(msgspec.Struct, frozen=True):
     recompute: bool  # Activations are computed again in the backward pass, to save memory.
     parallel: str | None = None
     ranks: int = 1
+    kernels: tuple[str, ...] = ()
+    machine: str = ""  # The choices were made for this device, with these libraries.
+    kernels_chosen_for: int = 0  # The run had so many steps then. It is 0 if none were to be tried.
+    has_shrunk: bool = False  # The micro-batch is smaller than planned, because memory ran out.
+
+    def as_json(self) -> dict[str, Any]:
+        shown = ("device", "precision", "micro_batch_size", "recompute", "parallel", "ranks")
+        return {name: getattr(self, name) for name in shown} | {"kernels": list(self.kernels)}
 
     def describe(self) -> str:
         text = f"{self.precision} on {self.device}"
@@ -34,6 +42,8 @@ class Execution(msgspec.Struct, frozen=True):
         text += f", micro-batch {self.micro_batch_size}"
         if self.recompute:
             text += ", activations recomputed"
+        if self.kernels:
+            text += f", with {', '.join(self.kernels)}"
         return text
 
 

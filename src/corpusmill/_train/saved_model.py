@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from corpusmill._base.console import Console
 from corpusmill._base.files import retry, temporary_name
 from corpusmill._model.families import family_of
+from corpusmill._model.kernels.switching import use_kernels
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import Shard, move_model, named_shards
 from corpusmill._shape.chat import ChatTemplate
@@ -85,6 +86,7 @@ def write_model(
     chat = chat_template_of(tokenizer) if state.corpus and state.corpus.has_chats else None
     if chat and not family.is_masked:
         model.generation_config.eos_token_id = chat_stop_ids(chat, tokenizer)
+    use_kernels(model, ())
     if not recipe.task:
         family.prepare_for_saving(model, recipe.init_type)
     if accelerators.needs_static_shapes(model.device):

@@ -1,4 +1,4 @@
-"""The options of `train`, `sample` and `publish`. The command line imports them without torch."""
+"""The options of `train` and its kin. The command line imports them without torch."""
 
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -144,6 +144,10 @@ class CallSettings(Settings, frozen=True, kw_only=True):
     precision: Annotated[
         Literal["auto", "fp32", "bf16", "fp16"], about("The arithmetic. Weights stay in fp32.")
     ] = "auto"
+    kernels: Annotated[
+        Literal["auto", "reference"],
+        about("auto uses the fast kernels that prove right and quicker here; reference uses none."),
+    ] = "auto"
     micro_batch_size: Annotated[
         PositiveInt | None, about("Rows that a device computes at once; by default as many as fit.")
     ] = None
@@ -200,6 +204,30 @@ class TrainOptions(Options, frozen=True, kw_only=True):
     def seq_len(self) -> int | None:
         """The length of a row, if the caller has chosen it."""
         return self.rows.seq_len if "seq_len" in self.given else None
+
+
+class DoctorSettings(Settings, frozen=True, kw_only=True):
+    """The model that is tried."""
+
+    model: Annotated[
+        str, about("A family, or a config.json, folder or Hub name, as for train.", is_path=True)
+    ] = "gpt2"
+    size: Annotated[
+        str | None, about("As for train. By default small on a GPU, and 4x256 on a CPU.")
+    ] = None
+    seq_len: Annotated[
+        Annotated[int, Meta(ge=16)] | None, about("Tokens in a row; by default the size's own.")
+    ] = None
+    device: Annotated[str, about("auto, cpu, cuda, cuda:1 or mps.")] = "auto"
+    precision: Annotated[
+        Literal["auto", "fp32", "bf16", "fp16"], about("Try the kernels in this one only.")
+    ] = "auto"
+
+
+class DoctorOptions(Options, frozen=True, kw_only=True):
+    """All the options of `doctor`."""
+
+    doctor: DoctorSettings
 
 
 class SampleSettings(Settings, frozen=True, kw_only=True):

@@ -1,202 +1,248 @@
-"""Building a trainer on this machine: the model on its device, and a micro-batch that fits."""
+"""Building a trainer on this machine: the model on its device, and how it is computed there."""
 
+import math
 import platform
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
-import msgspec
 import torch
-from torch import Tensor
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError, first_line
-from corpusmill._base.units import format_size
+from corpusmill._base.errors import CorpusmillError
 from corpusmill._model.building import fresh_model
 from corpusmill._model.configs import config_from_dict
-from corpusmill._model.loss import tokens_per_slice
-from corpusmill._parallel.ranks import is_connection_error
-from corpusmill._parallel.shards import move_model, to_local
-from corpusmill._train import accelerators
-from corpusmill._train.devices import autocast, choose_device, choose_precision, free_memory
-from corpusmill._train.micro_batches import MicroBatcher, even_micro_batch_size
-from corpusmill._train.objectives import Loss, objective_of
-from corpusmill._train.optimizers import total_state_bytes
+from corpusmill._model.families import BigBird, family_of
+from corpusmill._model.kernels import switching
+from corpusmill._parallel.ranks import Ranks
+from corpusmill._parallel.shards import move_model
+from corpusmill._parallel.strategies import Strategy
+from corpusmill._train import accelerators, devices
+from corpusmill._train.kernel_choice import KERNELS, Choice, Chooser, tell
+from corpusmill._train.memory import USE_LESS, MemoryEstimate, choose_micro_batch, estimate_memory
+from corpusmill._train.micro_batches import MicroBatcher
+from corpusmill._train.objectives import objective_of
 from corpusmill._train.recipe import Recipe
 from corpusmill._train.run import Execution
 from corpusmill._train.settings import CallSettings
 from corpusmill._train.spec import TrainerSpec
 from corpusmill._train.step import Trainer
+from corpusmill._train.trials import Setting, Verdict
 
-_CPU_TOKENS = 2048  # A CPU is no faster with more tokens than this at once.
-_BACKWARD_HEADROOM = 1.5  # The backward pass holds more than the activations that were saved.
-_USE_LESS = (
-    "Choose a smaller --size or --seq-len, or split the model over devices (--parallel fsdp)."
-)
+_STAND_IN_LAYERS = 3  # That many have both kinds of ModernBERT's layers.
 
 
-class MemoryEstimate(NamedTuple):
-    """The bytes that training needs on one device."""
-
-    fixed: int
-    per_row: int
-    per_recomputed_row: int
-
-    def total(self, rows: int, recompute: bool) -> int:
-        return self.fixed + rows * (self.per_recomputed_row if recompute else self.per_row)
+class Built(NamedTuple):
+    trainer: Trainer
+    memory: int  # It will need so many bytes on each device.
+    verdicts: list[Verdict]
 
 
 def build_trainer(
-    spec: TrainerSpec, saved: Execution | None, settings: CallSettings, console: Console
-) -> tuple[Trainer, int]:
-    """Return a trainer, and the bytes that it will need on each device.
+    spec: TrainerSpec,
+    saved: Execution | None,
+    settings: CallSettings,
+    console: Console,
+    steps_done: int = 0,
+    remembers: bool = True,
+) -> Built:
+    """All ranks call this. `saved` is how the run was computed so far, and is kept where it fits.
 
-    `saved` is how the run was computed so far. It is used again wherever it still fits.
+    Without `remembers`, kernels are tried even if the cache has their verdicts.
     """
-    recipe, strategy, ranks = spec.recipe, spec.strategy, spec.strategy.ranks
-    local_ranks = ranks.all_gather(platform.node()).count(platform.node())
-    with ranks.independently():
-        device = choose_device(settings.device, ranks)
-        precision = choose_precision(settings.precision, device, saved)
-        free = free_memory(device, settings.device_memory, local_ranks)
-    ranks.require_same({"--device": device.type, "--precision": precision})
-    free = min(ranks.all_gather(free))
-    if accelerators.is_emulated(device):
-        console.warn("XLA runs on the CPU here. For a TPU, install libtpu and set PJRT_DEVICE=TPU.")
+    return _Builder(spec, saved, settings, console, steps_done, remembers).build()
 
-    objective = objective_of(recipe, accelerators.needs_static_shapes(device))
-    model = _build_model(spec, device)
-    memory = estimate_memory(model, objective, spec, precision)
-    move_model(model, device)
-    memory = max(ranks.all_gather(memory, MemoryEstimate))
 
-    can_recompute = bool(model.supports_gradient_checkpointing)
-    max_rows = strategy.max_local_rows(recipe.batch_size)
-    here = Execution(device.type, precision, 1, False, strategy.name, ranks.world_size)
-    if settings.micro_batch_size:
-        rows = min(settings.micro_batch_size, max_rows)
-        recompute = can_recompute and memory.total(rows, recompute=False) > free
-    elif saved and _still_fits(saved, here, memory, free):
-        rows, recompute = saved.micro_batch_size, saved.recompute
-    else:
+class _Builder:
+    def __init__(
+        self,
+        spec: TrainerSpec,
+        saved: Execution | None,
+        settings: CallSettings,
+        console: Console,
+        steps_done: int,
+        remembers: bool,
+    ) -> None:
+        self._spec, self._settings, self._console = spec, settings, console
+        self._ranks = ranks = spec.strategy.ranks
+        local_ranks = ranks.all_gather(platform.node()).count(platform.node())
+        with ranks.independently():
+            self._device = device = devices.choose_device(settings.device, ranks)
+            devices.require_working(device)
+            devices.check_precision(settings.precision, device)
+            free = devices.free_memory(device, settings.device_memory, local_ranks)
+        ranks.require_same(
+            {"--device": device.type, "--precision": settings.precision}
+            | {"--kernels": settings.kernels}
+        )
+        if settings.precision == "auto" and device.type == "cuda":
+            ranks.require_same({"--precision": devices.half_precision(device)})
+        self._free = min(ranks.all_gather(free))
+        self._machine = ranks.all_gather(devices.identity_of(device))[0]
+        self._saved = saved if saved and self._is_from_here(saved) else None
+        self._chooser = Chooser(spec, device, spec.steps - steps_done, remembers)
+
+    def _is_from_here(self, saved: Execution) -> bool:
+        if saved.machine:
+            return saved.machine == self._machine
+        # The run is from before machines were noted. Only on a CPU is there exactness to lose.
+        is_possible = saved.precision != "bf16" or devices.half_precision(self._device)
+        return saved.device == self._device.type == "cpu" and bool(is_possible)
+
+    def build(self) -> Built:
+        spec, device, ranks, strategy = self._spec, self._device, self._ranks, self._spec.strategy
+        strategy.connect(device)
+        kept = self._kept_setting()
+        choice = Choice(kept) if kept else self._choose()
+        self._speed_up_exchange(choice.setting)
+
+        model, objective = self._model, objective_of(spec.recipe, self._is_static)
+        eager = tuple(name for name in choice.setting.kernels if name != switching.COMPILED)
+        switching.use_kernels(model, eager)
+        memory = estimate_memory(model, objective, spec, choice.setting.precision)
+        move_model(model, device)
+        memory = max(ranks.all_gather(memory, MemoryEstimate))
+        rows, recompute = self._choose_micro_batch(memory, choice.setting.precision)
+
+        if self._settings.kernels == "auto" and (choice.verdicts or choice.setting.kernels):
+            choice = self._compile(choice, rows, recompute, is_new=not kept)
+        switching.use_kernels(model, choice.setting.kernels)
+        tell(choice, self._console)
+        chosen_for = self._saved.kernels_chosen_for if kept and self._saved else spec.steps
+        execution = Execution(
+            *(device.type, choice.setting.precision, rows, recompute),
+            *(strategy.name, ranks.world_size, choice.setting.kernels),
+            machine=self._saved.machine if kept and self._saved else self._machine,
+            kernels_chosen_for=chosen_for if self._settings.kernels == "auto" else 0,
+        )
+        batcher = MicroBatcher(model, execution, spec.recipe.batch_size, strategy, self._console)
+        trainer = Trainer(model, objective, spec.recipe, spec.steps, strategy, batcher)
+        return Built(trainer, memory.total(rows, recompute), choice.verdicts)
+
+    @property
+    def _is_static(self) -> bool:
+        return accelerators.needs_static_shapes(self._device)
+
+    def _kept_setting(self) -> Setting | None:
+        """Return the run's own setting, unless the options or a far longer run call for trials."""
+        saved, settings = self._saved, self._settings
+        if not saved or settings.precision not in ("auto", saved.precision):
+            return None
+        if settings.kernels == "reference":
+            return Setting(saved.precision)
+        if saved.machine and self._spec.steps > 2 * saved.kernels_chosen_for:
+            return None
+        return Setting(saved.precision, tuple(name for name in saved.kernels if name in KERNELS))
+
+    def _choose(self) -> Choice:
+        chooser, precision = self._chooser, self._settings.precision
+        asked = self._saved.precision if self._saved and precision == "auto" else precision
+        tries_kernels = self._settings.kernels == "auto"
+        if not chooser.has_trials() or not (tries_kernels or asked == "auto"):
+            return self._agree(lambda: chooser.untried(asked))
+        model = self._tried_model
+        return self._agree(lambda: chooser.choose(model, asked, tries_kernels, self._free))
+
+    def _compile(self, choice: Choice, rows: int, recompute: bool, is_new: bool) -> Choice:
+        if not is_new and switching.COMPILED not in choice.setting.kernels:
+            return choice
+        chooser, model, settings = self._chooser, self._tried_model, self._settings
+        if recompute:
+            accelerators.enable_recomputation(model, self._device)
+        seconds = min(settings.time_limit or math.inf, settings.budget or math.inf)
+
+        def compile() -> Choice:
+            tried = chooser.try_compiling(model, choice, rows, seconds) if is_new else choice
+            return chooser.confirm_compiling(model, tried, rows)
+
+        return self._agree(compile)
+
+    def _agree(self, choose: Callable[[], Choice]) -> Choice:
+        """Every rank takes the choice of rank 0, without what any other has found faulty."""
+        # One rank on each machine is timed alone, and the others then find its verdicts.
+        choices = self._ranks.all_gather(self._ranks.local_rank0_first(choose), Choice)
+        faulty = {v.name: v for choice in choices for v in choice.verdicts if v.is_faulty}
+        agreed = choices[0].without(set(faulty))
+        agreed.verdicts = list(({v.name: v for v in agreed.verdicts} | faulty).values())
+        return agreed
+
+    def _speed_up_exchange(self, setting: Setting) -> None:
+        if self._device.type != "cuda" or self._settings.kernels == "reference":
+            return
+        family = family_of(config_from_dict(self._spec.recipe.config))
+        # The stock BigBird attends in fp32 whatever the precision.
+        needs_fp32 = isinstance(family, BigBird) and switching.BLOCKWISE not in setting.kernels
+        is_half = setting.precision != "fp32" and not needs_fp32
+        self._spec.strategy.use_fast_exchange(
+            devices.DTYPES[setting.precision] if is_half else None
+        )
+
+    def _choose_micro_batch(self, memory: MemoryEstimate, precision: str) -> tuple[int, bool]:
+        recipe, strategy, saved, free = (
+            self._spec.recipe,
+            self._spec.strategy,
+            self._saved,
+            self._free,
+        )
+        can_recompute = bool(self._model.supports_gradient_checkpointing)
+        max_rows = strategy.max_local_rows(recipe.batch_size)
+        if self._settings.micro_batch_size:
+            rows = min(self._settings.micro_batch_size, max_rows)
+            return rows, can_recompute and memory.total(rows, recompute=False) > free
+        if saved and not saved.has_shrunk:
+            here = precision, strategy.name, self._ranks.world_size
+            fits = memory.total(saved.micro_batch_size, saved.recompute) <= free
+            if fits and here == (saved.precision, saved.parallel, saved.ranks):
+                return saved.micro_batch_size, saved.recompute
         length = recipe.task.mean_length if recipe.task else recipe.seq_len
-        rows, recompute = choose_micro_batch(memory, free, max_rows, length, device, can_recompute)
-    execution = msgspec.structs.replace(here, micro_batch_size=rows, recompute=recompute)
+        return choose_micro_batch(memory, free, max_rows, length, self._device, can_recompute)
 
-    micro_batcher = MicroBatcher(model, execution, recipe.batch_size, strategy, console)
-    trainer = Trainer(model, objective, recipe, spec.steps, strategy, micro_batcher)
-    return trainer, memory.total(rows, recompute)
+    @cached_property
+    def _model(self) -> Any:
+        """Build the model where its memory can be measured, which for XLA and Gaudi is the CPU.
 
+        They would spend a graph on the measurement, and cannot tell a tensor's size.
+        """
+        recipe, strategy = self._spec.recipe, self._spec.strategy
+        config = config_from_dict(recipe.config)
+        device = torch.device("cpu") if self._is_static else self._device
+        if recipe.task:
+            return self._fitting(lambda: _build_task_model(config, recipe, device))
+        model = self._fitting(lambda: strategy.build_model(config, recipe.seed, device))
+        if self._is_static:
+            model.set_attn_implementation("eager")  # XLA's autocast does not reach the fused kind.
+        return model
 
-def _build_model(spec: TrainerSpec, device: torch.device) -> Any:
-    """Build the model where its memory can be measured, which for XLA and Gaudi is the CPU.
+    @cached_property
+    def _tried_model(self) -> Any:
+        """A few whole layers stand in for a sharded model, in which a fault would hang the rest."""
+        if not self._spec.strategy.shards_weights:
+            return self._model
+        values = dict(self._spec.recipe.config)
+        for name in ("num_hidden_layers", "n_layer"):
+            if name in values:
+                values[name] = min(values[name], _STAND_IN_LAYERS)
+        for name in ("layer_types", "attention_window", "no_rope_layers"):
+            if isinstance(values.get(name), list):
+                values[name] = values[name][:_STAND_IN_LAYERS]
+        alone = Strategy(Ranks())
+        return self._fitting(lambda: alone.build_model(config_from_dict(values), 0, self._device))
 
-    They would spend a graph on the measurement, and cannot tell a tensor's size.
-    """
-    is_compiled = accelerators.needs_static_shapes(device)
-    spec.strategy.connect(device)
-    with spec.strategy.ranks.independently():
-        config = config_from_dict(spec.recipe.config)
-        try:
-            build_on = torch.device("cpu") if is_compiled else device
-            if spec.recipe.task:
-                model = _build_task_model(config, spec.recipe, build_on)
-            else:
-                model = spec.strategy.build_model(config, spec.recipe.seed, build_on)
-        except torch.OutOfMemoryError:
-            raise CorpusmillError(f"The model does not fit on {device}. {_USE_LESS}") from None
-    if is_compiled:
-        model.set_attn_implementation("eager")  # XLA's autocast does not reach the fused kind.
-    return model
+    def _fitting(self, build: Callable[[], Any]) -> Any:
+        with self._ranks.independently():
+            try:
+                return build()
+            except RuntimeError as error:
+                if not devices.is_out_of_memory(error):
+                    raise
+                message = f"The model does not fit on {self._device}. {USE_LESS}"
+                raise CorpusmillError(message) from None
 
 
 def _build_task_model(config: Any, recipe: Recipe, device: torch.device) -> Any:
     assert recipe.task
     model = fresh_model(config, recipe.seed, recipe.head)
+    family_of(config).prepare_for_task(model)
     model.get_input_embeddings().requires_grad_(not recipe.task.freezes_embeddings)
     move_model(model, device)
     return model.train()
-
-
-def estimate_memory(
-    model: Any, objective: Loss, spec: TrainerSpec, precision: str
-) -> MemoryEstimate:
-    """Work out what training needs. Trying would not do: a CPU out of memory raises no error."""
-    width = model.get_input_embeddings().weight.shape[1]
-    weights = sum(to_local(p).nbytes for p in model.parameters())
-    fixed = (
-        int(2.5 * weights)  # That covers the weights, their gradients and a half-precision copy.
-        + total_state_bytes(model, spec.recipe, lambda p: to_local(p).numel())
-        + spec.strategy.gather_bytes
-    )
-    if not spec.recipe.task:
-        output = model.get_output_embeddings().weight
-        vocab_size, width = output.shape
-        fixed += 8 * output.numel()  # The loss keeps its own gradient of the output matrix.
-        fixed += 8 * tokens_per_slice(output.device) * vocab_size  # It holds the logits twice.
-    activations = _measure_activations(model, objective, spec, precision)
-    # Recomputation keeps only each layer's input, and the activations of two layers.
-    layers = max(getattr(model.config, "num_hidden_layers", 1), 1)
-    layer_inputs = 4 * layers * spec.recipe.seq_len * width
-    recomputed = min(activations, 2 * activations // layers + layer_inputs)
-    return MemoryEstimate(
-        fixed, int(activations * _BACKWARD_HEADROOM), int(recomputed * _BACKWARD_HEADROOM)
-    )
-
-
-def _measure_activations(model: Any, objective: Loss, spec: TrainerSpec, precision: str) -> int:
-    """Count the bytes that one row's forward pass would save, without saving them."""
-    device = next(model.parameters()).device
-    prepared = next(
-        objective.make_inputs(objective.example_row(spec.tokenizer.info.vocab_size // 2))
-    )
-    row = {name: tensor.to(device) for name, tensor in prepared.items()}
-    weight_shapes = {shape for p in model.parameters() for shape in (p.shape, p.shape[::-1])}
-    total = 0
-
-    def count_and_discard(tensor: Tensor) -> None:
-        nonlocal total
-        is_weight = tensor.shape in weight_shapes and tensor.dim() <= 2
-        if not is_weight:  # A view may be smaller than its storage, and a broadcast one larger.
-            total += min(tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes())
-
-    counting = torch.autograd.graph.saved_tensors_hooks(count_and_discard, lambda saved: saved)
-    try:
-        with counting, autocast(device, precision):
-            spec.strategy.forward(lambda: objective.loss(model, row))
-    except (RuntimeError, ValueError, IndexError) as error:
-        if is_connection_error(error):
-            raise
-        message = (
-            f"The model cannot compute one row of {spec.recipe.seq_len:,} tokens "
-            f"({first_line(error)}). Check its configuration, or lower --seq-len."
-        )
-        if isinstance(error, torch.OutOfMemoryError):  # Any other error strikes all ranks alike.
-            raise spec.strategy.ranks.local_error(message) from error
-        raise CorpusmillError(message) from error
-    return total
-
-
-def _still_fits(saved: Execution, here: Execution, memory: MemoryEstimate, free: int) -> bool:
-    """Tell whether the two differ only in their micro-batches, and the saved one still fits."""
-    rows, recompute = saved.micro_batch_size, saved.recompute
-    is_same = saved == msgspec.structs.replace(here, micro_batch_size=rows, recompute=recompute)
-    return is_same and memory.total(rows, recompute) <= free
-
-
-def choose_micro_batch(
-    memory: MemoryEstimate,
-    free: int,
-    rows: int,
-    seq_len: int,
-    device: torch.device,
-    can_recompute: bool,
-) -> tuple[int, bool]:
-    """Return how many of a rank's rows to compute at once, and whether to recompute activations."""
-    limit = min(rows, max(1, _CPU_TOKENS // seq_len)) if device.type == "cpu" else rows
-    for recompute in (False, True) if can_recompute else (False,):
-        fitting = [size for size in range(1, limit + 1) if memory.total(size, recompute) <= free]
-        if fitting:
-            return even_micro_batch_size(rows, max(fitting)), recompute
-    raise CorpusmillError(
-        f"Training needs about {format_size(memory.total(1, can_recompute))} of memory for one "
-        f"row, and {format_size(free)} are free on {device}. {_USE_LESS}"
-    )

@@ -15,7 +15,7 @@ from corpusmill._parallel.tensor_parallel import TensorParallel
 from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train import branching, defaults
 from corpusmill._train.data import BatchLoader, Corpora
-from corpusmill._train.devices import choose_device, choose_precision, free_memory
+from corpusmill._train.devices import check_precision, choose_device, free_memory
 from corpusmill._train.objectives import check_corpora, choose_objective, tokenizer_for
 from corpusmill._train.recipe import PackedAttention, Recipe
 from corpusmill._train.run import Run, RunState
@@ -28,7 +28,6 @@ STRATEGIES = {kind.name: kind for kind in (Strategy, DataParallel, FullySharded,
 class TrainerSpec:
     """What is to be trained, for how long, and how the ranks share the work."""
 
-    tokenizer: Tokenizer
     recipe: Recipe
     steps: int
     strategy: Strategy
@@ -38,6 +37,7 @@ class TrainerSpec:
 class RunSpec(TrainerSpec):
     """The same, with the rows that a language model is trained on."""
 
+    tokenizer: Tokenizer
     corpora: Corpora
     loader: BatchLoader
 
@@ -72,12 +72,13 @@ def resolve_spec(
             f"a {config.model_type} cannot keep packed documents apart: with --packing "
             f"{recipe.packing}, those in one row attend to each other."
         )
-    recipe.attention = PackedAttention(family.keeps_documents_apart, family.gap(config))
+    if not (kept and recipe.attention):
+        recipe.attention = PackedAttention(family.keeps_documents_apart, family.gap(config))
     loader = BatchLoader(recipe, corpora.members, strategy.local_rows(recipe.batch_size))
 
     usual = state.steps if kept else defaults.default_steps(recipe, corpora, len(loader.rows))
     steps = _steps_asked(options.call, recipe, loader) or usual
-    return RunSpec(tokenizer, recipe, steps, strategy, corpora, loader)
+    return RunSpec(recipe, steps, strategy, tokenizer, corpora, loader)
 
 
 def fresh_recipe(
@@ -122,7 +123,7 @@ def check_without_corpus(options: TrainOptions, ranks: Ranks) -> tuple[Family, S
     given, call = options.recipe, options.call
     refuse_to_finish_new_run(call)
     device = choose_device(call.device, ranks)
-    choose_precision(call.precision, device, None)
+    check_precision(call.precision, device)
     free_memory(device, call.device_memory)
     if given.branch:
         parent = branching.open_parent(given.branch)

@@ -12,23 +12,36 @@ would be 3.5.
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import seed_of
 from corpusmill._model.families import Batch
+from corpusmill._model.kernels import switching
 from corpusmill._parallel.shards import to_local
 from corpusmill._parallel.strategies import Strategy
 from corpusmill._train import accelerators
 from corpusmill._train.checkpoint_files import not_finite_error
-from corpusmill._train.devices import autocast
+from corpusmill._train.devices import autocast, is_out_of_memory
 from corpusmill._train.micro_batches import MicroBatcher, count_tokens, never
 from corpusmill._train.objectives import Loss, Sums
 from corpusmill._train.optimizers import MAX_GRAD_NORM, build_optimizers
 from corpusmill._train.recipe import Recipe
 from corpusmill._train.schedules import Horizon, schedule_of
+
+# The scale starts at 65,536 and halves with each overflow. Down here it is not the cause.
+_LEAST_LOSS_SCALE = 1 / 16
+
+
+def no_progress_error(when: str) -> CorpusmillError:
+    return CorpusmillError(
+        f"The gradient has overflowed fp16 {when}, so the model does not learn. The same command "
+        "with --precision fp32, or bf16 where the device has it, goes on from the last checkpoint."
+    )
 
 
 class StepResult(NamedTuple):
@@ -77,6 +90,30 @@ class Trainer:
         If `should_stop` says so between two micro-batches, `StepCancelledError` is raised, and
         neither the weights nor the optimizer's state have changed.
         """
+        # Only here does a step wait for the device.
+        lr, names, results = self.start_step(batch, step, should_stop)
+        *values, norm = results.tolist()
+        metrics = dict(zip(names, values, strict=True))
+        loss = metrics.pop("loss")
+        if not math.isfinite(loss):
+            raise not_finite_error(f"The loss of step {step}")
+        # In fp16 an overflowing gradient is routine: the scaler skips the step and scales down.
+        if not math.isfinite(norm):
+            if not self.scaler.is_enabled():
+                raise not_finite_error(f"The gradient of step {step}")
+            if self.scaler.get_scale() < _LEAST_LOSS_SCALE:
+                raise no_progress_error(f"at step {step:,}, however small the loss scale")
+        self.micro_batcher.count_step()
+        return StepResult(loss, lr, norm, self.strategy.sum_on_host(count_tokens(batch)), metrics)
+
+    def start_step(
+        self, batch: Batch, step: int, should_stop: Callable[[], bool] = never
+    ) -> tuple[float, list[str], Tensor]:
+        """Give the device all of a step's work, without waiting for any of it.
+
+        Return the rate, the names of the loss and the metrics, and their values followed by the
+        gradient's norm.
+        """
         # 1. Run the forward and backward passes on this rank's rows.
         local_means = self.micro_batcher.retry_if_out_of_memory(
             lambda: self.accumulate_gradients(batch, step, should_stop)
@@ -93,18 +130,9 @@ class Trainer:
         lr = self.horizon.lr(step)
         self.update_weights(lr)
 
-        # 5. Read the results. Except under fp16, only here does a step wait for the device.
         results = torch.cat([means, grad_norm.reshape(1)])
         accelerators.run_pending(self.device)
-        *values, norm = results.tolist()
-        metrics = dict(zip(local_means, values, strict=True))
-        loss = metrics.pop("loss")
-        if not math.isfinite(loss):
-            raise not_finite_error(f"The loss of step {step}")
-        # In fp16 an overflowing gradient is routine: the scaler skips the step and scales down.
-        if not math.isfinite(norm) and not self.scaler.is_enabled():
-            raise not_finite_error(f"The gradient of step {step}")
-        return StepResult(loss, lr, norm, self.strategy.sum_on_host(count_tokens(batch)), metrics)
+        return lr, list(local_means), results
 
     def accumulate_gradients(
         self, batch: Batch, step: int, should_stop: Callable[[], bool] = never
@@ -116,20 +144,26 @@ class Trainer:
         targets = accelerators.scalar(self.count_targets(batch), device)
         means: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
 
-        for index, rows in enumerate(self.micro_batcher.split(batch, should_stop)):
+        for index, (rows, is_last) in enumerate(self.micro_batcher.split(batch, should_stop)):
             # Dropout follows from the step, so a checkpoint needs no state of a random generator.
             global_index = index * strategy.data_parallel_size + strategy.data_parallel_rank
             number = self.recipe.earlier_steps + step
             dropout_seed = seed_of("dropout", self.recipe.seed, number, global_index)
-            for micro_batch in self.objective.make_inputs(rows):
+            micro_batches = list(self.objective.make_inputs(rows))
+            for micro_batch in micro_batches:
                 accelerators.seed(device, dropout_seed)
-                sums = self.forward(micro_batch)
-                loss = sums["loss"] / targets
-                self.scaler.scale(loss * strategy.backward_scale).backward()  # type: ignore[no-untyped-call]
+                is_final = is_last and micro_batch is micro_batches[-1]
+                with strategy.final_pass(self.parameters) if is_final else nullcontext():
+                    sums = self.forward(micro_batch)
+                    self._backward(sums["loss"] / targets)
                 for name, value in sums.items():
                     means[name] += value.detach() / targets
                 accelerators.run_pending(device)
         return means
+
+    def _backward(self, loss: Tensor) -> None:
+        with switching.torch_settings(self.model, self.device):
+            self.scaler.scale(loss * self.strategy.backward_scale).backward()  # type: ignore[no-untyped-call]
 
     def count_targets(self, batch: Batch) -> int:
         """Count, over all ranks, what the loss is divided by. It is at least 1."""
@@ -140,9 +174,10 @@ class Trainer:
     ) -> Sums:
         """Run the model, and return the objective's sums, or those of `measure` if it is given."""
         measure = measure or self.objective.loss
-        on_device = {name: tensor.to(self.device) for name, tensor in micro_batch.items()}
-        with autocast(self.device, self.precision):
-            return self.strategy.forward(lambda: measure(self.model, on_device))
+        model, device = self.model, self.device
+        on_device = switching.to_device(model, micro_batch, device)
+        with switching.torch_settings(model, device), autocast(device, self.precision):
+            return self.strategy.forward(lambda: measure(model, on_device))
 
     def clip_gradients(self) -> Tensor:
         """Undo fp16's loss scale and limit the gradient's norm. Return the norm that it had."""
@@ -150,10 +185,8 @@ class Trainer:
         # The scaler checks each rank's and each optimizer's gradients on their own, but if any of
         # them has overflowed, all must skip the step.
         if self.scaler.is_enabled() and (self.strategy.shards_weights or len(self.optimizers) > 1):
-            has_overflowed = not self.strategy.grad_norm(self.parameters).isfinite()
-            if has_overflowed:
-                for gradient in gradients:
-                    gradient.fill_(math.inf)
+            is_finite = self.strategy.grad_norm(self.parameters).isfinite()
+            torch._foreach_mul_(gradients, torch.where(is_finite, 1.0, math.nan))
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
 
@@ -169,7 +202,9 @@ class Trainer:
                 group["lr"] = accelerators.scalar(lr * group.get("lr_scale", 1), self.device)
             try:
                 self.scaler.step(optimizer)
-            except torch.OutOfMemoryError:  # An optimizer allocates its state in its first step.
+            except RuntimeError as error:  # An optimizer allocates its state in its first step.
+                if not is_out_of_memory(error):
+                    raise
                 raise self.strategy.ranks.local_error(
                     f"The optimizer's state does not fit on {self.device}. Choose a smaller --size."
                 ) from None

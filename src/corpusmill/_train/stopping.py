@@ -43,6 +43,10 @@ class Clock:
         self._saved_at = time.monotonic()
         self._last_save = seconds
 
+    def record_start_of_save(self) -> None:
+        """Start the wait for the next save, while this one goes on in the background."""
+        self._saved_at = time.monotonic()
+
     def save_every(self, seconds: float) -> None:
         """Shorten the time between saves, but never so far that they take a tenth of it."""
         self._shorter_interval = seconds

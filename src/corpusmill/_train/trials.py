@@ -1,0 +1,260 @@
+"""Trying one way to compute a model against another: is it right, and is it quicker?
+
+A trial takes forward and backward passes on made-up rows, and changes no weight. Its verdict is
+stored in the cache folder, under the device, the libraries, the model and the rows' shape.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+import torch
+from torch import Tensor, nn
+
+from corpusmill._base.errors import first_line
+from corpusmill._base.files import cache_folder, read_optional_json, write_json
+from corpusmill._base.hashing import digest
+from corpusmill._model.families import Batch
+from corpusmill._model.kernels import switching
+from corpusmill._model.kernels.switching import Kernels
+from corpusmill._train import accelerators, devices
+from corpusmill._train.muon import orthogonalize
+
+# A gradient may be this far from the plain one's in fp32, as a share of its norm.
+_FP32_TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.08
+_ROUNDING_FACTOR = 3  # A kernel may also round this much worse than the plain computation does.
+_NEGLIGIBLE_SHARE = 0.05  # Below this share of the median norm, a gradient is mostly rounding.
+_LOSS_SCALE = 256  # Without it, small gradients would vanish in fp16.
+_LEAST_ROUNDS, _MOST_ROUNDS = 2, 6
+_CLEAR_LEAD = 1.1
+OUT_OF_MEMORY = "the trial ran out of memory"
+_DROPOUT_ATTRIBUTES = ("dropout", "attention_dropout")
+
+
+class Setting(NamedTuple):
+    """One way to compute a model."""
+
+    precision: str
+    kernels: Kernels = ()
+
+    def plus(self, kernel: str) -> "Setting":
+        return self._replace(kernels=(*self.kernels, kernel))
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    """What became of a kernel or a precision."""
+
+    name: str
+    outcome: Literal["quicker", "slower", "wrong", "failed", "not tried"]
+    reason: str = ""
+    error: float | None = None  # The worst gradient is this far off, as a share of its norm.
+    speedup: float | None = None
+    seconds: float | None = None  # A pass took so long, in the quicker of the two settings.
+
+    @property
+    def is_faulty(self) -> bool:
+        return self.outcome in ("wrong", "failed")
+
+    def describe(self) -> str:
+        if self.speedup is None:
+            return f"{self.outcome}: {self.reason}"
+        return f"{self.outcome}: {self.speedup:.2f} times the speed, error {self.error:.1e}"
+
+
+class _Outcome(NamedTuple):
+    loss: Tensor
+    gradients: dict[str, Tensor]
+
+
+class Bench:
+    """A model and a micro-batch, on which settings are tried."""
+
+    def __init__(
+        self,
+        model: Any,
+        loss: Callable[[Batch], Tensor],
+        batch: Batch,
+        truth: Setting,
+        remembers: bool = True,
+    ) -> None:
+        """All is compared with the results of `truth`. Without `remembers`, it is tried anew."""
+        self._model, self._loss, self._batch, self._truth = model, loss, batch, truth
+        self._device = next(model.parameters()).device
+        self.tokens = batch["input_ids"].numel()
+        self._true_outcome: _Outcome | None = None
+        self._errors: dict[Setting, dict[str, float]] = {}
+        self._times: dict[object, list[float]] = {}
+        key = digest(
+            *(devices.identity_of(self._device), torch.get_num_threads(), _source_digest()),
+            *(model.config.to_json_string(), [list(x.shape) for x in batch.values()], truth),
+        )
+        self._file = cache_folder() / "verdicts" / f"kernels-{key}.json"
+        stored = read_optional_json(self._file, dict[str, Verdict]) if remembers else None
+        self._verdicts = stored or {}
+
+    def try_setting(self, name: str, new: Setting, old: Setting, is_expected: bool) -> Verdict:
+        """Check `new`, and time it against `old`. `is_expected` says if it is likely to win."""
+
+        def trial() -> Verdict:
+            error, fault = self._check(new)
+            if fault:
+                return Verdict(name, "wrong", fault, error if math.isfinite(error) else None)
+            passes = {setting: partial(self.take_pass, setting) for setting in (old, new)}
+            return self._race(name, error, passes, is_expected)
+
+        return self._remembered(name, f"{new} {old}", trial)
+
+    def check_precision(self, precision: str) -> Verdict:
+        """Check the plain computation in this precision, without timing it."""
+
+        def trial() -> Verdict:
+            _, fault = self._check(Setting(precision))
+            return Verdict(precision, "wrong" if fault else "not tried", fault)
+
+        return self._remembered(precision, precision, trial)
+
+    def try_bf16_muon(self, width: int) -> Verdict:
+        def trial() -> Verdict:
+            stack = torch.randn(2, width, 2 * width, generator=torch.Generator())
+            passes = {
+                dtype: partial(orthogonalize, stack, dtype) for dtype in (None, torch.bfloat16)
+            }
+            plain, half = (work() for work in passes.values())
+            error = float((half - plain).norm() / plain.norm())
+            if not error < _HALF_TOLERANCE:
+                return Verdict(switching.BF16_MUON, "wrong", f"its update is {error:.0%} off")
+            return self._race(switching.BF16_MUON, error, passes, True)
+
+        return self._remembered(switching.BF16_MUON, switching.BF16_MUON, trial)
+
+    def rehearse(self, name: str, setting: Setting) -> Verdict | None:
+        """Return a verdict if a setting that was right earlier now fails, as a compiler may."""
+        try:
+            self.take_pass(setting)
+        except Exception as error:  # A compiler raises anything.
+            # The run itself knows what to do about a lack of memory.
+            if not devices.is_out_of_memory(error):
+                return Verdict(name, "failed", first_line(error))
+        return None
+
+    def take_pass(self, setting: Setting) -> Tensor:
+        """Compute the loss and the gradients. Return the loss once the device is done."""
+        model, device = self._model, self._device
+        model.zero_grad()
+        if switching.kernels_of(model) != setting.kernels:
+            switching.use_kernels(model, setting.kernels)
+        with torch.enable_grad(), switching.torch_settings(model, device):
+            with devices.autocast(device, setting.precision):
+                loss = self._loss(switching.to_device(model, self._batch, device))
+            (loss * _LOSS_SCALE).backward()  # type: ignore[no-untyped-call]
+        accelerators.wait(device)
+        return loss.detach()
+
+    def close(self) -> None:
+        """Leave the model as it came."""
+        self._true_outcome = None
+        self._model.zero_grad()
+        switching.use_kernels(self._model, ())
+
+    def _remembered(self, name: str, key: str, trial: Callable[[], Verdict]) -> Verdict:
+        if key in self._verdicts:
+            return self._verdicts[key]
+        try:
+            verdict = trial()
+        except Exception as error:  # Whatever a kernel raises, the run can do without it.
+            verdict = Verdict(name, "failed", first_line(error))
+            # These two are not remembered, since tomorrow there may be more memory, or a compiler.
+            if devices.is_out_of_memory(error):
+                return Verdict(name, "not tried", OUT_OF_MEMORY)
+            if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+                return verdict
+        self._verdicts[key] = verdict
+        with suppress(OSError):
+            write_json(self._file, self._verdicts)
+        return verdict
+
+    def _check(self, setting: Setting) -> tuple[float, str]:
+        """Return the worst error, and what is wrong if it is too large."""
+        is_exact = setting.precision == "fp32" and switching.TF32 not in setting.kernels
+        tolerance = _FP32_TOLERANCE if is_exact else _HALF_TOLERANCE
+        errors = self._errors_of(setting)
+        if not setting.kernels:  # Deep layers may round badly in half precision, and still learn.
+            errors = {name: errors[name] for name in ("the loss", "the gradient")}
+        rounding: dict[str, float] = {}
+        if setting.kernels and setting.precision != self._truth.precision:
+            rounding = self._errors_of(Setting(setting.precision))
+        for name, error in errors.items():
+            if not math.isfinite(error):
+                return error, f"{name} is not finite"
+            allowed = tolerance / 8 if name == "the loss" else tolerance
+            if error > allowed + _ROUNDING_FACTOR * rounding.get(name, 0):
+                return error, f"{name} is {error:.1%} off"
+        return max(errors.values()), ""
+
+    def _errors_of(self, setting: Setting) -> dict[str, float]:
+        if setting in self._errors:
+            return self._errors[setting]
+        if not self._true_outcome:
+            self._true_outcome = self._outcome(self._truth)
+        true = self._true_outcome
+        found = true if setting == self._truth else self._outcome(setting)
+        names = list(true.gradients)
+        norms = torch.stack([true.gradients[name].norm() for name in names])
+        gaps = torch.stack([(found.gradients[n] - true.gradients[n]).norm() for n in names])
+        shares = gaps / norms.clamp(min=_NEGLIGIBLE_SHARE * norms.median())
+        self._errors[setting] = {
+            "the loss": float((found.loss / true.loss - 1).abs()),
+            "the gradient": float(gaps.norm() / norms.norm()),
+            **{f"the gradient of {n}": x for n, x in zip(names, shares.tolist(), strict=True)},
+        }
+        return self._errors[setting]
+
+    def _outcome(self, setting: Setting) -> _Outcome:
+        with _without_dropout(self._model):  # Each kernel draws its own.
+            loss = self.take_pass(setting)
+        parameters = self._model.named_parameters()
+        return _Outcome(loss, {name: p.grad for name, p in parameters if p.grad is not None})
+
+    def _race(
+        self, name: str, error: float, passes: Mapping[Any, Callable[[], Tensor]], is_expected: bool
+    ) -> Verdict:
+        """Time the old and the new in turns, and compare their best times.
+
+        Other programs can only slow a pass, so a close or surprising result gets more rounds.
+        """
+        old, new = (self._times.setdefault(key, []) for key in passes)
+        for rounds in range(1, _MOST_ROUNDS + 1):
+            for times, work in zip((old, new), passes.values(), strict=True):
+                if len(times) < rounds:
+                    began = time.perf_counter()
+                    work()
+                    times.append(time.perf_counter() - began)
+            speedup = min(old) / min(new)
+            if rounds >= _LEAST_ROUNDS and (speedup if is_expected else 1 / speedup) > _CLEAR_LEAD:
+                break
+        outcome: Any = "quicker" if speedup > 1 else "slower"
+        return Verdict(name, outcome, "", error, speedup, min(old + new))
+
+
+@cache
+def _source_digest() -> str:
+    """A verdict holds only for the code that it was reached on."""
+    files = [Path(__file__), *sorted(Path(switching.__file__).parent.glob("*.py"))]
+    return digest([path.read_text("utf-8") for path in files])
+
+
+@contextmanager
+def _without_dropout(model: nn.Module) -> Iterator[None]:
+    """`eval` would also turn off recomputation, and BigBird's random blocks."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            for name in ("p",) if isinstance(module, nn.Dropout) else _DROPOUT_ATTRIBUTES:
+                if isinstance(rate := getattr(module, name, None), float) and rate:
+                    undo.callback(setattr, module, name, rate)
+                    setattr(module, name, 0.0)
+        yield
