@@ -135,6 +135,7 @@ TRAINING = [
     "--parallel ddp|fsdp|tensor",
     "--rank-timeout TEXT = 10m",
     "--precision auto|fp32|bf16|fp16 = auto",
+    "--kernels auto|reference = auto",
     "--micro-batch-size N",
     "--device-memory TEXT",
     "--tensorboard",
@@ -155,6 +156,13 @@ EVALUATING = [
     *READING,
     *(flag for flag in SHAPING if not re.match("--(chosen|rejected|image|caption)", flag)),
 ]
+DOCTORING = [
+    "--model TEXT = gpt2",
+    "--size TEXT",
+    "--seq-len N",
+    "--device TEXT = auto",
+    "--precision auto|fp32|bf16|fp16 = auto",
+]
 FINE_TUNING = [
     "--task classify|tag",
     "--test TEXT",
@@ -173,6 +181,7 @@ FINE_TUNING = [
     "--time-limit TEXT",
     "--device TEXT = auto",
     "--precision auto|fp32|bf16|fp16 = auto",
+    "--kernels auto|reference = auto",
     "--micro-batch-size N",
     "--device-memory TEXT",
     "--tensorboard",
@@ -269,6 +278,7 @@ COMMANDS = {
         ],
     ),
     "eval": ("MODEL...", [*GENERAL, *EVALUATING]),
+    "doctor": ("", [*GENERAL, *DOCTORING]),
     "finetune": ("MODEL FILE", [*GENERAL, *FINE_TUNING]),
     "publish": ("RUN REPO", [*GENERAL, "--private", "--language TEXT", "--license TEXT"]),
     "sagemaker": ("[train]", []),
@@ -333,6 +343,7 @@ def test_the_packages_names():
         "CorpusmillError",
         "Rows",
         "cerebras",
+        "doctor",
         "eval",
         "explain",
         "export",
@@ -365,6 +376,7 @@ def positional(function):
 POSITIONAL = {
     "cerebras": "config",
     "explain": "inputs, tokenizer, out=None",
+    "doctor": "",
     "eval": "models",
     "export": "corpus, format, out",
     "finetune": "model, file, task=None, out=None",
@@ -486,7 +498,7 @@ def test_rows(stored):
     assert members(rows) == SEQUENCE | {
         "account",
         "vocab_size",
-        "collate(rows)",
+        "collate(rows, model=None)",
         "shuffled(count=None)",
     }
     assert members(rows.shuffled(start=1)) == SEQUENCE | {"__getitems__"}
@@ -499,7 +511,7 @@ def test_rows(stored):
 
 def test_a_mixture(stored):
     mixture = corpusmill.mix({corpusmill.open(name).rows(32): 1 for name in ("plain", "utf-16")})
-    assert members(mixture) == {"__len__", "collate(rows)", "shuffled(count=None)"}
+    assert members(mixture) == {"__len__", "collate(rows, model=None)", "shuffled(count=None)"}
     assert members(mixture.shuffled(start=1)) == SEQUENCE
 
 
@@ -657,13 +669,13 @@ KEYS = {
     "rows_without_target split stored targets",
     "cerebras": "documents_tokenized files files_written out outputs stored_bytes",
     "inside cerebras": "cut left_out max_seq_length rows skipped",
-    "train": "device loss micro_batch_size model parallel parameters precision ranks recipe "
-    "recompute run size status step steps tokens val_bits_per_byte val_loss",
-    "train --dry-run": "device disk loss memory micro_batch_size model parallel parameters "
-    "precision ranks recipe recompute run seconds size status step steps tokens tokens_per_second "
-    "val_loss",
-    "pretrain": "device loss micro_batch_size model parallel parameters precision ranks recipe "
-    "recompute run size status step steps tokens val_bits_per_byte val_loss",
+    "train": "device kernels loss micro_batch_size model parallel parameters precision ranks "
+    "recipe recompute run size skipped_steps status step steps tokens val_bits_per_byte val_loss",
+    "train --dry-run": "device disk kernels loss memory micro_batch_size model parallel "
+    "parameters precision ranks recipe recompute run seconds size skipped_steps status step steps "
+    "tokens tokens_per_second val_loss",
+    "pretrain": "device kernels loss micro_batch_size model parallel parameters precision ranks "
+    "recipe recompute run size skipped_steps status step steps tokens val_bits_per_byte val_loss",
     "sample": "step text",
     "sample, masked": "masks step text",
     "inside sample, masked": "probability token",

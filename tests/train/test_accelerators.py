@@ -69,7 +69,7 @@ def test_the_calls_to_gaudis_runtime(monkeypatch):
     hpu.is_available = lambda: True
     device = devices.choose_device("hpu", Ranks())
     assert device == torch.device("hpu")
-    assert devices.choose_precision("auto", device, None) == "bf16"
+    assert devices.likely_precision(device) == "bf16"
     assert devices.free_memory(device, None) == 900
     accelerators.run_pending(device)
     accelerators.seed(device, 2**64 - 1)

@@ -1,5 +1,6 @@
 import json
 import math
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from ranks import configuration, exact, until
 from safetensors.torch import load_file, save_file
 from support import hub_tokenizer, prepare, refusal
 from training import FAMILIES, metrics, options_for, train
@@ -14,7 +16,7 @@ from training import FAMILIES, metrics, options_for, train
 import corpusmill
 from corpusmill._base.console import Console
 from corpusmill._base.settings import parse
-from corpusmill._model import loss
+from corpusmill._model import llama_like, loss
 from corpusmill._model.families import family_of
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._train.data import Corpora
@@ -27,7 +29,8 @@ CHANCE = math.log(600)  # This is the loss of a blind guess among the corpus's 6
 
 
 def trainer_for(corpus_path, model, **options):
-    options = options_for(model, out="run", precision="fp32") | {"model": model} | options
+    options = options_for(model, out="run", precision="fp32", kernels="reference") | options
+    options["model"] = model
     console = Console(quiet=True)
     del options["quiet"]
     options = parse(TrainOptions, options | {"steps": 10})
@@ -263,3 +266,19 @@ def test_a_trained_longformer_keeps_its_global_weights(corpus_path):
     train(corpus_path, "longformer", init="first", steps=1)
     saved = load_file("run/model/model.safetensors")
     assert (saved["longformer.encoder.layer.0.attention.self.key_global.weight"] == 7).all()
+
+
+def test_a_run_that_began_without_keeping_documents_apart_goes_on_so(corpus_path, monkeypatch):
+    options = {"steps": 4, "checkpoint_every": 2, "packing": "concat", "seq_len": 400}
+    run = partial(exact, corpus_path, configuration("qwen2", num_key_value_heads=2), **options)
+    with monkeypatch.context() as patch:
+        patch.setattr(llama_like, "MODEL_TYPES", ())
+        run("unbroken")
+        until(2, partial(run, "run"))
+    run("run")
+    run("apart")
+    resumed, unbroken, apart = (
+        [x["loss"] for x in metrics(r)] for r in ("run", "unbroken", "apart")
+    )
+    assert resumed == pytest.approx(unbroken, abs=5e-6)
+    assert apart[2:] != pytest.approx(unbroken[2:], abs=5e-5)

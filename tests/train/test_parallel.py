@@ -250,7 +250,7 @@ def test_machines_with_a_folder_each_save_and_go_on_once_they_have_all_files(odd
 @pytest.mark.medium
 def test_what_cannot_be_shared_is_refused_on_every_rank(odd):
     run = partial(exact, odd, out="run")
-    gpt2, qwen = configuration("gpt2"), configuration("qwen2", num_key_value_heads=2)
+    gpt2, unknown = configuration("gpt2"), configuration("starcoder2", num_key_value_heads=2)
     cases = {
         "can split gpt2, llama, bert, roberta, and this model is a longformer": partial(
             run, configuration("longformer"), parallel="tensor"
@@ -261,7 +261,7 @@ def test_what_cannot_be_shared_is_refused_on_every_rank(odd):
         "3 key and value heads do not divide": partial(
             run, configuration("llama", num_key_value_heads=3), parallel="tensor"
         ),
-        "this model is a qwen2. Use --parallel ddp": partial(run, qwen, parallel="fsdp"),
+        "this one is a starcoder2. Use --parallel ddp": partial(run, unknown, parallel="fsdp"),
         "a step has 1 row for 2 ranks": partial(run, gpt2, parallel="ddp", batch_size=1),
         "The ranks differ in --steps: rank 0 has 20, and rank 1 has 9": partial(
             ranks.by_rank, *(partial(run, gpt2, parallel="ddp", steps=n) for n in (20, 9))
@@ -276,7 +276,7 @@ def test_what_cannot_be_shared_is_refused_on_every_rank(odd):
     cases |= {why: partial(run, gpt2, parallel="ddp", device=name) for name, why in devices.items()}
     *refused, other = Job(
         *(partial(refusal, call) for call in cases.values()),
-        partial(exact, odd, qwen, "qwen", parallel="ddp", steps=1),
+        partial(exact, odd, unknown, "unknown", parallel="ddp", steps=1),
     ).results()
     for expected, messages in zip(cases, refused, strict=True):
         assert all(expected in message for message in messages), messages

@@ -369,3 +369,69 @@ def test_fields_added_to_the_recipe_leave_earlier_checkpoints_valid():
     )
     recipe.attention = PackedAttention(True, 0)
     assert recipe.key == "d540b5a00c03a211ed162a001886796b"
+
+
+@pytest.fixture
+def slow_saves(monkeypatch):
+    monkeypatch.setattr("corpusmill._train.loop._SLOW_SAVE_SECONDS", 0)
+
+
+def test_a_slow_save_goes_on_in_the_background_with_the_weights_of_its_step(
+    little, monkeypatch, slow_saves
+):
+    options = {"steps": 12, "checkpoint_every": 3, "recipe": "classic"}
+    train(little, out="unbroken", **options | {"checkpoint_every": "1h"})
+    real = ContainerWriter.append
+
+    def late(*args):
+        if threading.current_thread() is not threading.main_thread():
+            wait_for(lambda: steps_logged() == 8)
+            late.has_waited = True
+        return real(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ContainerWriter, "append", late)
+        stop_after(monkeypatch, 8, little, **options)
+    assert late.has_waited
+    assert [folder.name for folder in checkpoints()] == ["step-00000003", "step-00000006"]
+    train(little, **options)
+    assert (weights(), losses()) == (weights("unbroken"), losses("unbroken"))
+
+
+def test_a_full_disk_in_the_background_ends_the_run(little, monkeypatch, slow_saves):
+    real = ContainerWriter.finish
+
+    def full(*args):
+        if threading.current_thread() is not threading.main_thread():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return real(*args)
+
+    monkeypatch.setattr(ContainerWriter, "finish", full)
+    assert "No space left" in refusal(train, little, steps=20, checkpoint_every=3)
+    assert [folder.name for folder in checkpoints()] == ["step-00000003"]
+    assert not list(Path("run").rglob("*.tmp"))
+
+
+def test_skipped_steps_are_counted_and_a_run_without_progress_stops(little, monkeypatch, capsys):
+    real, bad_steps = Trainer.accumulate_gradients, {2, 5}
+
+    def overflowing(self, batch, step, *rest):
+        means = real(self, batch, step, *rest)
+        self.parameters[0].grad[0, 0] = torch.inf if step in bad_steps else 0
+        return means
+
+    monkeypatch.setattr(Trainer, "accumulate_gradients", overflowing)
+    options = {"precision": "fp16", "seq_len": 8, "batch_size": 1, "quiet": False}
+    options |= {"checkpoint_every": 3, "validation_fraction": 0, "size": "1x32"}
+    stop_after(monkeypatch, 4, little, steps=6, **options)
+    skipped = train(little, steps=6, **options)["skipped_steps"]
+    assert skipped == sum("grad_norm" not in line for line in metrics()) >= 2
+    said = capsys.readouterr().err
+    assert "overflowed fp16, so it was skipped" in said
+    assert f"{skipped} of 6 steps skipped" in said
+
+    bad_steps = range(100)
+    assert "at step 21, however small" in refusal(train, little, out="stuck", steps=99, **options)
+    assert not Path("stuck/model").exists()
+    bad_steps = ()
+    assert train(little, out="stuck", steps=25 * 4, **options | {"precision": "fp32"})["model"]

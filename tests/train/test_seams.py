@@ -71,7 +71,7 @@ def test_an_overflow_makes_every_optimizer_skip_the_step(run, monkeypatch):
 
     monkeypatch.setattr(Trainer, "accumulate_gradients", overflowing)
     half = partial(run, "run", precision="fp16", steps=2, seq_len=8, validation_fraction=0)
-    seams.with_optimizer(seams.TwoOptimizers, half)
+    assert "in every step" in refusal(seams.with_optimizer, seams.TwoOptimizers, half)
     assert all(map(torch.equal, *snapshots))
 
 

@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -7,8 +8,7 @@ import torch
 from support import refusal, write_jsonl
 from training import losses, metrics, train
 
-from corpusmill._train import devices, setup
-from corpusmill._train.run import Execution
+from corpusmill._train import devices, memory, micro_batches, setup
 from corpusmill._train.step import Trainer
 
 
@@ -29,7 +29,7 @@ def test_less_memory_means_smaller_micro_batches_then_recomputing_then_a_refusal
         (found.total(1, False), (1, False)),
         (found.total(1, True), (1, True)),
     ):
-        assert setup.choose_micro_batch(found, free, 4, 512, cpu, True) == choice
+        assert memory.choose_micro_batch(found, free, 4, 512, cpu, True) == choice
 
 
 @pytest.mark.medium
@@ -47,23 +47,69 @@ def test_running_out_of_memory_in_a_step_shrinks_it_and_loses_nothing(little, mo
     assert (result["micro_batch_size"], result["recompute"]) == (1, True)
     assert [x[1] for x in losses()] == pytest.approx([x[1] for x in losses("roomy")], rel=1e-4)
     monkeypatch.setattr(Trainer, "forward", real)
-    assert train(little, steps=8)["micro_batch_size"] == 1  # The choice was saved.
+    assert train(little, steps=8)["micro_batch_size"] == 4  # The shortage is not held against it.
 
 
 @pytest.mark.parametrize(
-    ("capability", "saved", "chosen"),
+    "message",
     [
-        ((7, 5), None, "fp16"),
-        ((8, 0), None, "bf16"),
-        ((8, 0), ("cuda", "fp16"), "fp16"),
-        ((7, 5), ("cuda", "bf16"), "fp16"),
-        ((7, 5), ("cpu", "fp32"), "fp16"),
+        "MPS backend out of memory (MPS allocated: 9.01 GB)",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
     ],
 )
-def test_precision_suits_the_gpu(monkeypatch, capability, saved, chosen):
+def test_a_passing_shortage_of_any_library_shrinks_the_micro_batch_for_a_while(
+    little, monkeypatch, message
+):
+    sizes, real = [], Trainer.forward
+
+    def short_once(trainer, batch, *rest):
+        sizes.append(len(batch["labels"]))
+        if len(sizes) == 2:
+            raise RuntimeError(message)
+        return real(trainer, batch, *rest)
+
+    monkeypatch.setattr(Trainer, "forward", short_once)
+    monkeypatch.setattr(micro_batches, "_STEPS_UNTIL_GROWING", 2)
+    train(little, steps=4, validation_fraction=0)
+    assert sizes == [4, 4, 2, 2, 2, 2, 4]
+
+
+@pytest.mark.parametrize(("capability", "chosen"), [((7, 5), "fp16"), ((8, 0), "bf16")])
+def test_precision_suits_the_gpu(monkeypatch, capability, chosen):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    saved = saved and Execution(*saved, 1, False)
-    assert devices.choose_precision("auto", torch.device("cuda"), saved) == chosen
+    assert devices.likely_precision(torch.device("cuda")) == chosen
+
+
+def test_a_run_keeps_its_choices_on_its_machine_and_makes_new_ones_elsewhere(little, monkeypatch):
+    def choices(**options):
+        result = train(little, **options)
+        return result["precision"], result["micro_batch_size"]
+
+    assert choices(steps=1, precision="bf16", micro_batch_size=1) == ("bf16", 1)
+    assert choices(steps=5) == ("bf16", 1)
+    monkeypatch.setattr(devices, "name_of", lambda device: "another processor")
+    assert choices(steps=10) == ("fp32", 4)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this torch can use its GPU")
+def test_a_gpu_or_tpu_that_goes_unused_is_warned_of(little, monkeypatch, capsys):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("PATH", os.getcwd())
+    train(little, out="plain", steps=1)
+    monkeypatch.setenv("TPU_ACCELERATOR_TYPE", "v5e-1")
+    train(little, out="chosen", steps=1, device="cpu")
+    assert "unused" not in capsys.readouterr().err
+    train(little, out="tpu", steps=1)
+    assert "Give --device xla" in capsys.readouterr().err
+
+    Path("nvidia-smi").write_text("#!/bin/sh\necho 'Tesla T4, 470.82'\n")
+    Path("nvidia-smi").chmod(0o755)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    train(little, out="gpu", steps=1)
+    assert re.search(r"GPU \(Tesla T4\) that goes unused.*without CUDA", capsys.readouterr().err)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    assert "driver for CUDA 13.0, and this one is 470.82" in devices.unusable_accelerator()
 
 
 @pytest.mark.medium

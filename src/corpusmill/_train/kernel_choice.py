@@ -8,6 +8,7 @@ one size of micro-batch, and that depends on the memory that the other kernels n
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from corpusmill._base.console import Console
@@ -30,14 +31,15 @@ from corpusmill._train import accelerators, devices
 from corpusmill._train.objectives import MaskedTokens, NextToken, objective_of
 from corpusmill._train.spec import TrainerSpec
 from corpusmill._train.trial_rows import trial_rows
-from corpusmill._train.trials import OUT_OF_MEMORY, Bench, Setting, Verdict
+from corpusmill._train.trials import OUT_OF_MEMORY, Bench, Setting, Verdict, try_bf16_muon
 
 KERNELS = (*ATTENTIONS, FUSED_LOSS, TF32, BF16_MUON, COMPILED)
 
-_CPU_TOKENS, _GPU_TOKENS = 512, 16384  # A trial's pass has about so many tokens.
+_GPU_TOKENS = 16384  # A trial's pass has about so many tokens.
+_CPU_OPERATIONS, _CPU_TOKENS = 1e10, (512, 2048)  # On a CPU it has these operations, within limits.
 _CPU_LENGTH, _GPU_LENGTH = 1024, 2048  # Its rows are no longer, or the plain pass might not fit.
 _BYTES_PER_ACTIVATION = 250  # The plain pass keeps up to this for each token, layer and channel.
-_LEAST_STEP_OPERATIONS = 2e9  # A smaller step on a CPU is mostly Python, and quickest in fp32.
+_LEAST_STEP_OPERATIONS = 4e9  # A smaller step on a CPU is mostly Python, and quickest in fp32.
 # The trials take about a dozen passes. A run must have so many to repay that with a gain of a half,
 # or with the tenth that some kernels give on a CPU and that takes more passes to tell from noise.
 _PASSES_FOR_LARGE_GAIN, _PASSES_FOR_SMALL_GAIN = 20, 2000
@@ -84,7 +86,14 @@ class Chooser:
         if isinstance(self._family, BigBird):
             longest = max(longest, 2 * self._family.dense_up_to(self._config))
         self._length = min(self._row_tokens, longest)
-        tokens = _CPU_TOKENS if self._is_cpu else _GPU_TOKENS
+        layers, width = depth_and_width(self._config)
+        vocabulary = 0 if task else self._config.vocab_size
+        token_operations = 6 * width * (12 * layers * width + vocabulary)
+        self._is_toy = (
+            self._is_cpu and self._step_tokens * token_operations < _LEAST_STEP_OPERATIONS
+        )
+        cpu_tokens = int(np.clip(_CPU_OPERATIONS / token_operations, *_CPU_TOKENS))
+        tokens = cpu_tokens if self._is_cpu else _GPU_TOKENS
         self._rows = max(1, min(step_rows, tokens // self._length))
 
     @property
@@ -93,13 +102,6 @@ class Chooser:
         return isinstance(self._family, Longformer) or (
             isinstance(self._family, BigBird) and is_sparse_bigbird
         )
-
-    @property
-    def _is_toy(self) -> bool:
-        layers, width = depth_and_width(self._config)
-        vocabulary = 0 if self._recipe.task else self._config.vocab_size
-        operations = 6 * self._step_tokens * width * (12 * layers * width + vocabulary)
-        return self._is_cpu and operations < _LEAST_STEP_OPERATIONS
 
     @property
     def _is_loss_heavy(self) -> bool:
@@ -125,7 +127,7 @@ class Chooser:
         return Choice(Setting(precision))
 
     def choose(self, model: Any, precision: str, tries_kernels: bool, free: int) -> Choice:
-        """Try everything but compiling. `precision` may be "auto", and `free` is in bytes."""
+        """Try precisions and eager kernels. `precision` may be "auto", and `free` is in bytes."""
         layers, width = depth_and_width(model.config)
         room = free - 4 * sum(p.nbytes for p in model.parameters())
         fitting = room // (_BYTES_PER_ACTIVATION * layers * width * self._length)
@@ -163,9 +165,13 @@ class Chooser:
             kernels = (*choice.setting.kernels, TF32) if tries_kernels else ()
             suited = dict.fromkeys(name for name in kernels if not self._why_not(name, other))
             self._try(bench, choice, other, Setting(other, tuple(suited)), False)
+        return choice
 
-        if tries_kernels and not self._why_not(BF16_MUON, choice.setting.precision):
-            choice.verdicts.append(bench.try_bf16_muon(depth_and_width(self._config)[1]))
+    def try_optimizer(self, choice: Choice) -> Choice:
+        """Add Muon in bf16 to a choice, where it suits. Its trial repays even the shortest run."""
+        suits = choice.setting.precision == "bf16" and self._recipe.optimizer == "muon"
+        if self._is_cpu and suits and not self._is_toy:
+            choice.verdicts.append(try_bf16_muon())
             if choice.verdicts[-1].outcome == "quicker":
                 choice.setting = choice.setting.plus(BF16_MUON)
         return choice
@@ -183,7 +189,7 @@ class Chooser:
     def try_compiling(self, model: Any, choice: Choice, rows: int, seconds: float) -> Choice:
         """Add compiling to a choice, for micro-batches of these rows. `seconds` limits the run."""
         speed, setting = choice.tokens_per_second, choice.setting
-        left = min(self._run_tokens / speed if speed else 0, seconds)
+        left = min(self._run_tokens / speed, seconds)
         reason = self._why_not(COMPILED, setting.precision)
         if not reason and left < _SECONDS_FOR_COMPILING:
             reason = _TOO_SHORT
@@ -248,9 +254,6 @@ class Chooser:
                 (not devices.is_sm80_or_later(device), "it needs a GPU of sm80 or later"),
                 (is_half, "it is for fp32"),
             )
-        if name == BF16_MUON:
-            suits = self._is_cpu and precision == "bf16" and self._recipe.optimizer == "muon"
-            return _first((not suits, "it is for Muon in bf16 on a CPU"))
         if self._recipe.task or not family.has_known_layers:
             return f"it does not know this {'head' if self._recipe.task else 'architecture'}"
         is_split = self._spec.strategy.name == "tensor"
@@ -307,6 +310,8 @@ def tell(choice: Choice, console: Console) -> None:
             )
         elif verdict.reason == OUT_OF_MEMORY:
             console.say(f"There was too little memory to try {verdict.name}.")
-    slower = [f"{v.name} ({v.speedup:.2f} times)" for v in choice.verdicts if v.outcome == "slower"]
+    slower = [
+        f"{v.name} ({v.speedup:.2f} times)" for v in choice.verdicts if v.outcome == "no quicker"
+    ]
     if slower:
         console.say(f"Tried, and no quicker here: {', '.join(slower)}.")

@@ -104,7 +104,8 @@ class _Builder:
         memory = max(ranks.all_gather(memory, MemoryEstimate))
         rows, recompute = self._choose_micro_batch(memory, choice.setting.precision)
 
-        if self._settings.kernels == "auto" and (choice.verdicts or choice.setting.kernels):
+        is_timed = self._settings.kernels == "auto" and choice.tokens_per_second
+        if is_timed or switching.COMPILED in choice.setting.kernels:
             choice = self._compile(choice, rows, recompute, is_new=not kept)
         switching.use_kernels(model, choice.setting.kernels)
         tell(choice, self._console)
@@ -138,14 +139,19 @@ class _Builder:
         chooser, precision = self._chooser, self._settings.precision
         asked = self._saved.precision if self._saved and precision == "auto" else precision
         tries_kernels = self._settings.kernels == "auto"
-        if not chooser.has_trials() or not (tries_kernels or asked == "auto"):
-            return self._agree(lambda: chooser.untried(asked))
-        model = self._tried_model
-        return self._agree(lambda: chooser.choose(model, asked, tries_kernels, self._free))
+        has_trials = chooser.has_trials() and (tries_kernels or asked == "auto")
+        model = self._tried_model if has_trials else None
+
+        def choose() -> Choice:
+            if model:
+                choice = chooser.choose(model, asked, tries_kernels, self._free)
+            else:
+                choice = chooser.untried(asked)
+            return chooser.try_optimizer(choice) if tries_kernels else choice
+
+        return self._agree(choose)
 
     def _compile(self, choice: Choice, rows: int, recompute: bool, is_new: bool) -> Choice:
-        if not is_new and switching.COMPILED not in choice.setting.kernels:
-            return choice
         chooser, model, settings = self._chooser, self._tried_model, self._settings
         if recompute:
             accelerators.enable_recomputation(model, self._device)

@@ -5,8 +5,9 @@ stored in the cache folder, under the device, the libraries, the model and the r
 """
 
 import math
+import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from corpusmill._base.errors import first_line
 from corpusmill._base.files import cache_folder, read_optional_json, write_json
 from corpusmill._base.hashing import digest
+from corpusmill._model.configs import depth_and_width
 from corpusmill._model.families import Batch
 from corpusmill._model.kernels import switching
 from corpusmill._model.kernels.switching import Kernels
@@ -30,9 +32,10 @@ _FP32_TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.08
 _ROUNDING_FACTOR = 3  # A kernel may also round this much worse than the plain computation does.
 _NEGLIGIBLE_SHARE = 0.05  # Below this share of the median norm, a gradient is mostly rounding.
 _LOSS_SCALE = 256  # Without it, small gradients would vanish in fp16.
-_LEAST_ROUNDS, _MOST_ROUNDS = 2, 6
-_CLEAR_LEAD = 1.1
+_LEAST_ROUNDS, _MOST_ROUNDS = 2, 8
+_CLEAR_LEAD, _LEAD_OF_A_SURPRISE = 1.1, 1.05
 OUT_OF_MEMORY = "the trial ran out of memory"
+_QUERY_OR_KEY = re.compile(r"(query|key|[qk]_proj|c_attn|qkv|qkv_proj|query_key_value)\.weight$")
 _DROPOUT_ATTRIBUTES = ("dropout", "attention_dropout")
 
 
@@ -50,11 +53,11 @@ class Verdict(msgspec.Struct, frozen=True):
     """What became of a kernel or a precision."""
 
     name: str
-    outcome: Literal["quicker", "slower", "wrong", "failed", "not tried"]
+    outcome: Literal["quicker", "no quicker", "wrong", "failed", "not tried"]
     reason: str = ""
     error: float | None = None  # The worst gradient is this far off, as a share of its norm.
     speedup: float | None = None
-    seconds: float | None = None  # A pass took so long, in the quicker of the two settings.
+    seconds: float | None = None  # A pass took so long, in the setting that has won.
 
     @property
     def is_faulty(self) -> bool:
@@ -88,7 +91,7 @@ class Bench:
         self.tokens = batch["input_ids"].numel()
         self._true_outcome: _Outcome | None = None
         self._errors: dict[Setting, dict[str, float]] = {}
-        self._times: dict[object, list[float]] = {}
+        self._timers: dict[Setting, _Timer] = {}
         key = digest(
             *(devices.identity_of(self._device), torch.get_num_threads(), _source_digest()),
             *(model.config.to_json_string(), [list(x.shape) for x in batch.values()], truth),
@@ -104,8 +107,9 @@ class Bench:
             error, fault = self._check(new)
             if fault:
                 return Verdict(name, "wrong", fault, error if math.isfinite(error) else None)
-            passes = {setting: partial(self.take_pass, setting) for setting in (old, new)}
-            return self._race(name, error, passes, is_expected)
+            for setting in (old, new):
+                self._timers.setdefault(setting, _Timer(partial(self.take_pass, setting)))
+            return _race(name, error, self._timers[old], self._timers[new], is_expected)
 
         return self._remembered(name, f"{new} {old}", trial)
 
@@ -117,20 +121,6 @@ class Bench:
             return Verdict(precision, "wrong" if fault else "not tried", fault)
 
         return self._remembered(precision, precision, trial)
-
-    def try_bf16_muon(self, width: int) -> Verdict:
-        def trial() -> Verdict:
-            stack = torch.randn(2, width, 2 * width, generator=torch.Generator())
-            passes = {
-                dtype: partial(orthogonalize, stack, dtype) for dtype in (None, torch.bfloat16)
-            }
-            plain, half = (work() for work in passes.values())
-            error = float((half - plain).norm() / plain.norm())
-            if not error < _HALF_TOLERANCE:
-                return Verdict(switching.BF16_MUON, "wrong", f"its update is {error:.0%} off")
-            return self._race(switching.BF16_MUON, error, passes, True)
-
-        return self._remembered(switching.BF16_MUON, switching.BF16_MUON, trial)
 
     def rehearse(self, name: str, setting: Setting) -> Verdict | None:
         """Return a verdict if a setting that was right earlier now fails, as a compiler may."""
@@ -158,6 +148,7 @@ class Bench:
     def close(self) -> None:
         """Leave the model as it came."""
         self._true_outcome = None
+        self._timers.clear()
         self._model.zero_grad()
         switching.use_kernels(self._model, ())
 
@@ -215,30 +206,53 @@ class Bench:
         return self._errors[setting]
 
     def _outcome(self, setting: Setting) -> _Outcome:
-        with _without_dropout(self._model):  # Each kernel draws its own.
+        # Each kernel draws its own dropout.
+        with _without_dropout(self._model), _with_sharp_attention(self._model):
             loss = self.take_pass(setting)
         parameters = self._model.named_parameters()
         return _Outcome(loss, {name: p.grad for name, p in parameters if p.grad is not None})
 
-    def _race(
-        self, name: str, error: float, passes: Mapping[Any, Callable[[], Tensor]], is_expected: bool
-    ) -> Verdict:
-        """Time the old and the new in turns, and compare their best times.
 
-        Other programs can only slow a pass, so a close or surprising result gets more rounds.
-        """
-        old, new = (self._times.setdefault(key, []) for key in passes)
-        for rounds in range(1, _MOST_ROUNDS + 1):
-            for times, work in zip((old, new), passes.values(), strict=True):
-                if len(times) < rounds:
-                    began = time.perf_counter()
-                    work()
-                    times.append(time.perf_counter() - began)
-            speedup = min(old) / min(new)
-            if rounds >= _LEAST_ROUNDS and (speedup if is_expected else 1 / speedup) > _CLEAR_LEAD:
-                break
-        outcome: Any = "quicker" if speedup > 1 else "slower"
-        return Verdict(name, outcome, "", error, speedup, min(old + new))
+def try_bf16_muon() -> Verdict:
+    """This takes a tenth of a second on a CPU, and needs no model."""
+    stack = torch.randn(2, 256, 512, generator=torch.Generator())
+    old, new = (_Timer(partial(orthogonalize, stack, x)) for x in (torch.float32, torch.bfloat16))
+    plain = old.work()
+    error = float((new.work() - plain).norm() / plain.norm())
+    if not error < _HALF_TOLERANCE:
+        return Verdict(switching.BF16_MUON, "wrong", f"its update is {error:.0%} off")
+    return _race(switching.BF16_MUON, error, old, new, is_expected=True)
+
+
+class _Timer:
+    """Some work, and the times that it has taken."""
+
+    def __init__(self, work: Callable[[], Tensor]) -> None:
+        self.work = work
+        self._times: list[float] = []
+
+    def best_of(self, rounds: int) -> float:
+        while len(self._times) < rounds:
+            began = time.perf_counter()
+            self.work()
+            self._times.append(time.perf_counter() - began)
+        return min(self._times)
+
+
+def _race(name: str, error: float, old: _Timer, new: _Timer, is_expected: bool) -> Verdict:
+    """Time the two in turns, and compare their best times.
+
+    Noise should not decide, or two runs of one command would round differently. So a close or
+    surprising result gets more rounds, and a surprise counts only with a lead.
+    """
+    for rounds in range(1, _MOST_ROUNDS + 1):
+        before, after = old.best_of(rounds), new.best_of(rounds)
+        speedup = before / after
+        if rounds >= _LEAST_ROUNDS and (speedup if is_expected else 1 / speedup) > _CLEAR_LEAD:
+            break
+    if speedup > (1 if is_expected else _LEAD_OF_A_SURPRISE):
+        return Verdict(name, "quicker", "", error, speedup, after)
+    return Verdict(name, "no quicker", "", error, speedup, before)
 
 
 @cache
@@ -246,6 +260,25 @@ def _source_digest() -> str:
     """A verdict holds only for the code that it was reached on."""
     files = [Path(__file__), *sorted(Path(switching.__file__).parent.glob("*.py"))]
     return digest([path.read_text("utf-8") for path in files])
+
+
+@contextmanager
+def _with_sharp_attention(model: Any) -> Iterator[None]:
+    """Fresh weights attend to all keys alike, and would hide a fault in the scores.
+
+    So queries and keys are scaled up to a variance of about 1, by a power of 2 that undoes exactly.
+    """
+    width = depth_and_width(model.config)[1]
+    matrices = [p.data for name, p in model.named_parameters() if _QUERY_OR_KEY.search(name)]
+    gain = float(matrices[0].std()) * math.sqrt(width) if matrices else 0
+    factor = 2.0 ** max(0, math.floor(-math.log2(gain))) if gain else 1.0
+    for matrix in matrices:
+        matrix *= factor
+    try:
+        yield
+    finally:
+        for matrix in matrices:
+            matrix /= factor
 
 
 @contextmanager

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from corpusmill._model.kernels.efficient import efficient_attention
+
 _LEAST_BLOCK, _QUERY_BLOCK = 32, 256
 _KEY_STEP = 128  # A CPU generates code for every new size, so there are to be few sizes.
 _MOST_KEPT_SCORES = 1024  # With more keys than this for a query, memory matters more than speed.
@@ -73,18 +75,14 @@ def flash(query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, pattern: Pa
 def efficient(
     query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, pattern: Pattern
 ) -> Tensor:
-    """The memory-efficient kernel, called as torch's nested tensors call it. A T4 has this one."""
+    """The memory-efficient kernel, which a T4 has too."""
     if pattern.reach is not None:
         return blockwise(query, key, value, pieces, pattern)
-    outputs = torch.ops.aten._efficient_attention_forward(  # noqa: SLF001
-        *(query[None], key[None], value[None], None),
-        *(pieces.offsets, pieces.offsets, pieces.longest, pieces.longest),
-        dropout_p=pattern.dropout,
-        custom_mask_type=int(pattern.is_causal),
-        compute_log_sumexp=True,
-        scale=pattern.scale,
-    )
-    attended: Tensor = outputs[0]
+    assert not pattern.dropout
+    attended: Tensor = efficient_attention(
+        *(query[None], key[None], value[None], pieces.offsets, pieces.longest),
+        *(pattern.is_causal, pattern.scale),
+    )[0]
     return attended.squeeze(0)
 
 

@@ -19,24 +19,27 @@ _MASKED_SCORE = -10000.0  # `transformers` adds this to the scores of BigBird's 
 _LENGTHS_OF_THE_PAPER = (1024, 3072, 4096)  # BigBird draws its random blocks otherwise for these.
 
 
-def longformer_hidden_states(model: Any, inputs: dict[str, Any], pieces: Pieces) -> Tensor:
+def longformer_hidden_states(
+    model: Any, inputs: dict[str, Any], attend: Attention, pieces: Pieces
+) -> Tensor:
     hidden = _embed(model, inputs)
     for layer in model.encoder.layer:
-        hidden = _first(layer(hidden, attention_mask=pieces))
+        hidden = _first(layer(hidden, attention_mask=(attend, pieces)))
     return hidden
 
 
 def longformer_attention(
-    module: Any, attend: Attention, hidden: Tensor, attention_mask: Pieces, **_: Any
+    module: Any, hidden: Tensor, attention_mask: tuple[Attention, Pieces], **_: Any
 ) -> tuple[Tensor]:
     """Stand in for `LongformerSelfAttention.forward`, on rows without global tokens."""
+    attend, pieces = attention_mask
     query, key, value = (
         projection(hidden).view(-1, module.num_heads, module.head_dim)
         for projection in (module.query, module.key, module.value)
     )
     dropout = module.dropout if module.training else 0.0
     pattern = Pattern(False, module.one_sided_attn_window_size, None, dropout)
-    return (attend(query, key, value, attention_mask, pattern).reshape(hidden.shape),)
+    return (attend(query, key, value, pieces, pattern).reshape(hidden.shape),)
 
 
 class _SparseLayout(NamedTuple):

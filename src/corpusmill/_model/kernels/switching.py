@@ -6,11 +6,14 @@ A kernel is known by its name, which runs store. No weight and nothing that is s
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from corpusmill._model.families import Batch, BigBird, Longformer, family_of
 from corpusmill._model.kernels import attention, long_rows
@@ -63,21 +66,22 @@ def use_kernels(model: Any, names: Kernels) -> None:
     _in_use(model).undo.close()
     in_use = vars(model)["kernels_in_use"] = _InUse(names)
     if in_use.attend:
-        _replace_attention(model, in_use.attend, in_use.undo)
+        _replace_attention(model, in_use.undo)
     if COMPILED in names:
         for layer in layers_of(model):
-            _replace_forward(layer, _compiled_in_training(layer.forward), in_use.undo)
+            _replace_forward(layer, _compiled_in_training(layer), in_use.undo)
 
 
-def _replace_attention(model: Any, attend: Attention, undo: ExitStack) -> None:
+def _replace_attention(model: Any, undo: ExitStack) -> None:
     family, config = family_of(model.config), model.config
     if isinstance(family, Longformer | BigBird):
+        forward: Callable[..., Any] = long_rows.bigbird_attention
+        if isinstance(family, Longformer):
+            forward = long_rows.longformer_attention
         for layer in layers_of(model):
+            # With a bound method all layers share one compiled graph. With a partial they do not.
             module = layer.get_submodule("attention.self")
-            forward: Callable[..., Any] = partial(long_rows.bigbird_attention, module)
-            if isinstance(family, Longformer):
-                forward = partial(long_rows.longformer_attention, module, attend)
-            _replace_forward(module, forward, undo)
+            _replace_forward(module, MethodType(forward, module), undo)
     else:
         transformers.AttentionInterface.register(_IMPLEMENTATION, _attention_forward)
         undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)  # noqa: SLF001
@@ -123,12 +127,26 @@ def compile_function(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
-def _compiled_in_training(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Evaluation is too short to repay a graph of its own."""
-    compiled = compile_function(forward)
-    return lambda *args, **kwargs: (compiled if torch.is_grad_enabled() else forward)(
-        *args, **kwargs
-    )
+def _compiled_in_training(layer: Any) -> Callable[..., Any]:
+    eager, compiled = layer.forward, compile_function(layer.forward)
+    # Later releases recompute inside `forward`, where the compiler would refuse some layers.
+    recomputes_inside = "__call__" not in vars(GradientCheckpointingLayer)
+
+    def once(*args: Any, **kwargs: Any) -> Any:
+        layer.gradient_checkpointing = False
+        try:
+            return compiled(*args, **kwargs)
+        finally:
+            layer.gradient_checkpointing = True
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():  # Evaluation is too short to repay a graph of its own.
+            return eager(*args, **kwargs)
+        if recomputes_inside and layer.gradient_checkpointing:
+            return checkpoint(partial(once, **kwargs), *args, use_reentrant=False)
+        return compiled(*args, **kwargs)
+
+    return forward
 
 
 @contextmanager
@@ -174,7 +192,7 @@ def hidden_states(model: Any, batch: Batch) -> Tensor | None:
         "attention_mask": batch["attention_mask"],
     }
     if isinstance(family, Longformer):
-        return long_rows.longformer_hidden_states(model.base_model, inputs, pieces)
+        return long_rows.longformer_hidden_states(model.base_model, inputs, attend, pieces)
     if isinstance(family, BigBird):
         return long_rows.bigbird_hidden_states(model.base_model, inputs)
     no_cache = {} if family.is_masked else {"use_cache": False}
