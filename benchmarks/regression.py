@@ -15,7 +15,7 @@ from harness import BERT, CORPUSMILL, GPT2, HERE, forget, run, scratch
 
 ROUNDS, TRAINING_ROUNDS = 7, 3
 TRAIN = ("--size", "tiny", "--steps", 20, "--precision", "fp32", "--out", "out", "--json")
-CLASSIC = ("--recipe", "classic")
+CLASSIC = ("--recipe", "classic", "--kernels", "reference")
 
 
 def corpusmill(checkout, *arguments):

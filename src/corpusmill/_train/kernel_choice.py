@@ -84,7 +84,8 @@ class Chooser:
 
         longest = _CPU_LENGTH if self._is_cpu else _GPU_LENGTH
         if isinstance(self._family, BigBird):
-            longest = max(longest, 2 * self._family.dense_up_to(self._config))
+            # On a shorter row it would turn to full attention for good.
+            longest = max(longest, self._family.dense_up_to(self._config) + self._config.block_size)
         self._length = min(self._row_tokens, longest)
         layers, width = depth_and_width(self._config)
         vocabulary = 0 if task else self._config.vocab_size
