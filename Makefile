@@ -9,8 +9,9 @@ PYTEST := pytest --numprocesses auto --maxprocesses 4 --maxschedchunk 1 --quiet
 TOKENIZERS ?= openai-community/gpt2 google-bert/bert-base-uncased HuggingFaceTB/SmolLM2-135M-Instruct \
     answerdotai/ModernBERT-base FacebookAI/xlm-roberta-base google-t5/t5-small unigram
 COLAB ?= .venv-colab
+DEVICE ?= cuda
 
-.PHONY: demo bytecode quick test test-slow test-changed test-thorough test-colab test-xla lint keywords bench
+.PHONY: demo bytecode quick test test-slow test-changed test-thorough test-colab test-xla gpu lint keywords bench
 
 demo: $(VENV)/.train
 	$(BIN)/python examples/demo.py build/demo
@@ -46,6 +47,10 @@ test-colab: $(COLAB)/.dev
 # --device xla, on its CPU back end. It needs micromamba.
 test-xla:
 	tests/xla/run.sh
+
+# The tests and figures that need a GPU, or some: make gpu PARTS="t4 bert". It installs nothing.
+gpu:
+	PYTHONPATH=src:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py $(DEVICE) $(PARTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

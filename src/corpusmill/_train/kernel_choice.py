@@ -26,7 +26,6 @@ from corpusmill._model.kernels.switching import (
     TF32,
 )
 from corpusmill._model.llama_like import logit_cap
-from corpusmill._model.loss import cross_entropy_sum
 from corpusmill._train import accelerators, devices
 from corpusmill._train.objectives import MaskedTokens, NextToken, objective_of
 from corpusmill._train.spec import TrainerSpec
@@ -90,9 +89,8 @@ class Chooser:
         layers, width = depth_and_width(self._config)
         vocabulary = 0 if task else self._config.vocab_size
         token_operations = 6 * width * (12 * layers * width + vocabulary)
-        self._is_toy = (
-            self._is_cpu and self._step_tokens * token_operations < _LEAST_STEP_OPERATIONS
-        )
+        step_operations = self._step_tokens * token_operations
+        self._is_toy = self._is_cpu and step_operations < _LEAST_STEP_OPERATIONS
         cpu_tokens = int(np.clip(_CPU_OPERATIONS / token_operations, *_CPU_TOKENS))
         tokens = cpu_tokens if self._is_cpu else _GPU_TOKENS
         self._rows = max(1, min(step_rows, tokens // self._length))
@@ -130,11 +128,9 @@ class Chooser:
     def choose(self, model: Any, precision: str, tries_kernels: bool, free: int) -> Choice:
         """Try precisions and eager kernels. `precision` may be "auto", and `free` is in bytes."""
         layers, width = depth_and_width(model.config)
-        room = free - 4 * sum(p.nbytes for p in model.parameters())
+        room = free - _bytes_for_weights(model)
         fitting = room // (_BYTES_PER_ACTIVATION * layers * width * self._length)
         recomputes = fitting < 1 and model.supports_gradient_checkpointing
-        if room < 0:
-            return self.untried(precision)
         bench = self._bench(model, max(1, min(self._rows, fitting)), self._length, Setting("fp32"))
         if recomputes:
             accelerators.enable_recomputation(model, self._device)
@@ -221,30 +217,19 @@ class Chooser:
         recipe = self._recipe
         if recipe.task:
             objective = objective_of(recipe)
-            row = objective.example_row(self._config.vocab_size // 2)
-            batch = {
-                k: torch.cat([x[:, :length] if x.dim() == 2 else x] * rows) for k, x in row.items()
-            }
-            batch["input_ids"] = trial_rows(self._config, rows, length, 0)["input_ids"]
-            count = objective.count(batch)
-            return Bench(
-                model,
-                lambda x: objective.loss(model, x)["loss"] / count,
-                batch,
-                truth,
-                self._remembers,
-            )
+            ids = trial_rows(self._config, rows, length, 0)["input_ids"]
+            labels = torch.zeros_like(ids if recipe.objective == "tag" else ids[:, 0])
+            batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+        else:  # Another objective may want other rows, but it computes the same model.
+            objective = (MaskedTokens if self._family.is_masked else NextToken)(recipe)
+            made_up = trial_rows(self._config, rows, length, objective.target_share())
+            batch = next(objective.make_inputs(made_up))
+        count = objective.count(batch)
 
-        # Another objective may want other rows, but it computes the same model.
-        plain = (MaskedTokens if self._family.is_masked else NextToken)(recipe)
-        batch = next(
-            plain.make_inputs(trial_rows(self._config, rows, length, plain.target_share()))
-        )
+        def mean_loss(inputs: Batch) -> torch.Tensor:
+            return objective.loss(model, inputs)["loss"] / count
 
-        def loss(inputs: Batch) -> torch.Tensor:
-            return cross_entropy_sum(model, inputs, False) / len(inputs["targets"])
-
-        return Bench(model, loss, batch, truth, self._remembers)
+        return Bench(model, mean_loss, batch, truth, self._remembers)
 
     def _why_not(self, name: str, precision: str) -> str:
         """Say why a kernel cannot help this run, or return nothing if it may."""
@@ -294,6 +279,15 @@ class Chooser:
             (self._length < (128 if is_half else 512), "it gains nothing on rows this short"),
             (is_small_gain, _TOO_SHORT),
         )
+
+
+def _bytes_for_weights(model: Any) -> int:
+    """A trial holds the weights, two gradients of them, and a copy in half precision."""
+    return int(3.5 * sum(p.nbytes for p in model.parameters()))
+
+
+def has_room_for_trials(model: Any, free: int) -> bool:
+    return _bytes_for_weights(model) < free
 
 
 def _first(*reasons: tuple[bool, str]) -> str:

@@ -15,10 +15,11 @@ from corpusmill._model.configs import config_from_dict
 from corpusmill._model.families import BigBird, family_of
 from corpusmill._model.kernels import switching
 from corpusmill._parallel.ranks import Ranks
+from corpusmill._parallel.sharded_init import meta_model
 from corpusmill._parallel.shards import move_model
 from corpusmill._parallel.strategies import Strategy
 from corpusmill._train import accelerators, devices
-from corpusmill._train.kernel_choice import KERNELS, Choice, Chooser, tell
+from corpusmill._train.kernel_choice import KERNELS, Choice, Chooser, has_room_for_trials, tell
 from corpusmill._train.memory import USE_LESS, MemoryEstimate, choose_micro_batch, estimate_memory
 from corpusmill._train.micro_batches import MicroBatcher
 from corpusmill._train.objectives import objective_of
@@ -143,7 +144,7 @@ class _Builder:
         model = self._tried_model if has_trials else None
 
         def choose() -> Choice:
-            if model:
+            if model and has_room_for_trials(model, self._free):
                 choice = chooser.choose(model, asked, tries_kernels, self._free)
             else:
                 choice = chooser.untried(asked)
@@ -153,6 +154,8 @@ class _Builder:
 
     def _compile(self, choice: Choice, rows: int, recompute: bool, is_new: bool) -> Choice:
         chooser, model, settings = self._chooser, self._tried_model, self._settings
+        if not model:
+            return choice.without({switching.COMPILED})
         if recompute:
             accelerators.enable_recomputation(model, self._device)
         seconds = min(settings.time_limit or math.inf, settings.budget or math.inf)
@@ -221,7 +224,10 @@ class _Builder:
 
     @cached_property
     def _tried_model(self) -> Any:
-        """A few whole layers stand in for a sharded model, in which a fault would hang the rest."""
+        """Return the model for the trials, or None if there is no room for them.
+
+        A few whole layers stand in for a sharded model, where one rank's fault would hang the rest.
+        """
         if not self._spec.strategy.shards_weights:
             return self._model
         values = dict(self._spec.recipe.config)
@@ -231,8 +237,10 @@ class _Builder:
         for name in ("layer_types", "attention_window", "no_rope_layers"):
             if isinstance(values.get(name), list):
                 values[name] = values[name][:_STAND_IN_LAYERS]
-        alone = Strategy(Ranks())
-        return self._fitting(lambda: alone.build_model(config_from_dict(values), 0, self._device))
+        config, alone = config_from_dict(values), Strategy(Ranks())
+        if not has_room_for_trials(meta_model(config), self._free):
+            return None
+        return self._fitting(lambda: alone.build_model(config, 0, self._device))
 
     def _fitting(self, build: Callable[[], Any]) -> Any:
         with self._ranks.independently():

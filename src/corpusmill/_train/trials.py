@@ -108,7 +108,8 @@ class Bench:
             if fault:
                 return Verdict(name, "wrong", fault, error if math.isfinite(error) else None)
             for setting in (old, new):
-                self._timers.setdefault(setting, _Timer(partial(self.take_pass, setting)))
+                timer = _Timer(partial(self.take_pass, setting), partial(self._switch_to, setting))
+                self._timers.setdefault(setting, timer)
             return _race(name, error, self._timers[old], self._timers[new], is_expected)
 
         return self._remembered(name, f"{new} {old}", trial)
@@ -135,9 +136,7 @@ class Bench:
     def take_pass(self, setting: Setting) -> Tensor:
         """Compute the loss and the gradients. Return the loss once the device is done."""
         model, device = self._model, self._device
-        model.zero_grad()
-        if switching.kernels_of(model) != setting.kernels:
-            switching.use_kernels(model, setting.kernels)
+        self._switch_to(setting)
         with torch.enable_grad(), switching.torch_settings(model, device):
             with devices.autocast(device, setting.precision):
                 loss = self._loss(switching.to_device(model, self._batch, device))
@@ -145,12 +144,16 @@ class Bench:
         accelerators.wait(device)
         return loss.detach()
 
+    def _switch_to(self, setting: Setting) -> None:
+        self._model.zero_grad()
+        if switching.kernels_of(self._model) != setting.kernels:
+            switching.use_kernels(self._model, setting.kernels)
+
     def close(self) -> None:
         """Leave the model as it came."""
         self._true_outcome = None
         self._timers.clear()
-        self._model.zero_grad()
-        switching.use_kernels(self._model, ())
+        self._switch_to(Setting(self._truth.precision))
 
     def _remembered(self, name: str, key: str, trial: Callable[[], Verdict]) -> Verdict:
         if key in self._verdicts:
@@ -227,12 +230,15 @@ def try_bf16_muon() -> Verdict:
 class _Timer:
     """Some work, and the times that it has taken."""
 
-    def __init__(self, work: Callable[[], Tensor]) -> None:
-        self.work = work
+    def __init__(
+        self, work: Callable[[], Tensor], get_ready: Callable[[], None] = lambda: None
+    ) -> None:
+        self.work, self._get_ready = work, get_ready
         self._times: list[float] = []
 
     def best_of(self, rounds: int) -> float:
         while len(self._times) < rounds:
+            self._get_ready()
             began = time.perf_counter()
             self.work()
             self._times.append(time.perf_counter() - began)
