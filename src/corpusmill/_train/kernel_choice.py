@@ -87,7 +87,7 @@ class Chooser:
             longest = max(longest, self._family.dense_up_to(self._config) + self._config.block_size)
         self._length = min(self._row_tokens, longest)
         layers, width = depth_and_width(self._config)
-        vocabulary = 0 if task else self._config.vocab_size
+        vocabulary = 0 if task else self._config.get_text_config().vocab_size
         token_operations = 6 * width * (12 * layers * width + vocabulary)
         step_operations = self._step_tokens * token_operations
         self._is_toy = self._is_cpu and step_operations < _LEAST_STEP_OPERATIONS

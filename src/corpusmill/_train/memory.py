@@ -75,7 +75,9 @@ def _unsaved_bytes(model: Any, seq_len: int) -> int:
 def _measure_activations(model: Any, objective: Loss, spec: TrainerSpec, precision: str) -> int:
     """Count the bytes that one row's forward pass would save, without saving them."""
     device = next(model.parameters()).device
-    prepared = next(objective.make_inputs(objective.example_row(model.config.vocab_size // 2)))
+    prepared = next(
+        objective.make_inputs(objective.example_row(model.config.get_text_config().vocab_size // 2))
+    )
     row = switching.to_device(model, prepared, device)
     weight_shapes = {shape for p in model.parameters() for shape in (p.shape, p.shape[::-1])}
     total = 0

@@ -26,7 +26,7 @@ def trial_rows(config: Any, rows: int, length: int, mask_probability: float) -> 
                 positions[row, start:stop], mask[row, start:stop] = torch.arange(stop - start), 1
             start = stop + family.gap(config)
 
-    ids = torch.randint(config.vocab_size, (rows, length), generator=generator)
+    ids = torch.randint(config.get_text_config().vocab_size, (rows, length), generator=generator)
     ids[mask == 0] = getattr(config, "pad_token_id", None) or 0
     is_target = positions > 0
     if family.is_masked:

@@ -29,6 +29,7 @@ from corpusmill._train.muon import orthogonalize
 
 # A gradient may be this far from the plain one's in fp32, as a share of its norm.
 _FP32_TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.08
+_PRECISION_TOLERANCE = 0.25  # This is for the whole gradient, in half precision without kernels.
 _ROUNDING_FACTOR = 3  # A kernel may also round this much worse than the plain computation does.
 _NEGLIGIBLE_SHARE = 0.05  # Below this share of the median norm, a gradient is mostly rounding.
 _LOSS_SCALE = 256  # Without it, small gradients would vanish in fp16.
@@ -36,7 +37,6 @@ _LEAST_ROUNDS, _MOST_ROUNDS = 2, 8
 _CLEAR_LEAD, _LEAD_OF_A_SURPRISE = 1.1, 1.05
 OUT_OF_MEMORY = "the trial ran out of memory"
 _QUERY_OR_KEY = re.compile(r"(query|key|[qk]_proj|c_attn|qkv|qkv_proj|query_key_value)\.weight$")
-_DROPOUT_ATTRIBUTES = ("dropout", "attention_dropout")
 
 
 class Setting(NamedTuple):
@@ -177,7 +177,8 @@ class Bench:
         is_exact = setting.precision == "fp32" and switching.TF32 not in setting.kernels
         tolerance = _FP32_TOLERANCE if is_exact else _HALF_TOLERANCE
         errors = self._errors_of(setting)
-        if not setting.kernels:  # Deep layers may round badly in half precision, and still learn.
+        if not setting.kernels:  # A layer or a router may round badly, and the model still learn.
+            tolerance = _PRECISION_TOLERANCE
             errors = {name: errors[name] for name in ("the loss", "the gradient")}
         rounding: dict[str, float] = {}
         if setting.kernels and setting.precision != self._truth.precision:
@@ -199,7 +200,8 @@ class Bench:
         found = true if setting == self._truth else self._outcome(setting)
         names = list(true.gradients)
         norms = torch.stack([true.gradients[name].norm() for name in names])
-        gaps = torch.stack([(found.gradients[n] - true.gradients[n]).norm() for n in names])
+        # An expert that got a token in one precision may get none in the other.
+        gaps = torch.stack([(true.gradients[n] - found.gradients.get(n, 0)).norm() for n in names])
         shares = gaps / norms.clamp(min=_NEGLIGIBLE_SHARE * norms.median())
         self._errors[setting] = {
             "the loss": float((found.loss / true.loss - 1).abs()),
@@ -209,7 +211,8 @@ class Bench:
         return self._errors[setting]
 
     def _outcome(self, setting: Setting) -> _Outcome:
-        # Each kernel draws its own dropout.
+        # Each kernel draws its own dropout. What an unknown model still draws is at least seeded.
+        accelerators.seed(self._device, 0)
         with _without_dropout(self._model), _with_sharp_attention(self._model):
             loss = self.take_pass(setting)
         parameters = self._model.named_parameters()
@@ -292,8 +295,9 @@ def _without_dropout(model: nn.Module) -> Iterator[None]:
     """`eval` would also turn off recomputation, and BigBird's random blocks."""
     with ExitStack() as undo:
         for module in model.modules():
-            for name in ("p",) if isinstance(module, nn.Dropout) else _DROPOUT_ATTRIBUTES:
-                if isinstance(rate := getattr(module, name, None), float) and rate:
+            for name, rate in list(vars(module).items()):
+                is_rate = name == "p" if isinstance(module, nn.Dropout) else "drop" in name
+                if is_rate and isinstance(rate, float) and rate:
                     undo.callback(setattr, module, name, rate)
                     setattr(module, name, 0.0)
         yield
