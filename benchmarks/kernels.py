@@ -5,6 +5,7 @@ other checkout has only the classic recipe.
 """
 
 import json
+import os
 import statistics
 import sys
 from pathlib import Path
@@ -15,7 +16,8 @@ SHAPE = {"num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 4}
 SHAPE |= {"intermediate_size": 1024, "max_position_embeddings": 256}
 LONG = ("longformer", "big_bird")
 MODELS = ("gpt2", "llama", "bert", "roberta", "modernbert", *LONG)
-STEPS, UNTIMED_STEPS, TOKENS_A_STEP, ROUNDS = 8, 2, 4096, 2
+STEPS, UNTIMED_STEPS, TOKENS_A_STEP = 8, 2, 4096
+ROUNDS = int(os.environ.get("ROUNDS", 2))
 CLASSIC = ("--recipe", "classic")
 
 
