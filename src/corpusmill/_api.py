@@ -43,7 +43,7 @@ StrPath = str | os.PathLike[str]
 @show_options(PrepareOptions)
 def prepare(
     inputs: StrPath | Iterable[Any],
-    tokenizer: StrPath,
+    tokenizer: StrPath | Any,
     out: StrPath | None = None,
     *,
     quiet: bool = False,
@@ -52,11 +52,12 @@ def prepare(
     """Tokenize files, folders, patterns or URLs into a corpus, doing only what is not done yet.
 
     `inputs` may also be the records themselves: any iterable of dicts, or a `datasets.Dataset`.
+    `tokenizer` may also be an object of `transformers` or `tokenizers`.
     The options are those of `corpusmill prepare`, with underscores: `text_key="body"`.
     """
     from corpusmill._prepare.head_start import head_start
 
-    parsed = parse(PrepareOptions, {**options, "tokenizer": tokenizer, "out": out})
+    parsed = parse(PrepareOptions, {**options, "tokenizer": _stored(tokenizer), "out": out})
     with head_start(inputs, parsed.job) as early:
         from corpusmill._corpus import Corpus
         from corpusmill._prepare import command
@@ -69,7 +70,7 @@ def prepare(
 @show_options(PrepareOptions)
 def explain(
     inputs: StrPath | Iterable[Any],
-    tokenizer: StrPath,
+    tokenizer: StrPath | Any,
     out: StrPath | None = None,
     *,
     quiet: bool = False,
@@ -79,7 +80,7 @@ def explain(
     from corpusmill._prepare import command
     from corpusmill._read.sources import inputs_of
 
-    parsed = parse(PrepareOptions, {**options, "tokenizer": tokenizer, "out": out})
+    parsed = parse(PrepareOptions, {**options, "tokenizer": _stored(tokenizer), "out": out})
     pool_for(parsed.job)  # This refuses a wrong --ray, as `prepare` would.
     return command.explain(inputs_of(inputs), parsed, Console(quiet))
 
@@ -299,7 +300,8 @@ def pretrain(
 ) -> dict[str, Any]:
     """Go from text to a model: `train_tokenizer`, `prepare` and `train`, all inside `out`."""
     began = time.monotonic()
-    parsed = parse(PretrainOptions, {**options, "model": model, "out": out})
+    tokenizer = _stored(options.get("tokenizer"))
+    parsed = parse(PretrainOptions, {**options, "tokenizer": tokenizer, "model": model, "out": out})
     require_training("Training")
     from corpusmill._pretrain import command
     from corpusmill._read.sources import inputs_of
@@ -333,9 +335,9 @@ def pool_for(job: JobSettings, early: list[Process] | None = None) -> PoolFactor
 
 
 def require_training(purpose: str) -> None:
-    require("torch", "train", purpose)
-    # Under transformers 4, packed documents would see each other.
-    require("transformers", "train", purpose, major=5)
+    require("torch", "train", purpose, least=(2, 9))
+    # Under transformers 4, packed documents would see each other. No earlier 5 has been tested.
+    require("transformers", "train", purpose, least=(5, 15))
 
 
 def _export_model(
@@ -349,6 +351,15 @@ def _export_model(
     from corpusmill._train.exporting import export_model
 
     return export_model(_name_of(run, "RUN"), options.export.out, console)
+
+
+def _stored(tokenizer: Any) -> Any:
+    """Turn a tokenizer object into a folder. Anything else is left for the options to check."""
+    if not hasattr(tokenizer, "encode") or isinstance(tokenizer, str):
+        return tokenizer
+    from corpusmill._tokenize.converting import store_object
+
+    return store_object(tokenizer)
 
 
 def _name_of(given: object, what: str) -> str:

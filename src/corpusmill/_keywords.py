@@ -50,12 +50,32 @@ class _Shape(TypedDict, total=False):
 
 class _Read(TypedDict, total=False):
     format: (
-        Literal["auto", "jsonl", "json", "csv", "tsv", "txt", "parquet", "arrow", "fasta"] | None
+        Literal[
+            "auto",
+            "jsonl",
+            "json",
+            "csv",
+            "tsv",
+            "txt",
+            "parquet",
+            "arrow",
+            "fasta",
+            "html",
+            "warc",
+            "wikipedia",
+            "wikiextractor",
+            "pdf",
+            "docx",
+            "xlsx",
+        ]
+        | None
     )
+    raw_formats: bool | None
     encoding: str | None
     document_per: Literal["auto", "file", "paragraph", "line"] | None
     separator: str | None
     delimiter: str | None
+    quoting: Literal["auto", "doubled", "backslash", "none"] | None
     no_header: bool | None
     hf_split: str | None
     hf_config: str | None
@@ -271,10 +291,29 @@ class _CallOfFinetune(TypedDict, total=False):
 
 class _ReadOfFinetune(TypedDict, total=False):
     format: (
-        Literal["auto", "jsonl", "json", "csv", "tsv", "txt", "parquet", "arrow", "fasta"] | None
+        Literal[
+            "auto",
+            "jsonl",
+            "json",
+            "csv",
+            "tsv",
+            "txt",
+            "parquet",
+            "arrow",
+            "fasta",
+            "html",
+            "warc",
+            "wikipedia",
+            "wikiextractor",
+            "pdf",
+            "docx",
+            "xlsx",
+        ]
+        | None
     )
     encoding: str | None
     delimiter: str | None
+    quoting: Literal["auto", "doubled", "backslash", "none"] | None
     no_header: bool | None
 
 

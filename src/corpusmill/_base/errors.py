@@ -63,17 +63,18 @@ def retry_after(
     return action()
 
 
-def require(module: str, extra: str, purpose: str, major: int = 0) -> ModuleType:
-    """Import a package that only an extra installs, of this `major` version or a later one."""
+def require(module: str, extra: str, purpose: str, least: tuple[int, ...] = ()) -> ModuleType:
+    """Import a package that only an extra installs, of at least the version `least`."""
     try:
         found = importlib.import_module(module)
     except ImportError as error:
         raise CorpusmillError(
             f"{purpose} needs the package {module} ({error}). {how_to_install(extra)}"
         ) from error
-    if major and int(found.__version__.partition(".")[0]) < major:
+    if least and tuple(map(int, re.findall(r"\d+", found.__version__)[:2])) < least:
+        version = ".".join(map(str, least))
         raise CorpusmillError(
-            f"{purpose} needs {module} {major}, and this environment has {found.__version__}. "
+            f"{purpose} needs {module} {version}, and this environment has {found.__version__}. "
             f"If something else needs that one, make another environment. {how_to_install(extra)}"
         )
     return found

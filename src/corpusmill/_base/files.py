@@ -38,6 +38,14 @@ def _is_transient(error: Exception) -> bool:
     return isinstance(error, OSError) and error.errno in _TRANSIENT
 
 
+def rename(source: Path, target: Path) -> None:
+    """Replace the target. Windows refuses that for as long as a virus scanner holds a file."""
+    pauses = _PAUSES if platform.system() == "Windows" else ()
+    retry_after(
+        pauses, lambda error: isinstance(error, PermissionError), lambda: source.replace(target)
+    )
+
+
 def location(given: str | os.PathLike[str] | Url) -> Location:
     """Turn what a user gave into an absolute path or a URL."""
     if isinstance(given, Url):
@@ -121,7 +129,7 @@ def atomic_write(path: Location) -> Iterator[PendingFile]:
         if isinstance(pending.path, Url):
             pending.path.upload(str(temporary))
         else:
-            temporary.replace(pending.path)
+            rename(temporary, pending.path)
     finally:
         temporary.unlink(missing_ok=True)
 

@@ -32,6 +32,9 @@ from corpusmill._base.urls import is_url
 
 PositiveInt = Annotated[int, msgspec.Meta(ge=1)]
 
+_IN_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "a text"}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """A group of settings. The first sentence of its docstring is its title in `--help`."""
@@ -228,10 +231,16 @@ def _convert(setting: Setting, option: str, value: Any) -> Any:
     is_text = str in (bare, *get_args(bare))
     if not is_text and isinstance(value, str) and re.fullmatch(r"\.\d+", value):
         value = f"0{value}"  # msgspec reads numbers as JSON does, which needs the zero.
+    texts = value if isinstance(value, list) else [value]
+    if not setting.traits.is_path and any(_SURROGATE.search(x) for x in texts if type(x) is str):
+        raise CorpusmillError(f"{option} has a byte that is not UTF-8: {value!a}. Type it again.")
     try:
         value = msgspec.convert(value, annotation, strict=False)
     except msgspec.ValidationError as error:
-        raise CorpusmillError(f"{option} cannot be {value}. {expectation(bare, error)}.") from None
+        shown = f"{value!s:.200}"
+        raise CorpusmillError(f"{option} cannot be {shown}. {expectation(bare, error)}.") from None
+    if type(value) is int and abs(value) >= units.TOO_LARGE and setting.name != "seed":
+        raise CorpusmillError(f"{option} is too large. Give a number of at most 18 digits.")
     return quantity.parse(value, option) if quantity else value
 
 
@@ -240,7 +249,17 @@ def expectation(kind: Any, error: msgspec.ValidationError) -> str:
     for option in (kind, *get_args(kind)):
         if get_origin(option) is Literal:
             return "Choose one of " + ", ".join(get_args(option))
+    words = [_IN_WORDS[option] for option in _plain_types(kind) if option in _IN_WORDS]
+    if words and ", got " in str(error):  # It is of the wrong type, and not just out of range.
+        return "Give " + " or ".join(words)
     return str(error).replace("`", "")
+
+
+def _plain_types(kind: Any) -> list[Any]:
+    """Return [int, NoneType] for `PositiveInt | None`, and [str] for `tuple[str, ...]`."""
+    members = get_args(kind)[:1] if get_origin(kind) in (Annotated, tuple) else get_args(kind)
+    is_container = get_origin(kind) in (list, dict)
+    return [kind] if is_container or not members else [t for m in members for t in _plain_types(m)]
 
 
 def changed(settings: SettingsT, **values: Any) -> SettingsT:
@@ -266,11 +285,22 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
 
 
 def read_yaml(path: Path) -> dict[Any, Any]:
+    with explain_os_errors(path):
+        return parse_yaml(path.read_bytes(), path)
+
+
+def parse_yaml(data: bytes, path: Path) -> dict[Any, Any]:
     import yaml
 
     try:
-        with explain_os_errors(path):
-            found = yaml.safe_load(path.read_bytes()) or {}
+        found = yaml.safe_load(data) or {}
+    except RecursionError:
+        raise CorpusmillError(f"{path} is nested too deeply to be read. Mend it.") from None
+    except ValueError as error:
+        raise CorpusmillError(
+            f"{path} has a value that looks like a date or a number, and is none "
+            f"({first_line(error)}). If it is a text, put it in quotes."
+        ) from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path

@@ -6,6 +6,7 @@ from functools import lru_cache
 from corpusmill._base.errors import CorpusmillError
 
 KB, MB, GB = 10**3, 10**6, 10**9
+TOO_LARGE = 2**63  # NumPy and torch count in 64 bits.
 
 _BYTES = {"": 1, "b": 1} | {
     letter + suffix: base**power
@@ -20,7 +21,10 @@ def _quantity(value: object, units: dict[str, int], option: str, examples: str) 
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", str(value).strip().lower())
     if not match or match[2] not in units:
         raise CorpusmillError(f"{option} cannot be {value!r}. Write it like {examples}.")
-    return float(match[1]) * units[match[2]]
+    quantity = float(match[1]) * units[match[2]]
+    if quantity >= TOO_LARGE:
+        raise CorpusmillError(f"{option} is too large. Write it like {examples}.")
+    return quantity
 
 
 @lru_cache(16, typed=True)  # The limit on records is asked for at every file.

@@ -154,10 +154,17 @@ class Url:
                 raise
 
 
+def server_failure_behind(error: BaseException) -> BaseException | None:
+    """fsspec reports every failed look-up over HTTP as a missing file, even a server's 503."""
+    status = getattr(error.__cause__, "status", None)
+    is_passing = isinstance(status, int) and (status >= 500 or status in (408, 429))
+    return error.__cause__ if is_passing else None
+
+
 def _permanent_errno(error: Exception) -> int | None:
     """Return the errno of an error that trying again will not mend. Clients share no classes."""
     if isinstance(error, FileNotFoundError):
-        return errno.ENOENT
+        return None if server_failure_behind(error) else errno.ENOENT
     if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
         return errno.EACCES
     if isinstance(error, NotImplementedError):

@@ -2,6 +2,8 @@
 
 import io
 import json
+import os
+import stat
 import sys
 import time
 from collections.abc import Sequence
@@ -11,7 +13,7 @@ from typing import Any
 import click
 
 import corpusmill
-from corpusmill._base.console import printable
+from corpusmill._base.console import Console, printable
 from corpusmill._base.machine import tune_this_process
 from corpusmill._cli import cache
 from corpusmill._cli.options import Keywords, command
@@ -45,6 +47,13 @@ def _only_on_rank0(result: dict[str, Any], options: Keywords) -> dict[str, Any]:
     if options.get("parallel") and process and process.rank:
         sys.exit(0)
     return result
+
+
+def _has_piped_input() -> bool:
+    with suppress(OSError):
+        mode = os.fstat(0).st_mode
+        return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+    return False
 
 
 def _only_json_on_stdout(as_json: bool) -> AbstractContextManager[object]:
@@ -159,6 +168,10 @@ def sample(run: str, prompt: str | None, options: Keywords, as_json: bool) -> di
 
     MODEL is a run, finished or not, a checkpoint, a Hugging Face folder or a Hub name.
     """
+    if prompt is None and _has_piped_input():
+        Console().warn(
+            'standard input is not read. Give the text as the PROMPT, as in "$(cat FILE)".'
+        )
     result = corpusmill.sample(run, prompt or "", **options)
     if not as_json:
         print(printable(result["text"]))
@@ -193,14 +206,34 @@ def main() -> None:
         sys.exit(app.main(prog_name="corpusmill", standalone_mode=False))
     except click.ClickException as error:
         if not _is_reported_by_another_rank():
+            error.message = printable(error.message)
             error.show()
         sys.exit(error.exit_code)
     except click.Abort:
         sys.exit(130)
+    except UnicodeEncodeError as error:  # Only a name that was never UTF-8 can cause this.
+        print(
+            printable(
+                f"Error: {error.object:.200} has a byte that is not UTF-8, so it cannot be stored. "
+                "Rename that file or folder, or work in another."
+            ),
+            file=sys.stderr,
+        )
+        sys.exit(2)
     except corpusmill.CorpusmillError as error:
+        if isinstance(error.__cause__, OSError):
+            _drop_unwritten_output()
         if isinstance(error, RankError) or not _is_reported_by_another_rank():
             print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(1 if isinstance(error, RankError) else 2)
+
+
+def _drop_unwritten_output() -> None:
+    """If stdout has failed, Python would fail on it again as it ends, with status 120."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _is_reported_by_another_rank() -> bool:

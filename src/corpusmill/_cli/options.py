@@ -9,8 +9,15 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import click
 
-from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.settings import Options, Setting, flag, read_yaml, refuse_unknown, settings_of
+from corpusmill._base.errors import CorpusmillError, explain_os_errors
+from corpusmill._base.settings import (
+    Options,
+    Setting,
+    flag,
+    parse_yaml,
+    refuse_unknown,
+    settings_of,
+)
 
 # The options as they were typed. The Python function that a handler calls parses them.
 Keywords = dict[str, Any]
@@ -70,9 +77,15 @@ def command(
             for value, word in zip(values, arguments.values(), strict=True):
                 if not value and not word.startswith("["):
                     raise CorpusmillError(f"{word.rstrip('.')} is needed. See --help.")
+                if "..." not in word and not isinstance(value, str | None):
+                    raise CorpusmillError(
+                        f"{options_file}: {word.strip('[]')} is one text, not {value!r:.60}. "
+                        "Write it without brackets, or in quotes."
+                    )
             result = handler(*values, keywords, as_json)
             if as_json:
-                print(json.dumps(result))
+                with explain_os_errors("The standard output"):
+                    print(json.dumps(result), flush=True)
 
         name, parameters = handler.__name__.rstrip("_"), _parameters(arguments, settings)
         made = _Command(name, callback=run, params=parameters, help=handler.__doc__)
@@ -103,5 +116,24 @@ def _parameters(arguments: dict[str, str], settings: tuple[Setting, ...]) -> lis
 
 
 def _read_config(path: Path) -> Keywords:
-    found = read_yaml(path)
-    return {str(name).lstrip("-").replace("-", "_"): value for name, value in found.items()}
+    import yaml
+
+    with explain_os_errors(path):
+        data = path.read_bytes()  # It may be a pipe, which can be read only once.
+    found = parse_yaml(data, path)
+    lines: dict[str, int] = {}
+    # YAML's loader would keep the last of two equal keys without a word.
+    root = yaml.compose(data, yaml.SafeLoader)
+    for key, _ in root.value if root and found else ():
+        name, line = _keyword(key.value), key.start_mark.line + 1
+        if name in lines:
+            raise CorpusmillError(
+                f"{path} has {key.value} in lines {lines[name]} and {line}. Give it once; "
+                "several values are written as [a, b]."
+            )
+        lines[name] = line
+    return {_keyword(name): value for name, value in found.items()}
+
+
+def _keyword(key: object) -> str:
+    return str(key).lstrip("-").replace("-", "_")

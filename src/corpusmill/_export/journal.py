@@ -23,7 +23,7 @@ import msgspec
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path, read_bytes, remove_abandoned, write_bytes
-from corpusmill._base.ownership import EXPORT_MARKER, refuse_foreign
+from corpusmill._base.ownership import EXPORT_MARKER
 
 
 class _Header(msgspec.Struct):
@@ -53,10 +53,9 @@ class Journal:
     """The latest entry for each file of one export. Several threads may add to it."""
 
     def __init__(self, out: Path, key: str, files: list[str]) -> None:
-        """Claim the folder, and remove whatever an export with another key left in it."""
+        """Remove whatever an export with another key has left in the folder."""
         self._path = out / EXPORT_MARKER
         self._lock = threading.Lock()
-        refuse_foreign(out, EXPORT_MARKER, "an export of corpusmill's")
         header, self.entries = self._read()
         self.files_removed = 0
         if header and header.key != key:

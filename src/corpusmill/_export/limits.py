@@ -10,6 +10,7 @@ from corpusmill._store.documents import Documents
 STREAMS = ("megatron", "nanogpt", "llmc")
 _OF_STREAMS = {"seq_len", "seed", "split", "validation_fraction", *filter_settings()}
 _SAGEMAKER_VOCABULARY = 50257
+_NANOGPT_VOCABULARY = 50304  # It assumes this without a meta.pkl, and we write no pickle.
 
 
 def check(documents: Documents, options: ExportOptions, console: Console) -> None:
@@ -23,7 +24,17 @@ def check(documents: Documents, options: ExportOptions, console: Console) -> Non
     if format == "nanogpt" and info.vocab_size > 1 << 16:
         raise CorpusmillError(
             f"The tokenizer {info.name} has ids up to {info.vocab_size - 1:,}, and nanogpt holds "
-            "none above 65,535. Use --format llmc or megatron."
+            "none above 65,535. Use --format megatron."
+        )
+    if format == "nanogpt" and info.vocab_size > _NANOGPT_VOCABULARY:
+        console.warn(
+            f"nanoGPT assumes {_NANOGPT_VOCABULARY:,} tokens, and this tokenizer has "
+            f"{info.vocab_size:,}. Set `vocab_size` to that in its train.py."
+        )
+    if format == "llmc" and info.vocab_size > 1 << 16:
+        console.warn(
+            "ids above 65,535 need llm.c's format for Llama 3, which only its train_llama3.py "
+            "reads. The C loader refuses these files."
         )
     given = non_defaults(options.rows) | non_defaults(options.per_document)
     given = {name: v for name, v in given.items() if v not in ("causal", "concat")}

@@ -21,6 +21,7 @@ from corpusmill._base import machine, workers
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.files import (
+    display_path,
     read_bytes,
     remove_abandoned,
     retry,
@@ -28,6 +29,8 @@ from corpusmill._base.files import (
     temporary_name,
     write_bytes,
 )
+from corpusmill._base.heartbeat import Heartbeat
+from corpusmill._base.ownership import EXPORT_MARKER, refuse_foreign
 from corpusmill._base.units import plural
 from corpusmill._export.journal import Journal, JournalEntry, partial_path
 from corpusmill._export.outputs import Counts, GrowingFile, Output, SummaryFile, WholeFile
@@ -37,13 +40,21 @@ _MAX_WORKERS = 32  # Each takes about 200 MB.
 _DataFile = WholeFile | GrowingFile
 
 
+def _claiming(out: Path, console: Console) -> Heartbeat:
+    """Two calls in one folder would leave some files of each."""
+    refuse_foreign(out, EXPORT_MARKER, "an export of corpusmill's")
+    out.mkdir(parents=True, exist_ok=True)
+    (out / EXPORT_MARKER).open("ab").close()
+    return Heartbeat(out / ".corpusmill-heartbeat", f"the folder {display_path(out)}", console)
+
+
 def write_export(
     out: Path, key: str, outputs: list[Output], worker_count: int | None, console: Console
 ) -> dict[str, Any]:
     """Write the outputs that the folder lacks. `key` stands for all that decides their bytes."""
     files = [output for output in outputs if not isinstance(output, SummaryFile)]
     summaries = [output for output in outputs if isinstance(output, SummaryFile)]
-    with explain_os_errors(out):
+    with explain_os_errors(out), _claiming(out, console):
         journal = Journal(out, key, [output.name for output in (*files, *summaries)])
         if journal.files_removed:
             console.say(f"Removed {plural(journal.files_removed, 'file')} of an earlier export.")

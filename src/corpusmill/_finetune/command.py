@@ -28,7 +28,6 @@ from corpusmill._train.devices import (
     reusing_memory,
     warn_of_unused_accelerator,
 )
-from corpusmill._train.heartbeat import Heartbeat
 from corpusmill._train.loop import Evaluation, TrainingLoop
 from corpusmill._train.pretrained import open_pretrained, open_run
 from corpusmill._train.results import Result, keep_result
@@ -102,7 +101,7 @@ class _Call:
             console.warn(f"the model in {run} is damaged, so it is trained again.")
             state.has_saved, state.finished = False, None
         run.create(state)
-        with Heartbeat(run, console) as heartbeat, reusing_memory(self.settings):
+        with run.heartbeat(console) as heartbeat, reusing_memory(self.settings):
             run.remove_temporary_files()
             saved = state.execution if state.has_saved else None
             trainer = build_trainer(spec, saved, self.settings, console).trainer

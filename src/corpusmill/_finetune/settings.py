@@ -75,7 +75,9 @@ class FinetuneOptions(Options, frozen=True, kw_only=True):
     examples: ExampleSettings
     tuning: TuningSettings
     call: Annotated[CallSettings, Part(only=_CALL_SETTINGS)]
-    read: Annotated[ReadSettings, Part(only=("format", "encoding", "delimiter", "no_header"))]
+    read: Annotated[
+        ReadSettings, Part(only=("format", "encoding", "delimiter", "quoting", "no_header"))
+    ]
 
     def __post_init__(self) -> None:
         if self.examples.validation and self.tuning.validation_fraction is not None:

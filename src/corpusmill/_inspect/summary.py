@@ -1,5 +1,6 @@
 """The figures of a corpus and the warnings about its rows, which `show` and the viewer share."""
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,12 @@ MUCH_PADDING = 0.3
 # On prose in any script, a vocabulary that fits gives 3.5 to 5 bytes a token.
 _FEW_BYTES_PER_TOKEN = 2.5
 _MIN_TOKENS_TO_JUDGE_FIT = 500
+# A tokenizer that drops spaces puts its own between all words and signs.
+_MARKUP = re.compile(
+    r"< ?/? ?(?:a|p|b|i|div|span|li|ul|t[dr]|br|img|h[1-6]|script|link|meta|ref|doc)\b[^<>]{0,300}>"
+    r"|\{ ?\{[^{}]{0,300}\} ?\}|\[ ?\[[^][]{0,100}\] ?\]|& ?(?:nbsp|amp|quot|[lg]t) ?;"
+)
+_MUCH_MARKUP, _DECODED_TOKENS = 0.1, 500
 _MAX_SAMPLED_ROWS = 200
 _SAMPLED_TOKENS = 200_000
 
@@ -106,7 +113,25 @@ def _token_warnings(rows: RowDataset) -> dict[str, str]:
             f"{share:.1%} of the tokens are the unknown token, and their text is lost. "
             "Use a tokenizer for this language, or train one with `corpusmill tokenizer`."
         )
+
+    text = _text_of(rows.documents, stored)
+    share = sum(map(len, _MARKUP.findall(text))) / max(len(text), 1)
+    if share > _MUCH_MARKUP:
+        warnings["markup"] = (
+            f"{share:.0%} of the sampled text is tags or wiki markup. Unless the model is to write "
+            "those, give `prepare` the pages or the dump themselves, and it takes out their text."
+        )
     return warnings
+
+
+def _text_of(documents: Documents, pieces: list[Ints]) -> str:
+    """Decode the start of each piece, without its special tokens."""
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_buffer(documents.load_tokenizer().json)
+    return "\n".join(
+        tokenizer.decode(ids[:_DECODED_TOKENS].tolist()) for ids in pieces[:_DECODED_TOKENS]
+    )
 
 
 def _tokenizer_warnings(documents: Documents) -> dict[str, str]:

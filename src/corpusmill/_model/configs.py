@@ -63,6 +63,9 @@ def choose_config(
         set_dropout(config, 0.0)
         return config, size
     if size_name:
+        hint = suggestion(model.lower(), FAMILIES)
+        if hint and "/" not in model and not os.path.exists(model):
+            raise CorpusmillError(f"--size is for a family, and --model {model} is none.{hint}")
         raise CorpusmillError(f"{model} has a size of its own. Leave out --size.")
     config = load(model, "--model")
     return config, size_of(config)
@@ -104,7 +107,8 @@ def _shape_of(config: Any) -> str:
 
 def depth_and_width(config: Any) -> tuple[int, int]:
     """A configuration that does not say is taken to be of BERT's size."""
-    return int(getattr(config, "num_hidden_layers", 12)), int(getattr(config, "hidden_size", 768))
+    text = config.get_text_config()
+    return int(getattr(text, "num_hidden_layers", 12)), int(getattr(text, "hidden_size", 768))
 
 
 def default_seq_len(config: Any, size: Size) -> int:
@@ -115,7 +119,7 @@ def default_seq_len(config: Any, size: Size) -> int:
 
 def longest_row(config: Any) -> int | None:
     """Return how many tokens the configuration has positions for, if it says."""
-    positions = getattr(config, "max_position_embeddings", 0) or 0
+    positions = getattr(config.get_text_config(), "max_position_embeddings", 0) or 0
     longest = positions - family_of(config).positions_needed(config, 0)
     return longest if longest >= 4 else None
 
@@ -125,25 +129,28 @@ def fit_to_corpus(
 ) -> None:
     """Give a configuration the corpus's vocabulary and special ids, and positions for a row."""
     family = family_of(config)
-    config.vocab_size = max(tokenizer.vocab_size, config.vocab_size if init else 0)
+    text = config.get_text_config()  # A model that also sees images keeps its text's values apart.
+    vocab_size = max(tokenizer.vocab_size, text.vocab_size if init else 0)
     bos = tokenizer.prefix[0] if tokenizer.prefix else tokenizer.roles.get("bos", tokenizer.eos)
-    config.bos_token_id, config.eos_token_id = bos, tokenizer.eos
     # The pad id's embedding gets no gradient, which would be wrong for an EOS that also pads.
     has_pad = family.is_masked or tokenizer.pad != tokenizer.eos
-    config.pad_token_id = tokenizer.pad if has_pad else None
-    for name, id in (("cls_token_id", bos), ("sep_token_id", tokenizer.eos)):
-        if hasattr(config, name):
-            setattr(config, name, id)
+    for each in (config, text):
+        each.vocab_size, each.bos_token_id, each.eos_token_id = vocab_size, bos, tokenizer.eos
+        each.pad_token_id = tokenizer.pad if has_pad else None
+        for name, id in (("cls_token_id", bos), ("sep_token_id", tokenizer.eos)):
+            if hasattr(each, name):
+                setattr(each, name, id)
     fit_positions(config, seq_len, init)
     if dropout is not None:
-        set_dropout(config, dropout)
+        set_dropout(text, dropout)
     config.dtype = "float32"
 
 
 def fit_positions(config: Any, seq_len: int, init: str | None) -> None:
     family = family_of(config)
     family.check(config, seq_len)
-    positions = getattr(config, "max_position_embeddings", None)
+    text = config.get_text_config()
+    positions = getattr(text, "max_position_embeddings", None)
     needed = family.positions_needed(config, seq_len)
     if positions is not None and 0 <= positions < needed:
         can_extend = not family.is_generic and family.model_type != "gpt2"
@@ -152,7 +159,7 @@ def fit_positions(config: Any, seq_len: int, init: str | None) -> None:
                 f"--init {init} knows {positions} positions, too few for --seq-len {seq_len}. "
                 "Lower --seq-len."
             )
-        config.max_position_embeddings = needed
+        text.max_position_embeddings = needed
 
 
 def set_dropout(config: Any, probability: float) -> None:

@@ -4,6 +4,7 @@ The models themselves are those of `transformers`. A family says how to configur
 it so that the documents packed into a row cannot see each other, and where its matrices are.
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._model.guards import guard_bigbird, guard_longformer
@@ -132,9 +134,17 @@ class GenericMasked(Family):
     lr_factor = 0.5
 
     def positions_needed(self, config: Any, seq_len: int) -> int:
-        # RoBERTa's many relatives count positions from the pad id + 1.
-        pad_id = getattr(config, "pad_token_id", 0) or 0
-        return seq_len + max(2, min(pad_id, 8) + 1)
+        """RoBERTa's many relatives count from a padding position, which their table then has."""
+        roomy = copy.deepcopy(config)  # The table may be too short yet for this pad id.
+        roomy.max_position_embeddings = seq_len + (getattr(config, "pad_token_id", 0) or 0) + 2
+        try:
+            with torch.device("meta"):
+                model = AutoModelForMaskedLM.from_config(roomy)  # type: ignore[no-untyped-call]
+        except Exception:  # Building it in earnest will say what is wrong with the configuration.
+            return seq_len
+        tables = (m for name, m in model.named_modules() if name.endswith("position_embeddings"))
+        padding_position = getattr(next(tables, None), "padding_idx", None)
+        return seq_len if padding_position is None else seq_len + int(padding_position) + 1
 
 
 class Gpt2(Family):
@@ -432,6 +442,11 @@ def family_of(config: Any) -> Family:
     model_type = config.model_type
     is_causal = model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     is_masked = model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if not (is_causal or is_masked):  # The user may have registered a class.
+        is_causal, is_masked = (
+            type(config) in auto._model_mapping  # noqa: SLF001
+            for auto in (AutoModelForCausalLM, AutoModelForMaskedLM)
+        )
     if getattr(config, "is_encoder_decoder", False) or not (is_causal or is_masked):
         raise CorpusmillError(
             f"The model type {model_type} is neither a causal nor a masked language model. "

@@ -92,7 +92,7 @@ def _load(config: Config) -> Tokenizer:
     if name:
         if params.keys() <= _PARAMS_WITHOUT_EFFECT:
             with suppress(SlowTokenizerError):
-                return load_tokenizer(name)
+                return load_tokenizer(name, converts=False)
         purpose = "A tokenizer with tokenizer_params, or without a tokenizer.json,"
         auto = require("transformers", "train", purpose).AutoTokenizer
         params = params | {"use_fast": True}

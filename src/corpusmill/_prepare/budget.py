@@ -6,6 +6,7 @@ from corpusmill._base.units import MB, format_size
 from corpusmill._prepare.chunking import MAX_SIZE_FACTOR, ChunkInput
 from corpusmill._prepare.request import Request
 from corpusmill._read.blocks import LENGTH
+from corpusmill._read.formats import FORMATS, is_raw
 from corpusmill._read.reader import reader_memory
 from corpusmill._read.sources import Source
 from corpusmill._tokenize.checks import fast_engine_for
@@ -13,6 +14,8 @@ from corpusmill._tokenize.splitting import max_section_length
 
 _PARENT = 70 * MB
 _WORKER = 55 * MB
+_EXTRACTORS = 50 * MB
+_EXTRACTING = 30  # The tree of a page or a document takes so many times its bytes.
 # These are the bytes of memory needed for each byte of tokenizer.json, of a record in a worker,
 # and of text that cannot be split.
 _TOKENIZER, _SHAPING, _REFERENCE = 40, 9, 250
@@ -27,7 +30,10 @@ class MemoryBudget:
         kind = request.tokenizer.info.kind
         cache = engine.memory if is_fast and (engine := fast_engine_for(kind)) else 0
         tokenizer = _TOKENIZER * len(request.tokenizer.json)
-        worker = _WORKER + tokenizer + cache
+        format = FORMATS.get(request.read.format)
+        self._has_raw = request.read.raw_formats or bool(format and format.is_raw)
+        self._has_raw |= any(is_raw(source.path) for source in sources)
+        worker = _WORKER + tokenizer + cache + (_EXTRACTORS if self._has_raw else 0)
         parent = _PARENT + reader_memory(sources, request.read) + largest_chunk + tokenizer // 8
         costliest = largest_chunk + self._record_cost(limit)
         # A Unigram is large already, so where its engine does not fit the reference does the work.
@@ -52,7 +58,8 @@ class MemoryBudget:
         self.for_chunks = total - parent - self.workers * worker  # The chunks under way share this.
 
     def _record_cost(self, size: int) -> int:
-        return _SHAPING * size + _REFERENCE * min(size, self._unbroken)
+        per_byte = _EXTRACTING if self._has_raw else _SHAPING
+        return per_byte * size + _REFERENCE * min(size, self._unbroken)
 
     def memory_for(self, chunk_input: ChunkInput) -> int:
         largest = max(

@@ -9,6 +9,7 @@ and that c, e, f and j hash to "may end here":
 With chunks of a fixed size, every one after X would be tokenized again.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from corpusmill._read.blocks import (
     KIND,
     LENGTH,
     NUMBER,
+    RAW,
     RecordBlock,
     ResumePoint,
     TextField,
@@ -33,7 +35,7 @@ from corpusmill._read.reader import SourceReader
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Source
 from corpusmill._shape.records import SKIP_ADVICE
-from corpusmill._store.manifest import FileGroup, InputStamp, Segment
+from corpusmill._store.manifest import REVISION, FileGroup, InputStamp, Segment
 
 MAX_SIZE_FACTOR = 3  # A chunk holds at most this many times its minimum size.
 _RECORD_COST = 64  # These bytes are added for each record, so that tiny ones cannot swell a chunk.
@@ -64,7 +66,7 @@ def segment_digest(blocks: list[RecordBlock], records: int) -> str:
         data.update(block.data)
         table.update((block.table - origin).astype("<i8").tobytes())
         records -= len(block)
-    has_fields = any(JSON in block.kinds for block in blocks)
+    has_fields = any(block.kinds & {JSON, RAW} for block in blocks)
     text_key = blocks[0].file.text_key if has_fields else None
     return digest(text_key, data.hexdigest(), table.hexdigest())
 
@@ -72,7 +74,10 @@ def segment_digest(blocks: list[RecordBlock], records: int) -> str:
 class _Accumulator:
     """Collects records until their chunk ends."""
 
-    def __init__(self, min_size: int, pipeline_key: str) -> None:
+    def __init__(
+        self, min_size: int, pipeline_key: str, corrected: re.Pattern[bytes] | None
+    ) -> None:
+        self._corrected = corrected
         self._min_size, self._pipeline_key = min_size, pipeline_key
         self._current = ChunkInput()
         self.is_boundary_due = False  # A boundary waits for the end of a small file.
@@ -120,6 +125,10 @@ class _Accumulator:
         for segment, blocks in zip(whole.segments, whole.blocks, strict=True):
             segment.digest = segment_digest(blocks, segment.records)
         whole.key = digest(self._pipeline_key, [segment.digest for segment in whole.segments])
+        if self._corrected and any(
+            self._corrected.search(block.data) for blocks in whole.blocks for block in blocks
+        ):
+            whole.key = digest(whole.key, "corrected")
         return whole
 
 
@@ -131,6 +140,7 @@ class Chunker(NamedTuple):
     pipeline_key: str
     chunk_size: int
     stops_at_bad_record: bool
+    corrected: re.Pattern[bytes] | None  # `_shape.corrections` explains this.
 
     def read(
         self, sources: list[Source], group: FileGroup, start: ResumePoint | None, is_large: bool
@@ -139,7 +149,7 @@ class Chunker(NamedTuple):
 
         A large file comes alone and may be split anywhere. Small files share chunks.
         """
-        accumulator = _Accumulator(self.chunk_size, self.pipeline_key)
+        accumulator = _Accumulator(self.chunk_size, self.pipeline_key, self.corrected)
         position = last_boundary = start.offset if start else 0  # They count the files' bytes.
         earlier_files = 0
 
@@ -151,7 +161,9 @@ class Chunker(NamedTuple):
 
         for index, source in enumerate(sources):
             if not start:
-                group.inputs.append(InputStamp(source.path, source.size, source.stamp))
+                group.inputs.append(
+                    InputStamp(source.path, source.size, source.stamp, revision=REVISION)
+                )
             reader = SourceReader(source, self.settings, self.wanted, group.inputs[-1].notes, start)
             for block in reader:
                 if self.stops_at_bad_record:

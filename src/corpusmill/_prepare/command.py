@@ -17,6 +17,8 @@ from corpusmill._prepare.request import CustomShape, Request
 from corpusmill._prepare.scan import unseen_sources
 from corpusmill._prepare.settings import PrepareOptions
 from corpusmill._read.fields import NoTextFieldError
+from corpusmill._read.formats import NEEDS_RAW_FORMATS
+from corpusmill._read.passed_over import tell_of_passed_over
 from corpusmill._read.probe import probe
 from corpusmill._read.sources import Inputs, SourceList, find_sources, paths_of, unreachable_source
 from corpusmill._shape.shaper import for_examples
@@ -45,6 +47,8 @@ def prepare(
     summary["seconds"] = round(time.monotonic() - began, 3)
     for line in report.sentences(summary, folder, manifest):
         console.say(line)
+    if passed_over := summary["passed_over"]:
+        tell_of_passed_over(passed_over, report.files_read(manifest), console)
     if not custom and (warning := report.likely_mistake(manifest)):
         console.warn(warning)
     return folder, manifest, summary
@@ -168,6 +172,10 @@ def _refuse_empty(request: Request, manifest: Manifest, found: SourceList) -> No
     elif summary["passed_over"]:
         cause += f"; {first_few(list(summary['passed_over']))} could not be read"
     step = report.first_bad(manifest) or "Check that these are the right files and the right field"
+    if NEEDS_RAW_FORMATS in summary["passed_over"].values():
+        step = "Add --raw-formats"
+    elif "scanned-pdf" in summary["skipped"]:
+        step = "A scanned PDF has no text until a program for OCR, such as OCRmyPDF, adds it"
     raise CorpusmillError(
         f"The corpus of {first_few(paths_of(request.inputs))} would be empty. {cause}. {step}."
     )

@@ -237,6 +237,10 @@ class Job:
         if cache.borrowed:
             others = first_few(sorted(set(cache.borrowed.values())))
             reasons.append(f"{plural(len(cache.borrowed), 'chunk')} found in {others}")
+        groups = request.earlier.file_groups if request.earlier and request.is_as_earlier() else ()
+        stamps = (stamp for group in groups for stamp in group.inputs)
+        if self.chunks_to_do and not all(map(request.was_read_as_now, stamps)):
+            reasons.append("an earlier release read the files, and this one corrects some records")
         if self.chunks_to_do and not reasons:
             reasons.append("the files' records are grouped into other chunks than before")
         if reasons:

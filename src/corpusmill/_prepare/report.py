@@ -22,8 +22,8 @@ _NOTICES = {
     SPECIAL_TEXT: "a special token's name, kept as ordinary text. "
     "With --special-tokens parse it becomes that token",
     SURROGATES: "half of a surrogate pair, replaced by U+FFFD",
-    NOT_IN_TEMPLATE: "a message, tools or a tool call that the chat template leaves out. "
-    "Another --chat-template may keep them",
+    NOT_IN_TEMPLATE: "a message, reasoning, tools or a tool call that the chat template leaves "
+    "out. Another --chat-template may keep them",
     UNKNOWN_ROLE: "a role that is not a usual one, and is not trained on. See --train-on",
     UNUSED_SYSTEM: "a system field, which is used only with --chat",
     SAME_ANSWERS: "the same answer chosen and rejected",
@@ -112,12 +112,13 @@ def sentences(report: dict[str, Any], folder: CorpusFolder, manifest: Manifest) 
         lines.append(f"  The first bad one: {bad}.")
     for notice, count in report["noticed"].items():
         lines.append(f"  In {plural(count, 'document')}: {_NOTICES[notice]}.")
-    by_reason = defaultdict(list)
-    for path, reason in report["passed_over"].items():
-        by_reason[reason].append(path)
-    return lines + [
-        f"  Passed over {first_few(paths)} ({reason})." for reason, paths in by_reason.items()
-    ]
+    return lines
+
+
+def files_read(manifest: Manifest) -> int:
+    """Count the files that gave records, with each member of an archive as one."""
+    groups = manifest.file_groups
+    return len({g.file_of(s) for g in groups for entry in g.entries for s in entry.segments})
 
 
 def write_skipped(folder: CorpusFolder, manifest: Manifest) -> None:

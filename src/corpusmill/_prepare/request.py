@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from corpusmill._base.errors import CorpusmillError, DamagedError, UnreachableError
@@ -12,11 +13,14 @@ from corpusmill._base.settings import non_defaults
 from corpusmill._base.units import KB
 from corpusmill._prepare.chunking import Chunker
 from corpusmill._prepare.settings import PrepareOptions
+from corpusmill._read.fields import TAKEN_FROM
+from corpusmill._read.formats import FORMATS, format_by_name
 from corpusmill._read.sources import Inputs, absolute, paths_of, storable
+from corpusmill._shape.corrections import corrected_records
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._shape.shaper import RecordShape, Shape, special_tokens_for, with_chat_template
 from corpusmill._store.folder import CorpusFolder
-from corpusmill._store.manifest import FORMAT, Manifest
+from corpusmill._store.manifest import FORMAT, REVISION, InputStamp, Manifest
 from corpusmill._tokenize.tokenizer import Tokenizer, load_stored, load_tokenizer
 
 
@@ -58,9 +62,24 @@ class Request:
         if self.tokenize.special_tokens != "text":
             self.shaping["special_tokens"] = self.tokenize.special_tokens
         self.pipeline_key = _pipeline_key(self.tokenizer.info.digest, self.shaping)
-        self.chunker = Chunker(
-            self.read, self.wanted, self.pipeline_key, self.chunk_size, self.job.on_error == "stop"
-        )
+        self._corrected_shape = None if custom else options.shape
+
+    @cached_property
+    def chunker(self) -> Chunker:
+        """A corpus that is up to date needs none, which spares it compiling a chat template."""
+        shape, stops = self._corrected_shape, self.job.on_error == "stop"
+        corrected = corrected_records(shape, self.tokenizer) if shape else None
+        return Chunker(self.read, self.wanted, self.pipeline_key, self.chunk_size, stops, corrected)
+
+    def was_read_as_now(self, stamp: InputStamp) -> bool:
+        """Tell whether no correction since that reading can have changed the file's documents."""
+        if stamp.revision == REVISION:
+            return True
+        format = FORMATS.get(self.read.format) or format_by_name(stamp.path)
+        name, has_examples = format and format.name, self.wanted.whole and not self.wanted.keys
+        is_guessed = any(note.startswith(TAKEN_FROM) for note in stamp.notes)
+        is_plain = name in ("jsonl", "parquet", "arrow") and not (has_examples or is_guessed)
+        return is_plain or name in ("txt", "fasta")
 
     def _load_tokenizer(self, shape: ShapeSettings) -> Tokenizer:
         """Without a network, the corpus's own copy of the same tokenizer will do."""

@@ -63,6 +63,8 @@ def _earlier_groups(request: Request) -> _EarlierGroups:
 def _is_unchanged(request: Request, then: InputStamp, now: Source) -> bool:
     if (then.path, then.size) != (now.path, now.size):
         return False
+    if not now.is_unreachable and not request.was_read_as_now(then):
+        return False
     trusted = request.job.trust_sizes and bool(now.open)
     return trusted or (bool(now.stamp) and then.stamp == now.stamp)
 

@@ -16,7 +16,7 @@ from corpusmill._base.units import format_size
 from corpusmill._base.workers import collect_rarely, receive, send
 from corpusmill._shape.context import Markers, ShapeContext
 from corpusmill._shape.images import MissingImageError
-from corpusmill._shape.records import BadRecordError, without_surrogates
+from corpusmill._shape.records import BadRecordError, GrownTooLargeError, without_surrogates
 from corpusmill._shape.shaper import Shape
 from corpusmill._store.chunk import EMPTY, ChunkWriter, SkippedRecord, WrittenChunk, chunk_name
 from corpusmill._store.folder import CorpusFolder
@@ -62,6 +62,7 @@ class ChunkBuilder:
                 markers,
                 setup.parse_special,
                 shape.image_dir or "",
+                setup.record_limit,
             )
         )
 
@@ -100,6 +101,7 @@ class ChunkBuilder:
                 skips.append(
                     (SkippedRecord(self._record, line, bad.reason, bad.detail), bad.is_fault)
                 )
+                self._has_refused |= isinstance(bad, GrownTooLargeError)
                 if isinstance(bad, MissingImageError):
                     writer.marks.missing.add(bad.path)
             else:

@@ -26,7 +26,6 @@ from corpusmill._tokenize.tokenizer import load_tokenizer
 from corpusmill._train import budget
 from corpusmill._train.branching import open_parent
 from corpusmill._train.command import train
-from corpusmill._train.heartbeat import Heartbeat
 from corpusmill._train.pacing import open_ledger
 from corpusmill._train.run import Run, RunState
 from corpusmill._train.settings import TrainOptions
@@ -121,7 +120,7 @@ class _CorpusBuilder:
 
         run.create(state)
         ledger = open_ledger(run, state, options.call, self.began)
-        with Heartbeat(run, self.console, ledger.write if ledger else None):
+        with run.heartbeat(self.console, ledger.write if ledger else None):
             state.budget = ledger.budget if ledger else None
             state.sources = _stored_sources(self.inputs, options)
             run.write_state(state)
@@ -215,8 +214,9 @@ class _CorpusBuilder:
                 f"{first_few(paths)} is other text. Give the same as before, or name another --out "
                 "for a new run."
             )
-        self.console.say(
-            f"{first_few(paths)} has changed. This run stays on the text that it began with."
+        self.console.warn(
+            f"{first_few(paths)} has changed. This run stays on the text that it began with, even "
+            "if it is extended. To train on the new text, name another --out."
         )
 
     def find_damage(self) -> None:

@@ -3,6 +3,7 @@
 A column of texts goes from Arrow's buffers into a block, with no Python object for each text.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from corpusmill._read import fields
+from corpusmill._read.arrow_values import restorer
 from corpusmill._read.blocks import BLOCK_SIZE, JSON, TEXT, BlockBuilder, InputFile, RecordBlock
 from corpusmill._read.streams import Stream, random_access
 
@@ -25,19 +27,31 @@ def read_parquet(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
     with random_access(stream) as seekable:
         # Without these two settings a whole row group is held, and one can be gigabytes.
         parquet = pq.ParquetFile(seekable, buffer_size=BLOCK_SIZE, pre_buffer=False)
-        schema = _flatten(parquet.schema_arrow.empty_table(), file).schema
+        schema = _flatten(pa.Table.from_batches([], parquet.schema_arrow), file).schema
 
         def read_sample() -> list[Any]:
-            first = next(parquet.iter_batches(_SAMPLE_ROWS, columns=_string_columns(schema)), None)
+            first = next(parquet.iter_batches(_SAMPLE_ROWS, columns=_sampled_columns(schema)), None)
             return list(_flatten(first, file).to_pylist()) if first else []
 
         columns = _wanted_columns(schema, read_sample, file)
-        batches = _parquet_batches(parquet, columns, file)
+        encoded = pq.ParquetFile(
+            seekable,
+            metadata=parquet.metadata,
+            read_dictionary=[name for name in columns if name in _string_columns(schema)],
+            buffer_size=BLOCK_SIZE,
+            pre_buffer=False,
+        )
+        batches = _parquet_batches(parquet, encoded, columns, file)
         yield from _to_blocks((_flatten(batch, file) for batch in batches), file)
 
 
-def _parquet_batches(parquet: Any, columns: list[str], file: InputFile) -> Iterator[Any]:
-    """Yield the wanted columns in batches of about a block's size."""
+def _parquet_batches(
+    parquet: Any, encoded: Any, columns: list[str], file: InputFile
+) -> Iterator[Any]:
+    """Yield the wanted columns in batches of about a block's size.
+
+    `encoded` is the same file, opened to give its dictionaries as they are.
+    """
     prefixes = tuple(f"{name}." for name in columns)
     first_row = 1
     for index in range(parquet.num_row_groups):
@@ -50,12 +64,24 @@ def _parquet_batches(parquet: Any, columns: list[str], file: InputFile) -> Itera
         if group.num_rows and size > (file.record_limit + BLOCK_SIZE) * group.num_rows:
             raise file.error(f"{file.too_large_message}.", first_row)
         rows = _rows_per_block(group.num_rows, size)
-        # Dictionary encoding makes repeated texts look small, so a few rows are measured too.
+        # Dictionary encoding makes repeated texts look small, and any row may have the longest.
+        first = next(encoded.iter_batches(1, [index], columns, use_threads=False), None)
+        longest = sum(map(_longest_in_dictionary, _flatten(first, file).columns)) if first else 0
+        rows = min(rows, max(1, file.record_limit // (longest + 1)))
         trial = next(parquet.iter_batches(min(rows, 8), [index], columns, use_threads=False), None)
         if trial:
             rows = min(rows, _rows_per_block(len(trial), trial.nbytes))
         yield from parquet.iter_batches(rows, [index], columns, use_threads=False)
         first_row += group.num_rows
+
+
+def _longest_in_dictionary(column: Any) -> int:
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0)
+    if not pa.types.is_dictionary(column.type) or str(column.type.value_type) != "string":
+        return 0
+    offsets = np.frombuffer(column.dictionary.buffers()[1], np.int32, len(column.dictionary) + 1)
+    return int(np.diff(offsets).max(initial=0))
 
 
 def read_arrow(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
@@ -81,7 +107,7 @@ def _table_slices(tables: Iterable[Any], file: InputFile) -> Iterator[Any]:
     for table in filter(len, tables):
         table = _flatten(table, file)
         if not columns:
-            sample = _select(table, _string_columns(table.schema)).slice(0, _SAMPLE_ROWS)
+            sample = _select(table, _sampled_columns(table.schema)).slice(0, _SAMPLE_ROWS)
             columns = _wanted_columns(table.schema, sample.to_pylist, file)
         table = _select(table, columns)
         rows = _rows_per_block(len(table), table.nbytes)
@@ -117,6 +143,14 @@ def _string_columns(schema: Any) -> list[str]:
     return [c.name for c in schema if _is_string_or_binary(c.type) and "binary" not in str(c.type)]
 
 
+def _sampled_columns(schema: Any) -> list[str]:
+    """Prose may also lie in a list of structs, and then a string beside it is no obvious text."""
+    nested = [c.name for c in schema if re.match(r"(large_)?list<.*string", str(c.type))]
+    return _string_columns(schema) + [
+        n for n in nested if "binary" not in str(schema.field(n).type)
+    ]
+
+
 def _wanted_columns(
     schema: Any, read_sample: Callable[[], list[Any]], file: InputFile
 ) -> list[str]:
@@ -136,8 +170,9 @@ def _find_text_column(schema: Any, read_sample: Callable[[], list[Any]], file: I
     if "text" in schema.names:  # No sample need be read.
         return "text"
     strings = _string_columns(schema)
+    sampled = _sampled_columns(schema)
     # The other columns may hold images, so they are not read. Their names help to tell examples.
-    others = {name: 0 for name in schema.names if name not in strings}
+    others = {name: 0 for name in schema.names if name not in sampled}
     records = read_sample() or [dict.fromkeys(strings)]
     return fields.find_text_field([record | others for record in records], file)
 
@@ -164,7 +199,9 @@ def _to_blocks(batches: Iterable[Any], file: InputFile) -> Iterator[RecordBlock]
 
 def _json_block(batch: Any, first_row: int, file: InputFile) -> RecordBlock:
     builder = BlockBuilder(file)
+    restore = restorer(pa.struct(list(batch.schema)))
     for number, record in enumerate(batch.to_pylist(), start=first_row):
+        record = restore(record) if restore else record
         try:
             record = {k: v.decode() if isinstance(v, bytes) else v for k, v in record.items()}
         except UnicodeDecodeError:

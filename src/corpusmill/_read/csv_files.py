@@ -8,11 +8,12 @@ import msgspec
 from corpusmill._base.units import plural
 from corpusmill._read import fields
 from corpusmill._read.blocks import BLOCK_SIZE, JSON, TEXT, BlockBuilder, InputFile, RecordBlock
-from corpusmill._read.csv_layout import CsvLayout, sniff
+from corpusmill._read.csv_layout import CsvLayout, Dialect, sniff
 from corpusmill._read.encodings import NAME_THE_ENCODING
 from corpusmill._read.splitting import TakenRecords, split_stream
 from corpusmill._read.streams import Stream
 
+_QUOTED_CELL = re.compile(rb'(?:^|\t) *"')
 _UTF8_MARK = b"\xef\xbb\xbf"
 
 
@@ -39,7 +40,7 @@ def _read_table(stream: Stream, file: InputFile, usual_delimiter: bytes) -> Iter
     return split_stream(stream, file, splitter.split, None, first_line)
 
 
-def _wanted_columns(layout: CsvLayout, file: InputFile) -> dict[str, int]:
+def wanted_columns(layout: CsvLayout, file: InputFile) -> dict[str, int]:
     """Return the name and index of each column to read, from left to right."""
     names = [cell.strip() or str(i) for i, cell in enumerate(layout.header.cells)]
     keys = file.wanted.keys
@@ -107,22 +108,49 @@ class _RowSplitter:
     """Makes a record of each row: its text, or a JSON object of the wanted columns."""
 
     def __init__(self, layout: CsvLayout, file: InputFile, header: bytes) -> None:
-        self._dialect = layout.dialect
-        self._file = file
+        self._layout, self._file = layout, file
         self._header = header.rstrip(b"\r\n")
-        self._columns = _wanted_columns(layout, file)
+        self._columns = wanted_columns(layout, file)
         wanted = list(self._columns.values())
         self._width = _table_width(layout, wanted)
         # The header's last column is captured too, to notice short rows.
         last = layout.header.width - 1
-        captured = sorted({*wanted, last})
-        self._row = _row_pattern(layout, self._width, captured)
+        self._captured = captured = sorted({*wanted, last})
+        self._use(layout.dialect)
         self._wanted_groups = [captured.index(index) + 1 for index in wanted]
         self._last_group = captured.index(last) + 1
         self._blank_rows = re.compile(
             rb'(?:(?:[ \t\r\x1a]|%s|"")*+\n)++' % self._dialect.delimiter_pattern
         )
         self._has_noted_short_row = False
+        self._quoted_line = 0  # This is the first line on which a cell was taken to be quoted.
+
+    def _use(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._row = _row_pattern(
+            self._layout._replace(dialect=dialect), self._width, self._captured
+        )
+        # A TSV is taken to have quoting only for as long as no row shows that it has none.
+        is_guess = self._file.settings.quoting == "auto" and dialect.delimiter == b"\t"
+        self._doubts_quoting = is_guess and dialect.quoting == "doubled"
+
+    def _check_quoting(self, row: bytes, line: int) -> bool:
+        """Return False if the row shows that the file has no quoting, and go on without."""
+        if b'"' not in row:
+            return True
+        if self._dialect.row_without_stray_quote.fullmatch(row):
+            if not self._quoted_line and _QUOTED_CELL.search(row):
+                self._quoted_line = line
+            return True
+        if self._quoted_line:
+            raise self._file.error(
+                f"a cell here only begins with a quote, and one on line {self._quoted_line} is in "
+                "quotes. If quotes are part of the text, give --quoting none, and otherwise "
+                "--quoting doubled.",
+                line,
+            )
+        self._use(Dialect(self._dialect.delimiter, "none"))
+        return False
 
     def split(self, buffer: bytes, first_line: int, is_last: bool) -> TakenRecords:
         if is_last and not buffer.endswith(b"\n"):
@@ -142,8 +170,11 @@ class _RowSplitter:
             elif row := self._row.match(buffer, start, stop):
                 if allows_stray_quotes and self._is_several_rows(row[0]):
                     row = self._row.match(buffer, start, buffer.index(b"\n", start) + 1) or row
+                if self._doubts_quoting and not self._check_quoting(row[0], line):
+                    dialect = self._dialect
+                    continue
                 end = row.end()
-                if not self._is_repeated_header(buffer, start, end):
+                if not self._is_repeated_header(buffer, start, end, line):
                     self._add(builder, row, line)
             elif wide_row := dialect.any_row.match(buffer, start, stop):
                 end = wide_row.end()
@@ -168,12 +199,21 @@ class _RowSplitter:
             return False
         return all(line.count(b"\t") == self._width - 1 for line in row[:-1].split(b"\n"))
 
-    def _is_repeated_header(self, buffer: bytes, start: int, end: int) -> bool:
+    def _is_repeated_header(self, buffer: bytes, start: int, end: int, line: int) -> bool:
         """Files that are joined end to end repeat it. With one column it may as well be a text."""
         # A byte-order mark and a line end add at most 5 bytes.
         if self._width == 1 or end - start > len(self._header) + 5:
             return False
-        return buffer[start:end].rstrip(b"\r\n").removeprefix(_UTF8_MARK) == self._header
+        row = buffer[start:end].rstrip(b"\r\n").removeprefix(_UTF8_MARK)
+        if len(row) == len(self._header) and row != self._header:
+            cells, names = (sorted(x.split(self._dialect.delimiter)) for x in (row, self._header))
+            if cells == names:
+                raise self._file.error(
+                    "the header comes again, with its columns in another order. Split the file "
+                    "here, or give the files that it was joined from.",
+                    line,
+                )
+        return row == self._header
 
     def _add(self, builder: BlockBuilder, row: re.Match[bytes], line: int) -> None:
         wanted, unquote = self._file.wanted, self._dialect.unquote

@@ -24,9 +24,15 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._read import fields
 from corpusmill._read.blocks import InputFile
 
-_SAMPLE_ROWS = 200
+SAMPLE_ROWS = 200
 _MAX_TITLE_ROWS = 30
 _EXCEL_HINT = re.compile(rb'"?sep=(.)"?[,;]*\r?\n', re.IGNORECASE)
+# A first row with one of these words is a header.
+_COLUMN_WORD = re.compile(
+    r"(?<![^_])(text|content|body|review|comment|title|label|name|id|date|metin|metni|yorum|etiket)"
+    r"s?(?![^_])"
+)
+_COMMENT = "#"
 _NUMBER_OR_DATE = re.compile(r"[-+]?\d[\d.,:/ T-]*")
 
 # The patterns are possessive (*+, ++, ?>), so that no long cell can make them backtrack.
@@ -99,6 +105,13 @@ class Dialect:
         return re.compile(rb"%s(?:%s%s)*+\n" % (cell, self.delimiter_pattern, cell))
 
     @cached_property
+    def row_without_stray_quote(self) -> re.Pattern[bytes]:
+        """It matches a row in which every cell that begins with a quote is a quoted cell."""
+        quoted, delimiter = self._quoted_cell_pattern, self.delimiter_pattern
+        cell = rb'(?>%s(?=%s|\n)|(?!")[^%s\n]*+)' % (quoted, delimiter, re.escape(self.delimiter))
+        return re.compile(rb"%s(?:%s%s)*+\n" % (cell, delimiter, cell))
+
+    @cached_property
     def unfinished_row(self) -> re.Pattern[bytes]:
         """It matches a row whose last quote is still open where the buffer ends."""
         open_cell = rb" *+%s\Z" % _OPENED_QUOTE[self.quoting]
@@ -131,7 +144,7 @@ class Dialect:
         cell_and_end = re.compile(rb"(%s)(?:%s|\n)" % (self.cell_pattern, self.delimiter_pattern))
         rows: list[CsvRow] = []
         misquoted = 0
-        while position < len(head) and len(rows) + misquoted < _SAMPLE_ROWS:
+        while position < len(head) and len(rows) + misquoted < SAMPLE_ROWS:
             if found := self.any_row.match(head, position):
                 cells = cell_and_end.findall(found[0])
                 if self.quoting != "none" and any(map(self._has_stray_quote, cells)):
@@ -167,11 +180,24 @@ class CsvLayout(NamedTuple):
         if name and not name.isdecimal() and not is_column_name(name):
             return True
         # A few words could be a name or a short text, so the other cells decide.
-        return " " in name and any(
-            not is_column_name(cell) or cell in self.column(index)
-            for index, cell in enumerate(self.header.cells)
-            if cell and index != text_column
-        )
+        if " " not in name:
+            return False
+        others = {i: cell for i, cell in enumerate(self.header.cells) if cell and i != text_column}
+        if any(not is_column_name(cell) or cell in self.column(i) for i, cell in others.items()):
+            return True
+        if _COLUMN_WORD.search(fields.normalize(" ".join(self.header.cells))) or not self.rows:
+            return False
+        if not others:  # A name is shorter than the texts below it.
+            lengths = sorted(len(cell.split()) for cell in self.column(text_column))
+            return len(name.split()) >= lengths[len(lengths) // 2]
+        return all(_is_like_its_column(cell, self.column(i)) for i, cell in others.items())
+
+
+def _is_like_its_column(cell: str, column: list[str]) -> bool:
+    """Tell whether a cell could be one more of these labels: a word of their case and length."""
+    labels = [label for label in column if label.isalpha() and label.islower() == cell.islower()]
+    is_as_long = any(len(label) == len(cell) for label in labels)
+    return cell.isalpha() and is_as_long and len(labels) == len(column)
 
 
 def sniff(head: bytes, file: InputFile, usual_delimiter: bytes) -> CsvLayout | None:
@@ -186,9 +212,13 @@ def sniff(head: bytes, file: InputFile, usual_delimiter: bytes) -> CsvLayout | N
     scored = []
     for delimiter in delimiters:
         if delimiter in head or len(delimiters) == 1:
-            dialect, sample = _best_quoting(delimiter, head, start)
+            if file.settings.quoting == "auto":
+                dialect, sample = _best_quoting(delimiter, head, start)
+            else:
+                dialect = Dialect(delimiter, file.settings.quoting)
+                sample = dialect.sample(head, start)
             if sample.rows:
-                layout = _find_header(dialect, sample.rows, file)
+                layout = find_header(dialect, sample.rows, file)
                 scored.append((_score(layout, sample.misquoted, file), layout))
     return max(scored, key=lambda pair: pair[0])[1] if scored else None
 
@@ -218,7 +248,7 @@ def _best_quoting(delimiter: bytes, head: bytes, start: int) -> tuple[Dialect, F
     return standard, sample
 
 
-def _find_header(dialect: Dialect, rows: list[CsvRow], file: InputFile) -> CsvLayout:
+def find_header(dialect: Dialect, rows: list[CsvRow], file: InputFile) -> CsvLayout:
     """Choose the header among the first rows. Those above it are titles."""
     if file.settings.no_header:
         names = [str(i) for i in range(_commonest(len(row.cells) for row in rows))]
@@ -234,6 +264,7 @@ def _find_header(dialect: Dialect, rows: list[CsvRow], file: InputFile) -> CsvLa
         if column is not None and all(map(is_column_name, layout.header.cells)):
             rows_above = [other.header for other in others[:count]]
             above = [row.cells[column] for row in rows_above if column < len(row.cells)]
+            above = [cell for cell in above if not cell.startswith(_COMMENT)]
             if fields.is_prose(layout.column(column)) and not fields.is_prose(above):
                 return layout
         if count == 0 and _is_second_header(layout):

@@ -63,7 +63,7 @@ def as_utf8(stream: Stream, file: InputFile) -> Stream:
 
 def _encoding_without_mark(head: bytes, file: InputFile) -> str:
     """Choose the encoding. --encoding applies only where the file is not Unicode."""
-    given = _codec_name(file.settings.encoding)
+    given = codec_name(file.settings.encoding)
     if given and given.startswith(("utf-16-", "utf-32-")):
         return given
     if utf16 := _utf16_by_zeros(head):
@@ -91,7 +91,7 @@ def _encoding_without_mark(head: bytes, file: InputFile) -> str:
     return "utf-8"
 
 
-def _codec_name(encoding: str | None) -> str | None:
+def codec_name(encoding: str | None) -> str | None:
     """Check --encoding, and return Python's name for it."""
     if encoding is None:
         return None

@@ -46,6 +46,12 @@ def find_examples(samples: Mapping[str, Sequence[Any]]) -> FoundExamples | None:
     return None
 
 
+def is_a_chat(values: Sequence[Any]) -> bool:
+    """Tell whether these are the messages of one chat, and not, say, those of a chat group."""
+    roles = [v.get("role", v.get("from")) if isinstance(v, dict) else None for v in values]
+    return any(role in ("assistant", "gpt") for role in roles) and None not in roles
+
+
 def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and ("role" in value or "from" in value)
 

@@ -24,6 +24,7 @@ USUAL_TEXT_NAMES = (
 )
 # This column is read beside the wanted ones, since it marks the padding in ids made elsewhere.
 MASK = "attention_mask"
+TAKEN_FROM = "the text is taken from the field"  # Manifests hold notes that start so.
 _LIST_INDEX = re.compile("[0-9]{1,9}")
 
 
@@ -118,12 +119,34 @@ def find_text_field(samples: Sequence[Any], file: InputFile, names: Sequence[str
     if len(candidates) != 1:
         raise _not_obvious(file.path, file.member, values)
     key = candidates[0]
+    with_prose = [path for path, found in values.items() if path != key and _holds_prose(found)]
+    is_likely = normalize(key.rpartition(".")[2]) in USUAL_TEXT_NAMES or _holds_prose(values[key])
+    if with_prose and not is_likely:  # SQuAD's only string at the top is a title.
+        raise _not_obvious(file.path, file.member, values)
     file.text_field = TextField(key, tuple(values), file.path, file.member)
     if normalize(key) != "text":
-        file.note(f"the text is taken from the field {key}")
+        file.note(f"{TAKEN_FROM} {key}")
     elif examples:
         file.note("all of the field text is trained on; --examples trains on the answers")
+    if with_prose and not examples:
+        names = first_few([name[:60] for name in with_prose])
+        file.note(f"the text in {names} is left out; --template combines several fields")
     return key
+
+
+def _holds_prose(values: list[Any], depth: int = 6) -> bool:
+    """Tell whether a field's values are prose, or have prose in one field anywhere below them."""
+    below: dict[str, list[Any]] = defaultdict(list)
+    for value in values:
+        if isinstance(value, dict):
+            for name, item in value.items():
+                below[name].append(item)
+        elif isinstance(value, list):
+            below[""] += value[:20]
+    strings = [value for value in values if isinstance(value, str)]
+    return is_prose(strings) or (
+        depth > 0 and any(_holds_prose(x, depth - 1) for x in below.values())
+    )
 
 
 def text_candidates(values: Mapping[str, list[Any]]) -> list[str]:

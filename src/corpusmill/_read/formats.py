@@ -7,12 +7,13 @@ a row in `FORMATS`, and run `make keywords`. `--help` imports this module, so it
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import import_module
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from corpusmill._base.units import MB
 
 if TYPE_CHECKING:
     from corpusmill._read.blocks import InputFile, RecordBlock
+    from corpusmill._read.settings import ReadSettings
     from corpusmill._read.streams import Stream
 
 
@@ -28,12 +29,21 @@ class InputFormat(NamedTuple):
     has_user_fields: bool = True  # Only records whose fields the user names can be examples.
     is_compressed: bool = False  # The format compresses its text itself.
     memory: int = 0  # The libraries of the reader's module need this much.
+    # In a folder, a raw format is read only if asked for, or no other is there. So a folder's
+    # corpus stays as it was when these formats were still passed over.
+    is_raw: bool = False
+    names: str = ""  # This pattern is for the files that a suffix does not tell.
 
     def read(self, stream: "Stream", file: "InputFile") -> "Iterator[RecordBlock]":
-        module, _, function = self.reader.partition(".")
+        module, _, function = self.reader.rpartition(".")
         reader = getattr(import_module(f"{__package__}.{module}"), function)
         blocks: Iterator[RecordBlock] = reader(stream, file)
         return blocks
+
+
+def _raw(name: str, reader: str, *suffixes: str, **others: Any) -> InputFormat:
+    usual: dict[str, Any] = {"is_text": False, "has_user_fields": False, "memory": 30 * MB}
+    return InputFormat(name, f"raw.{reader}", suffixes, is_raw=True, **usual | others)
 
 
 _TABLE = (
@@ -66,24 +76,47 @@ _TABLE = (
     InputFormat(
         "fasta", "fasta.read_fasta", ("fasta",), ("fa", "faa", "fna"), has_user_fields=False
     ),
+    _raw("html", "web.read_html", "html", "htm", "xhtml"),
+    _raw("warc", "web.read_crawl", "warc", "wet", magic=(b"WARC/1.", b"WARC/0.")),
+    _raw(
+        "wikipedia",
+        "wikipedia.read_dump",
+        names=r".*(wik|pages).*\.xml(-p\d+p\d+)?",
+        magic=(b"<mediawiki",),
+    ),
+    _raw("wikiextractor", "wikipedia.read_extracted", names=r"wiki_\d+", magic=(b'<doc id="',)),
+    _raw("pdf", "documents.read_pdf", "pdf", magic=(b"%PDF-",)),
+    _raw("docx", "documents.read_word", "docx", is_compressed=True),
+    _raw(
+        "xlsx",
+        "excel.read_excel",
+        *("xlsx", "xlsm"),
+        has_user_fields=True,
+        is_compressed=True,
+        memory=250 * MB,
+    ),
 )
 FORMATS = {format.name: format for format in _TABLE}
 
 # An archive holds files, not records, so it is no format.
 ARCHIVE_SUFFIXES = {"tar": "tar", "tgz": "tar", "tbz2": "tar", "txz": "tar", "zip": "zip"}
-HIDDEN = "hidden"  # This is the reason for which a hidden file is passed over.
+# These are reasons for which a file is passed over.
+HIDDEN = "hidden"
+UNKNOWN_FORMAT = "not a known format; see --format"
+NEEDS_RAW_FORMATS = "web pages, dumps and documents are read with --raw-formats"
 
 _BY_SUFFIX = {
     suffix: format for format in _TABLE for suffix in (*format.suffixes, *format.rare_suffixes)
 }
 _COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
+_DATASETS_CACHE = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow$")
 _DESCRIPTION = re.compile(r"(readme|licen[cs]e)\.(md|txt)|(dataset_(infos?|dict)|state)\.json")
 
 
 def known_formats_message() -> str:
     *others, last = (f".{suffix}" for format in FORMATS.values() for suffix in format.suffixes)
     return (
-        f"corpusmill reads {', '.join(others)} and {last}, "
+        f"corpusmill reads {', '.join(others)} and {last}, and Wikipedia's dumps, "
         "also compressed (gz, zst, bz2, xz) or inside tar and zip. "
         "If a file is one of these under another name, say which with --format."
     )
@@ -100,7 +133,10 @@ def _suffix(path: str) -> str:
 
 
 def format_by_name(path: str) -> InputFormat | None:
-    return _BY_SUFFIX.get(_suffix(path))
+    if format := _BY_SUFFIX.get(_suffix(path)):
+        return format
+    name = _COMPRESSION_SUFFIX.sub("", _file_name(path))
+    return next((x for x in FORMATS.values() if x.names and re.fullmatch(x.names, name)), None)
 
 
 def format_by_magic(head: bytes) -> InputFormat | None:
@@ -113,8 +149,12 @@ def archive_by_name(path: str) -> str | None:
 
 
 def has_known_suffix(path: str) -> bool:
-    suffix = _suffix(path)
-    return suffix in _BY_SUFFIX or suffix in ARCHIVE_SUFFIXES
+    return bool(format_by_name(path) or archive_by_name(path))
+
+
+def is_raw(path: str) -> bool:
+    format = format_by_name(path)
+    return bool(format and format.is_raw)
 
 
 def is_compressed(path: str) -> bool:
@@ -133,12 +173,16 @@ def text_size(path: str, stored_size: int) -> int:
     return 4 * stored_size if is_compressed(path) else stored_size
 
 
-def library_memory(paths: Iterable[str]) -> int:
+def library_memory(paths: Iterable[str], raw_formats: bool) -> int:
     """Return the memory that the readers of these files need for their libraries."""
     present = {format_by_name(path) for path in paths}
     # An archive, or a file with an unknown suffix, may hold any format.
-    possible = [format for format in FORMATS.values() if format in present or None in present]
-    by_module = {format.reader.partition(".")[0]: format.memory for format in possible}
+    possible = [
+        format
+        for format in FORMATS.values()
+        if format in present or (None in present and (raw_formats or not format.is_raw))
+    ]
+    by_module = {format.reader.rpartition(".")[0]: format.memory for format in possible}
     return sum(by_module.values())
 
 
@@ -154,22 +198,29 @@ def _describes_data(path: str) -> bool:
 
 def _is_data(path: str) -> bool:
     """Tell whether a file is data of another kind than a README could be."""
-    is_plain_text = format_by_name(path) is FORMATS["txt"]
+    is_plain_text = format_by_name(path) is FORMATS["txt"] or is_raw(path)
     return not is_plain_text and has_known_suffix(path) and not _describes_data(path)
 
 
 def passed_over(
-    paths: Sequence[str], format_option: str, among_data: bool = False
+    paths: Sequence[str], settings: "ReadSettings", among_data: bool = False
 ) -> dict[str, str]:
     """Return those files of a folder or an archive that are not read, each with the reason.
 
     A README is passed over only among data. In a folder of plain texts it is one more text.
     """
     among_data = among_data or any(map(_is_data, paths))
+    saved_data_sets = {
+        path.removesuffix("state.json") for path in paths if path.endswith("state.json")
+    }
     reasons = {}
     for path in paths:
         if among_data and _describes_data(path):
             reasons[path] = "describes the data; name it to have it read"
-        elif format_option == "auto" and not has_known_suffix(path):
-            reasons[path] = "not a known format; see --format"
+        elif saved_data_sets and _DATASETS_CACHE.sub("", path) in saved_data_sets:
+            reasons[path] = "left in a saved data set by a later `map`, and no part of it"
+        elif settings.format == "auto" and not has_known_suffix(path):
+            reasons[path] = UNKNOWN_FORMAT
+        elif settings.format == "auto" and not settings.raw_formats and is_raw(path):
+            reasons[path] = NEEDS_RAW_FORMATS
     return reasons

@@ -20,6 +20,7 @@ from typing import Any, Literal, NamedTuple
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._read import fields
 from corpusmill._read.blocks import BLOCK_SIZE, JSON, BlockBuilder, InputFile, RecordBlock
+from corpusmill._read.examples import MESSAGES, is_a_chat
 from corpusmill._read.json_cursor import JsonCursor
 from corpusmill._read.splitting import read_lines
 from corpusmill._read.streams import Stream
@@ -40,7 +41,8 @@ def read_json(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
 
 def _read(stream: Stream, file: InputFile, expects_lines: bool) -> Iterator[RecordBlock]:
     """The two suffixes are often mixed up, so a name decides only where the content does not."""
-    if _is_json_lines(stream.peek(), expects_lines):
+    head = stream.peek()
+    if _is_json_lines(head, expects_lines) and not _is_joined_arrays(head, file):
         return read_lines(stream, file, JSON)
     return _read_values(stream, file)
 
@@ -58,6 +60,22 @@ def _is_json_lines(head: bytes, expects_lines: bool) -> bool:
         return True
     # The first line is either a broken record or the start of one large value.
     return not first.endswith((b",", b"[", b"{")) and (expects_lines or _is_json(lines[1]))
+
+
+def _is_joined_arrays(head: bytes, file: InputFile) -> bool:
+    """Tell whether each line is a whole file's array of records, as `cat *.json` gives.
+
+    A line that is a list can also be one record: a chat, or what --text-key or a hook picks from.
+    """
+    keys = file.wanted.keys
+    if not re.match(rb"\s*\[\s*{", head) or (file.wanted.whole and not keys):
+        return False
+    if any(key[:1].isdecimal() for key in keys):
+        return False
+    with suppress(ValueError, RecursionError):
+        items = json.loads(head.lstrip().partition(b"\n")[0])
+        return all(isinstance(x, dict) and not x.keys() & {"role", "from"} for x in items)
+    return False
 
 
 def _is_json(line: bytes) -> bool:
@@ -180,7 +198,9 @@ def _sample_members(head: bytes, file: InputFile) -> dict[str, _Member]:
 
 def _find_layout(head: bytes, file: InputFile) -> _Layout:
     members = _sample_members(head, file)
-    if not members:
+    holds_chat = any(name in MESSAGES and is_a_chat(m.values) for name, m in members.items())
+    # --text-key content, for one, asks for each message as a record.
+    if not members or (holds_chat and not file.wanted.keys):
         return _Layout("record")
     return (
         _pandas_layout(members, file)

@@ -26,6 +26,7 @@ _ZIP_MAGIC = b"PK\x03\x04"
 _TAR_MAGICS = (b"ustar\x0000", b"ustar  \0")  # They lie at offset 257.
 _OLD_OFFICE_MAGIC = b"\xd0\xcf\x11\xe0"
 _SPREADSHEET_SUFFIX = re.compile(r"\.(xls[xmb]?|ods|numbers)$", re.IGNORECASE)
+_WORD_SUFFIX = re.compile(r"\.(doc[xm]?|odt|pages)$", re.IGNORECASE)
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?[\s\[]*{\s*"')
 # The errors of decompressors and Arrow are known by their modules, so that none need be imported.
 _DAMAGE_MODULES = re.compile(r"(zlib(_ng)?|gzip|_?lzma|tarfile|zipfile|pyarrow|.*zstd)\b")
@@ -40,7 +41,7 @@ def reader_memory(sources: list[Source], settings: ReadSettings) -> int:
     if any(source.tables for source in sources):
         libraries = _DATASETS_MEMORY
     else:
-        libraries = formats.library_memory(source.path for source in sources)
+        libraries = formats.library_memory((x.path for x in sources), settings.raw_formats)
         if any(not source.local_path for source in sources):
             libraries += _REMOTE_CLIENT_MEMORY
         if any(formats.is_compressed(source.path) for source in sources):
@@ -163,7 +164,7 @@ class SourceReader:
         from corpusmill._read.archives import tar_members, zip_members
 
         members = tar_members if kind == "tar" else zip_members
-        for member in members(stream, self._settings.format):
+        for member in members(stream, self._settings):
             name = member.name.encode(errors="replace").decode()
             if archive.member:
                 name = f"{archive.member}/{name}"
@@ -174,6 +175,8 @@ class SourceReader:
                 self._file = archive
 
     def _damage_error(self, error: Exception) -> CorpusmillError:
+        if "has a password" in str(error):
+            return self._file.error(f"{error}.")
         if "too much memory" in str(error):
             return self._file.error(
                 "it was compressed with a window above the limit of 128 MB. "
@@ -185,15 +188,18 @@ class SourceReader:
         )
 
     def _check_unchanged(self) -> None:
-        """Refuse a file whose size has changed. One that was only touched loses its stamp."""
+        """Refuse a file whose size or bytes changed. One that was only touched loses its stamp."""
         if path := self._source.local_path:
             now = retry(lambda: os.stat(path))
-            if now.st_size != self._source.size:
+            is_touched = stamp_of(now) != self._source.stamp
+            if now.st_size != self._source.size or (
+                is_touched and self._stored and not self._stored.is_as_it_was_read()
+            ):
                 raise self._new_file("").error(
                     "the file changed while it was being read. "
                     "Run the same command when it is complete; finished work is kept."
                 )
-            if stamp_of(now) != self._source.stamp:
+            if is_touched:
                 self._source.stamp = ""
 
 
@@ -205,23 +211,34 @@ def _detect_format(stream: Stream, file: InputFile) -> InputFormat | str:
     head, name = stream.peek(512), file.member or file.path
     archive, named = formats.archive_by_name(name), formats.format_by_name(name)
     given = None if archive else FORMATS.get(file.settings.format)
-    is_spreadsheet = not named and _SPREADSHEET_SUFFIX.search(name)
-    # This comes first so that a format may itself be a zip file, as Word's and Excel's are.
     expected = given or named
-    if expected and head.startswith(expected.magic) and not is_spreadsheet:
+    # This comes first so that a format may itself be a zip file, as Word's and Excel's are.
+    is_office = expected and expected.is_raw and expected.is_compressed
+    if expected and (is_office or head.startswith(expected.magic)):
         return expected
-    if is_spreadsheet or head.startswith(_OLD_OFFICE_MAGIC):
-        raise file.error("this is a spreadsheet. Save it as 'CSV UTF-8' and give that file.")
+    is_container = head.startswith((_ZIP_MAGIC, _OLD_OFFICE_MAGIC))
+    if not named and is_container and _WORD_SUFFIX.search(name):
+        raise file.error("this document's format is not read. Save it as .docx or as plain text.")
+    if (not named and _SPREADSHEET_SUFFIX.search(name)) or head.startswith(_OLD_OFFICE_MAGIC):
+        raise file.error("this spreadsheet's format is not read. Save it as .xlsx or 'CSV UTF-8'.")
     if head.startswith(_ZIP_MAGIC):
         if archive != "zip" and b".xml" in stream.peek(4096):
-            raise file.error("this is an office document. Save it as 'CSV UTF-8' or plain text.")
+            raise file.error(
+                "this is an office document under another name. Name it .docx or .xlsx, or save it "
+                "as plain text or 'CSV UTF-8'."
+            )
         return "zip"
     if head[257:265] in _TAR_MAGICS:
         return "tar"
-    if format := given or formats.format_by_magic(head) or named or archive:
+    by_magic = formats.format_by_magic(head)
+    if by_magic and by_magic.is_raw and named and not named.is_raw:
+        by_magic = None  # A text may well begin as a raw format does.
+    if format := given or by_magic or named or archive:
         return format
     if _JSON_START.match(head):
         return FORMATS["json"]
+    if b"<mediawiki" in head:
+        return FORMATS["wikipedia"]
     raise file.error(f"the file's format is not known. {formats.known_formats_message()}")
 
 

@@ -18,6 +18,13 @@ class ReadSettings(Settings, frozen=True, kw_only=True):
     format: Annotated[
         FormatOption, about("The files' format, where their names do not tell it.")
     ] = "auto"
+    raw_formats: Annotated[
+        bool,
+        about(
+            "In folders and archives, also read web pages, crawls, Wikipedia, Word, PDF and Excel. "
+            "A folder that has nothing else needs no option."
+        ),
+    ] = False
     encoding: Annotated[
         str | None, about("The encoding of files that are not Unicode, such as windows-1254.")
     ] = None
@@ -34,6 +41,10 @@ class ReadSettings(Settings, frozen=True, kw_only=True):
     delimiter: Annotated[
         str | None, about("The character between a CSV's cells. Found by itself if not given.")
     ] = None
+    quoting: Annotated[
+        Literal["auto", "doubled", "backslash", "none"],
+        about("How a quote inside a quoted cell is written. With none, quotes are only text."),
+    ] = "auto"
     no_header: Annotated[
         bool, about("A CSV's first row is a record. Its columns are then called 0, 1, 2 and so on.")
     ] = False

@@ -22,8 +22,8 @@ from corpusmill._base.ownership import (
     RUN_MARKER,
     TOKENIZER_MARKER,
 )
-from corpusmill._base.settings import suggestion
-from corpusmill._base.urls import filesystem_of, is_url, retry_request
+from corpusmill._base.settings import changed, suggestion
+from corpusmill._base.urls import filesystem_of, is_url, retry_request, server_failure_behind
 from corpusmill._read import formats
 from corpusmill._read.blocks import TextField
 from corpusmill._read.objects import PythonRecords, records_or_paths
@@ -71,6 +71,7 @@ class Source:
     records: PythonRecords | None = None
     local_path: str | None = None  # A file on this machine is opened by this path.
     contents: Callable[[], Contents] | None = None  # The probe sets this if it has read them all.
+    is_unreachable: bool = False
 
 
 @dataclass
@@ -116,7 +117,7 @@ def find_sources(inputs: Inputs, settings: ReadSettings) -> SourceList:
     """List the sources in the order of the arguments, and within each by their paths."""
     if isinstance(inputs, PythonRecords):
         return SourceList([Source(inputs.path, 0, "", records=inputs)])
-    found, seen = SourceList(), set()
+    found, seen, real_folder = SourceList(), set(), cache(os.path.realpath)
     for argument in inputs:
         if is_url(argument):
             listing = _list_remote(argument, settings)
@@ -125,7 +126,11 @@ def find_sources(inputs: Inputs, settings: ReadSettings) -> SourceList:
         if isinstance(listing, Source):  # A file that is named outright is read whatever its name.
             usable = [listing]
         else:
-            reasons = formats.passed_over([source.path for source in listing], settings.format)
+            paths = [source.path for source in listing]
+            reasons = formats.passed_over(paths, settings)
+            # Raw formats need no option where there is nothing else.
+            if len(reasons) == len(paths):
+                reasons = formats.passed_over(paths, changed(settings, raw_formats=True))
             found.passed_over += reasons.items()
             usable = [source for source in listing if source.path not in reasons]
         if not usable:
@@ -133,10 +138,15 @@ def find_sources(inputs: Inputs, settings: ReadSettings) -> SourceList:
                 f"{argument} holds no file that can be read. {formats.known_formats_message()}"
             )
         for source in usable:
-            if source.path in seen:
+            name = source.path
+            if source.local_path:  # A link is another name for its file.
+                folder, last = os.path.split(source.local_path)
+                name = os.path.join(real_folder(folder), last)
+                name = os.path.realpath(name) if os.path.islink(name) else name
+            if name in seen:
                 found.passed_over.append((source.path, "named twice, read once"))
             else:
-                seen.add(source.path)
+                seen.add(name)
                 found.sources.append(source)
     return found
 
@@ -153,7 +163,7 @@ def _list_local(argument: str, passed_over: PassedOver) -> Source | list[Source]
             f"{argument} is a pipe or a device, which cannot be read again after a kill. "
             "Save it to a file first; it may be compressed."
         )
-    if matches := glob.glob(os.path.expanduser(argument), recursive=True):
+    if matches := _expand(os.path.expanduser(argument)):
         return _list_matches(sorted(map(os.path.abspath, matches)), passed_over)
     if glob.has_magic(argument) and "\n" not in argument:
         raise CorpusmillError(f"No file matches {argument}. Check the pattern and the folder.")
@@ -164,6 +174,26 @@ def _list_local(argument: str, passed_over: PassedOver) -> Source | list[Source]
     folder, name = os.path.split(path)
     hint = suggestion(name, os.listdir(folder)) if os.path.isdir(folder) else ""
     raise CorpusmillError(f"{argument} does not exist in {folder}.{hint or ' Check the path.'}")
+
+
+def _expand(pattern: str) -> set[str]:
+    """Do as `glob` does, whose ** would follow a loop of links until the system gives up."""
+    parts = pattern.replace(os.sep, "/").split("/")
+    if "**" not in parts:
+        return set(glob.glob(pattern))
+    at = parts.index("**")
+    tops = glob.glob("/".join(parts[:at]) + "/") if at else ["."]
+    rest = "/".join(parts[at + 1 :]) or "*"
+    folders = (folder for top in tops for folder in _folders_within(top, set()))
+    return {path for folder in folders for path in _expand(os.path.join(glob.escape(folder), rest))}
+
+
+def _folders_within(folder: str, ancestors: set[str]) -> Iterator[str]:
+    real_path = os.path.realpath(folder)
+    if real_path not in ancestors:
+        yield folder
+        for inner in glob.glob(os.path.join(glob.escape(folder), "*", "")):
+            yield from _folders_within(inner, ancestors | {real_path})
 
 
 def _list_matches(paths: list[str], passed_over: PassedOver) -> list[Source]:
@@ -246,14 +276,15 @@ def _explain_remote_errors(url: str) -> Iterator[None]:
         yield
     except CorpusmillError:
         raise
-    except (FileNotFoundError, PermissionError, ValueError) as error:
-        raise CorpusmillError(
-            f"{url} cannot be read ({type(error).__name__}: {first_line(error)}). "
-            "Check the name, the options and your credentials."
-        ) from error
     except Exception as error:  # Each client has its own family of errors.
+        cause = server_failure_behind(error)
+        if not cause and isinstance(error, FileNotFoundError | PermissionError | ValueError):
+            raise CorpusmillError(
+                f"{url} cannot be read ({type(error).__name__}: {first_line(error)}). "
+                "Check the name, the options and your credentials."
+            ) from error
         raise UnreachableError(
-            f"{url} could not be reached ({first_line(error)}). "
+            f"{url} could not be reached ({first_line(cause or error)}). "
             "Check the connection and your credentials, then run the same command."
         ) from error
 
@@ -317,4 +348,4 @@ def unreachable_source(path: str, size: int, stamp: str, error: CorpusmillError)
     def fail() -> Iterator[Any]:
         raise error
 
-    return Source(path, size, stamp, tables=fail)
+    return Source(path, size, stamp, tables=fail, is_unreachable=True)

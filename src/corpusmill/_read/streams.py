@@ -1,11 +1,14 @@
 """Byte streams: reads that are retried, a look ahead for sniffing, and decompression."""
 
+import errno
 import io
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, BinaryIO, Protocol
+
+import xxhash
 
 from corpusmill._base.files import retry
 from corpusmill._base.urls import retry_file_request
@@ -19,6 +22,18 @@ class Readable(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
 
+class _Stretch:
+    """Consecutive bytes that were read from a file, known by their hash."""
+
+    def __init__(self, start: int) -> None:
+        self.start = self.stop = start
+        self.hash = xxhash.xxh3_64()
+
+    def add(self, data: bytes) -> None:
+        self.hash.update(data)
+        self.stop += len(data)
+
+
 class RetryingFile(io.RawIOBase):
     """A local or remote file. When a read fails, it is opened again at the same position."""
 
@@ -26,7 +41,9 @@ class RetryingFile(io.RawIOBase):
         self._opener, self._size = opener, size
         self._retry = partial(retry_file_request, url) if url else retry
         self._file: BinaryIO | None = None
+        self._is_remote = url is not None
         self._position = 0
+        self._stretches: list[_Stretch] = []
         self.bytes_read = 0
 
     def readable(self) -> bool:
@@ -42,16 +59,34 @@ class RetryingFile(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         data = self._retry(lambda: self._read_once(size))
+        if not self._is_remote:
+            if not self._stretches or self._stretches[-1].stop != self._position:
+                self._stretches.append(_Stretch(self._position))
+            self._stretches[-1].add(data)
         self._position += len(data)
         self.bytes_read += len(data)
         return data
+
+    def is_as_it_was_read(self) -> bool:
+        """Read a local file's bytes again, and tell whether they are still the same."""
+        with RetryingFile(self._opener, self._size, None) as file:
+            for stretch in self._stretches:
+                again = _Stretch(file.seek(stretch.start))
+                while data := file.read(min(BLOCK_SIZE, stretch.stop - again.stop)):
+                    again.add(data)
+                if again.hash.digest() != stretch.hash.digest():
+                    return False
+        return True
 
     def _read_once(self, size: int) -> bytes:
         try:
             self._file = self._file or self._opener()
             if self._file.tell() != self._position:
                 self._file.seek(self._position)
-            return self._file.read(size)
+            data = self._file.read(size)
+            if self._is_remote and size and not data and self._position < self._size:
+                raise OSError(errno.EIO, f"It ends at byte {self._position:,} of {self._size:,}")
+            return data
         except Exception:
             self._close_file()
             raise

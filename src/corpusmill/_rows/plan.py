@@ -38,6 +38,7 @@ class RowPlan:
 
     def __init__(self, documents: Documents, layout: Layout) -> None:
         self.key = plan_key(layout)
+        self._documents, self._layout = documents, layout
         with explain_os_errors(documents.folder):
             self._file = _open_or_write(documents, layout, self.key)
         self.account = msgspec.json.decode(self._file.about, type=Account)
@@ -50,6 +51,14 @@ class RowPlan:
 
         Row `first + i` has `pieces[borders[i] : borders[i + 1]]`.
         """
+        try:
+            return self._read_pieces(first, stop)
+        except DamagedError:  # A page is checked only when it is read.
+            with explain_os_errors(self._documents.folder):
+                self._file = _open_or_write(self._documents, self._layout, self.key, is_whole=True)
+            return self._read_pieces(first, stop)
+
+    def _read_pieces(self, first: int, stop: int) -> tuple[NDArray[Any], list[int]]:
         with explain_os_errors(self._file.path):
             borders = self._file.read("rows", first, stop + 1)
             words = self._file.read(
@@ -92,18 +101,24 @@ class RowPlan:
             size = min(2 * size, GROUP)
 
 
-def _open_or_write(documents: Documents, layout: Layout, key: str) -> Container:
-    """Keep the plan in the corpus, or in the cache if the corpus cannot be written to."""
+def _open_or_write(
+    documents: Documents, layout: Layout, key: str, is_whole: bool = False
+) -> Container:
+    """Keep the plan in the corpus, or in the cache if the corpus cannot be written to.
+
+    With `is_whole`, a stored plan is used only once all of it has been checked.
+    """
     name = f"plans/{documents.fingerprint}-{key}.plan"
     in_corpus, in_cache = documents.folder.path / name, cache_folder() / name
     # A remote plan's pages are cached after the chunks', at an offset that its key decides, so
     # that several plans seldom overwrite one another.
     slot = documents.disk_slot(documents.stored_bytes + int(key, 16) % documents.stored_bytes)
 
-    with suppress(DamagedError, OSError):
-        return _open(in_corpus, slot)
-    with suppress(DamagedError, OSError):
-        return _open(in_cache)
+    for path, disk_slot in ((in_corpus, slot), (in_cache, None)):
+        with suppress(DamagedError, OSError):
+            if is_whole:
+                Container(path).verify()
+            return _open(path, disk_slot)
     with suppress(OSError):
         if isinstance(in_corpus, Url):  # A bucket would refuse the upload only after the planning.
             probe = temporary_name(in_corpus)

@@ -72,6 +72,8 @@ def _run(container: TrainingContainer, console: Console) -> dict[str, Any]:
             f"there is no {checkpoints}, so a job that is stopped will lose its work. Give the "
             "job a checkpoint configuration, or name its local path as `checkpoint_dir`."
         )
+    if os.environ.get("SM_NUM_GPUS", "").lstrip("0").isdecimal():
+        options.setdefault("device", "cuda")  # If torch cannot use them, the job must not go on.
     environments = _rank_environments(container, settings.ranks_per_host or _count_gpus() or 1)
     options["out"] = str(checkpoints / "run")
     if environments[0]["WORLD_SIZE"] != "1":

@@ -16,35 +16,32 @@ If the same template wrote its messages in capitals:
     real chat      user: HI<|end|>assistant: HELLO<|end|>
     1 replaced     user: HI<|end|>assistant: ‹0›<|end|>          Message 1 is "HELLO".
 
-Either way, the <|end|> after the answer is trained on too, or the model would never learn to stop.
+Either way, the targets are all that the model must write. They begin where the generation prompt
+ends, which may be before the answer, as with a <think> of the template's. And they go on to the
+<|end|> after it, or the model would never learn to stop.
 
 This module imports Jinja, so the code for plain text must import it late.
 """
 
-import json
 import os
 import re
-from collections.abc import Callable, Sequence
-from datetime import datetime
-from functools import lru_cache
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property, lru_cache
 from itertools import pairwise
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from corpusmill._base.errors import CorpusmillError, first_line
+from corpusmill._base.errors import first_line
 from corpusmill._shape.chat_templates import BUILT_IN
 from corpusmill._shape.context import Markers
 from corpusmill._shape.conversations import Message
+from corpusmill._shape.jinja import GENERATION_END, GENERATION_START, compile_template
 from corpusmill._shape.records import BadRecordError
 from corpusmill._tokenize.spans import CONTENT, Span, SpanStyle
 
 # These four are noncharacters, which Unicode reserves for a program's internal use.
 _SENTINELS = "\ufdd0\ufdd1\ufdd2\ufdd3"
-_GENERATION_START, _GENERATION_END = "\ufdd0", "\ufdd1"
-_GENERATION_TAG = re.compile(f"([{_GENERATION_START}{_GENERATION_END}])")
+_GENERATION_TAG = re.compile(f"([{GENERATION_START}{GENERATION_END}])")
 _PLACEHOLDER = "\ufdd2{}\ufdd3"
 _PLACEHOLDER_PATTERN = re.compile(_PLACEHOLDER.format(r"(\d+)"))
 # A marker or sentinel inside a message must not be taken for the template's. So it is escaped as
@@ -61,10 +58,9 @@ _BODY_KEYS = (
     "reasoning",
     "thinking",
 )
+_QUESTION: list[Message] = [{"role": "user", "content": _PLACEHOLDER.format(0)}]
 _TRIMS = (str, str.strip, str.lstrip, str.rstrip)
 _UNTRAINED = SpanStyle()
-# A corpus must not depend on the day when it was made. Llama 3's template defaults to this date.
-_FIXED_DATE = datetime(2024, 7, 26)
 
 
 class SplitChat(NamedTuple):
@@ -85,8 +81,9 @@ class ChatTemplate:
     """A chat template. `token_names` gives it variables such as `eos_token`."""
 
     def __init__(self, source: str, token_names: dict[str, str], markers: Markers) -> None:
-        self._template = _compile(source, token_names)
+        self._template = compile_template(source, token_names)
         self._markers = markers
+        self._eos = token_names.get("eos_token", "")
         self._is_built_in = source in BUILT_IN.values()
         # If "tools" is not among these, for example, the template cannot be showing the tools.
         self.identifiers = set(re.findall(r"\w+", source))
@@ -96,7 +93,16 @@ class ChatTemplate:
         self._leading_marker = re.compile(rf"\s*{markers.pattern.pattern}")
         self._skeleton = lru_cache(1024)(self._find_skeleton)
         self._cached_fixed_spans = lru_cache(256)(self._fixed_spans)
+        self._wants_parts = False
+        if not self._shows_a_question():  # Those of vision models may take only a list of parts.
+            self._wants_parts = True
+            self._wants_parts = self._shows_a_question()
         self._find_turn_markers()
+
+    def _shows_a_question(self) -> bool:
+        with suppress(BadRecordError):
+            return _PLACEHOLDER.format(0) in self.text(_QUESTION)
+        return False
 
     def _find_turn_markers(self) -> None:
         """Learn from two tiny chats which markers open a turn, and how an answer ends."""
@@ -113,6 +119,40 @@ class ChatTemplate:
         if closer:
             self._answer_endings += [after_answer[: closer.end()], after_answer[: closer.start()]]
         self._answer_endings.append(after_answer.rstrip() or after_answer)
+
+        self._after_question = ""  # This comes between a question and what the model writes.
+        self._has_prompt = False
+        with suppress(BadRecordError):
+            prompt = self.text(_QUESTION, add_generation_prompt=True)
+            self._after_question = prompt.partition(_PLACEHOLDER.format(0))[2]
+            self._has_prompt = "add_generation_prompt" in self.identifiers
+        self._opening = ""  # The prompt ends with this, which a stored answer has to bring itself.
+        if len(exchange) == 3 and self._after_question.startswith(exchange[1]):
+            self._opening = self._after_question.removeprefix(exchange[1]).strip()
+
+    def writes_around_answers(self) -> bool:
+        """Tell whether a plain answer's targets may be more than itself and one closing token."""
+        chat = [{"role": role, "content": "Text"} for role in ("user", "assistant") * 2]
+        try:
+            split = self._split_by_skeleton(chat)
+        except BadRecordError:
+            return True
+        if not split or self._wants_parts:
+            return True
+        texts = list(map(_without_tags, split.fixed_texts))
+        has_two_closers = any(self._ending_length(x) > self._closer_length(x) for x in texts[2::2])
+        return has_two_closers or any(map(self._lead_length, texts[1::2]))
+
+    @cached_property
+    def wants_arguments_as_text(self) -> bool:
+        """Tell whether it fails on a tool call's arguments as an object, or writes their repr."""
+        function = {"name": "name", "arguments": {"some_key": "value"}}
+        call = {"id": "abcdefghi", "type": "function", "function": function}
+        answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+        try:
+            return "{'some_key'" in self.text([{"role": "user", "content": "Text"}, answer])
+        except BadRecordError:
+            return True
 
     def _fixed_texts_for(self, roles: tuple[str, ...]) -> list[str]:
         skeleton = self._skeleton(roles)
@@ -150,6 +190,8 @@ class ChatTemplate:
         return spans, len(dict(chat.messages))  # A template may show one message twice.
 
     def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        if self._wants_parts:
+            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
         try:
             return self._template(messages=messages, **variables)
         except Exception as error:  # A template is a program, and can raise anything.
@@ -173,6 +215,8 @@ class ChatTemplate:
     def _split_by_skeleton(self, messages: list[Message]) -> SplitChat | None:
         """Return None unless the rendering is exactly the skeleton filled with the messages."""
         if sum(map(len, messages)) != 2 * len(messages):  # One has more than a role and content.
+            return None
+        if self._opening and any(m["content"].startswith(self._opening) for m in messages):
             return None
         skeleton = self._skeleton(tuple([message["role"] for message in messages]))
         if skeleton and self._is_built_in:  # It changes no message, so it need not be run.
@@ -199,34 +243,79 @@ class ChatTemplate:
         markers = [match.span() for match in self._markers.pattern.finditer(text)]
         ranges = []
         for index, message in enumerate(messages):
-            replacement = {key: value for key, value in message.items() if key not in _BODY_KEYS}
-            replacement["content"] = _PLACEHOLDER.format(0)
-            other = self._render(
-                [*messages[:index], replacement, *messages[index + 1 :]], variables
-            )
-            if other != text:  # Otherwise the template leaves this message out.
-                start, stop = _locate_message(text, other, message["content"].strip(), markers)
+            if found := self._locate(messages, index, variables, text, markers):
+                start, stop = found
+                if message["role"] == "assistant" and index:
+                    start = self._end_of_prompt(messages[:index], variables, text, start, stop)
                 ranges.append((start, stop, index))
-        fixed_texts, shown, position = [], [], 0
+        fixed_texts, shown, position, last_tag = [], [], 0, ""
         for start, stop, index in sorted(ranges):
-            fixed_texts.append(text[position:start])
+            fixed_texts.append(last_tag + text[position:start])
             shown.append((index, text[max(position, start) : stop]))
             position = max(position, stop)
-        return SplitChat([*fixed_texts, text[position:]], shown)
+            # A generation block may open or close within a message, and the next text must know.
+            last_tag = "".join(_GENERATION_TAG.findall(shown[-1][1])[-1:])
+        return SplitChat([*fixed_texts, last_tag + text[position:]], shown)
+
+    def _locate(
+        self,
+        messages: list[Message],
+        index: int,
+        variables: dict[str, Any],
+        text: str,
+        markers: list[tuple[int, int]],
+    ) -> tuple[int, int] | None:
+        """Return where a message lies in the chat's `text`, or None if the template omits it."""
+        message, before, after = messages[index], messages[:index], messages[index + 1 :]
+        content = message["content"].strip()
+        replacement = {key: value for key, value in message.items() if key not in _BODY_KEYS}
+        replacement["content"] = _PLACEHOLDER.format(0)
+        if after and message.get("tool_calls"):
+            # Without its call, a tool's result may be refused or written otherwise. So the chat is
+            # cut off after the call, unless a last turn is itself written otherwise.
+            with suppress(BadRecordError):
+                head, other = (
+                    self._render([*before, m], variables) for m in (message, replacement)
+                )
+                start, stop = _locate_message(head, other, content, markers)
+                if head != other and (end := _end_of_prefix(text, head[:stop])) is not None:
+                    return _end_of_prefix(text, head[:start]) or 0, end
+            replacement["tool_calls"] = message["tool_calls"]
+            with suppress(BadRecordError):
+                without = {key: value for key, value in replacement.items() if key != "tool_calls"}
+                self._render([*before, without, *after], variables)
+                replacement = without
+        other = self._render([*before, replacement, *after], variables)
+        return None if other == text else _locate_message(text, other, content, markers)
+
+    def _end_of_prompt(
+        self, before: list[Message], variables: dict[str, Any], text: str, start: int, stop: int
+    ) -> int:
+        """Move an answer's start to the end of its generation prompt, if the chat has that."""
+        with suppress(BadRecordError):
+            prompt = self._render(before, variables | {"add_generation_prompt": True})
+            end = _end_of_prefix(text, prompt)
+            if end is not None and end <= stop and self._is_models(text[end:start]):
+                return end
+        return start
 
     def _fixed_spans(
         self, fixed_texts: tuple[str, ...], styles: tuple[SpanStyle, ...]
     ) -> list[list[Span]]:
         """Return the spans of each fixed text, given the styles of the messages between them.
 
-        Fixed text is trained on where it ends a trained message, and where it lies in such a
-        message's `{% generation %}` block.
+        Fixed text is trained on where it ends a trained message, where it lies between one and its
+        generation prompt, and where it lies in such a message's `{% generation %}` block.
         """
         all_spans, in_block = [], False
         for text, (before, after) in zip(fixed_texts, pairwise([None, *styles, None]), strict=True):
             plain = _without_tags(text)
             ending = self._ending_length(plain) if before and before.weight else 0
             sections, in_block = _generation_sections(text, before, after, in_block)
+            if after and after.weight and (lead := self._lead_length(plain)):
+                end_of_prompt = len(plain) - lead
+                sections = [(min(stop, end_of_prompt), owner) for stop, owner in sections]
+                sections.append((len(plain), after))
             spans, start = [], 0
             for stop, owner in [(ending, before), *sections]:
                 style = _UNTRAINED
@@ -237,8 +326,26 @@ class ChatTemplate:
             all_spans.append(spans)
         return all_spans
 
+    def _lead_length(self, text: str) -> int:
+        """Return how many characters of the fixed text before an answer the model must write."""
+        if not self._after_question or not text.startswith(self._after_question):
+            return 0
+        lead = text.removeprefix(self._after_question)
+        return len(lead) if self._is_models(lead) else 0
+
+    def _is_models(self, lead: str) -> bool:
+        """A template without a generation prompt leaves it to its user to open the answer."""
+        return self._has_prompt or lead.isspace()
+
     def _ending_length(self, text: str) -> int:
         """Return how many characters of the fixed text after an answer serve to end the answer."""
+        length = self._closer_length(text)
+        # The EOS may follow on a closer that is not the end, as in Command R7B's <|END_RESPONSE|>.
+        if length and self._eos in self._markers.ids and not text[:length].endswith(self._eos):
+            return length + len(self._eos) * text.startswith(self._eos, length)
+        return length
+
+    def _closer_length(self, text: str) -> int:
         match = self._leading_marker.match(text)
         if match and match[1] not in self._openers:
             return match.end()
@@ -263,6 +370,17 @@ class ChatTemplate:
 
 def _without_tags(text: str) -> str:
     return _GENERATION_TAG.sub("", text)
+
+
+def _end_of_prefix(text: str, prefix: str) -> int | None:
+    """Return where `prefix` ends in `text`, if that starts with it, generation tags aside."""
+    plain = _without_tags(prefix)
+    if not _without_tags(text).startswith(plain):
+        return None
+    end = len(plain)
+    for tag in _GENERATION_TAG.finditer(text):
+        end += tag.start() <= end
+    return end
 
 
 def _locate_message(
@@ -296,77 +414,9 @@ def _generation_sections(
         if i % 2 == 0:
             stop += len(item)
             sections.append((stop, owner))
-        elif item == _GENERATION_START:
+        elif item == GENERATION_START:
             # A block that also ends in this text held an empty message, which left no trace.
-            in_block, owner = True, before if _GENERATION_END in items[i:] else after
+            in_block, owner = True, before if GENERATION_END in items[i:] else after
         else:
             in_block, owner = False, None
     return sections, in_block
-
-
-def _compile(source: str, token_names: dict[str, str]) -> Callable[..., str]:
-    """Compile a template in Jinja's sandbox, set up as `transformers` sets it up."""
-    sandbox = _Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols]
-    )
-    sandbox.filters["tojson"] = _to_json
-    sandbox.globals |= {"raise_exception": _raise_exception, "strftime_now": _FIXED_DATE.strftime}
-    sandbox.globals |= token_names
-    sandbox.globals |= {"tools": None, "documents": None, "add_generation_prompt": False}
-    try:
-        template = sandbox.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise CorpusmillError(
-            f"The chat template, line {error.lineno}: {error.message}. "
-            "Mend it, or give another with --chat-template."
-        ) from None
-    template.globals = dict(template.globals)  # It was a ChainMap, which is slow to copy each time.
-    return template.render
-
-
-class _GenerationBlock(Extension):
-    """Renders `{% generation %}` and `{% endgeneration %}`, which mark an answer, as sentinels."""
-
-    tags: ClassVar = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Any) -> Any:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        start, end = (
-            jinja2.nodes.Output([jinja2.nodes.TemplateData(tag)]).set_lineno(line)
-            for tag in (_GENERATION_START, _GENERATION_END)
-        )
-        return [start, jinja2.nodes.Scope(body).set_lineno(line), end]
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """Remembers which attributes of a class are safe, since checking takes most of a rendering."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self._is_safe: dict[tuple[type, str], bool] = {}
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        if isinstance(obj, type):  # For a class itself, the answer does not follow from its type.
-            return super().is_safe_attribute(obj, attr, value)
-        is_safe = self._is_safe.get((type(obj), attr))
-        if is_safe is None:
-            is_safe = self._is_safe[type(obj), attr] = super().is_safe_attribute(obj, attr, value)
-        return is_safe
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: Any = None,
-    separators: Any = None,
-    sort_keys: bool = False,
-) -> str:
-    """This replaces Jinja's `tojson`, which escapes HTML."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )

@@ -6,10 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from corpusmill._base.units import format_size
+from corpusmill._shape.records import GrownTooLargeError
 from corpusmill._shape.settings import ShapeSettings
 
 Clean = Callable[[str], str]
 
+_MOST_BYTES_OF_A_CHARACTER, _PIECE = 33, 1 << 16
 _STRAIGHT_QUOTES = {"‘": "'", "’": "'", "“": '"', "”": '"'}
 # This matches all but printable ASCII and the usual punctuation, and also &, which starts entities.
 _NEEDS_FTFY = re.compile(r"[^\t\n -%'-~‘’“”–—…]")
@@ -32,13 +35,13 @@ _WIKITEXT_RULES: list[tuple[re.Pattern[str], Any]] = [
 ]
 
 
-def cleaner(settings: ShapeSettings) -> Clean:
+def cleaner(settings: ShapeSettings, record_limit: int) -> Clean:
     """Return one function that does all the cleaning that the settings ask for."""
     steps: list[Clean] = []
     if settings.ftfy:
         steps.append(fix_text)
     if settings.normalize != "none":
-        steps.append(partial(unicodedata.normalize, settings.normalize))
+        steps.append(partial(_normalize, settings.normalize, record_limit))
     if settings.wikitext_detokenize:
         steps.append(detokenize_wikitext)
 
@@ -48,6 +51,20 @@ def cleaner(settings: ShapeSettings) -> Clean:
         return text
 
     return clean if steps else str  # `str` returns a text as it is, without a call in Python.
+
+
+def _normalize(form: Any, limit: int, text: str) -> str:
+    """NFKC makes one Arabic ligature 18 letters, so a long text is first measured in pieces."""
+    if "K" in form and len(text) * _MOST_BYTES_OF_A_CHARACTER > limit and not text.isascii():
+        pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+        normalized = (unicodedata.normalize(form, piece) for piece in pieces)
+        if sum(len(piece.encode(errors="surrogatepass")) for piece in normalized) > limit:
+            raise GrownTooLargeError(
+                "too-large",
+                f"--normalize {form} makes the text larger than the limit of {format_size(limit)}. "
+                "Raise the limit with --max-record-size",
+            )
+    return unicodedata.normalize(form, text)
 
 
 def detokenize_wikitext(text: str) -> str:

@@ -1,6 +1,7 @@
 """What a shape is given to work with: the tokenizer's special tokens, and a few settings."""
 
 import re
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -65,3 +66,4 @@ class ShapeContext:
     markers: Markers
     parse_special: bool = False
     image_dir: str = ""
+    record_limit: int = sys.maxsize

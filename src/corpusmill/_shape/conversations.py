@@ -1,5 +1,7 @@
 """Reading a conversation's messages from any of the usual layouts, and making them a document."""
 
+import ast
+import re
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -7,13 +9,13 @@ import msgspec
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._read import fields
-from corpusmill._shape import records
+from corpusmill._shape import records, tool_calls
 from corpusmill._shape.chat_templates import templates_in, token_names
 from corpusmill._shape.cleaning import Clean
 from corpusmill._shape.context import ShapeContext
 from corpusmill._shape.records import BadRecordError
 from corpusmill._shape.settings import ShapeSettings
-from corpusmill._tokenize.spans import CHAT, VERBATIM, MarkedDocument, SpanStyle
+from corpusmill._tokenize.spans import CHAT, VERBATIM, MarkedDocument, Span, SpanStyle
 
 if TYPE_CHECKING:
     from corpusmill._shape.chat import ChatTemplate
@@ -42,6 +44,10 @@ _STANDARD_ROLES = {"system", "developer", "user", "assistant", "tool", "function
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text")
 _CALL_KEYS = ("tool_calls", "function_call")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_IS_CALL = "is_function_call"  # This key marks ShareGPT's calls until the template is known.
+_REPR_OF_MESSAGES = re.compile(r"\s*\[\{'(role|content|from|value)': ")
+_MAX_MESSAGES = 50_000  # A message takes kilobytes of memory, however short it is.
 
 
 class _SimpleMessage(msgspec.Struct, forbid_unknown_fields=True):
@@ -59,7 +65,9 @@ def invalid_chat(detail: str) -> BadRecordError:
 
 
 def parse_if_messages(value: Any) -> Any:
-    """Parse a string that holds a list of messages as JSON, as a CSV cell does. Leave all else."""
+    """Parse a string that holds a list of messages, as a CSV cell does. Leave all else."""
+    if isinstance(value, str) and _REPR_OF_MESSAGES.match(value) and value.rstrip().endswith("}]"):
+        return _parse_repr(value.strip())
     if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
         try:
             items = records.parse(value.encode(errors="surrogatepass"))
@@ -68,6 +76,14 @@ def parse_if_messages(value: Any) -> Any:
         if items and all(isinstance(m, dict) and any(k in m for k in _ROLE_KEYS) for m in items):
             return items
     return value
+
+
+def _parse_repr(text: str) -> Any:
+    """pandas writes a list into a CSV as Python does, and an array of objects without commas."""
+    try:
+        return msgspec.to_builtins(ast.literal_eval(text.replace("}\n {'", "}, {'")))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise invalid_chat("a field holds messages as Python writes them, but damaged") from None
 
 
 def images_in(messages: Any) -> list[Any]:
@@ -132,6 +148,10 @@ class Conversations:
         items = value or []
         if not isinstance(items, list):
             raise invalid_chat(f"the field {key} is not a list of messages")
+        if len(items) > _MAX_MESSAGES:
+            raise BadRecordError(
+                "too-large", f"the chat has over {_MAX_MESSAGES:,} messages. Split it into several"
+            )
         try:
             simple = msgspec.convert(items, _SIMPLE_MESSAGES)
         except msgspec.ValidationError:
@@ -152,6 +172,8 @@ class Conversations:
             raise invalid_chat(f"a message in {key} has no content (or value)")
         lowered = role.strip().lower()
         role = lowered if lowered in _STANDARD_ROLES else ROLE_ALIASES.get(lowered, role)
+        if lowered == "function_call":
+            rest[_IS_CALL] = True
         if isinstance(content, list):
             content = "".join(self._part_text(part, key) for part in content)
         return {"role": role, "content": self.text(content, f"{key}.content"), **rest}
@@ -162,7 +184,10 @@ class Conversations:
             return records.as_text(part, f"{key}.content")
         kind = part.get("type", "text")
         if kind == "text":
-            return records.as_text(part.get("text"), f"{key}.content")
+            texts = [part[name] for name in _CONTENT_KEYS[::-1] if part.get(name) is not None]
+            if not texts and not any(name in part for name in _CONTENT_KEYS):
+                raise invalid_chat(f"a part of a message in {key} has no text (or value)")
+            return records.as_text(texts[0] if texts else None, f"{key}.content")
         if kind == "image" and self._image_token:
             return self._image_token
         advice = "Name the field with its path in --image-key" if kind == "image" else "Use a hook"
@@ -215,6 +240,8 @@ class Conversations:
         first_answer = 0 if answers is None else len(messages) - answers
         styles = []
         for index, message in enumerate(messages):
+            if len(message) > 2:
+                _fit_calls(message, template)
             role, is_trainable = message["role"], bool(message["content"])
             if len(message) > 2:
                 calls = {key for key in _CALL_KEYS if message.get(key)}
@@ -222,7 +249,8 @@ class Conversations:
                     notices.add(NOT_IN_TEMPLATE)
                 if calls & template.identifiers:
                     is_trainable = True
-                if message.pop("weight", 1) == 0:  # This is how OpenAI's format excludes a turn.
+                # This is how the formats of OpenAI and of XTuner exclude a turn.
+                if 0 in (message.pop("weight", 1), message.pop("loss_weight", 1)):
                     is_trainable = False
             if role not in _STANDARD_ROLES and not self._settings.train_on:
                 notices.add(UNKNOWN_ROLE)
@@ -231,7 +259,7 @@ class Conversations:
             else:
                 styles.append(SpanStyle.of(role, is_trained=False))
         spans, shown_count = template.spans(messages, styles, variables)
-        if shown_count < len(messages):
+        if shown_count < len(messages) or _lacks_reasoning(messages, spans):
             notices.add(NOT_IN_TEMPLATE)
         return MarkedDocument(spans, VERBATIM | CHAT, notices=tuple(notices))
 
@@ -243,6 +271,27 @@ class Conversations:
         if not system:
             return messages
         return [{"role": "system", "content": self._clean(system)}, *messages]
+
+
+def _fit_calls(message: Message, template: "ChatTemplate") -> None:
+    """Give a message's tool calls, in place, the form that the template wants."""
+    knows_calls = "tool_calls" in template.identifiers
+    is_call = message.pop(_IS_CALL, False)
+    if is_call and knows_calls and (calls := tool_calls.calls_in(message["content"])):
+        message |= {"content": "", "tool_calls": calls}
+    if knows_calls and (calls := message.get("tool_calls")):
+        message["tool_calls"] = tool_calls.with_arguments_as(
+            calls, template.wants_arguments_as_text
+        )
+
+
+def _lacks_reasoning(messages: list[Message], spans: list[Span]) -> bool:
+    """Many templates show no reasoning, or only that of the last turn."""
+    found = [m[key] for m in messages if len(m) > 2 for key in _REASONING_KEYS if m.get(key)]
+    if not found:
+        return False
+    shown = "".join(text for text, _ in spans if isinstance(text, str))
+    return any(str(reasoning).strip() not in shown for reasoning in found)
 
 
 def _template_variables(record: dict[str, Any]) -> dict[str, Any]:

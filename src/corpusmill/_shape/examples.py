@@ -21,7 +21,7 @@ from corpusmill._shape.conversations import (
     parse_if_messages,
 )
 from corpusmill._shape.images import Images, paths_in
-from corpusmill._shape.records import BadRecordError
+from corpusmill._shape.records import BadRecordError, LeftOutError
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._tokenize.spans import (
     CHAT,
@@ -65,6 +65,11 @@ def _usual_layouts(settings: ShapeSettings) -> list[ExampleLayout]:
     return layouts
 
 
+def _is_labelled_false(record: Any) -> bool:
+    label = record.get("label") if isinstance(record, dict) else None
+    return label is False or label in ("false", "False", "FALSE")
+
+
 class Examples:
     """Recognises each record's layout, and makes it a document with the loss on the answer."""
 
@@ -82,6 +87,8 @@ class Examples:
         if isinstance(record, list) and all(isinstance(item, dict) for item in record):
             record = {"messages": record}
         layout, values = self._recognise(record)
+        if layout.kind != "pair" and _is_labelled_false(record):
+            raise LeftOutError("labelled-false", "its label marks an answer to avoid, as in KTO")
         paths = self._image_paths(record, values[0])
         if layout.kind == "pair":
             if paths:

@@ -18,7 +18,7 @@ from corpusmill._shape.cleaning import Clean
 from corpusmill._shape.context import Markers
 from corpusmill._shape.examples import Examples
 from corpusmill._shape.images import Images
-from corpusmill._shape.records import BadRecordError
+from corpusmill._shape.records import BadRecordError, LeftOutError
 from corpusmill._tokenize.spans import Document, MarkedDocument, Note, Span, SpanStyle
 
 HOOK_FAILED = "hook-failed"
@@ -142,8 +142,10 @@ class HookResults:
         self._markers, self._images, self._examples, self._clean = markers, images, examples, clean
 
     def document(self, result: Any) -> Document:
-        if result is None or isinstance(result, str):
-            return self._clean(result or "")
+        if result is None:
+            raise LeftOutError("left-out-by-hook", "the hook returned None")
+        if isinstance(result, str):
+            return self._clean(result)
         if isinstance(result, dict):
             is_span = result.keys() <= set(_HookSpan.__struct_fields__)
             return self._from_spans([result]) if is_span else self._examples.document(result)

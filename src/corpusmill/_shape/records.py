@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from corpusmill._read import fields
-from corpusmill._read.blocks import BAD, JSON, LINE
+from corpusmill._read.blocks import BAD, JSON, LINE, RAW
 from corpusmill._read.encodings import NAME_THE_ENCODING
 from corpusmill._read.json_cursor import TOO_DEEP
 
@@ -34,6 +34,10 @@ class LeftOutError(BadRecordError):
     """A shape leaves this record out on purpose. It is counted, and never stops the job."""
 
     is_fault = False
+
+
+class GrownTooLargeError(BadRecordError):
+    """A record has passed --max-record-size while it was shaped."""
 
 
 def decode(data: bytes) -> str:
@@ -72,8 +76,20 @@ def parse(data: bytes) -> Any:
 
 def parse_record(data: bytes, kind: int) -> Any:
     """Return a record with all its fields. A plain text becomes the one field `text`."""
+    if kind == RAW:
+        return _extract(data)
     record = parse(data) if kind == JSON else plain_text(data, kind)
     return {"text": record} if isinstance(record, str) else record
+
+
+def _extract(data: bytes) -> dict[str, str]:
+    from corpusmill._read.raw.records import NoTextError, extract
+
+    try:
+        return extract(data)
+    except NoTextError as error:
+        kind = BadRecordError if error.is_fault else LeftOutError
+        raise kind(error.reason, error.detail) from None
 
 
 def plain_text(data: bytes, kind: int) -> str:
@@ -126,8 +142,11 @@ def text_of(data: bytes, key: str) -> str:
     try:
         return _field_parser(key)(data).text  # type: ignore[no-any-return]
     except (ValueError, RecursionError):
-        record = parse(data)
-        return as_text(record if isinstance(record, str | None) else field(record, key), key)
+        return text_in(parse(data), key)
+
+
+def text_in(record: Any, key: str) -> str:
+    return as_text(record if isinstance(record, str | None) else field(record, key), key)
 
 
 @lru_cache

@@ -10,7 +10,7 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import digest
 from corpusmill._base.settings import changed, non_defaults
 from corpusmill._base.urls import is_url
-from corpusmill._read.blocks import JSON, WantedFields
+from corpusmill._read.blocks import JSON, RAW, WantedFields
 from corpusmill._read.examples import FoundExamples
 from corpusmill._read.sources import Inputs, absolute, paths_of
 from corpusmill._shape import records, template
@@ -139,7 +139,7 @@ class RecordShaper:
     """The `Shaper` of a `RecordShape`."""
 
     def __init__(self, settings: ShapeSettings, context: ShapeContext) -> None:
-        self._clean = clean = cleaner(settings)
+        self._clean = clean = cleaner(settings, context.record_limit)
         images = None
         if settings.has_images:
             placeholder = int(context.markers.ids[settings.image_token][0])
@@ -163,5 +163,7 @@ class RecordShaper:
     def shape(self, data: bytes, kind: int, key: str) -> Document:
         if self._from_record:
             return self._from_record(records.parse_record(data, kind))
+        if kind == RAW:
+            return self._clean(records.text_in(records.parse_record(data, kind), key))
         text = records.text_of(data, key) if kind == JSON else records.plain_text(data, kind)
         return self._clean(text)

@@ -1,7 +1,7 @@
 """Reading a small table into memory, as minimal pairs and labelled examples are read."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from corpusmill._base.console import Console
@@ -65,7 +65,7 @@ def read_table(argument: str, settings: ReadSettings, console: Console) -> list[
                 )
             numbers_and_kinds = block.table[:, [NUMBER, KIND]].tolist()
             for data, (number, kind) in zip(block.records(), numbers_and_kinds, strict=True):
-                with _at(block.file, number):
+                with _at(block.file, number), suppress(records.LeftOutError):
                     table.append(Record(records.parse_record(data, kind), block.file, number))
     if not table:
         raise CorpusmillError(

@@ -17,12 +17,15 @@ from corpusmill._base.errors import CorpusmillError, DamagedError, explain_os_er
 from corpusmill._base.files import (
     Location,
     cache_folder,
+    children,
     display_path,
+    is_temporary,
     read_optional_json,
     write_json,
 )
 from corpusmill._base.hashing import digest
 from corpusmill._store.chunk import Chunk, describe_chunk
+from corpusmill._store.container import Container
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.manifest import Manifest, read_manifest
 from corpusmill._tokenize.tokenizer import load_stored
@@ -141,10 +144,23 @@ def verify(folder: CorpusFolder, console: Console) -> dict[str, Any]:
                     problems.append(str(error))
                     ledger.verified.pop(name, None)
                 update(done, f"{done:,} of {len(names):,} chunks")
+        for path in children(folder.path / "plans"):
+            if not is_temporary(path):
+                _verify_plan(path, console)
         if problems:
             with suppress(OSError):
                 write_json(folder.ledger, ledger)
     return {"path": str(folder.path), "chunks": len(names), "problems": problems}
+
+
+def _verify_plan(path: Location, console: Console) -> None:
+    """A damaged plan is no problem of the corpus's, since it follows from the chunks."""
+    try:
+        Container(path).verify()
+    except DamagedError:
+        console.say(f"The plan {display_path(path)} was damaged. It is made again when needed.")
+        with suppress(OSError):
+            path.unlink()
 
 
 def _verify_manifests(folder: CorpusFolder, problems: list[str]) -> list[Manifest]:

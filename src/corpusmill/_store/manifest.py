@@ -15,6 +15,9 @@ from corpusmill._store.chunk import Chunk, SkippedRecord, chain_of
 from corpusmill._tokenize.tokenizer import TokenizerInfo
 
 FORMAT = 1
+# This rises when a correction gives some files other records or documents. Those that it may touch
+# are then read once more, and only the chunks that come out otherwise are made again.
+REVISION = 1
 
 
 class Origin(NamedTuple):
@@ -33,6 +36,7 @@ class InputStamp(msgspec.Struct, omit_defaults=True):
     stamp: str  # If this is empty, only the file's content can show that it is unchanged.
     notes: list[str] = []  # The reader told the user these things about the file.
     passed_over: list[tuple[str, str]] = []  # These members of an archive were not read, and why.
+    revision: int = 0  # This is the `REVISION` of the code that read it.
 
 
 class Segment(msgspec.Struct, array_like=True):

@@ -203,6 +203,8 @@ class CheckedEngine:
         self._status[unchecked] = _RIGHT
         for i in self._mismatches(list(map(self._engine.test_text, unchecked))):
             self._status[unchecked[i]] = _WRONG
+        # A test text shows a wrong split only if the vocabulary has a merge across it.
+        self._status[_unassigned_for_reference(unchecked)] = _WRONG
         if self._splits_digits:
             self._status[[code for code in unchecked if _is_non_ascii_numeral(code)]] = _WRONG
 
@@ -259,6 +261,14 @@ def _code_points_at(data: NDArray[np.uint8], positions: Ints) -> NDArray[np.int3
     # A first byte below 0xE0 starts two bytes of UTF-8, one below 0xF0 three, and any other four.
     codes = np.where(first < 0xE0, (first & 0x1F) << 6 | b1, (first & 0xF) << 12 | b1 << 6 | b2)
     return np.where(first < 0xF0, codes, (first & 7) << 18 | b1 << 12 | b2 << 6 | b3)
+
+
+def _unassigned_for_reference(code_points: list[int]) -> list[int]:
+    """Return the characters newer than the reference's tables, which the engine may know."""
+    from tokenizers import Regex, normalizers
+
+    drop_known = normalizers.Replace(Regex(r"\P{Cn}"), "")
+    return list(map(ord, drop_known.normalize_str("".join(map(chr, code_points)))))
 
 
 def _is_non_ascii_numeral(code_point: int) -> bool:

@@ -7,14 +7,11 @@ from pathlib import Path
 
 from corpusmill._base.errors import CorpusmillError, UnreachableError, first_line
 from corpusmill._base.run_folders import find_run
+from corpusmill._tokenize.converting import is_bare_vocabulary
 
 _SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(.+))?")
-_ACCEPTED_FORMS = "Give a Hub name such as openai-community/gpt2, a folder or a tokenizer.json."
-_HOW_TO_CONVERT = (
-    "If it has only vocab.txt, merges.txt or a SentencePiece model, convert it once with "
-    "transformers: AutoTokenizer.from_pretrained(name).save_pretrained(folder)."
-)
+_ACCEPTED_FORMS = "Give a Hub name such as openai-community/gpt2, a folder or a file."
 
 
 class SlowTokenizerError(CorpusmillError):
@@ -25,6 +22,8 @@ def locate(name: str) -> Path:
     """Return the tokenizer.json for a path or a Hub name. Its other files lie beside it."""
     path = Path(name).expanduser()
     if path.is_file():
+        if is_bare_vocabulary(path):
+            raise SlowTokenizerError(f"{name} is no tokenizer.json.")
         return path
     if (path / "tokenizer.json").is_file():
         return path / "tokenizer.json"
@@ -36,11 +35,9 @@ def locate(name: str) -> Path:
             "Name a run that has begun to train, or its folder tokenizer."
         )
     if path.is_dir():
-        raise SlowTokenizerError(
-            f"The tokenizer folder {name} has no tokenizer.json. {_HOW_TO_CONVERT}"
-        )
+        raise SlowTokenizerError(f"The tokenizer folder {name} has no tokenizer.json.")
     match = _HUB_NAME.fullmatch(name)
-    if not match or name.endswith(".json"):
+    if not match or name.endswith((".json", ".txt", ".model")):
         raise CorpusmillError(f"The tokenizer {name} does not exist. {_ACCEPTED_FORMS}")
     repo, revision = match[1], match[2] or "main"
     return _find_in_cache(repo, revision) or _download(repo, revision)
@@ -83,7 +80,7 @@ def _download(repo: str, revision: str) -> Path:
         ) from None
     except Exception as error:  # The client's network errors share no base class.
         if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, OSError):
-            raise SlowTokenizerError(f"{repo} has no tokenizer.json. {_HOW_TO_CONVERT}") from None
+            raise SlowTokenizerError(f"{repo} has no tokenizer.json.") from None
         raise UnreachableError(
             f"The tokenizer {repo} is not a path here and could not be fetched from the Hub "
             f"({first_line(error.__cause__ or error)}). Check its name and the connection. "

@@ -11,7 +11,8 @@ class TokenizeSettings(Settings, frozen=True, kw_only=True):
     tokenizer: Annotated[
         str | None,
         about(
-            "A Hugging Face Hub name (NAME or NAME@REVISION), a run, a folder or a tokenizer.json.",
+            "A Hugging Face Hub name (NAME or NAME@REVISION), a run, a folder, or a file: "
+            "tokenizer.json, vocab.txt, vocab.json or a SentencePiece model.",
             is_path=True,
         ),
     ] = None

@@ -15,7 +15,8 @@ from corpusmill._base.errors import CorpusmillError, DamagedError, first_line
 from corpusmill._base.files import Location, display_path, read_bytes, write_bytes, write_json
 from corpusmill._base.hashing import digest
 from corpusmill._tokenize.canonical import Json, canonical, model_kind, plain_added_token
-from corpusmill._tokenize.locate import locate
+from corpusmill._tokenize.converting import convert
+from corpusmill._tokenize.locate import SlowTokenizerError, locate
 
 # The classic tokenizers name their special tokens only in the source code of `transformers`.
 # So where a tokenizer's files do not name the token for a role, these are tried in order.
@@ -120,9 +121,20 @@ class Tokenizer:
         return tokenizer_from(self.info.name, msgspec.json.decode(reference.to_str()), config)
 
 
-def load_tokenizer(name: str, add_tokens: tuple[str, ...] = ()) -> Tokenizer:
-    """Load a tokenizer by path or Hub name, with truncation, padding and dropout turned off."""
-    path = locate(name)
+def load_tokenizer(name: str, add_tokens: tuple[str, ...] = (), converts: bool = True) -> Tokenizer:
+    """Load a tokenizer by path or Hub name, with truncation, padding and dropout turned off.
+
+    Without `converts`, one that has no tokenizer.json raises `SlowTokenizerError`.
+    """
+    try:
+        path = locate(name)
+    except SlowTokenizerError:
+        if not converts:
+            raise
+        spec, config = convert(name)
+        return tokenizer_from(
+            name, spec | {"truncation": None, "padding": None}, config, add_tokens
+        )
     try:
         spec = _read_json(path)
         spec.update(truncation=None, padding=None, added_tokens=spec.get("added_tokens") or [])

@@ -16,7 +16,7 @@ from corpusmill._base.errors import CorpusmillError, first_line
 _RUNTIMES = {
     "xla": (
         "torch_xla",
-        "Install the torch_xla of torch's version, as in: pip install 'torch_xla[tpu]'",
+        "Its last release is for torch 2.9: pip install 'torch==2.9.*' 'torch_xla[tpu]==2.9.*'",
     ),
     "hpu": ("habana_frameworks.torch.core", "Use Intel's Gaudi container, or install its software"),
 }

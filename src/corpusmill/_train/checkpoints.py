@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError
-from corpusmill._base.files import atomic_write, display_path, retry, temporary_name
+from corpusmill._base.files import atomic_write, display_path, rename, retry, temporary_name
 from corpusmill._base.ownership import RUN_MARKER
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import Shard
@@ -59,6 +59,14 @@ def _lies_on_the_way(header: Header, horizon: Horizon) -> bool:
         return True
     is_same_end = header.steps == horizon.steps or horizon.decay is not None
     return start == horizon.decay_start and is_same_end and header.step <= horizon.steps
+
+
+def _empty_files(folder: Path) -> None:
+    """Google Drive keeps a deleted file in its bin, where it counts against the quota."""
+    for path in folder.glob("*.bin"):
+        with suppress(OSError):
+            if path.lstat().st_nlink == 1 and not path.is_symlink():  # A user may have linked it.
+                os.truncate(path, 0)
 
 
 class Checkpoints:
@@ -210,7 +218,7 @@ class Checkpoints:
             self._state.has_saved = True
             self._write_state(temporary)
             shutil.rmtree(folder, ignore_errors=True)
-            temporary.rename(folder)
+            rename(temporary, folder)
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
         self._write_state()
@@ -246,7 +254,8 @@ class Checkpoints:
         for step in self._started_steps() - kept:
             # It is renamed first, because half deleted it would look damaged.
             temporary = temporary_name(self.run.checkpoint(step))
-            self.run.checkpoint(step).rename(temporary)
+            rename(self.run.checkpoint(step), temporary)
+            _empty_files(temporary)
             shutil.rmtree(temporary, ignore_errors=True)
         return list(kept)
 

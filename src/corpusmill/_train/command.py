@@ -12,6 +12,7 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import explain_os_errors
 from corpusmill._base.files import display_path
 from corpusmill._base.hashing import digest
+from corpusmill._base.heartbeat import Heartbeat
 from corpusmill._base.settings import flag
 from corpusmill._model.building import silence_transformers
 from corpusmill._parallel.ranks import Ranks, join_ranks
@@ -22,7 +23,6 @@ from corpusmill._train.checkpoints import Checkpoints, Restored
 from corpusmill._train.data import Corpora
 from corpusmill._train.diagnosis import Diagnosis, warn_if_no_better
 from corpusmill._train.evaluators import EVALUATORS
-from corpusmill._train.heartbeat import Heartbeat
 from corpusmill._train.loop import Evaluation, TrainingLoop
 from corpusmill._train.metrics import (
     count_skipped,
@@ -133,7 +133,7 @@ class _Call:
 
     def train(self) -> dict[str, Any]:
         spec, settings, ranks, console = self.spec, self.settings, self.ranks, self.console
-        heartbeat = Heartbeat(self.run, console, self.ledger.write if self.ledger else None)
+        heartbeat = self.run.heartbeat(console, self.ledger.write if self.ledger else None)
         with ExitStack() as stack:
             ranks.on_rank0(lambda: self._claim_run(heartbeat, stack))
             trainer, _, checkpoints, restored = self._resume()

@@ -42,6 +42,8 @@ def choose_device(name: str, ranks: Ranks) -> torch.device:
             f"--device cannot be {name}. Choose auto, cpu, cuda, cuda:N, mps, xla or hpu."
         )
     if not available[kind] or (kind == "cuda" and int(index or 0) >= torch.cuda.device_count()):
+        if kind == "cuda" and (unused := unusable_accelerator()):
+            raise CorpusmillError(f"--device {name} cannot be used, although {unused}")
         raise CorpusmillError(
             f"--device {name} is not there for torch {torch.__version__}. On Colab, choose a GPU "
             "under Runtime > Change runtime type; or leave out --device."

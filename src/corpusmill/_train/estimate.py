@@ -40,12 +40,24 @@ def announce(run: Run, spec: RunSpec, trainer: Trainer, console: Console) -> Non
     """Say what is about to be trained, and warn of lost text and of too small a disk."""
     recipe, mixture = spec.recipe, spec.loader.rows
     trained_rows = spec.steps * recipe.batch_size
+    documents = sum(map(len, spec.corpora.members))
     execution = trainer.micro_batcher.execution
     console.say(
         f"{recipe.model}: {count_parameters(trainer.model):,} parameters, {execution.describe()}.\n"
         f"{plural(spec.steps, 'step')} of {plural(recipe.batch_size, 'row')} of {recipe.seq_len:,} "
-        f"tokens: {trained_rows / len(mixture):.3g} passes over {plural(len(mixture), 'row')}."
+        f"tokens: {trained_rows / len(mixture):.3g} passes over the text, whose "
+        f"{plural(documents, 'document')} fill {plural(len(mixture), 'such row')}."
     )
+    if spec.steps + recipe.earlier_steps < recipe.warmup_steps:
+        console.say(
+            f"The run ends within its warm-up of {recipe.warmup_steps:,} steps, so it misses "
+            "its rate. If this is no test, train for longer or lower --warmup-steps."
+        )
+    if recipe.config.get("output_router_logits"):
+        console.warn(
+            "the experts' load-balancing loss (router_aux_loss_coef) is left out, so some experts "
+            "may go unused. To train with it, give `corpus.rows()` to transformers' Trainer."
+        )
     for rows, rate in zip(mixture.parts, mixture.rates, strict=True):
         folder, account = rows.documents.folder, rows.source.plan.account
         if len(mixture.parts) > 1:

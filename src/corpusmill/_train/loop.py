@@ -11,12 +11,12 @@ import torch
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import write_bytes
+from corpusmill._base.heartbeat import Heartbeat
 from corpusmill._base.units import plural
 from corpusmill._model.families import Batch
 from corpusmill._train.background import has_room_for_copy
 from corpusmill._train.checkpoints import Checkpoints, Restored
 from corpusmill._train.evaluators import Evaluator
-from corpusmill._train.heartbeat import Heartbeat
 from corpusmill._train.metrics import (
     INITIAL,
     Line,

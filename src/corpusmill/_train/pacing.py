@@ -1,5 +1,6 @@
 """Keeping to --budget: counting the time of all of a run's calls, and moving its last step."""
 
+import math
 import os
 import time
 from collections import deque
@@ -17,6 +18,9 @@ _MIN_STEPS, _MIN_SHARE, _ENOUGH_SECONDS = 3, 0.01, 60  # A speed is trusted afte
 _SHORTEST_DECAY = 0.02  # A run that is already late still takes this share of its steps to decay.
 
 
+_UNCOUNTED_SHARE = 0.002  # A kill may leave this share of the budget uncounted.
+
+
 class TimeLedger:
     """Keeps the seconds of each call in time.json, so that what a kill has lost counts too."""
 
@@ -25,6 +29,7 @@ class TimeLedger:
         self.budget = budget
         self._path = run.time
         self._began = began
+        self._written = -math.inf
         self._call = f"{os.getpid()}-{began:.3f}"
         # The run's state knows the sum as of its last save, in case a drive has lost the file.
         calls = read_optional_json(self._path, dict[str, float]) or {"earlier": budget.spent}
@@ -36,9 +41,12 @@ class TimeLedger:
     def left(self) -> float:
         return self.budget.seconds - self.spent()
 
-    def write(self) -> None:
+    def write(self, is_last: bool) -> None:
+        """Write seldom under a long budget, since a mounted drive uploads every write."""
         seconds = round(time.monotonic() - self._began, 1)
-        write_json(self._path, self._others | {self._call: seconds})
+        if is_last or seconds - self._written >= _UNCOUNTED_SHARE * self.budget.seconds:
+            write_json(self._path, self._others | {self._call: seconds})
+            self._written = seconds
 
 
 def open_ledger(

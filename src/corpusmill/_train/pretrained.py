@@ -9,11 +9,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
-import transformers
-
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError, DamagedError, first_line
+from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.hashing import digest
 from corpusmill._base.run_folders import RunFolder, find_run
 from corpusmill._model.building import fresh_model, load_weights
@@ -22,8 +19,7 @@ from corpusmill._model.families import family_of
 from corpusmill._model.heads import Head
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._store.folder import CorpusFolder
-from corpusmill._tokenize.locate import SlowTokenizerError
-from corpusmill._tokenize.tokenizer import Tokenizer, load_stored, load_tokenizer, tokenizer_from
+from corpusmill._tokenize.tokenizer import Tokenizer, load_stored, load_tokenizer
 from corpusmill._train.checkpoint_files import CheckpointReader
 from corpusmill._train.checkpoints import Checkpoints
 from corpusmill._train.run import Run
@@ -92,26 +88,7 @@ class Published(Pretrained):
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        try:
-            return load_tokenizer(self._path)
-        except SlowTokenizerError:
-            return self._converted_tokenizer()
-
-    def _converted_tokenizer(self) -> Tokenizer:
-        """Many older models, such as BERTurk, have only a vocab.txt."""
-        try:
-            auto: Any = transformers.AutoTokenizer.from_pretrained(self._path)
-            spec = msgspec.json.decode(auto.backend_tokenizer.to_str())
-            # Without any file, `transformers` makes up a tokenizer of special tokens alone.
-            if len(auto) <= len(auto.all_special_ids):
-                raise ValueError("it has no vocabulary")
-        except Exception as error:  # Each model's tokenizer class has errors of its own.
-            raise CorpusmillError(
-                f"{self.described} has no tokenizer that loads ({first_line(error)}). "
-                "Save its tokenizer beside its weights, with save_pretrained."
-            ) from None
-        spec |= {"truncation": None, "padding": None}
-        return tokenizer_from(self.name, spec, auto.special_tokens_map)
+        return load_tokenizer(self._path)
 
     def load(self, console: Console, head: Head = "language", keep_dtype: bool = False) -> Weights:
         model, missing = load_weights(self._path, self.described, self.config, head, keep_dtype)

@@ -34,12 +34,20 @@ def publish(name: str, repo: str, settings: PublishSettings, console: Console) -
         try:
             api = huggingface_hub.HfApi()
             url = api.create_repo(repo, private=settings.private or None, exist_ok=True)
+            # The Hub leaves a repository that exists as it is.
+            if settings.private and not api.model_info(url.repo_id).private:
+                raise CorpusmillError(
+                    f"{url.repo_id} exists and is public, so nothing was uploaded. Make it private "
+                    "in its settings, name another repository, or leave out --private."
+                )
             write_card(folder, source, step, url.repo_id, settings)
             files = sorted(folder.iterdir())
             additions = [huggingface_hub.CommitOperationAdd(path.name, path) for path in files]
             api.create_commit(
                 url.repo_id, additions, commit_message=f"Add the model of step {step}"
             )
+        except CorpusmillError:
+            raise
         except Exception as error:  # The client's errors share no base class.
             status = getattr(getattr(error, "response", None), "status_code", None)
             remedy = _LOG_IN if status in (401, 403) else "The same command tries again."

@@ -1,13 +1,16 @@
 """The run folder: where its files lie, and the state that says what the run is."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path, read_versioned, remove_abandoned, write_bytes
+from corpusmill._base.heartbeat import Heartbeat
 from corpusmill._base.ownership import RUN_MARKER, refuse_foreign
 from corpusmill._base.run_folders import state_files
 from corpusmill._tokenize.tokenizer import TokenizerInfo
@@ -119,11 +122,15 @@ class Run:
         self.tokenizer = self.path / "tokenizer"
         self.corpus = self.path / "corpus"
         self.evaluations = self.path / "evaluations"
-        self.heartbeat = self.path / "heartbeat.json"
         self.time = self.path / "time.json"
 
     def __str__(self) -> str:
         return display_path(self.path)
+
+    def heartbeat(
+        self, console: Console, on_beat: Callable[[bool], None] | None = None
+    ) -> Heartbeat:
+        return Heartbeat(self.path / "heartbeat.json", f"the run {self}", console, on_beat)
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"

@@ -38,7 +38,7 @@ def sample(name: str, prompt: str, settings: SampleSettings, console: Console) -
         if isinstance(source, RunModel) and source.recipe.task:
             return _label(source, prompt, console)
         model, step, _ = source.load_language_model(console)
-        sampler = _Sampler(model, tokenizer, source.seq_len or _LONGEST_CONTEXT, settings)
+        sampler = _Sampler(model, tokenizer, source.seq_len or _LONGEST_CONTEXT, settings, console)
         torch.manual_seed(seed_of("sample", settings.seed))
         if family_of(model.config).is_masked:
             return sampler.fill_masks(prompt) | {"step": step}
@@ -81,8 +81,14 @@ class _Sampler:
     """Prompts a model in the form in which it saw its training text."""
 
     def __init__(
-        self, model: Any, tokenizer: Tokenizer, seq_len: int, settings: SampleSettings
+        self,
+        model: Any,
+        tokenizer: Tokenizer,
+        seq_len: int,
+        settings: SampleSettings,
+        console: Console,
     ) -> None:
+        self._console = console
         self._model = model
         self._tokenizer = tokenizer
         self._backend = tokenizers.Tokenizer.from_buffer(tokenizer.json)
@@ -140,6 +146,11 @@ class _Sampler:
         how: dict[str, Any] = {"do_sample": False}
         if settings.temperature:
             how = {"do_sample": True, "temperature": settings.temperature, "top_k": settings.top_k}
+        if len(prompt) >= seq_len:
+            self._console.warn(
+                f"the prompt has {len(prompt):,} tokens and the model's rows {seq_len:,}, so it "
+                f"reads only the last {seq_len // 2:,}. Shorten the prompt."
+            )
         ids, limit = list(prompt), len(prompt) + settings.tokens
         while len(ids) < limit:
             # Once the text fills a row, the context moves on by half a row at a time.

@@ -14,7 +14,7 @@ import transformers
 from safetensors.torch import save_file
 
 from corpusmill._base.console import Console
-from corpusmill._base.files import retry, temporary_name
+from corpusmill._base.files import rename, retry, temporary_name
 from corpusmill._model.families import family_of
 from corpusmill._model.kernels.switching import use_kernels
 from corpusmill._parallel.ranks import Ranks
@@ -56,8 +56,8 @@ def save_finished_model(
     def commit() -> None:
         files = {path.name: _checksum(path) for path in sorted(new.iterdir())}
         if run.model.exists():
-            run.model.rename(old)
-        new.rename(run.model)
+            rename(run.model, old)
+        rename(new, run.model)
         state.finished = FinishedModel(state.steps, files, best_step)
         run.write_state(state)
 

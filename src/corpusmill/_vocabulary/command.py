@@ -16,6 +16,7 @@ from corpusmill._base.ownership import TOKENIZER_MARKER, refuse_foreign
 from corpusmill._base.settings import non_defaults
 from corpusmill._base.units import KB, MB, first_few, format_size, parse_size
 from corpusmill._read.fields import NoTextFieldError
+from corpusmill._read.passed_over import tell_of_passed_over
 from corpusmill._read.probe import probe
 from corpusmill._read.reader import reader_memory
 from corpusmill._read.sources import Inputs, Source, find_sources, names_of, paths_of
@@ -62,7 +63,8 @@ def train_tokenizer(
     out = Path(options.tokenizer.out).expanduser().absolute()
     with explain_os_errors(out):
         refuse_foreign(out, TOKENIZER_MARKER, "a tokenizer that corpusmill trained")
-        sources = find_sources(inputs, options.read).sources
+        found = find_sources(inputs, options.read)
+        sources = found.sources
         now = _Provenance(
             key=_key(options, options.shape),
             stamps=digest([(source.path, source.size, source.stamp) for source in sources]),
@@ -100,6 +102,8 @@ def train_tokenizer(
                 f"{first_few(paths_of(inputs))} holds no text. Check the files and the field."
             )
         tokenizer, report = _train(texts, options, work_memory * 3 // 4, console)
+        asked = min(sample.text_bytes, parse_size(options.vocabulary.sample_size, "--sample-size"))
+        is_cut = report.pop("is_cut") or work_memory // 4 < asked
         report |= {"text_bytes": sample.text_bytes, "skipped": dict(sample.skipped)}
         # If the call is killed while it saves, the folder is marked as ours but as out of date.
         write_json(out / TOKENIZER_MARKER, _Provenance())
@@ -107,6 +111,13 @@ def train_tokenizer(
         now.identity, now.report = tokenizer.info.identity, report
         write_json(out / TOKENIZER_MARKER, now)
     _print_summary(report, out, _vocab_size(options), console)
+    if is_cut:
+        share = report["sample_bytes"] / report["text_bytes"]
+        console.say(
+            f"  To fit --memory, it learnt from {share:.1%} of the text. Give more for more."
+        )
+    if not keep:  # `pretrain` goes on to prepare the text, and says it then.
+        tell_of_passed_over(dict(found.passed_over), len(sources), console)
     return report | {"tokenizer": str(out), "up_to_date": False}
 
 
@@ -216,7 +227,8 @@ def _shaper(shape: RecordShape, options: TokenizerOptions) -> Shaper:
     markers = Markers([{"id": 0, "content": token, "special": True} for token in special])
     chat_template = given_template(shape.settings.chat_template or "plain")
     config = {"chat_template": chat_template, "bos_token": "", "eos_token": ""}
-    return shape.shaper(ShapeContext(None, config, markers, image_dir=shape.image_dir or ""))
+    image_dir, limit = shape.image_dir or "", options.read.record_limit
+    return shape.shaper(ShapeContext(None, config, markers, False, image_dir, limit))
 
 
 def _train(
@@ -225,6 +237,7 @@ def _train(
     """Return the tokenizer and its report. `texts` is shortened, which frees its memory."""
     kind = _kind(options)
     held_out = _hold_out(texts)
+    count = len(texts)
     characters = _shorten_to_fit(texts, memory // _WORD_COST[kind])
     machine.release_freed()
     sample_bytes = sum(map(len, texts))
@@ -243,6 +256,7 @@ def _train(
         unknown += ids.count(tokenizer.info.roles["unk"])
     held_out_bytes = sum(map(len, held_out))
     return tokenizer, {
+        "is_cut": len(texts) < count,
         "kind": kind,
         "vocab_size": tokenizer.info.vocab_size,
         "sample_bytes": sample_bytes,

@@ -110,7 +110,7 @@ def _add_block(
         try:
             document = shaper.shape(record, kind, block.file.text_key or "")
         except BadRecordError as bad:
-            if stops_at_bad_record:
+            if stops_at_bad_record and bad.is_fault:
                 raise block.file.error(f"{bad.detail}, {SKIP_ADVICE}", number) from None
             sample.skipped[bad.reason] += 1
             continue

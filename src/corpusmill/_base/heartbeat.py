@@ -1,7 +1,8 @@
-"""Noticing a second call on the same run, on drives that have no locks.
+"""Noticing a second call on the same folder, on drives that have no locks.
 
-A call rewrites heartbeat.json every few seconds. A new call that finds a live beat there refuses to
-start. If two have started all the same, the one that sees the other's beat stops without saving.
+A call keeps a beat in a file. It rewrites that once a minute, since a mounted drive uploads every
+write, and within seconds when another machine's call knocks. A new call that finds a live beat
+refuses to start. If two have started all the same, the one that sees the other's stops unsaved.
 """
 
 import os
@@ -10,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from types import TracebackType
 from typing import Self
 
@@ -19,10 +21,10 @@ import psutil
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import read_optional_json, write_json
-from corpusmill._train.run import Run
 
-BEAT_SECONDS = 5.0
-_STALE_SECONDS = 120.0
+BEAT_SECONDS = 5.0  # So often a call looks for a rival, and for a knock.
+_WRITE_SECONDS = 60.0
+_STALE_SECONDS = 180.0
 
 
 class _Beat(msgspec.Struct):
@@ -44,14 +46,15 @@ def _process_token(pid: int) -> str | None:
 
 
 class Heartbeat:
-    """Claims a run for the length of a `with` block."""
+    """Claims a folder for the length of a `with` block."""
 
     def __init__(
-        self, run: Run, console: Console, on_beat: Callable[[], None] | None = None
+        self, path: Path, what: str, console: Console, on_beat: Callable[[bool], None] | None = None
     ) -> None:
-        """`on_beat` is called with each beat, and once more at the end."""
-        self._on_beat = on_beat or (lambda: None)
-        self._run = run
+        """`what` is as in "the run a". `on_beat` hears of each beat, and whether it is the last."""
+        self._on_beat = on_beat or (lambda is_last: None)
+        self._path, self._knock, self._what = path, path.with_suffix(".knock"), what
+        self._written_at = 0.0
         self._console = console
         self._token = _process_token(os.getpid()) or str(os.getpid())
         self._ended = threading.Event()
@@ -61,16 +64,29 @@ class Heartbeat:
         self._ignored_tokens = {self._token}
 
     def __enter__(self) -> Self:
-        if other := self._read_other():
+        if not self._is_first() and (other := self._read_other()):
             if self._is_alive(other):
+                subject = self._what[0].upper() + self._what[1:]
                 raise CorpusmillError(
-                    f"The run {self._run} is in use by process {other.pid} on {other.host}. "
+                    f"{subject} is in use by process {other.pid} on {other.host}. "
                     "Stop that one first, or name another --out."
                 )
             self._ignored_tokens.add(other.token)
         self._beat()
+        self._on_beat(False)
         self._thread.start()
         return self
+
+    def _is_first(self) -> bool:
+        """Create the file. Of two calls that start together on one machine, only one can."""
+        try:
+            self._path.open("xb").close()
+        except FileExistsError:
+            with suppress(OSError):
+                if not self._path.stat().st_size:  # The other call is about to write its beat.
+                    time.sleep(BEAT_SECONDS / 10)
+            return False
+        return True
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
@@ -79,14 +95,14 @@ class Heartbeat:
         self._thread.join()
         if not self._rival and not self._read_other():
             with suppress(OSError):
-                self._on_beat()
-                self._run.heartbeat.unlink()
+                self._on_beat(True)
+                self._path.unlink()
 
     def check(self) -> None:
         """Give way to a call that has taken over, as one may where a drive shows changes late."""
         if rival := self._rival:
             raise CorpusmillError(
-                f"Process {rival.pid} on {rival.host} has taken over the run {self._run}, so this "
+                f"Process {rival.pid} on {rival.host} has taken over {self._what}, so this "
                 "one stopped without saving. Keep only one of them running."
             )
 
@@ -98,7 +114,7 @@ class Heartbeat:
 
     def _read_other(self) -> _Beat | None:
         """Return the beat in the file, if it is recent and another call's."""
-        beat = read_optional_json(self._run.heartbeat, _Beat)
+        beat = read_optional_json(self._path, _Beat)
         if beat is None or beat.token in self._ignored_tokens:
             return None
         return beat if time.time() - beat.time < _STALE_SECONDS else None
@@ -106,7 +122,8 @@ class Heartbeat:
     def _is_alive(self, other: _Beat) -> bool:
         if other.host == platform.node():
             return _process_token(other.pid) == other.token
-        self._console.say(f"{other.host} used this run a moment ago; checking that it has stopped.")
+        self._console.say(f"{other.host} used {self._what} just now; checking that it has stopped.")
+        write_json(self._knock, self._token)
         deadline = time.monotonic() + 2.2 * BEAT_SECONDS
         while time.monotonic() < deadline:
             time.sleep(BEAT_SECONDS / 20)
@@ -117,8 +134,9 @@ class Heartbeat:
 
     def _beat(self) -> None:
         beat = _Beat(platform.node(), os.getpid(), self._token, time.time())
-        write_json(self._run.heartbeat, beat)
-        self._on_beat()
+        self._knock.unlink(missing_ok=True)
+        write_json(self._path, beat)
+        self._written_at = time.monotonic()
 
     def _keep_beating(self) -> None:
         while not self._ended.wait(BEAT_SECONDS):
@@ -126,4 +144,6 @@ class Heartbeat:
                 self._rival = rival
                 return
             with suppress(OSError):
-                self._beat()
+                if self._knock.exists() or time.monotonic() - self._written_at >= _WRITE_SECONDS:
+                    self._beat()
+                self._on_beat(False)

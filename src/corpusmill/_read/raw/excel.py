@@ -1,0 +1,115 @@
+"""Excel workbooks. Each sheet is a table, whose header and text are found as a CSV's are."""
+
+import dataclasses
+import datetime
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import chain, islice
+from typing import Any
+
+import msgspec
+
+from corpusmill._base.errors import CorpusmillError, first_line
+from corpusmill._base.units import format_size, plural
+from corpusmill._read.blocks import JSON, TEXT, BlockBuilder, InputFile, RecordBlock
+from corpusmill._read.csv_files import wanted_columns
+from corpusmill._read.csv_layout import SAMPLE_ROWS, CsvRow, Dialect, find_header
+from corpusmill._read.fields import NoTextFieldError
+from corpusmill._read.raw import records
+from corpusmill._read.streams import Stream, random_access
+
+_MOST_SHARED = 4  # All texts are in one table in memory, of up to so many times the record limit.
+
+
+def read_excel(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
+    """Sheets without the wanted columns, such as a summary, are left out if another has them."""
+    first_error, has_records = None, False
+    with random_access(stream) as seekable, closing(_open(seekable, file)) as workbook:
+        for sheet in workbook.worksheets:
+            if sheet.sheet_state != "visible":
+                file.note(f"the hidden sheet {sheet.title} is not read")
+                continue
+            member = f"{file.member}/{sheet.title}" if file.member else sheet.title
+            table = dataclasses.replace(file, member=member, unit="row")
+            try:
+                blocks = _read_sheet(_rows_of(sheet), table)
+            except NoTextFieldError:
+                raise
+            except CorpusmillError as error:
+                first_error = first_error or error
+                file.note(f"the sheet {sheet.title} is not read, as it lacks the text's column")
+                continue
+            for block in filter(len, blocks):
+                has_records = True
+                yield block
+    if first_error and not has_records:
+        raise first_error
+
+
+def _open(seekable: Any, file: InputFile) -> Any:
+    openpyxl = records.library("openpyxl", "Excel files")
+    with zipfile.ZipFile(seekable) as archive:
+        sizes = [x.file_size for x in archive.infolist() if "sharedStrings" in x.filename]
+    if sum(sizes) > (limit := _MOST_SHARED * file.record_limit):
+        raise file.error(
+            f"its texts take over {format_size(limit)}. Save it as 'CSV UTF-8', which has no "
+            "limit, or raise --max-record-size."
+        )
+    try:
+        with warnings.catch_warnings(action="ignore"):  # They are about styles.
+            return openpyxl.load_workbook(
+                seekable, read_only=True, data_only=True, keep_links=False
+            )
+    except (KeyError, ValueError, TypeError, SyntaxError) as error:
+        raise EOFError(first_line(error)) from None
+
+
+def _rows_of(sheet: Any) -> Iterator[CsvRow]:
+    """Yield the rows that are not blank. A row's `start` is its number."""
+    sheet.reset_dimensions()  # Some programs write wrong ones, and rows beyond them would be lost.
+    try:
+        for number, values in enumerate(sheet.iter_rows(values_only=True), start=1):
+            row = CsvRow(list(map(_cell_text, values)), number, number)
+            if row.width:
+                yield row
+    except (ValueError, IndexError, SyntaxError) as error:
+        raise EOFError(first_line(error)) from None
+
+
+def _cell_text(value: Any) -> str:
+    """Write a cell much as Excel does in a CSV."""
+    if isinstance(value, str):  # The format escapes a carriage return so.
+        return value.replace("_x000D_", "").replace("\r\n", "\n")
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return "" if value is None else str(value).upper() if isinstance(value, bool) else str(value)
+
+
+def _read_sheet(rows: Iterator[CsvRow], file: InputFile) -> Iterator[RecordBlock]:
+    """Find the columns at once, and return the blocks lazily."""
+    sample = list(islice(rows, SAMPLE_ROWS))
+    if not sample:
+        return iter(())
+    width = max(row.width for row in sample)
+    sample = [row._replace(cells=(row.cells + [""] * width)[:width]) for row in sample]
+    layout = find_header(Dialect(b",", "none"), sample, file)
+    if above := sum(row.start < layout.header.start for row in sample):
+        file.note(f"{plural(above, 'row')} above the header not read")
+    return _blocks(chain(layout.rows, rows), wanted_columns(layout, file), file)
+
+
+def _blocks(
+    rows: Iterator[CsvRow], columns: dict[str, int], file: InputFile
+) -> Iterator[RecordBlock]:
+    builder = BlockBuilder(file)
+    for row in rows:
+        cells = {name: "".join(row.cells[index : index + 1]) for name, index in columns.items()}
+        if file.wanted.whole:
+            builder.add(msgspec.json.encode(cells), row.start, JSON)
+        else:
+            builder.add("".join(cells.values()).encode(), row.start, TEXT)
+        if builder.is_full:
+            yield builder.take()
+    yield builder.take()
