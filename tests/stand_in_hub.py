@@ -24,6 +24,10 @@ class Handler(BaseHTTPRequestHandler):
     def body(self):
         return self.rfile.read(int(self.headers.get("Content-Length", 0)))
 
+    def do_GET(self):
+        name = self.path.removeprefix("/api/models/").partition("?")[0]
+        self.reply({"id": name, "private": name not in self.server.public})
+
     def do_PUT(self):
         data = self.body()
         self.server.large[hashlib.sha256(data).hexdigest()] = data
@@ -60,6 +64,7 @@ def stand_in_hub(home):
     """`hub.env` points a process at it; `hub.files` is what was committed."""
     hub = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     hub.url, hub.files, hub.large = f"http://127.0.0.1:{hub.server_port}", {}, {}
+    hub.public = set()  # These repositories exist, and are public.
     hub.env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HOME": str(home)}
     hub.env |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
     threading.Thread(target=hub.serve_forever, daemon=True).start()

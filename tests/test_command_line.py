@@ -113,3 +113,52 @@ def test_prepare_loads_no_heavy_library_and_needs_no_main_guard(bpe):
 def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     assert 'pip install ".[train]"' in refusal(corpusmill.train, "corpus", "gpt2", "run")
+
+
+@pytest.mark.parametrize(
+    ("command", "content", "message"),
+    [
+        ("prepare", "inputs: a\ntokenizer: t\ninputs: b\n", "has inputs in lines 1 and 3"),
+        ("prepare", "out: 2026-02-31\n", "put it in quotes"),
+        ("prepare", "out: " + "[" * 5000 + "]" * 5000, "nested too deeply"),
+        ("export", "corpus: [a, b]\n", "is one text"),
+    ],
+    ids=["twice", "date", "deep", "list"],
+)
+def test_a_mistake_in_a_file_of_options(command, content, message):
+    Path("options.yaml").write_text(content)
+    assert message in refused_command(command, "--config", "options.yaml")
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "message"),
+    [
+        ("--workers", "9" * 400, "--workers"),
+        ("--memory", "9" * 400, "--memory is too large"),
+        ("--workers", "many", "Give a whole number"),
+        ("--template", "{text}\udcff", "not UTF-8"),
+        ("--out", "a\udcff", "not UTF-8"),
+    ],
+    ids=["number", "size", "type", "byte", "path"],
+)
+def test_odd_values_get_a_message(bpe, option, value, message):
+    write_jsonl("in.jsonl", ["One."])
+    arguments = ("in.jsonl", "--tokenizer", bpe, "--workers", 1, "--out", "corpus", option, value)
+    assert message in refused_command("prepare", *arguments)
+
+
+def test_an_argument_cannot_drive_the_terminal():
+    said = refused_command("show", "corpus", "\x1b[2J")
+    assert "[2J" in said
+    assert "\x1b" not in said
+
+
+@pytest.mark.medium
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it needs a device that is full")
+def test_json_to_a_full_disk(corpus_path):
+    with open("/dev/full", "w") as full:
+        command = [*COMMAND, "cache", "verify", corpus_path, "--json"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 2
+    assert "Error: " in done.stderr
+    assert "Traceback" not in done.stderr

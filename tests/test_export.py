@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 import struct
 import subprocess
 import sys
@@ -12,11 +13,14 @@ from typing import get_args
 import datasets
 import numpy as np
 import pytest
+import tokenizers
 import transformers
 from modelzoo import decoded, params, read_hdf5, windows
 from support import (
     ROOT,
+    cli,
     files_in,
+    flip_a_byte,
     hub_tokenizer,
     prepare,
     refusal,
@@ -24,9 +28,13 @@ from support import (
 )
 
 import corpusmill
+from corpusmill._base.console import Console
 from corpusmill._export import command, streams
+from corpusmill._export.journal import Journal
 from corpusmill._export.outputs import SplitOutputs, SummaryFile
 from corpusmill._export.settings import ExportFormat
+from corpusmill._store.folder import CorpusFolder
+from corpusmill._store.inventory import verify
 
 BOS, PAD, EOS = 0, 1, 2
 FORMATS = ["hdf5", "megatron", "parquet", "nanogpt", "llmc", "sagemaker"]
@@ -379,3 +387,45 @@ def test_a_format_is_one_entry_in_a_table(corpus, monkeypatch):
     )
     assert export(corpus, "megatron")["files"] == ["n.txt"]
     assert Path("output/n.txt").read_text() == f"{len(corpus)} in shards of 7"
+
+
+@pytest.mark.medium
+def test_a_second_export_into_a_folder_in_use_is_refused(corpus, monkeypatch):
+    real, said = Journal.__init__, []
+
+    def begin_and_meet_another(*args):
+        real(*args)
+        other = ("export", corpus.path, "--format", "megatron", "--shuffle", "--seed", 2)
+        said.append(cli(*other, "--out", "output", status=2).stderr)
+
+    export(corpus, "megatron", "alone", shuffle=True, workers=1)
+    monkeypatch.setattr(Journal, "__init__", begin_and_meet_another)
+    export(corpus, "megatron", shuffle=True, workers=1)
+    assert "The folder output is in use by process" in said[0]
+    journal = [".corpusmill-export.jsonl"]
+    assert files_in("output", but=journal) == files_in("alone", but=journal)
+
+
+def test_a_damaged_plan_is_made_again(corpus_path, capsys):
+    shutil.copytree(corpus_path, "corpus", ignore=shutil.ignore_patterns("plans"))
+    export("corpus", "parquet", "first", seq_len=16, workers=1)
+    plan = max(Path("corpus/plans").iterdir(), key=lambda path: path.stat().st_size)
+    whole = plan.read_bytes()
+    flip_a_byte(plan, len(whole) // 2)
+    export("corpus", "parquet", "second", seq_len=16, workers=1)
+    assert plan.read_bytes() == whole
+    flip_a_byte(plan, len(whole) // 2)
+    assert not verify(CorpusFolder(Path("corpus").absolute()), Console())["problems"]
+    assert "was damaged" in capsys.readouterr().err
+    assert not plan.exists()
+
+
+@pytest.mark.parametrize(
+    ("format", "size", "warning"), [("nanogpt", 51_000, "50,304"), ("llmc", 66_000, "C loader")]
+)
+def test_an_export_that_its_usual_reader_cannot_take_says_so(format, size, warning, capsys):
+    words = {"</s>": 0, "[UNK]": 1} | {f"w{id}": id for id in range(2, size)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "[UNK]"))
+    tokenizer.add_special_tokens(["</s>"])
+    corpusmill.export(prepare([{"text": "w9"}], tokenizer), format, "output", workers=1)
+    assert warning in capsys.readouterr().err

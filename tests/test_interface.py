@@ -26,7 +26,10 @@ import corpusmill
 # A flag is written with its value or choices, `...` if it may be repeated, and its default.
 GENERAL = ["--config FILE", "--json"]
 READING = [
-    "--format auto|jsonl|json|csv|tsv|txt|parquet|arrow|fasta = auto",
+    "--format auto|jsonl|json|csv|tsv|txt|parquet|arrow|fasta"
+    "|html|warc|wikipedia|wikiextractor|pdf|docx|xlsx = auto",
+    "--raw-formats",
+    "--quoting auto|doubled|backslash|none = auto",
     "--encoding TEXT",
     "--document-per auto|file|paragraph|line = auto",
     "--separator TEXT",
@@ -185,7 +188,9 @@ FINE_TUNING = [
     "--micro-batch-size N",
     "--device-memory TEXT",
     "--tensorboard",
-    "--format auto|jsonl|json|csv|tsv|txt|parquet|arrow|fasta = auto",
+    "--format auto|jsonl|json|csv|tsv|txt|parquet|arrow|fasta"
+    "|html|warc|wikipedia|wikiextractor|pdf|docx|xlsx = auto",
+    "--quoting auto|doubled|backslash|none = auto",
     "--encoding TEXT",
     "--delimiter TEXT",
     "--no-header",

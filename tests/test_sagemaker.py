@@ -209,3 +209,12 @@ def test_the_variables_are_enough(monkeypatch, tmp_path):
     assert container.hyperparameters() == expected
     monkeypatch.setenv("SM_HPS", "{'steps': 2}")
     assert "SM_HPS is not as SageMaker writes it" in refusal(container.hyperparameters)
+
+
+@pytest.mark.sagemaker
+def test_gpus_that_torch_cannot_use_end_the_job(monkeypatch, corpus_path):
+    host = Host("ml", TINY, {"train": corpus_path})
+    monkeypatch.setenv("SAGEMAKER_BASE_DIR", str(host.base))
+    monkeypatch.setenv("SM_NUM_GPUS", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "--device cuda" in refusal(corpusmill.sagemaker)

@@ -72,6 +72,15 @@ def test_an_upgrade_tokenizes_nothing(expected, name, forbid_tokenizing):
     assert (report["up_to_date"], report["fingerprint"]) == (True, expected[name]["fingerprint"])
 
 
+def test_a_correction_makes_only_its_own_chunk_again(expected):
+    before = expected["labelled"]
+    assert [ids.tolist() for ids in corpusmill.open("labelled")] == before
+    corpus = prepare("labelled.jsonl", "tokenizer", "labelled", chunk_size="2kB")
+    assert [ids.tolist() for ids in corpus] == before[:55] + before[56:]
+    assert 0 < corpus.report["documents_tokenized"] < 30
+    assert prepare("labelled.jsonl", "tokenizer", "labelled", chunk_size="2kB").report["up_to_date"]
+
+
 @pytest.mark.parametrize("has_plans", [True, False])
 @pytest.mark.parametrize("name", INPUTS)
 def test_tables_chats_and_pairs_give_the_same_ids_spans_and_rows(expected, name, has_plans):

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 from modelzoo import configure, read_hdf5
+from raw_files import crawl, page
 from support import (
     chunks_in,
     cli,
@@ -129,6 +130,14 @@ def test_nodes_read_the_files_and_one_of_them_is_lost(cluster, bpe):
         patch.setenv("CORPUSMILL_CACHE", os.path.abspath("other-cache"))
         prepare("in", bpe, "local", chunk_size="1kB")
     assert Path("corpus/manifest.json").read_text() == Path("local/manifest.json").read_text()
+
+
+def test_pages_and_crawls_are_extracted_on_the_nodes(cluster, bpe):
+    Path("in").mkdir()
+    Path("in/a.warc.gz").write_bytes(crawl(TEXTS[:300], gzip=True))
+    Path("in/b.html").write_text(page(TEXTS[300]), "utf-8")
+    cli("prepare", "in", "--tokenizer", bpe, "--out", "corpus", "--ray", cluster.address, *SMALL)
+    assert texts_of(corpusmill.open("corpus")) == TEXTS[:301]
 
 
 def workers_of(cluster):

@@ -172,6 +172,7 @@ def opened(monkeypatch):
 
 def test_an_unchanged_file_is_not_even_read(first, opened):
     small = write_jsonl("more.jsonl", ["one more"]).stat().st_size
+    settle()
     prepare(["train.jsonl", "more.jsonl"], "tok", **SMALL)
     assert opened == [small]
 

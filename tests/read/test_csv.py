@@ -120,7 +120,7 @@ def test_a_short_row_that_has_its_text_is_read_and_noted(read):
 
 
 def test_a_spreadsheet_says_how_to_save_it(read):
-    assert "CSV UTF-8" in refusal(read, "in.xlsx", b"PK\x03\x04")
+    assert "CSV UTF-8" in refusal(read, "in.ods", b"PK\x03\x04")
 
 
 CELL = st.text(st.sampled_from("ab \"',;\t\n\\ğ\u2028\x85"), min_size=1)

@@ -109,7 +109,9 @@ def test_without_a_temporary_folder_small_files_are_read_again(bpe, opened, monk
     real = tempfile.TemporaryFile
     failures = iter([fail])
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda **k: next(failures, real)(**k))
-    assert texts_of(prepare(write_jsonl("in.jsonl", ["One."]), bpe)) == ["One."]
+    write_jsonl("in.jsonl", ["One."])
+    settle()
+    assert texts_of(prepare("in.jsonl", bpe)) == ["One."]
     assert opened == ["in.jsonl", "in.jsonl"]
 
 

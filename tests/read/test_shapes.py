@@ -80,7 +80,7 @@ def test_a_hook(read, hook):
     write_jsonl("in.jsonl", [{"a": "yes"}, {"a": "no"}, {"b": "other"}])
     assert "line 3: the hook raised KeyError" in refusal(read, "in.jsonl", hook=hook)
     assert read("in.jsonl", hook=hook, on_error="skip") == ["YES"]
-    assert read.report["skipped"] == {"empty": 1, "hook-failed": 1}
+    assert read.report["skipped"] == {"left-out-by-hook": 1, "hook-failed": 1}
 
 
 @pytest.mark.medium

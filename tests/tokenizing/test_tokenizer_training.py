@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 from support import (
@@ -14,6 +15,7 @@ from support import (
 )
 
 import corpusmill
+from corpusmill._vocabulary import command
 from corpusmill._vocabulary.sample import TextSample
 
 KINDS = ["bpe", "wordpiece", "unigram"]
@@ -114,3 +116,14 @@ def test_mistakes(tmp_path):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine" / "tokenizer.json").write_text(json.dumps({}))
     assert "holds other files" in refusal(train, ["a"], out="mine")
+
+
+def test_it_says_what_it_did_not_learn_from(capsys, monkeypatch):
+    write_jsonl("all/a.jsonl", prose())
+    Path("all/b.unknown").write_text("What is this?")
+    costs = command._WORD_COST
+    monkeypatch.setitem(costs, "bpe", costs["bpe"] * 10**4)
+    corpusmill.train_tokenizer("all", "tok", vocab_size=300)
+    said = capsys.readouterr().err
+    assert "Passed over all/b.unknown" in said
+    assert "To fit --memory, it learnt from" in said

@@ -27,6 +27,13 @@ def test_the_tokenizer_suits_the_model(model, kind):
     assert json.loads(Path("drive/run/model/tokenizer.json").read_text())["model"]["type"] == kind
 
 
+def test_after_its_text_was_edited_it_says_how_to_train_on_the_new(capsys):
+    pretrain(steps=1)
+    write_jsonl("drive/text/a.jsonl", prose()[:201])
+    pretrain(steps=1, quiet=False)
+    assert "To train on the new text, name another --out." in capsys.readouterr().err
+
+
 @pytest.mark.medium
 def test_killed_in_every_stage_it_ends_with_the_unbroken_weights():
     options = {"chunk_size": "2kB", "checkpoint_every": 2, "steps": 40}

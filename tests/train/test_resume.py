@@ -16,10 +16,10 @@ from support import files_in, flip_a_byte, prepare, refusal, sentences, wait_for
 from training import checkpoints, in_a_process, losses, metrics, steps_logged, train, weights
 
 import corpusmill
+from corpusmill._base import heartbeat
 from corpusmill._rows.dataset import ShuffledRows
 from corpusmill._store.container import ContainerWriter
 from corpusmill._store.prune import PruneSettings, prune
-from corpusmill._train import heartbeat
 from corpusmill._train.metrics import MetricsWriter
 from corpusmill._train.recipe import PackedAttention, Recipe
 from corpusmill._train.step import Trainer

@@ -30,6 +30,10 @@ def test_publish_uploads_a_model_that_loads_and_a_true_card(corpus_path, hub, tm
     result = train(corpus_path, "bert", steps=3)
     wrong = os.environ | hub.env | {"HF_TOKEN": "hf_wrong"}
     assert "hf auth login" in cli("publish", "run", "me/model", env=wrong, status=2).stderr
+    hub.public.add("me/open")
+    refused = cli("publish", "run", "open", "--private", env=os.environ | hub.env, status=2)
+    assert "exists and is public" in refused.stderr
+    assert not hub.files
     cli("publish", "run", "model", "--private", "--language", "tr", env=os.environ | hub.env)
     assert hub.created.get("private") or hub.created["visibility"] == "private"
     assert hub.files["model.safetensors"] == weights()

@@ -1,0 +1,197 @@
+"""Pages, crawls, Wikipedia, Word, PDF and Excel give their text, and keep every promise."""
+
+import bz2
+import io
+import json
+import re
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from raw_files import crawl, dump, extracted, page, pdf, wet, wiki_page, word, workbook
+from support import (
+    chunks_in,
+    cli,
+    files_in,
+    kill,
+    prepare,
+    refusal,
+    sentences,
+    settle,
+    start,
+    texts_of,
+    wait_for,
+    write_jsonl,
+)
+
+import corpusmill
+
+TEXT = "The tide comes in twice a day, and the boats wait for it."
+FILES = {
+    "a.html": lambda: page(TEXT).encode(),
+    "a.warc": lambda: crawl([TEXT]),
+    "a.warc.gz": lambda: crawl([TEXT], gzip=True),
+    "a.warc.wet": lambda: wet([TEXT]),
+    "trwiki-pages-articles1.xml-p1p9.bz2": lambda: bz2.compress(dump([wiki_page(TEXT)])),
+    "wiki_00": lambda: extracted([TEXT]),
+    "a.docx": lambda: word([TEXT]),
+    "a.pdf": lambda: pdf([TEXT]),
+    "a.xlsx": lambda: workbook(Texts=[["id", "text"], [1, TEXT]]),
+}
+
+
+def shown(capsys):
+    corpusmill.show("corpus", seq_len=64, packing="none", rows=2)
+    return "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_each_format_by_its_name_and_alone_in_a_folder(read, name, capsys):
+    assert read(f"all/{name}", FILES[name]()) == read("all") == [TEXT]
+    assert f"all/{name}" in shown(capsys)
+
+
+@pytest.mark.parametrize("name", sorted(set(FILES) - {"a.html", "wiki_00"}))
+def test_a_file_that_is_cut_short_is_refused_by_name(read, name):
+    content = FILES[name]()
+    assert refusal(read, name, content[: len(content) * 7 // 8 - 9]).startswith(name)
+
+
+def test_titles_and_urls_are_fields(read):
+    options = {"template": "{title}|{url}|{text}"}
+    assert read("a.warc", crawl([TEXT]), **options) == [f"A page|https://example.org/0|{TEXT}"]
+    expected = f"Tide|https://tr.example.org/wiki/Tide|{TEXT}"
+    assert read("a.xml", dump([wiki_page(TEXT)]), **options) == [expected]
+    assert read("a.docx", word([TEXT]), text_key="title") == ["Notes"]
+
+
+def test_a_page_is_in_the_encoding_that_it_or_its_user_names(read):
+    text = "Işık ılık bir öğleden sonra söndü."
+    assert read("a.html", page(text, head='<meta charset="iso-8859-9">').encode("cp1254")) == [text]
+    assert read("a.html", page(text).encode("utf-16")) == [text]
+    assert "--encoding" in refusal(read, "a.html", page(text).encode("cp1254"))
+    assert read("a.html", encoding="windows-1254") == [text]
+
+
+def test_what_a_crawl_holds_besides_pages_is_counted(read):
+    others = [
+        ("404 Not Found", "text/html", page("Gone").encode()),
+        ("200 OK", "image/png", b"\x89PNG"),
+        ("200 OK", "text/html", b"<p>\xfe\xfd in no encoding</p>"),
+        ("200 OK", "text/html; charset=windows-1254", page("Işık").encode("cp1254")),
+    ]
+    assert read("a.warc", crawl([TEXT, *others])) == [TEXT, "Işık"]
+    assert read.report["skipped"] == {"http-error": 1, "not-a-page": 1, "invalid-encoding": 1}
+    assert '"record":3' in Path("corpus/skipped.jsonl").read_text().replace(" ", "")
+
+
+def test_a_dump_gives_its_articles_without_markup(read):
+    article = (
+        "{{Infobox|a={{b}}}}'''Tides''' ({{IPA|x}}) follow the [[Moon|moon]].<ref>A book</ref>\n"
+        "[[File:Sea.jpg|thumb|The [[sea]]]]<!-- unseen -->\n== Kinds ==\n* Spring &amp; neap\n"
+        '{| class="wide"\n| a cell\n|}\n== Sources ==\n{{Reflist}}\n[[Kategori:Deniz]][[de:Tide]]'
+    )
+    pages = [wiki_page(article), wiki_page("Talk", namespace=1)]
+    pages.append(wiki_page("#REDIRECT [[Tide]]", more='<redirect title="Tide"/>'))
+    assert read("wiki.xml", dump(pages)) == ["Tides follow the moon.\n\nKinds\nSpring & neap"]
+    assert read.report["skipped"] == {"not-an-article": 1, "redirect": 1}
+    assert "no MediaWiki dump" in refusal(read, "wiki.xml", "<rss></rss>")
+
+
+def test_a_word_file_with_a_table(read):
+    assert read("a.docx", word(["One.", "", "Two."], ["a", "b"])) == ["One.\nTwo.\na\tb"]
+
+
+def test_a_scanned_pdf_is_counted_under_that_reason(read):
+    assert "OCR" in refusal(read, "all/scan.pdf", pdf([""]))
+    assert read("all/typed.pdf", pdf(["One.", "", "Two."])) == read("all") == ["One.\n\nTwo."]
+    assert read.report["skipped"] == {"scanned-pdf": 1}
+
+
+def test_each_sheet_is_a_table_with_its_rows_numbers(read, capsys):
+    sheets = {"May": [["n", "text"], [1, "One."], [], [2, "Two."]], "Sums": [["a", "b"], [1, 2]]}
+    assert read("a.xlsx", workbook(**sheets), template="{n} {text}") == ["1 One.", "2 Two."]
+    assert "the sheet Sums is not read" in str(read.report["notes"])
+    assert re.search(r"a\.xlsx.*May.*, row 4", shown(capsys))
+
+
+def test_stated_limits(read):
+    options = {"max_record_size": "100kB"}
+    assert "--max-record-size" in refusal(read, "a.html", page(TEXT * 2000), **options)
+    assert "--max-record-size" in refusal(read, "a.docx", word([TEXT] * 2000), **options)
+    assert "over 500,000 tags" in refusal(read, "a.html", "<b>" * 500_001)
+
+
+def test_a_folder_with_other_data_stays_as_it_was_and_says_how_to_read_more(bpe, capsys):
+    write_jsonl("all/a.jsonl", ["One."])
+    Path("all/b.html").write_text(page(TEXT))
+    Path("all/c.pdf").write_text("It is damaged, and must not stop the job.")
+    assert texts_of(prepare("all", bpe, quiet=False)) == ["One."]
+    assert "only 1 of 3 files were read. Add --raw-formats" in capsys.readouterr().err
+    assert texts_of(prepare("all", bpe, raw_formats=True, on_error="skip")) == ["One.", TEXT]
+
+
+def test_an_archive_of_pages(read):
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        archive.writestr("a.html", page(TEXT))
+    assert "Add --raw-formats" in refusal(read, "a.zip", data.getvalue())
+    assert read("a.zip", raw_formats=True) == [TEXT]
+
+
+def test_other_documents_and_a_password_are_named_as_such(read):
+    assert "Save it as .docx" in refusal(read, "a.doc", b"\xd0\xcf\x11\xe0" + bytes(99))
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        archive.writestr("a.txt", TEXT)
+        archive.infolist()[0].flag_bits |= 1
+    said = refusal(read, "a.zip", data.getvalue())
+    assert "password" in said
+    assert "damaged" not in said
+
+
+def test_a_missing_library_names_the_extra(read, monkeypatch):
+    content = pdf([TEXT])
+    monkeypatch.setitem(sys.modules, "pypdfium2", None)
+    assert "[formats]" in refusal(read, "a.pdf", content)
+
+
+def test_only_a_changed_pages_chunk_is_extracted_again(read, monkeypatch):
+    from corpusmill._read.raw import web
+
+    texts, real, extracted = sentences(200), web.main_text, []
+    monkeypatch.setattr(web, "main_text", lambda page: extracted.append(page) or real(page))
+    Path("all").mkdir()
+    for number, text in enumerate(texts):
+        Path(f"all/{number:03}.html").write_text(page(text), "utf-8")
+    assert read("all", chunk_size="4kB") == texts
+    assert len(extracted) == 200
+    Path("all/100.html").write_text(page(texts[100]), "utf-8")
+    settle()
+    read("all", chunk_size="4kB")
+    assert len(extracted) == 200
+    Path("all/100.html").write_text(page(TEXT))
+    assert read("all", chunk_size="4kB")[100] == TEXT
+    assert 200 < len(extracted) < 240
+
+
+@pytest.mark.kills
+@pytest.mark.parametrize("name", ["a.warc.gz", "wiki.xml"])
+def test_a_killed_job_ends_with_the_same_corpus(bpe, name):
+    texts = sentences(6000)
+    is_crawl = "warc" in name
+    Path(name).write_bytes(crawl(texts, gzip=True) if is_crawl else dump(map(wiki_page, texts)))
+    command = ("prepare", name, "--tokenizer", bpe, "--chunk-size", "8kB", "--out", "corpus")
+    process = start(*command)
+    wait_for(lambda: len(chunks_in()) > 5)
+    kill(process)
+    report = json.loads(cli(*command, "--json").stdout)
+    assert 0 < report["documents_tokenized"] < len(texts)
+    assert texts_of(corpusmill.open("corpus")) == texts
+    cli(*command[:-1], "whole", "--workers", 1, env={"CORPUSMILL_CACHE": "other"})
+    assert files_in("whole/chunks") == files_in("corpus/chunks")
+
+
+def test_show_warns_of_markup(bpe, capsys):
+    for texts, is_warned in ((sentences(50), False), (map(page, sentences(50)), True)):
+        prepare(write_jsonl("in.jsonl", texts), bpe)
+        assert ("tags or wiki markup" in shown(capsys)) is is_warned
