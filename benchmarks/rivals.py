@@ -22,15 +22,28 @@ def _mapped(text: str, function: object) -> object:
 
 def with_datatrove(shards: str, tokenizer_json: str) -> None:
     """Two tasks on two workers, one for each file in the folder `shards`, with no shuffling."""
-    from datatrove.executor import LocalPipelineExecutor
     from datatrove.pipeline.readers import JsonlReader
+
+    _through_datatrove([JsonlReader(shards)], tokenizer_json)
+
+
+def pages(shards: str, tokenizer_json: str) -> None:
+    """As FineWeb was made, with Trafilatura. Pages outside a crawl come as JSON Lines."""
+    from datatrove.pipeline.extractors import Trafilatura
+    from datatrove.pipeline.readers import JsonlReader, WarcReader
+
+    reader = WarcReader if "warc" in os.listdir(shards)[0] else JsonlReader
+    _through_datatrove([reader(shards), Trafilatura()], tokenizer_json)
+
+
+def _through_datatrove(steps: list, tokenizer_json: str) -> None:
+    from datatrove.executor import LocalPipelineExecutor
     from datatrove.pipeline.tokens import DocumentTokenizer
 
     # Its default batch of 10,000 documents takes gigabytes. Forking spares it two imports.
     writer = DocumentTokenizer("out/ids", tokenizer_json, shuffle_documents=False, batch_size=1000)
-    steps = [JsonlReader(shards), writer]
     LocalPipelineExecutor(
-        steps, tasks=2, workers=2, logging_dir="out/logs", start_method="fork"
+        [*steps, writer], tasks=2, workers=2, logging_dir="out/logs", start_method="fork"
     ).run()
 
 
@@ -125,6 +138,7 @@ if __name__ == "__main__":
     jobs = {
         "datasets": with_datasets,
         "datatrove": with_datatrove,
+        "pages": pages,
         "bare": bare,
         "blocks": blocks,
         "template": template,
