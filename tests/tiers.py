@@ -22,7 +22,7 @@ PASSED = ".ci/passed"  # This folder holds each group's digest from when it last
 # A group also covers the test files that use its marker, and those in EVERY_GROUP.
 GROUPS = {
     "ray": "@_ray @_prepare @_read/sources.py @_store/folder.py @_modelzoo/command.py "
-    "tests/cluster/two_nodes.py tests/stand_in_s3.py",
+    "tests/cluster/two_nodes.py tests/stand_in_s3.py tests/raw_files.py",
     "s3": "@_base/urls.py @_base/files.py @_read @_store @_corpus.py @_prepare @_rows/plan.py "
     "@_train/data.py tests/stand_in_s3.py",
     "sagemaker": "@_sagemaker @_pretrain @_base/workers.py @_model @_parallel @_train "
@@ -31,6 +31,10 @@ GROUPS = {
     "@__init__.py @_corpus.py @_rows tests/stand_in_*.py tests/environments.py tests/release",
     "kills": "@_base @_store @_prepare @_rows @_model @_parallel @_train @_pretrain "
     "@_export @_modelzoo tests/ranks.py tests/training.py tests/modelzoo.py",
+    "ranks": "@_base @_model @_parallel @_train @_pretrain tests/ranks.py tests/training.py",
+    "learning": "@_rows @_model @_train tests/training.py",
+    "compiling": "@_model @_train/step.py @_train/objectives.py tests/kernel_models.py",
+    "templates": "@_shape @_tokenize/spans.py tests/marked.py",
 }
 EVERY_GROUP = "pyproject.toml constraints.txt tests/**/conftest.py tests/support.py tests/tiers.py"
 

@@ -2,7 +2,7 @@
 
     python launch.py --role ROLE_ARN --prefix s3://bucket/patents
 
-It needs SDK 3 (`sagemaker>=3`). The same prefix again goes on from that job's checkpoints.
+It needs `sagemaker>=3.32,<4`. The same prefix again goes on from that job's checkpoints.
 """
 
 import argparse

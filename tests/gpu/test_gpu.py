@@ -70,15 +70,8 @@ def every_kernel(monkeypatch):
     real = kernel_choice.Chooser._why_not
 
     def why_not(self, name, precision):
-        if IS_CPU:  # Of its kernels for dense attention, none compiles.
-            return (
-                ""
-                if name in (FUSED_LOSS, COMPILED)
-                else "no"
-                if name == PIECEWISE
-                else real(self, name, precision)
-            )
-        return real(self, name, precision)
+        on_a_cpu = {FUSED_LOSS: "", COMPILED: "", PIECEWISE: "it does not compile"}
+        return on_a_cpu[name] if IS_CPU and name in on_a_cpu else real(self, name, precision)
 
     def race(name, error, old, new, is_expected):
         return trials.Verdict(name, "quicker" if is_expected else "no quicker", "", error, 1, 1)

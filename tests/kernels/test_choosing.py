@@ -145,7 +145,7 @@ def test_a_machine_without_a_compiler_trains_and_so_does_one_that_has_lost_it(
         assert "compiled failed on this machine" in capsys.readouterr().err
 
 
-@pytest.mark.medium
+@pytest.mark.ranks
 def test_several_ranks_with_kernels_give_the_run_of_one_without(corpus_path):
     kernels = [PIECEWISE, FUSED_LOSS]
     run = partial(

@@ -116,6 +116,7 @@ def test_fp16s_update_asks_for_no_value_and_is_skipped_after_an_overflow(trainer
         assert all(map(torch.equal, state(), before)) == has_overflowed
 
 
+@pytest.mark.compiling
 @pytest.mark.parametrize(
     ("family", "kernel"),
     [pytest.param(*path, marks=getattr(pytest.mark, tier_of(path))) for path in PATHS],

@@ -109,7 +109,7 @@ def check(path):
     return len(expected)
 
 
-@pytest.mark.medium
+@pytest.mark.templates
 def test_every_template_on_plain_chats_with_tools_and_with_reasoning():
     counts = list(map(check, sorted(FOLDER.glob("*.jinja"))))
     # Two templates write every answer otherwise than their prompt begins it.

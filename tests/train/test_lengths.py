@@ -152,7 +152,7 @@ def test_more_time_extends_a_finished_run_and_steps_end_its_budget(run, monkeypa
     assert Run("run").read_state().budget is None
 
 
-@pytest.mark.medium
+@pytest.mark.learning
 def test_more_time_buys_a_larger_model_and_a_dry_run_shows_its_neighbours(
     little, monkeypatch, capsys
 ):

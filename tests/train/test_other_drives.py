@@ -3,7 +3,9 @@
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import pytest
 from training import checkpoints, train
 
 from corpusmill._base import files, heartbeat
@@ -41,19 +43,26 @@ def test_a_heartbeat_writes_seldom_unless_another_call_knocks(monkeypatch):
         assert after_some_looks() != first
 
 
-def test_a_rename_that_windows_refuses_at_first_is_tried_again(little, monkeypatch):
+@pytest.mark.parametrize("is_held_for_good", [False, True])
+def test_a_checkpoint_outlives_a_rename_that_is_refused(little, monkeypatch, is_held_for_good):
     real, refused = Path.replace, set()
 
     def replace(source, target):
-        if source not in refused:
+        if source not in refused or (is_held_for_good and "step-" in source.name):
             refused.add(source)
             raise PermissionError(13, "Access is denied")
         return real(source, target)
 
-    monkeypatch.setattr(files, "platform", type("Windows", (), {"system": lambda: "Windows"}))
-    monkeypatch.setattr(files.platform, "node", lambda: "pc", raising=False)
     monkeypatch.setattr(files, "_PAUSES", (0,))
     monkeypatch.setattr(Path, "replace", replace)
     assert train(little, steps=2, checkpoint_every=1)["status"] == "finished"
     assert any("step-" in path.name for path in refused)
+    assert (checkpoints()[-1] / "state.bin").exists()
     assert checkpoints()[-1].name == "step-00000002"
+
+
+def test_a_file_that_was_just_changed_has_no_stamp_where_ctime_is_its_creation():
+    now = time.time()
+    old = {"st_ctime": now - 99.5, "st_ctime_ns": int(now - 99) * 10**9}
+    assert not files.has_reliable_stamp(SimpleNamespace(**old, st_mtime=now))
+    assert files.has_reliable_stamp(SimpleNamespace(**old, st_mtime=now - 9))

@@ -39,7 +39,7 @@ def assert_same_run(run, expected):
     torch.testing.assert_close(stored(run), stored(expected), rtol=0, atol=1e-4)
 
 
-@pytest.mark.medium
+@pytest.mark.ranks
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_strategy_gives_the_losses_and_the_model_of_one_process(odd, family):
     changes = {"num_key_value_heads": 2, "attention_bias": True} if family == "llama" else {}
@@ -118,7 +118,7 @@ def test_three_ranks_resume_bit_for_bit_with_dropout_and_recomputing(odd):
         )
 
 
-@pytest.mark.medium
+@pytest.mark.ranks
 def test_a_rank_holds_half_of_a_split_model_and_never_all_of_it(odd):
     wide = configuration("gpt2", hidden_size=192, num_hidden_layers=24, n_inner=768)
     run = partial(exact, odd, steps=1, batch_size=2, seq_len=8, validation_fraction=0)
@@ -148,7 +148,7 @@ def test_a_rank_holds_half_of_a_split_model_and_never_all_of_it(odd):
     assert torch.equal(loaded.lm_head.weight, stored("fsdp")["transformer.wte.weight"])
 
 
-@pytest.mark.medium
+@pytest.mark.ranks
 def test_init_is_taken_in_parts_also_where_the_model_grows(corpus_path, odd):
     exact(corpus_path, configuration("roberta"), "first", steps=3)
     run = partial(exact, odd, None, init="first", steps=3, seq_len=48)
@@ -161,7 +161,7 @@ def test_init_is_taken_in_parts_also_where_the_model_grows(corpus_path, odd):
     torch.testing.assert_close(stored("again"), stored("alone"), rtol=0, atol=1e-3)
 
 
-@pytest.mark.medium
+@pytest.mark.ranks
 def test_a_rank_without_targets_or_rows_to_validate_on(bpe):
     few = prepare(write_jsonl("few.jsonl", [f"The class {n} is" for n in range(30)]), bpe)
     held_out = few.rows(seq_len=32, objective="mlm", split="validation", validation_fraction=0.05)
@@ -174,7 +174,7 @@ def test_a_rank_without_targets_or_rows_to_validate_on(bpe):
         assert_same_run(name, "alone")
 
 
-@pytest.mark.medium
+@pytest.mark.ranks
 def test_what_one_rank_meets_all_act_on(odd):
     run = partial(exact, odd, configuration("llama"), steps=4)
     half = partial(run, precision="fp16", steps=3, batch_size=2, seq_len=32, validation_fraction=0)
@@ -203,7 +203,7 @@ def test_what_one_rank_meets_all_act_on(odd):
     assert not Path("dry").exists()
 
 
-@pytest.mark.medium
+@pytest.mark.ranks
 def test_a_damaged_shard_or_a_failed_save_costs_one_checkpoint(odd):
     run = partial(exact, odd, configuration("gpt2"), steps=12, checkpoint_every=2, parallel="fsdp")
     *_, full = Job(
@@ -225,7 +225,7 @@ def test_a_damaged_shard_or_a_failed_save_costs_one_checkpoint(odd):
     assert weights() == weights("unbroken")
 
 
-@pytest.mark.medium
+@pytest.mark.ranks
 def test_machines_with_a_folder_each_save_and_go_on_once_they_have_all_files(odd):
     run = partial(
         exact, odd, configuration("gpt2"), steps=12, checkpoint_every=1, parallel="tensor"
@@ -247,7 +247,7 @@ def test_machines_with_a_folder_each_save_and_go_on_once_they_have_all_files(odd
     assert weights("a/run") == weights("a/unbroken")
 
 
-@pytest.mark.medium
+@pytest.mark.ranks
 def test_what_cannot_be_shared_is_refused_on_every_rank(odd):
     run = partial(exact, odd, out="run")
     gpt2, unknown = configuration("gpt2"), configuration("starcoder2", num_key_value_heads=2)

@@ -16,7 +16,7 @@ from ranks import LOOPBACK, Job, configuration, exact, free_port
 from support import sentences, wait_for, write_jsonl
 from training import checkpoints, steps_logged, weights
 
-pytestmark = pytest.mark.medium
+pytestmark = pytest.mark.ranks
 
 
 @pytest.mark.kills

@@ -86,7 +86,7 @@ def test_a_run_that_only_made_the_model_worse_says_so(overfit, capsys):
     assert "never fell below" in capsys.readouterr().err
 
 
-@pytest.mark.medium
+@pytest.mark.learning
 @pytest.mark.parametrize(("recipe", "is_stuck"), [("classic", True), ("tuned", False)])
 def test_a_masked_model_that_ignores_word_order_is_told(
     corpus_path, monkeypatch, capsys, recipe, is_stuck

@@ -100,7 +100,7 @@ def test_muon_agrees_with_torchs_own_on_the_parts_of_a_fused_matrix():
     assert (fused - torch.cat(parts, dim=1)).norm() < 0.05 * (fused - before).norm()
 
 
-@pytest.mark.medium
+@pytest.mark.learning
 @pytest.mark.parametrize("model", FAMILIES)
 def test_it_learns_more_than_the_classic_recipe_and_gives_a_stock_model(corpus_path, model):
     tuned = train(corpus_path, model, "tuned", steps=60, validation_fraction=0.1)
@@ -116,7 +116,7 @@ def test_it_learns_more_than_the_classic_recipe_and_gives_a_stock_model(corpus_p
 
 def test_the_validation_loss_is_the_same_measure_under_both_recipes(corpus_path):
     """A classic run measures the weights of the tuned one before its first step."""
-    usual = {"batch_size": None, "validation_fraction": 0.3}
+    usual = {"batch_size": None, "validation_fraction": 0.3, "precision": "fp32"}
     train(corpus_path, "bert", tokens="3k", **usual)
     train(corpus_path, None, "classic", init="run", recipe="classic", steps=1, **usual)
     tuned, classic = recipe_of(), recipe_of("classic")

@@ -39,10 +39,9 @@ def _is_transient(error: Exception) -> bool:
 
 
 def rename(source: Path, target: Path) -> None:
-    """Replace the target. Windows refuses that for as long as a virus scanner holds a file."""
-    pauses = _PAUSES if platform.system() == "Windows" else ()
+    """Replace the target. Windows and its shares refuse that while a virus scanner holds a file."""
     retry_after(
-        pauses, lambda error: isinstance(error, PermissionError), lambda: source.replace(target)
+        _PAUSES, lambda error: isinstance(error, PermissionError), lambda: source.replace(target)
     )
 
 
@@ -196,7 +195,8 @@ def stamp_of(stat: os.stat_result | Stat) -> str:
 def has_reliable_stamp(stat: os.stat_result) -> bool:
     """Tell whether the clock has ticked since the last change, so another would alter the stamp."""
     tick = 0.02 if stat.st_ctime_ns % 10**9 else 2.0  # Some file systems count whole seconds.
-    return abs(time.time() - stat.st_ctime) > tick
+    # On Windows, ctime is when the file was created.
+    return all(abs(time.time() - changed) > tick for changed in (stat.st_ctime, stat.st_mtime))
 
 
 def cache_folder() -> Path:

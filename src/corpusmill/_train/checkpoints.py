@@ -218,7 +218,10 @@ class Checkpoints:
             self._state.has_saved = True
             self._write_state(temporary)
             shutil.rmtree(folder, ignore_errors=True)
-            rename(temporary, folder)
+            try:
+                rename(temporary, folder)
+            except PermissionError:  # A file that a scanner holds can still be read.
+                shutil.copytree(temporary, folder, dirs_exist_ok=True)
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
         self._write_state()
@@ -254,7 +257,8 @@ class Checkpoints:
         for step in self._started_steps() - kept:
             # It is renamed first, because half deleted it would look damaged.
             temporary = temporary_name(self.run.checkpoint(step))
-            rename(self.run.checkpoint(step), temporary)
+            with suppress(PermissionError):  # If it is held, the next save tries again.
+                self.run.checkpoint(step).rename(temporary)
             _empty_files(temporary)
             shutil.rmtree(temporary, ignore_errors=True)
         return list(kept)

@@ -16,7 +16,7 @@ from corpusmill._read.streams import Stream
 
 _ARTICLES = "0"
 _NOT_TEXT = ("-2", "6", "14")  # These are the namespaces of media, files and categories.
-_DOC = re.compile(r'\s*<doc id="[^"]*"(?: revid="[^"]*")? url="([^"]*)" title="(.*)">\r?\n')
+_DOC = re.compile(r'\s*<doc id="[^"]*"(?: revid="[^"]*")? url="([^"]*)" title="(.*)"> *\n')
 
 _UNSEEN_TAGS = "ref|references|gallery|imagemap|timeline|score|graph|mapframe|table|templatestyles"
 _COMMENT = re.compile(r"<!--(?:[^-]++|-(?!->))*+(?:-->)?")

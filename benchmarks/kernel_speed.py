@@ -1,4 +1,4 @@
-"""`kernels.py TEXT OTHER_CHECKOUT [speed|memory] [MODEL...]`: beside a checkout without kernels.
+"""`kernel_speed.py TEXT OTHER [speed|memory] [MODEL...]`: beside a checkout without kernels.
 
 Both train 4 layers of width 256 without dropout, on the same rows, with RoBERTa's vocabulary. The
 other checkout has only the classic recipe.
