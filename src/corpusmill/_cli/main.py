@@ -206,8 +206,8 @@ def main() -> None:
         sys.exit(app.main(prog_name="corpusmill", standalone_mode=False))
     except click.ClickException as error:
         if not _is_reported_by_another_rank():
-            error.message = printable(error.message)
-            error.show()
+            said = error.format_message()  # It may repeat an argument as it was typed.
+            (error if printable(said) == said else click.UsageError(printable(said))).show()
         sys.exit(error.exit_code)
     except click.Abort:
         sys.exit(130)
