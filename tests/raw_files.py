@@ -12,7 +12,8 @@ def page(text, title="A page", head=""):
     return (
         f"<!DOCTYPE html><html><head>{head}<title>{title}</title><script>var a = 1;</script></head>"
         '<body><nav><a href="/">Home</a> <a href="/shop">Shop</a></nav>'
-        f"<main><p>{escape(text)}</p></main><footer>All rights reserved</footer></body></html>"
+        f"<main><p>{escape(text)}</p><div class=navfooter><table><tr><td>Next</table></div></main>"
+        "<footer>All rights reserved</footer></body></html>"
     )
 
 

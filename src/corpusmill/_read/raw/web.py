@@ -22,6 +22,7 @@ _MARKS = {
 }
 # The parser takes several hundred bytes for each tag, however short it is.
 _MOST_TAGS = 500_000
+_MORE_MENUS = [".navheader", ".navfooter"]  # Resiliparse misses those of DocBook's manuals.
 
 
 def read_html(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
@@ -102,7 +103,9 @@ def main_text(
         detail = f"the page is neither UTF-8 nor in an encoding that it names. {NAME_THE_ENCODING}"
         raise NoTextError("invalid-encoding", detail, not is_crawled) from None
     tree = html.HTMLTree.parse(page)
-    text = html2text.extract_plain_text(tree, main_content=True, alt_texts=False, links=False)
+    text = html2text.extract_plain_text(
+        tree, main_content=True, alt_texts=False, links=False, skip_elements=_MORE_MENUS
+    )
     canonical = tree.document.query_selector("link[rel=canonical]")
     url = canonical.getattr("href", "") if canonical else ""
     return {"text": text.strip(), "title": " ".join((tree.title or "").split()), "url": url}
