@@ -44,4 +44,4 @@ def test_the_example_under_transformers_4_55(trainer, wheel, prose_file, wordpie
 
     # That BERT would attend across packed documents under `train`, which passes it no mask.
     done = gaudi.run("corpusmill", "train", "corpus", "--model", "bert", "--out", "run", status=2)
-    assert "needs transformers 5, and this environment has 4.55.4" in done.stderr
+    assert "needs transformers 5.15, and this environment has 4.55.4" in done.stderr
