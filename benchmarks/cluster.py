@@ -67,7 +67,7 @@ def simulate(size: int) -> None:
     fingerprint = fingerprint_of(real.tokenizer, file_groups)
     vast = msgspec.structs.replace(real, file_groups=file_groups, fingerprint=fingerprint)
     folder.claim()
-    folder.publish(vast)
+    folder.publish(vast.fingerprint, vast)
     timed, weighed = (run(sys.executable, "-c", OPEN, weigh=weigh) for weigh in (False, True))
     stored, chunks = sum(chunk.size for chunk in vast.chunks()), sum(1 for _ in vast.chunks())
     opening = f"{timed.seconds:.1f} s, {weighed.peak / 1e6:.0f} MB"

@@ -64,7 +64,7 @@ def write_index(
         shaping={},
         file_groups=file_groups,
     )
-    folder.publish(manifest)
+    folder.publish(manifest.fingerprint, manifest)
 
 
 def _write_chunk(path, key: str, lengths, digests, with_ids: bool) -> None:

@@ -23,14 +23,15 @@ HEADER = '''"""The keyword options of the public functions, for editors and type
 scripts/keywords.py writes this file from the settings. Change those, and run `make keywords`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from os import PathLike
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 '''
 FUNCTIONS: dict[str, tuple[Any, type[Options]]] = {
     "Prepare": (_api.prepare, _api.PrepareOptions),
     "Tokenizer": (_api.train_tokenizer, _api.TokenizerOptions),
     "Rows": (corpusmill.Corpus.rows, RowOptions),
+    "Curate": (_api.curate, _api.CurateOptions),
     "Show": (_api.show, _api.ShowOptions),
     "View": (_api.view, _api.ViewOptions),
     "Export": (_api.export, _api.ExportOptions),
@@ -69,6 +70,8 @@ def accepted_type(setting: Setting) -> str:
         members = ["Sequence[str | PathLike[str]]"]
     if setting.traits.is_path:
         members.append("PathLike[str]")
+    if setting.name == "where":  # The public functions take functions out before they parse.
+        members = ["Sequence[str | Callable[[Any], object]]", "Callable[[Any], object]"]
     return " | ".join([*members, "None"])
 
 

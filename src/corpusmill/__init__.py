@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from corpusmill._api import (
     cerebras,
+    curate,
     doctor,
     eval,
     explain,
@@ -33,6 +34,7 @@ __all__ = [
     "CorpusmillError",
     "Rows",
     "cerebras",
+    "curate",
     "doctor",
     "eval",
     "explain",

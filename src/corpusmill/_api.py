@@ -19,6 +19,7 @@ from corpusmill._base.console import Console, printable
 from corpusmill._base.errors import CorpusmillError, require
 from corpusmill._base.run_folders import find_run
 from corpusmill._base.settings import flag, parse, show_options
+from corpusmill._curate.settings import CurateOptions
 from corpusmill._evaluate.settings import EvalOptions
 from corpusmill._export.settings import ExportOptions
 from corpusmill._finetune.settings import FinetuneOptions
@@ -33,6 +34,7 @@ from corpusmill._vocabulary.settings import TokenizerOptions
 if TYPE_CHECKING:
     from corpusmill._base.workers import Process
     from corpusmill._corpus import Corpus, Mixture, Rows
+    from corpusmill._curate.command import Cluster
     from corpusmill._prepare.pool import PoolFactory
     from corpusmill._store.documents import Documents
     from corpusmill._view.viewer import Viewer
@@ -86,11 +88,36 @@ def explain(
 
 
 def open(path: StrPath, *, fingerprint: str | None = None) -> Corpus:
-    """Open a corpus's current version, or the earlier one with this fingerprint."""
+    """Open the current version of a corpus or a selection, or the one with this fingerprint."""
     from corpusmill._corpus import open_corpus
     from corpusmill._store.folder import CorpusFolder
 
     return open_corpus(CorpusFolder(path), fingerprint)
+
+
+@show_options(CurateOptions)
+def curate(
+    corpus: StrPath | Corpus,
+    out: StrPath | None = None,
+    *,
+    quiet: bool = False,
+    **options: Unpack[_keywords.CurateKeywords],
+) -> dict[str, Any]:
+    """Report on a corpus, or select some of its documents. Returns what `--json` prints.
+
+    The options are those of `corpusmill curate`: `near_duplicates=True`. `where` may also be a
+    function, which is given a document with `text`, `ids`, `fields`, `index`, `file` and `line`,
+    and returns whether to keep it.
+    """
+    conditions, functions = _split_where(options.get("where"))
+    parsed = parse(CurateOptions, {**options, "where": conditions, "out": out})
+    from corpusmill._curate import command, report
+
+    cluster = cluster_for(parsed.job)
+    result = command.curate(_documents_of(corpus), parsed, functions, Console(quiet), cluster)
+    if not quiet:
+        print(printable(report.text_of(result)))
+    return result
 
 
 @show_options(TrainOptions)
@@ -298,15 +325,18 @@ def pretrain(
     quiet: bool = False,
     **options: Unpack[_keywords.PretrainKeywords],
 ) -> dict[str, Any]:
-    """Go from text to a model: `train_tokenizer`, `prepare` and `train`, all inside `out`."""
+    """Go from text to a model: `train_tokenizer`, `prepare`, `curate` and `train`, inside `out`."""
     began = time.monotonic()
     tokenizer = _stored(options.get("tokenizer"))
-    parsed = parse(PretrainOptions, {**options, "tokenizer": tokenizer, "model": model, "out": out})
+    conditions, functions = _split_where(options.get("where"))
+    named = {"tokenizer": tokenizer, "where": conditions, "model": model, "out": out}
+    parsed = parse(PretrainOptions, {**options, **named})
     require_training("Training")
     from corpusmill._pretrain import command
     from corpusmill._read.sources import inputs_of
 
-    return command.pretrain(inputs_of(inputs), parsed, Console(quiet), began, pool_for(parsed.job))
+    helpers = command.Helpers(pool_for(parsed.job), cluster_for(parsed.job), functions)
+    return command.pretrain(inputs_of(inputs), parsed, Console(quiet), began, helpers)
 
 
 @show_options(PublishOptions)
@@ -334,6 +364,17 @@ def pool_for(job: JobSettings, early: list[Process] | None = None) -> PoolFactor
     return RayPool
 
 
+def cluster_for(job: JobSettings) -> Cluster | None:
+    """Return the way to measure chunks on Ray, if that is asked for."""
+    if not job.ray:
+        return None
+    from corpusmill._ray.connection import check_address
+    from corpusmill._ray.measuring import run_on_ray
+
+    check_address(job.ray)
+    return partial(run_on_ray, job.ray)
+
+
 def require_training(purpose: str) -> None:
     require("torch", "train", purpose, least=(2, 9))
     # Under transformers 4, packed documents would see each other. No earlier 5 has been tested.
@@ -351,6 +392,13 @@ def _export_model(
     from corpusmill._train.exporting import export_model
 
     return export_model(_name_of(run, "RUN"), options.export.out, console)
+
+
+def _split_where(where: Any) -> tuple[Any, list[Any]]:
+    """Part the conditions that are text from those that are functions."""
+    items = where if isinstance(where, list | tuple) else [where]
+    texts = [item for item in items if not callable(item) and item is not None]
+    return texts or None, list(filter(callable, items))
 
 
 def _stored(tokenizer: Any) -> Any:

@@ -24,30 +24,38 @@ from corpusmill._store import inventory
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.manifest import Manifest
+from corpusmill._store.selected import SelectedDocuments, SelectionManifest, read_selection
 from corpusmill._tokenize.spans import IMAGE
 
 
 class Corpus:
-    """One version of a tokenized corpus, as a sequence of its documents' ids.
+    """One version of a tokenized corpus or of a selection, as a sequence of its documents' ids.
 
     `corpusmill.prepare` and `corpusmill.open` return one.
     """
 
     def __init__(
-        self, folder: CorpusFolder, manifest: Manifest, report: dict[str, Any] | None = None
+        self,
+        folder: CorpusFolder,
+        manifest: Manifest | SelectionManifest,
+        report: dict[str, Any] | None = None,
     ) -> None:
-        self._documents = Documents(folder, manifest)
+        self._documents = (
+            Documents(folder, manifest)
+            if isinstance(manifest, Manifest)
+            else SelectedDocuments(folder, manifest)
+        )
         self.path: Path | str = str(folder) if isinstance(folder.path, Url) else folder.path
         self.fingerprint: str = manifest.fingerprint
         self.tokens: int = self._documents.tokens
-        self.vocab_size: int = manifest.tokenizer.vocab_size
+        self.vocab_size: int = self._documents.tokenizer.vocab_size
         # This is what `prepare --json` prints. It is None if the corpus was only opened.
         self.report = report
 
     @cached_property
     def tokenizer_path(self) -> Path:
         """A folder on this machine that `AutoTokenizer` loads."""
-        return self._documents.folder.local_tokenizer(self._documents.tokenizer)
+        return self._documents.tokenizer_folder()
 
     def __repr__(self) -> str:
         return f"<Corpus at {self.path}: {len(self):,} documents, {self.tokens:,} tokens>"
@@ -193,6 +201,12 @@ def documents_of(corpus: Corpus) -> Documents:
 def open_corpus(folder: CorpusFolder, fingerprint: str | None = None) -> Corpus:
     """Open the current version or the one with this fingerprint, and note the use."""
     with explain_os_errors(folder):
-        corpus = Corpus(folder, folder.read(fingerprint))
-    inventory.remember(folder)
+        is_selection = folder.is_selection
+        manifest = read_selection(folder, fingerprint) if is_selection else folder.read(fingerprint)
+        corpus = Corpus(folder, manifest)
+    inventory.remember(documents_of(corpus).corpus_folder)
     return corpus
+
+
+def open_documents(folder: CorpusFolder, fingerprint: str | None = None) -> Documents:
+    return documents_of(open_corpus(folder, fingerprint))

@@ -3,9 +3,9 @@
 scripts/keywords.py writes this file from the settings. Change those, and run `make keywords`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from os import PathLike
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 
 class _Tokenize(TypedDict, total=False):
@@ -43,6 +43,7 @@ class _Shape(TypedDict, total=False):
     hook: str | None
     hook_arg: Sequence[str] | None
     ids_key: str | None
+    keep_field: Sequence[str] | None
     normalize: Literal["none", "NFC", "NFKC", "NFD", "NFKD"] | None
     ftfy: bool | None
     wikitext_detokenize: bool | None
@@ -104,6 +105,31 @@ class _JobOfTokenizer(TypedDict, total=False):
     memory: str | int | None
 
 
+class _ShapeOfTokenizer(TypedDict, total=False):
+    text_key: str | None
+    template: str | None
+    train_on: Sequence[str] | None
+    examples: bool | None
+    chat: bool | None
+    chat_template: str | PathLike[str] | None
+    messages_key: str | None
+    prompt_key: str | None
+    completion_key: str | None
+    chosen_key: str | None
+    rejected_key: str | None
+    image_key: str | None
+    caption_key: str | None
+    image_dir: str | PathLike[str] | None
+    image_token: str | None
+    image_positions: int | None
+    hook: str | None
+    hook_arg: Sequence[str] | None
+    ids_key: str | None
+    normalize: Literal["none", "NFC", "NFKC", "NFD", "NFKD"] | None
+    ftfy: bool | None
+    wikitext_detokenize: bool | None
+
+
 class _Row(TypedDict, total=False):
     split: Literal["all", "train", "validation"] | None
     validation_fraction: float | None
@@ -122,6 +148,27 @@ class _Document(TypedDict, total=False):
     fim_rate: float | None
     fim_spm_rate: float | None
     fim_token: Sequence[str] | None
+
+
+class _Curate(TypedDict, total=False):
+    near_duplicates: bool | None
+    similarity: float | None
+    language: Sequence[str] | None
+    language_share: float | None
+    rules: bool | None
+    threshold: Sequence[str] | None
+    rules_file: str | PathLike[str] | None
+    like: Sequence[str | PathLike[str]] | PathLike[str] | None
+    keep: str | float | None
+    exclude: Sequence[str | PathLike[str]] | PathLike[str] | None
+    exclude_words: int | None
+    where: Sequence[str | Callable[[Any], object]] | Callable[[Any], object] | None
+
+
+class _JobOfCurate(TypedDict, total=False):
+    workers: int | None
+    memory: str | int | None
+    ray: str | None
 
 
 class _Show(TypedDict, total=False):
@@ -221,6 +268,20 @@ class _TokenizeOfPretrain(TypedDict, total=False):
     add_token: Sequence[str] | None
     special_tokens: Literal["text", "parse"] | None
     engine: Literal["auto", "reference"] | None
+
+
+class _CurateOfPretrain(TypedDict, total=False):
+    near_duplicates: bool | None
+    similarity: float | None
+    language_share: float | None
+    rules: bool | None
+    threshold: Sequence[str] | None
+    rules_file: str | PathLike[str] | None
+    like: Sequence[str | PathLike[str]] | PathLike[str] | None
+    keep: str | float | None
+    exclude: Sequence[str | PathLike[str]] | PathLike[str] | None
+    exclude_words: int | None
+    where: Sequence[str | Callable[[Any], object]] | Callable[[Any], object] | None
 
 
 class _Eval(TypedDict, total=False):
@@ -344,12 +405,16 @@ class PrepareKeywords(_Tokenize, _Job, _Shape, _Read):
 
 
 class TokenizerKeywords(
-    _Vocabulary, _Tokenizer, _TokenizeOfTokenizer, _JobOfTokenizer, _Shape, _Read
+    _Vocabulary, _Tokenizer, _TokenizeOfTokenizer, _JobOfTokenizer, _ShapeOfTokenizer, _Read
 ):
     pass
 
 
 class RowsKeywords(_Row, _Document):
+    pass
+
+
+class CurateKeywords(_Curate, _JobOfCurate, _Read):
     pass
 
 
@@ -374,7 +439,16 @@ class TrainKeywords(_Recipe, _RowOfTrain, _Call, _Document):
 
 
 class PretrainKeywords(
-    _Recipe, _RowOfTrain, _Call, _Document, _Vocabulary, _TokenizeOfPretrain, _Job, _Shape, _Read
+    _Recipe,
+    _RowOfTrain,
+    _Call,
+    _Document,
+    _Vocabulary,
+    _TokenizeOfPretrain,
+    _Job,
+    _Shape,
+    _Read,
+    _CurateOfPretrain,
 ):
     pass
 

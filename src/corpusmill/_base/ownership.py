@@ -7,6 +7,7 @@ from corpusmill._base.files import Location, children, display_path, is_temporar
 from corpusmill._base.units import first_few
 
 CORPUS_MARKER = "corpusmill-corpus.txt"
+SELECTION_MARKER = "corpusmill-selection.txt"
 RUN_MARKER = "corpusmill-run.json"
 TOKENIZER_MARKER = "corpusmill-tokenizer.json"
 EXPORT_MARKER = ".corpusmill-export.jsonl"  # It is hidden, or `datasets` would read it as data.

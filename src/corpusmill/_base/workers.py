@@ -7,17 +7,23 @@ user's script again unless it has a `__main__` guard.
 import gc
 import importlib
 import os
+import pickle
 import struct
 import subprocess
 import sys
+import threading
+from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO, Any, Generic, TypeVar
 
 import msgspec
 
+from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.machine import worker_environment
 
 Process = subprocess.Popen[bytes]
+A = TypeVar("A")
+R = TypeVar("R")
 
 # Ctrl-C reaches the whole process group. Workers ignore it, and their parent stops them.
 _START = (
@@ -83,6 +89,56 @@ def collect_rarely() -> None:
     gc.freeze()
     gc.set_threshold(100_000)
     gc.enable()
+
+
+class SharedWork(Generic[A, R]):
+    """A function that `threads` threads can call at once, without waiting for Python's lock.
+
+    The first thread runs it in this process. Each other gets a worker with a pickled copy, which
+    never leaves their pipe.
+    """
+
+    def __init__(self, function: Callable[[A], R], threads: int) -> None:
+        self._function = function
+        self._processes = [spawn(__name__) for _ in range(threads - 1)]
+        self._pickled = pickle.dumps(function) if self._processes else b""
+        self._unclaimed: list[Process | None] = [*self._processes, None]
+        self._thread = threading.local()
+
+    def __call__(self, argument: A) -> R:
+        messages = [pickle.dumps(argument)]
+        if not hasattr(self._thread, "process"):
+            self._thread.process = self._unclaimed.pop()
+            messages.insert(0, self._pickled)
+        if (process := self._thread.process) is None:
+            return self._function(argument)
+        try:
+            for message in messages:
+                send(process.stdin, message)
+            reply: R | CorpusmillError = pickle.loads(receive(process.stdout, bytes))
+        except (EOFError, BrokenPipeError):
+            raise CorpusmillError(f"{death_message(process)}.") from None
+        if isinstance(reply, CorpusmillError):
+            raise reply
+        return reply
+
+    def close(self) -> None:
+        for process in self._processes:
+            stop(process)
+            assert process.stdout
+            process.stdout.close()
+
+
+def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+    """Run a worker of a `SharedWork`."""
+    function = pickle.loads(receive(requests, bytes))
+    collect_rarely()
+    while True:
+        try:
+            reply = function(pickle.loads(receive(requests, bytes)))
+        except CorpusmillError as error:
+            reply = error
+        send(replies, pickle.dumps(reply))
 
 
 def main(module: str) -> None:

@@ -17,6 +17,7 @@ from corpusmill._base.console import Console, printable
 from corpusmill._base.machine import tune_this_process
 from corpusmill._cli import cache
 from corpusmill._cli.options import Keywords, command
+from corpusmill._curate.settings import CurateOptions
 from corpusmill._evaluate.settings import EvalOptions
 from corpusmill._export.settings import ExportOptions
 from corpusmill._finetune.settings import FinetuneOptions
@@ -89,6 +90,17 @@ def prepare(inputs: Sequence[str], options: Keywords, as_json: bool) -> dict[str
 def explain(inputs: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
     """Say what `prepare` would reuse or redo, and why. Nothing is written."""
     return corpusmill.explain(inputs, options.pop("tokenizer", None), **options)
+
+
+@command(app, "CORPUS", CurateOptions)
+def curate(corpus: str, options: Keywords, as_json: bool) -> dict[str, Any]:
+    """Say what is in a corpus, or select its best documents. No token is copied.
+
+    A selection opens wherever a corpus does. Another threshold measures nothing again.
+    """
+    tune_this_process()
+    with _only_json_on_stdout(as_json):
+        return corpusmill.curate(corpus, **options)
 
 
 @command(app, "CORPUS", ShowOptions)

@@ -75,6 +75,7 @@ class EvalOptions(Options, frozen=True, kw_only=True):
                 "image_dir",
                 "image_token",
                 "image_positions",
+                "keep_field",
             )
         ),
     ]

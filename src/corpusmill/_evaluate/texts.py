@@ -14,6 +14,7 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import digest
 from corpusmill._base.settings import changed
 from corpusmill._base.units import MB, first_few
+from corpusmill._corpus import open_documents
 from corpusmill._evaluate.settings import EvalOptions
 from corpusmill._prepare.command import prepare
 from corpusmill._prepare.pool import LocalPool
@@ -30,7 +31,6 @@ from corpusmill._store.token_sizes import TokenSizes
 from corpusmill._tokenize.settings import TokenizeSettings
 from corpusmill._tokenize.spans import VERBATIM
 from corpusmill._tokenize.tokenizer import Tokenizer
-from corpusmill._train.data import open_documents
 from corpusmill._train.pretrained import RunModel
 
 VALIDATION = "validation documents"
@@ -173,13 +173,12 @@ def validation_text(model: RunModel) -> Text:
 
 
 def _corpora_of(model: RunModel) -> list[Documents]:
-    """Open the versions that a run began on. The corpus of `pretrain` moves with its run."""
-    is_pretrain = model.state.sources is not None and model.is_in_run
-    paths = [str(model.run.corpus)] if is_pretrain else model.corpus.paths
+    """Open the versions that a run began on."""
     corpora = []
-    for path, entry in zip(paths, model.recipe.corpora, strict=True):
+    for path, entry in zip(model.corpus.paths, model.recipe.corpora, strict=True):
+        folder = model.run.corpus_folder(path, entry.fingerprint)
         try:
-            corpora.append(open_documents(CorpusFolder(path), entry.fingerprint))
+            corpora.append(open_documents(folder, entry.fingerprint))
         except CorpusmillError as error:
             raise CorpusmillError(
                 f"The {VALIDATION} of {model.run} are in its corpus, which does not open. {error} "

@@ -4,22 +4,20 @@ Packing rows holds Python's global lock, so each thread but one hands its files 
 Only the main process renames files and adds to the journal.
 """
 
+import functools
 import os
-import pickle
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import msgspec
 import xxhash
 
 from corpusmill._base import machine, workers
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError, explain_os_errors
+from corpusmill._base.errors import explain_os_errors
 from corpusmill._base.files import (
     display_path,
     read_bytes,
@@ -119,32 +117,19 @@ class _Writer:
         whole_files = {file.name: file for file in files if isinstance(file, WholeFile)}
         if not worker_count:
             worker_count = machine.cores() if len(whole_files) > 2 else 1
-        # The main process counts as one of the workers.
-        processes = [
-            _WorkerProcess() for _ in range(min(worker_count, len(whole_files), _MAX_WORKERS) - 1)
-        ]
-        pickled_files = pickle.dumps(whole_files) if processes else b""
-        unclaimed = list(processes)
-        thread = threading.local()
-
-        def write(file: _DataFile) -> None:
-            if not hasattr(thread, "process"):
-                thread.process = None
-                with suppress(IndexError):  # One thread finds none, and does the work itself.
-                    thread.process = unclaimed.pop()
-                    thread.process.load(pickled_files)
-            self._write(file, thread.process)
-
-        pool = ThreadPoolExecutor(len(processes) + 1)
+        threads = max(1, min(worker_count, len(whole_files), _MAX_WORKERS))
+        write_whole = workers.SharedWork(functools.partial(_write_whole, whole_files), threads)
+        pool = ThreadPoolExecutor(threads)
         try:
-            yield from pool.map(write, files)
+            yield from pool.map(lambda file: self._write(file, write_whole), files)
         finally:
             self._stopping.set()
             pool.shutdown(cancel_futures=True)
-            for process in processes:
-                process.close()
+            write_whole.close()
 
-    def _write(self, file: _DataFile, process: "_WorkerProcess | None") -> None:
+    def _write(
+        self, file: _DataFile, write_whole: Callable[[tuple[str, Path]], dict[str, int]]
+    ) -> None:
         path = self._out / file.name
         path.parent.mkdir(parents=True, exist_ok=True)
         if isinstance(file, GrowingFile):
@@ -152,9 +137,9 @@ class _Writer:
             return
         temporary = temporary_name(path)
         try:
-            counts = process.write(file.name, temporary) if process else file.write(temporary)
+            counts = write_whole((file.name, temporary))
             checksum = _hash_start(temporary, temporary.stat().st_size).hexdigest()
-            self._commit(file.name, temporary, checksum, counts or {})
+            self._commit(file.name, temporary, checksum, counts)
         finally:
             temporary.unlink(missing_ok=True)
 
@@ -189,54 +174,8 @@ class _Writer:
         )
 
 
-class _Reply(msgspec.Struct):
-    """A worker's answer: the counters of the file that it wrote, or why it could not."""
-
-    counts: dict[str, int] = {}
-    error: str = ""
-
-
-class _WorkerProcess:
-    """The main process's handle on a process that runs `serve`."""
-
-    def __init__(self) -> None:
-        self._process = workers.spawn(__name__)
-
-    def load(self, pickled_files: bytes) -> None:
-        """Send the files that it may be asked to write. The pickle never leaves this pipe."""
-        self._request(pickled_files)
-
-    def write(self, name: str, path: Path) -> dict[str, int]:
-        return self._request((name, str(path))).counts
-
-    def _request(self, message: object) -> _Reply:
-        assert self._process.stdin
-        assert self._process.stdout
-        try:
-            workers.send(self._process.stdin, message)
-            reply: _Reply = workers.receive(self._process.stdout, _Reply)
-        except (EOFError, BrokenPipeError):
-            raise CorpusmillError(f"{workers.death_message(self._process)}.") from None
-        if reply.error:
-            raise CorpusmillError(reply.error)
-        return reply
-
-    def close(self) -> None:
-        workers.stop(self._process)
-        assert self._process.stdout
-        self._process.stdout.close()
-
-
-def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
-    """Run a worker process: load the files' descriptions, then write each that is asked for."""
-    files: dict[str, WholeFile] = pickle.loads(workers.receive(requests, bytes))
-    workers.send(replies, _Reply())
-    workers.collect_rarely()
-    while True:
-        name, path = workers.receive(requests, tuple[str, str])
-        try:
-            with explain_os_errors(path):
-                reply = _Reply(dict(files[name].write(Path(path)) or {}))
-        except CorpusmillError as error:
-            reply = _Reply(error=str(error))
-        workers.send(replies, reply)
+def _write_whole(files: dict[str, WholeFile], name_and_path: tuple[str, Path]) -> dict[str, int]:
+    """Write a file, in any process, and return its counters."""
+    name, path = name_and_path
+    with explain_os_errors(path):
+        return dict(files[name].write(path) or {})

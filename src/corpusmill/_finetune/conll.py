@@ -2,52 +2,37 @@
 
     Ankara  B-LOC        1  Ankara  B-LOC  -        1  Ankara  Ankara  PROPN  _  _  0  root  _  _
 
-The word is in the first column, or in the second if the first counts the words. The tag is
-CoNLL-U's UPOS, or else in the last column that has tags such as B-LOC, or else in the only other.
+The tag is CoNLL-U's UPOS, or else in the last column that has tags such as B-LOC, or else in the
+only column besides the word's.
 """
-
-import re
-from collections import Counter
-from typing import NamedTuple
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.settings import changed
 from corpusmill._base.units import plural
 from corpusmill._finetune.examples import Columns, Example, LabelledFile
 from corpusmill._finetune.scores import are_entity_tags
-from corpusmill._read.blocks import InputFile
 from corpusmill._read.settings import ReadSettings
+from corpusmill._shape import word_columns
 from corpusmill._shape.tables import read_table
-
-SUFFIX = re.compile(r"\.(conll\w*|iob2?|bio)(\.\w+)?$", re.IGNORECASE)
+from corpusmill._shape.word_columns import Line
 
 _CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
-_COMMENT = re.compile(r"#\s*(newdoc|newpar|[^\t=]+ =( |$))")
-_WORD_NUMBER = re.compile(r"[0-9]+([-.][0-9]+)?")  # 3-4 spans two words, and 8.1 is an empty node.
-
-
-class _Line(NamedTuple):
-    cells: list[str]
-    file: InputFile
-    number: int
 
 
 def read_sentences(
     argument: str, given: Columns, settings: ReadSettings, console: Console
 ) -> LabelledFile:
-    sentences = _sentences_of_lines(argument, settings, console)
-    widths = Counter(len(line.cells) for sentence in sentences for line in sentence)
-    width = max(widths, key=lambda width: (widths[width], width), default=0)
+    found = word_columns.sentences_of(
+        read_table(argument, word_columns.by_lines(settings), console)
+    )
+    width = word_columns.usual_width(found)
     if width < 2:
         raise CorpusmillError(
             f"{argument} has no column of tags. A tagger reads a word and its tag on each line, "
             "with a tab or spaces between them. For a table of texts, give --task classify."
         )
-    sentences = [kept for sentence in sentences if (kept := _word_lines(sentence, width))]
-    is_numbered = width > 2 and all(
-        _WORD_NUMBER.fullmatch(line.cells[0]) for sentence in sentences for line in sentence
-    )
+    sentences = [kept for sentence in found if (kept := _word_lines(sentence.lines, width))]
+    is_numbered = word_columns.are_numbered([line for lines in sentences for line in lines], width)
     if is_numbered:
         sentences = [[line for line in lines if line.cells[0].isdecimal()] for lines in sentences]
     word, tag = _choose_columns(argument, sentences, given, width, is_numbered)
@@ -61,30 +46,7 @@ def read_sentences(
     return LabelledFile(argument, examples, Columns([str(word)], str(tag)))
 
 
-def _sentences_of_lines(
-    argument: str, settings: ReadSettings, console: Console
-) -> list[list[_Line]]:
-    """The reader gives the lines with their numbers, so a gap between those is a blank line."""
-    settings = changed(settings, format="txt", document_per="line")
-    sentences: list[list[_Line]] = []
-    previous = None
-    for record in read_table(argument, settings, console):
-        text = record.text("text").strip(" \r\ufeff")
-        if not text.strip():
-            continue
-        if previous != (record.file, record.number - 1):
-            sentences.append([])
-        previous = record.file, record.number
-        if not _COMMENT.match(text) and not text.startswith("-DOCSTART-"):
-            # A word may hold a space, such as 10 000, but only where tabs part the columns.
-            cells = text.rstrip("\t").split("\t") if "\t" in text else re.split(" +", text)
-            sentences[-1].append(
-                _Line([cell.strip() for cell in cells], record.file, record.number)
-            )
-    return sentences
-
-
-def _word_lines(sentence: list[_Line], width: int) -> list[_Line]:
+def _word_lines(sentence: list[Line], width: int) -> list[Line]:
     """Leave out the remaining comments. A line that starts with # may also be that word's."""
     for line in sentence:
         if len(line.cells) != width and not line.cells[0].startswith("#"):
@@ -97,7 +59,7 @@ def _word_lines(sentence: list[_Line], width: int) -> list[_Line]:
 
 
 def _choose_columns(
-    argument: str, sentences: list[list[_Line]], given: Columns, width: int, is_numbered: bool
+    argument: str, sentences: list[list[Line]], given: Columns, width: int, is_numbered: bool
 ) -> tuple[int, int]:
     is_conllu = is_numbered and width == len(_CONLLU_COLUMNS)
 

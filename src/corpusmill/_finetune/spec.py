@@ -10,7 +10,7 @@ from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.hashing import digest
 from corpusmill._base.run_folders import find_run
 from corpusmill._base.units import plural
-from corpusmill._finetune import conll, defaults
+from corpusmill._finetune import defaults
 from corpusmill._finetune.examples import Example, hold_out
 from corpusmill._finetune.files import TaskFiles, read_files
 from corpusmill._finetune.rows import Collator, EpochLoader, RowEncoder, task_tokenizer
@@ -18,6 +18,7 @@ from corpusmill._finetune.settings import FinetuneOptions
 from corpusmill._model.configs import config_from_dict
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.strategies import Strategy
+from corpusmill._shape import word_columns
 from corpusmill._tokenize.tokenizer import Tokenizer, load_stored
 from corpusmill._train.pretrained import open_pretrained
 from corpusmill._train.recipe import Recipe, Task, absolute_if_local, changed_option_error
@@ -53,7 +54,7 @@ def resolve_spec(
     if kept:
         _refuse_changes(kept, model, run, options, console)
     name = options.examples.task or (kept and kept.objective)
-    is_tagging = name == "tag" if name else bool(conll.SUFFIX.search(file))
+    is_tagging = name == "tag" if name else bool(word_columns.SUFFIX.search(file))
     files = read_files(file, is_tagging, kept.task if kept else None, options, console)
     fingerprint = digest(files.data.examples, files.validation)
     is_pair = len(files.data.columns.text_keys) == 2

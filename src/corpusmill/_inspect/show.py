@@ -68,7 +68,12 @@ def _report_lines(report: dict[str, Any], documents: Documents) -> Iterator[Text
     yield _line("Records", f"{report['records']:,} read, {report['documents']:,} stored")
     if report["skipped"]:
         counts = ", ".join(f"{count:,} {reason}" for reason, count in report["skipped"].items())
-        yield _line("Skipped", f"{counts} (listed in {display_path(documents.folder.skipped)})")
+        listed_in = display_path(documents.corpus_folder.skipped)
+        yield _line("Skipped", f"{counts} (listed in {listed_in})")
+    if "dropped" in report:
+        yield _line("Selection", f"of {documents.corpus_folder}, by {report['curation']}")
+        counts = ", ".join(f"{count:,} {reason}" for reason, count in report["dropped"].items())
+        yield _line("Dropped", counts or "nothing")
     tokens = f"{report['tokens']:,}"
     if report["bytes_per_token"]:
         tokens += f", {report['bytes_per_token']} bytes each"

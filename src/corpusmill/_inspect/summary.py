@@ -11,6 +11,7 @@ from corpusmill._rows.dataset import RowDataset
 from corpusmill._rows.filters import NoTarget
 from corpusmill._rows.source import RowSource
 from corpusmill._store.documents import Documents
+from corpusmill._store.selected import SelectedDocuments
 from corpusmill._store.table import Bools
 
 # A warning is given above these shares of unknown tokens and of padding.
@@ -32,12 +33,16 @@ _SAMPLED_TOKENS = 200_000
 def corpus_facts(documents: Documents) -> dict[str, Any]:
     """Return the figures that do not depend on a layout."""
     holds, skipped = documents.holds, documents.manifest.counted("skipped")
-    return {
+    facts: dict[str, Any] = {}
+    if isinstance(documents, SelectedDocuments):
+        curation = documents.selection.curation
+        facts = {"curation": curation.choices, "dropped": curation.dropped}
+    return facts | {
         "corpus": str(documents.folder.path),
         "fingerprint": documents.fingerprint,
         "tokenizer": documents.tokenizer.name,
         "vocab_size": documents.tokenizer.vocab_size,
-        "records": len(documents) + sum(skipped.values()),
+        "records": documents.manifest.documents + sum(skipped.values()),
         "skipped": skipped,
         "documents": len(documents),
         "tokens": documents.tokens,
@@ -51,7 +56,7 @@ def corpus_facts(documents: Documents) -> dict[str, Any]:
 
 
 def _bytes_per_token(documents: Documents) -> float | None:
-    text_bytes = sum(chunk.info.text_bytes for chunk in documents.manifest.chunks())
+    text_bytes = documents.text_bytes
     text_tokens = documents.tokens - documents.holds["markers"]
     return round(text_bytes / text_tokens, 2) if text_bytes and text_tokens else None
 

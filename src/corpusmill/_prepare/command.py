@@ -187,5 +187,5 @@ def _publish(request: Request, job: Job, manifest: Manifest) -> None:
     job.cache.save()
     if manifest != request.earlier or not folder.skipped.exists():
         report.write_skipped(folder, manifest)
-    folder.publish(manifest)
+    folder.publish(manifest.fingerprint, manifest)
     folder.progress.unlink(missing_ok=True)

@@ -74,6 +74,7 @@ class Job:
             parse_special=request.tokenize.special_tokens == "parse",
             fast=self._budget.is_fast,
             record_limit=request.read.record_limit,
+            kept_fields=request.wanted.kept,
         )
         self._pool = pool(PoolContext(request, setup, self._budget, console, self._meter.advance))
         self._last_source = sources[-1].path

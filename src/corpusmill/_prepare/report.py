@@ -71,6 +71,9 @@ def likely_mistake(manifest: Manifest) -> str | None:
     for name in manifest.shaping.get("train_on", ()):
         if match(names, name) is None:
             return f"no document has text under --train-on {name}. {there}"
+    for name, with_value in manifest.counted("fields").items():
+        if not with_value:
+            return f"no record has a value in the field {name}. Check --keep-field."
     holds = manifest.counted("holds")
     if manifest.image_dir and not holds.get("images"):
         return "no document has an image. Check --image-key and --image-dir."

@@ -16,7 +16,12 @@ from corpusmill._base.units import format_size
 from corpusmill._base.workers import collect_rarely, receive, send
 from corpusmill._shape.context import Markers, ShapeContext
 from corpusmill._shape.images import MissingImageError
-from corpusmill._shape.records import BadRecordError, GrownTooLargeError, without_surrogates
+from corpusmill._shape.records import (
+    BadRecordError,
+    GrownTooLargeError,
+    kept_values,
+    without_surrogates,
+)
 from corpusmill._shape.shaper import Shape
 from corpusmill._store.chunk import EMPTY, ChunkWriter, SkippedRecord, WrittenChunk, chunk_name
 from corpusmill._store.folder import CorpusFolder
@@ -38,6 +43,7 @@ class WorkerSetup(NamedTuple):
     parse_special: bool
     fast: bool
     record_limit: int
+    kept_fields: tuple[str, ...] = ()
 
 
 class RecordMessage(msgspec.Struct):
@@ -78,7 +84,8 @@ class ChunkBuilder:
         self._record = self._text_bytes = 0
         self._has_refused = False
         with atomic_write(folder.chunk(chunk_name(key, engine))) as pending:
-            writer = ChunkWriter(pending.file, self._setup.tokenizer.info.vocab_size)
+            vocab_size = self._setup.tokenizer.info.vocab_size
+            writer = ChunkWriter(pending.file, vocab_size, self._setup.kept_fields)
             while messages:
                 message = messages.pop(0)
                 self._add(message, writer)
@@ -93,10 +100,14 @@ class ChunkBuilder:
     def _add(self, message: RecordMessage, writer: ChunkWriter) -> None:
         """Make each record a document, or skip it with a reason."""
         documents, notes, places, skips, at = [], [], [], [], 0
+        kept_fields, values = self._setup.kept_fields, []
         for length, line, kind in np.frombuffer(message.table, np.int64).reshape(-1, 3).tolist():
             try:
-                document = self._shaper.shape(message.data[at : at + length], kind, message.key)
+                record = message.data[at : at + length]
+                document = self._shaper.shape(record, kind, message.key)
                 documents.append(self._split(document))
+                if kept_fields:
+                    values.append(kept_values(record, kind, kept_fields))
             except BadRecordError as bad:
                 skips.append(
                     (SkippedRecord(self._record, line, bad.reason, bad.detail), bad.is_fault)
@@ -124,6 +135,7 @@ class ChunkBuilder:
             writer.marks.add_names(names)
         kept_places = np.array(places, np.int64).reshape(-1, 2)[kept]
         writer.add(ids, lengths[kept], kept_places, marks, list(compress(notes, kept)))
+        writer.add_fields(compress(values, kept))
 
     def _split(self, document: Document) -> SplitDocument:
         """Split a long text where no id changes, so that no engine holds much of it at once."""

@@ -1,9 +1,9 @@
 """`pretrain`: a tokenizer, a corpus and training in one run folder, each done only once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,14 +13,25 @@ from corpusmill._base.run_folders import find_run
 from corpusmill._base.settings import Settings, changed, flag, parse
 from corpusmill._base.units import first_few
 from corpusmill._base.urls import is_url
+from corpusmill._curate.command import Cluster, check_choices, curate
+from corpusmill._curate.conditions import Function
+from corpusmill._curate.report import text_of
+from corpusmill._curate.settings import (
+    FILE_SETTINGS,
+    CurateOptions,
+    CurateSettings,
+    SelectionSettings,
+)
 from corpusmill._model.building import silence_transformers
 from corpusmill._parallel.ranks import Ranks, join_ranks
 from corpusmill._prepare.command import prepare
 from corpusmill._prepare.pool import PoolFactory
 from corpusmill._prepare.settings import PrepareOptions
-from corpusmill._pretrain.settings import PretrainOptions, SourceOptions
+from corpusmill._pretrain.settings import PretrainOptions, SourceOptions, choices_of
+from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Inputs, absolute, find_sources, names_of, paths_of
 from corpusmill._store import inventory
+from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._tokenize.tokenizer import load_tokenizer
 from corpusmill._train import budget
@@ -34,12 +45,20 @@ from corpusmill._vocabulary.command import train_tokenizer
 from corpusmill._vocabulary.settings import TokenizerOptions, TokenizerSettings, VocabularySettings
 
 
+class Helpers(NamedTuple):
+    """What a call is given besides its options."""
+
+    pool: PoolFactory
+    cluster: Cluster | None = None
+    functions: Sequence[Function] = ()  # These were given as `where`.
+
+
 def pretrain(
     inputs: Inputs,
     options: PretrainOptions,
     console: Console,
     began: float,
-    pool: PoolFactory,
+    helpers: Helpers,
     send_corpus: Callable[[Ranks, CorpusFolder], None] = lambda ranks, corpus: None,
 ) -> dict[str, Any]:
     """Make the corpus on rank 0, unless the run has it, and train on all ranks.
@@ -49,19 +68,25 @@ def pretrain(
     call = options.call
     with join_ranks(call.parallel, call.rank_timeout, call.out) as ranks:
         console = ranks.console(console)
-        builder = _CorpusBuilder(inputs, options, Run(call.out), pool, console, began)
-        corpus = builder.corpus
+        builder = _CorpusBuilder(inputs, options, Run(call.out), helpers, console, began)
+
+        def train_on_all_ranks() -> dict[str, Any]:
+            folders = [builder.corpus]
+            if ranks.on_rank0(builder.is_curated):
+                folders.append(builder.selection)
+            for folder in folders:
+                send_corpus(ranks, folder)
+                _require_on_all_ranks(folder, ranks)
+            return train(folders[-1].path, options, console, began)
+
         if ranks.on_rank0(lambda: builder.build_or_check(ranks)):
-            send_corpus(ranks, corpus)
-            _require_on_all_ranks(corpus, ranks)
             try:
-                return train(corpus.path, options, console, began)
+                return train_on_all_ranks()
             except DamagedError:
                 ranks.on_rank0(builder.find_damage)
         # A drive has lost all of the corpus, or a part.
         ranks.on_rank0(builder.repair)
-        send_corpus(ranks, corpus)
-        return train(corpus.path, options, console, began)
+        return train_on_all_ranks()
 
 
 def _require_on_all_ranks(corpus: CorpusFolder, ranks: Ranks) -> None:
@@ -80,13 +105,26 @@ class _CorpusBuilder:
     inputs: Inputs
     options: PretrainOptions
     run: Run
-    pool: PoolFactory
+    helpers: Helpers
     console: Console
     began: float
 
     @property
     def corpus(self) -> CorpusFolder:
         return CorpusFolder(self.run.corpus)
+
+    @property
+    def selection(self) -> CorpusFolder:
+        return CorpusFolder(self.run.selection)
+
+    def is_curated(self) -> bool:
+        state = self.run.read_state()
+        if state.has_saved and state.corpus:
+            return bool(state.corpus.curation)
+        return bool(self._choices(self.options).as_flags() or self.helpers.functions)
+
+    def _choices(self, source: PretrainOptions | SourceOptions) -> CurateSettings:
+        return choices_of(source, bool(self.helpers.functions))
 
     def build_or_check(self, ranks: Ranks) -> bool:
         """Build the corpus, or once training has begun, check that the call asks for the same one.
@@ -101,7 +139,8 @@ class _CorpusBuilder:
                 self._refuse_other_text()
             else:
                 self._build(state, ranks)
-        return self.corpus.manifest.exists()
+        folders = [self.corpus, self.selection] if self.is_curated() else [self.corpus]
+        return all(folder.manifest.exists() for folder in folders)
 
     def _build(self, state: RunState, ranks: Ranks) -> None:
         options, run = self.options, self.run
@@ -109,6 +148,14 @@ class _CorpusBuilder:
         with silence_transformers():
             family, size = check_without_corpus(self._with_likely_size(ranks), ranks)
         find_sources(self.inputs, options.read)
+        reading = ReadSettings(encoding=options.read.encoding)
+        choices, vocabulary = self._choices(options), options.vocabulary
+        check_choices(choices, reading, list(options.shape.keep_field))
+        if vocabulary.language and not (vocabulary.lowercase or choices.language):
+            self.console.warn(
+                "by itself --language only decides how --lowercase works. To drop the other "
+                "languages, add --language-share 0.5 or any other flag of `curate`."
+            )
         tokenizer = self._given_tokenizer()
         if not tokenizer:
             vocab_size = size.vocab_size
@@ -146,6 +193,8 @@ class _CorpusBuilder:
             if run and not run.checkpoint and (run.path / "model").is_dir():
                 tokenizer = str(run.path / "model")
         unused = options.given_in(options.vocabulary)
+        if self._choices(options).language:
+            del unused["language"]
         if tokenizer and unused:
             raise CorpusmillError(
                 f"{flag(min(unused))} is for training a tokenizer, and this run takes that of "
@@ -154,8 +203,9 @@ class _CorpusBuilder:
         return tokenizer
 
     def _train_tokenizer(self, vocabulary: VocabularySettings) -> None:
+        first_language = vocabulary.language and vocabulary.language.partition(",")[0]
         options = TokenizerOptions(
-            vocabulary=vocabulary,
+            vocabulary=changed(vocabulary, language=first_language),
             tokenizer=TokenizerSettings(out=str(self.run.tokenizer), seed=self.options.rows.seed),
             tokenize=self.options.tokenize,
             job=self.options.job,
@@ -173,7 +223,20 @@ class _CorpusBuilder:
             shape=source.shape,
             read=source.read,
         )
-        prepare(self.inputs, options, self.console, self.pool)
+        folder, manifest, _ = prepare(self.inputs, options, self.console, self.helpers.pool)
+        if self.is_curated():
+            self._curate(Documents(folder, manifest), source)
+
+    def _curate(self, corpus: Documents, source: PretrainOptions | SourceOptions) -> None:
+        options = CurateOptions(
+            curate=self._choices(source),
+            selection=SelectionSettings(out=str(self.run.selection)),
+            job=self.options.job,
+            # The other settings of reading describe the inputs, and not a sample or a test set.
+            read=ReadSettings(encoding=source.read.encoding),
+        )
+        result = curate(corpus, options, self.helpers.functions, self.console, self.helpers.cluster)
+        self.console.say(text_of(result))
 
     def _refuse_other_options(self, state: RunState) -> None:
         if state.sources is None:
@@ -185,8 +248,7 @@ class _CorpusBuilder:
         for group in _source_groups(_parse_sources(state.sources)):
             original |= _as_stored(group)
         for name, given in _stored_sources(self.inputs, self.options).items():
-            # A size in bytes is text on the command line, and may be a number in Python.
-            if str(given) != str(original[name]):
+            if _comparable(name, given) != _comparable(name, original[name]):
                 option = "the input" if name == "inputs" else flag(name)
                 kept = state.sources.get(name)
                 was = f"no {option}" if kept is None else f"{option} {kept}"
@@ -233,6 +295,13 @@ class _CorpusBuilder:
             copies.append(corpus.local_tokenizer(state.corpus.tokenizer))
         tokenizer = next(filter(_holds_tokenizer, copies), self.run.tokenizer)
         self._prepare(_parse_sources(state.sources or {}), str(tokenizer))
+        if self.is_curated() and state.recipe:
+            if not self.selection.version(state.recipe.fingerprint).exists():
+                raise CorpusmillError(
+                    f"{self.selection} cannot be mended, because {names} or a file that chose its "
+                    "documents has changed. Put it back as it was, and run the same command."
+                )
+            return
         is_other_version = state.recipe and corpus.read().fingerprint != state.recipe.fingerprint
         if is_other_version and inventory.verify(corpus, self.console)["problems"]:
             raise CorpusmillError(
@@ -259,8 +328,15 @@ def _stored_sources(inputs: Inputs, options: PretrainOptions) -> dict[str, Any]:
     return _as_stored(sources)
 
 
+def _comparable(name: str, value: Any) -> str:
+    """A size is text on the command line and may be a number in Python, and a file may move."""
+    if name in FILE_SETTINGS and value:
+        value = names_of(value if isinstance(value, list) else [value])
+    return str(value)
+
+
 def _source_groups(options: PretrainOptions | SourceOptions) -> tuple[Settings, ...]:
-    return options.vocabulary, options.tokenize, options.shape, options.read
+    return options.vocabulary, options.tokenize, options.shape, options.read, options.curate
 
 
 def _as_stored(values: object) -> dict[str, Any]:

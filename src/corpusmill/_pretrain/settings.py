@@ -1,14 +1,18 @@
-"""The options of `pretrain`: those of `train`, of training a tokenizer and of `prepare`."""
+"""The options of `pretrain`: those of `train`, `tokenizer`, `prepare` and `curate`."""
 
 from typing import Annotated
 
-from corpusmill._base.settings import Options, Part
+from corpusmill._base.settings import Options, Part, changed
+from corpusmill._curate.settings import CurateSettings
 from corpusmill._prepare.settings import JobSettings
 from corpusmill._read.settings import ReadSettings
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._tokenize.settings import TokenizeSettings
 from corpusmill._train.settings import TrainOptions
 from corpusmill._vocabulary.settings import VocabularySettings
+
+# The vocabulary's --language serves for both.
+_Curate = Annotated[CurateSettings, Part(without=("language",))]
 
 
 class PretrainOptions(TrainOptions, frozen=True, kw_only=True):
@@ -19,6 +23,7 @@ class PretrainOptions(TrainOptions, frozen=True, kw_only=True):
     job: Annotated[JobSettings, Part(without=("out",))]  # The corpus lies inside the run.
     shape: ShapeSettings
     read: ReadSettings
+    curate: _Curate
 
 
 class SourceOptions(Options, frozen=True, kw_only=True):
@@ -28,3 +33,12 @@ class SourceOptions(Options, frozen=True, kw_only=True):
     tokenize: Annotated[TokenizeSettings, Part(without=("engine",))]
     shape: ShapeSettings
     read: ReadSettings
+    curate: _Curate
+
+
+def choices_of(options: PretrainOptions | SourceOptions, has_function: bool) -> CurateSettings:
+    """By itself --language only decides lower-casing. Beside another choice it selects too."""
+    language = options.vocabulary.language
+    if language and (has_function or options.given_in(options.curate)):
+        return changed(options.curate, language=(language,))
+    return options.curate

@@ -1,1 +1,1 @@
-"""`--ray`: a `Pool` that makes chunks on a Ray cluster. The core does not import this package."""
+"""`--ray`: making and measuring chunks on a Ray cluster. The core does not import this package."""

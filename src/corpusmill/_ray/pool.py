@@ -10,20 +10,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from corpusmill._base.errors import first_line
 from corpusmill._base.files import display_path, temporary_name, write_bytes
 from corpusmill._base.units import plural
 from corpusmill._prepare.chunking import ChunkInput
 from corpusmill._prepare.pool import Events, Outcome, Pool, PoolContext, messages_of
 from corpusmill._prepare.worker import Failed, Finished
 from corpusmill._ray import tasks
-from corpusmill._ray.connection import connection
+from corpusmill._ray.connection import RECOUNT, RETRIES, connection, failure_message
 from corpusmill._read.sources import Source
 from corpusmill._store.manifest import FileGroup
 
-_RETRIES = 5  # A task whose process or node dies is repeated so often.
 _CORES_PER_READER = 3  # A reader that unpacks and downloads keeps about so many cores busy.
-_RECOUNT = 5.0  # The cores are counted again after so many seconds, since nodes come and go.
 
 
 @dataclass
@@ -69,21 +66,21 @@ class RayPool(Pool):
 
     @cached_property
     def _make(self) -> Any:
-        return self._ray.remote(max_retries=_RETRIES, memory=self._budget.per_worker)(tasks.make)
+        return self._ray.remote(max_retries=RETRIES, memory=self._budget.per_worker)(tasks.make)
 
     @cached_property
     def _read(self) -> Any:
         # If each reader reserved a core, waiting readers could hold all cores and starve the rest.
         return self._ray.remote(
             num_cpus=0,
-            max_retries=_RETRIES,
+            max_retries=RETRIES,
             scheduling_strategy="SPREAD",
             _generator_backpressure_num_objects=4,
         )(tasks.read)
 
     def _room(self) -> int:
         """Allow two tasks a core, so that none waits and an autoscaler sees the demand."""
-        if time.monotonic() > self._counted + _RECOUNT:
+        if time.monotonic() > self._counted + RECOUNT:
             self._cores = max(1, int(self._ray.cluster_resources().get("CPU", 0)))
             self._counted = time.monotonic()
         return (self._request.job.workers or 2 * self._cores) - len(self._making)
@@ -126,7 +123,7 @@ class RayPool(Pool):
                 file = self._unread.popleft()
                 self._reading[self._read.remote(self._request.chunker, file.source)] = file
             awaited += self._reading
-        ray.wait(awaited, timeout=_RECOUNT if timeout is None else timeout)
+        ray.wait(awaited, timeout=RECOUNT if timeout is None else timeout)
         for ready in ray.wait(awaited, num_returns=len(awaited), timeout=0)[0]:
             if ready in self._making:
                 yield Outcome(self._making.pop(ready), self._reply(ready))
@@ -137,12 +134,7 @@ class RayPool(Pool):
         try:
             reply: Finished | Failed = self._ray.get(result)
         except self._ray.exceptions.RayError as error:
-            cause = getattr(error, "cause", None) or error
-            return Failed(
-                f"A Ray task failed ({type(cause).__name__}: {first_line(cause)}). Finished work "
-                "is kept. Check that every node has corpusmill installed and memory to spare, "
-                "then run the same command."
-            )
+            return Failed(failure_message(error))
         return reply
 
     def _take(self, reader: Any) -> Events:

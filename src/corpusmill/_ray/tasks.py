@@ -34,11 +34,11 @@ class NodeContract:
     @classmethod
     def of_caller(cls, setup: WorkerSetup, witness: Location) -> "NodeContract":
         return cls(
-            setup, witness, os.getcwd(), _source_digest(), setup.shape.identity(setup.tokenizer)
+            setup, witness, os.getcwd(), source_digest(), setup.shape.identity(setup.tokenizer)
         )
 
     def check(self) -> None:
-        if self.code != _source_digest():
+        if self.code != source_digest():
             raise CorpusmillError("its corpusmill differs from this machine's. Install the same.")
         with explain_os_errors(self.setup.folder):
             if not self.witness.exists():
@@ -55,7 +55,7 @@ class NodeContract:
             raise CorpusmillError("its copy of the hook differs. Keep the hook in a shared folder.")
 
 
-def _source_digest() -> str:
+def source_digest() -> str:
     """Hash the package's source, since clones of different days can have one version number."""
     state = xxhash.xxh3_128()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):

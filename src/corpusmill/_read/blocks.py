@@ -54,10 +54,17 @@ class WantedFields:
     False  ("a",)     the text, from this field
     True   ("a", "b") a record with at least these fields
     True   ()         a record with all its fields
+
+    The fields in `kept` are wanted besides, where a file has them.
     """
 
     whole: bool = False
     keys: tuple[str, ...] = ()
+    kept: tuple[str, ...] = ()
+
+    @property
+    def is_text_alone(self) -> bool:
+        return not self.whole and not self.kept
 
     @property
     def leaves_text_to_be_found(self) -> bool:

@@ -5,12 +5,14 @@ A column of texts goes from Arrow's buffers into a block, with no Python object 
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
+from corpusmill._base.errors import CorpusmillError
 from corpusmill._read import fields
 from corpusmill._read.arrow_values import restorer
 from corpusmill._read.blocks import BLOCK_SIZE, JSON, TEXT, BlockBuilder, InputFile, RecordBlock
@@ -163,6 +165,9 @@ def _wanted_columns(
         file.text_key = keys[0]
     elif mask := fields.match(names, fields.MASK):
         columns.append(mask)
+    for key in file.wanted.kept:
+        with suppress(CorpusmillError):  # The summary warns of a field that no record has.
+            columns.append(_column_for(key, names, file))
     return list(dict.fromkeys(columns))
 
 
@@ -190,7 +195,7 @@ def _to_blocks(batches: Iterable[Any], file: InputFile) -> Iterator[RecordBlock]
     first_row = 1
     for batch in batches:
         column = batch.column(0)
-        if not file.wanted.whole and _is_string_or_binary(column.type):
+        if file.wanted.is_text_alone and _is_string_or_binary(column.type):
             yield _text_block(column, first_row, file)
         else:
             yield _json_block(batch, first_row, file)

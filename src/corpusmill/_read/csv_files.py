@@ -59,6 +59,11 @@ def wanted_columns(layout: CsvLayout, file: InputFile) -> dict[str, int]:
             raise file.error(f"{fields.missing_field_message(key, names)}.")
     if file.wanted.whole and (mask := fields.match(names, fields.MASK)):
         columns[fields.MASK] = names.index(mask)
+    if file.wanted.kept and not file.wanted.whole:
+        file.text_key = keys[0]
+    for key in file.wanted.kept:
+        if (name := fields.match(names, key)) is not None:
+            columns[key] = names.index(name)
     return dict(sorted(columns.items(), key=lambda item: item[1]))
 
 
@@ -118,6 +123,13 @@ class _RowSplitter:
         self._captured = captured = sorted({*wanted, last})
         self._use(layout.dialect)
         self._wanted_groups = [captured.index(index) + 1 for index in wanted]
+        wants_every_column = file.wanted.whole and not file.wanted.keys
+        # A row must reach these columns. Each is given with its group in the pattern.
+        self._needed = [
+            (name, group)
+            for name, group in zip(self._columns, self._wanted_groups, strict=True)
+            if not wants_every_column and name not in file.wanted.kept
+        ]
         self._last_group = captured.index(last) + 1
         self._blank_rows = re.compile(
             rb'(?:(?:[ \t\r\x1a]|%s|"")*+\n)++' % self._dialect.delimiter_pattern
@@ -218,15 +230,14 @@ class _RowSplitter:
     def _add(self, builder: BlockBuilder, row: re.Match[bytes], line: int) -> None:
         wanted, unquote = self._file.wanted, self._dialect.unquote
         if row.start(self._last_group) < 0:
-            wants_every_column = wanted.whole and not wanted.keys
-            if row.start(self._wanted_groups[-1]) < 0 and not wants_every_column:
-                detail = f"the row ends before the column {list(self._columns)[-1]}. Mend the row"
+            if self._needed and row.start(self._needed[-1][1]) < 0:
+                detail = f"the row ends before the column {self._needed[-1][0]}. Mend the row"
                 builder.add_bad(line, "missing-field", detail)
                 return
             if not self._has_noted_short_row:
                 self._has_noted_short_row = True
                 self._file.note(f"some rows have fewer cells than the header, as on line {line}")
-        if not wanted.whole:
+        if wanted.is_text_alone:
             builder.add(unquote(row[self._wanted_groups[0]]), line, TEXT)
             return
         try:

@@ -16,7 +16,8 @@ _BEFORE_HEADER = re.compile(rb"\n(?=>)")
 
 def read_fasta(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
     """The fields are `id`, `description` and `sequence`, which is also called `text`."""
-    wants_fields = file.wanted.whole or not {"text", "sequence"}.issuperset(file.wanted.keys)
+    wanted = file.wanted
+    wants_fields = not (wanted.is_text_alone and {"text", "sequence"}.issuperset(wanted.keys))
     return read_separated(stream, file, _BEFORE_HEADER, partial(_add_sequence, wants_fields))
 
 

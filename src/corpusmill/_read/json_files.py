@@ -228,7 +228,7 @@ def _pandas_layout(members: dict[str, _Member], file: InputFile) -> _Layout | No
 
 
 def _pandas_text_column(members: dict[str, _Member], file: InputFile) -> str:
-    if file.wanted.whole and len(file.wanted.keys) != 1:
+    if file.wanted.kept or (file.wanted.whole and len(file.wanted.keys) != 1):
         raise file.error("it is stored by columns. Save it with to_json(orient='records').")
     if file.wanted.keys:
         key = file.wanted.keys[0]

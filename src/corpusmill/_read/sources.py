@@ -20,6 +20,7 @@ from corpusmill._base.ownership import (
     EXPORT_MARKER,
     MODEL_MARKER,
     RUN_MARKER,
+    SELECTION_MARKER,
     TOKENIZER_MARKER,
 )
 from corpusmill._base.settings import changed, suggestion
@@ -33,7 +34,14 @@ Inputs = Sequence[str] | PythonRecords
 PassedOver = list[tuple[str, str]]  # It has the path of each file that is not read, and the reason.
 
 # A folder that holds one of these files is our own output, and never an input.
-_MARKERS = {CORPUS_MARKER, RUN_MARKER, TOKENIZER_MARKER, EXPORT_MARKER, MODEL_MARKER}
+_MARKERS = {
+    CORPUS_MARKER,
+    SELECTION_MARKER,
+    RUN_MARKER,
+    TOKENIZER_MARKER,
+    EXPORT_MARKER,
+    MODEL_MARKER,
+}
 _OUR_OUTPUT = "made by corpusmill"
 _OUTPUT_DEPTH = 4  # No file of ours lies more folders below its marker.
 # Each store has its own name for what changes with a file's content.

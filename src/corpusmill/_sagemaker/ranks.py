@@ -107,13 +107,13 @@ def _train(task: RankTask) -> dict[str, Any]:
         return _api.train(task.data, **task.options)
     began = time.monotonic()
     _api.require_training("Training")
-    from corpusmill._pretrain.command import pretrain
+    from corpusmill._pretrain.command import Helpers, pretrain
     from corpusmill._read.sources import inputs_of
     from corpusmill._sagemaker.sharing import send_corpus
 
     options = parse(PretrainOptions, task.options)
-    pool = _api.pool_for(options.job)
-    return pretrain(inputs_of(task.data), options, Console(), began, pool, send_corpus)
+    helpers = Helpers(_api.pool_for(options.job), _api.cluster_for(options.job))
+    return pretrain(inputs_of(task.data), options, Console(), began, helpers, send_corpus)
 
 
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:

@@ -10,6 +10,7 @@ from corpusmill._base.files import Location, is_temporary, read_bytes, write_byt
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._store.folder import CorpusFolder
 
+_NOT_SENT = ("plans/", "runs/", "ledger", "attributes/", "curation/")
 Listing = dict[str, tuple[int, str]]  # It maps each file's name to its size and hash.
 
 
@@ -17,7 +18,7 @@ def _listing(corpus: CorpusFolder) -> Listing:
     listing = {}
     for path in corpus.own_files():
         name = os.path.relpath(str(path), str(corpus.path))
-        if not is_temporary(path) and not name.startswith(("plans/", "runs/", "ledger")):
+        if not is_temporary(path) and not name.startswith(_NOT_SENT):
             data = read_bytes(path)
             listing[name] = len(data), xxhash.xxh3_128_hexdigest(data)
     return listing

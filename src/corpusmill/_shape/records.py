@@ -82,6 +82,14 @@ def parse_record(data: bytes, kind: int) -> Any:
     return {"text": record} if isinstance(record, str) else record
 
 
+def kept_values(data: bytes, kind: int, keys: tuple[str, ...]) -> list[Any]:
+    """Return the values of the fields that --keep-field names, and None for a missing one."""
+    record = parse_record(data, kind)
+    values = (fields.lookup(record, key) for key in keys)
+    return [None if value is fields.MISSING else value for value in values]
+
+
+@lru_cache(1)  # With --keep-field, each record is asked for twice.
 def _extract(data: bytes) -> dict[str, str]:
     from corpusmill._read.raw.records import NoTextError, extract
 

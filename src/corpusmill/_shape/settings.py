@@ -67,6 +67,10 @@ class ShapeSettings(Settings, frozen=True, kw_only=True):
     ids_key: Annotated[
         str | None, about("The field that holds token ids, for data that is already tokenized.")
     ] = None
+    keep_field: Annotated[
+        tuple[str, ...],
+        about("Store this field beside the text, for `curate --where`. May be repeated."),
+    ] = ()
     normalize: Annotated[
         Literal["none", "NFC", "NFKC", "NFD", "NFKD"], about("Unicode normalization of the text.")
     ] = "none"

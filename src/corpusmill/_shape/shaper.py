@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -65,6 +66,9 @@ class RecordShape(NamedTuple):
         return cls(settings, _image_dir(settings, inputs))
 
     def wanted(self) -> WantedFields:
+        return replace(self._needed(), kept=tuple(dict.fromkeys(self.settings.keep_field)))
+
+    def _needed(self) -> WantedFields:
         settings = self.settings
         if settings.template:
             template.check_train_on(settings.template, settings.train_on)

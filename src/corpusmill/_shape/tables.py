@@ -11,7 +11,7 @@ from corpusmill._read import fields
 from corpusmill._read.blocks import KIND, NUMBER, InputFile, WantedFields
 from corpusmill._read.reader import SourceReader
 from corpusmill._read.settings import ReadSettings
-from corpusmill._read.sources import find_sources, inputs_of
+from corpusmill._read.sources import Source, find_sources, inputs_of
 from corpusmill._shape import records
 
 MAX_TABLE_SIZE = 200 * MB  # Python's objects take several times as much.
@@ -54,8 +54,18 @@ def read_table(argument: str, settings: ReadSettings, console: Console) -> list[
     if found.passed_over:
         names = [path.rpartition("/")[2] for path, _ in found.passed_over]
         console.say(f"{argument}: {first_few(names)} not read.")
+    table = read_records(found.sources, settings, argument)
+    if not table:
+        raise CorpusmillError(
+            f"{argument} holds no record. Check that it is the right file. If its only row is no "
+            "header, give --no-header."
+        )
+    return table
+
+
+def read_records(sources: list[Source], settings: ReadSettings, argument: str) -> list[Record]:
     table, size = [], 0
-    for source in found.sources:
+    for source in sources:
         for block in SourceReader(source, settings, WantedFields(whole=True), notes=[]):
             size += len(block.data)
             if size > MAX_TABLE_SIZE:
@@ -67,11 +77,6 @@ def read_table(argument: str, settings: ReadSettings, console: Console) -> list[
             for data, (number, kind) in zip(block.records(), numbers_and_kinds, strict=True):
                 with _at(block.file, number), suppress(records.LeftOutError):
                     table.append(Record(records.parse_record(data, kind), block.file, number))
-    if not table:
-        raise CorpusmillError(
-            f"{argument} holds no record. Check that it is the right file. If its only row is no "
-            "header, give --no-header."
-        )
     return table
 
 

@@ -4,6 +4,7 @@
     chunk, manifest          a file of documents, and the list of those that make up a version
     folder                   where each file of a corpus lies
     documents, table         reading a version as one sequence of documents
+    selected                 a selection, which reads as a corpus of its kept documents
     inventory, prune         the corpora on this machine: listing, verifying and deleting them
 
 docs/formats.md describes every file.

@@ -1,5 +1,6 @@
 """A chunk: one immutable container of consecutive documents. docs/formats.md lists its arrays."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -48,8 +49,9 @@ class ChunkInfo(msgspec.Struct, omit_defaults=True):
     skipped: dict[str, int]  # This counts the skipped records by reason.
     noticed: dict[str, int]  # This counts oddities in the records that were kept.
     first_bad: SkippedRecord | None  # This is the first record that was skipped for a fault.
-    holds: dict[str, int] = {}  # `_count_kinds` lists the keys. `prepare` adds "markers".
+    holds: dict[str, int] = {}  # `count_kinds` lists the keys. `prepare` adds "markers".
     names: list[str] = []  # These are the fields and roles that its marks name.
+    fields: dict[str, int] = {}  # So many documents have a value in each field of --keep-field.
 
 
 class Chunk(msgspec.Struct):
@@ -105,7 +107,8 @@ def chain_of(infos: Iterable[ChunkInfo]) -> str:
 class ChunkWriter:
     """Streams ids to the file, and keeps only the small arrays in memory until `finish`."""
 
-    def __init__(self, file: BinaryIO, vocab_size: int) -> None:
+    def __init__(self, file: BinaryIO, vocab_size: int, fields: Sequence[str] = ()) -> None:
+        self._fields: dict[str, list[Any]] = {name: [] for name in fields}
         self.marks = MarksWriter()
         self._out = ContainerWriter(file)
         self._dtype = np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
@@ -152,6 +155,12 @@ class ChunkWriter:
         self._documents += len(lengths)
         self._tokens += len(ids)
 
+    def add_fields(self, documents: Iterable[list[Any]]) -> None:
+        """Add each document's values of the kept fields. They do not enter its digest."""
+        for values in documents:
+            for column, value in zip(self._fields.values(), values, strict=True):
+                column.append(value)
+
     def skip(self, skip: SkippedRecord, is_fault: bool) -> None:
         """Note a record that became no document. A fault is one at which the job may stop."""
         self._skipped[skip.reason] += 1
@@ -167,6 +176,9 @@ class ChunkWriter:
                 self._out.append(name, part)
         self._out.append("skips", np.frombuffer(self._skip_lines, np.uint8))
         self.marks.write(self._out)
+        for name, values in self._fields.items():
+            # Unlike msgspec, `json` can write a lone surrogate.
+            self._out.append(f"field:{name}", np.frombuffer(json.dumps(values).encode(), np.uint8))
         info = ChunkInfo(
             key=key,
             engine=engine,
@@ -179,6 +191,7 @@ class ChunkWriter:
             first_bad=self._first_bad,
             holds={name: count for name, count in self.marks.holds.items() if count > 0},
             names=sorted(self.marks.names),
+            fields={name: len(v) - v.count(None) for name, v in self._fields.items()},
         )
         self._out.finish(info)
         return info
@@ -215,7 +228,7 @@ class MarksWriter:
         self._marks.append(marks.items)
         self._note_sizes.append(np.array([len(note) for note in notes], np.int64))
         self._notes += b"".join(notes)
-        self.holds += _count_kinds(marks)
+        self.holds += count_kinds(marks)
         data = marks.items.tobytes()
         byte_ranges = pairwise((offsets(marks.counts) * MARK.itemsize).tolist())
         return [
@@ -236,7 +249,7 @@ class MarksWriter:
             out.append("missing", np.frombuffer(paths, np.uint8))
 
 
-def _count_kinds(marks: Marks) -> Counter[str]:
+def count_kinds(marks: Marks) -> Counter[str]:
     """Count what the marks tell. All but the last two counts are of documents."""
     items = marks.items
     document_of_mark = np.repeat(np.arange(len(marks.counts)), marks.counts)
@@ -289,6 +302,11 @@ def read_notes(chunk: Container, first: int, stop: int) -> list[Note]:
     borders = chunk.read("note_offsets", first, stop + 1)
     data = chunk.read("notes", int(borders[0]), int(borders[-1])).tobytes()
     return [Note.from_bytes(data[a:b]) for a, b in pairwise((borders - borders[0]).tolist())]
+
+
+def read_field(chunk: Container, name: str) -> list[Any]:
+    """Read a kept field's value for each of the chunk's documents."""
+    return list(json.loads(chunk.read(f"field:{name}").tobytes()))
 
 
 def read_missing(chunk: Container) -> list[str]:

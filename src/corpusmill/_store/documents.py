@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,11 @@ from numpy.typing import NDArray
 
 from corpusmill._base.arrays import Ints
 from corpusmill._base.errors import explain_os_errors
+from corpusmill._base.hashing import digest
 from corpusmill._base.prefetch import Prefetcher
-from corpusmill._store.chunk import SkippedRecord, read_marks, read_notes, read_skips
+from corpusmill._store.chunk import Chunk, SkippedRecord, read_marks, read_notes, read_skips
 from corpusmill._store.container import Container
-from corpusmill._store.folder import CorpusFolder
+from corpusmill._store.folder import CorpusFolder, Pin
 from corpusmill._store.manifest import Manifest, Origin
 from corpusmill._store.page_cache import DiskCache, DiskSlot, PageCache
 from corpusmill._store.table import DocumentTable, with_plain_marks
@@ -46,11 +48,28 @@ def skips_in(folder: CorpusFolder, manifest: Manifest) -> Iterator[tuple[Skipped
                 yield from group.origins(entry.segments, skips)
 
 
+def open_chunk(
+    folder: CorpusFolder, chunk: Chunk, cache: PageCache | None = None, slot: DiskSlot | None = None
+) -> Container:
+    container = Container(folder.chunk(chunk.name), _REMEDY, cache, chunk.size, slot)
+    if container.checksum != chunk.checksum:
+        raise container.damaged("is not the chunk that the manifest lists")
+    return container
+
+
+def ranges_around(numbers: Ints) -> list[tuple[int, int]]:
+    """Cover documents with few ranges, each of which is worth reading whole."""
+    numbers = np.unique(numbers)
+    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > _MAX_DOCUMENT_GAP) + 1)
+    return [(int(run[0]), int(run[-1]) + 1) for run in runs]
+
+
 class Documents:
     """The documents of one version. Users see them through `corpusmill.Corpus`."""
 
     def __init__(self, folder: CorpusFolder, manifest: Manifest) -> None:
         self.folder = folder
+        self.corpus_folder = folder  # The chunks lie here, even if `folder` is a selection's.
         self.manifest = manifest
         self.fingerprint = manifest.fingerprint
         self.tokenizer = manifest.tokenizer
@@ -79,6 +98,10 @@ class Documents:
         return self._token_offsets[-1]
 
     @property
+    def text_bytes(self) -> int:
+        return self.manifest.text_bytes
+
+    @property
     def stored_bytes(self) -> int:
         return self._byte_offsets[-1]
 
@@ -87,8 +110,18 @@ class Documents:
         """The fields and roles that the marks name, by the hashes that the marks hold."""
         return {name_hash(name): name for chunk in self._chunks for name in chunk.info.names}
 
+    def tokenizer_folder(self) -> Path:
+        return self.corpus_folder.local_tokenizer(self.tokenizer)
+
     def load_tokenizer(self) -> Tokenizer:
-        return load_stored(self.folder.local_tokenizer(self.tokenizer), self.tokenizer)
+        return load_stored(self.tokenizer_folder(), self.tokenizer)
+
+    def pin(self, user: str) -> None:
+        """Note that the run or the selection at this path needs the chunks, for `prune`."""
+        fingerprint = self.manifest.fingerprint
+        # A mixture may hold selections from several versions of one corpus.
+        key = digest(user) if self.fingerprint == fingerprint else digest(user, fingerprint)
+        self.corpus_folder.pin(key, Pin(user, fingerprint))
 
     def document(self, index: int) -> NDArray[Any]:
         """Return a document's ids, as a read-only array."""
@@ -130,30 +163,26 @@ class Documents:
 
     def table(self, first: int, stop: int) -> DocumentTable:
         """Return the table of the documents from `first` up to `stop`."""
-        return DocumentTable.joined(
-            [self._chunk_table(*chunk_range) for chunk_range in self._chunk_ranges(first, stop)]
-        )
+        return self._stored_table(first, stop)
 
     def tables(self, size: int) -> Iterator[DocumentTable]:
         """Yield the tables of all the documents, `size` at a time."""
         prefetcher: Prefetcher[int, None] = Prefetcher(self._fetch_table_arrays)
-        fetched_chunks = 0
-        for first in range(0, len(self), size):
-            stop = min(first + size, len(self))
-            if self.folder.is_remote:  # Fetching one chunk after another would be mostly waiting.
+        fetched_chunks, count = 0, self._document_offsets[-1]
+        for first in range(0, count, size):
+            stop = min(first + size, count)
+            if self.corpus_folder.is_remote:  # One chunk after another would be mostly waiting.
                 needed_chunks = self._locate(stop - 1)[0] + 1
                 expected_chunks = min(needed_chunks + _CHUNKS_AHEAD, len(self._chunks))
                 prefetcher.expect(range(fetched_chunks, expected_chunks))
                 for chunk in range(fetched_chunks, needed_chunks):
                     prefetcher.take(chunk)
                 fetched_chunks = needed_chunks
-            yield self.table(first, stop)
+            yield self._stored_table(first, stop)
 
     def table_around(self, numbers: Ints) -> DocumentTable:
         """Return a table that has these documents, and those in the small gaps between them."""
-        numbers = np.unique(numbers)
-        runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > _MAX_DOCUMENT_GAP) + 1)
-        return DocumentTable.joined([self.table(int(run[0]), int(run[-1]) + 1) for run in runs])
+        return DocumentTable.joined([self.table(*ends) for ends in ranges_around(numbers)])
 
     def note(self, index: int) -> Note:
         return self.notes(index, index + 1)[0]
@@ -162,7 +191,7 @@ class Documents:
         """Return the notes of the documents from `first` up to `stop`."""
         notes: list[Note] = []
         for chunk, first_in_chunk, stop_in_chunk in self._chunk_ranges(first, stop):
-            with explain_os_errors(self.folder):
+            with explain_os_errors(self.corpus_folder):
                 notes += read_notes(self._open(chunk), first_in_chunk, stop_in_chunk)
         return notes
 
@@ -177,7 +206,7 @@ class Documents:
         return origin
 
     def skips(self) -> Iterator[tuple[SkippedRecord, Origin]]:
-        return skips_in(self.folder, self.manifest)
+        return skips_in(self.corpus_folder, self.manifest)
 
     def disk_slot(self, offset: int) -> DiskSlot | None:
         """Tell where the disk cache keeps a file of a remote corpus. A local corpus needs none.
@@ -186,7 +215,7 @@ class Documents:
         """
         if self._disk_cache is None:
             return None
-        return DiskSlot(self._disk_cache, int(self.fingerprint, 16) + offset)
+        return DiskSlot(self._disk_cache, int(self.manifest.fingerprint, 16) + offset)
 
     def _locate(self, index: int) -> tuple[int, int]:
         """Return the number of a document's chunk, and the document's index in that chunk."""
@@ -201,10 +230,15 @@ class Documents:
             yield chunk, first_in_chunk, first_in_chunk + count
             first += count
 
+    def _stored_table(self, first: int, stop: int) -> DocumentTable:
+        return DocumentTable.joined(
+            [self._chunk_table(*chunk_range) for chunk_range in self._chunk_ranges(first, stop)]
+        )
+
     def _chunk_table(self, chunk: int, first: int, stop: int) -> DocumentTable:
         offsets = self._read(chunk, "offsets", first, stop + 1)
         lengths = np.diff(offsets)
-        with explain_os_errors(self.folder):
+        with explain_os_errors(self.corpus_folder):
             marks = read_marks(self._open(chunk), first, stop)
         if self.holds["marked"]:
             marks = with_plain_marks(marks, lengths)
@@ -220,22 +254,19 @@ class Documents:
         )
 
     def _fetch_table_arrays(self, chunk: int) -> None:
-        with explain_os_errors(self.folder):
+        with explain_os_errors(self.corpus_folder):
             self._open(chunk).fetch_after("ids")
 
     def _read(self, chunk: int, name: str, start: int, stop: int) -> NDArray[Any]:
         # A long run of ids goes into a row block, which is itself cached.
-        with explain_os_errors(self.folder):
+        with explain_os_errors(self.corpus_folder):
             return self._open(chunk).read(name, start, stop, cache_long=name != "ids")
 
     def _open(self, number: int) -> Container:
         container = self._open_chunks.get(number)
         if container is None:
-            chunk = self._chunks[number]
-            path, slot = self.folder.chunk(chunk.name), self.disk_slot(self._byte_offsets[number])
-            container = Container(path, _REMEDY, self._page_cache, chunk.size, slot)
-            if container.checksum != chunk.checksum:
-                raise container.damaged("is not the chunk that the manifest lists")
+            chunk, slot = self._chunks[number], self.disk_slot(self._byte_offsets[number])
+            container = open_chunk(self.corpus_folder, chunk, self._page_cache, slot)
             if len(self._open_chunks) >= _MAX_OPEN_CHUNKS:
                 self._open_chunks.clear()
             self._open_chunks[number] = container

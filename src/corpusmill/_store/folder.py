@@ -5,7 +5,9 @@
     chunks/0/ to chunks/f/          the chunks, by the first character of their names
     tokenizers/IDENTITY/            each tokenizer that a version uses
     plans/FINGERPRINT-KEY.plan      a plan for each version and layout
-    runs/KEY.json                   a `Pin` for each run that trains on the corpus
+    attributes/0/ to attributes/f/  what `curate` has measured of each chunk
+    curation/FINGERPRINT-KEY.bin    what it has worked out for a whole version
+    runs/KEY.json                   a `Pin` for each run or selection that uses the corpus
     ledger.json                     the `Ledger`
     skipped.jsonl                   the records that became no document
     progress.json                   how far an unfinished `prepare` has come
@@ -36,7 +38,7 @@ from corpusmill._base.files import (
     write_json,
 )
 from corpusmill._base.hashing import digest
-from corpusmill._base.ownership import CORPUS_MARKER, refuse_foreign
+from corpusmill._base.ownership import CORPUS_MARKER, SELECTION_MARKER, refuse_foreign
 from corpusmill._base.urls import Url
 from corpusmill._store.manifest import Manifest, read_manifest
 from corpusmill._tokenize.tokenizer import TokenizerInfo
@@ -47,8 +49,12 @@ _CORPUS_FILE = re.compile(
     rf"(manifest|ledger|progress)\.json|skipped\.jsonl|{re.escape(CORPUS_MARKER)}"
     rf"|chunks/[0-9a-f]/{_CHUNK_NAME.pattern}|(versions|runs)/{_KEY}\.json|plans/{_KEY}-{_KEY}\.plan"
     rf"|tokenizers/{_KEY}/tokenizer(_config)?\.json"
+    rf"|{re.escape(SELECTION_MARKER)}|versions/{_KEY}\.kept"
+    rf"|(attributes/[0-9a-f]|curation)/{_KEY}-{_KEY}\.bin"
 )
-_CORPUS_SUBFOLDER = re.compile(rf"chunks(/[0-9a-f])?|versions|runs|plans|tokenizers(/{_KEY})?")
+_CORPUS_SUBFOLDER = re.compile(
+    rf"(chunks|attributes)(/[0-9a-f])?|versions|runs|plans|curation|tokenizers(/{_KEY})?"
+)
 
 
 class Ledger(msgspec.Struct):
@@ -64,7 +70,7 @@ class Ledger(msgspec.Struct):
 
 
 class Pin(msgspec.Struct):
-    """A run's claim on a version, which `prune` respects."""
+    """A run's or a selection's claim on a version, which `prune` respects."""
 
     run: str
     fingerprint: str
@@ -84,6 +90,11 @@ class CorpusFolder:
 
     def __str__(self) -> str:
         return display_path(self.path)
+
+    @property
+    def is_selection(self) -> bool:
+        """Whether the folder holds a selection, whose chunks lie in another folder."""
+        return (self.path / SELECTION_MARKER).exists()
 
     def chunk(self, name: str) -> Location:
         if not _CHUNK_NAME.fullmatch(name):
@@ -149,6 +160,8 @@ class CorpusFolder:
         path = self.version(fingerprint) if fingerprint else self.manifest
         if self.marker.exists() and path.exists():
             return read_manifest(path)
+        if self.is_selection:
+            raise CorpusmillError(f"{self} is a selection, and has no chunks. Name its corpus.")
         if not self.marker.exists():
             what = "is not a corpus" if self.path.exists() else "does not exist"
             raise CorpusmillError(
@@ -162,10 +175,10 @@ class CorpusFolder:
             )
         raise CorpusmillError(f"{self} is not finished. Run the same `corpusmill prepare` again.")
 
-    def publish(self, manifest: Manifest) -> None:
+    def publish(self, fingerprint: str, manifest: msgspec.Struct) -> None:
         """Store a version, and then make it the current one."""
         data = msgspec.json.encode(manifest) + b"\n"
-        write_bytes(self.version(manifest.fingerprint), data)
+        write_bytes(self.version(fingerprint), data)
         write_bytes(self.manifest, data)
 
     def read_ledger(self) -> Ledger:

@@ -106,11 +106,16 @@ class Manifest(msgspec.Struct, kw_only=True):
         return sum(chunk.info.text_bytes for chunk in self.chunks())
 
     def counted(self, what: str) -> dict[str, int]:
-        """Add up the "skipped", "noticed" or "holds" counts of all the chunks."""
+        """Add up the "skipped", "noticed", "holds" or "fields" counts of all the chunks."""
         total: Counter[str] = Counter()
         for chunk in self.chunks():
             total.update(getattr(chunk.info, what))
         return dict(sorted(total.items()))
+
+
+def content_key(tokenizer: TokenizerInfo, chunk: Chunk) -> str:
+    """Hash a chunk's documents, whatever file or engine they came from."""
+    return digest(tokenizer.digest, chunk.info.documents, chunk.info.chain)
 
 
 def fingerprint_of(tokenizer: TokenizerInfo, file_groups: list[FileGroup]) -> str:

@@ -8,9 +8,10 @@ from typing import Any
 
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.files import Location, children, is_abandoned, is_temporary
-from corpusmill._base.ownership import RUN_MARKER
+from corpusmill._base.ownership import RUN_MARKER, SELECTION_MARKER
 from corpusmill._store import inventory
-from corpusmill._store.folder import CorpusFolder
+from corpusmill._store.folder import CorpusFolder, Pin
+from corpusmill._store.manifest import content_key
 from corpusmill._store.page_cache import disk_cache_folder
 from corpusmill._store.settings import PruneSettings
 
@@ -59,8 +60,10 @@ class _Pruner:
             exceeds_size = self._counted_bytes > self._settings.max_size
 
         if exceeds_size or self._is_too_old(folder):
-            if runs := _live_runs(folder):
-                self._note_kept(folder, f"the run {min(runs)} uses it")
+            if pins := _live_pins(folder):
+                user = min(pin.run for pin in pins)
+                kind = "selection" if Path(user, SELECTION_MARKER).exists() else "run"
+                self._note_kept(folder, f"the {kind} {user} uses it")
             elif not may_delete_whole:
                 self._note_kept(folder, "it was made with --out; name it to have it deleted")
             else:
@@ -90,26 +93,26 @@ class _Pruner:
         self.deleted.append({"path": str(path), "what": what, "size": inventory.size_of(files)})
 
 
-def _live_runs(folder: CorpusFolder) -> dict[str, str]:
-    """Map each run that may still exist to the fingerprint of the version that it uses.
+def _live_pins(folder: CorpusFolder) -> list[Pin]:
+    """Return the pins of the runs and selections that may still exist.
 
     A run whose parent folder is gone too may be on an unmounted drive, and the runs of a remote
     corpus may be on any machine.
     """
-    return {
-        pin.run: pin.fingerprint
+    return [
+        pin
         for pin in folder.pins()
         if folder.is_remote
-        or Path(pin.run, RUN_MARKER).exists()
+        or any(Path(pin.run, marker).exists() for marker in (RUN_MARKER, SELECTION_MARKER))
         or not Path(pin.run).parent.exists()
-    }
+    ]
 
 
 def _unused_files(folder: CorpusFolder, files: list[Location]) -> list[Location]:
     """Pick the files that neither the current version nor a run's version needs."""
     abandoned = [path for path in files if is_abandoned(path)]
     try:
-        manifests = [folder.read(), *map(folder.read, _live_runs(folder).values())]
+        manifests = [folder.read(), *(folder.read(pin.fingerprint) for pin in _live_pins(folder))]
     except CorpusmillError:
         return abandoned  # With no manifest to go by, any chunk may be needed.
     chunks = {folder.chunk(chunk.name) for manifest in manifests for chunk in manifest.chunks()}
@@ -118,10 +121,14 @@ def _unused_files(folder: CorpusFolder, files: list[Location]) -> list[Location]
     fingerprints = tuple(manifest.fingerprint for manifest in manifests)
     tokenizers = {folder.tokenizer(manifest.tokenizer) for manifest in manifests}
 
+    measured = {content_key(m.tokenizer, chunk) for m in manifests for chunk in m.chunks()}
+
     def is_unused(path: Location) -> bool:
         subfolder = folder.relative_path(path).partition("/")[0]
-        if subfolder in ("versions", "plans"):
+        if subfolder in ("versions", "plans", "curation"):
             return not path.name.startswith(fingerprints)
+        if subfolder == "attributes":
+            return path.name.partition("-")[0] not in measured
         if subfolder == "tokenizers":
             return path.parent not in tokenizers
         return subfolder == "chunks" and path not in chunks

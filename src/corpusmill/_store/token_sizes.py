@@ -20,7 +20,7 @@ class TokenSizes:
 
     def __init__(self, tokenizer: Tokenizer, corpora: Sequence[Documents]) -> None:
         info, texts = tokenizer.info, TokenTexts(tokenizer)
-        text_bytes = sum(corpus.manifest.text_bytes for corpus in corpora)
+        text_bytes = sum(corpus.text_bytes for corpus in corpora)
         if texts.keeps_spaces or not text_bytes:
             self._by_id = np.array(
                 [len(texts.bytes_of(id)) for id in range(info.vocab_size)], float

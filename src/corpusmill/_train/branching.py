@@ -18,14 +18,14 @@ from corpusmill._base.files import display_path
 from corpusmill._base.hashing import seed_of
 from corpusmill._base.run_folders import find_run
 from corpusmill._base.settings import changed, flag, non_defaults
+from corpusmill._corpus import open_documents
 from corpusmill._model import configs
 from corpusmill._model.families import family_of
 from corpusmill._parallel.ranks import Ranks
-from corpusmill._store.folder import CorpusFolder
 from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train.checkpoint_files import CheckpointReader, Header
 from corpusmill._train.checkpoints import Checkpoints, decay_start_of
-from corpusmill._train.data import Corpora, mixed_rows, open_documents, order_of
+from corpusmill._train.data import Corpora, mixed_rows, order_of
 from corpusmill._train.defaults import default_packing
 from corpusmill._train.objectives import tokenizer_for
 from corpusmill._train.pretrained import RunModel
@@ -154,7 +154,8 @@ def _orders(parent: RunModel, step: int, corpora: Corpora) -> list[tuple[int, in
     positions = [order_of(old, 0)[1] + step * old.batch_size] * len(fingerprints)
     if old.mixture and given.keys() & set(fingerprints):
         members = [
-            given.get(fingerprint) or open_documents(CorpusFolder(path), fingerprint)
+            given.get(fingerprint)
+            or open_documents(parent.run.corpus_folder(path, fingerprint), fingerprint)
             for fingerprint, path in zip(fingerprints, parent.corpus.paths, strict=True)
         ]
         positions = mixed_rows(old, members, "train").positions_after(step * old.batch_size)

@@ -10,6 +10,7 @@ import yaml
 from corpusmill._base.units import first_few, plural
 from corpusmill._model.configs import config_from_dict
 from corpusmill._model.heads import pipeline_task
+from corpusmill._store.selected import Curation
 from corpusmill._train.metrics import INITIAL, Line, is_extra, last_lines, title_of
 from corpusmill._train.objectives import objective_of
 from corpusmill._train.optimizers import MAX_GRAD_NORM, optimizer_of
@@ -128,6 +129,7 @@ def _settings(state: RunState, step: int) -> dict[str, str]:
         "Tokenizer": f"{corpus.tokenizer.kind}, {corpus.tokenizer.vocab_size:,} tokens",
         "Corpus": f"{corpus.documents:,} documents, {corpus.tokens:,} tokens",
         "Corpus fingerprint": ", ".join(fingerprints),
+        "Curation": "; ".join(map(_curation, corpus.curation)),
         "Steps": f"{step:,} of {state.steps:,}",
         "Batch": f"{recipe.batch_size:,} rows of {recipe.seq_len:,} tokens",
         "Packing": recipe.packing,
@@ -141,7 +143,16 @@ def _settings(state: RunState, step: int) -> dict[str, str]:
         facts["Batch"] = f"{recipe.batch_size:,} rows of up to {task.max_length:,} tokens"
         facts["Examples"] = f"{corpus.documents:,}, in {plural(task.epochs, 'epoch')}"
         facts["Labels"] = first_few(list(map(_code, task.labels)), _MOST_LABELS)
-    return facts
+    return {name: value for name, value in facts.items() if value}
+
+
+def _curation(curation: Curation) -> str:
+    dropped = sum(curation.dropped.values())
+    reasons = ", ".join(f"{count:,} {_plain(why)}" for why, count in curation.dropped.items())
+    return (
+        f"{_code(curation.choices)} kept {curation.documents:,} of "
+        f"{plural(curation.documents + dropped, 'document')} (dropped: {reasons or 'none'})"
+    )
 
 
 def _origin(recipe: Recipe) -> str:

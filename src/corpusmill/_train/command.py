@@ -11,13 +11,11 @@ import torch
 from corpusmill._base.console import Console
 from corpusmill._base.errors import explain_os_errors
 from corpusmill._base.files import display_path
-from corpusmill._base.hashing import digest
 from corpusmill._base.heartbeat import Heartbeat
 from corpusmill._base.settings import flag
 from corpusmill._model.building import silence_transformers
 from corpusmill._parallel.ranks import Ranks, join_ranks
 from corpusmill._parallel.shards import count_parameters
-from corpusmill._store.folder import Pin
 from corpusmill._train import accelerators, budget, devices, estimate
 from corpusmill._train.checkpoints import Checkpoints, Restored
 from corpusmill._train.data import Corpora
@@ -228,11 +226,10 @@ class _Call:
 
     def _write_run_files(self) -> None:
         """Write the tokenizer and the state, and pin the corpora so that `prune` keeps them."""
-        path = str(self.run.path)
         self.spec.tokenizer.save(self.run.tokenizer)
         self.run.write_state(self.state)
         for corpus in self.spec.corpora.members:
-            corpus.folder.pin(digest(path), Pin(path, corpus.fingerprint))
+            corpus.pin(str(self.run.path))
 
     def _warn_if_folder_is_not_shared(self) -> None:
         sees_run = self.ranks.all_gather(self.run.state_file.exists())

@@ -24,7 +24,7 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import seed_of
 from corpusmill._base.settings import changed
 from corpusmill._base.urls import is_url
-from corpusmill._corpus import Corpus, documents_of, open_corpus
+from corpusmill._corpus import Corpus, documents_of, open_documents
 from corpusmill._read.fields import match
 from corpusmill._read.sources import storable
 from corpusmill._rows.dataset import Row, RowDataset
@@ -33,6 +33,7 @@ from corpusmill._rows.settings import RowOptions, RowSettings, Split
 from corpusmill._shape.chat_templates import templates_in
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
+from corpusmill._store.selected import SelectedDocuments
 from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train.recipe import MixtureEntry, Recipe
 from corpusmill._train.run import CorpusInfo, Run
@@ -44,10 +45,6 @@ _PREFETCHED_STEPS = 4
 _VALIDATION_TOKENS = 1 << 16
 _MIN_VALIDATION_ROWS = 16
 _COUNTED_TOKENS = 1 << 19
-
-
-def open_documents(folder: CorpusFolder, fingerprint: str | None = None) -> Documents:
-    return documents_of(open_corpus(folder, fingerprint))
 
 
 def _location(corpus: Documents) -> str:
@@ -123,6 +120,9 @@ class Corpora:
             tokenizer=tokenizer.info,
             other_paths=others,
             has_chats=any(corpus.holds["chats"] for corpus in self.members),
+            curation=[
+                c.selection.curation for c in self.members if isinstance(c, SelectedDocuments)
+            ],
         )
 
     def original_versions(

@@ -13,6 +13,7 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.hashing import digest
 from corpusmill._base.run_folders import RunFolder, find_run
+from corpusmill._corpus import open_documents
 from corpusmill._model.building import fresh_model, load_weights
 from corpusmill._model.configs import config_from_dict, load_config, longest_row
 from corpusmill._model.families import family_of
@@ -123,7 +124,10 @@ class RunModel(Pretrained):
         try:
             if folder == self.run.model:  # That copy may frame a text otherwise.
                 return load_tokenizer(str(folder))
-            return load_stored(folder or CorpusFolder(self.corpus.path).local_tokenizer(info), info)
+            if folder is None:
+                corpus = open_documents(CorpusFolder(self.corpus.path))
+                folder = corpus.corpus_folder.local_tokenizer(info)
+            return load_stored(folder, info)
         except CorpusmillError:
             if self.is_in_run:
                 remedy = "is damaged. Run its training command again to restore it"

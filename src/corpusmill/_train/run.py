@@ -13,6 +13,8 @@ from corpusmill._base.files import display_path, read_versioned, remove_abandone
 from corpusmill._base.heartbeat import Heartbeat
 from corpusmill._base.ownership import RUN_MARKER, refuse_foreign
 from corpusmill._base.run_folders import state_files
+from corpusmill._store.folder import CorpusFolder
+from corpusmill._store.selected import Curation
 from corpusmill._tokenize.tokenizer import TokenizerInfo
 from corpusmill._train.recipe import Recipe
 from corpusmill._train.schedules import Decay, Horizon, schedule_of
@@ -67,6 +69,7 @@ class CorpusInfo(msgspec.Struct):
     tokenizer: TokenizerInfo
     other_paths: list[str] = msgspec.field(default_factory=list, name="others")
     has_chats: bool = False
+    curation: list[Curation] = []  # Each corpus that is a selection has an entry.
 
     @property
     def paths(self) -> list[str]:
@@ -121,6 +124,7 @@ class Run:
         self.model = self.path / "model"
         self.tokenizer = self.path / "tokenizer"
         self.corpus = self.path / "corpus"
+        self.selection = self.path / "selection"
         self.evaluations = self.path / "evaluations"
         self.time = self.path / "time.json"
 
@@ -131,6 +135,11 @@ class Run:
         self, console: Console, on_beat: Callable[[bool], None] | None = None
     ) -> Heartbeat:
         return Heartbeat(self.path / "heartbeat.json", f"the run {self}", console, on_beat)
+
+    def corpus_folder(self, path: str, fingerprint: str) -> CorpusFolder:
+        """Find a corpus that the run began on at `path`. One inside the run has moved with it."""
+        inside = map(CorpusFolder, (self.corpus, self.selection))
+        return next((f for f in inside if f.version(fingerprint).exists()), CorpusFolder(path))
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill._base.arrays import offsets
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path
 from corpusmill._base.settings import changed, parse
@@ -106,6 +107,7 @@ class CorpusView:
         facts, rows = corpus_facts(self._documents), self._rows(query)
         records = [("Stored", "", facts["documents"])]
         records += [("Skipped", reason, count) for reason, count in facts["skipped"].items()]
+        records += [("Dropped", why, count) for why, count in facts.get("dropped", {}).items()]
         return {
             "tiles": _tiles(facts, rows),
             "histogram": self._histogram,
@@ -160,7 +162,7 @@ class CorpusView:
         table = self._documents.table(first, min(first + _DOCUMENTS_PER_READ, len(self._documents)))
         count = max(1, int(np.searchsorted(np.cumsum(table.lengths), _SEARCH_TOKENS_PER_READ)))
         ids = np.concatenate(self._documents.gather(table.starts[:count], table.lengths[:count]))
-        return ids, np.append(table.starts[:count] - table.starts[0], len(ids))
+        return ids, offsets(table.lengths[:count])
 
     def _locate(self, hit: Hit, rows: RowDataset) -> dict[str, int] | None:
         """Return where a hit lies in the rows, or None if it was truncated or left out."""

@@ -8,12 +8,12 @@ import msgspec
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path, stamp_of
+from corpusmill._corpus import open_documents
 from corpusmill._rows.dataset import RowDataset
 from corpusmill._rows.mixture import RowMixture
 from corpusmill._rows.source import PackedRow
 from corpusmill._store.documents import Documents
-from corpusmill._store.folder import CorpusFolder
-from corpusmill._train.data import mixed_rows, open_documents, row_options
+from corpusmill._train.data import mixed_rows, row_options
 from corpusmill._train.metrics import Line, collect_series, is_extra, read_metrics, title_of
 from corpusmill._train.run import Run
 from corpusmill._view.corpus import LAYOUT_SETTINGS, CorpusView
@@ -130,11 +130,10 @@ class RunView:
 
     @cached_property
     def _corpora(self) -> list[Documents]:
-        """The versions that the run trains on. A corpus inside the run has moved along with it."""
-        inside = CorpusFolder(self._run.corpus)
+        """The versions that the run trains on."""
         corpora = []
         for path, entry in zip(self._paths, self._recipe.corpora, strict=True):
-            folder = inside if inside.version(entry.fingerprint).exists() else CorpusFolder(path)
+            folder = self._run.corpus_folder(path, entry.fingerprint)
             corpora.append(open_documents(folder, entry.fingerprint))
         return corpora
 

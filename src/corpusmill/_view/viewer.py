@@ -88,7 +88,7 @@ def _view_of(target: Any, options: ViewOptions) -> object:
     if isinstance(target, str) and is_url(target):
         return view_of_corpus(open_corpus(CorpusFolder(target)))
     path = Path(target).expanduser().absolute()
-    if (path / CORPUS_MARKER).exists():
+    if (path / CORPUS_MARKER).exists() or CorpusFolder(path).is_selection:
         return view_of_corpus(open_corpus(CorpusFolder(path)))
     row_options = non_defaults(options.rows) | non_defaults(options.per_document)
     if row_options and path.exists():

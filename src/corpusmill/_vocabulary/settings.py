@@ -25,7 +25,11 @@ class VocabularySettings(Settings, frozen=True, kw_only=True):
     ] = None
     lowercase: Annotated[bool, about("Lower-case the text. Accents are always kept.")] = False
     language: Annotated[
-        str | None, about("The language whose rules --lowercase follows: tr keeps ı and i apart.")
+        str | None,
+        about(
+            "The language whose rules --lowercase follows: tr keeps ı and i apart. Beside any "
+            "flag of `curate`, `pretrain` also keeps only that language, or a list such as tr,en."
+        ),
     ] = None
     # A trained tokenizer's key holds it as it was written, so it stays text.
     sample_size: Annotated[
@@ -47,5 +51,5 @@ class TokenizerOptions(Options, frozen=True, kw_only=True):
     tokenizer: TokenizerSettings
     tokenize: Annotated[TokenizeSettings, Part(only=("add_token",))]
     job: Annotated[JobSettings, Part(only=("memory", "on_error"))]
-    shape: ShapeSettings
+    shape: Annotated[ShapeSettings, Part(without=("keep_field",))]
     read: ReadSettings

@@ -106,7 +106,7 @@ def _blocks(
     builder = BlockBuilder(file)
     for row in rows:
         cells = {name: "".join(row.cells[index : index + 1]) for name, index in columns.items()}
-        if file.wanted.whole:
+        if not file.wanted.is_text_alone:
             builder.add(msgspec.json.encode(cells), row.start, JSON)
         else:
             builder.add("".join(cells.values()).encode(), row.start, TEXT)

@@ -1,0 +1,221 @@
+"""Documents' attributes: the pass that measures them, and the files that keep them.
+
+Each measure has one file for each chunk, named after the chunk's content and the measure's key. So
+a killed pass goes on with the files that are missing, and a changed corpus needs only its new
+chunks measured.
+"""
+
+import errno
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from corpusmill._base.console import Console
+from corpusmill._base.errors import DamagedError, explain_os_errors
+from corpusmill._base.files import (
+    Location,
+    atomic_write,
+    cache_folder,
+    children,
+    remove_abandoned,
+    retry,
+)
+from corpusmill._base.hashing import digest
+from corpusmill._base.prefetch import Prefetcher
+from corpusmill._base.units import plural
+from corpusmill._curate.atoms import AtomTable
+from corpusmill._curate.passages import Passage, passages_of
+from corpusmill._store.chunk import Chunk
+from corpusmill._store.container import Container, ContainerWriter
+from corpusmill._store.documents import Documents, open_chunk
+from corpusmill._store.folder import CorpusFolder
+from corpusmill._store.manifest import ChunkEntry, FileGroup, content_key
+from corpusmill._tokenize.engines import Reference
+from corpusmill._tokenize.tokenizer import Tokenizer
+
+_VERSION = 1  # Raise this when the same ids would give other attributes.
+_CHUNKS_AHEAD = 8
+_DOCUMENTS_PER_READ = 1 << 16
+
+
+class Measure(Protocol):
+    """Something that is measured of every document. Workers get it pickled."""
+
+    key: object  # This JSON value covers all that decides the result, apart from the ids.
+    dtype: np.dtype[Any]
+
+    def measure(self, passage: Passage) -> NDArray[Any]:
+        """Return one `dtype` for each document, which must not depend on its neighbours."""
+
+
+class Task(NamedTuple):
+    chunk: Chunk
+    measures: list[int]  # These are indices into the `Measurer`'s measures.
+
+
+class Measurer:
+    """Measures chunks, in this process or in another."""
+
+    def __init__(self, folder: CorpusFolder, tokenizer: Tokenizer, measures: list[Measure]) -> None:
+        self.folder, self._tokenizer, self._measures = folder, tokenizer, measures
+
+    @cached_property
+    def _table(self) -> AtomTable:
+        return AtomTable(self._tokenizer)
+
+    def __call__(self, task: Task) -> list[bytes]:
+        with explain_os_errors(self.folder):
+            chunk = open_chunk(self.folder, task.chunk)
+            ids, borders = chunk.read("ids", cache_long=False), chunk.read("offsets")
+        results: dict[int, list[bytes]] = {index: [] for index in task.measures}
+        for passage in passages_of(self._table, ids, borders):
+            for index, parts in results.items():
+                parts.append(self._measures[index].measure(passage).tobytes())
+        return [b"".join(parts) for parts in results.values()]
+
+
+# This runs a `Measurer` on tasks somewhere, and yields each task with its result, in any order.
+Runner = Callable[[Measurer, list[Task]], Iterable[tuple[Task, list[bytes]]]]
+
+
+class ChunkSpan(NamedTuple):
+    """A chunk, and the numbers of its documents in the corpus."""
+
+    documents: slice
+    group: FileGroup
+    entry: ChunkEntry
+
+    @property
+    def chunk(self) -> Chunk:
+        return self.entry.chunk
+
+
+class Attributes:
+    """What is known of a corpus's documents. It lies in the cache if the corpus is read-only."""
+
+    def __init__(self, corpus: Documents) -> None:
+        self.corpus = corpus
+        self.spans: list[ChunkSpan] = []
+        first = 0
+        for group in corpus.manifest.file_groups:
+            for entry in group.entries:
+                if count := entry.chunk.info.documents:
+                    self.spans.append(ChunkSpan(slice(first, first + count), group, entry))
+                    first += count
+        self._homes: list[Location] = [corpus.folder.path, cache_folder()]
+        self._is_writable = True
+        self.documents_measured = 0
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self.corpus.load_tokenizer()
+
+    @cached_property
+    def table(self) -> AtomTable:
+        return AtomTable(self.tokenizer)
+
+    @cached_property
+    def reference(self) -> Reference:
+        json = self.tokenizer.json
+        return Reference(msgspec.json.decode(json), json, parse_special=False)
+
+    @cached_property
+    def keeps_lines(self) -> bool:
+        """Whether line breaks are in the ids. WordPiece drops them, and so does many a Unigram."""
+        return "\n" in self.table.decode(self.reference.encode([b"a\nb"]).ids)
+
+    @cached_property
+    def lengths(self) -> NDArray[np.int32]:
+        """Each document's number of tokens."""
+        tables = self.corpus.tables(_DOCUMENTS_PER_READ)
+        return np.concatenate([table.lengths.astype(np.int32) for table in tables])
+
+    def _name(self, chunk: Chunk, measure: Measure) -> str:
+        content = content_key(self.corpus.tokenizer, chunk)
+        return f"attributes/{content[0]}/{content}-{digest(_VERSION, measure.key)}.bin"
+
+    def measure(self, measures: list[Measure], run: Runner, console: Console) -> None:
+        """Measure whatever is missing, reading each chunk once."""
+        folders = (folder for home in self._homes for folder in children(home / "attributes"))
+        files = [path for folder in folders for path in children(folder)]
+        with suppress(OSError):
+            remove_abandoned(files)
+        known, tasks = {path.name for path in files}, []
+        for span in self.spans:
+            names = [self._name(span.chunk, measure).rpartition("/")[2] for measure in measures]
+            if missing := [index for index, name in enumerate(names) if name not in known]:
+                tasks.append(Task(span.chunk, missing))
+                known.update(names)
+        if not tasks:
+            return
+        measurer = Measurer(self.corpus.folder, self.tokenizer, measures)
+        with console.progress("Measuring", len(self.spans), len(self.spans) - len(tasks)) as update:
+            done = len(self.spans) - len(tasks)
+            for task, results in run(measurer, tasks):
+                for index, data in zip(task.measures, results, strict=True):
+                    self._write(self._name(task.chunk, measures[index]), data)
+                self.documents_measured += task.chunk.info.documents
+                done += 1
+                update(done, f"{done:,} of {plural(len(self.spans), 'chunk')}")
+
+    def by_chunk(self, measures: Sequence[Measure]) -> Iterator[tuple[ChunkSpan, list[Any]]]:
+        """Yield each chunk with its attributes. A damaged file is measured again on the way."""
+
+        def read(number: int) -> list[bytes | None]:
+            return [self._read(self._name(self.spans[number].chunk, m)) for m in measures]
+
+        prefetcher = Prefetcher(read, _CHUNKS_AHEAD)
+        for number, span in enumerate(self.spans):
+            if self.corpus.folder.is_remote:
+                prefetcher.expect(range(number, min(number + _CHUNKS_AHEAD, len(self.spans))))
+            stored = zip(measures, prefetcher.take(number), strict=True)
+            yield span, [np.frombuffer(d or self._redo(span.chunk, m), m.dtype) for m, d in stored]
+
+    def column(self, measure: Measure, field: str) -> NDArray[Any]:
+        """Return one attribute of all the documents."""
+        values = np.empty(len(self.corpus), measure.dtype[field])
+        for span, (measured,) in self.by_chunk([measure]):
+            values[span.documents] = measured[field]
+        return values
+
+    def _redo(self, chunk: Chunk, measure: Measure) -> bytes:
+        (data,) = Measurer(self.corpus.folder, self.tokenizer, [measure])(Task(chunk, [0]))
+        self._write(self._name(chunk, measure), data)
+        self.documents_measured += chunk.info.documents
+        return data
+
+    def remembered(self, key: object, work_out: Callable[[], bytes]) -> bytes:
+        """Return something that depends on the whole corpus, and is worked out only once."""
+        name = f"curation/{self.corpus.fingerprint}-{digest(_VERSION, key)}.bin"
+        data = self._read(name)
+        if data is None:
+            self._write(name, data := work_out())
+        return data
+
+    def _read(self, name: str) -> bytes | None:
+        for home in self._homes:
+            with suppress(DamagedError, PermissionError):
+                return Container(home / name).read("data", cache_long=False).tobytes()
+        return None
+
+    def _write(self, name: str, data: bytes) -> None:
+        def write(home: Location) -> None:
+            with atomic_write(home / name) as pending:
+                out = ContainerWriter(pending.file)
+                out.append("data", np.frombuffer(data, np.uint8))
+                out.finish({})
+
+        in_corpus, in_cache = self._homes
+        if self._is_writable:
+            try:
+                return retry(lambda: write(in_corpus))
+            except OSError as error:
+                if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                    raise
+                self._is_writable = False
+        retry(lambda: write(in_cache))

@@ -1,0 +1,134 @@
+"""One call of `curate`: measure what is missing, judge, and write the selection and the summary."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from corpusmill._base.console import Console, SilentConsole
+from corpusmill._base.errors import CorpusmillError, explain_os_errors
+from corpusmill._base.ownership import SELECTION_MARKER, refuse_foreign
+from corpusmill._curate import conditions, report, survey
+from corpusmill._curate.attributes import Attributes, Measurer, Task
+from corpusmill._curate.clusters import first_of_clusters
+from corpusmill._curate.dropped import Entries
+from corpusmill._curate.language import Languages
+from corpusmill._curate.rules import parse_thresholds, thresholds_in
+from corpusmill._curate.samples import read_texts
+from corpusmill._curate.settings import CurateOptions, CurateSettings
+from corpusmill._curate.verdicts import Choices, judge
+from corpusmill._curate.workers import fitting_workers, run_here
+from corpusmill._read.settings import ReadSettings
+from corpusmill._store import selected
+from corpusmill._store.documents import Documents
+from corpusmill._store.folder import CorpusFolder
+
+# Given how many workers fit on this machine, this is a `Runner`.
+Cluster = Callable[[int, Measurer, list[Task]], Iterable[tuple[Task, list[bytes]]]]
+_SURVEYED = CurateSettings(near_duplicates=True, rules=True)
+
+
+def curate(
+    corpus: Documents,
+    options: CurateOptions,
+    functions: Sequence[conditions.Function],
+    console: Console,
+    cluster: Cluster | None = None,
+) -> dict[str, Any]:
+    """Return what `--json` prints. Without any choice, the usual ones are only tried."""
+    began, settings = time.monotonic(), options.curate
+    settings.check()
+    if isinstance(corpus, selected.SelectedDocuments):
+        raise CorpusmillError(
+            f"{corpus.folder} is a selection. Curate {corpus.corpus_folder} with the new choices "
+            f"and the old ones ({corpus.selection.curation.choices or 'none'}): what has been "
+            "measured is not measured again."
+        )
+    out = CorpusFolder(options.selection.out) if options.selection.out else None
+    is_plain = not (settings.as_flags() or functions)
+    with explain_os_errors(out or corpus.folder):
+        if out:
+            refuse_foreign(out.path, SELECTION_MARKER, "a selection")
+        attributes = Attributes(corpus)
+        fitting_workers(attributes, options.job)
+        choices = Choices(
+            _SURVEYED if is_plain else settings, functions, options.read, attributes, console
+        )
+        workers = fitting_workers(attributes, options.job, choices.memory)
+        attributes.measure(choices.measures, partial(cluster or run_here, workers), console)
+        result = _select(attributes, choices, is_plain, out, console)
+        if is_plain:
+            firsts = first_of_clusters(attributes, settings.similarity, console)
+            result["validation"] = survey.validation_leak(corpus, firsts)
+            result |= survey.survey_sample(attributes)
+    seconds = round(time.monotonic() - began, 3)
+    return result | {"documents_measured": attributes.documents_measured, "seconds": seconds}
+
+
+def check_choices(settings: CurateSettings, read: ReadSettings, kept_fields: list[str]) -> None:
+    """Find the mistakes that show before there is a corpus."""
+    settings.check()
+    conditions.parse_conditions(settings.where, kept_fields)
+    parse_thresholds(settings.threshold)
+    if settings.rules_file:
+        thresholds_in(settings.rules_file)
+    if settings.language:
+        Languages().indices_of(settings.language)
+    for name in (*settings.like, *settings.exclude):
+        read_texts(name, read, SilentConsole())
+
+
+def _select(
+    attributes: Attributes,
+    choices: Choices,
+    is_plain: bool,
+    out: CorpusFolder | None,
+    console: Console,
+) -> dict[str, Any]:
+    corpus, verdicts = attributes.corpus, judge(choices, attributes, console)
+    documents, tokens = report.counts(attributes, verdicts)
+    reasons = {
+        reason: code for code, reason in enumerate(verdicts.reasons) if code and documents[code]
+    }
+    dropped = {reason: documents[code] for reason, code in reasons.items()}
+    languages = dict(sorted(verdicts.languages.items(), key=lambda item: (-item[1], item[0])))
+    entries = Entries(attributes, choices, verdicts)
+    result: dict[str, Any] = {
+        "corpus": str(corpus.folder.path),
+        "out": str(out.path) if out else None,
+        "corpus_documents": len(corpus),
+        "corpus_tokens": corpus.tokens,
+        "documents": documents[0],
+        "tokens": tokens[0],
+        "dropped": dropped,
+        "dropped_tokens": {reason: tokens[code] for reason, code in reasons.items()},
+        "examples": {r: report.examples_of(r, attributes, verdicts, entries) for r in reasons},
+        "thresholds": choices.rules.limits_for(languages) if choices.rules else {},
+        "least_score": verdicts.least_score,
+        "languages": languages,
+        "notes": list(report.notes_of(choices)),
+        "warnings": [] if is_plain else list(report.warnings_of(choices, verdicts, dropped)),
+    }
+    if is_plain:
+        verdicts.codes[:] = 0
+        result |= {"documents": len(corpus), "tokens": corpus.tokens, "would_drop": dropped}
+        result |= {"dropped": {}, "dropped_tokens": {}}
+    for warning in result["warnings"]:
+        console.warn(warning)
+    if out:
+        if not result["documents"]:
+            counts = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
+            raise CorpusmillError(
+                f"No document of {corpus.folder} would be kept: {counts}. Leave out --out to see "
+                "examples of each, and loosen a choice."
+            )
+        selected.claim(out)
+        entries.write_all(selected.dropped_file(out))
+        curation = selected.Curation(
+            "" if is_plain else choices.describe(), result["documents"], result["dropped"]
+        )
+        written = selected.write_selection(
+            out, corpus, verdicts.codes == 0, result["tokens"], curation
+        )
+        result["fingerprint"] = written.fingerprint
+    return result

@@ -1,0 +1,168 @@
+"""The summary of `curate`: each reason's share with examples, and the warnings."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from corpusmill._base.files import display_path
+from corpusmill._base.units import first_few, plural
+from corpusmill._curate.attributes import Attributes
+from corpusmill._curate.clusters import slices
+from corpusmill._curate.dropped import Entries
+from corpusmill._curate.overlap import FEWEST_WORDS
+from corpusmill._curate.rules import RULES
+from corpusmill._curate.verdicts import (
+    FUNCTION,
+    LANGUAGE,
+    NEAR_DUPLICATE,
+    OVERLAP,
+    UNLIKE,
+    WHERE,
+    Choices,
+    Verdicts,
+)
+
+_EXAMPLES, _EXCERPT_TOKENS, _EXCERPT_CHARACTERS = 3, 120, 70
+_LISTED_LANGUAGES = 8
+_WEAK_CLASSIFIER = 0.6
+# Each reason has its flag, what it means, and what to do if it takes most of the corpus.
+_REASONS = {
+    WHERE: ("--where", "a condition is false", "Check the value's spelling."),
+    LANGUAGE: ("--language", "in another language", "Check the code against the languages found."),
+    OVERLAP: ("--exclude", "overlaps a test set", "Check the files, or raise --exclude-words."),
+    FUNCTION: ("`where`", "the function refused it", "It must return True for what is kept."),
+    NEAR_DUPLICATE: ("--near-duplicates", "a near-copy is kept", "Look at the examples."),
+    UNLIKE: ("--like", "least like the sample", ""),
+}
+
+
+def counts(attributes: Attributes, verdicts: Verdicts) -> tuple[list[int], list[int]]:
+    """Return the documents and the tokens under each of the verdicts' codes."""
+    codes, size = verdicts.codes, len(verdicts.reasons)
+    documents, tokens = np.zeros((2, size), np.int64)
+    for part in slices(len(codes)):
+        documents += np.bincount(codes[part], minlength=size)
+        tokens += np.bincount(codes[part], attributes.lengths[part], size).astype(np.int64)
+    return documents.tolist(), tokens.tolist()
+
+
+def examples_of(
+    reason: str, attributes: Attributes, verdicts: Verdicts, entries: Entries
+) -> list[dict[str, Any]]:
+    """Pick a few documents from all over the corpus, each with its first words."""
+    numbers = np.flatnonzero(verdicts.codes == verdicts.code_of(reason))
+    picked = np.unique(numbers[(2 * np.arange(_EXAMPLES) + 1) * len(numbers) // (2 * _EXAMPLES)])
+    examples = []
+    for entry in entries.of(picked):
+        table = attributes.corpus.table(entry.document, entry.document + 1)
+        (ids,) = attributes.corpus.gather(table.starts, table.lengths.clip(max=_EXCERPT_TOKENS))
+        text = " ".join(attributes.table.decode(ids).split())[:_EXCERPT_CHARACTERS]
+        examples.append(msgspec.to_builtins(entry) | {"text": text})
+    return examples
+
+
+def warnings_of(choices: Choices, verdicts: Verdicts, dropped: dict[str, int]) -> Iterator[str]:
+    """Warn of each choice that takes most of the corpus or nothing, or that cannot do its work."""
+    total, objections = len(verdicts.codes), verdicts.objections
+    for reason, (option, _, advice) in _REASONS.items():
+        if reason in objections and not objections[reason]:
+            yield f"{option} drops nothing."
+        elif advice and dropped.get(reason, 0) > total / 2:
+            yield f"{option} drops most of the corpus: {dropped[reason] / total:.0%}. {advice}"
+    if rules := choices.rules:
+        by_rules = {name: dropped.get(name, 0) for name in RULES}
+        worst = max(by_rules, key=by_rules.__getitem__)
+        if sum(by_rules.values()) > total / 2:
+            yield (
+                f"the rules drop most of the corpus: {sum(by_rules.values()) / total:.0%}, and "
+                f"{worst} alone {by_rules[worst] / total:.0%}. They are made for web pages. "
+                f"If its examples are good text, give --threshold {worst}=off."
+            )
+        elif not any(objections[name] for name in RULES):
+            yield "the rules drop nothing."
+        for name in rules.given.keys() & set(rules.unmeasurable):
+            yield f"--threshold {name} has no effect, since this tokenizer drops line breaks."
+    accuracy = choices.likeness and choices.likeness.accuracy
+    if accuracy and accuracy < _WEAK_CLASSIFIER:
+        yield (
+            f"--like can hardly tell the sample from the corpus ({accuracy:.0%} right), so its "
+            "ranking means little. Give a sample that is clearly better than the average."
+        )
+
+
+def notes_of(choices: Choices) -> Iterator[str]:
+    if choices.rules and choices.rules.unmeasurable:
+        yield "This tokenizer drops line breaks, so the rules on lines are not applied."
+    if choices.overlaps and choices.overlaps.too_short:
+        lines = plural(choices.overlaps.too_short, "line")
+        yield f"--exclude: {lines} of under {FEWEST_WORDS} words not looked for."
+    if choices.likeness and choices.likeness.accuracy:
+        yield (
+            f"--like tells {choices.likeness.accuracy:.0%} of unseen stretches of the sample and "
+            "the corpus apart. Chance is 50%."
+        )
+
+
+def _place(file: str, line: int) -> str:
+    return f"{display_path(file)}, line {line}"
+
+
+def _example_line(example: dict[str, Any]) -> str:
+    why = example.get("language") or example.get("condition") or ""
+    if "kept" in example:
+        why = f"kept: {_place(example['kept_file'], example['kept_line'])}"
+    elif "test_file" in example:
+        why = _place(example["test_file"], example["test_line"])
+    elif not why:
+        why = f"{example['value']:.3g}"
+    return f"      {_place(example['file'], example['line'])} ({why}): {example['text']}"
+
+
+def text_of(report: dict[str, Any]) -> str:
+    total, is_plain = report["corpus_documents"], "would_drop" in report
+    size = f"{plural(total, 'document')}, {plural(report['corpus_tokens'], 'token')}"
+    lines = [f"{display_path(report['corpus'])}: {size}."]
+    if languages := report.get("languages"):
+        shares = [f"{code} {count / total:.1%}" for code, count in languages.items()]
+        lines.append(f"Languages: {first_few(shares, _LISTED_LANGUAGES)}.")
+    if is_plain:
+        lines += _survey_lines(report)
+    dropped = report["would_drop" if is_plain else "dropped"]
+    title = "--rules and --near-duplicates would drop" if is_plain else "Dropped"
+    lines += ["", f"{title}:" if dropped else f"{title}: nothing."]
+    for reason, count in sorted(dropped.items(), key=lambda item: -item[1]):
+        meaning = RULES[reason].wording if reason in RULES else _REASONS[reason][1]
+        if limits := report["thresholds"].get(reason):
+            meaning += f"; the threshold is {' or '.join(f'{limit:g}' for limit in limits)}"
+        lines.append(f"{count / total:7.1%} {count:>{len(f'{total:,}')},}  {reason}: {meaning}")
+        lines += map(_example_line, report["examples"][reason][: 1 if is_plain else None])
+    lines += ["", *report["notes"]]
+    if not is_plain:
+        lines.append(
+            f"Kept: {plural(report['documents'], 'document')} ({report['documents'] / total:.1%}), "
+            f"{plural(report['tokens'], 'token')} "
+            f"({report['tokens'] / report['corpus_tokens']:.1%})."
+        )
+    if report["out"]:
+        out = display_path(report["out"])
+        lines.append(f"The selection is {out}. Its dropped.jsonl lists every dropped document.")
+    else:
+        step = "Add those flags and --out FOLDER" if is_plain else "Add --out FOLDER"
+        lines.append(f"This was only a report. {step} to make a selection.")
+    return "\n".join(lines)
+
+
+def _survey_lines(report: dict[str, Any]) -> Iterator[str]:
+    leak, sampled = report["validation"], report["sampled"]
+    held_out = plural(leak["documents"], "document")
+    yield f"Validation: {leak['with_near_copy']:,} of {held_out} have a near-copy in training."
+    of = "documents" if sampled == report["corpus_documents"] else f"{sampled:,} sampled documents"
+    yield (
+        f"Contacts: {report['with_email']:.1%} of the {of} have an e-mail address, and "
+        f"{report['with_phone']:.1%} a phone number."
+    )
+    if report["repeated_lines"]:
+        yield f"\nThe commonest lines, with the share of the {of} that have them:"
+        yield from (f"{x['share']:7.1%}  {x['line'][:90]}" for x in report["repeated_lines"])

@@ -1,0 +1,141 @@
+"""Reading the texts of --like and --exclude, and drawing a sample of a corpus's documents."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corpusmill._base.arrays import Ints, offsets
+from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.hashing import draws
+from corpusmill._base.settings import changed
+from corpusmill._base.units import first_few
+from corpusmill._curate.attributes import Attributes
+from corpusmill._curate.passages import Passage, passages_of
+from corpusmill._read import fields, formats
+from corpusmill._read.blocks import display_name
+from corpusmill._read.csv_layout import is_column_name
+from corpusmill._read.settings import ReadSettings
+from corpusmill._read.sources import Source, find_sources, inputs_of
+from corpusmill._shape import word_columns
+from corpusmill._shape.records import without_surrogates
+from corpusmill._shape.tables import Record, read_records
+from corpusmill._store.documents import Documents
+from corpusmill._store.table import DocumentTable
+
+_PIECE = re.compile(r".{1,20000}(?:\s|$)|.{20000}", re.DOTALL)  # The reference holds one at a time.
+
+
+class Text(NamedTuple):
+    text: str
+    file: str
+    line: int
+    has_own_lines: bool = False  # A line break in the text is one in the file.
+
+
+def read_texts(argument: str, settings: ReadSettings, console: Console) -> list[Text]:
+    """Read the prose of anything that `eval` or `finetune` reads, from all fields that hold any."""
+    # Listed as plain text, no file of a folder is passed over for its suffix.
+    sources = find_sources(inputs_of(argument), word_columns.by_lines(settings)).sources
+    paths = [source.path for source in sources if not word_columns.SUFFIX.search(source.path)]
+    unread = formats.passed_over(paths, changed(settings, raw_formats=True)) if sources[1:] else {}
+    if unread:
+        console.say(f"{argument}: {first_few([os.path.basename(p) for p in unread])} not read.")
+    texts = [
+        text
+        for source in sources
+        if source.path not in unread
+        for text in _texts_in(source, settings, argument)
+    ]
+    if not any(text.text.strip() for text in texts):
+        raise CorpusmillError(f"{argument} holds no text. Check that it is the right file.")
+    return texts
+
+
+def _texts_in(source: Source, settings: ReadSettings, argument: str) -> Iterator[Text]:
+    format = formats.FORMATS.get(settings.format) or formats.format_by_name(source.path)
+    name = format.name if format else ""
+    is_conll = bool(word_columns.SUFFIX.search(source.path))
+    if is_conll or name in ("txt", "tsv"):
+        lines = read_records([source], word_columns.by_lines(settings), argument)
+        sentences = word_columns.sentences_of(lines)
+        if is_conll or word_columns.look_like_columns(sentences):
+            for text, first in word_columns.running_texts(sentences):
+                yield Text(text, display_name(first.file.path, first.file.member), first.number)
+            if is_conll or name == "tsv":  # Plain text can look like columns by chance.
+                return
+    for _, records in groupby(read_records([source], settings, argument), lambda r: r.file):
+        yield from _prose_of(list(records), has_own_lines=name == "txt")
+
+
+def _strings(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each string with the path of its field. A list of words is one string."""
+    if isinstance(value, str):
+        yield path, value
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield from _strings(item, f"{path}.{name}")
+    elif isinstance(value, list):
+        if fields.normalize(path[1:]) in ("tokens", "words") and all(type(x) is str for x in value):
+            value = [" ".join(value)]
+        for item in value:
+            yield from _strings(item, path)
+
+
+def _prose_of(records: list[Record], has_own_lines: bool) -> Iterator[Text]:
+    """Labels, ids and addresses are left out, unless a file has nothing else."""
+    by_field = defaultdict(list)
+    file = display_name(records[0].file.path, records[0].file.member)
+    for record in records:
+        for path, text in _strings(record.values):
+            by_field[path].append(
+                Text(without_surrogates(text), file, record.number, has_own_lines)
+            )
+    prose = [path for path, found in by_field.items() if _is_prose([x.text for x in found])]
+    for path in prose or by_field:
+        yield from by_field[path]
+        if not is_column_name(path[1:]):  # The table has no header, so this was its first row.
+            yield by_field[path][0]._replace(text=path[1:], line=1)
+
+
+def _is_prose(values: list[str]) -> bool:
+    # A sentence of Chinese has no spaces, and may be short.
+    return fields.is_prose(values) or sum(v.endswith(("。", "？", "！")) for v in values) * 4 > len(
+        values
+    )
+
+
+def tokenized(texts: list[str], attributes: Attributes) -> Iterator[tuple[Passage, Ints]]:
+    """Give texts the ids that they would have in the corpus, so that both lose the same.
+
+    Yield passages, with the number of the text that each of their documents is a part of.
+    """
+    pieces = [(n, piece) for n, text in enumerate(texts) for piece in _PIECE.findall(text)]
+    ids, lengths = attributes.reference.encode([piece.encode() for _, piece in pieces])
+    owners = np.array([number for number, _ in pieces], np.int64)[lengths > 0]
+    for passage in passages_of(attributes.table, ids, offsets(lengths[lengths > 0])):
+        own, owners = owners[: len(passage)], owners[len(passage) :]
+        yield from ((section, own) for section in passage.sections())
+
+
+def draw_documents(corpus: Documents, count: int, purpose: str) -> DocumentTable:
+    """Draw documents at random, in the same way whatever the chunks."""
+    numbers = np.arange(min(count, len(corpus)))
+    if len(corpus) > count:  # One comes from each of `count` equal stretches of the corpus.
+        borders = np.arange(count + 1) * len(corpus) // count
+        steps = draws(count, purpose) % np.diff(borders).astype(np.uint64)
+        numbers = borders[:-1] + steps.astype(np.int64)
+    table = corpus.table_around(numbers)
+    return table.pick(np.isin(table.numbers, numbers))
+
+
+def read_middles(corpus: Documents, table: DocumentTable, most: int) -> list[NDArray[Any]]:
+    """Read each document's ids, or so many from its middle."""
+    lengths = np.minimum(table.lengths, most)
+    return corpus.gather(table.starts + (table.lengths - lengths) // 2, lengths)

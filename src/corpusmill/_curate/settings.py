@@ -1,0 +1,137 @@
+"""The options of `curate`."""
+
+import os
+import shlex
+from typing import Annotated, Any, NamedTuple
+
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.settings import (
+    Options,
+    Part,
+    Settings,
+    about,
+    flag,
+    non_defaults,
+)
+from corpusmill._base.units import parse_count
+from corpusmill._prepare.settings import JobSettings
+from corpusmill._read.settings import ReadSettings
+
+FILE_SETTINGS = ("rules_file", "like", "exclude")
+
+
+class Amount(NamedTuple):
+    """A share of a corpus's tokens, or else a number of tokens."""
+
+    share: float = 0
+    tokens: int = 0
+
+
+def parse_amount(value: Any, option: str) -> Amount:
+    text = str(value).strip()
+    try:
+        # Turkish writes the sign first.
+        share = float(text.strip("%")) / 100 if "%" in text else float(text)
+    except ValueError:
+        share = 2 if "%" not in text else 0
+    if 0 < share <= 1:
+        return Amount(share=share)
+    if "%" in text or not share > 1 or (tokens := parse_count(text, option)) <= 100:
+        raise CorpusmillError(
+            f"{option} cannot be {text}. Give a share such as 30%, or tokens such as 500M."
+        )
+    return Amount(tokens=tokens)
+
+
+class CurateSettings(Settings, frozen=True, kw_only=True):
+    """Which documents are kept. Without any of these, all are."""
+
+    near_duplicates: Annotated[bool, about("Keep one document of each cluster of near-copies.")] = (
+        False
+    )
+    similarity: Annotated[
+        float,
+        about("The share of their word 5-grams that near-copies have in common.", ge=0.5, le=1),
+    ] = 0.7
+    language: Annotated[
+        tuple[str, ...], about("Keep documents in this language, such as tr. May be repeated.")
+    ] = ()
+    language_share: Annotated[
+        float, about("The share of a document that must be in those languages.", gt=0, le=1)
+    ] = 0.5
+    rules: Annotated[
+        bool, about("Drop lists, repetition and noise, by the rules of Gopher and FineWeb.")
+    ] = False
+    threshold: Annotated[
+        tuple[str, ...],
+        about("Set one rule, as in min-words=20 or max-hashes=off. May be repeated."),
+    ] = ()
+    rules_file: Annotated[
+        str | None, about("Take the thresholds from a FineWeb-2 configuration.", is_local=True)
+    ] = None
+    like: Annotated[
+        tuple[str, ...],
+        about("A sample of good text, to rank documents by. May be repeated.", is_path=True),
+    ] = ()
+    keep: Annotated[
+        str | float | None,
+        about("With --like, how much of the corpus's tokens to keep: 30%, or a number like 2B."),
+    ] = None
+    exclude: Annotated[
+        tuple[str, ...],
+        about("Drop documents that overlap this test set. May be repeated.", is_path=True),
+    ] = ()
+    exclude_words: Annotated[int, about("So many words in a row make an overlap.", ge=4, le=32)] = 8
+    where: Annotated[
+        tuple[str, ...],
+        about("A condition on a field of --keep-field, as in year>=2020. May be repeated."),
+    ] = ()
+
+    def __post_init__(self) -> None:
+        if self.keep is not None:
+            parse_amount(self.keep, "--keep")
+
+    @property
+    def has_rules(self) -> bool:
+        return bool(self.rules or self.threshold or self.rules_file)
+
+    def check(self) -> None:
+        """This is no part of parsing, since a call that resumes a run may leave some out."""
+        given = non_defaults(self)
+        for name, needed, example in (
+            ("like", "keep", " 30%"),
+            ("keep", "like", " FILE"),
+            ("similarity", "near_duplicates", ""),
+            ("language_share", "language", " tr"),
+            ("exclude_words", "exclude", " FILE"),
+        ):
+            if name in given and needed not in given:
+                raise CorpusmillError(
+                    f"{flag(name)} needs {flag(needed)}. Add {flag(needed)}{example}."
+                )
+
+    def as_flags(self) -> str:
+        """Write the choices as they are typed. A model card must not show the files' folders."""
+        words = []
+        for name, value in non_defaults(self).items():
+            for item in value if isinstance(value, tuple) else [value]:
+                if name in FILE_SETTINGS:
+                    item = os.path.basename(item.partition("?")[0].rstrip("/\\"))
+                words += [flag(name)] if item is True else [flag(name), str(item)]
+        return shlex.join(words)
+
+
+class SelectionSettings(Settings, frozen=True, kw_only=True):
+    """The result."""
+
+    out: Annotated[
+        str | None,
+        about("The selection's folder. Without it, there is only a report.", is_path=True),
+    ] = None
+
+
+class CurateOptions(Options, frozen=True, kw_only=True):
+    curate: CurateSettings
+    selection: SelectionSettings
+    job: Annotated[JobSettings, Part(only=("workers", "memory", "ray"))]
+    read: ReadSettings  # This is for the files of --like and --exclude.

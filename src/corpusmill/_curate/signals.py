@@ -1,0 +1,235 @@
+"""The signals that the rules judge: those of Gopher and FineWeb, and how the tokenizer fits.
+
+They are computed from the first 65,536 stored ids of a document. A signal that the ids cannot give
+is NaN, which passes every threshold.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corpusmill._base.arrays import Ints, offsets
+from corpusmill._curate.atoms import (
+    DIGITS,
+    LETTERS,
+    NEWLINES,
+    SPACES,
+    SYMBOL,
+    UNSPACED,
+    Hashes,
+    RunningHash,
+    hashes_of,
+)
+from corpusmill._curate.passages import Passage, mixed, totals
+from corpusmill._curate.terms import is_in, symbol_set, term_starts
+from corpusmill._store.table import Bools
+
+TOP_NGRAMS, REPEATED_NGRAMS = range(2, 5), range(5, 11)
+MAX_STOP_WORDS = 64
+OF_LINES = (
+    "bullet-lines",
+    "ellipsis-lines",
+    "punctuated-lines",
+    "short-lines",
+    "lines-per-word",
+    "repeated-lines",
+    "repeated-line-characters",
+    "repeated-paragraphs",
+    "repeated-paragraph-characters",
+)
+NAMES = (
+    *("words", "word-length", "letter-words", "hashes", "ellipses"),
+    *(f"top-{n}-gram" for n in TOP_NGRAMS),
+    *(f"repeated-{n}-grams" for n in REPEATED_NGRAMS),
+    *OF_LINES,
+    *("bytes-per-token", "unknown-tokens"),
+)
+
+_SHORT_LINE = 30
+_BULLETS = symbol_set("•-")
+_SENTENCE_ENDS = symbol_set(".!?‼‽⁇⁈⁉。！？．｡؟۔।॥።፧։။។")
+_PLACE_BITS, _DOCUMENT_SHIFT = 22, 53
+
+Signals = Iterator[tuple[str, NDArray[Any]]]
+
+
+class QualitySignals:
+    """The `Measure` for --rules. `stop_words` has a bit for each of those that a document has."""
+
+    dtype: np.dtype[Any] = np.dtype([*((name, "<f4") for name in NAMES), ("stop-words", "<u8")])
+
+    def __init__(self, stop_words: Sequence[str], keeps_lines: bool) -> None:
+        self.stop_words, self.keeps_lines = list(stop_words), keeps_lines
+        self.key: object = ["signals", self.stop_words]
+
+    def measure(self, passage: Passage) -> NDArray[Any]:
+        head = next(passage.sections())
+        text, rows = _Text(head), np.zeros(len(passage), self.dtype)
+        signals = [text.of_words(), text.of_ngrams(), text.of_tokens()]
+        unknown = ((name, np.array(np.nan)) for name in OF_LINES)
+        signals.append(text.of_lines() if self.keeps_lines else unknown)
+        for group in signals:
+            for name, values in group:
+                rows[name] = values
+        rows["words"] *= len(passage.ids) / len(head.ids)
+        rows["stop-words"] = text.stop_words(self.stop_words)
+        return rows
+
+
+def _share(part: NDArray[Any], whole: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(part / np.maximum(whole, 1))
+
+
+def _grouped(hashes: Hashes, documents: Ints) -> tuple[Ints, Bools]:
+    """Sort items by document and hash. Return their order, and which equal the one before."""
+    keys = documents.view(np.uint64) << np.uint64(_DOCUMENT_SHIFT)
+    keys |= mixed(hashes) >> np.uint64(64 - _DOCUMENT_SHIFT + _PLACE_BITS) << np.uint64(_PLACE_BITS)
+    keys |= np.arange(len(keys), dtype=np.uint64)
+    keys.sort()
+    groups = keys >> np.uint64(_PLACE_BITS)
+    is_repeat = np.zeros(len(keys), bool)
+    is_repeat[1:] = groups[1:] == groups[:-1]
+    return (keys & np.uint64(2**_PLACE_BITS - 1)).view(np.int64), is_repeat
+
+
+class _Text:
+    """A passage with the running sums that all signals share."""
+
+    def __init__(self, passage: Passage) -> None:
+        self._passage, self._count = passage, len(passage)
+        self._running = RunningHash(*map(passage.column, ("hash", "power", "inverse")))
+        # These count the characters before each atom, with and without white space.
+        self._characters = offsets(passage.column("characters"))
+        self._ink = offsets(passage.column("ink"))
+        self._lengths = np.diff(self._characters[passage.atom_borders])
+        starts = term_starts(passage)
+        self._terms = np.append(starts, len(passage.flags))  # These are the terms' borders.
+        self._term_borders = np.searchsorted(starts, passage.atom_borders)
+        self._term_counts = np.diff(self._term_borders)
+        self._term_documents = np.repeat(np.arange(self._count), self._term_counts)
+        self._term_ink = self._ink.take(self._terms)
+
+    def _by_document(self, documents: Ints, values: NDArray[Any] | None = None) -> NDArray[Any]:
+        return np.bincount(documents, values, self._count)
+
+    def of_words(self) -> Signals:
+        passage, flags, borders = self._passage, self._passage.flags, self._term_borders
+        has_letter = totals(flags & (LETTERS | UNSPACED) > 0, self._terms) > 0
+        is_word = has_letter | (totals(flags & DIGITS > 0, self._terms) > 0)
+        words = totals(is_word, borders)
+        yield "words", words
+        yield "letter-words", _share(totals(has_letter, borders), self._term_counts)
+        length = _share(totals(np.diff(self._term_ink) * is_word, borders), words)
+        if (flags & UNSPACED).any():  # The terms of such a script are only stand-ins.
+            length[totals(flags & UNSPACED > 0, passage.atom_borders) > words / 2] = np.nan
+        yield "word-length", length
+
+        symbols = np.flatnonzero(flags & SYMBOL > 0)
+        codes, sizes = passage.column("symbol", symbols), passage.column("ink", symbols)
+        borders = np.searchsorted(symbols, passage.atom_borders)
+        yield "hashes", _share(totals(sizes * (codes == ord("#")), borders), self._term_counts)
+        ellipses = sizes * (codes == ord("…")) + sizes // 3 * (codes == ord("."))
+        yield "ellipses", _share(totals(ellipses, borders), self._term_counts)
+
+    def stop_words(self, words: list[str]) -> NDArray[np.uint64]:
+        found = np.zeros(self._count, np.uint64)
+        if words:
+            wanted, hashes = hashes_of(words), self._running.of(self._terms[:-1], self._terms[1:])
+            may_be_one = np.zeros(1 << 16, bool)
+            may_be_one[wanted >> np.uint64(48)] = True
+            terms = np.flatnonzero(may_be_one.take((hashes >> np.uint64(48)).view(np.int64)))
+            # Two stop words may differ only by an accent, and then the first stands for both.
+            distinct, numbers = np.unique(wanted, return_index=True)
+            places = np.searchsorted(distinct, hashes[terms]).clip(max=len(distinct) - 1)
+            is_one = (distinct[places] == hashes[terms]).astype(np.uint64)
+            bits = is_one << numbers[places].astype(np.uint64)
+            np.bitwise_or.at(found, self._term_documents[terms], bits)
+        return found
+
+    def of_ngrams(self) -> Signals:
+        """An n-gram can repeat only where both its shorter ones do, so each round does less."""
+        starts, documents = np.arange(len(self._term_documents)), self._term_documents
+        for n in (*TOP_NGRAMS, *REPEATED_NGRAMS):
+            has_next = (np.diff(starts) == 1) & (np.diff(documents) == 0)
+            starts, documents = starts[:-1][has_next], documents[:-1][has_next]
+            hashes = self._running.of(self._terms.take(starts), self._terms.take(starts + n))
+            order, is_repeat = _grouped(hashes, documents)
+            if n in TOP_NGRAMS:
+                yield f"top-{n}-gram", self._commonest(starts, order, is_repeat, n) / self._lengths
+            else:
+                repeats = starts[np.sort(order[is_repeat])]
+                yield f"repeated-{n}-grams", self._covered(repeats, n) / self._lengths
+            kept = np.sort(order[is_repeat | np.roll(is_repeat, -1)])
+            starts, documents = starts[kept], documents[kept]
+
+    def _commonest(self, starts: Ints, order: Ints, is_repeat: Bools, n: int) -> Ints:
+        """Count the characters in all uses of each document's commonest n-gram, if one repeats."""
+        edges = np.flatnonzero(np.diff(is_repeat, append=False))
+        firsts, counts = starts[order[edges[::2]]], edges[1::2] - edges[::2] + 1
+        sizes = self._term_ink[firsts + n] - self._term_ink[firsts] + n - 1
+        best = np.zeros(self._count, np.int64)
+        np.maximum.at(best, self._term_documents[firsts], counts << 32 | sizes)
+        return (best >> 32) * (best & 0xFFFFFFFF)
+
+    def _covered(self, repeats: Ints, n: int) -> NDArray[Any]:
+        """Count the characters of repeated n-grams that do not overlap, as Gopher does."""
+        run_starts = np.maximum.accumulate(repeats * (np.diff(repeats, prepend=-2) > 1))
+        taken = repeats[(repeats - run_starts) % n == 0]
+        starts = np.maximum(taken, np.append(0, taken + n)[:-1])
+        sizes = self._term_ink[taken + n] - self._term_ink[starts]
+        return self._by_document(self._term_documents[taken], sizes)
+
+    def of_lines(self) -> Signals:
+        passage, flags = self._passage, self._passage.flags
+        is_border = np.append(True, flags & NEWLINES > 0)
+        is_border[passage.atom_borders] = True
+        borders = np.flatnonzero(is_border)
+        stops = borders[1:] - (flags[borders[1:] - 1] & NEWLINES > 0)
+        breaks = offsets(self._characters[borders[1:]] - self._characters[stops])
+        all_breaks = np.diff(breaks[np.searchsorted(borders, passage.atom_borders)])
+        yield "lines-per-word", _share(all_breaks, self._term_counts)
+
+        # From here on, blank lines are left out.
+        has_ink = self._ink[stops] > self._ink[borders[:-1]]
+        starts, stops, breaks = borders[:-1][has_ink], stops[has_ink], breaks[:-1][has_ink]
+        documents = np.searchsorted(passage.atom_borders, starts, "right") - 1
+        lines = self._by_document(documents)
+        inked = np.flatnonzero(flags & (SPACES | NEWLINES) == 0)
+        first = passage.column("symbol", inked[np.searchsorted(inked, starts)])
+        last_atoms = inked[np.searchsorted(inked, stops) - 1]
+        last, last_size = passage.column("symbol", last_atoms), passage.column("ink", last_atoms)
+        trails_off = (last == ord("…")) | ((last == ord(".")) & (last_size >= 3))
+        is_short = self._characters[stops] - self._characters[starts] <= _SHORT_LINE
+        for name, is_such, among in (
+            ("bullet-lines", is_in(_BULLETS, first), all_breaks + 1),
+            ("ellipsis-lines", trails_off, all_breaks + 1),
+            ("punctuated-lines", is_in(_SENTENCE_ENDS, last), lines),
+            ("short-lines", is_short, lines),
+        ):
+            yield name, _share(self._by_document(documents[is_such]), among)
+
+        yield from self._repeats("line", starts, stops, documents)
+        opens = (np.diff(breaks, prepend=0) > 1) | (np.diff(documents, prepend=-1) > 0)
+        yield from self._repeats(
+            "paragraph", starts[opens], stops[np.roll(opens, -1)], documents[opens]
+        )
+
+    def _repeats(self, unit: str, starts: Ints, stops: Ints, documents: Ints) -> Signals:
+        sizes = self._characters[stops] - self._characters[starts]
+        # The size stands in for the white space, which the hash leaves out.
+        order, is_repeat = _grouped(
+            self._running.of(starts, stops) + sizes.view(np.uint64), documents
+        )
+        repeats = order[is_repeat]
+        counts = self._by_document(documents[repeats])
+        yield f"repeated-{unit}s", _share(counts, self._by_document(documents))
+        characters = self._by_document(documents[repeats], sizes[repeats])
+        yield f"repeated-{unit}-characters", characters / self._lengths
+
+    def of_tokens(self) -> Signals:
+        passage, tokens = self._passage, np.diff(self._passage.borders)
+        yield "bytes-per-token", totals(passage.column("bytes"), passage.atom_borders) / tokens
+        unknown = np.flatnonzero(passage.ids.astype(np.int64) == passage.table.unknown)
+        yield "unknown-tokens", np.diff(np.searchsorted(unknown, passage.borders)) / tokens
