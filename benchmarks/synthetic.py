@@ -1,12 +1,14 @@
-"""Writing corpora larger than the disk: they have no ids, or zeros that take no room."""
+"""Writing corpora with no text behind them: of given ids, or of zeros that take no room."""
 
 import io
 import os
+from collections.abc import Iterable
 
 import numpy as np
 
+from corpusmill._base.files import atomic_write
 from corpusmill._base.hashing import digest
-from corpusmill._store.chunk import ChunkInfo, chunk_name, describe_chunk
+from corpusmill._store.chunk import ChunkInfo, ChunkWriter, chunk_name, describe_chunk
 from corpusmill._store.container import ContainerWriter
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.manifest import (
@@ -17,7 +19,7 @@ from corpusmill._store.manifest import (
     Segment,
     fingerprint_of,
 )
-from corpusmill._tokenize.tokenizer import load_tokenizer
+from corpusmill._tokenize.tokenizer import Tokenizer, load_tokenizer
 
 
 class _SparseFile(io.FileIO):
@@ -54,6 +56,27 @@ def write_index(
         _write_chunk(path, key, lengths, rng.integers(0, 2**64, count, np.uint64), with_ids)
         segment = Segment(0, "", "line", first + 1, count, key)
         entries.append(ChunkEntry([segment], describe_chunk(path, verify=False)))
+    _publish(folder, tokenizer, entries)
+
+
+def write_corpus(out: str, tokenizer_name: str, blocks: Iterable[np.ndarray]) -> None:
+    """Write a whole corpus. Each block is a chunk's ids, with a row for each document."""
+    folder, tokenizer, entries, first = CorpusFolder(out), load_tokenizer(tokenizer_name), [], 0
+    folder.claim()
+    for block in blocks:
+        key, numbers = digest(first), np.arange(len(block))
+        with atomic_write(path := folder.chunk(chunk_name(key, "reference"))) as pending:
+            writer = ChunkWriter(pending.file, tokenizer.info.vocab_size)
+            lengths = np.full(len(block), block.shape[1])
+            writer.add(block.ravel(), lengths, np.column_stack([numbers, numbers]))
+            writer.finish(key, "reference", 4 * block.size, {})
+        segment = Segment(0, "", "line", first + 1, len(block), key)
+        entries.append(ChunkEntry([segment], describe_chunk(path, verify=False)))
+        first += len(block)
+    _publish(folder, tokenizer, entries)
+
+
+def _publish(folder: CorpusFolder, tokenizer: Tokenizer, entries: list[ChunkEntry]) -> None:
     file_groups = [FileGroup([InputStamp("synthetic", 0, "")], entries, closed=True)]
     tokenizer.save(folder.tokenizer(tokenizer.info))
     manifest = Manifest(

@@ -12,7 +12,8 @@ hashes combine, so a word has the same hash however the tokenizer has cut it.
 
 import re
 import unicodedata
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,19 +40,22 @@ _VARIATION_SELECTORS = range(0xFE00, 0xFE10)
 _ACCENTS = dict.fromkeys(range(0x300, 0x370)) | {ord("ı"): "i"}
 _BASE = 0x9E3779B97F4A7C15
 _MODULUS = 1 << 64
-_INVERSE_BASE = pow(_BASE, -1, _MODULUS)
 _MAX_JOINED = 1 << 17  # The table forgets its split characters when it has so many.
 
 
-class RunningHash:
-    """The polynomial hash of any run of items, from each item's hash and the base to its length."""
-
-    def __init__(self, hashes: Hashes, powers: Hashes, inverses: Hashes) -> None:
-        self.powers, self.inverses = _running(np.multiply, powers), _running(np.multiply, inverses)
-        self.sums = _running(np.add, hashes * self.powers[:-1])
-
-    def of(self, starts: Ints, stops: Ints) -> Hashes:
-        return (self.sums.take(stops) - self.sums.take(starts)) * self.inverses.take(starts)
+# These 16 bytes are all that is known of an atom, since a look-up costs a miss of the cache.
+ATOM = np.dtype(
+    [
+        ("hash", "<u8"),
+        ("size", "<u2"),  # The hash covers so many letters, and no white space.
+        ("symbol", "<u2"),  # This is the last character's code point, up to `LAST_CODE`.
+        ("characters", "<u2"),
+        ("blanks", "u1"),  # So many of those are white space before a word or a symbol.
+        ("flags", "u1"),
+    ]
+)
+Atoms = NDArray[np.void]
+LAST_CODE = 0xFFFF
 
 
 def _running(operation: np.ufunc, values: Hashes) -> Hashes:
@@ -62,22 +66,22 @@ def _running(operation: np.ufunc, values: Hashes) -> Hashes:
     return results
 
 
-class Columns(NamedTuple):
-    """Facts of some characters or atoms, with an entry for each in every column."""
+_POWERS, _INVERSES = (
+    _running(np.multiply, np.full(1 << 16, pow(_BASE, sign, _MODULUS), np.uint64))
+    for sign in (1, -1)
+)
 
-    flags: NDArray[np.uint8]
-    symbol: NDArray[np.uint32]  # This is the code point of the last character.
-    characters: NDArray[np.int64]
-    ink: NDArray[np.int64]  # So many of the characters are not white space.
-    bytes: NDArray[np.int64]
-    # These three are the arguments of `RunningHash`, to which white space adds nothing.
-    hash: Hashes
-    power: Hashes
-    inverse: Hashes
-    # And to these, symbols add nothing either.
-    word_hash: Hashes
-    word_power: Hashes
-    word_inverse: Hashes
+
+class RunningHash:
+    """The polynomial hash of any run of items, from each item's own hash and length."""
+
+    def __init__(self, hashes: Hashes, sizes: NDArray[Any]) -> None:
+        sizes = sizes.astype(np.intp)
+        self.inverses = _running(np.multiply, _INVERSES.take(sizes))
+        self.sums = _running(np.add, hashes * _running(np.multiply, _POWERS.take(sizes))[:-1])
+
+    def of(self, starts: Ints, stops: Ints) -> Hashes:
+        return (self.sums.take(stops) - self.sums.take(starts)) * self.inverses.take(starts)
 
 
 def _kind_of(character: str) -> int:
@@ -101,26 +105,25 @@ def _folded(character: str) -> str:
     return unicodedata.normalize("NFKD", character).casefold().translate(_ACCENTS)
 
 
+@lru_cache(1 << 16)
 def _character_facts(code: int) -> tuple[int, ...]:
     character = chr(code)
     kind, folded = _kind_of(character), _folded(character)
     value = 0
     for letter in reversed(folded):
         value = (value * _BASE + seed_of(ord(letter))) % _MODULUS
-    power, inverse = (pow(base, len(folded), _MODULUS) for base in (_BASE, _INVERSE_BASE))
-    return kind, len(character.encode(errors="replace")), value, power, inverse
+    return kind, len(folded), value
 
 
-def atoms_of(texts: list[str]) -> tuple[Columns, Ints]:
+def atoms_of(texts: list[str]) -> tuple[Atoms, Ints]:
     """Split texts, none of which is empty. Return the atoms, and how many each text has."""
     codes = np.frombuffer("".join(texts).encode("utf-32-le", "replace"), np.uint32)
     text_borders = offsets(np.fromiter(map(len, texts), np.int64, len(texts)))
-    distinct = np.flatnonzero(np.bincount(codes))
+    distinct = np.unique(codes)
+    rows = np.searchsorted(distinct, codes)
     facts = np.array([_character_facts(code) for code in distinct.tolist()], np.uint64)
-    rows = np.zeros(distinct[-1] + 1, np.intp)
-    rows[distinct] = np.arange(len(distinct))
-    kinds, sizes, *polynomials = facts.T.take(rows.take(codes), axis=1)
-    kinds = kinds.astype(np.uint8)
+    kinds, sizes, hashes = facts.T.take(rows, axis=1)
+    kinds, sizes = kinds.astype(np.uint8), sizes.view(np.int64)
 
     kind, previous = kinds[1:], kinds[:-1]
     is_border = np.ones(len(codes) + 1, bool)
@@ -132,31 +135,21 @@ def atoms_of(texts: list[str]) -> tuple[Columns, Ints]:
     starts, stops = borders[:-1], borders[1:]
 
     flags = kinds[stops - 1] | np.where(kinds[starts] == SPACES, AFTER_SPACE, 0).astype(np.uint8)
-    running, is_word = RunningHash(*polynomials), flags & WORD > 0
-    hashes = running.of(starts, stops)
-    powers = running.powers[stops] * running.inverses[starts]
-    inverses = running.inverses[stops] * running.powers[starts]
-    columns = Columns(
-        flags,
-        codes[stops - 1],
-        stops - starts,
-        np.diff(offsets(kinds & BLANK == 0)[borders]),
-        np.diff(offsets(sizes.astype(np.int64))[borders]),
-        hashes,
-        powers,
-        inverses,
-        np.where(is_word, hashes, 0),
-        np.where(is_word, powers, 1),
-        np.where(is_word, inverses, 1),
-    )
-    return columns, np.diff(np.searchsorted(borders, text_borders))
+    atoms = np.empty(len(starts), ATOM)
+    atoms["flags"] = flags
+    atoms["hash"] = RunningHash(hashes, sizes).of(starts, stops)
+    atoms["size"] = np.diff(offsets(sizes)[borders])
+    atoms["symbol"] = codes[stops - 1].clip(max=LAST_CODE)
+    atoms["characters"] = stops - starts
+    atoms["blanks"] = np.diff(offsets(kinds == SPACES)[borders])
+    return atoms, np.diff(np.searchsorted(borders, text_borders))
 
 
 def hashes_of(words: list[str]) -> Hashes:
     """Hash whole words as a passage's words are hashed."""
     atoms, counts = atoms_of(words)
     borders = offsets(counts)
-    return RunningHash(atoms.hash, atoms.power, atoms.inverse).of(borders[:-1], borders[1:])
+    return RunningHash(atoms["hash"], atoms["size"]).of(borders[:-1], borders[1:])
 
 
 class AtomTable:
@@ -177,27 +170,29 @@ class AtomTable:
         if self.unknown >= 0:
             self.token_bytes[self.unknown] = " \ufffd".encode()
         self._continues = np.array([b"\x80" <= data < b"\xc0" for data in self.token_bytes])
+        self.token_sizes = np.fromiter(map(len, self.token_bytes), np.int32)
         self._forget_joined()
 
     def _forget_joined(self) -> None:
-        self.columns, counts = atoms_of(list(map(_text, self.token_bytes)))
+        self._atoms, counts = atoms_of(list(map(_text, self.token_bytes)))
         self._nothing = len(counts)  # This further token has no atoms.
-        self._counts = np.append(counts, 0)
-        self._firsts = offsets(counts)
+        # A token's atoms lie between two of these.
+        self._borders = offsets(np.append(counts, 0)).astype(np.int32)
         self._joined: dict[int, int] = {}
 
     def decode(self, ids: NDArray[Any]) -> str:
         """Return the text, with a line break for each special token."""
         return b"".join(map(self.token_bytes.__getitem__, ids.tolist())).decode(errors="ignore")
 
-    def look_up(self, ids: NDArray[Any], borders: Ints) -> tuple[Ints, Ints]:
-        """Return the atoms of documents as rows of `columns`, and the documents' borders there."""
+    def look_up(self, ids: NDArray[Any], borders: Ints) -> tuple[Atoms, Ints]:
+        """Return the atoms of documents, and the documents' borders among them."""
         tokens = self._with_joined(ids.astype(np.intp), borders)
-        counts = self._counts.take(tokens)
+        firsts = self._borders.take(tokens)
+        counts = self._borders[1:].take(tokens) - firsts
         starts = offsets(counts)
-        rows = np.repeat(self._firsts.take(tokens) - starts[:-1], counts)
+        rows = np.repeat(firsts - starts[:-1], counts)
         rows += np.arange(len(rows))
-        return rows, starts[borders]
+        return self._atoms.take(rows), starts[borders]
 
     def _with_joined(self, tokens: Ints, borders: Ints) -> Ints:
         """Replace each run of tokens that share characters with one token and then `_nothing`s."""
@@ -207,7 +202,9 @@ class AtomTable:
             return tokens
         if len(self._joined) > _MAX_JOINED:
             self._forget_joined()
-        places = np.flatnonzero(continues | np.roll(continues, -1))
+        is_in_run = continues.copy()
+        is_in_run[:-1] |= continues[1:]
+        places = np.flatnonzero(is_in_run)
         heads = np.flatnonzero(~continues[places])
         sizes = np.diff(heads, append=len(places))
         steps = np.arange(len(places)) - np.repeat(heads, sizes)
@@ -227,13 +224,20 @@ class AtomTable:
         return tokens
 
     def _enter(self, texts: dict[int, str]) -> None:
-        self._joined.update((key, id) for id, key in enumerate(texts, len(self._counts)))
-        columns, counts = atoms_of(list(texts.values()))
-        self._firsts = np.append(self._firsts, len(self.columns.flags) + offsets(counts)[:-1])
-        self._counts = np.append(self._counts, counts)
-        self.columns = Columns._make(
-            np.append(self.columns[n], new) for n, new in enumerate(columns)
-        )
+        first_token = self._nothing + 1 + len(self._joined)
+        self._joined.update((key, token) for token, key in enumerate(texts, first_token))
+        atoms, counts = atoms_of(list(texts.values()))
+        first_atom = int(self._borders[first_token])
+        self._borders = _written(self._borders, first_token, first_atom + offsets(counts))
+        self._atoms = _written(self._atoms, first_atom, atoms)
+
+
+def _written(array: Any, start: int, values: Any) -> Any:
+    """Write into an array, or into a longer copy with room to spare."""
+    if start + len(values) > len(array):
+        array = np.resize(array, (start + len(values)) * 5 // 4)
+    array[start : start + len(values)] = values
+    return array
 
 
 def _text(data: bytes) -> str:

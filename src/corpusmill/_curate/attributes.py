@@ -61,12 +61,8 @@ class Task(NamedTuple):
 class Measurer:
     """Measures chunks, in this process or in another."""
 
-    def __init__(self, folder: CorpusFolder, tokenizer: Tokenizer, measures: list[Measure]) -> None:
-        self.folder, self._tokenizer, self._measures = folder, tokenizer, measures
-
-    @cached_property
-    def _table(self) -> AtomTable:
-        return AtomTable(self._tokenizer)
+    def __init__(self, folder: CorpusFolder, table: AtomTable, measures: list[Measure]) -> None:
+        self.folder, self._table, self._measures = folder, table, measures
 
     def __call__(self, task: Task) -> list[bytes]:
         with explain_os_errors(self.folder):
@@ -153,7 +149,7 @@ class Attributes:
                 known.update(names)
         if not tasks:
             return
-        measurer = Measurer(self.corpus.folder, self.tokenizer, measures)
+        measurer = Measurer(self.corpus.folder, self.table, measures)
         with console.progress("Measuring", len(self.spans), len(self.spans) - len(tasks)) as update:
             done = len(self.spans) - len(tasks)
             for task, results in run(measurer, tasks):
@@ -184,7 +180,7 @@ class Attributes:
         return values
 
     def _redo(self, chunk: Chunk, measure: Measure) -> bytes:
-        (data,) = Measurer(self.corpus.folder, self.tokenizer, [measure])(Task(chunk, [0]))
+        (data,) = Measurer(self.corpus.folder, self.table, [measure])(Task(chunk, [0]))
         self._write(self._name(chunk, measure), data)
         self.documents_measured += chunk.info.documents
         return data

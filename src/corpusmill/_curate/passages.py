@@ -14,6 +14,7 @@ from corpusmill._curate.atoms import (
     LETTERS,
     UNSPACED,
     WORD,
+    Atoms,
     AtomTable,
     Hashes,
     RunningHash,
@@ -37,13 +38,14 @@ class Words:
 
     def __init__(self, passage: "Passage") -> None:
         flags = passage.flags
+        is_word = flags & WORD > 0
         may_continue = flags & (AFTER_SPACE | UNSPACED) == 0
         may_continue[1:] &= flags[:-1] & (LETTERS | DIGITS) > 0
         may_continue[passage.atom_borders[:-1]] = False
-        self.starts = np.flatnonzero((flags & WORD > 0) & ~may_continue)  # These count atoms.
+        self.starts = np.flatnonzero(is_word & ~may_continue)  # These count atoms.
         self.borders = np.searchsorted(self.starts, passage.atom_borders)
         self.counts = np.diff(self.borders)
-        running = RunningHash(*map(passage.column, ("word_hash", "word_power", "word_inverse")))
+        running = RunningHash(passage.atoms["hash"] * is_word, passage.atoms["size"] * is_word)
         self._sums = running.sums.take(np.append(self.starts, len(flags)))
         self._inverses = running.inverses.take(self.starts)
 
@@ -87,21 +89,20 @@ class Passage:
             yield Passage(self.table, ids, np.array([0, len(ids)]))
 
     @cached_property
-    def _atoms(self) -> tuple[Ints, Ints]:
+    def _looked_up(self) -> tuple[Atoms, Ints]:
         return self.table.look_up(self.ids, self.borders)
 
     @property
-    def atom_borders(self) -> Ints:
-        return self._atoms[1]
+    def atoms(self) -> Atoms:
+        return self._looked_up[0]
 
-    def column(self, name: str, atoms: Ints | None = None) -> NDArray[Any]:
-        """Return one of the `Columns` for all the passage's atoms, or for some."""
-        rows = self._atoms[0] if atoms is None else self._atoms[0].take(atoms)
-        return np.asarray(getattr(self.table.columns, name).take(rows))
+    @property
+    def atom_borders(self) -> Ints:
+        return self._looked_up[1]
 
     @cached_property
     def flags(self) -> NDArray[np.uint8]:
-        return self.column("flags")
+        return np.ascontiguousarray(self.atoms["flags"])
 
     @cached_property
     def words(self) -> Words:

@@ -23,7 +23,7 @@ from corpusmill._curate.atoms import (
     hashes_of,
 )
 from corpusmill._curate.passages import Passage, mixed, totals
-from corpusmill._curate.terms import is_in, symbol_set, term_starts
+from corpusmill._curate.terms import ink_of, symbol_set, term_starts
 from corpusmill._store.table import Bools
 
 TOP_NGRAMS, REPEATED_NGRAMS = range(2, 5), range(5, 11)
@@ -62,6 +62,7 @@ class QualitySignals:
 
     def __init__(self, stop_words: Sequence[str], keeps_lines: bool) -> None:
         self.stop_words, self.keeps_lines = list(stop_words), keeps_lines
+        self._stop_hashes = hashes_of(self.stop_words) if stop_words else np.empty(0, np.uint64)
         self.key: object = ["signals", self.stop_words]
 
     def measure(self, passage: Passage) -> NDArray[Any]:
@@ -74,7 +75,7 @@ class QualitySignals:
             for name, values in group:
                 rows[name] = values
         rows["words"] *= len(passage.ids) / len(head.ids)
-        rows["stop-words"] = text.stop_words(self.stop_words)
+        rows["stop-words"] = text.stop_words(self._stop_hashes)
         return rows
 
 
@@ -99,10 +100,10 @@ class _Text:
 
     def __init__(self, passage: Passage) -> None:
         self._passage, self._count = passage, len(passage)
-        self._running = RunningHash(*map(passage.column, ("hash", "power", "inverse")))
+        self._running = RunningHash(passage.atoms["hash"], passage.atoms["size"])
         # These count the characters before each atom, with and without white space.
-        self._characters = offsets(passage.column("characters"))
-        self._ink = offsets(passage.column("ink"))
+        self._characters = offsets(passage.atoms["characters"])
+        self._ink = offsets(ink_of(passage.atoms) * (passage.flags & NEWLINES == 0))
         self._lengths = np.diff(self._characters[passage.atom_borders])
         starts = term_starts(passage)
         self._terms = np.append(starts, len(passage.flags))  # These are the terms' borders.
@@ -110,6 +111,11 @@ class _Text:
         self._term_counts = np.diff(self._term_borders)
         self._term_documents = np.repeat(np.arange(self._count), self._term_counts)
         self._term_ink = self._ink.take(self._terms)
+        self._term_sums = self._running.sums.take(self._terms)
+        self._term_inverses = self._running.inverses.take(self._terms)
+
+    def _ngram_hashes(self, starts: Ints | slice, stops: Ints | slice) -> Hashes:
+        return (self._term_sums[stops] - self._term_sums[starts]) * self._term_inverses[starts]
 
     def _by_document(self, documents: Ints, values: NDArray[Any] | None = None) -> NDArray[Any]:
         return np.bincount(documents, values, self._count)
@@ -127,16 +133,17 @@ class _Text:
         yield "word-length", length
 
         symbols = np.flatnonzero(flags & SYMBOL > 0)
-        codes, sizes = passage.column("symbol", symbols), passage.column("ink", symbols)
+        atoms = passage.atoms.take(symbols)
+        codes, sizes = atoms["symbol"], ink_of(atoms)
         borders = np.searchsorted(symbols, passage.atom_borders)
         yield "hashes", _share(totals(sizes * (codes == ord("#")), borders), self._term_counts)
         ellipses = sizes * (codes == ord("…")) + sizes // 3 * (codes == ord("."))
         yield "ellipses", _share(totals(ellipses, borders), self._term_counts)
 
-    def stop_words(self, words: list[str]) -> NDArray[np.uint64]:
+    def stop_words(self, wanted: Hashes) -> NDArray[np.uint64]:
         found = np.zeros(self._count, np.uint64)
-        if words:
-            wanted, hashes = hashes_of(words), self._running.of(self._terms[:-1], self._terms[1:])
+        if len(wanted):
+            hashes = self._ngram_hashes(slice(-1), slice(1, None))
             may_be_one = np.zeros(1 << 16, bool)
             may_be_one[wanted >> np.uint64(48)] = True
             terms = np.flatnonzero(may_be_one.take((hashes >> np.uint64(48)).view(np.int64)))
@@ -150,24 +157,30 @@ class _Text:
 
     def of_ngrams(self) -> Signals:
         """An n-gram can repeat only where both its shorter ones do, so each round does less."""
-        starts, documents = np.arange(len(self._term_documents)), self._term_documents
+        documents = self._term_documents
+        may_repeat, is_inside = np.ones(len(documents), bool), documents[:-1] == documents[1:]
         for n in (*TOP_NGRAMS, *REPEATED_NGRAMS):
-            has_next = (np.diff(starts) == 1) & (np.diff(documents) == 0)
-            starts, documents = starts[:-1][has_next], documents[:-1][has_next]
-            hashes = self._running.of(self._terms.take(starts), self._terms.take(starts + n))
-            order, is_repeat = _grouped(hashes, documents)
+            starts = np.flatnonzero(may_repeat[:-1] & may_repeat[1:] & is_inside)
+            hashes = self._ngram_hashes(starts, starts + n)
+            order, is_repeat = _grouped(hashes, documents.take(starts))
+            repeats = np.flatnonzero(is_repeat)
+            later, earlier = starts.take(order.take(repeats)), starts.take(order.take(repeats - 1))
             if n in TOP_NGRAMS:
-                yield f"top-{n}-gram", self._commonest(starts, order, is_repeat, n) / self._lengths
+                yield f"top-{n}-gram", self._commonest(earlier, later, n) / self._lengths
             else:
-                repeats = starts[np.sort(order[is_repeat])]
-                yield f"repeated-{n}-grams", self._covered(repeats, n) / self._lengths
-            kept = np.sort(order[is_repeat | np.roll(is_repeat, -1)])
-            starts, documents = starts[kept], documents[kept]
+                yield f"repeated-{n}-grams", self._covered(np.sort(later), n) / self._lengths
+            may_repeat[:] = False
+            may_repeat[earlier] = may_repeat[later] = True
 
-    def _commonest(self, starts: Ints, order: Ints, is_repeat: Bools, n: int) -> Ints:
-        """Count the characters in all uses of each document's commonest n-gram, if one repeats."""
-        edges = np.flatnonzero(np.diff(is_repeat, append=False))
-        firsts, counts = starts[order[edges[::2]]], edges[1::2] - edges[::2] + 1
+    def _commonest(self, earlier: Ints, later: Ints, n: int) -> Ints:
+        """Count the characters in all uses of each document's commonest n-gram, if one repeats.
+
+        Each use in `later` repeats the one in `earlier`, and those of one n-gram follow each other.
+        """
+        is_edge = np.ones(len(later) + 1, bool)
+        is_edge[1:-1] = earlier[1:] != later[:-1]
+        edges = np.flatnonzero(is_edge)
+        firsts, counts = earlier.take(edges[:-1]), edges[1:] - edges[:-1] + 1
         sizes = self._term_ink[firsts + n] - self._term_ink[firsts] + n - 1
         best = np.zeros(self._count, np.int64)
         np.maximum.at(best, self._term_documents[firsts], counts << 32 | sizes)
@@ -197,15 +210,15 @@ class _Text:
         documents = np.searchsorted(passage.atom_borders, starts, "right") - 1
         lines = self._by_document(documents)
         inked = np.flatnonzero(flags & (SPACES | NEWLINES) == 0)
-        first = passage.column("symbol", inked[np.searchsorted(inked, starts)])
-        last_atoms = inked[np.searchsorted(inked, stops) - 1]
-        last, last_size = passage.column("symbol", last_atoms), passage.column("ink", last_atoms)
+        first = passage.atoms["symbol"][inked[np.searchsorted(inked, starts)]]
+        last_atoms = passage.atoms.take(inked[np.searchsorted(inked, stops) - 1])
+        last, last_size = last_atoms["symbol"], ink_of(last_atoms)
         trails_off = (last == ord("…")) | ((last == ord(".")) & (last_size >= 3))
         is_short = self._characters[stops] - self._characters[starts] <= _SHORT_LINE
         for name, is_such, among in (
-            ("bullet-lines", is_in(_BULLETS, first), all_breaks + 1),
+            ("bullet-lines", _BULLETS[first], all_breaks + 1),
             ("ellipsis-lines", trails_off, all_breaks + 1),
-            ("punctuated-lines", is_in(_SENTENCE_ENDS, last), lines),
+            ("punctuated-lines", _SENTENCE_ENDS[last], lines),
             ("short-lines", is_short, lines),
         ):
             yield name, _share(self._by_document(documents[is_such]), among)
@@ -230,6 +243,7 @@ class _Text:
 
     def of_tokens(self) -> Signals:
         passage, tokens = self._passage, np.diff(self._passage.borders)
-        yield "bytes-per-token", totals(passage.column("bytes"), passage.atom_borders) / tokens
-        unknown = np.flatnonzero(passage.ids.astype(np.int64) == passage.table.unknown)
+        sizes = passage.table.token_sizes.take(passage.ids)
+        yield "bytes-per-token", np.add.reduceat(sizes, passage.borders[:-1]) / tokens
+        unknown = np.flatnonzero(passage.ids == passage.table.unknown)
         yield "unknown-tokens", np.diff(np.searchsorted(unknown, passage.borders)) / tokens

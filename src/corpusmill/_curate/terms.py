@@ -14,26 +14,27 @@ from corpusmill._curate.atoms import (
     ALPHABETIC,
     BLANK,
     DIGITS,
+    LAST_CODE,
     LETTERS,
     SYMBOL,
     UNSPACED,
     WORD,
+    Atoms,
 )
 from corpusmill._curate.passages import Passage, mixed
 from corpusmill._store.table import Bools
 
-_LAST_CODE = 0xFFFF  # All later symbols are looked up as this one.
-
 
 def symbol_set(symbols: str) -> Bools:
-    """Make a table for `is_in`."""
-    table = np.zeros(_LAST_CODE + 1, bool)
+    """Make a table that tells for a code point whether it is one of these."""
+    table = np.zeros(LAST_CODE + 1, bool)
     table[list(map(ord, symbols))] = True
     return table
 
 
-def is_in(table: Bools, codes: Ints) -> Bools:
-    return table.take(codes, mode="clip")
+def ink_of(atoms: Atoms) -> Ints:
+    """Count the characters of words or symbols, without the white space before them."""
+    return np.asarray(atoms["characters"].astype(np.int64) - atoms["blanks"])
 
 
 _STICKS_BEFORE = symbol_set("-./@\\^|~+")  # These stay with the word that they come before,
@@ -64,7 +65,7 @@ def _split_unspaced(passage: Passage, continues: Bools) -> None:
     In Thai a quarter of the letters do. The letter decides, so a phrase is always split alike.
     """
     letters = np.flatnonzero(passage.flags & UNSPACED)
-    draws = mixed(passage.column("hash", letters)) >> np.uint64(62)
+    draws = mixed(passage.atoms["hash"][letters]) >> np.uint64(62)
     limits = np.where(passage.flags[letters] & ALPHABETIC, 1, 2)
     continues[letters[draws < limits] + 1] = False
 
@@ -72,9 +73,10 @@ def _split_unspaced(passage: Passage, continues: Bools) -> None:
 def _join_symbols(passage: Passage, touches: Bools, continues: Bools) -> None:
     flags = passage.flags
     symbols = np.flatnonzero(flags & SYMBOL > 0)
-    codes = passage.column("symbol", symbols)
+    atoms = passage.atoms.take(symbols)
+    codes = atoms["symbol"].astype(np.intp)
     if not passage.table.keeps_spaces:  # WordPiece has forgotten which marks lay inside words.
-        inner = symbols[is_in(_APOSTROPHES, codes)]
+        inner = symbols[_APOSTROPHES[codes]]
         inner = inner[(inner > 0) & (inner + 1 < len(flags))]
         inner = inner[(flags[inner - 1] & flags[inner + 1] & LETTERS) > 0]
         continues[inner] = continues[inner + 1] = True
@@ -91,14 +93,14 @@ def _join_symbols(passage: Passage, touches: Bools, continues: Bools) -> None:
     is_last = np.append(~follows_symbol[1:], True)[: len(symbols)]
     is_alone = ~follows_symbol & is_last
 
-    splits = is_in(_ALWAYS_SPLITS, codes)
-    splits |= (codes == ord(".")) & (passage.column("ink", symbols) > 1)
-    splits |= is_alone & (right == LETTERS) & is_in(_SPLITS_WORDS, codes)
+    splits = _ALWAYS_SPLITS[codes]
+    splits |= (codes == ord(".")) & (ink_of(atoms) > 1)
+    splits |= is_alone & (right == LETTERS) & _SPLITS_WORDS[codes]
     splits |= is_alone & (left & right == LETTERS) & (codes == ord(","))
-    splits |= is_alone & (left & right == DIGITS) & is_in(_SPLITS_NUMBERS, codes)
+    splits |= is_alone & (left & right == DIGITS) & _SPLITS_NUMBERS[codes]
     is_inner = (left > 0) & (right > 0) & ~splits
-    sticks_before = (left == 0) & is_in(_STICKS_BEFORE, codes)
-    sticks_after = (right == 0) & is_in(_STICKS_AFTER, codes)
+    sticks_before = (left == 0) & _STICKS_BEFORE[codes]
+    sticks_after = (right == 0) & _STICKS_AFTER[codes]
     continues[symbols[is_inner | sticks_after | is_same_again]] = True
     continues[symbols[is_inner | sticks_before] + 1] = True
     continues &= touches
