@@ -67,6 +67,7 @@ SHAPING = [
 PREPARING = [
     *READING,
     *SHAPING,
+    "--keep-field TEXT...",
     "--tokenizer TEXT",
     "--add-token TEXT...",
     "--special-tokens text|parse = text",
@@ -77,6 +78,19 @@ PREPARING = [
     "--ray TEXT",
     "--trust-sizes",
     "--chunk-size TEXT = 16MB",
+]
+CURATING = [
+    "--near-duplicates",
+    "--similarity X = 0.7",
+    "--language-share X = 0.5",
+    "--rules",
+    "--threshold TEXT...",
+    "--rules-file TEXT",
+    "--like TEXT...",
+    "--keep TEXT",
+    "--exclude TEXT...",
+    "--exclude-words N = 8",
+    "--where TEXT...",
 ]
 VOCABULARY = [
     "--kind bpe|wordpiece|unigram",
@@ -202,7 +216,20 @@ COMMANDS = {
     "cache list": ("", GENERAL),
     "cache verify": ("[CORPUS]", GENERAL),
     "cache prune": ("[CORPUS]", [*GENERAL, "--older-than TEXT", "--max-size TEXT", "--dry-run"]),
-    "pretrain": ("INPUT...", [*GENERAL, *TRAINING, *VOCABULARY, *PREPARING]),
+    "pretrain": ("INPUT...", [*GENERAL, *TRAINING, *VOCABULARY, *PREPARING, *CURATING]),
+    "curate": (
+        "CORPUS",
+        [
+            *GENERAL,
+            *READING,
+            *CURATING,
+            "--language TEXT...",
+            "--out TEXT",
+            "--workers N",
+            "--memory TEXT",
+            "--ray TEXT",
+        ],
+    ),
     "tokenizer": (
         "INPUT...",
         [
@@ -348,6 +375,7 @@ def test_the_packages_names():
         "CorpusmillError",
         "Rows",
         "cerebras",
+        "curate",
         "doctor",
         "eval",
         "explain",
@@ -380,6 +408,7 @@ def positional(function):
 
 POSITIONAL = {
     "cerebras": "config",
+    "curate": "corpus, out=None",
     "explain": "inputs, tokenizer, out=None",
     "doctor": "",
     "eval": "models",
@@ -438,6 +467,7 @@ def stored():
 
 CALLS = {
     "cerebras": ["missing"],
+    "curate": ["missing"],
     "explain": ["missing", "tokenizer", "out"],
     "eval": ["./missing"],
     "export": ["missing", "hdf5", "out"],
@@ -581,6 +611,8 @@ TRAIN = f"--steps {STEPS} --precision fp32 --device cpu"
 COMMAND_LINES = {
     "tokenizer": "tokenizer text.jsonl --text-key said --vocab-size 300 --out new",
     "explain": "explain text.jsonl --text-key said --tokenizer tokenizer --out new",
+    "curate": "curate plain --near-duplicates --out new --workers 1",
+    "curate, plain": "curate plain --workers 1",
     "show": "show plain --seq-len 32",
     "export": "export plain --format parquet --out new --workers 1",
     "cerebras": "cerebras --config modelzoo/config.yaml",
@@ -665,6 +697,12 @@ KEYS = {
     "rows_without_target split stored targets",
     "tokenizer": "bytes_per_token held_out_bytes kind sample_bytes skipped text_bytes tokenizer "
     "unknown_share up_to_date vocab_size",
+    "curate": "corpus corpus_documents corpus_tokens documents documents_measured dropped "
+    "dropped_tokens examples fingerprint languages least_score notes out seconds thresholds tokens "
+    "warnings",
+    "curate, plain": "corpus corpus_documents corpus_tokens documents documents_measured dropped "
+    "dropped_tokens examples languages least_score notes out repeated_lines sampled seconds "
+    "thresholds tokens validation warnings with_email with_phone would_drop",
     "explain": "chunks chunks_to_do corpus reasons up_to_date",
     "show": "account bytes_per_token chats corpus documents fields fingerprint images objective "
     "packing pairs records rows seq_len skipped tokenizer tokens trained_tokens "

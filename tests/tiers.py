@@ -21,10 +21,10 @@ PASSED = ".ci/passed"  # This folder holds each group's digest from when it last
 # The files that each slow group covers, as patterns from the root or from the package (`@`).
 # A group also covers the test files that use its marker, and those in EVERY_GROUP.
 GROUPS = {
-    "ray": "@_ray @_prepare @_read/sources.py @_store/folder.py @_modelzoo/command.py "
-    "tests/cluster/two_nodes.py tests/stand_in_s3.py tests/raw_files.py",
+    "ray": "@_ray @_prepare @_curate/attributes.py @_read/sources.py @_store/folder.py "
+    "@_modelzoo/command.py tests/cluster/two_nodes.py tests/stand_in_s3.py tests/raw_files.py",
     "s3": "@_base/urls.py @_base/files.py @_read @_store @_corpus.py @_prepare @_rows/plan.py "
-    "@_train/data.py tests/stand_in_s3.py",
+    "@_curate/attributes.py @_train/data.py tests/stand_in_s3.py",
     "sagemaker": "@_sagemaker @_pretrain @_base/workers.py @_model @_parallel @_train "
     "examples/sagemaker tests/containers.py",
     "guides": "README.md docs/*.md examples @_cli @_api.py @_pretrain @**/settings.py "

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from curating import all_choices, as_flags, corpus_of, curate, dropped, mixed_texts
 from modelzoo import configure, read_hdf5
 from raw_files import crawl, page
 from support import (
@@ -253,3 +254,14 @@ def test_addresses_that_lead_nowhere(bpe):
         address = f"127.0.0.1:{listener.getsockname()[1]}"
     flags = ("--tokenizer", bpe, "--out", "corpus", "--ray", address)
     assert "Check with `ray status`" in cli("prepare", "in.jsonl", *flags, status=2).stderr
+
+
+@pytest.mark.parametrize("corpus", ["corpus", "s3://texts/corpus"])
+def test_curating_gives_the_local_selection(cluster, s3, bpe, corpus):
+    corpus_of(mixed_texts(), bpe, "local")
+    expected = curate("local", "expected", **all_choices())
+    prepare("local.jsonl", bpe, corpus, chunk_size="20kB")
+    flags = ["--out", "kept", "--ray", cluster.address, "--json", *as_flags(all_choices())]
+    result = json.loads(cli("curate", corpus, *flags).stdout)
+    assert (result["fingerprint"], result["documents_measured"]) == (expected["fingerprint"], 195)
+    assert dropped() == dropped("expected")

@@ -164,3 +164,12 @@ def test_it_is_shown_viewed_and_exported(remote, bpe):
     assert "is a URL" in refusal(corpusmill.export, URL, "megatron", "s3://texts/rows")
     assert "is a URL" in refusal(corpusmill.train, URL, "gpt2", "s3://texts/run")
     assert "is a URL" in refusal(corpusmill.train_tokenizer, "in.jsonl", "s3://texts/tokenizer")
+
+
+@pytest.mark.parametrize("out", ["kept", "s3://texts/kept"])
+def test_it_is_curated_there(s3, remote, out):
+    options = {"near_duplicates": True, "threshold": "min-words=20", "workers": 2, "quiet": True}
+    assert corpusmill.curate(URL, out, **options)["documents_measured"] == len(TEXTS)
+    assert texts_of(corpusmill.open(out)) == [text for text in TEXTS if len(text.split()) >= 20]
+    assert corpusmill.curate(URL, out, **options)["documents_measured"] == 0
+    assert corpusmill.show(out, quiet=True)["account"]["rows"]

@@ -86,7 +86,8 @@ def _resolve(
         # is not kept for the job, which may read it from its middle or on another machine.
         unseen = unseen_sources(request, found.sources)
         stops_at_bad_record = request.job.on_error == "stop"
-        if examples := probe(unseen, request.read, stops_at_bad_record, request.chunk_size):
+        keep_below = 0 if request.wanted.kept else request.chunk_size  # The probe reads text alone.
+        if examples := probe(unseen, request.read, stops_at_bad_record, keep_below):
             shape = for_examples(options.shape, examples)
             request = Request(inputs, msgspec.structs.replace(options, shape=shape), custom)
     return request, found

@@ -336,7 +336,8 @@ def _comparable(name: str, value: Any) -> str:
 
 
 def _source_groups(options: PretrainOptions | SourceOptions) -> tuple[Settings, ...]:
-    return options.vocabulary, options.tokenize, options.shape, options.read, options.curate
+    # The vocabulary comes after `curate`, so that its --language is the one that is stored.
+    return options.curate, options.vocabulary, options.tokenize, options.shape, options.read
 
 
 def _as_stored(values: object) -> dict[str, Any]:

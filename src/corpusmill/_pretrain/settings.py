@@ -39,6 +39,6 @@ class SourceOptions(Options, frozen=True, kw_only=True):
 def choices_of(options: PretrainOptions | SourceOptions, has_function: bool) -> CurateSettings:
     """By itself --language only decides lower-casing. Beside another choice it selects too."""
     language = options.vocabulary.language
-    if language and (has_function or options.given_in(options.curate)):
+    if language and (has_function or options.given_in(options.curate).keys() - {"language"}):
         return changed(options.curate, language=(language,))
     return options.curate
