@@ -22,6 +22,7 @@ from corpusmill._model.families import FAMILIES
 GUIDES = (
     "cerebras",
     "colab",
+    "curation",
     "evaluation",
     "examples",
     "finetuning",
@@ -83,6 +84,7 @@ def inputs(tmp_path_factory, bpe, wordpiece, small_gpt2, run_of):
         shutil.copytree(run_of("gpt2"), "other-run")
         shutil.copytree("bert-run/model", "google-bert/bert-base-multilingual-cased")
         Path("news.txt").write_text(texts[0])
+        Path("good.txt").write_text("\n".join(texts[:20]))
         write_jsonl("turblimp/a.jsonl", [{"good_sentence": "Geldim.", "bad_sentence": "Geldik."}])
         Path("reviews.csv").write_text(
             "text,label\n" + "".join(f"{n},{n % 2}\n" for n in range(20))
