@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
-EXTRAS := train,formats,hub,ray,s3,tensorboard,dev
+EXTRAS := train,formats,hub,lora,gguf,ray,s3,tensorboard,wandb,dev
 # Tests are handed out one at a time, or the first worker would get all the long ones.
 PYTEST := pytest --numprocesses auto --maxprocesses 4 --maxschedchunk 1 --quiet
 TOKENIZERS ?= openai-community/gpt2 google-bert/bert-base-uncased HuggingFaceTB/SmolLM2-135M-Instruct \

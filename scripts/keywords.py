@@ -23,7 +23,7 @@ HEADER = '''"""The keyword options of the public functions, for editors and type
 scripts/keywords.py writes this file from the settings. Change those, and run `make keywords`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypedDict
 '''
@@ -42,6 +42,7 @@ FUNCTIONS: dict[str, tuple[Any, type[Options]]] = {
     "Finetune": (_api.finetune, _api.FinetuneOptions),
     "Doctor": (_api.doctor, _api.DoctorOptions),
     "Sample": (_api.sample, _api.SampleOptions),
+    "Chat": (_api.chat, _api.ChatOptions),
     "Publish": (_api.publish, _api.PublishOptions),
 }
 
@@ -72,6 +73,8 @@ def accepted_type(setting: Setting) -> str:
         members.append("PathLike[str]")
     if setting.name == "where":  # The public functions take functions out before they parse.
         members = ["Sequence[str | Callable[[Any], object]]", "Callable[[Any], object]"]
+    if setting.name == "field":
+        members.append("Mapping[str, str]")
     return " | ".join([*members, "None"])
 
 

@@ -96,6 +96,7 @@ VOCABULARY = [
     "--kind bpe|wordpiece|unigram",
     "--vocab-size N",
     "--lowercase",
+    "--prefix-space",
     "--language TEXT",
     "--sample-size TEXT = 250MB",
 ]
@@ -105,6 +106,7 @@ EXAMPLES = [
     "--cut-field TEXT...",
     "--min-tokens N = 0",
     "--dedupe",
+    "--split-by document|prompt = document",
     "--fim-rate X = 0.5",
     "--fim-spm-rate X = 0.5",
     "--fim-token TEXT...",
@@ -112,7 +114,7 @@ EXAMPLES = [
 ROWS = [
     *EXAMPLES,
     "--seq-len N = 1024",
-    "--objective causal|mlm|fim",
+    "--objective causal|mlm|fim|dpo",
     "--packing concat|best-fit|none",
     "--seed N = 0",
     "--split all|train|validation = all",
@@ -126,8 +128,10 @@ TRAINING = [
     "--size TEXT",
     "--init TEXT",
     "--branch TEXT",
+    "--lora N",
+    "--beta X",
     "--recipe tuned|classic",
-    "--objective causal|mlm|fim",
+    "--objective causal|mlm|fim|dpo",
     "--seq-len N",
     "--batch-size N",
     "--lr X",
@@ -156,6 +160,7 @@ TRAINING = [
     "--micro-batch-size N",
     "--device-memory TEXT",
     "--tensorboard",
+    "--wandb",
     "--dry-run",
 ]
 EVALUATING = [
@@ -202,6 +207,7 @@ FINE_TUNING = [
     "--micro-batch-size N",
     "--device-memory TEXT",
     "--tensorboard",
+    "--wandb",
     "--format auto|jsonl|json|csv|tsv|txt|parquet|arrow|fasta"
     "|html|warc|wikipedia|wikiextractor|pdf|docx|xlsx = auto",
     "--quoting auto|doubled|backslash|none = auto",
@@ -210,6 +216,17 @@ FINE_TUNING = [
     "--no-header",
 ]
 # Each command's usage, and its flags.
+WRITING = [
+    "--tokens N",
+    "--temperature X = 0.8",
+    "--top-k N = 40",
+    "--top-p X",
+    "--repetition-penalty X",
+    "--seed N = 0",
+    "--no-chat",
+    "--system TEXT",
+    "--device TEXT = auto",
+]
 COMMANDS = {
     "": ("COMMAND [ARGS]...", ["--version"]),
     "cache": ("COMMAND [ARGS]...", []),
@@ -277,7 +294,7 @@ COMMANDS = {
         [
             *GENERAL,
             *ROWS,
-            "--format hdf5|megatron|parquet|nanogpt|llmc|sagemaker|hf",
+            "--format hdf5|megatron|parquet|nanogpt|llmc|sagemaker|hf|gguf",
             "--out TEXT",
             "--shuffle",
             "--validation-fraction X",
@@ -302,13 +319,16 @@ COMMANDS = {
         "MODEL [PROMPT]",
         [
             *GENERAL,
-            "--tokens N = 100",
-            "--temperature X = 0.8",
-            "--top-k N = 40",
-            "--seed N = 0",
-            "--no-chat",
+            *WRITING,
+            "--field TEXT...",
+            "--input TEXT",
+            "--out TEXT",
+            "--text-key TEXT",
+            "--batch-size N = 16",
+            *(flag for flag in FINE_TUNING if flag in READING),
         ],
     ),
+    "chat": ("MODEL", [*GENERAL, *WRITING]),
     "eval": ("MODEL...", [*GENERAL, *EVALUATING]),
     "doctor": ("", [*GENERAL, *DOCTORING]),
     "finetune": ("MODEL FILE", [*GENERAL, *FINE_TUNING]),
@@ -375,6 +395,7 @@ def test_the_packages_names():
         "CorpusmillError",
         "Rows",
         "cerebras",
+        "chat",
         "curate",
         "doctor",
         "eval",
@@ -408,6 +429,7 @@ def positional(function):
 
 POSITIONAL = {
     "cerebras": "config",
+    "chat": "model, lines=None",
     "curate": "corpus, out=None",
     "explain": "inputs, tokenizer, out=None",
     "doctor": "",
@@ -467,6 +489,7 @@ def stored():
 
 CALLS = {
     "cerebras": ["missing"],
+    "chat": ["./missing"],
     "curate": ["missing"],
     "explain": ["missing", "tokenizer", "out"],
     "eval": ["./missing"],

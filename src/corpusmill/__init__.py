@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from corpusmill._api import (
     cerebras,
+    chat,
     curate,
     doctor,
     eval,
@@ -34,6 +35,7 @@ __all__ = [
     "CorpusmillError",
     "Rows",
     "cerebras",
+    "chat",
     "curate",
     "doctor",
     "eval",

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -23,11 +23,12 @@ from corpusmill._curate.settings import CurateOptions
 from corpusmill._evaluate.settings import EvalOptions
 from corpusmill._export.settings import ExportOptions
 from corpusmill._finetune.settings import FinetuneOptions
+from corpusmill._generate.settings import ChatOptions, SampleOptions
 from corpusmill._inspect.settings import ShowOptions
 from corpusmill._modelzoo.settings import CerebrasOptions
 from corpusmill._prepare.settings import JobSettings, PrepareOptions
 from corpusmill._pretrain.settings import PretrainOptions
-from corpusmill._train.settings import DoctorOptions, PublishOptions, SampleOptions, TrainOptions
+from corpusmill._train.settings import DoctorOptions, PublishOptions, TrainOptions
 from corpusmill._view.settings import ViewOptions
 from corpusmill._vocabulary.settings import TokenizerOptions
 
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from corpusmill._view.viewer import Viewer
 
 StrPath = str | os.PathLike[str]
+Callback = Callable[[dict[str, Any]], object]
 
 
 @show_options(PrepareOptions)
@@ -123,23 +125,26 @@ def curate(
 @show_options(TrainOptions)
 def train(
     corpus: StrPath | Corpus | Iterable[StrPath | Corpus] | Mapping[Any, float],
-    model: StrPath | None = None,
+    model: StrPath | Any = None,
     out: StrPath | None = None,
     *,
+    callback: Callback | None = None,
     quiet: bool = False,
     **options: Unpack[_keywords.TrainKeywords],
 ) -> dict[str, Any]:
     """Train a model on a corpus, or go on with the run in `out`. Returns what `--json` prints.
 
     Several corpora are mixed: `{"web": 0.7, "books": 0.3}`, or a list to mix them by size.
+    `model` may also be a `transformers` configuration, or a registered model class. `callback` is
+    given each step's metrics, and stops the run by returning False.
     The options are those of `corpusmill train`, with underscores: `seq_len=512`.
     """
     began = time.monotonic()
-    parsed = parse(TrainOptions, {**options, "model": model, "out": out})
+    parsed = parse(TrainOptions, {**options, "model": _stored_config(model), "out": out})
     require_training("Training")
     from corpusmill._train import command
 
-    return command.train(corpus, parsed, Console(quiet), began)
+    return command.train(corpus, parsed, Console(quiet), began, _checked(callback))
 
 
 def mix(weights: Mapping[Rows, float]) -> Mixture:
@@ -186,16 +191,17 @@ def export(
     quiet: bool = False,
     **options: Unpack[_keywords.ExportKeywords],
 ) -> dict[str, Any]:
-    """Write a corpus for another trainer, or with the format "hf" a run's model as a folder.
+    """Write a corpus for another trainer, or with the format "hf" or "gguf" a run's model.
 
     The options are those of `corpusmill export`.
     """
     parsed = parse(ExportOptions, {**options, "format": format, "out": out})
-    if parsed.export.format == "hf":
+    if parsed.export.format in ("hf", "gguf"):
         return _export_model(corpus, parsed, Console(quiet))
     if isinstance(corpus, str | os.PathLike) and find_run(os.fspath(corpus)):
         raise CorpusmillError(
-            f"{corpus} is a run, and --format {format} is for a corpus. For its model, give hf."
+            f"{corpus} is a run, and --format {format} is for a corpus. "
+            "For its model, give hf or gguf."
         )
     from corpusmill._export import command
 
@@ -221,15 +227,35 @@ def sample(
     quiet: bool = False,
     **options: Unpack[_keywords.SampleKeywords],
 ) -> dict[str, Any]:
-    """Continue a prompt, or fill in its masks. The answer is `text`.
+    """Continue a prompt, fill in its masks, or write a template's field. The answer is `text`.
 
     `run` is any model: a run, a checkpoint, a Hugging Face folder or a Hub name.
     """
-    parsed = parse(SampleOptions, options)
+    field: Any = options.get("field")
+    if isinstance(field, Mapping):
+        field = [f"{name}={text}" for name, text in field.items()]
+    parsed = parse(SampleOptions, {**options, "field": field})
     require_training("Sampling")
-    from corpusmill._train import sampling
+    from corpusmill._generate import command
 
-    return sampling.sample(_name_of(run, "MODEL"), prompt, parsed.sample, Console(quiet))
+    return command.sample(_name_of(run, "MODEL"), prompt, parsed, Console(quiet))
+
+
+@show_options(ChatOptions)
+def chat(
+    model: StrPath,
+    lines: Iterable[str] | None = None,
+    *,
+    quiet: bool = False,
+    **options: Unpack[_keywords.ChatKeywords],
+) -> dict[str, Any]:
+    """Answer each of the lines, or without any, those that are typed. Returns the `messages`."""
+    parsed = parse(ChatOptions, options)
+    require_training("Chatting")
+    from corpusmill._generate import chatting
+
+    lines = [lines] if isinstance(lines, str) else lines
+    return chatting.chat(_name_of(model, "MODEL"), lines, parsed.writing, Console(quiet), quiet)
 
 
 @show_options(EvalOptions)
@@ -319,9 +345,10 @@ def train_tokenizer(
 @show_options(PretrainOptions)
 def pretrain(
     inputs: StrPath | Iterable[Any],
-    model: StrPath | None = None,
+    model: StrPath | Any = None,
     out: StrPath | None = None,
     *,
+    callback: Callback | None = None,
     quiet: bool = False,
     **options: Unpack[_keywords.PretrainKeywords],
 ) -> dict[str, Any]:
@@ -329,13 +356,20 @@ def pretrain(
     began = time.monotonic()
     tokenizer = _stored(options.get("tokenizer"))
     conditions, functions = _split_where(options.get("where"))
-    named = {"tokenizer": tokenizer, "where": conditions, "model": model, "out": out}
+    named = {
+        "tokenizer": tokenizer,
+        "where": conditions,
+        "model": _stored_config(model),
+        "out": out,
+    }
     parsed = parse(PretrainOptions, {**options, **named})
     require_training("Training")
     from corpusmill._pretrain import command
     from corpusmill._read.sources import inputs_of
 
-    helpers = command.Helpers(pool_for(parsed.job), cluster_for(parsed.job), functions)
+    helpers = command.Helpers(
+        pool_for(parsed.job), cluster_for(parsed.job), functions, _checked(callback)
+    )
     return command.pretrain(inputs_of(inputs), parsed, Console(quiet), began, helpers)
 
 
@@ -386,9 +420,14 @@ def _export_model(
 ) -> dict[str, Any]:
     if unused := options.given - {"format", "out"}:
         raise CorpusmillError(
-            f"{flag(min(unused))} is for a corpus, not for --format hf. Leave it out."
+            f"{flag(min(unused))} is for a corpus, not for --format {options.export.format}. "
+            "Leave it out."
         )
     require_training("Exporting a model")
+    if options.export.format == "gguf":
+        from corpusmill._export.gguf_files import export_gguf
+
+        return export_gguf(_name_of(run, "RUN"), options.export.out, console)
     from corpusmill._train.exporting import export_model
 
     return export_model(_name_of(run, "RUN"), options.export.out, console)
@@ -408,6 +447,21 @@ def _stored(tokenizer: Any) -> Any:
     from corpusmill._tokenize.converting import store_object
 
     return store_object(tokenizer)
+
+
+def _stored_config(model: Any) -> Any:
+    """Turn a configuration or a model class into a file. Anything else is left for the options."""
+    if not hasattr(model, "config_class") and not hasattr(model, "model_type"):
+        return model
+    from corpusmill._model.configs import store_config
+
+    return store_config(model)
+
+
+def _checked(callback: Callback | None) -> Callback | None:
+    if callback is not None and not callable(callback):
+        raise CorpusmillError(f"callback is a function of a step's metrics, not {callback!r:.60}.")
+    return callback
 
 
 def _name_of(given: object, what: str) -> str:

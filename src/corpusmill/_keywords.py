@@ -3,7 +3,7 @@
 scripts/keywords.py writes this file from the settings. Change those, and run `make keywords`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypedDict
 
@@ -88,6 +88,7 @@ class _Vocabulary(TypedDict, total=False):
     kind: Literal["bpe", "wordpiece", "unigram"] | None
     vocab_size: int | None
     lowercase: bool | None
+    prefix_space: bool | None
     language: str | None
     sample_size: str | int | None
 
@@ -143,6 +144,7 @@ class _Document(TypedDict, total=False):
     too_long: Literal["auto", "cut", "drop", "split"] | None
     cut_side: Literal["start", "end"] | None
     cut_field: Sequence[str] | None
+    split_by: Literal["document", "prompt"] | None
     min_tokens: int | None
     dedupe: bool | None
     fim_rate: float | None
@@ -179,7 +181,7 @@ class _Show(TypedDict, total=False):
 
 class _RowOfShow(TypedDict, total=False):
     seq_len: int | None
-    objective: Literal["causal", "mlm", "fim"] | None
+    objective: Literal["causal", "mlm", "fim", "dpo"] | None
     packing: Literal["concat", "best-fit", "none"] | None
     seed: int | None
     split: Literal["all", "train", "validation"] | None
@@ -225,6 +227,8 @@ class _Recipe(TypedDict, total=False):
     init: str | PathLike[str] | None
     branch: str | PathLike[str] | None
     recipe: Literal["tuned", "classic"] | None
+    lora: int | None
+    beta: float | None
     batch_size: int | None
     lr: float | None
     warmup_steps: int | None
@@ -234,7 +238,7 @@ class _Recipe(TypedDict, total=False):
 
 class _RowOfTrain(TypedDict, total=False):
     seq_len: int | None
-    objective: Literal["causal", "mlm", "fim"] | None
+    objective: Literal["causal", "mlm", "fim", "dpo"] | None
     packing: Literal["concat", "best-fit", "none"] | None
     seed: int | None
     validation_fraction: float | None
@@ -260,6 +264,7 @@ class _Call(TypedDict, total=False):
     micro_batch_size: int | None
     device_memory: str | int | None
     tensorboard: bool | None
+    wandb: bool | None
     dry_run: bool | None
 
 
@@ -348,6 +353,7 @@ class _CallOfFinetune(TypedDict, total=False):
     micro_batch_size: int | None
     device_memory: str | int | None
     tensorboard: bool | None
+    wandb: bool | None
 
 
 class _ReadOfFinetune(TypedDict, total=False):
@@ -386,12 +392,24 @@ class _Doctor(TypedDict, total=False):
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None
 
 
-class _Sample(TypedDict, total=False):
+class _Writing(TypedDict, total=False):
     tokens: int | None
     temperature: float | None
     top_k: int | None
+    top_p: float | None
+    repetition_penalty: float | None
     seed: int | None
     no_chat: bool | None
+    system: str | None
+    device: str | None
+
+
+class _Record(TypedDict, total=False):
+    field: Sequence[str] | Mapping[str, str] | None
+    input: str | PathLike[str] | None
+    out: str | PathLike[str] | None
+    text_key: str | None
+    batch_size: int | None
 
 
 class _Publish(TypedDict, total=False):
@@ -465,7 +483,11 @@ class DoctorKeywords(_Doctor):
     pass
 
 
-class SampleKeywords(_Sample):
+class SampleKeywords(_Writing, _Record, _ReadOfFinetune):
+    pass
+
+
+class ChatKeywords(_Writing):
     pass
 
 

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shlex
 import stat
 import sys
 import time
@@ -14,6 +15,7 @@ import click
 
 import corpusmill
 from corpusmill._base.console import Console, printable
+from corpusmill._base.errors import ADD
 from corpusmill._base.machine import tune_this_process
 from corpusmill._cli import cache
 from corpusmill._cli.options import Keywords, command
@@ -21,12 +23,13 @@ from corpusmill._curate.settings import CurateOptions
 from corpusmill._evaluate.settings import EvalOptions
 from corpusmill._export.settings import ExportOptions
 from corpusmill._finetune.settings import FinetuneOptions
+from corpusmill._generate.settings import ChatOptions, SampleOptions
 from corpusmill._inspect.settings import ShowOptions
 from corpusmill._modelzoo.settings import CerebrasOptions
 from corpusmill._parallel.launch import RankError, launch
 from corpusmill._prepare.settings import PrepareOptions
 from corpusmill._pretrain.settings import PretrainOptions
-from corpusmill._train.settings import DoctorOptions, PublishOptions, SampleOptions, TrainOptions
+from corpusmill._train.settings import DoctorOptions, PublishOptions, TrainOptions
 from corpusmill._view.settings import ViewOptions
 from corpusmill._vocabulary.settings import TokenizerOptions
 
@@ -125,7 +128,7 @@ def view(target: str, options: Keywords, as_json: bool) -> dict[str, Any]:
 
 @command(app, "corpus=CORPUS|RUN", ExportOptions)
 def export(corpus: str, options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Write a corpus for another trainer, or a run's model as a folder."""
+    """Write a corpus for another trainer, or a run's model as a folder or a GGUF file."""
     return corpusmill.export(
         corpus, options.pop("format", None), options.pop("out", None), **options
     )
@@ -176,16 +179,16 @@ def doctor(options: Keywords, as_json: bool) -> dict[str, Any]:
 
 @command(app, "run=MODEL [PROMPT]", SampleOptions)
 def sample(run: str, prompt: str | None, options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Continue a prompt, fill in its [MASK]s, or label it.
+    """Continue a prompt, fill in its [MASK]s or label it; or write a template's field.
 
     MODEL is a run, finished or not, a checkpoint, a Hugging Face folder or a Hub name.
     """
-    if prompt is None and _has_piped_input():
+    if prompt is None and not options.keys() & {"field", "input"} and _has_piped_input():
         Console().warn(
             'standard input is not read. Give the text as the PROMPT, as in "$(cat FILE)".'
         )
     result = corpusmill.sample(run, prompt or "", **options)
-    if not as_json:
+    if not as_json and "text" in result:
         print(printable(result["text"]))
         for number, guesses in enumerate(result.get("masks", ()), start=1):
             choices = ", ".join(f"{g['token']} ({g['probability']:.1%})" for g in guesses)
@@ -193,6 +196,16 @@ def sample(run: str, prompt: str | None, options: Keywords, as_json: bool) -> di
         for guess in result.get("labels", ()):
             print(printable(f"  {guess['probability']:6.1%}  {guess['label']}"))
     return result
+
+
+@command(app, "MODEL", ChatOptions)
+def chat(model: str, options: Keywords, as_json: bool) -> dict[str, Any]:
+    """Talk to a model. Each line that is typed or piped in gets an answer.
+
+    MODEL is a run, finished or not, a checkpoint, a Hugging Face folder or a Hub name.
+    """
+    with _only_json_on_stdout(as_json):
+        return corpusmill.chat(model, **options)
 
 
 @command(app, "RUN REPO", PublishOptions)
@@ -236,7 +249,8 @@ def main() -> None:
         if isinstance(error.__cause__, OSError):
             _drop_unwritten_output()
         if isinstance(error, RankError) or not _is_reported_by_another_rank():
-            print(printable(f"Error: {error}"), file=sys.stderr)
+            whole_command = f"\n  {shlex.join(['corpusmill', *sys.argv[1:]])} "
+            print(printable(f"Error: {error}".replace(ADD, whole_command)), file=sys.stderr)
         sys.exit(1 if isinstance(error, RankError) else 2)
 
 

@@ -26,6 +26,7 @@ from corpusmill._model.families import family_of
 from corpusmill._parallel.shards import count_parameters
 from corpusmill._read.sources import names_of
 from corpusmill._tokenize.tokenizer import Tokenizer
+from corpusmill._train.card_files import refresh_card
 from corpusmill._train.devices import check_precision, choose_eager_device
 from corpusmill._train.pretrained import MODEL_FORMS, Pretrained, RunModel, open_pretrained
 from corpusmill._train.results import Result, Score, keep_result
@@ -175,6 +176,7 @@ class _ModelCall:
         result = Result(names_of([file])[0], amount, step, source.state.steps, scores)
         try:
             keep_result(source.run, result, key)
+            refresh_card(source.run, source.state)
         except OSError as error:
             self._console.warn(f"the result cannot be kept in {source.run} ({error.strerror}).")
 

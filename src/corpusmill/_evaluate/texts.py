@@ -154,7 +154,13 @@ def count_bytes(text: Text) -> int:
 def validation_text(model: RunModel) -> Text:
     """Pick a run's validation documents. If there are many, those with the lowest hashes."""
     recipe = model.recipe
-    selection = Selection((Share(0, recipe.validation_fraction),))
+    if recipe.preference:
+        raise CorpusmillError(
+            f"The run {model.run} held out preference pairs, whose scores are in its metrics. "
+            "Give --text FILE or --pairs FILE."
+        )
+    by_prompt = recipe.document_settings.split_by == "prompt"
+    selection = Selection((Share(0, recipe.validation_fraction),), by_prompt=by_prompt)
     corpora = _corpora_of(model)
     held_out = [
         (corpus, table, index)

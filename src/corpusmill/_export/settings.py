@@ -5,16 +5,19 @@ from typing import Annotated, Literal
 from corpusmill._base.settings import Options, Part, PositiveInt, Settings, about
 from corpusmill._rows.settings import DocumentSettings, RowSettings
 
-ExportFormat = Literal["hdf5", "megatron", "parquet", "nanogpt", "llmc", "sagemaker", "hf"]
+ExportFormat = Literal["hdf5", "megatron", "parquet", "nanogpt", "llmc", "sagemaker", "hf", "gguf"]
 
 
 class ExportSettings(Settings, frozen=True, kw_only=True):
     """The export."""
 
     format: Annotated[
-        ExportFormat, about("Whose layout to write a corpus in; hf writes the model of a run.")
+        ExportFormat, about("Whose layout to write a corpus in; hf and gguf write a run's model.")
     ]
-    out: Annotated[str, about("The folder. An earlier export there is replaced.", is_local=True)]
+    out: Annotated[
+        str,
+        about("The folder, or a .gguf file. An earlier export there is replaced.", is_local=True),
+    ]
     shuffle: Annotated[bool, about("Write in the training order of --seed.")] = False
     shard_tokens: Annotated[
         PositiveInt | None,

@@ -22,6 +22,7 @@ from corpusmill._model.configs import config_from_dict
 from corpusmill._parallel.shards import count_parameters
 from corpusmill._read.sources import absolute, names_of, storable
 from corpusmill._train import estimate
+from corpusmill._train.card_files import refresh_card
 from corpusmill._train.checkpoints import Checkpoints
 from corpusmill._train.devices import (
     choose_eager_device,
@@ -73,11 +74,13 @@ def _score(
     run: Run, spec: TaskSpec, device: torch.device, console: Console
 ) -> tuple[dict[str, Any], str]:
     """Score the folder that was saved, which is what users will load."""
-    model, step, _ = open_run(str(run.path)).load(console)
+    source = open_run(str(run.path))
+    model, step, _ = source.load(console)
     assert step
     found = Report.measure(model.to(device), spec)
     result = Result(names_of([found.data])[0], found.amount, step, spec.steps, found.figures())
     keep_result(run, result, digest(found.examples))
+    refresh_card(run, source.state)
     epoch = step // spec.loader.steps_per_epoch
     where = f"The model of epoch {epoch} of {spec.task.epochs} is in {display_path(run.model)}."
     return found.as_json() | {"best_epoch": epoch}, f"{found.text()}\n{printable(where)}"
@@ -122,7 +125,7 @@ class _Call:
             evaluation = Evaluation([held_out], spec.loader.steps_per_epoch, held_out.best_by)
             loop = TrainingLoop(trainer, evaluation, checkpoints, self.clock, heartbeat, console)
             with self.clock.catch_signals(has_launcher=False):
-                step = loop.run(spec.loader.batches, restored, self.settings.tensorboard)
+                step = loop.run(spec.loader.batches, restored, self.settings)
                 if step == spec.steps:
                     self._finish(loop.best_step or step)
         return step
@@ -133,6 +136,7 @@ class _Call:
         path = storable(absolute(spec.files.data.name))
         state.recipe, state.steps = spec.recipe, spec.steps
         state.corpus = CorpusInfo(path, len(spec.train), tokens, spec.tokenizer.info)
+        state.corpus.sources = [storable(names_of([spec.files.data.name])[0])]
         state.parameters = count_parameters(trainer.model)
         state.execution = trainer.micro_batcher.execution
 

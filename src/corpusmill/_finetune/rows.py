@@ -16,6 +16,7 @@ from corpusmill._finetune.examples import Example
 from corpusmill._finetune.scores import are_entity_tags
 from corpusmill._model.families import Batch
 from corpusmill._rows.masking import IGNORED
+from corpusmill._tokenize.adapting import prepends_space
 from corpusmill._tokenize.canonical import is_byte_level, steps_of
 from corpusmill._tokenize.tokenizer import Tokenizer, tokenizer_from
 
@@ -38,6 +39,7 @@ def task_tokenizer(tokenizer: Tokenizer, is_tagging: bool, is_pair: bool) -> Tok
     """Build into a tokenizer what the task needs, so that a pipeline needs no options for it."""
     spec, info = msgspec.json.decode(tokenizer.json), tokenizer.info
     adds_space = any(step.get("add_prefix_space") for step in steps_of(spec.get("pre_tokenizer")))
+    adds_space = adds_space or prepends_space(spec)
     normalizers = steps_of(spec.get("normalizer"))
     space = {"type": "Prepend", "prepend": " "}
     if is_tagging and is_byte_level(spec) and not adds_space and space not in normalizers:

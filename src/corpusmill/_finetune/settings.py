@@ -19,6 +19,7 @@ _CALL_SETTINGS = (
     "micro_batch_size",
     "device_memory",
     "tensorboard",
+    "wandb",
 )
 
 

@@ -23,7 +23,7 @@ from corpusmill._tokenize.tokenizer import Tokenizer, load_stored
 from corpusmill._train.pretrained import open_pretrained
 from corpusmill._train.recipe import Recipe, Task, absolute_if_local, changed_option_error
 from corpusmill._train.run import Run, RunState
-from corpusmill._train.saved_model import takes_type_ids
+from corpusmill._train.saved_tokenizer import takes_type_ids
 from corpusmill._train.spec import TrainerSpec
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+import xxhash
 from torch import Tensor
 
 from corpusmill._base.errors import CorpusmillError, first_line
@@ -103,6 +104,13 @@ def copy_weights(
             else:  # The vocabulary has grown, and the new tokens start at the mean of the old.
                 tensor[: len(trained)] = trained
                 tensor[len(trained) :] = trained.float().mean(0)
+
+
+def weights_digest(model: Any) -> str:
+    whole = xxhash.xxh3_128()
+    for parameter in model.parameters():
+        whole.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    return whole.hexdigest()
 
 
 def _tensors_by_common_name(model: Any) -> Iterator[tuple[str, Tensor]]:

@@ -9,8 +9,11 @@ from typing import Any
 import transformers
 
 from corpusmill._base.errors import CorpusmillError, first_line
+from corpusmill._base.files import cache_folder, write_bytes
+from corpusmill._base.hashing import digest
 from corpusmill._base.settings import suggestion
 from corpusmill._model.families import FAMILIES, BigBird, Longformer, family_of
+from corpusmill._model.heads import auto_class
 from corpusmill._model.sizes import Size, nearest_size, size_named
 from corpusmill._tokenize.tokenizer import TokenizerInfo
 
@@ -46,6 +49,31 @@ def load_config(name: str, option: str) -> Any:
             f"{option} {name} gives no configuration ({first_line(error)}). Name {choices}a folder "
             f"with a config.json or a model on the Hub.{suggestion(name.lower(), FAMILIES)}"
         ) from None
+
+
+def store_config(given: Any) -> str:
+    """Write a configuration, or a model class's default one, into the cache. Return the file."""
+    if isinstance(given, transformers.PreTrainedModel):
+        raise CorpusmillError(
+            "`model` takes no weights. Give its `config`, or save it and give the folder as `init`."
+        )
+    is_model_class = hasattr(given, "config_class")
+    config = (
+        given.config_class() if is_model_class else given() if isinstance(given, type) else given
+    )
+    is_registered = config.model_type in transformers.CONFIG_MAPPING
+    if is_registered and is_model_class:
+        is_registered = auto_class(config)._model_mapping.get(type(config), None) is given  # noqa: SLF001
+    if not is_registered:
+        raise CorpusmillError(
+            f"{getattr(given, '__name__', type(given).__name__)} is not the registered language "
+            f"model of the type {config.model_type}. Call AutoConfig.register, and "
+            "AutoModelForCausalLM.register or AutoModelForMaskedLM.register."
+        )
+    values = config_to_dict(config)
+    path = cache_folder() / "configs" / f"{digest(values)}.json"
+    write_bytes(path, json.dumps(values, sort_keys=True).encode())
+    return str(path)
 
 
 def choose_config(

@@ -23,6 +23,10 @@ from corpusmill._rows.settings import ObjectiveName, Packing
 
 Batch = dict[str, Tensor]
 
+_SHORT_CONTEXT = (
+    512  # Unless it is told, a pipeline writes 256 tokens, even past the last position.
+)
+
 
 class Sublayer(NamedTuple):
     """An attention or feed-forward module, as tensor parallelism needs to know it."""
@@ -181,6 +185,13 @@ class Gpt2(Family):
                 attention, [attention.c_attn], attention.c_proj, fused=3, dropout=dropout
             )
             yield Sublayer(mlp, [mlp.c_fc], mlp.c_proj)
+
+    def prepare_for_saving(self, model: Any, init_type: str | None) -> None:
+        if self.is_rotary:
+            return
+        positions = model.config.n_ctx = model.config.n_positions  # llama.cpp's converter reads it.
+        if positions <= _SHORT_CONTEXT:
+            model.generation_config.max_length = positions
 
     def head_transform(self, model: Any) -> Callable[[Tensor], Tensor]:
         return torch.nn.Identity()

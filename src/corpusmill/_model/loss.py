@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from corpusmill._model.families import Batch, family_of
 from corpusmill._model.kernels import fused_loss, switching
@@ -88,9 +89,34 @@ def target_logits(model: Any, batch: Batch, static_shapes: bool) -> Tensor:
     output = model.get_output_embeddings()
     if hasattr(output, "vocab_shard"):
         raise NotImplementedError("Under tensor parallelism no rank has all the logits.")
-    logits: Tensor = output(transform(_target_hidden_states(model, batch, static_shapes)))
+    return _logits(model, transform(_target_hidden_states(model, batch, static_shapes)))
+
+
+def target_losses(model: Any, batch: Batch) -> Tensor:
+    """Run the model, and return each target's loss, for an objective that weights them itself.
+
+    The weights are not known yet, so each slice of logits is computed again in the backward pass.
+    """
+    transform, targets = family_of(model.config).head_transform(model), batch["targets"]
+    if transform is None:
+        return functional.cross_entropy(
+            target_logits(model, batch, False), targets, reduction="none"
+        )
+
+    def losses(hidden: Tensor, targets: Tensor) -> Tensor:
+        return functional.cross_entropy(_logits(model, hidden), targets, reduction="none")
+
+    hidden = transform(_target_hidden_states(model, batch, False))
+    size = tokens_per_slice(hidden.device)
+    *slices, last = zip(hidden.split(size), targets.split(size), strict=True)  # type: ignore[no-untyped-call]
+    recomputed = [checkpoint(losses, *each, use_reentrant=False) for each in slices]
+    return torch.cat([*recomputed, losses(*last)])  # The backward pass starts with the last.
+
+
+def _logits(model: Any, hidden: Tensor) -> Tensor:
+    logits: Tensor = model.get_output_embeddings()(hidden).float()
     cap = logit_cap(model.config)
-    return cap * torch.tanh(logits.float() / cap) if cap else logits.float()
+    return cap * torch.tanh(logits / cap) if cap else logits
 
 
 def _model_inputs(model: Any, batch: Batch, static_shapes: bool) -> dict[str, Any]:
@@ -126,8 +152,8 @@ def _all_reduce(shard: VocabShard | None, tensor: Tensor, op: Any = dist.ReduceO
     return tensor
 
 
-class _SlicedCrossEntropy(torch.autograd.Function):
-    """Computes the gradients in the forward pass, so that no logits are kept or computed twice.
+class _SlicedCrossEntropy(fused_loss.LossWithGradients):
+    """The plain loss, in fp32.
 
     The gradient of a token's loss by its logits is the softmax, less 1 at the target:
 
@@ -152,7 +178,7 @@ class _SlicedCrossEntropy(torch.autograd.Function):
             inputs, matrix = hidden.to(dtype), weight.to(dtype)
             loss = hidden.new_zeros((), dtype=torch.float32)
             grad_hidden = torch.empty_like(hidden)
-            grad_weight = torch.zeros_like(weight) if needs_grad else None
+            grad_weight = torch.zeros_like(weight) if needs_grad and weight.requires_grad else None
             grad_bias = torch.zeros_like(bias) if needs_grad and bias is not None else None
             if shard:
                 is_local, targets = shard.locate(targets)
@@ -178,7 +204,7 @@ class _SlicedCrossEntropy(torch.autograd.Function):
                 exp_sum = exps.sum(1, keepdim=True)
                 target_logit, exp_sum = _all_reduce(shard, torch.stack([target_logit, exp_sum]))
                 loss += (exp_sum.log() - target_logit).sum()
-                if grad_weight is None:
+                if not needs_grad:
                     continue
 
                 grad_logits = exps.div_(exp_sum).scatter_add_(1, part_targets, -has_target)
@@ -186,18 +212,13 @@ class _SlicedCrossEntropy(torch.autograd.Function):
                     grad_logits *= grad_of_cap
                 if grad_bias is not None:
                     grad_bias += grad_logits.sum(0)
-                if dtype == grad_weight.dtype:
-                    grad_weight.addmm_(grad_logits.T, part)
-                else:
+                if dtype != grad_logits.dtype:
                     grad_logits = buffer[: len(part)].copy_(grad_logits)
+                if grad_weight is not None and dtype == grad_weight.dtype:
+                    grad_weight.addmm_(grad_logits.T, part)
+                elif grad_weight is not None:
                     grad_weight += grad_logits.T @ part
                 grad_hidden[rows] = grad_logits @ matrix
         if needs_grad:
             ctx.gradients = _all_reduce(shard, grad_hidden), grad_weight, grad_bias
         return loss
-
-    @staticmethod
-    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        scaled = [None if grad is None else grad.mul_(grad_loss) for grad in gradients]
-        return (*scaled, None, None, None, None)

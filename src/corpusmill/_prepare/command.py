@@ -16,7 +16,7 @@ from corpusmill._prepare.pool import LocalPool, PoolFactory
 from corpusmill._prepare.request import CustomShape, Request
 from corpusmill._prepare.scan import unseen_sources
 from corpusmill._prepare.settings import PrepareOptions
-from corpusmill._read.fields import NoTextFieldError
+from corpusmill._read.fields import PLAIN_CHAT, NoTextFieldError
 from corpusmill._read.formats import NEEDS_RAW_FORMATS
 from corpusmill._read.passed_over import tell_of_passed_over
 from corpusmill._read.probe import probe
@@ -72,6 +72,10 @@ def _carry_out(
         options = msgspec.structs.replace(
             options, shape=for_examples(options.shape, error.examples)
         )
+    except CorpusmillError as error:
+        if str(error).endswith(PLAIN_CHAT) and "chat_template" in request.tokenizer.config:
+            raise CorpusmillError(f"{str(error).removesuffix(PLAIN_CHAT)}--chat") from None
+        raise
     return _carry_out(inputs, options, console, pool, custom, is_dry)
 
 

@@ -51,6 +51,7 @@ class Helpers(NamedTuple):
     pool: PoolFactory
     cluster: Cluster | None = None
     functions: Sequence[Function] = ()  # These were given as `where`.
+    callback: Callable[[dict[str, Any]], object] | None = None
 
 
 def pretrain(
@@ -77,7 +78,7 @@ def pretrain(
             for folder in folders:
                 send_corpus(ranks, folder)
                 _require_on_all_ranks(folder, ranks)
-            return train(folders[-1].path, options, console, began)
+            return train(folders[-1].path, options, console, began, helpers.callback)
 
         if ranks.on_rank0(lambda: builder.build_or_check(ranks)):
             try:
@@ -163,7 +164,13 @@ class _CorpusBuilder:
             is_same_budget = state.budget and state.budget.seconds == options.call.budget
             if is_same_budget and state.sources and budget.chooses_size(options):
                 vocab_size = int(state.sources.get("vocab_size", vocab_size))
-            options = _with_vocabulary_defaults(options, family.tokenizer_kind, vocab_size)
+            values: dict[str, Any] = {"kind": family.tokenizer_kind, "vocab_size": vocab_size}
+            # A run that began without the space keeps the tokenizer and the chunks that it has.
+            may_have_space = state.sources is None or "prefix_space" in state.sources
+            is_bpe = (vocabulary.kind or family.tokenizer_kind) == "bpe"
+            if family.is_masked and is_bpe and may_have_space:
+                values["prefix_space"] = True
+            options = _with_vocabulary_defaults(options, values)
 
         run.create(state)
         ledger = open_ledger(run, state, options.call, self.began)
@@ -310,9 +317,11 @@ class _CorpusBuilder:
             )
 
 
-def _with_vocabulary_defaults(options: PretrainOptions, kind: str, size: int) -> PretrainOptions:
+def _with_vocabulary_defaults(
+    options: PretrainOptions, defaults: dict[str, Any]
+) -> PretrainOptions:
     """Fill in the tokenizer that suits the model. It counts as given, so the run stores it."""
-    values = {"kind": kind, "vocab_size": size} | options.given_in(options.vocabulary)
+    values = defaults | options.given_in(options.vocabulary)
     vocabulary = changed(options.vocabulary, **values)
     return msgspec.structs.replace(
         options, vocabulary=vocabulary, given=options.given.union(values)

@@ -1,15 +1,16 @@
 """Finding a field in a record, and finding which field holds the text."""
 
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.errors import ADD, CorpusmillError
 from corpusmill._base.settings import suggestion
 from corpusmill._base.units import first_few
 from corpusmill._read.blocks import InputFile, TextField, display_name
-from corpusmill._read.examples import FoundExamples, find_examples
+from corpusmill._read.examples import ANSWERS, QUESTIONS, FoundExamples, find_examples
 
 MISSING: Any = object()  # `lookup` returns this for a field that is not there, as None is a value.
 USUAL_TEXT_NAMES = (
@@ -25,6 +26,7 @@ USUAL_TEXT_NAMES = (
 # This column is read beside the wanted ones, since it marks the padding in ids made elsewhere.
 MASK = "attention_mask"
 TAKEN_FROM = "the text is taken from the field"  # Manifests hold notes that start so.
+PLAIN_CHAT = "--chat-template plain"  # Unlike --chat, this works with any tokenizer.
 _LIST_INDEX = re.compile("[0-9]{1,9}")
 
 
@@ -130,7 +132,10 @@ def find_text_field(samples: Sequence[Any], file: InputFile, names: Sequence[str
         file.note("all of the field text is trained on; --examples trains on the answers")
     if with_prose and not examples:
         names = first_few([name[:60] for name in with_prose])
-        file.note(f"the text in {names} is left out; --template combines several fields")
+        advice = "--template combines several fields"
+        if flags := _flags_for_chats(values):
+            advice = f"for a chat model, add {flags}"
+        file.note(f"the text in {names} is left out; {advice}")
     return key
 
 
@@ -181,7 +186,22 @@ def text_candidates(values: Mapping[str, list[Any]]) -> list[str]:
     return with_usual_name or long_prose or list(strings)
 
 
+def _flags_for_chats(names: Iterable[str]) -> str:
+    """Return the flags that make chats of a table of questions and answers, if it is one."""
+    found = [[n for n in names if normalize(n) in usual] for usual in (QUESTIONS, ANSWERS)]
+    if list(map(len, found)) != [1, 1]:
+        return ""
+    (question,), (answer,) = found
+    return f"{shlex.join(['--prompt-key', question, '--completion-key', answer])} {PLAIN_CHAT}"
+
+
 def _not_obvious(path: str, member: str, names: Iterable[str]) -> CorpusmillError:
+    if flags := _flags_for_chats(names):
+        return CorpusmillError(
+            f"{display_name(path, member)}: it is not obvious which field holds the text. For one "
+            f"of them, give --text-key. These are questions and answers, so for a chat model:"
+            f"{ADD}{flags}"
+        )
     return CorpusmillError(
         f"{display_name(path, member)}: it is not obvious which field holds the text. The fields "
         f"are {first_few([name[:60] for name in names], 20)}. Name one with --text-key, "

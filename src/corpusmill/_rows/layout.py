@@ -113,7 +113,9 @@ def with_usual_choices(documents: Documents, given: RowSettings) -> RowSettings:
     packing = given.packing or ("best-fit" if documents.holds["examples"] else "concat")
     if documents.holds["pairs"]:  # Each half of a pair needs a row to itself, whatever was given.
         packing = "none"
-    return replace(given, objective=given.objective or usual_objective(documents), packing=packing)
+    # The rows of dpo are those of causal.
+    objective = "causal" if given.objective == "dpo" else given.objective
+    return replace(given, objective=objective or usual_objective(documents), packing=packing)
 
 
 def layout_of(
@@ -155,7 +157,8 @@ def selection_of(rows: RowSettings, per_document: DocumentSettings) -> Selection
     """Select the split that `rows` names, less what the filters in `examples` leave out."""
     held_out = rows.validation_fraction
     shares = {"all": (), "train": (Share(held_out, 1),), "validation": (Share(0, held_out),)}
-    return Selection(shares[rows.split], filters_of(per_document))
+    by_prompt = per_document.split_by == "prompt"
+    return Selection(shares[rows.split], filters_of(per_document), by_prompt=by_prompt)
 
 
 def _check_pairs(documents: Documents, objective: ObjectiveName, too_long: TooLong) -> None:

@@ -207,6 +207,8 @@ def _selection_key(selection: Selection) -> str:
         implied_keys.append(TooShort(min_tokens).key)
     if keys != implied_keys:
         text += f", filters=[{', '.join(keys)}]"
+    if selection.by_prompt:
+        text += ", by_prompt"
     return f"Selection({text})"
 
 

@@ -5,6 +5,7 @@ from copy import copy
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from corpusmill._base.hashing import scrambled
@@ -44,6 +45,21 @@ class Share(NamedTuple):
         return ~with_chance(draws, self.low) & with_chance(draws, self.high)
 
 
+def _prompt_digests(table: DocumentTable, documents: Documents) -> NDArray[np.uint64]:
+    """Hash the ids before each document's first target. One without any keeps its own digest."""
+    digests = table.digests.copy()
+    if not len(table.marks):
+        return digests
+    mark_starts = table.mark_ends - table.marks["length"]
+    target_starts = np.where(table.marks["weight"] != 0, mark_starts, np.iinfo(np.int64).max)
+    first_targets = np.minimum.reduceat(target_starts, table.first_marks)
+    lengths = np.minimum(first_targets - table.starts, table.lengths)
+    for index, ids in enumerate(documents.gather(table.starts, lengths)):
+        if len(ids):
+            digests[index] = xxhash.xxh3_64_intdigest(ids.astype("<u4").tobytes())
+    return digests
+
+
 class Selection(NamedTuple):
     """The documents that lie in all the shares and pass all the filters.
 
@@ -54,6 +70,7 @@ class Selection(NamedTuple):
     shares: tuple[Share, ...] = ()
     filters: tuple[Filter, ...] = ()
     needs_target: bool = True  # This adds `NoTarget` as the last filter.
+    by_prompt: bool = False  # A document's prompt decides its share.
 
     def groups(self, documents: Documents, size: int, account: Account) -> Iterator[DocumentTable]:
         """Yield the selected documents in corpus order, in full groups of `size` and a last one."""
@@ -80,7 +97,8 @@ class Selection(NamedTuple):
             rule.scan(documents)
         for table in documents.tables(size):
             for share in self.shares:
-                table = table.pick(share.holds(table.digests))
+                digests = _prompt_digests(table, documents) if self.by_prompt else table.digests
+                table = table.pick(share.holds(digests))
             account.add_documents(table)
             for rule in filters:
                 if not len(table):

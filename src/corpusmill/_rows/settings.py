@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from corpusmill._base.settings import Options, Settings, about
 
-ObjectiveName = Literal["causal", "mlm", "fim"]
+ObjectiveName = Literal["causal", "mlm", "fim", "dpo"]
 Packing = Literal["concat", "best-fit", "none"]
 Split = Literal["all", "train", "validation"]
 TooLong = Literal["auto", "cut", "drop", "split"]
@@ -25,6 +25,10 @@ class DocumentSettings(Settings, frozen=True, kw_only=True):
     cut_field: Annotated[
         tuple[str, ...], about("Cut this field or role, not the prompt. May be repeated.")
     ] = ()
+    split_by: Annotated[
+        Literal["document", "prompt"],
+        about("What is held out as one. Under dpo it is all the pairs of a prompt, unless given."),
+    ] = "document"
     # The next settings switch on the filters in `filters.py` that have fields of the same names.
     min_tokens: Annotated[int, about("Leave out documents with fewer tokens.", ge=0)] = 0
     dedupe: Annotated[bool, about("Leave out every exact copy of an earlier document.")] = False
@@ -44,7 +48,8 @@ class RowSettings(Settings, frozen=True, kw_only=True):
         ObjectiveName | None,
         about(
             "What the model predicts; by default what suits the model or tokenizer. "
-            "fim teaches a causal model to fill in a text's middle too."
+            "fim teaches a causal model to fill in a text's middle too, and dpo is for "
+            "preference pairs."
         ),
     ] = None
     packing: Annotated[

@@ -162,6 +162,12 @@ class ChatTemplate:
         """Render a chat as `transformers` would."""
         return _without_tags(self._render(messages, variables))
 
+    def prompt(self, messages: list[Message], style: SpanStyle) -> list[Span]:
+        """Return the spans that ask for the next answer. A marker inside a message stays text."""
+        text = self.text(self._escape(messages), add_generation_prompt=True)
+        spans = self._markers.split(text, style)
+        return [(self._unescape(s) if isinstance(s, str) else s, style) for s, _ in spans]
+
     def split(self, messages: list[Message]) -> SplitChat:
         """Split a chat into fixed texts and messages, for a caller that makes its own spans."""
         chat = self._split_by_skeleton(messages) or self._split_by_difference(messages, {})

@@ -61,9 +61,25 @@ def compiled_engine_json(spec: Json, parse_special: bool) -> bytes:
     if not parse_special and model_kind(spec["model"]) != "BPE":
         spec = hide_special_tokens(spec)
     spec = spec | {"added_tokens": matched_tokens(spec, parse_special)}
+    if prepends_space(spec) and not spec["added_tokens"]:
+        # With no added token to come after, ByteLevel's own option does the same.
+        byte_level = steps_of(spec["pre_tokenizer"])[1]
+        spec = spec | {"pre_tokenizer": byte_level | {"add_prefix_space": True}}
     if splits_digits(spec):
         spec = _with_digits_as_added_tokens(spec)
     return msgspec.json.encode(_with_all_bytes(spec) | {"post_processor": None})
+
+
+def prepends_space(spec: Json) -> bool:
+    """Say whether this is a byte-level BPE of --prefix-space."""
+    steps = steps_of(spec.get("pre_tokenizer"))
+    if [step["type"] for step in steps] != ["Metaspace", "ByteLevel"]:
+        return False
+    return [steps[0].get(x) for x in ("replacement", "prepend_scheme", "split")] == [
+        " ",
+        "first",
+        False,
+    ]
 
 
 def splits_digits(spec: Json) -> bool:

@@ -34,7 +34,7 @@ from corpusmill._train.settings import TrainOptions
 from corpusmill._train.step import Trainer
 from corpusmill._train.training_state import restore_state
 
-_FIXED = ("model", "size", "init", "recipe", "seed", "objective", "dropout")
+_FIXED = ("model", "size", "init", "recipe", "seed", "objective", "dropout", "lora", "beta")
 
 
 def open_parent(source: str) -> RunModel:
@@ -59,6 +59,8 @@ def open_parent(source: str) -> RunModel:
     parent = RunModel(source, "--branch", folder)
     if parent.recipe.task:
         raise CorpusmillError(f"--branch {source} was made by `finetune`. Name a run of `train`.")
+    if parent.recipe.preference:
+        raise CorpusmillError(f"--branch {source} is a run on preference pairs. Use --init.")
     return parent
 
 

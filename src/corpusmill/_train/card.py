@@ -1,22 +1,31 @@
 """The model card. It has a run's real settings and figures, and none of the machine's paths."""
 
 import json
-import os
 import re
 from pathlib import Path
 
 import yaml
 
-from corpusmill._base.units import first_few, plural
+from corpusmill._base.units import first_few, format_duration, plural
 from corpusmill._model.configs import config_from_dict
 from corpusmill._model.heads import pipeline_task
+from corpusmill._read.fields import match
+from corpusmill._shape.template import parse
 from corpusmill._store.selected import Curation
-from corpusmill._train.metrics import INITIAL, Line, is_extra, last_lines, title_of
+from corpusmill._train.metrics import (
+    INITIAL,
+    Line,
+    is_extra,
+    last_lines,
+    seconds_trained,
+    title_of,
+    tokens_trained,
+)
 from corpusmill._train.objectives import objective_of
 from corpusmill._train.optimizers import MAX_GRAD_NORM, optimizer_of
-from corpusmill._train.recipe import Recipe
+from corpusmill._train.recipe import Recipe, public_name
 from corpusmill._train.results import Result
-from corpusmill._train.run import RunState
+from corpusmill._train.run import PromptTemplate, RunState
 from corpusmill._train.settings import PublishSettings
 
 _EXAMPLES = {
@@ -26,9 +35,10 @@ _EXAMPLES = {
     "token-classification": '"The words of a sentence .".split(), is_split_into_words=True',
 }
 _TWO_TEXTS = '{"text": "Some text", "text_pair": "Another"}, truncation=True'
+_CHAT = '[{"role": "user", "content": "Hello!"}]'
 _KINDS = {
-    "fill-mask": "A masked language model, pretrained",
-    "text-generation": "A causal language model, pretrained",
+    "fill-mask": "A masked language model, {}",
+    "text-generation": "A causal language model, {}",
     "text-classification": "A text classifier, fine-tuned",
     "token-classification": "A tagger, fine-tuned",
 }
@@ -55,9 +65,12 @@ def model_card(
         "tags": ["corpusmill"],
     }
     last = last_lines(lines)
-    facts = _settings(state, step) | _scores(last, recipe)
+    facts = _settings(state, step, lines) | _scores(last, recipe)
     table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
-    is_pair = recipe.task and len(recipe.task.text_keys) == 2
+    owner, _, title = repo.rpartition("/")
+    title = owner if title == "model" and owner else title  # A run's own folder is RUN/model.
+    kind = _KINDS[task].format("trained further" if recipe.init else "pretrained")
+    template = state.corpus.template if state.corpus else None
     is_best = state.finished and state.finished.step == step
     is_finished = step == state.steps or is_best
     unfinished = "" if is_finished else " **This is a checkpoint of an unfinished run.**"
@@ -65,17 +78,17 @@ def model_card(
     return f"""---
 {yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)}---
 
-# {_plain(repo.rpartition("/")[2])}
+# {_plain(title)}
 
-{_KINDS[task]} with corpusmill.{unfinished}
+{kind} with corpusmill.{unfinished}
 
 ```python
 from transformers import pipeline
 
 model = pipeline("{task}", model={json.dumps(repo, ensure_ascii=False)})
-model({_TWO_TEXTS if is_pair else _EXAMPLES[task]})
+model({_example(state, task)})
 ```
-{_evaluation(results, step, state.steps)}
+{_template(template) if template else ""}{_evaluation(results, step, state.steps)}
 ## Training
 
 | | |
@@ -89,6 +102,35 @@ model({_TWO_TEXTS if is_pair else _EXAMPLES[task]})
 It has been measured only by {measures}. It reflects its training text, with that text's errors and
 biases, and may repeat passages from it.
 """
+
+
+def _example(state: RunState, task: str) -> str:
+    """Return the arguments of a call of the pipeline, in the form that the model was trained on."""
+    recipe, corpus = state.recipe, state.corpus
+    assert recipe
+    if recipe.task and len(recipe.task.text_keys) == 2:
+        return _TWO_TEXTS
+    if task != "text-generation" or not corpus:
+        return _EXAMPLES[task]
+    if corpus.has_chats or not corpus.template:
+        return _CHAT if corpus.has_chats else _EXAMPLES[task]
+    texts, keys = parse(corpus.template.text)
+    trained = (n for n, key in enumerate(keys) if match(corpus.template.train_on, key))
+    count = next(trained, len(keys) - 1)
+    pairs = zip(texts[:count], keys, strict=False)
+    # In training, a space before a field was part of its first token.
+    prompt = "".join(f"{text}Some {key}" for text, key in pairs) + texts[count].removesuffix(" ")
+    return f"{prompt or 'Some text'!r}, return_full_text=False"
+
+
+def _template(template: PromptTemplate) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", template.text))])
+    fields = ", ".join(map(_code, template.train_on)) or "all of it"
+    return (
+        f"\n## Template\n\nIts documents had this form, with the loss on {fields}. "
+        f"`corpusmill sample --field NAME=TEXT` fills it in.\n\n"
+        f"{fence}text\n{template.text}\n{fence}\n"
+    )
 
 
 def _evaluation(results: list[Result], step: int, steps: int) -> str:
@@ -109,7 +151,7 @@ def _evaluation(results: list[Result], step: int, steps: int) -> str:
     return "\n".join(["\n## Evaluation\n", *rows, f"\n{note}\n"])
 
 
-def _settings(state: RunState, step: int) -> dict[str, str]:
+def _settings(state: RunState, step: int, lines: list[Line]) -> dict[str, str]:
     recipe, corpus, execution = state.recipe, state.corpus, state.execution
     assert recipe
     assert corpus
@@ -122,15 +164,21 @@ def _settings(state: RunState, step: int) -> dict[str, str]:
     hardware = f"{execution.device}, {execution.precision}"
     if execution.parallel:
         hardware += f", {execution.parallel} over {execution.ranks} ranks"
+    if execution.machine:
+        hardware += f" ({execution.machine})"
     facts = {
         "Architecture": f"{recipe.config['model_type']}, {state.parameters:,} parameters",
         "Started from": _origin(recipe),
+        "Adapters": f"LoRA of rank {recipe.lora.rank}, merged" if recipe.lora else "",
         "Objective": objective_of(recipe).describe(),
         "Tokenizer": f"{corpus.tokenizer.kind}, {corpus.tokenizer.vocab_size:,} tokens",
+        "Sources": ", ".join(map(_code, corpus.sources)),
         "Corpus": f"{corpus.documents:,} documents, {corpus.tokens:,} tokens",
         "Corpus fingerprint": ", ".join(fingerprints),
         "Curation": "; ".join(map(_curation, corpus.curation)),
         "Steps": f"{step:,} of {state.steps:,}",
+        "Tokens seen": f"{tokens_trained(lines[-1], recipe):,}" if lines else "",
+        "Time": f"{format_duration(seconds_trained(lines, recipe))} of steps" if lines else "",
         "Batch": f"{recipe.batch_size:,} rows of {recipe.seq_len:,} tokens",
         "Packing": recipe.packing,
         "Optimizer": f"{optimizer_of(recipe).describe()}, {clipping}",
@@ -160,7 +208,7 @@ def _origin(recipe: Recipe) -> str:
         checkpoint = Path(recipe.branch.checkpoint)
         return f"{_code(checkpoint.name)} of {_code(checkpoint.parent.parent.name)}, as a branch"
     if recipe.init:
-        return _public_name(recipe.init)
+        return _code(re.sub(r"\s", "_", public_name(recipe.init)))
     return "fresh weights, by the tuned recipe" if recipe.tuning else "fresh weights"
 
 
@@ -176,14 +224,6 @@ def _scores(last: dict[str, Line], recipe: Recipe) -> dict[str, str]:
             text += f", on rows of the {recipe.validation_fraction:.2%} of documents held out"
         scores[_plain(title_of(name).capitalize())] = text
     return scores
-
-
-def _public_name(name: str) -> str:
-    """Give a Hub name in full, and of a path only the last part."""
-    is_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not os.path.exists(name)
-    if not is_hub_name:
-        name = os.path.basename(name.rstrip("/"))
-    return _code(re.sub(r"\s", "_", name))
 
 
 def _code(text: str) -> str:

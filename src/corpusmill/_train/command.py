@@ -9,19 +9,21 @@ from typing import Any, NamedTuple
 import torch
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import explain_os_errors
+from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.files import display_path
 from corpusmill._base.heartbeat import Heartbeat
 from corpusmill._base.settings import flag
 from corpusmill._model.building import silence_transformers
+from corpusmill._model.lora import count_in_adapters
 from corpusmill._parallel.ranks import Ranks, join_ranks
 from corpusmill._parallel.shards import count_parameters
-from corpusmill._train import accelerators, budget, devices, estimate
+from corpusmill._train import accelerators, adapting, budget, devices, estimate
+from corpusmill._train.card_files import refresh_card
 from corpusmill._train.checkpoints import Checkpoints, Restored
 from corpusmill._train.data import Corpora
 from corpusmill._train.diagnosis import Diagnosis, warn_if_no_better
 from corpusmill._train.evaluators import EVALUATORS
-from corpusmill._train.loop import Evaluation, TrainingLoop
+from corpusmill._train.loop import Callback, Evaluation, TrainingLoop
 from corpusmill._train.metrics import (
     count_skipped,
     is_extra,
@@ -30,6 +32,7 @@ from corpusmill._train.metrics import (
     tokens_trained,
 )
 from corpusmill._train.pacing import Pacer, TimeLedger, open_ledger
+from corpusmill._train.references import measure_references
 from corpusmill._train.run import Run, RunState
 from corpusmill._train.saved_model import has_finished_model, save_finished_model
 from corpusmill._train.settings import CallSettings, TrainOptions
@@ -41,7 +44,13 @@ from corpusmill._train.stopping import Clock
 from corpusmill._train.training_state import WeightsInMemory, restore_best, restore_state
 
 
-def train(corpora: Any, options: TrainOptions, console: Console, began: float) -> dict[str, Any]:
+def train(
+    corpora: Any,
+    options: TrainOptions,
+    console: Console,
+    began: float,
+    callback: Callback | None = None,
+) -> dict[str, Any]:
     """Train on what `Corpora.open` takes. The time limit counts from the monotonic time `began`."""
     settings = options.call
     run, clock = Run(settings.out), Clock(settings, began)
@@ -57,6 +66,8 @@ def train(corpora: Any, options: TrainOptions, console: Console, began: float) -
         devices.warn_of_unused_accelerator(settings.device, console)
         state = ranks.on_rank0(run.read_state_or_new, RunState)
         opened = ranks.local_rank0_first(lambda: Corpora.open(corpora))
+        if settings.budget and any(corpus.holds["pairs"] for corpus in opened.members):
+            raise CorpusmillError("--budget is not for preference pairs. Give --epochs or --steps.")
         ranks.require_same({"--budget": settings.budget, "--finish": settings.finish})
         with ranks.independently():
             ledger = open_ledger(run, state, settings, began)
@@ -74,7 +85,7 @@ def train(corpora: Any, options: TrainOptions, console: Console, began: float) -
         call = _Call(run, state, spec, options, clock, ranks, console, ledger, plan)
         if ranks.on_rank0(lambda: spec.steps == state.steps and has_finished_model(run, state)):
             return call.already_finished()
-        result = call.dry_run() if settings.dry_run else call.train()
+        result = call.dry_run() if settings.dry_run else call.train(callback)
         caught_signal = max(ranks.all_gather(clock.signal or 0))
     if caught_signal and result["status"] == "stopped":
         signal.raise_signal(caught_signal)  # Now that the run is safe, end as was asked.
@@ -116,7 +127,9 @@ class _Call:
 
     def already_finished(self) -> dict[str, Any]:
         if not self.settings.dry_run:
+            self.state.corpus = self.spec.corpora.info(self.spec.tokenizer, self.spec.recipe)
             self.ranks.on_rank0(self._write_run_files)
+            self.ranks.on_rank0(lambda: refresh_card(self.run, self.state))
         steps = self.spec.steps
         length = "--budget" if self.ledger else flag(self.settings.length or "steps")
         self.console.say(f"{self.run} is finished at step {steps:,}. Raise {length} to train on.")
@@ -129,7 +142,7 @@ class _Call:
             figures["sizes"] = self.plan.as_json()
         return self._result("dry-run", restored.step) | figures
 
-    def train(self) -> dict[str, Any]:
+    def train(self, callback: Callback | None) -> dict[str, Any]:
         spec, settings, ranks, console = self.spec, self.settings, self.ranks, self.console
         heartbeat = self.run.heartbeat(console, self.ledger.write if self.ledger else None)
         with ExitStack() as stack:
@@ -149,7 +162,7 @@ class _Call:
                 trainer, evaluation, checkpoints, self.clock, heartbeat, console, pacer
             )
             with self.clock.catch_signals(has_launcher=settings.parallel is not None):
-                step = loop.run(spec.loader.batches, restored, settings.tensorboard)
+                step = loop.run(spec.loader.batches, restored, settings, callback)
                 steps = trainer.horizon.steps
                 if step == steps:
                     self._finish(trainer.model, loop.best_step, best)
@@ -179,6 +192,7 @@ class _Call:
         elif best_step and best_step != state.steps:
             best_step = restore_best(model, run, best_step, state.steps, self.ranks, console)
         save_finished_model(run, state, model, self.spec.tokenizer, self.ranks, console, best_step)
+        self.ranks.on_rank0(lambda: refresh_card(run, state))
         which = f" of step {best_step:,}, with the lowest validation loss," if best_step else ""
         console.say(f"Finished. The model{which} is in {display_path(run.model)}.")
         if best_step:
@@ -192,7 +206,7 @@ class _Call:
             self.run.time.unlink(missing_ok=True)
 
     def _resume(self) -> _Resumed:
-        """Build the trainer as the run left it, and update `state`. Nothing is written."""
+        """Build the trainer as the run left it, and update `state`. A dry run writes nothing."""
         state, spec, console = self.state, self.spec, self.console
         state.recipe = spec.recipe
         saved = state.execution if state.has_saved else None
@@ -203,7 +217,12 @@ class _Call:
             console.warn(
                 "XLA runs on the CPU here. For a TPU, install libtpu and set PJRT_DEVICE=TPU."
             )
-        state.corpus = spec.corpora.info(spec.tokenizer)
+        state.corpus = spec.corpora.info(spec.tokenizer, spec.recipe)
+        if spec.recipe.lora:
+            expected = state.init_digest if state.has_saved else ""
+            state.init_digest = adapting.checked_init(trainer.model, spec.recipe, expected)
+        if spec.recipe.preference and not self.settings.dry_run:
+            measure_references(trainer, spec, self.run, state, self.clock, console)
         state.budget = self.ledger.budget if self.ledger else None
         if state.steps != spec.steps or not state.has_saved:
             state.steps, state.decay = spec.steps, None
@@ -215,7 +234,7 @@ class _Call:
             trainer.horizon = state.horizon.finishing(restored.step)
             state.steps, state.decay = trainer.horizon.steps, trainer.horizon.decay
             spec.steps = state.steps
-        state.parameters = count_parameters(trainer.model)
+        state.parameters = count_parameters(trainer.model) - count_in_adapters(trainer.model)
         state.execution = trainer.micro_batcher.execution
         if self.plan and (self.settings.dry_run or budget.chooses_size(self.options)):
             console.say(self.plan.describe(spec.corpora.tokens))
@@ -249,14 +268,15 @@ def _read_result(run: Run, state: RunState, status: str, step: int) -> dict[str,
     result |= {"steps": state.steps, "parameters": state.parameters}
     if state.execution:
         result |= state.execution.as_json()
-    last = last_lines(read_metrics(run))
+    lines = list(read_metrics(run))
+    last = last_lines(lines)
     assert state.recipe
     result["tokens"] = tokens_trained(last.get("step", {}), state.recipe)
-    result["skipped_steps"] = count_skipped(read_metrics(run))
+    result["skipped_steps"] = count_skipped(lines)
     result |= {"recipe": state.recipe.name, "size": state.recipe.size}
     if status == "finished" and state.finished and (best_step := state.finished.step):
         result["best_step"] = best_step
-        last = last_lines(line for line in read_metrics(run) if line["step"] <= best_step)
+        last = last_lines(line for line in lines if line["step"] <= best_step)
     for name in ("loss", "val_loss", *filter(is_extra, last)):
         result.setdefault(name, last[name][name] if name in last else None)
     return result | {"model": str(run.model) if status == "finished" else None}

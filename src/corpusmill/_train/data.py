@@ -36,7 +36,7 @@ from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.selected import SelectedDocuments
 from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train.recipe import MixtureEntry, Recipe
-from corpusmill._train.run import CorpusInfo, Run
+from corpusmill._train.run import CorpusInfo, PromptTemplate, Run
 
 if TYPE_CHECKING:
     from corpusmill._model.families import Batch
@@ -45,11 +45,20 @@ _PREFETCHED_STEPS = 4
 _VALIDATION_TOKENS = 1 << 16
 _MIN_VALIDATION_ROWS = 16
 _COUNTED_TOKENS = 1 << 19
+_MOST_SOURCES = 20
 
 
 def _location(corpus: Documents) -> str:
     """Return a corpus's absolute path, or its URL in a form that is fit to store and print."""
     return str(corpus.folder if corpus.folder.is_remote else corpus.folder.path)
+
+
+def _source_name(argument: str) -> str:
+    """Only a data set on the Hub is public enough to be named in full."""
+    argument = argument.partition("?")[0] if is_url(argument) else argument
+    return (
+        argument if argument.startswith("hf://") else re.split(r"[/\\]", argument.rstrip("/"))[-1]
+    )
 
 
 @dataclass
@@ -110,9 +119,10 @@ class Corpora:
             )
         return first
 
-    def info(self, tokenizer: Tokenizer) -> CorpusInfo:
+    def info(self, tokenizer: Tokenizer, recipe: Recipe) -> CorpusInfo:
         """Describe the corpora for the run's state. The model's tokenizer may have added tokens."""
         first, *others = map(_location, self.members)
+        sources = (name for corpus in self.members for name in corpus.manifest.arguments)
         return CorpusInfo(
             path=first,
             documents=sum(map(len, self.members)),
@@ -123,7 +133,18 @@ class Corpora:
             curation=[
                 c.selection.curation for c in self.members if isinstance(c, SelectedDocuments)
             ],
+            sources=list(dict.fromkeys(map(_source_name, sources)))[:_MOST_SOURCES],
+            template=self._template(recipe),
         )
+
+    def _template(self, recipe: Recipe) -> PromptTemplate | None:
+        """Return that of the first corpus that has one."""
+        cutting = recipe.document_settings
+        for shaping in (corpus.manifest.shaping for corpus in self.members):
+            if text := shaping.get("template"):
+                train_on = list(shaping.get("train_on", ()))
+                return PromptTemplate(text, train_on, list(cutting.cut_field), cutting.cut_side)
+        return None
 
     def original_versions(
         self, run: Run, recipe: Recipe, original: CorpusInfo, console: Console

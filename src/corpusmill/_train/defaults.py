@@ -12,7 +12,7 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.run_folders import find_run
 from corpusmill._base.settings import non_defaults
-from corpusmill._model import configs
+from corpusmill._model import configs, lora
 from corpusmill._model.families import FAMILIES, Family, family_of
 from corpusmill._model.sizes import Size
 from corpusmill._rows.selection import usual_validation_fraction
@@ -21,7 +21,14 @@ from corpusmill._tokenize.tokenizer import Tokenizer, vocabulary
 from corpusmill._train.data import Corpora, usual_validation_rows
 from corpusmill._train.objectives import OBJECTIVES, choose_objective, tokenizer_for
 from corpusmill._train.pretrained import Pretrained, open_to_train
-from corpusmill._train.recipe import Recipe, Tuning, absolute_if_local, model_digest
+from corpusmill._train.recipe import (
+    Lora,
+    Preference,
+    Recipe,
+    Tuning,
+    absolute_if_local,
+    model_digest,
+)
 from corpusmill._train.run import Run
 from corpusmill._train.settings import TrainOptions
 
@@ -44,6 +51,11 @@ _INIT_MAX_PASSES, _INIT_ENOUGH_TOKENS = 3, 30_000_000
 _INIT_MIN_BATCH_TOKENS = 1024
 _INIT_MEASUREMENTS = 12
 _INIT_HELD_OUT_DOCUMENTS, _INIT_MAX_HELD_OUT = 50, 0.1
+
+# With the same alpha at every rank, one rate suits them all.
+_LORA_ALPHA, _LORA_LR_FACTOR = 32.0, 5
+_DPO_BETA, _DPO_LR_FACTOR, _DPO_BATCH = 0.1, 0.05, 16
+_DPO_HELD_OUT_PAIRS, _DPO_MEASUREMENTS = 256, 4
 
 
 class _Defaults(NamedTuple):
@@ -73,17 +85,35 @@ def new_recipe(
     given, rows = options.recipe, options.rows
     config, size = configs.choose_config(given.model, given.size, given.init, load_config)
     family = family_of(config)
-    objective = choose_objective(config, rows.objective)
+    has_pairs = all(corpus.holds["pairs"] for corpus in corpora.members)
+    suits_dpo = has_pairs and given.init and not family.is_masked
+    objective = choose_objective(config, rows.objective or ("dpo" if suits_dpo else None))
+    check_adapting(options, config, objective)
     row_objective = OBJECTIVES[objective].row_objective
     tokenizer = tokenizer_for(corpora, objective, options.per_document, console)
     seq_len = options.seq_len or configs.default_seq_len(config, size)
-    configs.fit_to_corpus(config, tokenizer.info, seq_len, given.init, given.dropout)
-    if given.init:
-        _check_same_tokenizer(open_to_train(given.init), tokenizer, console)
+    # Under dpo, dropout would be noise in the margin.
+    dropout = 0.0 if objective == "dpo" and given.dropout is None else given.dropout
+    configs.fit_to_corpus(config, tokenizer.info, seq_len, given.init, dropout)
+    has_new_tokens = bool(given.init and _new_tokens(open_to_train(given.init), tokenizer, console))
 
     defaults = _classic(corpora, options, family, size, seq_len)
     if given.recipe != "classic":
         defaults = _tuned(defaults, corpora, options, config, seq_len, ranks)
+    examples, preference, adapters = non_defaults(options.per_document), None, None
+    if objective == "dpo":
+        defaults = _for_pairs(defaults, corpora, options, ranks)
+        mean_length = corpora.tokens // sum(map(len, corpora.members))
+        preference = Preference(beta=given.beta or _DPO_BETA, mean_length=mean_length)
+        if "split_by" not in options.given:
+            examples["split_by"] = "prompt"
+    if given.lora:
+        defaults = defaults._replace(lr=round(defaults.lr * _LORA_LR_FACTOR, 10))
+        adapters = Lora(rank=given.lora, alpha=_LORA_ALPHA, trains_embeddings=has_new_tokens)
+        if has_new_tokens:
+            console.say(
+                "The corpus has new tokens, so the embeddings are trained beside the adapters."
+            )
     of_rows = defaults._asdict() | options.given_in(rows)
     model = given.model or family.name or config.model_type
     recipe = Recipe(
@@ -103,7 +133,7 @@ def new_recipe(
         packing=rows.packing or default_packing(family, corpora, options.per_document),
         mask_probability=of_rows["mask_probability"],
         whole_word_masking=rows.whole_word,
-        examples=non_defaults(options.per_document),
+        examples=examples,
         needs_target=True,
         validation_fraction=of_rows["validation_fraction"],
         seed=rows.seed,
@@ -114,8 +144,45 @@ def new_recipe(
         lr=given.lr or defaults.lr,
         warmup_steps=given.warmup_steps or defaults.warmup_steps,
         tuning=defaults.tuning,
+        lora=adapters,
+        preference=preference,
     )
     return recipe, tokenizer
+
+
+def check_adapting(options: TrainOptions, config: Any, objective: str) -> None:
+    """Refuse what --lora and dpo cannot go with, as far as that needs no corpus."""
+    given = options.recipe
+    for what in filter(None, (given.lora and "--lora", objective == "dpo" and "--objective dpo")):
+        if not given.init or load_config(given.init, "--init").model_type != config.model_type:
+            raise CorpusmillError(
+                f"{what} adapts a trained model. Name one with --init, and leave out --model."
+            )
+    if given.lora:
+        lora.require_peft()
+    if given.beta and objective != "dpo":
+        raise CorpusmillError("--beta is for --objective dpo. Leave it out.")
+
+
+def _for_pairs(
+    defaults: _Defaults, corpora: Corpora, options: TrainOptions, ranks: int
+) -> _Defaults:
+    """A row is one pair, however short, and there is one pass over them."""
+    batch_size = options.recipe.batch_size or max(ranks, _DPO_BATCH)
+    pairs, tuning = sum(map(len, corpora.members)), defaults.tuning
+    steps = math.ceil((options.call.epochs or 1) * pairs / batch_size)
+    if tuning:
+        every = math.ceil(steps / _DPO_MEASUREMENTS)
+        tuning = msgspec.structs.replace(
+            tuning, validation_rows=_DPO_HELD_OUT_PAIRS, eval_every=every
+        )
+    return defaults._replace(
+        batch_size=batch_size,
+        lr=round(defaults.lr * _DPO_LR_FACTOR, 10),
+        warmup_steps=max(1, min(_INIT_MAX_WARMUP_STEPS, steps // 10)),
+        validation_fraction=min(_INIT_MAX_HELD_OUT, _DPO_HELD_OUT_PAIRS / pairs),
+        tuning=tuning,
+    )
 
 
 def recipe_without_corpus(model: str, size_name: str | None, seq_len: int | None) -> Recipe:
@@ -156,6 +223,8 @@ def default_steps(recipe: Recipe, corpora: Corpora, rows: int) -> int:
     """Return the length of a new run that was given none. `rows` make one pass."""
     if recipe.branch and recipe.branch.steps_left:
         return recipe.branch.steps_left
+    if recipe.preference:
+        return math.ceil(rows / recipe.batch_size)
     if recipe.init and recipe.tuning:
         return math.ceil(_passes_from_init(corpora) * rows / recipe.batch_size)
     return max(math.ceil(rows / recipe.batch_size), _MIN_STEPS)
@@ -250,19 +319,20 @@ def _held_out_from_init(init: str, corpora: Corpora) -> float:
     return max(usual, min(_INIT_MAX_HELD_OUT, _INIT_HELD_OUT_DOCUMENTS / documents))
 
 
-def _check_same_tokenizer(init: Pretrained, tokenizer: Tokenizer, console: Console) -> None:
-    """Refuse embeddings that were trained under another vocabulary. Added tokens are fine."""
+def _new_tokens(init: Pretrained, tokenizer: Tokenizer, console: Console) -> int:
+    """Count the tokens that --init lacks. Refuse one that was trained under another vocabulary."""
     try:
         old = vocabulary(msgspec.json.decode(init.tokenizer.json))
     except CorpusmillError:
         console.warn(f"{init.described} has no tokenizer to compare with the corpus's tokenizer.")
-        return
+        return max(0, tokenizer.info.vocab_size - int(init.config.get_text_config().vocab_size))
     new = vocabulary(msgspec.json.decode(tokenizer.json))
     if any(new.get(token) != id for token, id in old.items()):
         raise CorpusmillError(
             f"{init.described} was trained with another tokenizer than the corpus's "
             f"({tokenizer.info.name}). Prepare the corpus with --tokenizer {init.name}."
         )
+    return len(new) - len(old)
 
 
 def default_packing(family: Family, corpora: Corpora, per_document: DocumentSettings) -> Packing:

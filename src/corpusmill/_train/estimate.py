@@ -24,7 +24,12 @@ _TIMED_SECONDS = 1.5  # A dry run takes steps for this long, and as long again f
 
 
 def checkpoint_bytes(model: Any, recipe: Recipe) -> int:
-    return _weight_bytes(model) + total_state_bytes(model, recipe, full_numel)
+    weights = 4 * _count_trained(model) if recipe.lora else _weight_bytes(model)
+    return weights + total_state_bytes(model, recipe, full_numel)
+
+
+def _count_trained(model: Any) -> int:
+    return sum(full_numel(p) for p in model.parameters() if p.requires_grad)
 
 
 def _weight_bytes(model: Any) -> int:
@@ -48,6 +53,10 @@ def announce(run: Run, spec: RunSpec, trainer: Trainer, console: Console) -> Non
         f"tokens: {trained_rows / len(mixture):.3g} passes over the text, whose "
         f"{plural(documents, 'document')} fill {plural(len(mixture), 'such row')}."
     )
+    if recipe.lora:
+        console.say(
+            f"With --lora, {_count_trained(trainer.model):,} of the parameters are trained."
+        )
     if spec.steps + recipe.earlier_steps < recipe.warmup_steps:
         console.say(
             f"The run ends within its warm-up of {recipe.warmup_steps:,} steps, so it misses "

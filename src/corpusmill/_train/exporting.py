@@ -18,35 +18,20 @@ from corpusmill._base.files import (
 from corpusmill._base.ownership import MODEL_MARKER, refuse_foreign
 from corpusmill._model.building import silence_transformers
 from corpusmill._parallel.ranks import Ranks
-from corpusmill._train.card import model_card
-from corpusmill._train.metrics import Line, plot_metrics, read_metrics
+from corpusmill._train.card_files import card_of, copied_card, write_card
 from corpusmill._train.pretrained import RunModel, open_run
-from corpusmill._train.results import results_up_to
+from corpusmill._train.run import CARD
 from corpusmill._train.saved_model import write_model
 from corpusmill._train.settings import PublishSettings
 
 
 def write_weights(folder: Path, source: RunModel, console: Console) -> int:
-    """Write the model, its tokenizer and its curves. Return the step that they are of."""
+    """Write the model and its tokenizer. Return the step that they are of."""
     tokenizer = source.tokenizer
     model, step, _ = source.load(console)
     assert step
     write_model(folder, source.state, model, tokenizer, Ranks(), console)
-    (folder / "loss.svg").write_bytes(plot_metrics(_metrics_up_to(source, step)))
     return step
-
-
-def write_card(
-    folder: Path, source: RunModel, step: int, name: str, settings: PublishSettings
-) -> None:
-    """`name` is what `pipeline` will take for the model."""
-    lines, results = _metrics_up_to(source, step), results_up_to(source.run, step)
-    card = model_card(name, source.state, step, lines, results, settings)
-    (folder / "README.md").write_text(card, encoding="utf-8")
-
-
-def _metrics_up_to(source: RunModel, step: int) -> list[Line]:
-    return [line for line in read_metrics(source.run) if line["step"] <= step]
 
 
 def export_model(name: str, out: str, console: Console) -> dict[str, Any]:
@@ -60,14 +45,15 @@ def export_model(name: str, out: str, console: Console) -> dict[str, Any]:
         staging = temporary_name(folder / "model")
         try:
             step = write_weights(staging, source, console)
-            write_card(staging, source, step, folder.name, PublishSettings())
+            card = card_of(source.run, source.state, step, folder.name, PublishSettings())
+            write_card(staging, copied_card(card, folder / CARD), source.run, step)
             files = sorted(path.name for path in staging.iterdir())
             # The marker lists our files, so that whatever a user has put beside them stays. All
             # the old ones go first, since a mix of old and new might load.
             earlier = read_optional_json(marker, list[str]) or []
             write_json(marker, sorted({*earlier, *files}))
             for path in folder.iterdir():
-                if path.name in earlier:
+                if path.name in earlier and path.name != CARD:
                     path.unlink()
             for file in files:
                 (staging / file).replace(folder / file)

@@ -77,7 +77,7 @@ class Chooser:
         self._remembers = remembers
         self._is_cpu = device.type == "cpu"
         task, step_rows = spec.recipe.task, spec.strategy.max_local_rows(spec.recipe.batch_size)
-        self._row_tokens = max(4, task.mean_length) if task else spec.recipe.seq_len
+        self._row_tokens = max(4, spec.recipe.mean_length)
         self._step_tokens = step_rows * self._row_tokens
         self._run_tokens = steps * self._step_tokens
 
@@ -85,7 +85,7 @@ class Chooser:
         if isinstance(self._family, BigBird):
             # On a shorter row it would turn to full attention for good.
             longest = max(longest, self._family.dense_up_to(self._config) + self._config.block_size)
-        self._length = min(self._row_tokens, longest)
+        self._length = min(self._row_tokens, longest, max(4, spec.recipe.seq_len))
         layers, width = depth_and_width(self._config)
         vocabulary = 0 if task else self._config.get_text_config().vocab_size
         token_operations = 6 * width * (12 * layers * width + vocabulary)
@@ -242,6 +242,8 @@ class Chooser:
             )
         if self._recipe.task or not family.has_known_layers:
             return f"it does not know this {'head' if self._recipe.task else 'architecture'}"
+        if self._recipe.preference and name in (FUSED_LOSS, COMPILED):
+            return "it does not know preference pairs"
         is_split = self._spec.strategy.name == "tensor"
         is_small_gain = self._is_cpu and not self._repays(_PASSES_FOR_SMALL_GAIN)
         if name == FUSED_LOSS:

@@ -16,6 +16,7 @@ from corpusmill._base.units import plural
 from corpusmill._model.families import Batch
 from corpusmill._train.background import has_room_for_copy
 from corpusmill._train.checkpoints import Checkpoints, Restored
+from corpusmill._train.dashboards import open_dashboards
 from corpusmill._train.evaluators import Evaluator
 from corpusmill._train.metrics import (
     INITIAL,
@@ -29,11 +30,13 @@ from corpusmill._train.metrics import (
 )
 from corpusmill._train.micro_batches import StepCancelledError
 from corpusmill._train.pacing import Pacer
+from corpusmill._train.settings import CallSettings
 from corpusmill._train.step import StepResult, Trainer, no_progress_error
 from corpusmill._train.stopping import Clock
 from corpusmill._train.training_state import collect_state
 
 Batches = Callable[[int, int], Generator[Batch, None, None]]  # They follow a step, up to a step.
+Callback = Callable[[Line], object]  # It is a user's, and stops the run by returning False.
 
 _ENDLESS = 10**10  # No run takes so many steps.
 _SLOW_SAVE_SECONDS = 1.0  # A quicker save is not worth a copy of the weights.
@@ -85,23 +88,30 @@ class TrainingLoop:
         """The step with the best regular measurement, the later of equals, or 0 without any."""
         return self._best[1]
 
-    def run(self, source: Batches, restored: Restored, tensorboard: bool) -> int:
+    def run(
+        self,
+        source: Batches,
+        restored: Restored,
+        settings: CallSettings,
+        callback: Callback | None = None,
+    ) -> int:
         """Train until the last step, the time limit or a signal. Save, and return the step."""
         trainer, clock, ranks = self._trainer, self._clock, self._ranks
         step = self._saved_step = measured_step = restored.step
         line: Line = {}
         for line in parse_metrics(restored.metrics):
             self._note_measurement(line)
-        self._skipped = count_skipped(parse_metrics(restored.metrics))
+            self._skipped += count_skipped([line])
         tokens = tokens_trained(line, trainer.recipe)
         with (
-            self._writing_metrics(restored.metrics, tensorboard),
+            self._writing_metrics(restored, settings),
             self._ending_with_the_save(),
             closing(source(step, _ENDLESS if self._pacer else trainer.horizon.steps)) as batches,
             self._console.progress("Training", *self._progress(step)) as show_progress,
         ):
             initial = {} if step or ranks.any(clock.is_time_up()) else self._evaluate(0)
-            while step < trainer.horizon.steps and not ranks.any(clock.is_time_up()):
+            is_stopped = False
+            while step < trainer.horizon.steps and not ranks.any(is_stopped or clock.is_time_up()):
                 # Train.
                 began = time.monotonic()
                 batch = self._next_batch(batches, step)
@@ -133,6 +143,7 @@ class TrainingLoop:
                         self._heartbeat.check()
                         self._checkpoints.background.check()
                         self._metrics.add(line)
+                        is_stopped = callback is not None and callback(dict(line)) is False
                 show_progress(self._progress(step)[1], _status(line, trainer.horizon.steps))
 
                 # Save. A run can be extended later only from where its decay starts.
@@ -199,11 +210,13 @@ class TrainingLoop:
             self._checkpoints.move_horizon(self._trainer.horizon)
 
     @contextmanager
-    def _writing_metrics(self, earlier: bytes, tensorboard: bool) -> Iterator[None]:
+    def _writing_metrics(self, restored: Restored, settings: CallSettings) -> Iterator[None]:
         try:
             with self._ranks.independently():
                 if self._ranks.is_rank0:
-                    self._metrics = MetricsWriter(self._checkpoints.run, earlier, tensorboard)
+                    run, recipe = self._checkpoints.run, self._trainer.recipe
+                    dashboards = open_dashboards(run, recipe, settings, restored.step + 1)
+                    self._metrics = MetricsWriter(run, restored.metrics, dashboards)
             yield
         finally:
             if self._metrics:

@@ -21,7 +21,8 @@ from corpusmill._train.spec import TrainerSpec
 _CPU_TOKENS = 2048  # A CPU is no faster with more tokens than this at once.
 _BACKWARD_HEADROOM = 1.5  # The backward pass holds more than the activations that were saved.
 USE_LESS = (
-    "Choose a smaller --size or --seq-len, or split the model over devices (--parallel fsdp)."
+    "Choose a smaller --size or --seq-len, or split the model over devices (--parallel fsdp). "
+    "With --init, --lora 16 needs far less."
 )
 
 
@@ -42,15 +43,19 @@ def estimate_memory(
     """Work out what training needs. Trying would not do: a CPU out of memory raises no error."""
     width = model.get_input_embeddings().weight.shape[1]
     weights = sum(to_local(p).nbytes for p in model.parameters())
+    frozen = sum(p.nbytes for p in model.parameters() if spec.recipe.lora and not p.requires_grad)
+    weights -= frozen
     fixed = (
-        int(2.5 * weights)  # That covers the weights, their gradients and a half-precision copy.
+        frozen
+        + int(2.5 * weights)  # That covers the weights, their gradients and a half-precision copy.
         + total_state_bytes(model, spec.recipe, lambda p: to_local(p).numel())
         + spec.strategy.exchange_bytes(weights)
     )
     if not spec.recipe.task:
         output = model.get_output_embeddings().weight
         vocab_size, width = output.shape
-        fixed += 8 * output.numel()  # The loss keeps its own gradient of the output matrix.
+        # The loss keeps its own gradient of the output matrix, or only a half-precision copy.
+        fixed += (8 if output.requires_grad else 2) * output.numel()
         fixed += 8 * tokens_per_slice(output.device) * vocab_size  # It holds the logits twice.
     activations = _measure_activations(model, objective, spec, precision)
     # Recomputation keeps only each layer's input, and the activations of two layers.

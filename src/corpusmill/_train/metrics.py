@@ -1,4 +1,4 @@
-"""A run's metrics: metrics.jsonl, which has one line for each step, TensorBoard and loss.svg.
+"""A run's metrics: metrics.jsonl, which has one line for each step, and loss.svg.
 
 A line has the `STANDARD_NAMES`, and whatever the objective and the evaluators add. Those others
 are called extra metrics here, and everything that shows a run shows them under `title_of`.
@@ -10,7 +10,7 @@ names. A slash in a name sets off the corpus that it was measured on, as in `val
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from html import escape
 from typing import Any
@@ -18,8 +18,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from corpusmill._base.errors import require
 from corpusmill._base.files import read_bytes, write_bytes
+from corpusmill._train.dashboards import Dashboard
 from corpusmill._train.recipe import Recipe
 from corpusmill._train.run import Run
 
@@ -102,18 +102,14 @@ def collect_series(lines: Iterable[Line]) -> dict[str, Series]:
 class MetricsWriter:
     """Appends to metrics.jsonl. Checkpoints hold the lines too, so a failed write stops nothing."""
 
-    def __init__(self, run: Run, earlier: bytes, tensorboard: bool) -> None:
+    def __init__(self, run: Run, earlier: bytes, dashboards: Sequence[Dashboard] = ()) -> None:
         """`earlier` holds the lines up to the restored step. They replace what the file has."""
         self._run = run
         self.data = bytearray(earlier)
         self._is_file_behind = False
         self._keep_scores_of_stop()
         self._rewrite()
-        self._tensorboard = None
-        if tensorboard:
-            module = require("torch.utils.tensorboard", "tensorboard", "--tensorboard")
-            next_step = earlier.count(b"\n") + 1
-            self._tensorboard = module.SummaryWriter(run.path / "tensorboard", purge_step=next_step)
+        self._dashboards = dashboards
 
     def add(self, line: Line) -> None:
         text = msgspec.json.encode(line) + b"\n"
@@ -125,14 +121,14 @@ class MetricsWriter:
                 self._append(text)
         except OSError:
             self._is_file_behind = True
-        self._add_to_tensorboard(line, line["step"])
+        self._add_to_dashboards(line, line["step"])
 
     def amend(self, scores: Line) -> None:
         """Add scores to the last line."""
         line = self._last_line()
         self._replace_last_line(line | scores)
         self._is_file_behind = True
-        self._add_to_tensorboard(scores, line["step"])
+        self._add_to_dashboards(scores, line["step"])
 
     def _last_line(self) -> Line:
         return msgspec.json.decode(self.data[self._start_of_last_line() :], type=Line)
@@ -153,16 +149,19 @@ class MetricsWriter:
         if saved.items() < line.items():
             self._replace_last_line(line)
 
-    def _add_to_tensorboard(self, scores: Line, step: int) -> None:
-        if not self._tensorboard:
-            return
-        for name in scores.keys() - {"step"}:
-            at = 0 if name.startswith(INITIAL) else step
-            self._tensorboard.add_scalar(name.removeprefix(INITIAL), scores[name], at)
+    def _add_to_dashboards(self, scores: Line, step: int) -> None:
+        for dashboard in self._dashboards:
+            initial = {
+                n.removeprefix(INITIAL): x for n, x in scores.items() if n.startswith(INITIAL)
+            }
+            if initial:
+                dashboard.add(initial, 0)
+            others = {n: x for n, x in scores.items() if n != "step" and not n.startswith(INITIAL)}
+            dashboard.add(others, step)
 
     def close(self) -> None:
-        if self._tensorboard:
-            self._tensorboard.close()
+        for dashboard in self._dashboards:
+            dashboard.close()
         if self._is_file_behind:
             self._rewrite()
 

@@ -26,6 +26,7 @@ from corpusmill._rows.settings import DocumentSettings, ObjectiveName
 from corpusmill._store.documents import Documents
 from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train.data import Corpora
+from corpusmill._train.preferences import Preferences
 from corpusmill._train.recipe import Recipe, look_up
 
 Sums = dict[str, Tensor]  # Each is a scalar on the device: a sum over one micro-batch.
@@ -77,12 +78,16 @@ class TokenPrediction(Objective):
 
     @classmethod
     def check_corpus(cls, documents: Documents) -> None:
-        for kind, what in (("pairs", "preference pairs"), ("images", "images")):
-            if documents.holds[kind]:
-                raise CorpusmillError(
-                    f"{documents.folder} holds {what}, and `train` trains language models on text. "
-                    "Give its rows to a trainer for those: `corpus.rows()`, or `corpusmill export`."
-                )
+        if documents.holds["pairs"]:
+            raise CorpusmillError(
+                f"{documents.folder} holds preference pairs. Train on those in a run of their own, "
+                "with --objective dpo and a causal model as --init."
+            )
+        if documents.holds["images"]:
+            raise CorpusmillError(
+                f"{documents.folder} holds images, and `train` trains language models on text. "
+                "Give its rows to a trainer for those: `corpus.rows()`, or `corpusmill export`."
+            )
 
     @abstractmethod
     def targets(self, labels: Tensor) -> Tensor:
@@ -186,6 +191,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "causal": NextToken,
     "mlm": MaskedTokens,
     "fim": FillInTheMiddle,
+    "dpo": Preferences,
 }
 
 

@@ -9,6 +9,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.hashing import digest
@@ -21,9 +23,10 @@ from corpusmill._model.heads import Head
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._tokenize.tokenizer import Tokenizer, load_stored, load_tokenizer
+from corpusmill._train import adapting
 from corpusmill._train.checkpoint_files import CheckpointReader
 from corpusmill._train.checkpoints import Checkpoints
-from corpusmill._train.run import Run
+from corpusmill._train.run import TEMPLATE_KEY, PromptTemplate, Run
 from corpusmill._train.saved_model import has_finished_model
 from corpusmill._train.training_state import restore_weights
 
@@ -54,6 +57,14 @@ class Pretrained(ABC):
     def seq_len(self) -> int | None:
         """The longest row that the model knows, unless it sets no limit."""
         return longest_row(self.config)
+
+    @property
+    def prompt_template(self) -> PromptTemplate | None:
+        """The --template that the model was trained on."""
+        try:
+            return msgspec.convert(getattr(self.config, TEMPLATE_KEY, None), PromptTemplate)
+        except msgspec.ValidationError:  # It has none, or another tool's.
+            return None
 
     @property
     def version(self) -> str:
@@ -140,6 +151,10 @@ class RunModel(Pretrained):
         return self.recipe.task.max_length if self.recipe.task else self.recipe.seq_len
 
     @property
+    def prompt_template(self) -> PromptTemplate | None:
+        return self.corpus.template
+
+    @property
     def version(self) -> str:
         names = (path.name for path in self.run.checkpoints.glob("step-*[0-9]"))
         newest = self.checkpoint.name if self.checkpoint else max(names, default="")
@@ -153,13 +168,18 @@ class RunModel(Pretrained):
             model, _ = load_weights(path, self.described, self.config, head, keep_dtype)
             finished = state.finished
             return Weights(model, (finished.step or finished.steps) if finished else state.steps)
-        model = fresh_model(self.config, self.recipe.seed, head)
+        if self.recipe.lora:
+            model = adapting.model_to_merge(self.recipe, state.init_digest)
+        else:
+            model = fresh_model(self.config, self.recipe.seed, head)
         if self.checkpoint:
             step = self._restore(model, self.checkpoint)
         else:
             checkpoints = Checkpoints(self.run, state, Ranks(), console)
             step = checkpoints.restore(partial(restore_weights, model)).step
             console.say(f"{self.run}: using the checkpoint of step {step:,} of {state.steps:,}.")
+        if self.recipe.lora:
+            model = adapting.merge(model)
         if not self.recipe.task:
             family_of(self.config).prepare_for_saving(model, self.recipe.init_type)
         return Weights(model.eval(), step)

@@ -11,7 +11,9 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, explain_os_errors, first_line
 from corpusmill._model.building import silence_transformers
-from corpusmill._train.exporting import write_card, write_weights
+from corpusmill._train.card_edits import without_stamp
+from corpusmill._train.card_files import card_of, write_card
+from corpusmill._train.exporting import write_weights
 from corpusmill._train.pretrained import open_run
 from corpusmill._train.settings import PublishSettings
 
@@ -40,7 +42,8 @@ def publish(name: str, repo: str, settings: PublishSettings, console: Console) -
                     f"{url.repo_id} exists and is public, so nothing was uploaded. Make it private "
                     "in its settings, name another repository, or leave out --private."
                 )
-            write_card(folder, source, step, url.repo_id, settings)
+            card = card_of(source.run, source.state, step, url.repo_id, settings)
+            write_card(folder, without_stamp(card), source.run, step)
             files = sorted(folder.iterdir())
             additions = [huggingface_hub.CommitOperationAdd(path.name, path) for path in files]
             api.create_commit(

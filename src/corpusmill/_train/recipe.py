@@ -6,6 +6,7 @@ which is left out of the digest.
 """
 
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -64,6 +65,21 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True):
     keeps_best: bool = False  # The finished model is the one with the lowest validation loss.
 
 
+class Lora(msgspec.Struct, frozen=True, kw_only=True):
+    """What only a run with --lora has."""
+
+    rank: int
+    alpha: float
+    trains_embeddings: bool  # The corpus has tokens that --init has not learnt.
+
+
+class Preference(msgspec.Struct, frozen=True, kw_only=True):
+    """What only a run on preference pairs has."""
+
+    beta: float
+    mean_length: int  # A pair has so many tokens, over both its sequences.
+
+
 class Branch(msgspec.Struct, frozen=True, kw_only=True):
     """Where a run of --branch has left the run that it came from, its parent."""
 
@@ -111,6 +127,8 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     task: Task | None = None
     tuning: Tuning | None = None  # Without it, this is the classic recipe.
     branch: Branch | None = None
+    lora: Lora | None = None
+    preference: Preference | None = None
 
     def __post_init__(self) -> None:
         # msgspec omits a string only if it is the very object that the default is.
@@ -137,6 +155,12 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
         return self.rows_like or cast(ObjectiveName, self.objective)
 
     @property
+    def mean_length(self) -> int:
+        """The tokens that are computed for a row, where its padding is not."""
+        unpadded = self.task or self.preference
+        return unpadded.mean_length if unpadded else self.seq_len
+
+    @property
     def head(self) -> "Head":
         return cast(TaskName, self.objective) if self.task else "language"
 
@@ -153,6 +177,8 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
         """Yield each option that a call gives another value: its name, ours and the call's."""
         recorded = msgspec.structs.asdict(self) | msgspec.structs.asdict(self.document_settings)
         recorded |= {"recipe": self.name, "branch": self.branch and self.branch.source}
+        recorded |= {"lora": self.lora and self.lora.rank}
+        recorded |= {"beta": self.preference and self.preference.beta}
         asked = options.given_in(options.recipe) | options.given_in(options.rows)
         if "whole_word" in asked:
             asked["whole_word_masking"] = asked.pop("whole_word")
@@ -201,6 +227,12 @@ def absolute_if_local(name: str) -> str:
     """Make a path absolute, and leave a Hub name as it is."""
     path = os.path.expanduser(name)
     return os.path.abspath(path) if os.path.exists(path) else name
+
+
+def public_name(name: str) -> str:
+    """Give a Hub name in full, and of a path only the last part."""
+    is_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not os.path.exists(name)
+    return name if is_hub_name else os.path.basename(name.rstrip("/"))
 
 
 def model_digest(model: str) -> str:

@@ -20,6 +20,8 @@ from corpusmill._train.recipe import Recipe
 from corpusmill._train.schedules import Decay, Horizon, schedule_of
 
 FORMAT = 1
+CARD = "README.md"
+TEMPLATE_KEY = "prompt_template"  # A saved model's config.json has its template under this.
 
 
 class Execution(msgspec.Struct, frozen=True):
@@ -60,6 +62,15 @@ class FinishedModel(msgspec.Struct, omit_defaults=True):
     step: int = 0  # If the best weights were kept in place of the last, they are this step's.
 
 
+class PromptTemplate(msgspec.Struct, omit_defaults=True):
+    """The --template of a run's corpus, and what else its prompts must know of the training."""
+
+    text: str
+    train_on: list[str] = []
+    cut_field: list[str] = []
+    cut_side: str = "start"
+
+
 class CorpusInfo(msgspec.Struct):
     """The corpora that a run began on. The counts cover all of them."""
 
@@ -70,6 +81,8 @@ class CorpusInfo(msgspec.Struct):
     other_paths: list[str] = msgspec.field(default_factory=list, name="others")
     has_chats: bool = False
     curation: list[Curation] = []  # Each corpus that is a selection has an entry.
+    sources: list[str] = []  # These are the first few inputs' names, without their folders.
+    template: PromptTemplate | None = None
 
     @property
     def paths(self) -> list[str]:
@@ -97,6 +110,7 @@ class RunState(msgspec.Struct, kw_only=True):
     finished: FinishedModel | None = None
     decay: Decay | None = None
     budget: Budget | None = None
+    init_digest: str = ""  # Under LoRA and DPO, the weights of --init are needed again later.
 
     @property
     def horizon(self) -> Horizon:
@@ -122,6 +136,9 @@ class Run:
         self.metrics = self.path / "metrics.jsonl"
         self.plot = self.path / "loss.svg"
         self.model = self.path / "model"
+        self.adapter = self.path / "adapter"
+        self.references = self.path / "references.jsonl"
+        self.spare_card = self.path / CARD  # The card waits here while model/ is replaced.
         self.tokenizer = self.path / "tokenizer"
         self.corpus = self.path / "corpus"
         self.selection = self.path / "selection"

@@ -8,25 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import tokenizers
 import torch
-import transformers
 from safetensors.torch import save_file
 
 from corpusmill._base.console import Console
-from corpusmill._base.files import rename, retry, temporary_name
+from corpusmill._base.files import read_bytes, rename, retry, temporary_name, write_bytes
+from corpusmill._model import lora
 from corpusmill._model.families import family_of
 from corpusmill._model.kernels.switching import use_kernels
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import Shard, move_model, named_shards
-from corpusmill._shape.chat import ChatTemplate
-from corpusmill._shape.chat_templates import templates_in, token_names
-from corpusmill._shape.context import Markers
-from corpusmill._tokenize.hard_strings import hard_strings
-from corpusmill._tokenize.tokenizer import Tokenizer, vocabulary
-from corpusmill._train import accelerators
-from corpusmill._train.recipe import Recipe, Task
-from corpusmill._train.run import FinishedModel, Run, RunState
+from corpusmill._tokenize.tokenizer import Tokenizer
+from corpusmill._train import accelerators, adapting
+from corpusmill._train.recipe import Recipe, public_name
+from corpusmill._train.run import CARD, TEMPLATE_KEY, FinishedModel, Run, RunState
+from corpusmill._train.saved_tokenizer import chat_stop_ids, chat_template_of, save_tokenizer
 
 FILE_SIZE = 1 << 30  # Rank 0 collects about this many bytes of a sharded model at a time.
 
@@ -55,6 +51,8 @@ def save_finished_model(
 
     def commit() -> None:
         files = {path.name: _checksum(path) for path in sorted(new.iterdir())}
+        if (run.model / CARD).is_file():  # It may have the user's words, which no kill must lose.
+            write_bytes(run.spare_card, read_bytes(run.model / CARD))
         if run.model.exists():
             rename(run.model, old)
         rename(new, run.model)
@@ -62,11 +60,26 @@ def save_finished_model(
         run.write_state(state)
 
     try:
+        if lora.has_adapters(model):
+            assert state.recipe
+            with ranks.independently():
+                model = _save_adapters(run, state.recipe, model) if ranks.is_rank0 else model
         write_model(new, state, model, tokenizer, ranks, console)
         ranks.on_rank0(commit)
     finally:
         shutil.rmtree(new, ignore_errors=True)
         shutil.rmtree(old, ignore_errors=True)
+
+
+def _save_adapters(run: Run, recipe: Recipe, model: Any) -> Any:
+    """Replace adapter/, and return the model with the adapters merged into it."""
+    assert recipe.init
+    use_kernels(model, ())
+    model, new = adapting.ready_to_merge(model, recipe), temporary_name(run.adapter)
+    lora.save_adapters(model, new, public_name(recipe.init))
+    shutil.rmtree(run.adapter, ignore_errors=True)
+    rename(new, run.adapter)
+    return adapting.merge(model)
 
 
 def _checksum(path: Path) -> str:
@@ -86,6 +99,9 @@ def write_model(
     chat = chat_template_of(tokenizer) if state.corpus and state.corpus.has_chats else None
     if chat and not family.is_masked:
         model.generation_config.eos_token_id = chat_stop_ids(chat, tokenizer)
+    vars(model.config).pop(TEMPLATE_KEY, None)  # That of --init no longer holds.
+    if state.corpus and state.corpus.template:
+        setattr(model.config, TEMPLATE_KEY, msgspec.to_builtins(state.corpus.template))
     use_kernels(model, ())
     if not recipe.task:
         family.prepare_for_saving(model, recipe.init_type)
@@ -95,64 +111,7 @@ def write_model(
         _save_sharded(folder, model, ranks)
     else:
         ranks.on_rank0(lambda: model.save_pretrained(folder))
-    ranks.on_rank0(lambda: _save_tokenizer(folder, model.config, tokenizer, recipe, console))
-
-
-def chat_template_of(tokenizer: Tokenizer) -> ChatTemplate | None:
-    source = templates_in(tokenizer.config).get("default")
-    if not source:
-        return None
-    markers = Markers(msgspec.json.decode(tokenizer.json)["added_tokens"])
-    return ChatTemplate(source, token_names(tokenizer.config), markers)
-
-
-def chat_stop_ids(chat: ChatTemplate, tokenizer: Tokenizer) -> list[int]:
-    """Return the ids that end an answer: the template's end of a turn, and EOS."""
-    end_of_turn = vocabulary(msgspec.json.decode(tokenizer.json)).get(chat.end_marker or "")
-    return list(dict.fromkeys(id for id in (end_of_turn, tokenizer.info.eos) if id is not None))
-
-
-def _save_tokenizer(
-    folder: Path, config: Any, tokenizer: Tokenizer, recipe: Recipe, console: Console
-) -> None:
-    family = family_of(config)
-    if recipe.task:
-        settings = task_tokenizer_config(tokenizer, config, recipe.task)
-    else:
-        if not family.is_masked:
-            tokenizer = tokenizer.for_prompts()
-        settings = tokenizer.config | {"model_max_length": recipe.seq_len}
-    Tokenizer(tokenizer.info, tokenizer.json, settings).save(folder)
-    if family.is_generic and not recipe.task and not _auto_tokenizer_agrees(folder, tokenizer):
-        console.warn(
-            f"for a {config.model_type}, AutoTokenizer rebuilds the tokenizer and gives "
-            "other ids than the model was trained on. Load it with PreTrainedTokenizerFast."
-        )
-
-
-def takes_type_ids(config: Any, task: Task) -> bool:
-    """Tell whether the model is told which of two texts each token is in, as BERT is."""
-    return len(task.text_keys) == 2 and getattr(config, "type_vocab_size", 0) > 1
-
-
-def task_tokenizer_config(tokenizer: Tokenizer, config: Any, task: Task) -> dict[str, Any]:
-    """Return the settings under which a pipeline gives a model the ids that it was tuned on."""
-    inputs = ["input_ids", "attention_mask"]
-    if takes_type_ids(config, task):
-        inputs.append("token_type_ids")
-    padding = {"pad_token": tokenizer.config.get("eos_token")}
-    fixed = {"model_input_names": inputs, "split_special_tokens": True}
-    return padding | tokenizer.config | fixed | {"model_max_length": task.max_length}
-
-
-def _auto_tokenizer_agrees(folder: Path, tokenizer: Tokenizer) -> bool:
-    texts = [text.decode() for text in hard_strings(())]
-    expected = tokenizers.Tokenizer.from_buffer(tokenizer.json).encode_batch(texts)
-    try:
-        auto = transformers.AutoTokenizer.from_pretrained(folder)
-    except Exception:  # A model's own class may fail in any way on a tokenizer of another kind.
-        return False
-    return bool(auto(texts)["input_ids"] == [encoding.ids for encoding in expected])
+    ranks.on_rank0(lambda: save_tokenizer(folder, model.config, tokenizer, recipe, console))
 
 
 @torch.no_grad()

@@ -82,6 +82,14 @@ class RecipeSettings(Settings, frozen=True, kw_only=True):
         RecipeName | None,
         about("The defaults: tuned, or classic for plain AdamW and transformers' initial weights."),
     ] = None
+    lora: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        about("Freeze --init, and train adapters of this rank, such as 16, in far less memory."),
+    ] = None
+    beta: Annotated[
+        Annotated[float, Meta(gt=0, le=100)] | None,
+        about("Under dpo, how closely the model is held to --init; 0.1 if not given."),
+    ] = None
     batch_size: Annotated[PositiveInt | None, about("Rows in a step.")] = None
     lr: Annotated[Annotated[float, Meta(gt=0)] | None, about("The peak learning rate.")] = None
     warmup_steps: Annotated[PositiveInt | None, about("Steps until the peak learning rate.")] = None
@@ -155,6 +163,7 @@ class CallSettings(Settings, frozen=True, kw_only=True):
         int | None, about("Memory that a device may use; by default what is free.", quantity=BYTES)
     ] = None
     tensorboard: Annotated[bool, about("Also write the metrics for TensorBoard.")] = False
+    wandb: Annotated[bool, about("Also send the metrics to Weights & Biases.")] = False
     dry_run: Annotated[
         bool,
         about("Print parameters, memory, disk and the measured time to finish; train nothing."),
@@ -228,20 +237,6 @@ class DoctorOptions(Options, frozen=True, kw_only=True):
     """All the options of `doctor`."""
 
     doctor: DoctorSettings
-
-
-class SampleSettings(Settings, frozen=True, kw_only=True):
-    tokens: Annotated[PositiveInt, about("The most tokens to generate.")] = 100
-    temperature: Annotated[float, about("0 always takes the likeliest token.", ge=0)] = 0.8
-    top_k: Annotated[PositiveInt, about("Draw from this many of the likeliest tokens.")] = 40
-    seed: Annotated[int, about("Decides the draws.")] = 0
-    no_chat: Annotated[bool, about("Continue the prompt, without a chat template.")] = False
-
-
-class SampleOptions(Options, frozen=True, kw_only=True):
-    """All the options of `sample`."""
-
-    sample: SampleSettings
 
 
 class PublishSettings(Settings, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ import torch
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
+from corpusmill._model import lora
 from corpusmill._model.building import fresh_model
 from corpusmill._model.configs import config_from_dict
 from corpusmill._model.families import BigBird, family_of
@@ -18,7 +19,7 @@ from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.sharded_init import meta_model
 from corpusmill._parallel.shards import move_model
 from corpusmill._parallel.strategies import Strategy
-from corpusmill._train import accelerators, devices
+from corpusmill._train import accelerators, adapting, devices
 from corpusmill._train.kernel_choice import KERNELS, Choice, Chooser, has_room_for_trials, tell
 from corpusmill._train.memory import USE_LESS, MemoryEstimate, choose_micro_batch, estimate_memory
 from corpusmill._train.micro_batches import MicroBatcher
@@ -82,6 +83,7 @@ class _Builder:
         self._machine = ranks.all_gather(devices.identity_of(device))[0]
         self._saved = saved if saved and self._is_from_here(saved) else None
         self._chooser = Chooser(spec, device, spec.steps - steps_done, remembers)
+        self._frozen_dtype = torch.float32  # Trials need this, to know what is right.
 
     def _is_from_here(self, saved: Execution) -> bool:
         if saved.machine:
@@ -97,7 +99,10 @@ class _Builder:
         choice = Choice(kept) if kept else self._choose()
         self._speed_up_exchange(choice.setting)
 
+        if not self._is_static:
+            self._frozen_dtype = devices.DTYPES[choice.setting.precision]
         model, objective = self._model, objective_of(spec.recipe, self._is_static)
+        lora.store_frozen_as(model, self._frozen_dtype)
         eager = tuple(name for name in choice.setting.kernels if name != switching.COMPILED)
         switching.use_kernels(model, eager)
         memory = estimate_memory(model, objective, spec, choice.setting.precision)
@@ -141,11 +146,15 @@ class _Builder:
         asked = self._saved.precision if self._saved and precision == "auto" else precision
         tries_kernels = self._settings.kernels == "auto"
         has_trials = chooser.has_trials() and (tries_kernels or asked == "auto")
+        if has_trials and self._spec.recipe.lora:  # In fp32 the model itself may not fit.
+            shapes = meta_model(config_from_dict(self._spec.recipe.config))
+            has_trials = has_room_for_trials(shapes, self._free)
         model = self._tried_model if has_trials else None
 
         def choose() -> Choice:
             if model and has_room_for_trials(model, self._free):
-                choice = chooser.choose(model, asked, tries_kernels, self._free)
+                with lora.with_trained_looking_adapters(model):
+                    choice = chooser.choose(model, asked, tries_kernels, self._free)
             else:
                 choice = chooser.untried(asked)
             return chooser.try_optimizer(choice) if tries_kernels else choice
@@ -161,8 +170,9 @@ class _Builder:
         seconds = min(settings.time_limit or math.inf, settings.budget or math.inf)
 
         def compile() -> Choice:
-            tried = chooser.try_compiling(model, choice, rows, seconds) if is_new else choice
-            return chooser.confirm_compiling(model, tried, rows)
+            with lora.with_trained_looking_adapters(model):
+                tried = chooser.try_compiling(model, choice, rows, seconds) if is_new else choice
+                return chooser.confirm_compiling(model, tried, rows)
 
         return self._agree(compile)
 
@@ -203,7 +213,7 @@ class _Builder:
             fits = memory.total(saved.micro_batch_size, saved.recompute) <= free
             if fits and here == (saved.precision, saved.parallel, saved.ranks):
                 return saved.micro_batch_size, saved.recompute
-        length = recipe.task.mean_length if recipe.task else recipe.seq_len
+        length = recipe.mean_length
         return choose_micro_batch(memory, free, max_rows, length, self._device, can_recompute)
 
     @cached_property
@@ -217,7 +227,11 @@ class _Builder:
         device = torch.device("cpu") if self._is_static else self._device
         if recipe.task:
             return self._fitting(lambda: _build_task_model(config, recipe, device))
-        model = self._fitting(lambda: strategy.build_model(config, recipe.seed, device))
+        if recipe.lora:
+            dtype = self._frozen_dtype
+            model = self._fitting(lambda: adapting.adapted_model(recipe, device, dtype))
+        else:
+            model = self._fitting(lambda: strategy.build_model(config, recipe.seed, device))
         if self._is_static:
             model.set_attn_implementation("eager")  # XLA's autocast does not reach the fused kind.
         return model

@@ -93,6 +93,9 @@ def fresh_recipe(
 def strategy_for(recipe: Recipe, call: CallSettings, ranks: Ranks, console: Console) -> Strategy:
     config = configs.config_from_dict(recipe.config)
     strategy = _checked_strategy(call.parallel, ranks, config, recipe.batch_size)
+    if strategy.shards_weights and (recipe.lora or recipe.preference):
+        what = "--lora" if recipe.lora else "--objective dpo"
+        raise CorpusmillError(f"{what} does not run under --parallel {strategy.name}. Use ddp.")
     if strategy.name and ranks.world_size == 1:
         console.say(f"There is one process, so --parallel {strategy.name} has nothing to share.")
         return Strategy(ranks)
@@ -134,7 +137,9 @@ def check_without_corpus(options: TrainOptions, ranks: Ranks) -> tuple[Family, S
             given.model, given.size, given.init, defaults.load_config
         )
     family = family_of(config)
-    choose_objective(config, options.rows.objective)
+    objective = choose_objective(config, options.rows.objective)
+    if not given.branch:  # Whether the objective is dpo may be left to the corpus.
+        defaults.check_adapting(options, config, "dpo" if given.beta else objective)
     family.check(config, options.seq_len or configs.default_seq_len(config, size))
     _checked_strategy(call.parallel, ranks, config, given.batch_size)
     return family, size

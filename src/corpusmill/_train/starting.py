@@ -21,7 +21,7 @@ def start(trainer: Trainer, spec: RunSpec, console: Console) -> None:
     with strategy.ranks.independently():
         if recipe.branch:
             restore_parent(trainer, recipe.branch)
-        else:
+        elif not recipe.lora:  # A model with adapters is built from --init.
             strategy.init_weights(model, recipe.seed)
             if recipe.init:
                 step = _copy_trained(recipe.init, model, strategy.shards_weights, console)

@@ -7,6 +7,7 @@ optimizer keeps in its groups. State of any other kind is refused, and never lef
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.hashing import digest
+from corpusmill._model.lora import has_adapters
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import Shard, named_shards, shard_of, to_local
 from corpusmill._train import accelerators
@@ -36,9 +38,16 @@ _UNLISTED = {
 }
 
 
+def stored_shards(model: Any) -> Iterator[tuple[str, Shard]]:
+    """Yield the weights that a checkpoint holds, which under --lora are only those that change."""
+    if not has_adapters(model):
+        return named_shards(model)
+    return ((name, shard_of(p)) for name, p in model.named_parameters() if p.requires_grad)
+
+
 def collect_state(trainer: Trainer) -> TrainingState:
     """Gather references to everything that is to be saved. All ranks call this."""
-    state = TrainingState(dict(named_shards(trainer.model)), trainer.scaler.state_dict(), {}, {})
+    state = TrainingState(dict(stored_shards(trainer.model)), trainer.scaler.state_dict(), {}, {})
     unsharded: dict[str, Tensor] = {}
     for parameter_name, (parameter, optimizer) in _optimizers_by_parameter(trainer).items():
         for key, value in optimizer.state.get(parameter, {}).items():
@@ -73,7 +82,7 @@ def restore_state(trainer: Trainer, reader: CheckpointReader) -> None:
 
 
 def restore_weights(model: Any, reader: CheckpointReader) -> None:
-    for name, shard in named_shards(model):
+    for name, shard in stored_shards(model):
         reader.read_into(name, shard)
 
 
@@ -88,11 +97,11 @@ class WeightsInMemory:
         return bool(self._copies)
 
     def save(self) -> None:
-        for name, shard in named_shards(self._model):
+        for name, shard in stored_shards(self._model):
             self._copies[name] = shard.local.to("cpu", copy=True)
 
     def restore(self) -> None:
-        for name, shard in named_shards(self._model):
+        for name, shard in stored_shards(self._model):
             shard.local.copy_(self._copies[name])
 
 

@@ -95,6 +95,7 @@ class Bench:
         key = digest(
             *(devices.identity_of(self._device), torch.get_num_threads(), _source_digest()),
             *(model.config.to_json_string(), [list(x.shape) for x in batch.values()], truth),
+            sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
         )
         self._file = cache_folder() / "verdicts" / f"kernels-{key}.json"
         stored = read_optional_json(self._file, dict[str, Verdict]) if remembers else None

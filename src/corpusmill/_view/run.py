@@ -100,7 +100,7 @@ class RunView:
         first = (step - 1) * size
         listed = []
         for position in range(first, first + min(size, _MAX_LISTED_ROWS)):
-            rows, (packed,), _ = self._packed_at(position)
+            rows, (packed, *_), _ = self._packed_at(position)
             ids = packed.ids[: min(_PREVIEW_TOKENS, packed.size)].tolist()
             preview = "".join(self._views[0].token_texts(rows.added_tokens).texts(ids))
             listed.append((source_of(rows, packed.pieces[0].document), len(packed.pieces), preview))

@@ -164,6 +164,8 @@ def _settings_key(settings: VocabularySettings) -> msgspec.Raw:
         "language": settings.language,
         "sample_size": settings.sample_size,
     }
+    if settings.prefix_space:
+        fields["prefix_space"] = True
     return msgspec.Raw(msgspec.json.encode(fields))  # `digest` would sort the names.
 
 

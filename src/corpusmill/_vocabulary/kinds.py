@@ -73,6 +73,10 @@ def train(kind: Kind, settings: VocabularySettings, training: Training) -> Token
         raise CorpusmillError(
             f"The tokenizer could not be trained ({first_line(error)}). Raise --vocab-size."
         ) from None
+    if kind == "bpe" and settings.prefix_space:
+        # ByteLevel's own option would also put a space after each special token, as after a mask.
+        space = pre_tokenizers.Metaspace(" ", prepend_scheme="first", split=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([space, tokenizer.pre_tokenizer])
     # Where a word's token holds the space before it, the mask that replaces the word does too.
     takes_space = {special.mask} if kind != "wordpiece" else set()
     tokenizer.add_special_tokens(

@@ -24,6 +24,13 @@ class VocabularySettings(Settings, frozen=True, kw_only=True):
         about("Tokens in all. 32,000 if not given; `pretrain` picks what suits the size."),
     ] = None
     lowercase: Annotated[bool, about("Lower-case the text. Accents are always kept.")] = False
+    prefix_space: Annotated[
+        bool,
+        about(
+            "Under BPE, tokenize a text's first word like the others, as taggers need. `pretrain` "
+            "does so for a masked model."
+        ),
+    ] = False
     language: Annotated[
         str | None,
         about(

@@ -50,11 +50,21 @@ def compiled_softmax_gradient(compile: Callable[[Softmax], Softmax]) -> Softmax:
     return for_any_number_of_rows
 
 
-class FusedCrossEntropy(torch.autograd.Function):
-    """Computes the gradients in the forward pass, as the plain loss does.
+class LossWithGradients(torch.autograd.Function):
+    """A loss that finds its gradients in the forward pass, so that no logits are kept.
 
-    `hidden` has a multiple of `ALIGNMENT` rows, of which those beyond the targets do not count.
+    Its `forward` has seven inputs, and leaves the gradients of the first three in `ctx.gradients`.
     """
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        scaled = [None if grad is None else grad.mul_(grad_loss) for grad in gradients]
+        return (*scaled, None, None, None, None)
+
+
+class FusedCrossEntropy(LossWithGradients):
+    """`hidden` has a multiple of `ALIGNMENT` rows, and those beyond the targets do not count."""
 
     @staticmethod
     def forward(
@@ -76,7 +86,8 @@ class FusedCrossEntropy(torch.autograd.Function):
         targets = functional.pad(targets, (0, len(hidden) - count))[:, None]
 
         loss = hidden.new_zeros((), dtype=torch.float32)
-        grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight)
+        grad_hidden = torch.empty_like(hidden)
+        grad_weight = torch.zeros_like(weight) if weight.requires_grad else None
         grad_bias = None if bias is None else torch.zeros_like(bias)
         for start in range(0, len(hidden), slice_size):
             rows = slice(start, start + slice_size)
@@ -87,14 +98,9 @@ class FusedCrossEntropy(torch.autograd.Function):
             loss += losses[: count - start].sum()
             grad_logits[count - start :] = 0
             grad_hidden[rows] = grad_logits @ matrix
-            grad_weight += (grad_logits.T @ inputs[rows])[:vocab_size]
+            if grad_weight is not None:
+                grad_weight += (grad_logits.T @ inputs[rows])[:vocab_size]
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0)[:vocab_size]
         ctx.gradients = grad_hidden, grad_weight, grad_bias
         return loss
-
-    @staticmethod
-    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        scaled = [None if grad is None else grad.mul_(grad_loss) for grad in gradients]
-        return (*scaled, None, None, None, None)

@@ -1,0 +1,179 @@
+"""A GPT-2 or Llama as one GGUF file, for llama.cpp and the programs that are built on it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError, explain_os_errors, require
+from corpusmill._base.files import (
+    display_path,
+    read_bytes,
+    remove_abandoned,
+    rename,
+    temporary_name,
+)
+from corpusmill._model.building import silence_transformers
+from corpusmill._tokenize.adapting import splits_digits
+from corpusmill._tokenize.canonical import Json, steps_of
+from corpusmill._tokenize.tokenizer import Tokenizer, vocabulary
+from corpusmill._train.pretrained import Pretrained, RunModel, open_pretrained
+from corpusmill._train.saved_tokenizer import chat_stop_ids, chat_template_of
+
+_ACTIVATIONS = {"gpt2": ("gelu_new", "gelu_pytorch_tanh"), "llama": ("silu",)}
+# llama.cpp has no way to be told of these values of a configuration.
+_FIXED = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
+
+
+def export_gguf(name: str, out: str, console: Console) -> dict[str, Any]:
+    """Write the file in fp32, which `llama-quantize` makes smaller. Return what `--json` prints."""
+    gguf: Any = require("gguf", "gguf", "--format gguf")
+    path = Path(out).expanduser().absolute()
+    if path.suffix.lower() != ".gguf":
+        path /= "model.gguf"
+    with explain_os_errors(path), silence_transformers(), torch.random.fork_rng(devices=[]):
+        if path.exists() and read_bytes(path, 0, 4) != b"GGUF":
+            raise CorpusmillError(f"{display_path(path)} is no GGUF file. Name another --out.")
+        source = open_pretrained(name)
+        source.require_language_model()
+        _check_architecture(source)
+        config, partial = source.config, temporary_name(path)
+        writer = gguf.GGUFWriter(partial, config.model_type)
+        _add_architecture(writer, source, gguf)
+        _add_vocabulary(writer, source.tokenizer, config.vocab_size, gguf, console)
+        _add_special_ids(writer, source)
+        model, step, _ = source.load_language_model(console)
+        for tensor_name, tensor in _tensors(model, gguf):
+            writer.add_tensor(tensor_name, tensor.contiguous().numpy())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        remove_abandoned(path.parent.glob(f"{path.name}*.tmp"))
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+            writer.close()
+            rename(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+    console.say(f"Wrote {display_path(path)}.")
+    return {"out": str(path), "format": "gguf", "step": step, "files": [path.name]}
+
+
+def _check_architecture(source: Pretrained) -> None:
+    config = source.config
+    activation = getattr(config, "activation_function", getattr(config, "hidden_act", ""))
+    rope = getattr(config, "rope_parameters", None) or {}
+    is_usual = all(getattr(config, name, value) == value for name, value in _FIXED.items())
+    is_usual &= rope.get("rope_type", "default") == "default"
+    if activation not in _ACTIVATIONS.get(config.model_type, ()) or not is_usual:
+        raise CorpusmillError(
+            f"--format gguf is for a plain GPT-2 or Llama, and {source.name} is another kind of "
+            f"{config.model_type}. Try --format hf, and llama.cpp's converter on that."
+        )
+
+
+def _add_architecture(writer: Any, source: Pretrained, gguf: Any) -> None:
+    config = source.config
+    writer.add_name(Path(source.name).absolute().name)
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_head_count(config.num_attention_heads)
+    if config.model_type == "gpt2":
+        writer.add_feed_forward_length(config.n_inner or 4 * config.n_embd)
+        writer.add_layer_norm_eps(config.layer_norm_epsilon)
+        return
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+
+
+def _add_vocabulary(
+    writer: Any, tokenizer: Tokenizer, size: int, gguf: Any, console: Console
+) -> None:
+    spec, kinds = msgspec.json.decode(tokenizer.json), gguf.TokenType
+    if splitter := _bpe_splitter(spec):
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(splitter)
+        merges = spec["model"]["merges"]
+        writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
+    elif _is_our_unigram(spec):
+        writer.add_tokenizer_model("t5")
+        writer.add_tokenizer_pre("default")
+        scores = [float(score) for _, score in spec["model"]["vocab"]]
+        writer.add_token_scores(scores + [0.0] * (size - len(scores)))
+        writer.add_add_space_prefix(True)
+        writer.add_remove_extra_whitespaces(False)
+        console.warn(
+            "llama.cpp has no NFC, and always puts a space before a text. So a prompt gets other "
+            "ids there if it has combining accents, or starts with a space."
+        )
+    else:
+        raise CorpusmillError(
+            "llama.cpp cannot split text as this model's tokenizer does. It can for byte-level BPE "
+            "and Unigram from `corpusmill tokenizer` without --lowercase or --prefix-space, and "
+            "for those of GPT-2 and SmolLM. Try --format hf, and llama.cpp's converter on that."
+        )
+    # A model may have more embeddings than its tokenizer has tokens.
+    tokens, types = [f"[PAD{id}]" for id in range(size)], [kinds.UNUSED] * size
+    for token, id in vocabulary(spec).items():
+        tokens[id], types[id] = token, kinds.NORMAL
+    for token in spec["added_tokens"]:
+        types[token["id"]] = kinds.CONTROL if token.get("special") else kinds.USER_DEFINED
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+
+
+def _bpe_splitter(spec: Json) -> str | None:
+    """Return llama.cpp's name for the way in which a byte-level BPE splits text, if it has one."""
+    steps = steps_of(spec.get("pre_tokenizer"))
+    if spec.get("normalizer") or "merges" not in spec["model"] or not steps:
+        return None
+    if steps[-1].get("add_prefix_space") or not steps[-1].get("use_regex", True):
+        return None
+    if splits_digits(spec):
+        return "smollm"
+    return "gpt-2" if [step["type"] for step in steps] == ["ByteLevel"] else None
+
+
+def _is_our_unigram(spec: Json) -> bool:
+    steps = steps_of(spec.get("normalizer")) + steps_of(spec.get("pre_tokenizer"))
+    is_unigram = isinstance(spec["model"]["vocab"], list)
+    return is_unigram and [step["type"] for step in steps] == ["NFC", "Metaspace", "Split"]
+
+
+def _add_special_ids(writer: Any, source: Pretrained) -> None:
+    tokenizer, info = source.tokenizer, source.tokenizer.info
+    writer.add_bos_token_id(info.prefix[0] if info.prefix else info.eos or 0)
+    writer.add_eos_token_id(info.eos or 0)
+    writer.add_add_bos_token(bool(info.prefix))
+    writer.add_add_eos_token(False)
+    if "unk" in info.roles:
+        writer.add_unk_token_id(info.roles["unk"])
+    is_chat = not isinstance(source, RunModel) or source.corpus.has_chats
+    if is_chat and (chat := chat_template_of(tokenizer)):
+        writer.add_chat_template(tokenizer.config["chat_template"])
+        writer.add_eot_token_id(chat_stop_ids(chat, tokenizer)[0])
+
+
+def _tensors(model: Any, gguf: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    config, is_gpt2 = model.config, model.config.model_type == "gpt2"
+    architecture = gguf.MODEL_ARCH.GPT2 if is_gpt2 else gguf.MODEL_ARCH.LLAMA
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    for name, parameter in model.named_parameters():  # A tied head is left out, as it is there.
+        tensor = parameter.detach().float()
+        if is_gpt2 and ".h." in name and tensor.dim() == 2:  # GPT-2 stores its matrices transposed.
+            tensor = tensor.T
+        elif "q_proj" in name or "k_proj" in name:
+            # `transformers` rotates a head's two halves together, and llama.cpp its neighbours.
+            halves = tensor.unflatten(0, (-1, 2, config.head_dim // 2))
+            tensor = halves.transpose(1, 2).reshape(tensor.shape)
+        yield names.get_name(name, try_suffixes=(".weight", ".bias")), tensor

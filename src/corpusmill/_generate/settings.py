@@ -1,0 +1,77 @@
+"""The options of `sample` and `chat`."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.settings import Options, Part, PositiveInt, Settings, about
+from corpusmill._read.settings import ReadSettings
+
+
+class WritingSettings(Settings, frozen=True, kw_only=True):
+    """How the model writes."""
+
+    tokens: Annotated[
+        PositiveInt | None,
+        about("The most tokens to generate. By default 100, or for a field or in `chat` 1,000."),
+    ] = None
+    temperature: Annotated[float, about("0 always takes the likeliest token.", ge=0)] = 0.8
+    top_k: Annotated[PositiveInt, about("Draw from this many of the likeliest tokens.")] = 40
+    top_p: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        about("And only from the fewest that have this much probability together, such as 0.9."),
+    ] = None
+    repetition_penalty: Annotated[
+        Annotated[float, Meta(gt=0, le=100)] | None,
+        about("Above 1, such as 1.2, a token that is in the text already gets less likely."),
+    ] = None
+    seed: Annotated[int, about("Decides the draws.")] = 0
+    no_chat: Annotated[bool, about("Continue the prompt, without a chat template.")] = False
+    system: Annotated[str | None, about("A system message for a chat model.")] = None
+    device: Annotated[str, about("auto, cpu, cuda, cuda:1 or mps.")] = "auto"
+
+
+class RecordSettings(Settings, frozen=True, kw_only=True):
+    """Records in place of a prompt."""
+
+    field: Annotated[
+        tuple[str, ...],
+        about("NAME=TEXT for a field of the model's template. May be repeated."),
+    ] = ()
+    input: Annotated[
+        str | None, about("A table with a prompt, or the fields, in each record.", is_path=True)
+    ] = None
+    out: Annotated[
+        str | None,
+        about("A .csv or .jsonl file for those records and what the model writes.", is_local=True),
+    ] = None
+    text_key: Annotated[
+        str | None, about("The column of --input that holds the prompt. Found if obvious.")
+    ] = None
+    batch_size: Annotated[PositiveInt, about("Records of --input at a time.")] = 16
+
+    def __post_init__(self) -> None:
+        if bool(self.input) != bool(self.out):
+            raise CorpusmillError("--input and --out go together. Give both.")
+        if self.input and self.field:
+            raise CorpusmillError("--field and --input each give the fields. Give one.")
+        for given in self.field:
+            if "=" not in given:
+                raise CorpusmillError(f"--field {given:.60} must be NAME=TEXT.")
+
+
+class SampleOptions(Options, frozen=True, kw_only=True):
+    """All the options of `sample`."""
+
+    writing: WritingSettings
+    records: RecordSettings
+    read: Annotated[
+        ReadSettings, Part(only=("format", "encoding", "delimiter", "quoting", "no_header"))
+    ]
+
+
+class ChatOptions(Options, frozen=True, kw_only=True):
+    """All the options of `chat`."""
+
+    writing: WritingSettings

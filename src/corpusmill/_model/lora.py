@@ -1,0 +1,96 @@
+"""LoRA, through `peft`: a trained model is frozen, and the matrices of its layers get adapters.
+
+What is trained is still the `transformers` model, with the adapters inside it.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from corpusmill._base.errors import require
+
+_WRAPPER = "peft_wrapper"  # It is kept among the model's attributes, but is not one of its modules.
+
+
+def require_peft() -> Any:
+    return require("peft", "lora", "--lora")
+
+
+def adapted_layers(model: Any) -> dict[str, Any]:
+    """Return the layers that get an adapter. `transformers` numbers those that are not a head."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D)
+        and re.search(r"\.\d+\.", name)
+        and module.weight.requires_grad
+    }
+
+
+def add_adapters(model: Any, rank: int, alpha: float, trains_embeddings: bool) -> None:
+    peft, layers = require_peft(), adapted_layers(model)
+    config = peft.LoraConfig(
+        r=rank,
+        lora_alpha=alpha,
+        target_modules=list(layers),
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
+    )
+    vars(model)[_WRAPPER] = peft.get_peft_model(model, config)
+    for layer in _layers_with_adapters(model):
+        layer.cast_input_dtype_enabled = False  # It would copy each input to fp32, and back.
+    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+        table.weight.requires_grad_(trains_embeddings)
+
+
+def has_adapters(model: Any) -> bool:
+    return _WRAPPER in vars(model)
+
+
+def _layers_with_adapters(model: Any) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "lora_B")]
+
+
+def count_in_adapters(model: Any) -> int:
+    return sum(p.numel() for name, p in model.named_parameters() if ".lora_" in name)
+
+
+def store_frozen_as(model: Any, dtype: torch.dtype) -> None:
+    """Autocast would round these matrices in every pass anyway, and keep a copy of each."""
+    for layer in _layers_with_adapters(model):
+        weight = layer.base_layer.weight
+        weight.data = weight.data.to(dtype)
+
+
+@contextmanager
+def with_trained_looking_adapters(model: Any) -> Iterator[None]:
+    """Half of each new adapter is 0, so the other half has no gradient for a trial to check."""
+    matrices = [layer.lora_B.default.weight.data for layer in _layers_with_adapters(model)]
+    generator = torch.Generator().manual_seed(0)
+    for matrix in matrices:
+        matrix.copy_(torch.randn(matrix.shape, generator=generator) * 1e-3)
+    try:
+        yield
+    finally:
+        for matrix in matrices:
+            matrix.zero_()
+
+
+def save_adapters(model: Any, folder: Path, base: str) -> None:
+    """Write a folder for `PeftModel.from_pretrained`. `base` names the model that it belongs to."""
+    wrapper = vars(model)[_WRAPPER]
+    config = wrapper.peft_config["default"]
+    config.base_model_name_or_path, config.target_modules = base, sorted(config.target_modules)
+    with_embeddings = model.get_input_embeddings().weight.requires_grad
+    wrapper.save_pretrained(folder, save_embedding_layers=with_embeddings)
+    (folder / "README.md").unlink(missing_ok=True)  # That is a form with nothing filled in.
+
+
+def merged(model: Any) -> Any:
+    """Add the adapters into the matrices, in place. The result is a plain model."""
+    return vars(model).pop(_WRAPPER).merge_and_unload()

@@ -1,0 +1,69 @@
+"""Writing a run's card and its curves: into run/model, and beside a copy of the model."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.files import display_path, read_bytes, write_bytes
+from corpusmill._train.card import model_card
+from corpusmill._train.card_edits import updated, without_stamp
+from corpusmill._train.metrics import plot_metrics, read_metrics
+from corpusmill._train.results import results_up_to
+from corpusmill._train.run import CARD, Run, RunState
+from corpusmill._train.settings import PublishSettings
+
+
+def read_card(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    return read_bytes(path).decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
+
+
+def _write(path: Path, data: bytes) -> None:
+    if not path.is_file() or read_bytes(path) != data:
+        write_bytes(path, data)
+
+
+def card_of(run: Run, state: RunState, step: int, name: str, settings: PublishSettings) -> str:
+    """Return the card of this step, with the user's edits. `name` is the model's in `pipeline`."""
+    lines = [line for line in read_metrics(run) if line["step"] <= step]
+    fresh = model_card(name, state, step, lines, results_up_to(run, step), PublishSettings())
+    card = updated(read_card(run.model / CARD) or read_card(run.spare_card), fresh)
+    given = {"language": settings.language, "license": settings.license}
+    return _with_metadata(card, {key: value for key, value in given.items() if value}, run)
+
+
+def _with_metadata(card: str, values: dict[str, str], run: Run) -> str:
+    if not values:
+        return card
+    head = re.match(r"\s*---\n(.*?\n)---\n", card, re.DOTALL)
+    try:
+        metadata = dict(yaml.safe_load(head[1]) or {}) if head else {}
+    except (yaml.YAMLError, TypeError, ValueError):
+        raise CorpusmillError(
+            f"The lines between the two --- of {display_path(run.model / CARD)} are not YAML. "
+            "Mend them."
+        ) from None
+    text = yaml.safe_dump(metadata | values, sort_keys=False, allow_unicode=True)
+    return f"---\n{text}---\n{card[head.end() :] if head else card}"
+
+
+def write_card(folder: Path, card: str, run: Run, step: int) -> None:
+    _write(folder / "loss.svg", plot_metrics(x for x in read_metrics(run) if x["step"] <= step))
+    _write(folder / CARD, card.encode(errors="surrogateescape"))
+
+
+def copied_card(card: str, earlier_copy: Path) -> str:
+    """A copy of a card may have edits of its own."""
+    return updated(read_card(earlier_copy), without_stamp(card))
+
+
+def refresh_card(run: Run, state: RunState) -> None:
+    """Bring the card in run/model up to date, if that is the model of the run as it stands."""
+    if state.finished and state.finished.steps == state.steps and run.model.is_dir():
+        step = state.finished.step or state.steps
+        card = card_of(run, state, step, f"{run.path.name}/model", PublishSettings())
+        write_card(run.model, card, run, step)
+        run.spare_card.unlink(missing_ok=True)
