@@ -1,8 +1,8 @@
 """--lora beside full training, and --objective dpo beside TRL's `DPOTrainer`.
 
     python benchmarks/adapting.py lora MODEL TEXT
-    python benchmarks/adapting.py dpo_speed MODEL PAIRS
-    python benchmarks/adapting.py dpo_learning MODEL PAIRS [COUNT]
+    python benchmarks/adapting.py dpo_speed MODEL PAIRS COUNT
+    python benchmarks/adapting.py dpo_learning MODEL PAIRS
 
 TEXT is JSON Lines, and PAIRS is JSON Lines with `prompt`, `chosen` and `rejected`.
 """
@@ -17,7 +17,7 @@ from harness import CORPUSMILL, HERE, row, table
 
 import corpusmill
 
-TIMED_PAIRS, BATCH = 64, 16
+BATCH, RIVALS_MICRO_BATCH = 16, 4
 
 
 def train(*flags: object) -> harness.Measured:
@@ -47,35 +47,32 @@ def lora(model: str, source: str) -> None:
         print(f"and up to {(merged - before).abs().max():.1f} from those before training.")
 
 
-def prepare_pairs(pairs: list[dict], model: str) -> corpusmill.Corpus:
+def prepare_pairs(pairs: list[dict], model: str, **shape: object) -> corpusmill.Corpus:
     Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
-    return corpusmill.prepare("pairs.jsonl", model, "corpus", chat=True, quiet=True)
+    return corpusmill.prepare("pairs.jsonl", model, "corpus", quiet=True, **shape)
 
 
 def read_pairs(path: Path) -> list[dict]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def dpo_speed(model: str, source: str) -> None:
+def dpo_speed(model: str, source: str, count: str) -> None:
     """Each is timed as a whole process, so ours includes scoring the pairs, and its checkpoints."""
     with harness.scratch(source) as path:
-        prepare_pairs(random.Random(0).sample(read_pairs(path), TIMED_PAIRS), model)
+        prepare_pairs(random.Random(0).sample(read_pairs(path), int(count)), model, chat=True)
         table("Trainer", "Time", "Peak memory")
         flags = f"--batch-size {BATCH} --precision bf16 --validation-fraction 0 --out run"
         done = train("--init", model, *flags.split())
         row("corpusmill", f"{done.seconds:.0f} s", f"{done.peak / 1e9:.2f} GB")
-        for micro_batch in (2, 4):
-            rival = sys.executable, HERE / "adapting_rival.py", model, BATCH, micro_batch
-            done = harness.run(*rival, weigh=True)
-            name = f"DPOTrainer, {micro_batch} pairs at once"
-            row(name, f"{done.seconds:.0f} s", f"{done.peak / 1e9:.2f} GB")
+        rival = sys.executable, HERE / "adapting_rival.py", model, BATCH, RIVALS_MICRO_BATCH
+        done = harness.run(*rival, weigh=True)
+        row("DPOTrainer", f"{done.seconds:.0f} s", f"{done.peak / 1e9:.2f} GB")
 
 
-def dpo_learning(model: str, source: str, count: str = "0") -> None:
+def dpo_learning(model: str, source: str) -> None:
     with harness.scratch(source) as path:
-        pairs = read_pairs(path)
-        prepare_pairs(random.Random(0).sample(pairs, int(count) or len(pairs)), model)
-        train("--init", model, "--out", "run", "--precision", "bf16", "--validation-fraction", 0.2)
+        prepare_pairs(read_pairs(path), model, chat_template="plain")
+        train("--init", model, "--out", "run")
         held_out = json.loads(Path("run/references.jsonl").read_text().partition("\n")[0])["pairs"]
         table(f"Step ({len(held_out)} held-out pairs)", "Loss", "Margin", "Accuracy")
         for line in map(json.loads, Path("run/metrics.jsonl").read_text().splitlines()):

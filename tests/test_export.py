@@ -381,7 +381,7 @@ def test_a_format_is_one_entry_in_a_table(corpus, monkeypatch):
         content = f"{account.rows} in shards of {request.shard_tokens}".encode()
         return SplitOutputs([SummaryFile(f"{request.folder}n.txt", lambda _: content)], account)
 
-    assert {*command.FORMATS, "hf"} == set(get_args(ExportFormat))
+    assert {*command.FORMATS, "hf", "gguf"} == set(get_args(ExportFormat))
     monkeypatch.setitem(
         command.FORMATS, "megatron", command.OutputFormat(count_outputs, "document", 7)
     )

@@ -20,6 +20,7 @@ from corpusmill._cli.main import app
 from corpusmill._model.families import FAMILIES
 
 GUIDES = (
+    "adapting",
     "cerebras",
     "colab",
     "curation",
@@ -31,6 +32,7 @@ GUIDES = (
     "parallel",
     "sagemaker",
     "scaling",
+    "shipping",
 )
 # Each block of these pages builds on those before it.
 PAGES = ["README.md", *(f"docs/{name}.md" for name in GUIDES)]
@@ -39,6 +41,10 @@ NOT_RUN = {
     "make demo": "It makes an environment. The thorough test below runs its script.",
     "make test": "This is it.",
     "pip install": "It would change this environment. tests/release installs into fresh ones.",
+    "corpusmill chat": "It waits for a line. tests/generate pipes some in.",
+    "llama-completion": "The group gguf installs and runs it.",
+    "from sentence_transformers": "Its scikit-learn would slow every import of transformers.",
+    "import onnxruntime": "It needs three packages that nothing else does.",
     "lm_eval": "It downloads its tasks. benchmarks/evaluation.py runs it on local files.",
     "hf auth login": "It asks for a token. The stand-in for the Hub is given its own.",
     "PT_HPU_LAZY_MODE=0 python": "It needs a Gaudi. tests/release/test_gaudi.py runs the rest.",
@@ -84,6 +90,9 @@ def inputs(tmp_path_factory, bpe, wordpiece, small_gpt2, run_of):
         shutil.copytree(run_of("gpt2"), "other-run")
         shutil.copytree("bert-run/model", "google-bert/bert-base-multilingual-cased")
         Path("news.txt").write_text(texts[0])
+        Path("faq.csv").write_text("Question,Answer\n" + "Is it a class?,It is a name.\n" * 9)
+        pair = {"prompt": "Is it", "chosen": " a class", "rejected": " a name"}
+        write_jsonl("pairs.jsonl", [pair | {"prompt": text[:30]} for text in texts])
         Path("good.txt").write_text("\n".join(texts[:20]))
         write_jsonl("turblimp/a.jsonl", [{"good_sentence": "Geldim.", "bad_sentence": "Geldik."}])
         Path("reviews.csv").write_text(

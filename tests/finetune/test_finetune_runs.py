@@ -137,15 +137,16 @@ def test_a_finished_run_is_only_scored_and_never_changed(run_of, table, corpus_p
     model = run_of("bert")
     first = finetune(model, epochs=1)
     assert first["scored_on"] == "validation"
-    before = files_in("run/model")
+    before = files_in("run/model", but=["README.md"])
     assert finetune(model, epochs=None, test="test.csv")["count"] == 40
+    assert "`test.csv`, 40" in Path("run/model/README.md").read_text()
     assert "--epochs" in refusal(finetune, model, epochs=2)
     assert "began from" in refusal(finetune, run_of("gpt2"), epochs=1)
     assert "began on other examples" in refusal(finetune, model, "test.csv", epochs=1)
     assert "finetune" in refusal(corpusmill.train, corpus_path, out="run", steps=1)
     assert "--test FILE" in refusal(corpusmill.eval, "run", text="test.csv")
     assert "run of a language model" in refusal(finetune, model, out=model)
-    assert files_in("run/model") == before
+    assert files_in("run/model", but=["README.md"]) == before
 
 
 def test_a_classifier_is_a_model_to_start_from(run_of, table):

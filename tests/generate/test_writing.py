@@ -17,9 +17,9 @@ from corpusmill._base.console import Console
 from corpusmill._generate.loaded import LoadedModel
 from corpusmill._generate.settings import WritingSettings
 
-CLAIMS = {"red": "a class", "blue": "=SUM(A1)", "green": "the name\nof it", "grey": "çok güzel"}
+CLAIMS = {"red": "a class", "blue": "=SUM(A1)", "green": "the name\nof it", "grey": "a çok güzel"}
 RECORDS = [{"title": k, "text": f"all of {k}", "claims": v} for k, v in CLAIMS.items()]
-TEMPLATE = "{title}<|sep|>{text}\\nClaims: {claims}"
+TEMPLATE = "{title}<|sep|>{text}\\nClaims:\\n{claims}"
 GREEDY = {"temperature": 0, "quiet": True}
 
 
@@ -62,8 +62,9 @@ def test_the_run_and_its_folder_write_the_trained_field_and_stop(patents):
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram"])
 @pytest.mark.parametrize("between", [" A: ", "\\n\\n", "<|sep|>", "<|sep|> ", ":"])
-def test_a_prompt_has_the_ids_that_came_before_the_targets(request, kind, between):
-    record = {"q": "Is </s> or <|sep|> text?", "a": "the answer"}
+@pytest.mark.parametrize("answer", ["the answer", "ğ has a lone space"])
+def test_a_prompt_has_the_ids_that_came_before_the_targets(request, kind, between, answer):
+    record = {"q": "Is </s> or <|sep|> text?", "a": answer}
     shape = {"template": f"Q: {{q}}{between}{{a}}", "train_on": "a", "add_token": "<|sep|>"}
     corpus = prepare([record], request.getfixturevalue(kind), **shape)
     train(corpus, steps=1, validation_fraction=0)
@@ -166,7 +167,7 @@ def test_top_p_and_the_penalty(run_of):
 @pytest.mark.medium
 def test_chat_keeps_its_history_and_takes_piped_lines(chats, capsys):
     done = cli("chat", chats, "--temperature", 0, input="red\r\n\n/reset\ngrey\n")
-    assert done.stdout == "a class\nçok güzel\n"
+    assert done.stdout == "a class\na çok güzel\n"
     messages = corpusmill.chat(chats, ["red", "blue", "grey"], system="Hi", tokens=4, quiet=True)
     assert [m["role"] for m in messages["messages"]] == ["system", *["user", "assistant"] * 3]
     assert capsys.readouterr().err.count("so its start is cut") == 1
@@ -186,7 +187,7 @@ def test_chat_prints_as_it_goes_and_never_half_a_character(chats, monkeypatch):
     monkeypatch.setattr("sys.stdout", Screen())
     corpusmill.chat(chats, "grey", temperature=0)
     assert len(set(seen)) > 4
-    assert all("çok güzel\n".startswith(text) for text in seen)
+    assert all("a çok güzel\n".startswith(text) for text in seen)
 
 
 def test_chat_continues_text_without_a_template_and_refuses_a_masked_model(run_of):

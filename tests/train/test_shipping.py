@@ -89,7 +89,7 @@ def test_the_card_has_the_data_and_keeps_the_users_words(bpe):
             "own words.*## Evaluation.*Steps . 4 of 4.*Sınırlar.*Thanks", text, re.DOTALL
         )
         assert ("## Limits" in text, text.count("| Steps |")) == (False, 1)
-    assert not Path("run/README.md").exists()
+    assert not Path("run/.card.md").exists()
 
 
 LINES = st.lists(st.sampled_from(["", "a", "b", "| c |", "| d |", "e"]), max_size=8)

@@ -13,6 +13,7 @@ from corpusmill._generate.tables import sample_table
 def sample(name: str, prompt: str, options: SampleOptions, console: Console) -> dict[str, Any]:
     """Return what `sample --json` prints."""
     records, prompt = options.records, encodable(prompt)
+    records.check()
     if prompt and (records.field or records.input):
         raise CorpusmillError("--field and --input take the place of a PROMPT. Leave that out.")
     with using(name, options.writing, console) as model:

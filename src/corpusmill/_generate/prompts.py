@@ -104,7 +104,7 @@ class Prompter:
         texts, keys = parse(template.text)
         count = keys.index(written)
         kept = {key: values.get(key, "") for key in keys[:count]}
-        ids = self._fill(texts, [*map(kept.__getitem__, keys[:count])])
+        ids = self._fill(template, kept, count)
         whole, cut_keys = len(ids), []
         while len(ids) > self._room and any(kept.values()):
             named = [k for k in kept if kept[k] and fields.match(template.cut_field, k)]
@@ -113,10 +113,10 @@ class Prompter:
             lost = max(1, (len(ids) - self._room) * len(text) // max(1, len(self._encode(text))))
             kept[key] = text[lost:] if template.cut_side == "start" else text[:-lost]
             cut_keys.append(key)
-            ids = self._fill(texts, [*map(kept.__getitem__, keys[:count])])
+            ids = self._fill(template, kept, count)
         lead: list[int] = []
         if start := values.get(written):
-            begun = self._fill(texts, [*map(kept.__getitem__, keys[:count])], start)
+            begun = self._fill(template, kept, count, start)
             ids, lead = begun, begun[len(ids) :]
         cut = self._cut_note(ids)
         if cut_keys and not cut:
@@ -130,14 +130,20 @@ class Prompter:
         stop_ids = [self._info.eos or 0, *self._info.markers]
         return Prompt(ids, stop_ids, self._tokens or MOST_TOKENS, stop_text, tuple(lead), cut)
 
-    def _fill(self, texts: list[str], values: list[str], start: str = "") -> list[int]:
-        """Encode a template up to the field after those that have these values."""
+    def _fill(
+        self, template: PromptTemplate, values: Mapping[str, str], count: int, start: str = ""
+    ) -> list[int]:
+        """Encode a template up to the field that has `count` others before it, and its `start`."""
+        texts, keys = parse(template.text)
+        # In training, a space before the field was mostly part of its first token.
+        if not start and not template.has_lone_space:
+            texts[count] = texts[count].removesuffix(" ")
         spans = self._markers.split(texts[0], _FIXED)
-        for value, after in zip(values, texts[1:], strict=False):
-            spans += [(value, _TEXT), *self._markers.split(after, _FIXED)]
-        # In training, a space before the field was part of its first token. A stand-in takes it.
-        has_stand_in = not start and texts[len(values)][-1:].isspace()
-        ids = self._encode_spans([*spans, ("A" if has_stand_in else start, _TEXT)])
+        for key, after in zip(keys[:count], texts[1:], strict=False):
+            spans += [(values[key], _TEXT), *self._markers.split(after, _FIXED)]
+        # Line breaks are split otherwise at the end of a text, so a digit stands in for the field.
+        has_stand_in = not start and texts[count].endswith("\n")
+        ids = self._encode_spans([*spans, ("1" if has_stand_in else start, _TEXT)])
         ids, prefix = ids[: len(ids) - has_stand_in], self._info.prefix
         return (ids if ids[: len(prefix)] == prefix else prefix + ids) or self._encode("\n")
 

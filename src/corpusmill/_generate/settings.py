@@ -51,7 +51,7 @@ class RecordSettings(Settings, frozen=True, kw_only=True):
     ] = None
     batch_size: Annotated[PositiveInt, about("Records of --input at a time.")] = 16
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         if bool(self.input) != bool(self.out):
             raise CorpusmillError("--input and --out go together. Give both.")
         if self.input and self.field:

@@ -196,16 +196,12 @@ def _flags_for_chats(names: Iterable[str]) -> str:
 
 
 def _not_obvious(path: str, member: str, names: Iterable[str]) -> CorpusmillError:
-    if flags := _flags_for_chats(names):
-        return CorpusmillError(
-            f"{display_name(path, member)}: it is not obvious which field holds the text. For one "
-            f"of them, give --text-key. These are questions and answers, so for a chat model:"
-            f"{ADD}{flags}"
-        )
+    flags = _flags_for_chats(names)
+    chats = f" These are questions and answers, so for a chat model:{ADD}{flags}" if flags else ""
     return CorpusmillError(
         f"{display_name(path, member)}: it is not obvious which field holds the text. The fields "
         f"are {first_few([name[:60] for name in names], 20)}. Name one with --text-key, "
-        "or combine several with --template."
+        f"or combine several with --template.{chats}"
     )
 
 

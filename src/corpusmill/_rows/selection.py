@@ -48,13 +48,9 @@ class Share(NamedTuple):
 def _prompt_digests(table: DocumentTable, documents: Documents) -> NDArray[np.uint64]:
     """Hash the ids before each document's first target. One without any keeps its own digest."""
     digests = table.digests.copy()
-    if not len(table.marks):
+    if not len(table):
         return digests
-    mark_starts = table.mark_ends - table.marks["length"]
-    target_starts = np.where(table.marks["weight"] != 0, mark_starts, np.iinfo(np.int64).max)
-    first_targets = np.minimum.reduceat(target_starts, table.first_marks)
-    lengths = np.minimum(first_targets - table.starts, table.lengths)
-    for index, ids in enumerate(documents.gather(table.starts, lengths)):
+    for index, ids in enumerate(documents.gather(table.starts, table.prompt_lengths())):
         if len(ids):
             digests[index] = xxhash.xxh3_64_intdigest(ids.astype("<u4").tobytes())
     return digests

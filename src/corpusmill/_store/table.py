@@ -78,6 +78,15 @@ class DocumentTable:
             return np.zeros(len(self), bool)
         return np.asarray(np.logical_or.reduceat(values != 0, self.first_marks))
 
+    def prompt_lengths(self) -> Ints:
+        """Count the tokens before each document's first target."""
+        if not len(self.marks):
+            return np.zeros(len(self), np.int64)
+        starts = self.mark_ends - self.marks["length"]
+        target_starts = np.where(self.marks["weight"] != 0, starts, np.iinfo(np.int64).max)
+        first_targets = np.minimum.reduceat(target_starts, self.first_marks)
+        return np.asarray(np.minimum(first_targets - self.starts, self.lengths))
+
     def count_targets(self, starts: Ints, stops: Ints) -> Ints:
         """Count the tokens that are trained on in ranges of the stream, each within a document."""
         if not len(self.marks):

@@ -118,8 +118,9 @@ def _example(state: RunState, task: str) -> str:
     trained = (n for n, key in enumerate(keys) if match(corpus.template.train_on, key))
     count = next(trained, len(keys) - 1)
     pairs = zip(texts[:count], keys, strict=False)
-    # In training, a space before a field was part of its first token.
-    prompt = "".join(f"{text}Some {key}" for text, key in pairs) + texts[count].removesuffix(" ")
+    # In training, a space before a field was mostly part of its first token.
+    last = texts[count] if corpus.template.has_lone_space else texts[count].removesuffix(" ")
+    prompt = "".join(f"{text}Some {key}" for text, key in pairs) + last
     return f"{prompt or 'Some text'!r}, return_full_text=False"
 
 

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -34,7 +35,7 @@ from corpusmill._shape.chat_templates import templates_in
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.selected import SelectedDocuments
-from corpusmill._tokenize.tokenizer import Tokenizer
+from corpusmill._tokenize.tokenizer import Tokenizer, vocabulary
 from corpusmill._train.recipe import MixtureEntry, Recipe
 from corpusmill._train.run import CorpusInfo, PromptTemplate, Run
 
@@ -46,6 +47,7 @@ _VALIDATION_TOKENS = 1 << 16
 _MIN_VALIDATION_ROWS = 16
 _COUNTED_TOKENS = 1 << 19
 _MOST_SOURCES = 20
+_LOOKED_AT = 32
 
 
 def _location(corpus: Documents) -> str:
@@ -59,6 +61,15 @@ def _source_name(argument: str) -> str:
     return (
         argument if argument.startswith("hf://") else re.split(r"[/\\]", argument.rstrip("/"))[-1]
     )
+
+
+def _has_lone_space(corpus: Documents, tokenizer: Tokenizer) -> bool:
+    """Tell whether most of the first documents have a space token before their first target."""
+    table = corpus.table(0, min(len(corpus), _LOOKED_AT))
+    ids = vocabulary(msgspec.json.decode(tokenizer.json))
+    spaces = {ids.get("Ġ"), ids.get("▁")}
+    lengths = enumerate(table.prompt_lengths().tolist())
+    return 2 * sum(n > 0 and corpus.document(i)[n - 1] in spaces for i, n in lengths) > len(table)
 
 
 @dataclass
@@ -134,16 +145,17 @@ class Corpora:
                 c.selection.curation for c in self.members if isinstance(c, SelectedDocuments)
             ],
             sources=list(dict.fromkeys(map(_source_name, sources)))[:_MOST_SOURCES],
-            template=self._template(recipe),
+            template=self._template(recipe, tokenizer),
         )
 
-    def _template(self, recipe: Recipe) -> PromptTemplate | None:
+    def _template(self, recipe: Recipe, tokenizer: Tokenizer) -> PromptTemplate | None:
         """Return that of the first corpus that has one."""
         cutting = recipe.document_settings
-        for shaping in (corpus.manifest.shaping for corpus in self.members):
-            if text := shaping.get("template"):
-                train_on = list(shaping.get("train_on", ()))
-                return PromptTemplate(text, train_on, list(cutting.cut_field), cutting.cut_side)
+        for corpus in self.members:
+            if text := corpus.manifest.shaping.get("template"):
+                train_on = list(corpus.manifest.shaping.get("train_on", ()))
+                cut = list(cutting.cut_field), cutting.cut_side
+                return PromptTemplate(text, train_on, *cut, _has_lone_space(corpus, tokenizer))
         return None
 
     def original_versions(

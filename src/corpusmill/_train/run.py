@@ -69,6 +69,8 @@ class PromptTemplate(msgspec.Struct, omit_defaults=True):
     train_on: list[str] = []
     cut_field: list[str] = []
     cut_side: str = "start"
+    # A space before the trained field is mostly a token of its own, which the model is given.
+    has_lone_space: bool = False
 
 
 class CorpusInfo(msgspec.Struct):
@@ -138,7 +140,7 @@ class Run:
         self.model = self.path / "model"
         self.adapter = self.path / "adapter"
         self.references = self.path / "references.jsonl"
-        self.spare_card = self.path / CARD  # The card waits here while model/ is replaced.
+        self.spare_card = self.path / ".card.md"  # The card waits here while model/ is replaced.
         self.tokenizer = self.path / "tokenizer"
         self.corpus = self.path / "corpus"
         self.selection = self.path / "selection"
