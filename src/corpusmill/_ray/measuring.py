@@ -1,5 +1,6 @@
 """Measuring chunks for `curate` on a Ray cluster. Nodes read, and the caller stores."""
 
+import pickle
 import platform
 from collections.abc import Iterator
 from typing import Any
@@ -25,7 +26,7 @@ def _measure(code: str, references: list[Any], task: Task) -> list[bytes] | Corp
                     "its corpusmill differs from this machine's. Install the same."
                 )
             _measurers.clear()
-            _measurers[reference] = ray.get(reference)
+            _measurers[reference] = pickle.loads(ray.get(reference))
         measurer = _measurers[reference]
         if not measurer.folder.marker.exists():
             raise CorpusmillError(
@@ -46,7 +47,8 @@ def run_on_ray(
     """`workers` is the size of a cluster that is started here."""
     with connection(address, workers) as ray:
         measure = ray.remote(max_retries=RETRIES)(_measure)
-        shared, code = [ray.put(measurer)], source_digest()
+        # Ray would hand over the measurer's arrays read-only, and it adds to its tables.
+        shared, code = [ray.put(pickle.dumps(measurer))], source_digest()
         waiting = tasks[::-1]
         running: dict[Any, Task] = {}
         try:
