@@ -1,7 +1,7 @@
 """Prompts in the form that a model was trained on: plain text, a chat, or a template's fields."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import tokenizers
@@ -71,6 +71,8 @@ class Prompter:
         self._seq_len = seq_len
         self._room = seq_len - min(tokens or USUAL_TOKENS, seq_len // 2)
         self._backend = tokenizers.Tokenizer.from_buffer(tokenizer.json)
+        # Finding these parses the whole tokenizer, which is too slow to do for every prompt.
+        self._chat_stop_ids = cache(partial(chat_stop_ids, tokenizer=tokenizer))
 
     def continuing(self, text: str) -> Prompt:
         info, ids = self._info, self._encode(text)
@@ -96,8 +98,7 @@ class Prompter:
         cut = self._cut_note(ids)
         if start > first and not cut:
             cut = f"the chat outgrows the model's {self._seq_len:,} tokens, so its start is cut."
-        stop_ids = chat_stop_ids(chat, self._tokenizer)
-        return Prompt(ids, stop_ids, self._tokens or usual_limit, cut=cut)
+        return Prompt(ids, self._chat_stop_ids(chat), self._tokens or usual_limit, cut=cut)
 
     def filling(self, template: PromptTemplate, values: Mapping[str, str], written: str) -> Prompt:
         """Prompt for one field. If `values` has that too, the model goes on from there."""
