@@ -275,12 +275,14 @@ COMMANDS = {
         ],
     ),
     "view": (
-        "TARGET",
+        "TARGET...",
         [
             *GENERAL,
             *ROWS,
             "--validation-fraction X = 0.01",
             "--port N",
+            "--token",
+            "--corpus TEXT...",
             "--host TEXT = 127.0.0.1",
             "--allow-host TEXT...",
             "--no-browser",
@@ -590,20 +592,33 @@ SHARED_ROUTES = {
     "/api/row?row=1": "row rows sequences",
     "/api/warnings": "list",
     "/api/summary": "accounts histogram tables tiles",
-    "/api/search?text=e": "hits next of",
+    "/api/search?text=e": "hits next notes of",
     "/api/image": 400,
     "/api/curves": 404,
     "/api/batch": 404,
+    "/api/version": "version",
+    "/api/compare": 404,
     "/api/other": 404,
 }
 ROUTES = {
-    "plain": SHARED_ROUTES | {"/api/about": "kind layout name unfit"},
-    "hdf5": SHARED_ROUTES | {"/api/about": "files kind name"},
+    "plain": SHARED_ROUTES
+    | {
+        "/api/about": "kind layout name options pages unfit",
+        "/api/curation": "attributes choices clusters documents has_rules has_rules_file "
+        "languages notes sampled tokens",
+        "/api/kept": "command documents least_score shares tokens",
+        "/api/cluster": 400,
+    },
+    "hdf5": SHARED_ROUTES | {"/api/about": "files kind name pages"},
     "pretrained": SHARED_ROUTES
     | {
-        "/api/about": "files kind layout name",
+        "/api/about": "files kind layout name pages",
+        "/api/row?row=1": "batches row rows sequences steps_done",
+        "/api/search?text=e": "hits next notes of steps_done",
+        "/api/samples": "steps",
+        "/api/mixture": "table",
         "/api/image": 404,
-        "/api/curves": "last loss settings speed steps validation",
+        "/api/curves": "last loss scores settings speed status steps validation",
         "/api/batch": "line rows size step",
     },
 }

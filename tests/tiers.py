@@ -34,6 +34,7 @@ GROUPS = {
     "ranks": "@_base @_model @_parallel @_train @_pretrain tests/ranks.py tests/training.py",
     "learning": "@_rows @_model @_train tests/training.py",
     "compiling": "@_model @_train/step.py @_train/objectives.py tests/kernel_models.py",
+    "viewer": "@_view @_base/heartbeat.py @_curate @_train/sampl*.py tests/visitors.py",
     "gguf": "@_export/gguf_files.py @_vocabulary/kinds.py",
     "templates": "@_shape @_tokenize/spans.py tests/marked.py",
 }

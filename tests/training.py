@@ -2,7 +2,10 @@
 
 import json
 import multiprocessing
+import time
 from pathlib import Path
+
+from support import wait_for
 
 import corpusmill
 
@@ -52,3 +55,22 @@ def in_a_process(function, *args, **kwargs):
     process = context.Process(target=function, args=args, kwargs=kwargs, daemon=True)
     process.start()
     return process
+
+
+def pretrain_slowly():
+    """Once the corpus is made, train only while there is a file `go`."""
+    from corpusmill._pretrain import command
+
+    def train_later(*args, real=command.train):
+        Path("prepared").touch()
+        wait_for(Path("go").exists)
+        return real(*args)
+
+    def pause(line):
+        time.sleep(0.1)
+        wait_for(Path("go").exists)
+
+    command.train = train_later
+    options = options_for("gpt2", vocab_size=300, budget="10m", checkpoint_every=2, workers=1)
+    options |= {"kernels": "reference", "precision": "fp32"}
+    corpusmill.pretrain("in.jsonl", "gpt2", "run", callback=pause, **options)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -170,16 +170,21 @@ def show(
 
 @show_options(ViewOptions)
 def view(
-    target: StrPath | Corpus, *, quiet: bool = False, **options: Unpack[_keywords.ViewKeywords]
+    target: StrPath | Corpus | Sequence[StrPath],
+    *,
+    quiet: bool = False,
+    **options: Unpack[_keywords.ViewKeywords],
 ) -> Viewer:
     """Open a page on a corpus, a run or HDF5 files: inline in a notebook, else in the browser.
 
-    It is served in the background until `close()`. The options are those of `corpusmill view`.
+    A list of runs is compared. The page is served in the background until `close()`.
+    The options are those of `corpusmill view`.
     """
     parsed = parse(ViewOptions, options)
     from corpusmill._view.viewer import Viewer
 
-    return Viewer(target, parsed, Console(quiet))
+    targets = target if isinstance(target, list | tuple) else [target]
+    return Viewer(targets, parsed, Console(quiet))
 
 
 @show_options(ExportOptions)

@@ -196,8 +196,10 @@ class _View(TypedDict, total=False):
     port: int | None
     host: str | None
     allow_host: Sequence[str] | None
+    token: bool | None
     no_browser: bool | None
     image_dir: str | PathLike[str] | None
+    corpus: Sequence[str | PathLike[str]] | PathLike[str] | None
     tokenizer: str | PathLike[str] | None
     data_params: str | PathLike[str] | None
 

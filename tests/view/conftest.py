@@ -2,9 +2,11 @@
 
 import os
 import shutil
+from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from visitors import Visitor
 
 import corpusmill
 
@@ -26,29 +28,61 @@ def browser():
 
 
 @pytest.fixture
-def open_page(browser):
-    """Open the viewer, and fail if a script raises or anything is requested of another host."""
-    viewers, problems = [], []
-    context = browser.new_context(viewport={"width": 1280, "height": 800})
+def serve():
+    viewers = []
 
-    def open_page(target, fragment="", **options):
-        viewer = corpusmill.view(target, port=0, no_browser=True, quiet=True, **options)
-        viewers.append(viewer)
+    def serve(target, **options):
+        options = {"port": 0, "no_browser": True, "quiet": True} | options
+        viewers.append(corpusmill.view(target, **options))
+        return viewers[-1]
 
+    yield serve
+    for viewer in viewers:
+        viewer.close()
+
+
+@pytest.fixture
+def open_address(browser, serve):
+    """Open a page, and fail if a script raises or anything is requested of another host."""
+    problems, context = [], browser.new_context()
+
+    def open_address(url, width=1280):
         def check_host(request):
-            if not request.url.removeprefix("blob:").startswith(viewer.url):
+            if urlsplit(request.url.removeprefix("blob:")).netloc != urlsplit(url).netloc:
                 problems.append(request.url)
 
         page = context.new_page()
+        page.set_viewport_size({"width": width, "height": 800})
         page.on("pageerror", problems.append)
         page.on("dialog", problems.append)
         page.on("request", check_host)
-        page.goto(f"{viewer.url}#{fragment}")
+        page.goto(url)
         page.wait_for_selector("body[aria-busy=false]")
         return page
 
-    yield open_page
+    yield open_address
     context.close()
-    for viewer in viewers:
-        viewer.close()
     assert not problems
+
+
+@pytest.fixture
+def open_page(serve, open_address):
+    return lambda target, fragment="", **options: open_address(
+        f"{serve(target, **options).url}#{fragment}"
+    )
+
+
+@pytest.fixture
+def visit(open_address, request):
+    """Give three visitors of one viewer. At the end, none of their pages may be too wide."""
+    visitors = []
+
+    def visit(viewer, fragment=""):
+        widths = {"mouse": 1280, "keyboard": 1280, "phone": 390}
+        url = f"{viewer.url}#{fragment}"
+        visitors.extend(Visitor(kind, open_address(url, width)) for kind, width in widths.items())
+        return visitors[-3:]
+
+    yield visit
+    for visitor in visitors[-3:]:
+        visitor.check_width(request.node.name)

@@ -81,6 +81,21 @@ def test_only_its_own_names_and_files_are_served(corpus_path):
         pass
 
 
+@pytest.mark.medium
+def test_with_a_token_nothing_is_served_without_it(corpus_path):
+    with view(corpus_path, token=True) as viewer, view(corpus_path, token=True) as other:
+        token, others = (each.url.partition("?token=")[2] for each in (viewer, other))
+        for path in ("/", "/app.js", "/api/row", "/api/version"):
+            assert get(viewer.port, f"{path}?token={token}")[0] == 200
+            for wrong in (
+                path,
+                f"{path}?token={others}",
+                f"{path}?token=%C3%A9",
+                f"/{others}{path}",
+            ):
+                assert get(viewer.port, wrong)[0] == 403
+
+
 def test_what_cannot_be_viewed():
     Path("files").mkdir()
     assert "gone does not exist" in refusal(view, "gone")

@@ -45,6 +45,17 @@ def _process_token(pid: int) -> str | None:
     return None
 
 
+def is_beating(path: Path) -> bool | None:
+    """Tell whether the call that claimed a folder lives, without writing. None: it has left."""
+    beat = read_optional_json(path, _Beat)
+    if beat and beat.host == platform.node():
+        return _process_token(beat.pid) == beat.token
+    try:
+        return time.time() - (beat.time if beat else path.stat().st_mtime) < _STALE_SECONDS
+    except FileNotFoundError:
+        return None
+
+
 class Heartbeat:
     """Claims a folder for the length of a `with` block."""
 

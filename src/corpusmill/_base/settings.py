@@ -277,6 +277,15 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def as_words(values: dict[str, Any]) -> list[str]:
+    """Write settings that are not defaults as the words of a command."""
+    words = []
+    for name, value in values.items():
+        for item in value if isinstance(value, tuple | list) else [value]:
+            words += [flag(name)] if item is True else [flag(name), str(item)]
+    return words
+
+
 def suggestion(wrong: str, known: Iterable[str]) -> str:
     import difflib
 

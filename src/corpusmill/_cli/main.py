@@ -112,11 +112,11 @@ def show(corpus: str, options: Keywords, as_json: bool) -> dict[str, Any]:
     return corpusmill.show(corpus, quiet=as_json, **options)
 
 
-@command(app, "TARGET", ViewOptions)
-def view(target: str, options: Keywords, as_json: bool) -> dict[str, Any]:
+@command(app, "TARGET...", ViewOptions)
+def view(target: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
     """See exactly what the model sees, in the browser. Ctrl-C ends it.
 
-    TARGET is a corpus, a run, or a folder or file of Cerebras HDF5.
+    TARGET is a corpus, a run, or a folder or file of Cerebras HDF5. Several runs are compared.
     """
     with corpusmill.view(target, **options) as viewer, suppress(KeyboardInterrupt):
         if as_json:

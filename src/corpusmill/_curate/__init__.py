@@ -10,6 +10,7 @@
     conditions             --where
     verdicts               which documents those keep
     dropped                why each of the others is dropped
+    preview                what other thresholds would keep, for the viewer
     survey, report         what the user is told
 
 Start with `command`, and then `verdicts`.

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import DamagedError, explain_os_errors
+from corpusmill._base.errors import CorpusmillError, DamagedError, explain_os_errors
 from corpusmill._base.files import (
     Location,
     atomic_write,
@@ -135,10 +135,13 @@ class Attributes:
         content = content_key(self.corpus.tokenizer, chunk)
         return f"attributes/{content[0]}/{content}-{digest(_VERSION, measure.key)}.bin"
 
+    def _files(self) -> list[Location]:
+        folders = (folder for home in self._homes for folder in children(home / "attributes"))
+        return [path for folder in folders for path in children(folder)]
+
     def measure(self, measures: list[Measure], run: Runner, console: Console) -> None:
         """Measure whatever is missing, reading each chunk once."""
-        folders = (folder for home in self._homes for folder in children(home / "attributes"))
-        files = [path for folder in folders for path in children(folder)]
+        files = self._files()
         with suppress(OSError):
             remove_abandoned(files)
         known, tasks = {path.name for path in files}, []
@@ -215,3 +218,32 @@ class Attributes:
                     raise
                 self._is_writable = False
         retry(lambda: write(in_cache))
+
+
+class NotMeasuredError(CorpusmillError):
+    """`curate` has not stored something, or that file is damaged."""
+
+
+class StoredAttributes(Attributes):
+    """Only what `curate` has stored. Nothing is measured, and nothing is written."""
+
+    def has(self, measure: Measure) -> bool:
+        known = {path.name for path in self._files()}
+        return all(self._name(s.chunk, measure).rpartition("/")[2] in known for s in self.spans)
+
+    def stamp(self) -> str:
+        """Return a text that changes when `curate` stores something."""
+        whole = (path for home in self._homes for path in children(home / "curation"))
+        return digest(sorted(path.name for path in (*self._files(), *whole)))
+
+    def remembered(self, key: object, work_out: Callable[[], bytes]) -> bytes:
+        return super().remembered(key, self._refuse)
+
+    def _redo(self, chunk: Chunk, measure: Measure) -> bytes:
+        return self._refuse()
+
+    def _refuse(self) -> bytes:
+        raise NotMeasuredError(
+            f"What was measured of {self.corpus.folder} is missing or damaged. "
+            "Run the same `corpusmill curate` again."
+        )

@@ -128,7 +128,12 @@ def _select(
             "" if is_plain else choices.describe(), result["documents"], result["dropped"]
         )
         written = selected.write_selection(
-            out, corpus, verdicts.codes == 0, result["tokens"], curation
+            out,
+            corpus,
+            verdicts.codes == 0,
+            result["tokens"],
+            curation,
+            choices.as_request(is_plain),
         )
         result["fingerprint"] = written.fingerprint
     return result

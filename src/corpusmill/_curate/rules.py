@@ -158,6 +158,11 @@ def parse_thresholds(given: tuple[str, ...]) -> dict[str, float]:
     return limits
 
 
+def breaks(name: str, values: NDArray[Any], limit: Any) -> Bools:
+    """Tell which values are beyond the limit of a rule. None is beyond OFF, and NaN never is."""
+    return np.asarray((np.less if name.startswith("min-") else np.greater)(values, limit))
+
+
 class Rules:
     """The thresholds that one call applies. With --threshold alone, only the named rules do."""
 
@@ -198,16 +203,22 @@ class Rules:
         self, signals: NDArray[Any], languages: NDArray[np.uint8]
     ) -> Iterator[tuple[str, Bools, NDArray[Any]]]:
         """Yield each rule that is on, with the documents that break it and their signal."""
-        tables = list(self.tables.values())
-        numbers = {code: number for number, code in enumerate(self.tables)}
-        by_language = np.array([numbers.get(code, 0) for code in self.languages.codes])
-        table_of = by_language[languages]
+        tables, table_of = list(self.tables.values()), self._table_of(languages)
         for name in RULES:
             limits = np.array([table.limits[name] for table in tables], np.float32)
             if not np.isnan(limits).all():
                 values = self._signal(name[4:], signals, table_of)
-                is_broken = np.less if name.startswith("min-") else np.greater
-                yield name, is_broken(values, limits[table_of]), values
+                yield name, breaks(name, values, limits[table_of]), values
+
+    def values(
+        self, name: str, signals: NDArray[Any], languages: NDArray[np.uint8]
+    ) -> NDArray[Any]:
+        """Return what a rule compares with its threshold, whether or not it is on."""
+        return self._signal(name[4:], signals, self._table_of(languages))
+
+    def _table_of(self, languages: NDArray[np.uint8]) -> NDArray[Any]:
+        numbers = {code: number for number, code in enumerate(self.tables)}
+        return np.array([numbers.get(code, 0) for code in self.languages.codes])[languages]
 
     def _signal(self, name: str, signals: NDArray[Any], table_of: NDArray[Any]) -> NDArray[Any]:
         if name != "stop-words":

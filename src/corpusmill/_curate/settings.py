@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 from corpusmill._base.errors import CorpusmillError
@@ -10,6 +11,7 @@ from corpusmill._base.settings import (
     Part,
     Settings,
     about,
+    as_words,
     flag,
     non_defaults,
 )
@@ -112,13 +114,16 @@ class CurateSettings(Settings, frozen=True, kw_only=True):
 
     def as_flags(self) -> str:
         """Write the choices as they are typed. A model card must not show the files' folders."""
-        words = []
-        for name, value in non_defaults(self).items():
-            for item in value if isinstance(value, tuple) else [value]:
-                if name in FILE_SETTINGS:
-                    item = os.path.basename(item.partition("?")[0].rstrip("/\\"))
-                words += [flag(name)] if item is True else [flag(name), str(item)]
-        return shlex.join(words)
+        names = self.with_paths(lambda path: os.path.basename(path.partition("?")[0].rstrip("/\\")))
+        return shlex.join(as_words(names))
+
+    def with_paths(self, change: Callable[[str], str]) -> dict[str, Any]:
+        """Return the values that are not defaults, with a function applied to each file's path."""
+        values = non_defaults(self)
+        for name in values.keys() & FILE_SETTINGS:
+            value = values[name]
+            values[name] = change(value) if isinstance(value, str) else tuple(map(change, value))
+        return values
 
 
 class SelectionSettings(Settings, frozen=True, kw_only=True):

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 from corpusmill._base.arrays import offsets
 from corpusmill._base.console import Console
+from corpusmill._base.settings import non_defaults
+from corpusmill._base.urls import is_url
 from corpusmill._curate import conditions
 from corpusmill._curate.attributes import Attributes, ChunkSpan, Measure
 from corpusmill._curate.clusters import Numbers, first_of_clusters, slices
@@ -26,6 +28,8 @@ from corpusmill._curate.rules import Rules
 from corpusmill._curate.samples import Text, read_texts
 from corpusmill._curate.settings import CurateSettings, parse_amount
 from corpusmill._read.settings import ReadSettings
+from corpusmill._read.sources import absolute, storable
+from corpusmill._store.selected import Request
 from corpusmill._store.table import Bools
 
 # Each rule is a reason too, under its own name.
@@ -48,7 +52,7 @@ class Choices:
         def texts_of(arguments: tuple[str, ...]) -> list[Text]:
             return [text for name in arguments for text in read_texts(name, read, console)]
 
-        self.settings, self.functions = settings, functions
+        self.settings, self.functions, self._read = settings, functions, read
         kept_fields = list(attributes.corpus.manifest.counted("fields"))
         self.conditions = conditions.parse_conditions(settings.where, kept_fields)
         self.languages = Languages() if settings.language or settings.has_rules else None
@@ -66,6 +70,15 @@ class Choices:
         functions = (f"where={conditions.name_of(function)}" for function in self.functions)
         return " ".join([self.settings.as_flags(), *functions]).strip()
 
+    def as_request(self, is_plain: bool) -> Request:
+        """With `is_plain`, the settings were only tried."""
+        options = (
+            {} if is_plain else self.settings.with_paths(_whole_path) | non_defaults(self._read)
+        )
+        measures = {"like": self.likeness, "exclude": self.overlaps}
+        keys = {name: measure.key for name, measure in measures.items() if measure}
+        return Request(options, keys, bool(self.functions))
+
     @property
     def memory(self) -> int:
         """The bytes that the measures take in each worker, where that can be much."""
@@ -81,6 +94,11 @@ class Choices:
     def measures(self) -> list[Measure]:
         others = (Signatures() if self.settings.near_duplicates else None, self.likeness)
         return [*self.measures_of_each, *(measure for measure in others if measure)]
+
+
+def _whole_path(name: str) -> str:
+    """A signed URL's query is a secret."""
+    return name.partition("?")[0] if is_url(name) else storable(absolute(name))
 
 
 class Verdicts:

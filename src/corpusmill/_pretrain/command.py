@@ -1,6 +1,7 @@
 """`pretrain`: a tokenizer, a corpus and training in one run folder, each done only once."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -67,9 +68,9 @@ def pretrain(
     `send_corpus` copies it to machines that have no disk in common with rank 0.
     """
     call = options.call
-    with join_ranks(call.parallel, call.rank_timeout, call.out) as ranks:
+    with join_ranks(call.parallel, call.rank_timeout, call.out) as ranks, ExitStack() as claims:
         console = ranks.console(console)
-        builder = _CorpusBuilder(inputs, options, Run(call.out), helpers, console, began)
+        builder = _CorpusBuilder(inputs, options, Run(call.out), helpers, console, began, claims)
 
         def train_on_all_ranks() -> dict[str, Any]:
             folders = [builder.corpus]
@@ -109,6 +110,7 @@ class _CorpusBuilder:
     helpers: Helpers
     console: Console
     began: float
+    claims: ExitStack  # What is entered here lasts until the call ends.
 
     @property
     def corpus(self) -> CorpusFolder:
@@ -174,13 +176,14 @@ class _CorpusBuilder:
 
         run.create(state)
         ledger = open_ledger(run, state, options.call, self.began)
-        with run.heartbeat(self.console, ledger.write if ledger else None):
-            state.budget = ledger.budget if ledger else None
-            state.sources = _stored_sources(self.inputs, options)
-            run.write_state(state)
-            if not tokenizer:
-                self._train_tokenizer(options.vocabulary)
-            self._prepare(options, tokenizer or str(run.tokenizer))
+        # The beat goes on while the rows are planned, or the run would look stopped then.
+        self.claims.enter_context(run.heartbeat(self.console, ledger.write if ledger else None))
+        state.budget = ledger.budget if ledger else None
+        state.sources = _stored_sources(self.inputs, options)
+        run.write_state(state)
+        if not tokenizer:
+            self._train_tokenizer(options.vocabulary)
+        self._prepare(options, tokenizer or str(run.tokenizer))
 
     def _with_likely_size(self, ranks: Ranks) -> TrainOptions:
         if not budget.chooses_size(self.options):

@@ -113,6 +113,22 @@ class RowMixture:
             position -= taken_before
         raise CorpusmillError("The mixture has no rows.")
 
+    def position_of(self, number: int, position_in_corpus: int) -> int:
+        """Undo `locate`."""
+        taken = position_in_corpus - self.starts[number]
+        position = math.ceil((taken + 1) / self._shares_of_rest[number]) - 1
+        for share in reversed(self._shares_of_rest[:number]):
+            position = math.floor(position / (1 - share))
+        return position
+
+    def positions_of(self, number: int, row: int, count: int) -> Iterator[int]:
+        """Yield each of the first `count` positions that has this row of this corpus."""
+        order, start = self.parts[number].order, self.starts[number]
+        stop = self.positions_after(count)[number]
+        for epoch in range(start // order.rows, math.ceil(stop / order.rows)):
+            if start <= (position := order.position_of(row, epoch)) < stop:
+                yield self.position_of(number, position)
+
     def shuffled(self, count: int | None = None, *, start: int = 0) -> "MixedRows":
         """Return the training order from position `start`, which is all that resuming needs."""
         count = len(self) if count is None else count

@@ -45,6 +45,13 @@ class Order(NamedTuple):
         window = int(np.searchsorted(starts, position, "right")) - 1
         return _shuffled_rows(self, epoch, window)[position - starts[window] :]
 
+    def position_of(self, row: int, epoch: int) -> int:
+        """Return the position at which an epoch has a row."""
+        blocks, starts = _windows(self, epoch)
+        window = next(n for n, numbers in enumerate(blocks) if row // self.block in numbers)
+        place = np.argmax(_shuffled_rows(self, epoch, window) == row)
+        return epoch * self.rows + int(starts[window] + place)
+
     def rows_at(self, positions: range) -> Ints:
         """Return the rows at consecutive positions, which must lie in the first epoch."""
         starts = _windows(self, 0).starts

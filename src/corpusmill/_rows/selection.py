@@ -81,6 +81,12 @@ class Selection(NamedTuple):
         if sum(map(len, waiting)):
             yield DocumentTable.joined(waiting)
 
+    def in_split(self, table: DocumentTable, documents: Documents) -> DocumentTable:
+        for share in self.shares:
+            digests = _prompt_digests(table, documents) if self.by_prompt else table.digests
+            table = table.pick(share.holds(digests))
+        return table
+
     def _selected(
         self, documents: Documents, size: int, account: Account
     ) -> Iterator[DocumentTable]:
@@ -92,9 +98,7 @@ class Selection(NamedTuple):
         for rule in filters:
             rule.scan(documents)
         for table in documents.tables(size):
-            for share in self.shares:
-                digests = _prompt_digests(table, documents) if self.by_prompt else table.digests
-                table = table.pick(share.holds(digests))
+            table = self.in_split(table, documents)
             account.add_documents(table)
             for rule in filters:
                 if not len(table):

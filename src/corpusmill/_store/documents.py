@@ -205,6 +205,10 @@ class Documents:
         _, origin = next(group.origins(entry.segments, [SkippedRecord(record, line, reason="")]))
         return origin
 
+    def end_of_chunk(self, index: int) -> int:
+        """Return the number of the first document after the chunk that holds this one."""
+        return self._document_offsets[self._locate(index)[0] + 1]
+
     def skips(self) -> Iterator[tuple[SkippedRecord, Origin]]:
         return skips_in(self.corpus_folder, self.manifest)
 

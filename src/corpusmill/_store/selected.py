@@ -10,6 +10,7 @@ The kept documents are numbered from 0. Their tokens keep their places in the co
 """
 
 import os
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -57,6 +58,14 @@ class Curation(msgspec.Struct):
     dropped: dict[str, int]
 
 
+class Request(msgspec.Struct):
+    """The call of `curate` in full, with which the viewer tries other thresholds."""
+
+    options: dict[str, Any]  # These are not at their defaults. Files have their whole paths.
+    keys: dict[str, Any]  # The attributes of --like and --exclude are stored under these.
+    has_function: bool
+
+
 class SelectionManifest(msgspec.Struct, kw_only=True):
     """One version of a selection."""
 
@@ -68,6 +77,7 @@ class SelectionManifest(msgspec.Struct, kw_only=True):
     tokens: int
     holds: dict[str, int]
     curation: Curation
+    request: Request | None = None
 
 
 def claim(folder: CorpusFolder) -> None:
@@ -81,7 +91,12 @@ def dropped_file(folder: CorpusFolder) -> Location:
 
 
 def write_selection(
-    folder: CorpusFolder, corpus: Documents, is_kept: Bools, tokens: int, curation: Curation
+    folder: CorpusFolder,
+    corpus: Documents,
+    is_kept: Bools,
+    tokens: int,
+    curation: Curation,
+    request: Request,
 ) -> SelectionManifest:
     """Store a version in a folder that has been claimed, and make it the current one."""
     bits = np.packbits(is_kept, bitorder="little").tobytes()
@@ -96,6 +111,7 @@ def write_selection(
         tokens=tokens,
         holds=_holds(corpus, is_kept, tokens),
         curation=curation,
+        request=request,
     )
     corpus.pin(str(folder.path))
     write_bytes(_bits_file(folder, manifest.fingerprint), bits)
@@ -217,3 +233,7 @@ class SelectedDocuments(Documents):
 
     def origin(self, index: int) -> Origin:
         return super().origin(self._original(index))
+
+    def end_of_chunk(self, index: int) -> int:
+        end = super().end_of_chunk(self._original(index))
+        return bisect_left(range(len(self)), end, key=self._original)

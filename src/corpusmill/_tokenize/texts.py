@@ -26,7 +26,7 @@ class TokenTexts:
     def __init__(self, tokenizer: Tokenizer) -> None:
         spec = msgspec.json.decode(tokenizer.json)
         self.info = tokenizer.info
-        self.normalizer = spec.get("normalizer")
+        self.json = tokenizer.json
         self.special = set(tokenizer.info.special)
         self.tokens = {id: token for token, id in vocabulary(spec).items()}
         self._added = {token["id"] for token in spec["added_tokens"]}

@@ -34,6 +34,7 @@ from corpusmill._train.metrics import (
 from corpusmill._train.pacing import Pacer, TimeLedger, open_ledger
 from corpusmill._train.references import measure_references
 from corpusmill._train.run import Run, RunState
+from corpusmill._train.sampling import Sampler, can_sample
 from corpusmill._train.saved_model import has_finished_model, save_finished_model
 from corpusmill._train.settings import CallSettings, TrainOptions
 from corpusmill._train.setup import build_trainer
@@ -154,6 +155,9 @@ class _Call:
             self.clock.expect_save(estimate.checkpoint_bytes(trainer.model, spec.recipe) / writers)
 
             evaluation, best = self._evaluation(trainer), WeightsInMemory(trainer.model)
+            if ranks.is_rank0 and can_sample(trainer):
+                sampler = Sampler(self.run, spec, trainer, restored.step, console)
+                evaluation = evaluation._replace(sample=sampler)
             # A further machine may have its own disk, even if it began with a copy of the folder.
             if ranks.spans_machines():
                 evaluation = evaluation._replace(on_best=best.save)

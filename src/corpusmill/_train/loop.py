@@ -52,6 +52,8 @@ class Evaluation(NamedTuple):
     # After each regular measurement, this is given the lines of all of them so far.
     watch: Callable[[list[Line]], None] = lambda lines: None
     on_best: Callable[[], None] = lambda: None  # It is called after each step that is the best yet.
+    # After each measurement, this is given the step and whether the call stops there.
+    sample: Callable[[int, bool], None] = lambda step, is_last: None
 
 
 class TrainingLoop:
@@ -155,7 +157,7 @@ class TrainingLoop:
             # The save comes first, since the machine may be about to go.
             self._save(step)
             if measured_step != step:
-                scores = self._evaluate(step, result.loss)
+                scores = self._evaluate(step, result.loss, is_stopping=True)
                 if self._metrics:
                     self._metrics.amend(scores)
         if self._skipped:
@@ -231,12 +233,15 @@ class TrainingLoop:
             raise
 
     @torch.no_grad()
-    def _evaluate(self, step: int, loss: float | None = None) -> dict[str, float]:
+    def _evaluate(
+        self, step: int, loss: float | None = None, is_stopping: bool = False
+    ) -> dict[str, float]:
         began = time.monotonic()
         self._trainer.model.eval()
         scores: dict[str, float] = {}
         for evaluator in self._evaluation.evaluators:
             scores |= evaluator.evaluate(self._trainer)
+        self._evaluation.sample(step, is_stopping or step == self._trainer.horizon.steps)
         self._clock.record_evaluation(time.monotonic() - began)
         if scores:
             listed = [f"{title_of(name)} {score:.3f}" for name, score in scores.items()]
@@ -287,4 +292,4 @@ def _metrics_line(step: int, result: StepResult, tokens: int, seconds: float) ->
     line["tokens_per_second"] = round(result.tokens / seconds, 1)
     if math.isfinite(result.grad_norm):
         line["grad_norm"] = result.grad_norm
-    return line | result.metrics
+    return line | result.metrics | {"time": round(time.time())}

@@ -11,14 +11,13 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from html import escape
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from corpusmill._base.files import read_bytes, write_bytes
+from corpusmill._base.files import read_bytes, whole_lines, write_bytes
 from corpusmill._train.dashboards import Dashboard
 from corpusmill._train.recipe import Recipe
 from corpusmill._train.run import Run
@@ -26,7 +25,8 @@ from corpusmill._train.run import Run
 Line = dict[str, Any]
 Series = list[tuple[int, float]]  # Each point is a step and a value.
 
-STANDARD_NAMES = ("step", "loss", "lr", "tokens", "tokens_per_second", "grad_norm", "val_loss")
+_COUNTERS = ("step", "time")  # `time` is when the step ended, in seconds since 1970.
+STANDARD_NAMES = (*_COUNTERS, "loss", "lr", "tokens", "tokens_per_second", "grad_norm", "val_loss")
 INITIAL = "initial_"
 _LONGEST_LINE = 1 << 20
 
@@ -38,9 +38,7 @@ _TRAINING_COLOUR, _EVALUATION_COLOUR = "#2563eb", "#d9480f"
 
 def parse_metrics(data: bytes) -> Iterator[Line]:
     """Yield the lines, leaving out one that a kill has torn."""
-    for text in data.splitlines():
-        with suppress(ValueError):
-            yield msgspec.json.decode(text, type=Line)
+    return whole_lines(data, Line)
 
 
 def read_metrics(run: Run) -> Iterator[Line]:
@@ -156,7 +154,9 @@ class MetricsWriter:
             }
             if initial:
                 dashboard.add(initial, 0)
-            others = {n: x for n, x in scores.items() if n != "step" and not n.startswith(INITIAL)}
+            others = {
+                n: x for n, x in scores.items() if n not in _COUNTERS and not n.startswith(INITIAL)
+            }
             dashboard.add(others, step)
 
     def close(self) -> None:

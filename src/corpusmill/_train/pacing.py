@@ -21,6 +21,11 @@ _SHORTEST_DECAY = 0.02  # A run that is already late still takes this share of i
 _UNCOUNTED_SHARE = 0.002  # A kill may leave this share of the budget uncounted.
 
 
+def seconds_of_calls(run: Run, budget: Budget) -> dict[str, float]:
+    """The run's state knows the sum as of its last save, in case a drive has lost the file."""
+    return read_optional_json(run.time, dict[str, float]) or {"earlier": budget.spent}
+
+
 class TimeLedger:
     """Keeps the seconds of each call in time.json, so that what a kill has lost counts too."""
 
@@ -31,8 +36,7 @@ class TimeLedger:
         self._began = began
         self._written = -math.inf
         self._call = f"{os.getpid()}-{began:.3f}"
-        # The run's state knows the sum as of its last save, in case a drive has lost the file.
-        calls = read_optional_json(self._path, dict[str, float]) or {"earlier": budget.spent}
+        calls = seconds_of_calls(run, budget)
         self._others = {call: seconds for call, seconds in calls.items() if call != self._call}
 
     def spent(self) -> float:

@@ -136,6 +136,7 @@ class Run:
         self.state_file = self.path / RUN_MARKER
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
+        self.samples = self.path / "samples.jsonl"
         self.plot = self.path / "loss.svg"
         self.model = self.path / "model"
         self.adapter = self.path / "adapter"
@@ -146,6 +147,7 @@ class Run:
         self.selection = self.path / "selection"
         self.evaluations = self.path / "evaluations"
         self.time = self.path / "time.json"
+        self.beat = self.path / "heartbeat.json"
 
     def __str__(self) -> str:
         return display_path(self.path)
@@ -153,7 +155,7 @@ class Run:
     def heartbeat(
         self, console: Console, on_beat: Callable[[bool], None] | None = None
     ) -> Heartbeat:
-        return Heartbeat(self.path / "heartbeat.json", f"the run {self}", console, on_beat)
+        return Heartbeat(self.beat, f"the run {self}", console, on_beat)
 
     def corpus_folder(self, path: str, fingerprint: str) -> CorpusFolder:
         """Find a corpus that the run began on at `path`. One inside the run has moved with it."""

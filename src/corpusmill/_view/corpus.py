@@ -1,32 +1,38 @@
 """The view of a corpus: its rows under a layout that the page chooses, its summary, and search."""
 
 import threading
-from functools import cached_property, lru_cache
+from collections.abc import Callable
+from functools import cached_property, lru_cache, partial
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from corpusmill._base.arrays import offsets
-from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.files import display_path
-from corpusmill._base.settings import changed, parse
+from corpusmill._base.settings import non_defaults, parse
 from corpusmill._base.units import plural
 from corpusmill._inspect.summary import corpus_facts, warnings_for
 from corpusmill._rows.account import LEFT_OUT
 from corpusmill._rows.dataset import RowDataset
 from corpusmill._rows.layout import with_usual_choices
 from corpusmill._rows.settings import DocumentSettings, RowOptions, RowSettings
+from corpusmill._rows.source import PackedRow
 from corpusmill._store.documents import Documents
 from corpusmill._tokenize.texts import TokenTexts
 from corpusmill._view.figures import histogram, percentage, settings_table
-from corpusmill._view.search import Hit, searcher_of
+from corpusmill._view.search import Hit, Stretch, searcher_of
 from corpusmill._view.sequences import sequences_of, source_of
 from corpusmill._view.server import Query, read_image
 
+if TYPE_CHECKING:
+    from corpusmill._view.curation import CurationView
+
 # The page has controls for these row settings.
 LAYOUT_SETTINGS = ("seq_len", "objective", "packing")
+_NO_OPTIONS = "usual"
 _MAX_SEQ_LEN = 1 << 17
 _MAX_SKIPS_LISTED = 200
 _DOCUMENTS_PER_READ = 4096
@@ -35,7 +41,7 @@ _HISTOGRAM_READS = 50  # They are spread evenly over a large corpus.
 
 
 class CorpusView:
-    """Answers the page's requests about a corpus. Its public methods are the server's routes."""
+    """Answers the page's requests about a corpus. A method that takes a `Query` is a route."""
 
     def __init__(
         self,
@@ -55,21 +61,26 @@ class CorpusView:
         self._cached_warnings = lru_cache(16)(warnings_for)
         self.token_texts = lru_cache(4)(self._make_texts)
 
-    def _make_rows(self, *layout: str | None) -> RowDataset:
-        given = {name: value or None for name, value in zip(LAYOUT_SETTINGS, layout, strict=True)}
-        options = parse(RowOptions, given)
-        settings = changed(self._settings, **options.given_in(options.rows))
-        if settings.seq_len > _MAX_SEQ_LEN:
+    def _make_rows(self, others: str | None, *layout: str | None) -> RowDataset:
+        """`others` replaces all the options that the page has no controls for."""
+        values = non_defaults(self._settings) | non_defaults(self._per_document)
+        if others:
+            values = {name: values.get(name) for name in LAYOUT_SETTINGS} | _parse_others(others)
+        values |= {
+            name: value for name, value in zip(LAYOUT_SETTINGS, layout, strict=True) if value
+        }
+        options = parse(RowOptions, values)
+        if options.rows.seq_len > _MAX_SEQ_LEN:
             raise CorpusmillError(f"The page draws rows of up to {_MAX_SEQ_LEN:,} tokens.")
-        return RowDataset(self._documents, settings, self._per_document, self._needs_target)
+        return RowDataset(self._documents, options.rows, options.per_document, self._needs_target)
 
     def _make_texts(self, added_tokens: tuple[str, ...]) -> TokenTexts:
         tokenizer = self._documents.load_tokenizer()
         return TokenTexts(tokenizer.with_tokens(added_tokens) if added_tokens else tokenizer)
 
-    def _rows(self, query: Query) -> RowDataset:
+    def rows_for(self, query: Query) -> RowDataset:
         with self._lock:  # The page sends several requests at once, and they share one plan.
-            return self._cached_rows(*map(query.get, LAYOUT_SETTINGS))
+            return self._cached_rows(*map(query.get, ("options", *LAYOUT_SETTINGS)))
 
     def about(self, query: Query) -> dict[str, Any]:
         """Return the default layout, and the packings and objectives that the corpus rules out."""
@@ -82,15 +93,19 @@ class CorpusView:
             unfit.append("fim")
         if holds["pairs"] or "mask" not in self._documents.tokenizer.roles:
             unfit.append("mlm")
+        given = non_defaults(self._settings) | non_defaults(self._per_document)
+        others = {name: value for name, value in given.items() if name not in LAYOUT_SETTINGS}
         return {
             "kind": "corpus",
+            "pages": ["rows", "summary", "curation", "search"],
+            "options": msgspec.json.encode(others).decode() if others else _NO_OPTIONS,
             "name": str(self._documents.folder),
             "layout": {name: getattr(settings, name) for name in LAYOUT_SETTINGS},
             "unfit": unfit,
         }
 
     def row(self, query: Query) -> dict[str, Any]:
-        rows = self._rows(query)
+        rows = self.rows_for(query)
         number = query.number("row", len(rows))
         texts = self.token_texts(rows.added_tokens)
         sequences = sequences_of(rows, rows.pack(number), texts, "row", number)
@@ -101,10 +116,10 @@ class CorpusView:
         return read_image(self._image_dir, images[query.number("image", len(images))].name)
 
     def warnings(self, query: Query) -> list[str]:
-        return list(self._cached_warnings(self._rows(query)).values())
+        return list(self._cached_warnings(self.rows_for(query)).values())
 
     def summary(self, query: Query) -> dict[str, Any]:
-        facts, rows = corpus_facts(self._documents), self._rows(query)
+        facts, rows = corpus_facts(self._documents), self.rows_for(query)
         records = [("Stored", "", facts["documents"])]
         records += [("Skipped", reason, count) for reason, count in facts["skipped"].items()]
         records += [("Dropped", why, count) for why, count in facts.get("dropped", {}).items()]
@@ -146,33 +161,93 @@ class CorpusView:
                 origin[name] = value
         return {"title": "How it was made", "rows": settings_table(origin)}
 
-    def search(self, query: Query) -> dict[str, Any]:
+    def search(
+        self,
+        query: Query,
+        more_about: Callable[[Hit, dict[str, Any]], dict[str, Any]] = lambda hit, result: {},
+    ) -> dict[str, Any]:
         """Search the documents from the number `from` on, and say where the next request starts."""
-        count, rows = len(self._documents), self._rows(query)
-        hits, next_document = searcher_of(self.token_texts(())).search(
-            query.get("text", ""), self._read_documents, query.number("from", count), count
-        )
-        results = [
-            hit._asdict() | {"source": source_of(rows, hit.item), "target": self._locate(hit, rows)}
-            for hit in hits
-        ]
-        return {"hits": results, "next": next_document, "of": count}
+        count, text = len(self._documents), query.get("text", "")
+        searcher = searcher_of(self.token_texts(()))
+        notes = searcher.notes_on(text)
+        read = partial(self._read_documents, notes)
+        hits, next_document = searcher.search(text, read, query.number("from", count), count)
+        results = []
+        for hit in hits:
+            result = hit._asdict() | {
+                "source": source_of(self._documents, hit.item),
+                "target": None,
+            }
+            try:
+                result |= _place_of(hit, self.rows_for(query))
+                result |= more_about(hit, result)
+            except DamagedError:
+                result |= {"target": None, "why": "it needs a damaged chunk"}
+            results.append(result)
+        return {"hits": results, "next": next_document, "of": count, "notes": notes}
 
-    def _read_documents(self, first: int) -> tuple[NDArray[Any], NDArray[np.int64]]:
-        table = self._documents.table(first, min(first + _DOCUMENTS_PER_READ, len(self._documents)))
-        count = max(1, int(np.searchsorted(np.cumsum(table.lengths), _SEARCH_TOKENS_PER_READ)))
-        ids = np.concatenate(self._documents.gather(table.starts[:count], table.lengths[:count]))
-        return ids, offsets(table.lengths[:count])
+    def _read_documents(self, notes: list[str], first: int) -> Stretch:
+        """The rest of a damaged chunk is passed over, as if its documents were empty."""
+        documents = self._documents
+        stop = documents.end_of_chunk(first)
+        try:
+            table = documents.table(first, min(first + _DOCUMENTS_PER_READ, stop))
+            count = max(1, int(np.searchsorted(np.cumsum(table.lengths), _SEARCH_TOKENS_PER_READ)))
+            ids = np.concatenate(documents.gather(table.starts[:count], table.lengths[:count]))
+        except DamagedError as error:
+            notes.append(f"Not searched: {error}")
+            return Stretch(np.empty(0), np.zeros(stop - first + 1, np.int64))
+        return Stretch(ids, offsets(table.lengths[:count]))
 
-    def _locate(self, hit: Hit, rows: RowDataset) -> dict[str, int] | None:
-        """Return where a hit lies in the rows, or None if it was truncated or left out."""
-        corpus_offset = int(self._documents.table(hit.item, hit.item + 1).starts[0]) + hit.token
-        packed_row = rows.source.plan.row_of(hit.item, corpus_offset)
-        if packed_row is None:
-            return None
-        row, side = divmod(packed_row, rows.sequences)
-        token = int(np.argmax(rows.pack(row)[side].places == corpus_offset))
-        return {"row": row, "side": side, "token": token}
+    @cached_property
+    def _curation(self) -> "CurationView":
+        from corpusmill._view.curation import CurationView
+
+        return CurationView(self._documents)
+
+    def curation(self, query: Query) -> dict[str, Any]:
+        return self._curation.curation(query)
+
+    def kept(self, query: Query) -> dict[str, Any]:
+        return self._curation.kept(query)
+
+    def cluster(self, query: Query) -> dict[str, Any]:
+        return self._curation.cluster(query)
+
+
+def _parse_others(text: str) -> dict[str, Any]:
+    try:
+        return {} if text == _NO_OPTIONS else msgspec.json.decode(text, type=dict[str, Any])
+    except ValueError:
+        raise CorpusmillError("The options in this address are garbled. Copy it again.") from None
+
+
+def find_in_rows(rows: RowDataset, hit: Hit) -> tuple[int, int, range] | None:
+    """Return a hit's row, its side of a pair and its places, unless it is in no row."""
+    place = int(rows.documents.table(hit.item, hit.item + 1).starts[0]) + hit.token
+    packed_row = rows.source.plan.row_of(hit.item, place)
+    if packed_row is None:
+        return None
+    return *divmod(packed_row, rows.sequences), range(place, place + hit.size)
+
+
+def marked_in(packed: PackedRow, places: range) -> dict[str, int]:
+    """Return the first and the last index of a match, as far as it goes on unbroken in the row."""
+    first = int(np.argmax(packed.places == places.start))
+    following = packed.places[first : first + len(places)]
+    size = int(np.cumprod(following == places[: len(following)]).sum())
+    return {"token": first, "until": first + size - 1}
+
+
+def _place_of(hit: Hit, rows: RowDataset) -> dict[str, Any]:
+    """Return the `target` that shows a hit in its row, or `why` it is in none."""
+    if found := find_in_rows(rows, hit):
+        row, side, places = found
+        return {"target": {"row": row, "side": side} | marked_in(rows.pack(row)[side], places)}
+    table = rows.documents.table(hit.item, hit.item + 1)
+    if len(rows.source.layout.selection.in_split(table, rows.documents)):
+        return {"why": "cut or left out"}
+    return {"why": "held out for validation" if rows.settings.split == "train" else "in training"}
 
 
 def _tiles(facts: dict[str, Any], rows: RowDataset) -> list[tuple[str, str, str]]:

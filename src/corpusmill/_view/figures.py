@@ -1,5 +1,6 @@
-"""The histogram, the percentages and the tables of the summary page."""
+"""The histograms, the percentages and the tables that several pages have."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,19 @@ def histogram(lengths: NDArray[Any], unit: str, total: int) -> dict[str, Any]:
         "median": float(np.median(lengths)),
         "longest": int(lengths.max()),
     }
+
+
+def round_edges(values: NDArray[Any], marks: list[float], is_geometric: bool) -> list[float]:
+    """Return the edges of 20 to 50 bins at round numbers, for nearly all values and the marks."""
+    low, high = np.quantile(values, [0.001, 0.995]).tolist() if len(values) else (0, 1)
+    low, high = min(low, 0), max([high, *(1.2 * mark for mark in marks)]) or 1
+    if is_geometric:
+        steps = [step * 10**power for power in range(1, 9) for step in (1, 1.5, 2, 3, 5, 7)]
+        return [0, 2, 3, 5, 7, *map(int, steps[: np.searchsorted(steps, high) + 1])]
+    power = 10 ** math.floor(math.log10((high - low) / 50))
+    width = next(power * factor for factor in (1, 2, 5, 10) if 50 * power * factor >= high - low)
+    numbers = range(math.floor(low / width), math.floor(high / width) + 2)
+    return [float(f"{number * width:.6g}") for number in numbers]
 
 
 def percentage(part: float, whole: float) -> str:

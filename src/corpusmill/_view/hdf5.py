@@ -10,10 +10,9 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-from corpusmill._base.errors import CorpusmillError, first_line
-from corpusmill._base.files import display_path, read_bytes
+from corpusmill._base.errors import CorpusmillError, DamagedError, first_line
+from corpusmill._base.files import display_path, read_bytes, stamp_of
 from corpusmill._base.units import plural
 from corpusmill._export.hdf5 import TOKENIZER_FOLDER
 from corpusmill._inspect.summary import MANY_UNKNOWN, MUCH_PADDING
@@ -22,7 +21,8 @@ from corpusmill._tokenize.texts import TokenTexts
 from corpusmill._tokenize.tokenizer import load_tokenizer
 from corpusmill._view.figures import histogram, percentage, settings_table
 from corpusmill._view.hdf5_rows import RowDecoder
-from corpusmill._view.search import searcher_of
+from corpusmill._view.hdf5_search import RowTexts, joined, read_rows
+from corpusmill._view.search import LONGEST_MATCH, Searcher, Stretch, searcher_of
 from corpusmill._view.sequences import TokenSequence
 from corpusmill._view.server import Query, read_image
 from corpusmill._view.settings import ViewSettings
@@ -52,6 +52,17 @@ def hdf5_files(path: Path) -> list[Path]:
     return [path] if path.is_file() else sorted(path.rglob("*.h5"), key=natural_order)
 
 
+def stamp_of_files(files: list[Path], settings: ViewSettings) -> list[tuple[str, str]]:
+    """Cover the files and their data_params.json, which is written after their tokenizer."""
+    folders = dict.fromkeys(file.parent for file in files)
+    paths = [*files, *(_params_file(folder, settings) for folder in folders)]
+    return [(str(path), stamp_of(path.stat())) for path in paths if path.exists()]
+
+
+def _params_file(folder: Path, settings: ViewSettings) -> Path:
+    return Path(settings.data_params or folder / "data_params.json").expanduser()
+
+
 @contextmanager
 def _open_hdf5(path: Path) -> Iterator[Any]:
     """Open a file, and blame it for any error that reading it raises inside the block."""
@@ -62,7 +73,7 @@ def _open_hdf5(path: Path) -> Iterator[Any]:
         with path.open("rb") as raw, h5py.File(raw) as file:
             yield file
     except (OSError, KeyError, ValueError, IndexError, RuntimeError) as error:
-        raise CorpusmillError(
+        raise DamagedError(
             f"{display_path(path)} is damaged, or not laid out as ModelZoo does it "
             f"({first_line(error)}). Choose another file, or write it again."
         ) from None
@@ -88,7 +99,7 @@ class Hdf5View:
         self._decoder(files[0].parent)  # A missing data_params.json is reported before the start.
 
     def _read_params(self, folder: Path) -> dict[str, Any]:
-        path = Path(self._settings.data_params or folder / "data_params.json").expanduser()
+        path = _params_file(folder, self._settings)
         if not path.is_file():
             raise CorpusmillError(
                 f"{display_path(path)} does not exist, so the job that wrote these files may not "
@@ -160,7 +171,8 @@ class Hdf5View:
 
     def about(self, query: Query) -> dict[str, Any]:
         files = [self._name(file) for file in self._files]
-        return {"kind": "hdf5", "name": display_path(self._path), "files": files}
+        pages = ["rows", "summary", "search"]
+        return {"kind": "hdf5", "name": display_path(self._path), "files": files, "pages": pages}
 
     def row(self, query: Query) -> dict[str, Any]:
         path = self._chosen_file(query)
@@ -216,31 +228,53 @@ class Hdf5View:
         """Search one file from the position `from` on, and say where the next request starts."""
         end = len(self._files) * _ROWS_PER_FILE
         file_number, first_row = divmod(query.number("from", end), _ROWS_PER_FILE)
-        path = self._files[file_number]
+        texts = self._decoder(self._files[file_number].parent).texts
+        if not texts:
+            raise CorpusmillError(_NO_TOKENIZER)
+        searcher, text = searcher_of(texts), query.get("text", "")
+        notes = searcher.notes_on(text)
+        try:
+            hits, next_row = self._search_file(searcher, text, file_number, first_row)
+        except DamagedError as error:
+            hits, next_row = [], None
+            notes.append(f"Not searched: {error}")
+        position = (file_number + 1, 0) if next_row is None else (file_number, next_row)
+        following = position[0] * _ROWS_PER_FILE + position[1]
+        return {"hits": hits, "next": following, "of": end, "notes": notes}
+
+    def _search_file(
+        self, searcher: Searcher, text: str, number: int, first_row: int
+    ) -> tuple[list[dict[str, Any]], int | None]:
+        """Return some hits, and the row to go on from unless the file has ended."""
+        path = self._files[number]
+        decoder = self._decoder(path.parent)
         with _open_hdf5(path) as file:
-            data = file["data"]
-            count, seq_len = len(data), data.shape[-1]
-            id_features = [0, 3] if data.shape[1] == 6 else [0]  # A preference pair has two.
+            count, seq_len = len(file["data"]), file["data"].shape[-1]
+            lookahead = 1 + LONGEST_MATCH // seq_len
 
-            def read(row: int) -> tuple[NDArray[Any], NDArray[np.int64]]:
-                ids = data[row : row + max(1, _SEARCH_TOKENS_PER_READ // seq_len)][:, id_features]
-                return ids.ravel(), np.arange(len(ids) + 1) * seq_len * len(id_features)
+            def read(first: int) -> Stretch:
+                stop = first + max(1, _SEARCH_TOKENS_PER_READ // seq_len)
+                rows = read_rows(file, slice(first, stop), decoder)
+                if stop < count:
+                    return joined(rows, read_rows(file, slice(stop, stop + lookahead), decoder))
+                return joined(rows, self._start_of_next_file(number, lookahead))
 
-            texts = self._decoder(path.parent).texts
-            if not texts:
-                raise CorpusmillError(_NO_TOKENIZER)
-            hits, next_row = searcher_of(texts).search(
-                query.get("text", ""), read, first_row, count
-            )
-        results = []
-        for hit in hits:
-            side, token = divmod(hit.token, seq_len)
-            source = f"{self._name(path)}, row {hit.item:,}"
-            target = {"file": file_number, "row": hit.item, "side": side, "token": token}
-            results.append(hit._asdict() | {"source": source, "target": target})
-        if next_row >= count:
-            file_number, next_row = file_number + 1, 0
-        return {"hits": results, "next": file_number * _ROWS_PER_FILE + next_row, "of": end}
+            hits, next_row = searcher.search(text, read, first_row, count)
+            results = []
+            for hit in hits:
+                row = read_rows(file, slice(hit.item, hit.item + 1), decoder)
+                target = {"file": number, "row": hit.item} | row.place(0, hit.token, hit.size)
+                source = f"{self._name(path)}, row {hit.item:,}"
+                results.append(hit._asdict() | {"source": source, "target": target})
+        return results, next_row if next_row < count else None
+
+    def _start_of_next_file(self, number: int, rows: int) -> RowTexts | None:
+        folder = self._files[number].parent
+        for path in self._files[number + 1 : number + 2]:
+            with suppress(DamagedError), _open_hdf5(path) as file:
+                if path.parent == folder:
+                    return read_rows(file, slice(rows), self._decoder(folder))
+        return None
 
 
 def _warnings_about(sample: list[TokenSequence], decoder: RowDecoder) -> Iterator[str]:

@@ -37,6 +37,27 @@ class RowDecoder:
     def eos_id(self) -> Any:
         return self.setting("processing", "eos_id")
 
+    @property
+    def pad_id(self) -> Any:
+        return self.setting("processing", "pad_id")
+
+    def is_causal(self, features: int) -> bool:
+        """Tell whether `data` has one sequence, and the next tokens as its labels."""
+        is_embedding = str(self.setting("setup", "mode")).startswith("embedding")
+        is_bert = self.setting("dataset", "training_objective") == "bert_pretraining"
+        return features in (3, 5) and not is_embedding and not is_bert
+
+    def masked_labels(self, stored: Array, seq_len: int) -> Array:
+        """Return a masked row's label for each position, given its entry in `labels`."""
+        if len(stored) != 3:
+            return np.where(
+                stored[0] == self.setting("dataset", "ignore_index"), IGNORED, stored[0]
+            )
+        values, positions, weights = stored  # `mlm_with_gather` lists them with their positions.
+        labels = np.full(seq_len, IGNORED)
+        labels[positions[weights != 0]] = values[weights != 0]
+        return labels
+
     def sequences(self, arrays: dict[str, Array], source: str) -> list[TokenSequence]:
         """Decode a row, given its entry in each dataset. `source` names the file and the row."""
         data = arrays.get("data")
@@ -51,9 +72,7 @@ class RowDecoder:
                 self._causal({"data": data[:3]}, source, "chosen"),
                 self._causal({"data": data[3:]}, source, "rejected"),
             ]
-        is_embedding = str(self.setting("setup", "mode")).startswith("embedding")
-        is_bert = self.setting("dataset", "training_objective") == "bert_pretraining"
-        if len(data) in (3, 5) and not is_embedding and not is_bert:
+        if self.is_causal(len(data)):
             return [self._causal(arrays, source)]
         contexts = list(arrays["context_data"].swapaxes(0, 1)) if "context_data" in arrays else []
         sequences = [self._unlabelled(data, source, "question" if contexts else "")]
@@ -69,7 +88,7 @@ class RowDecoder:
         if self.setting("processing", "inverted_mask") and not side:  # DPO ignores this key.
             loss = loss == 0
         # The pad id may also be an EOS or an image, so padding is only what follows all else.
-        pad = self.setting("processing", "pad_id")
+        pad = self.pad_id
         size = int(np.flatnonzero((ids != pad) | (labels != pad) | (loss != 0)).max(initial=0)) + 1
         attention = np.arange(len(ids)) < size
         starts, images = [0], []
@@ -95,13 +114,7 @@ class RowDecoder:
 
     def _masked(self, data: Array, stored_labels: Array, source: str) -> TokenSequence:
         ids, attention = data[:2]
-        if len(stored_labels) == 3:  # `mlm_with_gather` lists the labels with their positions.
-            values, positions, weights = stored_labels
-            labels = np.full(len(ids), IGNORED)
-            labels[positions[weights != 0]] = values[weights != 0]
-        else:
-            is_ignored = stored_labels[0] == self.setting("dataset", "ignore_index")
-            labels = np.where(is_ignored, IGNORED, stored_labels[0])
+        labels = self.masked_labels(stored_labels, len(ids))
         size = int(np.count_nonzero(attention))
         is_vsl = len(data) == 4
         starts = np.flatnonzero(data[3, :size] == 0).tolist() if is_vsl else [0]

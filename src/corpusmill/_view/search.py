@@ -4,9 +4,9 @@ The ids are decoded and the bytes are searched, since a text's tokens depend on 
 An item is what a hit is counted in: a document of a corpus, or a row of an HDF5 file.
 """
 
-import json
 import re
 import time
+import unicodedata
 from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -20,9 +20,11 @@ from corpusmill._tokenize.texts import TokenTexts
 _MAX_HITS = 30
 _MAX_SECONDS = 0.4  # A request returns after this long, and the page then asks for more.
 _MAX_CHARACTERS = 200
+LONGEST_MATCH = 4 * _MAX_CHARACTERS  # It counts tokens, each of which may be a byte.
 _CONTEXT_TOKENS = 16
 _UTF8_SPACES = rb"(?:\s|\xc2[\x85\xa0]|\xe2\x80[\x80-\x8a\xa8\xa9\xaf]|\xe3\x80\x80)+"
-_FORMS_OF_I = "iİıI"  # These match each other, since Turkish pairs them otherwise than English.
+# Turkish pairs the forms of i otherwise than English, and a keyboard has no curly quotes.
+_ALIKE = {character: group for group in ("iİıI", "'‘’ʼ", '"“”') for character in group}
 
 
 class Hit(NamedTuple):
@@ -30,57 +32,86 @@ class Hit(NamedTuple):
 
     item: int
     token: int  # The match starts at this token of the item.
+    size: int  # It has so many tokens.
     before: str
     match: str
     after: str
 
 
-# This reads some items from a given one on. It returns their ids end to end, and the offsets at
-# which each starts and the last one ends.
-ReadItems = Callable[[int], tuple[NDArray[Any], NDArray[np.int64]]]
+class Stretch(NamedTuple):
+    """Consecutive items, with their ids end to end."""
+
+    ids: NDArray[Any]
+    borders: NDArray[np.int64]  # Each item starts at one of these, and the last one ends.
+    runs_on: bool = False  # A match may end beyond its item, even beyond the last.
 
 
 class Searcher:
     """Searches the ids of one tokenizer, whatever the case and the kind of white space."""
 
     def __init__(self, texts: TokenTexts) -> None:
+        from tokenizers import Tokenizer
+
         self._texts = texts
         self._vocab_size = texts.info.vocab_size
+        self._tokenizer = Tokenizer.from_buffer(texts.json)
 
-    def search(self, text: str, read: ReadItems, first: int, count: int) -> tuple[list[Hit], int]:
-        """Return each item's first hit until there are enough or time is up, and the next item."""
+    def search(
+        self, text: str, read: Callable[[int], Stretch], first: int, count: int
+    ) -> tuple[list[Hit], int]:
+        """Return each item's first hit until there are enough or time is up, and the next item.
+
+        `read` returns some items from a given one on.
+        """
         pattern = self._pattern(text)
         deadline = time.monotonic() + _MAX_SECONDS
         hits = []
         while first < count:
-            ids, borders = read(first)
-            for hit in self._hits(pattern, ids, borders, first):
+            stretch = read(first)
+            for hit in self._hits(pattern, stretch, first):
                 hits.append(hit)
                 if len(hits) == _MAX_HITS:
                     return hits, hit.item + 1
-            first += len(borders) - 1
+            first += len(stretch.borders) - 1
             if time.monotonic() > deadline:
                 break
         return hits, first
 
-    def _normalize(self, text: str) -> str:
-        """Treat the text as the stored ones were. An uncased tokenizer strips accents, for one."""
-        if not self._texts.normalizer:
-            return text
-        from tokenizers import Tokenizer
-
-        # The library loads a normalizer's JSON only as part of a tokenizer, so this one is empty.
-        model = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
-        spec = json.dumps({"normalizer": self._texts.normalizer, "model": model})
-        return str(Tokenizer.from_str(spec).normalizer.normalize_str(text)).replace("▁", " ")
+    def notes_on(self, text: str) -> list[str]:
+        """Say so if the ids cannot tell this text from others."""
+        unknown = self._texts.info.roles.get("unk")
+        encoded = self._tokenizer.encode(text, add_special_tokens=False)
+        spans = zip(encoded.ids, encoded.offsets, strict=True)
+        lost = {text[start:stop].strip(): None for id, (start, stop) in spans if id == unknown}
+        lost.pop(self._texts.tokens.get(unknown or 0, ""), None)
+        if not lost:
+            return []
+        return [
+            f"The tokenizer stores {' '.join(lost)} as its unknown token, so any of those matches."
+        ]
 
     def _pattern(self, text: str) -> re.Pattern[bytes]:
-        text = " ".join(self._normalize(text).split())
+        """Match the text as it is typed, or as the tokenizer would have stored it."""
+        text = " ".join(text.split())
         if not 0 < len(text) <= _MAX_CHARACTERS:
             raise CorpusmillError(f"Search for 1 to {_MAX_CHARACTERS} characters.")
         # WordPiece forgets whether there was a space beside punctuation.
         between = b"" if self._texts.keeps_spaces else b" ?"
-        return re.compile(between.join(map(_character_pattern, text)))
+        patterns: list[bytes] = []
+        for form in (text, *self._stored_forms(text)):
+            form = unicodedata.normalize("NFC", " ".join(form.split()))
+            if form and not any(re.fullmatch(p, form.encode().lower()) for p in patterns):
+                patterns.append(between.join(map(_character_pattern, form)))
+        return re.compile(b"|".join(patterns))
+
+    def _stored_forms(self, text: str) -> Iterator[str]:
+        """An uncased tokenizer strips accents, for one, and any may have unknown characters."""
+        spellings = [unicodedata.normalize(form, text) for form in ("NFC", "NFD")]
+        for spelling in dict.fromkeys([*spellings, spellings[0].replace("'", "’")]):
+            ids = self._tokenizer.encode(spelling, add_special_tokens=False).ids
+            # A lone unknown token would match everywhere, so only what was typed may give one.
+            if spelling == text or set(ids) - {self._texts.info.roles.get("unk")}:
+                yield b"".join(map(self._texts.bytes_of, ids)).decode(errors="replace")
 
     @cached_property
     def _token_bytes(self) -> Any:
@@ -90,9 +121,10 @@ class Searcher:
         tokens = [self._texts.bytes_of(id).lower() for id in range(self._vocab_size)]
         return pa.array([*tokens, b"\0"], pa.large_binary())
 
-    def _hits(
-        self, pattern: re.Pattern[bytes], ids: NDArray[Any], borders: NDArray[np.int64], first: int
-    ) -> Iterator[Hit]:
+    def _hits(self, pattern: re.Pattern[bytes], stretch: Stretch, first: int) -> Iterator[Hit]:
+        ids, borders, runs_on = stretch
+        if not len(ids):
+            return
         # Arrow decodes all ids in one call, to one buffer of bytes and each token's offset in it.
         decoded = self._token_bytes.take(np.minimum(ids.astype(np.uint32), self._vocab_size))
         _, offset_buffer, data = decoded.buffers()
@@ -101,17 +133,20 @@ class Searcher:
         while match := pattern.search(data, position, offsets[-1]):
             start = int(np.searchsorted(offsets, match.start(), "right")) - 1
             stop = int(np.searchsorted(offsets, match.end(), "left"))
+            if start >= borders[-1]:
+                return
             item = int(np.searchsorted(borders, start, "right")) - 1
             item_start, item_stop = int(borders[item]), int(borders[item + 1])
             position = int(offsets[item_stop])
-            if stop > item_stop:  # The match runs on into the next item.
+            if stop > item_stop and not runs_on:
                 continue
             left = max(item_start, start - _CONTEXT_TOKENS)
-            right = min(item_stop, stop + _CONTEXT_TOKENS)
+            right = min(len(ids) if stop > item_stop else item_stop, stop + _CONTEXT_TOKENS)
             texts = self._texts.texts(ids[left:right].tolist())
             yield Hit(
                 item=first + item,
                 token=start - item_start,
+                size=stop - start,
                 before="".join(texts[: start - left]),
                 match="".join(texts[start - left : stop - left]),
                 after="".join(texts[stop - left :]),
@@ -119,13 +154,12 @@ class Searcher:
 
 
 def _character_pattern(character: str) -> bytes:
-    """Return a pattern for the character in either case, given bytes whose ASCII is lower case."""
+    """Match a character in either case, whole or decomposed, in bytes whose ASCII is lower case."""
     if character == " ":
         return _UTF8_SPACES
-    cases = {character, character.lower(), character.upper()}
-    if character in _FORMS_OF_I:
-        cases = set(_FORMS_OF_I)
-    choices = sorted({re.escape(case.encode(errors="replace").lower()) for case in cases})
+    cases = _ALIKE.get(character) or (character, character.lower(), character.upper())
+    forms = {*cases, *(unicodedata.normalize("NFD", case) for case in cases)}
+    choices = sorted({re.escape(form.encode().lower()) for form in forms}, reverse=True)
     return choices[0] if len(choices) == 1 else b"(?:%s)" % b"|".join(choices)
 
 

@@ -10,6 +10,7 @@ from corpusmill._base.files import display_path
 from corpusmill._rows.dataset import SIDES, RowDataset
 from corpusmill._rows.masking import IGNORED
 from corpusmill._rows.source import PackedRow
+from corpusmill._store.documents import Documents
 from corpusmill._tokenize.texts import TokenTexts
 
 
@@ -71,7 +72,9 @@ def _sequence(
     rows: RowDataset, packed: PackedRow, title: str, texts: TokenTexts, key: tuple[object, ...]
 ) -> TokenSequence:
     row = rows.label([packed], *key)
-    pieces = [NamedRange(p.start, p.stop, source_of(rows, p.document)) for p in packed.pieces]
+    pieces = [
+        NamedRange(p.start, p.stop, source_of(rows.documents, p.document)) for p in packed.pieces
+    ]
     ids, labels = row["input_ids"].tolist(), row["labels"].tolist()
     return TokenSequence(
         title=title,
@@ -90,9 +93,9 @@ def _sequence(
     )
 
 
-def source_of(rows: RowDataset, document: int) -> str:
+def source_of(documents: Documents, document: int) -> str:
     """Say where a document came from, as in "data/a.jsonl, line 7"."""
-    file, unit, number = rows.documents.origin(document)
+    file, unit, number = documents.origin(document)
     return f"{display_path(file)}, {unit} {number:,}"
 
 

@@ -6,6 +6,7 @@ Of the user's files it serves only the images that rows name.
 import errno
 import ipaddress
 import re
+import secrets
 import socket
 import socketserver
 import sys
@@ -13,7 +14,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
@@ -22,9 +23,16 @@ from corpusmill._base.errors import CorpusmillError, explain_os_errors, first_li
 from corpusmill._base.files import read_bytes
 from corpusmill._view.settings import ViewSettings
 
+if TYPE_CHECKING:
+    from corpusmill._view.target import Target
+
 _PORTS = range(8600, 8700)
 # Each route calls the view's method of that name, if it has one.
-_ROUTES = ("about", "row", "image", "warnings", "summary", "search", "curves", "batch")
+_ROUTES = (
+    *("about", "row", "image", "warnings", "summary", "search"),
+    *("curves", "batch", "samples", "mixture", "compare"),
+    *("curation", "kept", "cluster"),
+)
 _CONTENT_TYPES = {
     "html": "text/html",
     "css": "text/css",
@@ -84,8 +92,10 @@ class Server(ThreadingHTTPServer):
 
     allow_reuse_address = sys.platform != "win32"  # On Windows, this would share a busy port.
 
-    def __init__(self, view: object, settings: ViewSettings) -> None:
-        self.view = view
+    def __init__(self, target: "Target", settings: ViewSettings) -> None:
+        self.target = target
+        self.token = secrets.token_hex(24) if settings.token else ""
+        self.is_closed = False
         self._settings = settings
         page = files(__package__) / "page"
         self.page_files = {f"/{file.name}": file for file in page.iterdir()}
@@ -107,6 +117,11 @@ class Server(ThreadingHTTPServer):
     def server_bind(self) -> None:
         # This skips HTTPServer's look-up of the host's name, which can be slow.
         socketserver.TCPServer.server_bind(self)
+
+    def close(self) -> None:
+        self.is_closed = True  # A browser's connections outlive the listening socket.
+        self.shutdown()
+        self.server_close()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(sys.exception(), ConnectionError):  # The page drops stale requests.
@@ -144,25 +159,47 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 60
 
     def do_GET(self) -> None:
-        path, _, query = self.path.partition("?")
+        self._version = ""
+        path, _, text = self.path.partition("?")
+        query, token = Query(parse_qsl(text)), self.server.token
+        given = query.get("token", "")
+        if token and not given:  # The page's files have it as their folder, which imports keep.
+            given, slash, rest = path[1:].partition("/")
+            path = slash + rest
         route = path.removeprefix("/api/")
         file = self.server.page_files.get("/index.html" if path == "/" else path)
-        if not self.server.allows_host(self.headers.get("Host", "")):
+        if self.server.is_closed:
+            self.close_connection = True
+        elif not self.server.allows_host(self.headers.get("Host", "")):
             self._refuse(403, "The page is not served under this name. Add it with --allow-host.")
+        elif token and not secrets.compare_digest(given.encode(), token.encode()):
+            self._refuse(403, "This viewer needs its token. Open the address that it has printed.")
         elif file:
-            content_type = _CONTENT_TYPES[file.name.rpartition(".")[2]]
-            self._send(200, f"{content_type}; charset=utf-8", file.read_bytes())
-        elif route not in _ROUTES or not hasattr(self.server.view, route):
+            self._send_file(file.name, file.read_bytes())
+        elif route not in (*_ROUTES, "version"):
             self._refuse(404, "There is no such page.")
         elif self.headers.get("Sec-Fetch-Site") == "cross-site":
             self._refuse(403, "Only the page itself may ask this.")
         else:
-            self._answer(route, Query(parse_qsl(query)))
+            self._version, view, problem = self.server.target.current()
+            if route == "version":
+                self._send(200, "application/json", msgspec.json.encode({"version": self._version}))
+            elif view is None:
+                self._refuse(400, problem)
+            elif not hasattr(view, route):
+                self._refuse(404, "There is no such page.")
+            else:
+                self._answer(view, route, query)
 
-    def _answer(self, route: str, query: Query) -> None:
+    def _send_file(self, name: str, data: bytes) -> None:
+        if name == "index.html" and self.server.token:
+            data = re.sub(rb'(?:src|href)="', rb"\g<0>%s/" % self.server.token.encode(), data)
+        self._send(200, f"{_CONTENT_TYPES[name.rpartition('.')[2]]}; charset=utf-8", data)
+
+    def _answer(self, view: object, route: str, query: Query) -> None:
         try:
             with explain_os_errors("a file"):
-                answer = getattr(self.server.view, route)(query)
+                answer = getattr(view, route)(query)
         except CorpusmillError as error:
             self._refuse(400, str(error))
         except Exception as error:
@@ -182,6 +219,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         for name, value in _SECURITY_HEADERS.items():
             self.send_header(name, value)
+        if self._version:
+            self.send_header("Corpusmill-Version", self._version)
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))
         # Only the icon is cached, since a browser asks for it at every change of address.

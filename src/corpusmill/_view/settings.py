@@ -16,15 +16,23 @@ class ViewSettings(Settings, frozen=True, kw_only=True):
         about("By default the first free one from 8600."),
     ] = None
     host: Annotated[
-        str, about("The address to listen on. Whoever can reach it can read the corpus.")
+        str,
+        about("The address to listen on. Without --token, whoever reaches it can read the corpus."),
     ] = "127.0.0.1"
     allow_host: Annotated[
         tuple[str, ...], about("Another name under which the page is reached, as behind a proxy.")
     ] = ()
+    token: Annotated[
+        bool, about("Put a random token in the address, and refuse requests without it.")
+    ] = False
     no_browser: Annotated[bool, about("Only print the address.")] = False
     image_dir: Annotated[
         str | None, about("Where the images are, if they have moved.", is_path=True)
     ] = None
+    corpus: Annotated[
+        tuple[str, ...],
+        about("Where a run's corpus is, if it has moved. May be repeated.", is_path=True),
+    ] = ()
     tokenizer: Annotated[
         str | None, about("For HDF5 files, if theirs cannot be found.", is_path=True)
     ] = None

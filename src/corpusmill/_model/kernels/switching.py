@@ -43,6 +43,7 @@ class _InUse:
         self.names = names
         self.attend = next((ATTENTIONS[name] for name in names if name in ATTENTIONS), None)
         self.undo = ExitStack()
+        self.stock_implementation: str | None = None  # This is set if a kernel has replaced it.
 
 
 _NONE = _InUse(())
@@ -66,14 +67,14 @@ def use_kernels(model: Any, names: Kernels) -> None:
     _in_use(model).undo.close()
     in_use = vars(model)["kernels_in_use"] = _InUse(names)
     if in_use.attend:
-        _replace_attention(model, in_use.undo)
+        _replace_attention(model, in_use)
     if COMPILED in names:
         for layer in layers_of(model):
             _replace_forward(layer, _compiled_in_training(layer), in_use.undo)
 
 
-def _replace_attention(model: Any, undo: ExitStack) -> None:
-    family, config = family_of(model.config), model.config
+def _replace_attention(model: Any, in_use: _InUse) -> None:
+    family, config, undo = family_of(model.config), model.config, in_use.undo
     if isinstance(family, Longformer | BigBird):
         forward: Callable[..., Any] = long_rows.bigbird_attention
         if isinstance(family, Longformer):
@@ -84,8 +85,22 @@ def _replace_attention(model: Any, undo: ExitStack) -> None:
             _replace_forward(module, MethodType(forward, module), undo)
     else:
         transformers.AttentionInterface.register(_IMPLEMENTATION, _attention_forward)
-        undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)  # noqa: SLF001
-        config._attn_implementation = _IMPLEMENTATION  # noqa: SLF001
+        in_use.stock_implementation = config._attn_implementation  # noqa: SLF001
+        _switch_attention(config, _IMPLEMENTATION, undo)
+
+
+def _switch_attention(config: Any, implementation: str, undo: ExitStack) -> None:
+    undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)  # noqa: SLF001
+    config._attn_implementation = implementation  # noqa: SLF001
+
+
+@contextmanager
+def stock_attention(model: Any) -> Iterator[None]:
+    """Let a causal model generate for a while. The kernels know no cache of keys and values."""
+    with ExitStack() as undo:
+        if stock := _in_use(model).stock_implementation:
+            _switch_attention(model.config, stock, undo)
+        yield
 
 
 def _replace_forward(module: nn.Module, forward: Callable[..., Any], undo: ExitStack) -> None:

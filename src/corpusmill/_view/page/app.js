@@ -1,70 +1,109 @@
 // The entry point. It draws the page that the address names, and handles the keys that work on every page.
 
-import { ask, el, go, link, message, state } from "./base.js";
+import { el, go, keepingFocus, link, message, replaceState, state, visible, warning } from "./base.js";
+import { comparePage } from "./compare.js";
+import { curationPage } from "./curation.js";
 import { rowsPage } from "./rows.js";
 import { runPage } from "./run.js";
 import { searchPage } from "./search.js";
+import { ask, keepLooking, server } from "./server.js";
 import { summaryPage } from "./summary.js";
 import { Toolbar } from "./toolbar.js";
 
 const $ = (id) => document.getElementById(id);
-const PAGES = { run: runPage, rows: rowsPage, summary: summaryPage, search: searchPage };
+const PAGES = { compare: comparePage, run: runPage, rows: rowsPage, summary: summaryPage, curation: curationPage, search: searchPage };
 // Going to another page clears these keys of the state.
-const CLEARED = { step: null, token: null, side: null, text: null };
+const CLEARED = { step: null, token: null, until: null, side: null, text: null };
 const searchBox = $("search").firstElementChild;
 let drawing = new AbortController();
 let lastWorkingAddress = "#";
-let about, toolbar, lastPage;
+let about, aboutRun, toolbar, lastPage, version, isUnreachable;
 
 function showError(error) {
   const back = el("a", { href: lastWorkingAddress, onclick: () => setTimeout(draw) }, lastWorkingAddress === "#" ? "Go to the start" : "Go back");
   $("main").replaceChildren(el("div.card.error", { role: "alert" }, el("p", {}, message(error.message)), back));
 }
 
+/** Asks what is being viewed. Among several runs, that is the chosen one. */
+async function start(signal) {
+  about = await ask("about", {}, signal);
+  aboutRun = state().run;
+  $("name").textContent = $("name").title = visible(about.name);
+  document.title = `${about.name} · corpusmill`;
+  $("search").hidden = !about.pages.includes("search");
+  toolbar = new Toolbar($("toolbar"), about);
+}
+
+/** A run decides its own layout. That of a corpus goes into the address, or a copy of it would open another row. */
+const usualLayout = () => (about?.kind === "corpus" ? { ...about.layout, options: about.options } : {});
+
 function drawTabs(current) {
-  const titles = { run: "Run", rows: "Rows", summary: about.kind === "hdf5" ? "Summary" : "Corpus" };
-  if (about.kind !== "run") delete titles.run;
+  const titles = { compare: "Compare", run: "Run", rows: "Rows", summary: about.kind === "hdf5" ? "Summary" : "Corpus", curation: "Curation" };
   // With a step, the row is counted within that step's batch, and means nothing on another page.
   const clearedRow = state().step ? { row: null } : {};
-  $("tabs").replaceChildren(...Object.entries(titles).map(([page, title]) =>
-    el("a", { href: link({ ...CLEARED, ...clearedRow, page }), ariaCurrent: page === current ? "page" : null }, title)));
+  $("tabs").replaceChildren(...about.pages.filter((page) => titles[page]).map((page) =>
+    el("a", { id: `tab-${page}`, href: link({ ...CLEARED, ...clearedRow, page }), ariaCurrent: page === current ? "page" : null }, titles[page])));
 }
 
 async function drawWarnings(page, signal) {
   const isWanted = ["rows", "summary"].includes(page) && !state().step;
-  const warnings = isWanted ? await ask("warnings", {}, signal) : [];
-  $("warnings").replaceChildren(...warnings.map((text) => el("p.warning", {}, el("strong", {}, "Warning "), message(text))));
+  $("warnings").replaceChildren(...(isWanted ? await ask("warnings", {}, signal) : []).map(warning));
 }
 
 async function draw() {
   drawing.abort();
   const { signal } = (drawing = new AbortController());
-  const requested = state().page;
-  const isKnown = Object.hasOwn(PAGES, requested) && (requested !== "run" || about.kind === "run");
-  const page = isKnown ? requested : about.kind === "run" ? "run" : "rows";
-  drawTabs(page);
-  toolbar.show(page);
-  searchBox.value = state().text ?? "";
   document.body.ariaBusy = "true";
   try {
+    if (!about || aboutRun !== state().run) await start(signal);
+    replaceState({ ...usualLayout(), ...state() });
+    const page = about.pages.includes(state().page) ? state().page : about.pages[0];
     if (page !== lastPage) scrollTo(0, 0);
     lastPage = page;
-    await PAGES[page]($("main"), signal, toolbar);
+    await keepingFocus(async () => {
+      drawTabs(page);
+      toolbar.show(page);
+      if (document.activeElement !== searchBox) searchBox.value = state().text ?? "";
+      await PAGES[page]($("main"), signal, { toolbar, about, version });
+    });
     lastWorkingAddress = location.hash || "#";
     document.body.ariaBusy = "false";
     await drawWarnings(page, signal).catch(() => signal.aborted || $("warnings").replaceChildren());
   } catch (error) {
     if (signal.aborted) return;
-    toolbar.setRows(0);
+    toolbar?.setRows(0);
     showError(error);
     $("warnings").replaceChildren();
     document.body.ariaBusy = "false";
   }
 }
 
+server.addEventListener("version", ({ detail }) => {
+  const before = version;
+  version = detail;
+  if (!before || before === version) return;
+  const wasWaiting = about?.kind === "run" && !about.layout;
+  if (!wasWaiting) $("notice").replaceChildren(el("p.notice", {}, `The folder or the viewer has changed. This page was drawn again at ${new Date().toLocaleTimeString()}.`));
+  // What the viewer chose may not suit the new content, and what the user chose stays.
+  const usual = Object.entries(usualLayout()).filter(([name, value]) => state()[name] === String(value));
+  replaceState({ ...Object.fromEntries(usual.map(([name]) => [name, null])), token: null, until: null });
+  about = null;
+  $("main").replaceChildren();
+  draw();
+});
+
+server.addEventListener("look", ({ detail: error }) => {
+  if (error && !isUnreachable) $("notice").replaceChildren(el("p.notice.stopped", { role: "alert" }, message(error.message)));
+  if (!error && isUnreachable) {
+    $("notice").querySelector(".stopped")?.remove();
+    draw();
+  }
+  isUnreachable = document.body.classList.toggle("unreachable", Boolean(error));
+});
+
 $("search").onsubmit = (event) => {
   event.preventDefault();
-  if (searchBox.value.trim()) go({ ...CLEARED, page: "search", text: searchBox.value });
+  if (searchBox.value.trim()) go({ ...CLEARED, ...(state().step && { row: null }), page: "search", text: searchBox.value });
 };
 
 addEventListener("keydown", (event) => {
@@ -73,18 +112,14 @@ addEventListener("keydown", (event) => {
   if (event.key === "/") {
     event.preventDefault();
     searchBox.focus();
-  } else if (!(event.shiftKey && event.key.startsWith("Arrow")) && toolbar?.press(event.key.toLowerCase())) {
+  } else if (!(event.shiftKey && event.key.length > 1) && toolbar?.press(event.key.toLowerCase())) {
     event.preventDefault();
   }
 });
 
-try {
-  about = await ask("about");
-  $("name").textContent = $("name").title = about.name;
-  document.title = `${about.name} · corpusmill`;
-  toolbar = new Toolbar($("toolbar"), about);
-  addEventListener("hashchange", draw);
+addEventListener("hashchange", () => {
+  if (!isUnreachable) $("notice").replaceChildren();
   draw();
-} catch (error) {
-  showError(error);
-}
+});
+draw();
+keepLooking();

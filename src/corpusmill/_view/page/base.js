@@ -1,4 +1,4 @@
-// What all pages share: building elements, requests to the server, and the page's state.
+// What all pages share: building elements, and the page's state.
 // The state lives in the address, after the #, so that links and the back button work.
 
 /** Builds an element from a tag such as "div.card". A child that is a string becomes text, never markup. */
@@ -15,7 +15,7 @@ export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 
 export const state = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 
-const queryString = (values) =>
+export const queryString = (values) =>
   new URLSearchParams(Object.entries(values).filter(([, v]) => v != null && v !== "")).toString();
 
 /** Returns the address of the current state with these changes. A null value removes its key. */
@@ -24,28 +24,11 @@ export const go = (changes) => (location.hash = link(changes));
 /** Changes the address without drawing the page again. */
 export const replaceState = (changes) => history.replaceState(null, "", link(changes));
 
-/** Requests a route of the server with the current layout, and throws the server's message if it fails. */
-export async function request(route, extra = {}, signal = undefined) {
-  const { seq_len, objective, packing, file } = state();
-  const query = queryString({ seq_len, objective, packing, file, ...extra });
-  let response;
-  try {
-    response = await fetch(`api/${route}?${query}`, { signal });
-  } catch (error) {
-    if (signal?.aborted) throw error;
-    throw new Error("The viewer has stopped. Start it again with `corpusmill view`, then reload.");
-  }
-  if (!response.ok) throw new Error((await response.json()).error);
-  return response;
-}
-
-export const ask = async (...args) => (await request(...args)).json();
-
-// These characters would be invisible, or would change the direction of the text around them.
-const HIDDEN = /[\0-\x08\x0b-\x1f\x7f-\xa0\xad\u200b\u200e\u200f\u2028-\u202f\u2060-\u2069\ufeff]/g;
+// These characters would be invisible, pass for a space, or change the direction of the text around them.
+const HIDDEN = /(?![ \n\t])[\p{Cc}\p{Cf}\p{Z}\p{Default_Ignorable_Code_Point}\u2800]/gu;
 
 function symbolFor(character) {
-  const code = character.charCodeAt(0);
+  const code = character.codePointAt(0);
   if (code < 0x20) return String.fromCharCode(0x2400 + code);
   return code === 0xa0 ? "⍽" : `⟨${code.toString(16).toUpperCase().padStart(4, "0")}⟩`;
 }
@@ -62,6 +45,31 @@ export const tiles = (items) =>
   el("div.tiles", {}, items.map(([title, value, detail]) =>
     el("div.card.tile", {}, el("span", {}, title), el("strong", {}, value), el("small", {}, detail))));
 
-export const table = (rows) =>
-  el("table", {}, el("tbody", {}, rows.map((cells) =>
-    el("tr", {}, cells.map((cell) => el("td", {}, typeof cell === "string" ? visible(cell) : cell))))));
+export const table = (rows, header = null) => {
+  const line = (tag) => (cells) => el("tr", {}, cells.map((cell) => el(tag, {}, typeof cell === "string" ? visible(cell) : cell)));
+  return el("table", {}, header && el("thead", {}, line("th")(header)), el("tbody", {}, rows.map(line("td"))));
+};
+
+export const warning = (text) => el("p.warning", {}, el("strong", {}, "Warning "), message(visible(text)));
+
+/** Returns a box that scrolls, also by the keyboard. */
+export const scrolling = (ariaLabel, ...children) => el("div.scroll", { tabIndex: 0, role: "region", ariaLabel }, ...children);
+
+/** Calls a function that draws elements again, and gives the focus to the new one with the old one's id. */
+export async function keepingFocus(draw) {
+  const focused = document.activeElement;
+  await draw();
+  if (focused.id && !focused.isConnected && document.activeElement === document.body) document.getElementById(focused.id)?.focus({ preventScroll: true });
+}
+
+/** Links to the batches in which a run has a row. The server lists no more than `most`. */
+export function stepLinks(batches, stepsDone, most) {
+  const links = (some) => some.flatMap((batch) =>
+    [" ", el("a", { href: link({ token: null, until: null, ...batch, side: batch.side || null, page: "rows", text: null }) }, count(batch.step))]);
+  const [done, due] = [true, false].map((isDone) => batches.filter(({ step }) => step <= stepsDone === isDone));
+  return el("p.steps", {},
+    done.length > 0 && el("span", {}, done.length > 1 ? "Trained on at steps" : "Trained on at step", links(done)),
+    due.length > 0 && el("span", {}, due.length > 1 ? "Due at steps" : "Due at step", links(due)),
+    batches.length === most && el("span", {}, `These are the first ${most}.`),
+    !batches.length && "No step of this run has it.");
+}

@@ -1,9 +1,10 @@
-// A histogram and a curve, in SVG.
+// Histograms and curves, in SVG.
 
 import { count, el } from "./base.js";
 
-const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [640, 240, 52, 16, 10, 26];
-const short = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 4 }).format;
+const [LEFT, RIGHT, TOP, BOTTOM] = [46, 16, 10, 26];
+export const short = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 4 }).format;
+const pointedAt = new Map(); // A chart that is drawn again keeps its pointer. The key is its label.
 
 function shape(tag, attributes, ...children) {
   const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -21,23 +22,26 @@ function ticks(low, high, least) {
   return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, n) => (first + n) * step);
 }
 
-function frame(label, [x0, x1], [y0, y1], leastY) {
-  const x = (value) => LEFT + ((value - x0) / (x1 - x0)) * (WIDTH - LEFT - RIGHT);
-  const y = (value) => HEIGHT - BOTTOM - ((value - y0) / (y1 - y0)) * (HEIGHT - TOP - BOTTOM);
-  const svg = shape("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, class: "chart", role: "img", "aria-label": label });
+/** Returns axes. On a phone they are narrower, so that their numbers are not scaled down. */
+function frame(label, [x0, x1], [y0, y1], { leastX = 1, leastY = 1, titleOf = short } = {}) {
+  const [width, height] = [Math.max(260, Math.min(640, innerWidth - 60)), 240];
+  const x = (value) => LEFT + ((value - x0) / (x1 - x0)) * (width - LEFT - RIGHT);
+  const y = (value) => height - BOTTOM - ((value - y0) / (y1 - y0)) * (height - TOP - BOTTOM);
+  const svg = shape("svg", { viewBox: `0 0 ${width} ${height}`, class: "chart", role: "img", "aria-label": label });
   for (const value of ticks(y0, y1, leastY)) {
-    svg.append(shape("line", { class: "grid", x1: LEFT, x2: WIDTH - RIGHT, y1: y(value), y2: y(value) }),
-      shape("text", { x: LEFT - 8, y: y(value) + 4, "text-anchor": "end" }, short(value)));
+    svg.append(shape("line", { class: "grid", x1: LEFT, x2: width - RIGHT, y1: y(value), y2: y(value) }),
+      shape("text", { x: LEFT - 6, y: y(value) + 4, "text-anchor": "end" }, short(value)));
   }
-  for (const value of ticks(x0, x1, 1)) {
-    svg.append(shape("text", { x: x(value), y: HEIGHT - 6, "text-anchor": "middle" }, short(value)));
+  for (const value of ticks(x0, x1, width < 400 ? Math.max(leastX, (x1 - x0) / 4) : leastX)) {
+    svg.append(shape("text", { x: x(value), y: height - 6, "text-anchor": "middle" }, titleOf(value)));
   }
-  return { svg, x, y };
+  const upright = (value) => shape("line", { class: "chosen", x1: x(value), x2: x(value), y1: TOP, y2: height - BOTTOM });
+  return { svg, x, y, upright };
 }
 
 export function histogram({ counts, width, of, longest }) {
   const end = counts.length * width;
-  const { svg, x, y } = frame(`Tokens in a ${of}`, [0, end], [0, Math.max(...counts) * 1.05], 1);
+  const { svg, x, y } = frame(`Tokens in a ${of}`, [0, end], [0, Math.max(...counts) * 1.05]);
   counts.forEach((n, bin) => {
     const upTo = bin === counts.length - 1 ? Math.max(longest, end) : (bin + 1) * width;
     const size = { x: x(bin * width) + 1, width: x(width) - x(0) - 2, y: y(n), height: y(0) - y(n) };
@@ -46,29 +50,90 @@ export function histogram({ counts, width, of, longest }) {
   return svg;
 }
 
-/** `points` and `dots` are [step, value]. A click picks the nearest point, so a spike is easy to hit. */
-export function curve({ label, points, dots = [], steps, chosen, format, pick, fromZero }) {
-  const values = [...points, ...dots].map(([, value]) => value);
+/** Returns how many bins lie below a value. The bins may differ in width, and are drawn alike. */
+export function binsBelow(edges, value) {
+  const bin = edges.findLastIndex((edge) => edge <= value);
+  return bin < 0 || bin === edges.length - 1 ? Math.max(bin, 0) : bin + (value - edges[bin]) / (edges[bin + 1] - edges[bin]);
+}
+
+/** Draws an attribute with a line at each of its `limits`. A small one has no axes. */
+export function thresholded({ name, edges, counts }, limits, isSmall) {
+  const most = Math.max(...counts, 1);
+  let chart;
+  if (isSmall) {
+    const [x, y] = [(bin) => (200 * bin) / counts.length, (n) => 44 - (42 * n) / most];
+    const svg = shape("svg", { viewBox: "-1 0 202 44", class: "chart", "aria-hidden": true });
+    chart = { svg, x, y, upright: (bin) => shape("line", { class: "chosen", x1: x(bin), x2: x(bin), y1: 0, y2: 44 }) };
+  } else {
+    chart = frame(`Documents by ${name}`, [0, counts.length], [0, most * 1.05], { titleOf: (bin) => short(edges[bin]) });
+  }
+  const { svg, x, y, upright } = chart;
+  const places = limits.map((limit) => binsBelow(edges, limit));
+  counts.forEach((n, bin) => {
+    const isDropped = places.length > 0 && places.every((place) => (name.startsWith("max-") ? bin >= place : bin + 1 <= place));
+    const height = n && Math.max(1.5, y(0) - y(n)); // A few documents beside many must still show.
+    const size = { x: x(bin), width: (x(1) - x(0)) * 0.88, y: y(0) - height, height };
+    svg.append(shape("rect", { class: isDropped ? "bar dropped" : "bar", ...size }, shape("title", {}, `${count(n)} from ${edges[bin]} to ${edges[bin + 1]}`)));
+  });
+  svg.append(...places.map(upright));
+  return svg;
+}
+
+/**
+ * Draws `lines`, each with `points` of [x, y], a `kind` for its colour, and perhaps `hasDots`.
+ * The pointer takes the nearest point, so a spike is easy to hit. The arrow keys move it too.
+ */
+export function curves({ label, lines, describe, hint, chosen, pick, fromZero, leastX }) {
+  lines = lines.filter((line) => line.points.length);
+  const all = lines.flatMap((line, number) => line.points.map((point, index) => ({ point, number, index })));
+  const values = all.map(({ point }) => point[1]);
   const [low, high] = [Math.min(...values), Math.max(...values)];
   const margin = (fromZero ? high : high - low) * 0.06 || 1;
-  const { svg, x, y } = frame(label, [0, steps], [fromZero ? 0 : low - margin, high + margin], 1e-6);
-  const path = (line) => line.map(([step, value]) => `${x(step).toFixed(1)},${y(value).toFixed(1)}`).join(" ");
-  if (chosen) svg.append(shape("line", { class: "chosen", x1: x(chosen), x2: x(chosen), y1: TOP, y2: HEIGHT - BOTTOM }));
-  svg.append(shape("polyline", { class: "curve", points: path(points) }), shape("polyline", { class: "curve second", points: path(dots) }),
-    ...dots.slice(-60).map(([step, value]) => shape("circle", { class: "dot", cx: x(step), cy: y(value), r: 3 })));
+  const end = Math.max(...lines.map((line) => line.points.at(-1)[0]), 2 * (leastX ?? 1));
+  const { svg, x, y, upright } = frame(label, [0, end], [fromZero ? 0 : low - margin, high + margin], { leastX, leastY: 1e-6 });
+  if (chosen) svg.append(upright(chosen));
+  for (const { points, kind = "", hasDots } of lines) {
+    const path = points.map(([along, value]) => `${x(along).toFixed(1)},${y(value).toFixed(1)}`).join(" ");
+    const dots = hasDots || points.length === 1 ? points.filter((_, n) => n % Math.ceil(points.length / 60) === 0) : [];
+    svg.append(shape("polyline", { class: `curve ${kind}`, points: path }),
+      ...dots.map(([along, value]) => shape("circle", { class: `dot ${kind}`, cx: x(along), cy: y(value), r: 3 })));
+  }
   const pointer = svg.appendChild(shape("circle", { class: "pointer", r: 4.5, cx: -9 }));
-  const readout = el("small.readout", {}, "Click a step to see its batch");
-  const nearest = (event) => {
-    const at = new DOMPoint(event.clientX, event.clientY).matrixTransform(svg.getScreenCTM().inverse());
-    const distance = ([step, value]) => Math.hypot(x(step) - at.x, (y(value) - at.y) / 5);
-    return points.reduce((best, point) => (distance(point) < distance(best) ? point : best));
+  const readout = el("small.readout", { ariaLive: "polite" }, hint);
+  const least = (among, distance) => among.reduce((best, each) => (distance(each) < distance(best) ? each : best));
+  const onLine = (number, along) => least(all.filter((each) => each.number === number), ({ point }) => Math.abs(point[0] - along));
+  let current;
+  const moveTo = (place) => {
+    current = place;
+    pointedAt.set(label, place);
+    pointer.setAttribute("cx", x(place.point[0]));
+    pointer.setAttribute("cy", y(place.point[1]));
+    readout.textContent = describe(place.point, lines[place.number]);
   };
   svg.onmousemove = (event) => {
-    const [step, value] = nearest(event);
-    pointer.setAttribute("cx", x(step));
-    pointer.setAttribute("cy", y(value));
-    readout.textContent = `Step ${count(step)}: ${format(value)}`;
+    const at = new DOMPoint(event.clientX, event.clientY).matrixTransform(svg.getScreenCTM().inverse());
+    moveTo(least(all, ({ point }) => Math.hypot(x(point[0]) - at.x, (y(point[1]) - at.y) / (pick ? 5 : 1))));
   };
-  svg.onclick = (event) => pick(nearest(event)[0]);
+  svg.onclick = (event) => {
+    svg.onmousemove(event);
+    pick?.(current.point[0]);
+  };
+  svg.addEventListener("focus", () => {
+    const { number = 0, point = [chosen || end] } = pointedAt.get(label) ?? {};
+    if (!current) moveTo(onLine(Math.min(number, lines.length - 1), point[0]));
+  });
+  svg.onkeydown = (event) => {
+    const { points } = lines[current.number];
+    const far = Math.ceil(points.length / 10);
+    const along = { ArrowLeft: -1, ArrowRight: 1, PageUp: -far, PageDown: far, Home: -Infinity, End: Infinity }[event.key];
+    const across = { ArrowUp: lines.length - 1, ArrowDown: 1 }[event.key];
+    if (along) moveTo(onLine(current.number, points[Math.max(0, Math.min(points.length - 1, current.index + along))][0]));
+    else if (across !== undefined) moveTo(onLine((current.number + across) % lines.length, current.point[0]));
+    else if (event.key === "Enter") pick?.(current.point[0]);
+    else return;
+    event.preventDefault();
+  };
+  svg.setAttribute("tabindex", 0);
+  svg.id = `chart-${label}`;
   return { svg, readout };
 }

@@ -1,15 +1,17 @@
 // The page of one row. It shows its sequences, and all that is known of the token under the pointer.
 // A "token" here is { view, at }: a SequenceView, and an index in its sequence.
 
-import { ask, card, count, el, oneLine, replaceState, request, state, table } from "./base.js";
+import { card, count, el, keepingFocus, oneLine, replaceState, state, stepLinks, table } from "./base.js";
 import { SequenceView, indexOfRange } from "./sequence.js";
+import { ask, request } from "./server.js";
 
 let showsSpaces = true;
 
 function legend(redraw) {
   const key = (kind, sample, meaning) => el("li", {}, el(`span.word.${kind}`, {}, sample), meaning);
-  const spaces = el("input", { type: "checkbox", checked: showsSpaces, onchange: () => redraw((showsSpaces = spaces.checked)) });
-  const keys = [["← →", "rows"], ["Home End R", "first, last, any"], ["Shift ← →", "tokens"], ["Esc", "let go"]];
+  const spaces = el("input", { type: "checkbox", id: "spaces", checked: showsSpaces, onchange: () => keepingFocus(() => redraw((showsSpaces = spaces.checked))) });
+  const keys = [["← →", "rows"], ["Home End R", "first, last, any"], ["Shift ← →", "tokens"], ["Shift PgUp PgDn", "100 tokens"],
+    ["Shift ↑ ↓", "sides of a pair"], ["T", "any token"], ["Esc", "let go"]];
   return card("Key",
     el("ul.legend", {}, key("loss", "text", "trained on"), key("plain", "text", "only read"),
       key("off", "text", "not attended to"), key("loss.masked", "text", "masked or replaced")),
@@ -42,7 +44,8 @@ function tokenTable(view, at) {
 class Inspector {
   constructor(params, signal) {
     Object.assign(this, { params, signal, pictures: [], body: el("div", { id: "inspector" }) });
-    this.root = card("Token", this.body);
+    this.index = el("input", { type: "number", min: 0, id: "token", placeholder: "index", ariaLabel: "Index of the token" });
+    this.root = card(["Token", this.index], this.body);
     this.show(null);
   }
 
@@ -80,13 +83,16 @@ function handleInput(area, views, inspector, signal) {
     token?.view.reveal(token.at, token.pane);
     inspector.show(token ?? selected);
   };
-  const select = (token) => {
+  const select = (token, until = null) => {
     selected = token;
-    for (const view of views) view.select(view === token?.view ? token.at : null);
+    inspector.index.value = token?.at ?? "";
+    for (const view of views) view.select(view === token?.view ? token.at : null, until);
     token?.view.reveal(token.at, token.pane);
     inspector.show(token);
-    replaceState({ token: token?.at, side: token?.view.side || null });
+    replaceState({ token: token?.at, until, side: token?.view.side || null });
   };
+  const within = (view, at) => ({ view, at: Math.max(0, Math.min(view.sequence.ids.length - 1, at)) });
+  inspector.index.onchange = () => select(inspector.index.value ? within(selected?.view ?? views[0], Math.round(inspector.index.value)) : null);
   area.onmouseover = (event) => hover(tokenOf(event));
   area.onmouseleave = () => hover(null);
   area.onclick = (event) => {
@@ -94,27 +100,36 @@ function handleInput(area, views, inspector, signal) {
     if (getSelection().isCollapsed) select(token?.view === selected?.view && token?.at === selected?.at ? null : token);
   };
   area.onkey = (event) => {
-    const step = event.shiftKey && { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-    const view = selected?.view ?? views[0];
+    const step = event.shiftKey && { ArrowLeft: -1, ArrowRight: 1, PageUp: -100, PageDown: 100, Home: -Infinity, End: Infinity }[event.key];
+    const turn = event.shiftKey && { ArrowUp: views.length - 1, ArrowDown: 1 }[event.key];
+    const { view, at } = selected ?? { view: views[0], at: step === 1 ? -1 : 0 };
+    if (event.ctrlKey || event.metaKey || event.altKey) return;
     if (event.key === "Escape") select(null);
-    else if (step) select({ view, at: Math.max(0, Math.min(view.sequence.ids.length - 1, selected ? selected.at + step : 0)) });
+    else if (event.key === "t") inspector.index.select();
+    else if (step) select(within(view, at + step));
+    else if (turn) select(within(views[(view.side + turn) % views.length], at));
+    else return;
+    event.preventDefault();
   };
   addEventListener("keydown", (event) => area.isConnected && !event.target.matches("input, select") && area.onkey(event), { signal });
   const [view, at] = [views[Number(state().side ?? 0)], Number(state().token)];
-  if (view && Number.isInteger(at) && at >= 0 && at < view.sequence.ids.length) select({ view, at });
+  if (view && Number.isInteger(at) && at >= 0 && at < view.sequence.ids.length) {
+    select({ view, at }, Number(state().until) >= at ? within(view, Number(state().until)).at : null);
+  }
 }
 
-export async function rowsPage(main, signal, toolbar) {
+export async function rowsPage(main, signal, { toolbar }) {
   const params = { row: state().row, step: state().step };
   const response = await ask("row", params, signal);
   if (params.row === "last") replaceState({ row: response.row });
   toolbar.setRows(response.rows, response.row);
+  const steps = response.batches && card("In this run", stepLinks(response.batches, response.steps_done, 100));
   const draw = () => {
     const views = response.sequences.map((sequence, side) => new SequenceView(sequence, side, showsSpaces));
     const area = el("div.sequences", {}, views.map((view) => view.root));
     const inspector = new Inspector(params, signal);
     area.dataset.row = response.row;
-    main.replaceChildren(el("div.row", {}, area, el("aside", {}, inspector.root, legend(draw))));
+    main.replaceChildren(el("div.row", {}, area, el("aside", {}, inspector.root, steps, legend(draw))));
     handleInput(area, views, inspector, signal);
   };
   draw();

@@ -1,67 +1,133 @@
-// The page of a run: curves that follow it live, and the batch of any step.
+// The page of a run: its state and curves, which follow it live, its samples, and the batch of any step.
 
-import { ask, card, count, el, go, link, oneLine, plural, state, table, tiles } from "./base.js";
-import { curve } from "./charts.js";
+import { card, count, el, go, keepingFocus, link, message, oneLine, plural, scrolling, state, table, tiles, visible } from "./base.js";
+import { curves } from "./charts.js";
+import { ask, follow } from "./server.js";
+import { statusLine } from "./status.js";
 
-const EVERY = 2000; // milliseconds
+const decimals = (value) => value?.toFixed(3) ?? "–";
 
-function curves(found, chosen) {
-  const { last, steps, validation } = found;
-  if (!last) return [card("Waiting for the first step")];
-  const chart = (label, more, options) => {
-    const { svg, readout } = curve({ label, steps: Math.max(last.step, 2), chosen, pick: (step) => go({ step }), ...options });
+function headline({ last, steps, validation, status, extra = {} }) {
+  const [measuredAt, measured] = validation.at(-1) ?? [];
+  return tiles([
+    ["Step", count(last.step), `of ${count(steps)}`],
+    ["Loss", decimals(last.loss), `learning rate ${last.lr.toExponential(1)}`],
+    ["Validation loss", decimals(measured), validation.length ? `at step ${count(measuredAt)}` : "not measured yet"],
+    status.state === "training" ? ["Speed", count(last.tokens_per_second), "tokens a second"] : ["Speed", "–", status.state === "unknown" ? "not known" : "no step is being taken"],
+    ...Object.entries(extra).map(([title, points]) => [title, decimals(points.at(-1)[1]), `at step ${count(points.at(-1)[0])}`]),
+  ]);
+}
+
+function charts({ last, loss, speed, validation, extra = {} }, hasBatches) {
+  const chart = (label, more, lines, format = decimals, fromZero = false) => {
+    const { svg, readout } = curves({
+      label, lines, fromZero, chosen: Number(state().step),
+      describe: ([step, value]) => `Step ${count(step)}: ${format(value)}`,
+      hint: hasBatches ? "Click a step to see its batch" : "",
+      pick: hasBatches ? (step) => go({ step: Math.max(1, step) }) : undefined,
+    });
     return card([el("span", {}, label, more), readout], svg);
   };
-  const [measuredAt, measured] = validation.at(-1) ?? [];
-  const extra = Object.entries(found.extra ?? {}); // An objective or an evaluator may add metrics.
-  const isOccasional = (points) => points[0][0] === 0 || points.length < last.step / 2; // Only an evaluator measures step 0.
+  const isOccasional = (points) => points[0][0] === 0 || points.length < Math.min(last.step, 1400) / 2; // Only an evaluator measures step 0.
   return [
-    tiles([
-      ["Step", count(last.step), `of ${count(steps)}`],
-      ["Loss", last.loss.toFixed(3), `learning rate ${last.lr.toExponential(1)}`],
-      ["Validation loss", measured?.toFixed(3) ?? "–", validation.length ? `at step ${count(measuredAt)}` : "not measured yet"],
-      ["Speed", count(last.tokens_per_second), "tokens a second"],
-      ...extra.map(([title, points]) => [title, points.at(-1)[1].toFixed(3), `at step ${count(points.at(-1)[0])}`]),
-    ]),
-    el("div.cards", {},
-      chart("Loss", validation.length > 0 && el("span.second", {}, "● validation"), { points: found.loss, dots: validation, format: (v) => v.toFixed(3) }),
-      chart("Speed", "", { points: found.speed, format: (v) => `${count(v)} tokens a second`, fromZero: true }),
-      ...extra.map(([title, points]) => chart(title, "", { points, dots: isOccasional(points) ? points : [], format: (v) => v.toFixed(3) }))),
+    chart("Loss", validation.length > 0 && el("span.second", {}, "● validation"), [{ points: loss }, { points: validation, kind: "second", hasDots: true }]),
+    chart("Speed", "", [{ points: speed }], (value) => `${count(value)} tokens a second`, true),
+    ...Object.entries(extra).map(([title, points]) => chart(title, "", [{ points, ...(isOccasional(points) && { kind: "second", hasDots: true }) }])),
   ];
 }
 
-function stepBox() {
-  const number = el("input", { type: "number", min: 1, value: state().step, id: "step", onchange: () => go({ step: number.value }) });
-  return el("label", {}, "Batch of step", number);
-}
-
-function batch({ line, size, rows }) {
-  const listed = rows.length < size ? `, the first ${rows.length} listed` : "";
-  const facts = `${line ? `loss ${line.loss.toFixed(3)}` : "not reached yet"} · ${plural(size, "row")}${listed}`;
-  const entry = ([source, pieces, text], row) =>
-    el("li", {}, el("a.entry", { href: link({ page: "rows", row }) },
-      el("small", {}, `Row ${row} · ${oneLine(source)}${pieces > 1 ? ` and ${pieces - 1} more` : ""}`),
-      el("p.snippet", { dir: "auto" }, oneLine(text))));
-  return card([stepBox(), el("small", {}, facts)], el("ol.entries.scroll", {}, rows.map(entry)));
-}
-
-export async function runPage(main, signal) {
-  const chosen = Number(state().step);
-  const failed = (error) => card(stepBox(), el("p.warning", { role: "alert" }, error.message));
-  let [found, listed] = await Promise.all([
-    ask("curves", {}, signal),
-    state().step && ask("batch", { step: state().step }, signal).then(batch, failed),
-  ]);
-  signal.throwIfAborted();
-  const [live, hadFocus] = [el("div.stack", {}, curves(found, chosen)), document.activeElement.id === "step"];
-  main.replaceChildren(live, el("div.cards", {}, listed, card("Settings", el("div.scroll", {}, table(found.settings)))));
-  if (listed) {
-    listed.querySelector(".entry, .warning").scrollIntoView({ block: "nearest" });
-    if (hadFocus) listed.querySelector("input").focus();
+/** The card of one step's rows. Its box for the step is never drawn again, so typing is not disturbed. */
+class BatchCard {
+  constructor(signal) {
+    const box = el("input", { type: "number", min: 1, value: state().step ?? "", id: "step", onchange: () => go({ step: box.value }) });
+    Object.assign(this, { signal, facts: el("small"), body: el("div") });
+    this.root = card([el("label", {}, "Batch of step", box), this.facts], this.body);
   }
-  const timer = setInterval(async () => {
-    const now = await ask("curves", {}, signal).catch(() => found);
-    if (JSON.stringify([now.last, now.steps]) !== JSON.stringify([found.last, found.steps])) live.replaceChildren(...curves((found = now), chosen));
-  }, EVERY);
-  signal.addEventListener("abort", () => clearInterval(timer));
+
+  async update() {
+    if (!state().step) return this.body.replaceChildren(el("p.muted", {}, "Type a step, or choose one on a curve."));
+    try {
+      const { line, size, rows } = await ask("batch", { step: state().step }, this.signal);
+      const listed = rows.length < size ? `, the first ${rows.length} listed` : "";
+      this.facts.textContent = `${line ? `loss ${decimals(line.loss)}` : "not reached yet"} · ${plural(size, "row")}${listed}`;
+      const entry = ([source, pieces, text], row) =>
+        el("li", {}, el("a.entry", { href: link({ page: "rows", row }) },
+          el("small", {}, `Row ${row} · ${oneLine(source)}${pieces > 1 ? ` and ${pieces - 1} more` : ""}`),
+          el("p.snippet", { dir: "auto" }, oneLine(text))));
+      if (!this.body.querySelector(".entry")) this.body.replaceChildren(el("ol.entries.scroll", {}, rows.map(entry)));
+    } catch (error) {
+      this.facts.textContent = "";
+      if (!this.signal.aborted) this.body.replaceChildren(el("p.warning", { role: "alert" }, message(error.message)));
+    }
+  }
+}
+
+/** The card of what the model made of one prompt, from the newest step back. */
+class SamplesCard {
+  constructor(signal) {
+    this.choice = el("select", { id: "prompt", onchange: () => this.draw() });
+    Object.assign(this, { signal, steps: [], body: scrolling("Samples") });
+    this.root = card(["Samples", el("label", {}, el("small", {}, "Prompt"), this.choice)], this.body);
+  }
+
+  async update() {
+    const { steps } = await ask("samples", {}, this.signal);
+    if (this.body.firstChild && JSON.stringify(steps) === JSON.stringify(this.steps)) return;
+    this.steps = steps;
+    while (this.choice.length < (steps.at(-1)?.samples.length ?? 0)) this.choice.append(el("option", {}, this.choice.length + 1));
+    this.draw();
+  }
+
+  draw() {
+    const part = ({ text, is_written, original }) => {
+      if (!is_written) return el("span.given", {}, visible(text));
+      if (original == null) return el("span.written", {}, visible(text));
+      return text === original ? el("span.written.right", {}, visible(text)) : [el("del", {}, visible(text)), el("ins", {}, visible(original))];
+    };
+    const entry = ({ step, samples }) => el("li.entry", {},
+      el("small", {}, `Step ${count(step)}`), el("p.prose", { dir: "auto" }, (samples[this.choice.selectedIndex] ?? []).flatMap(part)));
+    const isMasked = this.steps[0]?.samples.flat().some((each) => each.original != null);
+    this.choice.parentElement.hidden = !this.steps.length;
+    this.body.replaceChildren(...(this.steps.length
+      ? [isMasked ? el("small", {}, "A right guess is green. A wrong one is struck out, before the original.") : "", el("ol.entries.samples", {}, this.steps.toReversed().map(entry))]
+      : [el("p.muted", {}, "There are none yet. A run writes them when it measures its validation loss, except under fsdp or tensor parallelism and on XLA or Gaudi.")]));
+  }
+}
+
+export async function runPage(main, signal, { about }) {
+  const hasBatches = about.pages.includes("rows");
+  const [status, figures, drawn] = [el("div"), el("div"), el("div.cards")];
+  const [mixture, scores, settings] = ["Mixture", "Scores", "Settings"].map((title) => card(title, scrolling(title)));
+  const [batch, samples] = hasBatches ? [new BatchCard(signal), new SamplesCard(signal)] : [];
+  const fill = (section, rows, header) => {
+    section.hidden = !rows.length;
+    section.lastChild.replaceChildren(table(rows, header));
+  };
+  mixture.hidden = true;
+  let shown = {};
+
+  async function show(found) {
+    found ??= { ...shown, status: { ...shown.status, state: "unknown" } };
+    const changed = (...names) => names.some((name) => JSON.stringify(found[name]) !== JSON.stringify(shown[name]));
+    const [hasStepped, hasOtherState] = [changed("last", "steps"), found.status.state !== shown.status?.state];
+    status.replaceChildren(statusLine(found.status));
+    if (hasStepped || hasOtherState) figures.replaceChildren(found.last ? headline(found) : card("Waiting for the first step"));
+    if (hasStepped) keepingFocus(() => drawn.replaceChildren(...(found.last ? charts(found, hasBatches) : [])));
+    if (changed("scores")) fill(scores, found.scores);
+    if (changed("settings")) fill(settings, found.settings);
+    shown = found;
+    if (!hasBatches || !(hasStepped || hasOtherState) || found.status.state === "unknown") return;
+    const updateMixture = async () => {
+      const [header, ...rows] = (await ask("mixture", {}, signal)).table;
+      fill(mixture, rows, header);
+    };
+    // The curves must show even if the corpora are gone. The batch's card then says why.
+    await Promise.allSettled([batch.update(), samples.update(), about.files && updateMixture()]);
+  }
+
+  await show(await ask("curves", {}, signal));
+  signal.throwIfAborted();
+  main.replaceChildren(status, figures, drawn, el("div.cards", {}, batch?.root, samples?.root, mixture, scores, settings));
+  batch?.root.querySelector(".entry, .warning")?.scrollIntoView({ block: "nearest" });
+  follow("curves", signal, show);
 }

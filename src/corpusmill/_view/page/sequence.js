@@ -196,21 +196,24 @@ export class SequenceView {
     if (this.words[at] !== this.words[at - 1]) this.words[at]?.classList.toggle("seen", isSeen);
   }
 
-  select(at) {
-    this.attended = at === null ? null : this.attentionRange(at);
-    this.root.classList.toggle("selecting", at !== null);
+  /** Dims all that a token cannot attend to. With `until`, it marks the phrase that was found instead. */
+  select(at, until = null) {
+    this.attended = at === null || until !== null ? null : this.attentionRange(at);
+    this.root.classList.toggle("selecting", Boolean(this.attended));
     for (let i = 0; i < this.sequence.ids.length; i++) this.markAttended(i);
     this.mark("selected", at);
+    this.mark("found", until === null ? null : at, until);
   }
 
-  /** Moves the class `name`, which is "hovered" or "selected", to this token. Null removes it. */
-  mark(name, at) {
+  /** Moves the class `name`, which is "hovered", "selected" or "found", to these tokens. Null removes it. */
+  mark(name, at, until = at) {
     for (const element of this[name] ?? []) element.classList.remove(name);
-    if (at !== null) {
-      this.drawUpTo(at + CELLS_PER_BLOCK);
-      this.drawBlock(Math.floor(at / CELLS_PER_BLOCK));
+    this[name] = [];
+    for (let i = at; at !== null && i <= until; i++) {
+      this.drawUpTo(i + CELLS_PER_BLOCK);
+      this.drawBlock(Math.floor(i / CELLS_PER_BLOCK));
+      this[name].push(this.words[i], this.cells[i]);
     }
-    this[name] = at === null ? [] : [this.words[at], this.cells[at]];
     for (const element of this[name]) element.classList.add(name);
   }
 

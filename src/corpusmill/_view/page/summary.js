@@ -1,7 +1,8 @@
 // The page that sums up a whole corpus, or a folder of HDF5 files.
 
-import { ask, card, count, el, plural, table, tiles } from "./base.js";
+import { card, count, el, plural, scrolling, table, tiles } from "./base.js";
 import { histogram } from "./charts.js";
+import { ask } from "./server.js";
 
 function account([title, lines]) {
   const total = lines.reduce((sum, [, , n]) => sum + n, 0);
@@ -18,5 +19,5 @@ export async function summaryPage(main, signal) {
   main.replaceChildren(tiles(summary.tiles), el("div.cards", {},
     card([`Tokens in a ${of}`, el("small", {}, figures + basis)], histogram(summary.histogram)),
     summary.accounts.length > 0 && el("section.card", {}, summary.accounts.flatMap(account)),
-    summary.tables.filter(({ rows }) => rows.length).map(({ title, rows }) => card(title, el("div.scroll", {}, table(rows))))));
+    summary.tables.filter(({ rows }) => rows.length).map(({ title, rows }) => card(title, scrolling(title, table(rows))))));
 }

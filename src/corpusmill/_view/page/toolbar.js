@@ -2,7 +2,7 @@
 
 import { count, el, go, link, state } from "./base.js";
 
-const NO_TOKEN = { token: null, side: null };
+const NO_TOKEN = { token: null, until: null, side: null };
 const labelled = (title, control) => el("label", {}, title, control);
 
 export class Toolbar {
@@ -31,7 +31,8 @@ export class Toolbar {
     const titles = { file: about.layout ? "Corpus" : "File", seq_len: "Length", packing: "Packing", objective: "Objective" };
     this.layout = el("div.group", {}, Object.entries(this.controls).map(([name, control]) =>
       labelled(titles[name], Object.assign(control, { id: name }))));
-    root.append(this.pager, this.layout);
+    this.options = this.layout.appendChild(el("code.muted", { title: "The other options of these rows" }));
+    root.replaceChildren(this.pager, this.layout);
   }
 
   select(name, choices) {
@@ -51,6 +52,7 @@ export class Toolbar {
     this.back.hidden = !now.step;
     this.back.textContent = `‹ Batch of step ${now.step}`;
     this.back.href = link({ ...NO_TOKEN, page: "run", row: null });
+    this.options.textContent = now.options?.startsWith("{") ? now.options : "";
     const values = { file: 0, ...this.defaultLayout, ...now };
     for (const [name, control] of Object.entries(this.controls)) control.value = values[name];
   }

@@ -1,0 +1,250 @@
+"""What the page shows of a corpus's curation. It reads what `curate` measured, and writes nothing.
+
+The page holds its choices in the query: `rules`, `near_duplicates` (each 0 or 1), `language`, and
+`limits`, as in "min-words=20,language-share=0.8,keep=30%". What is missing stays as it is in the
+selection, and "none" is an empty choice.
+"""
+
+import math
+import shlex
+import threading
+from typing import Any
+
+import numpy as np
+
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.settings import as_words, changed, non_defaults, parse
+from corpusmill._curate.attributes import StoredAttributes
+from corpusmill._curate.preview import Outcome, Preview, Values
+from corpusmill._curate.rules import RULES, parse_thresholds
+from corpusmill._curate.settings import CurateOptions, CurateSettings
+from corpusmill._store.documents import Documents
+from corpusmill._store.selected import Request, SelectedDocuments
+from corpusmill._store.table import Bools
+from corpusmill._view.differences import differences
+from corpusmill._view.figures import round_edges
+from corpusmill._view.sequences import source_of
+from corpusmill._view.server import Query
+
+SHARE, KEEP = "language-share", "keep"  # These have a threshold, as the rules do.
+_NEIGHBOURS, _EXCERPT_TOKENS = 4, 160
+_COPIES_SHOWN, _COMPARED_TOKENS = 5, 4000
+
+
+class CurationView:
+    def __init__(self, documents: Documents) -> None:
+        self._corpus = Documents(documents.corpus_folder, documents.manifest)
+        self._attributes = StoredAttributes(self._corpus)
+        self._selection = documents if isinstance(documents, SelectedDocuments) else None
+        request = self._selection and self._selection.selection.request
+        self._request = request or Request({}, {}, has_function=False)
+        self._lock = threading.Lock()
+        self._preview: Preview | None = None
+        self._stamp = ""
+
+    def _current(self, looks_again: bool = False) -> Preview:
+        with self._lock:
+            if not self._preview or (looks_again and self._attributes.stamp() != self._stamp):
+                self._stamp = self._attributes.stamp()
+                settings = parse(CurateOptions, self._request.options).curate
+                self._preview = Preview(self._attributes, settings, self._request.keys)
+            return self._preview
+
+    def _settings(self, query: Query, preview: Preview) -> CurateSettings:
+        """Without a selection, the page starts from the choices that a plain `curate` tries."""
+        values = dict(self._request.options)
+        if not self._selection:
+            values = {"rules": True, "near_duplicates": True}
+        values |= {
+            name: query[name] == "1" for name in ("rules", "near_duplicates") if name in query
+        }
+        if "language" in query:
+            values["language"] = None if query["language"] == "none" else query["language"]
+        if "limits" in query:
+            limits = dict(item.partition("=")[::2] for item in query["limits"].split(","))
+            limits.pop("none", None)
+            values["keep"] = limits.pop(KEEP, values.get("keep")) if "like" in values else None
+            values["language_share"] = limits.pop(SHARE, None)
+            values["threshold"] = [f"{name}={limit}" for name, limit in limits.items()]
+        if not preview.rules:
+            values |= {"rules": False, "threshold": None, "rules_file": None}
+        if not (preview.languages and values.get("language")):
+            values |= {"language": None, "language_share": None}
+        if not (preview.clusters and values.get("near_duplicates")):
+            values |= {"near_duplicates": False, "similarity": None}
+        return parse(CurateOptions, values).curate
+
+    def curation(self, query: Query) -> dict[str, Any]:
+        """Describe all that has been measured, with the choices that hold."""
+        preview = self._current(looks_again=True)
+        settings = self._settings(query, preview)
+        usual = preview.rules.limits_for(preview.language_counts) if preview.rules else {}
+        attributes = []
+        for name in self._names(preview, settings):
+            own = {SHARE: [CurateSettings().language_share], KEEP: []}.get(
+                name, usual.get(name, [])
+            )
+            attributes.append(_histogram(name, self._sample(preview, name, settings), own))
+        if (opened := query.get("attribute")) in preview.samples:
+            preview.column(opened)  # The first move of its threshold need not wait then.
+        given = parse_thresholds(settings.threshold).items()
+        limits = {name: "off" if math.isnan(limit) else f"{limit:.12g}" for name, limit in given}
+        limits |= {SHARE: str(settings.language_share)} if settings.language else {}
+        limits |= {KEEP: str(settings.keep)} if settings.like else {}
+        return {
+            "documents": preview.count,
+            "tokens": self._corpus.tokens,
+            "sampled": len(preview.sampled),
+            "attributes": attributes,
+            "languages": list(preview.language_counts.items()),
+            "has_rules": bool(preview.rules),
+            "has_rules_file": bool(settings.rules_file),
+            "clusters": len(preview.clusters.largest_first) if preview.clusters else None,
+            "choices": {
+                "rules": bool(settings.rules or settings.rules_file),
+                "near_duplicates": settings.near_duplicates,
+                "language": ",".join(settings.language),
+                "limits": limits,
+            },
+            "notes": self._notes(preview),
+        }
+
+    def _notes(self, preview: Preview) -> list[str]:
+        notes, corpus = [], self._corpus
+        if not (preview.rules and preview.clusters):
+            what = "Not everything" if preview.languages or preview.clusters else "Nothing"
+            command = shlex.join(["corpusmill", "curate", str(corpus.folder.path)])
+            notes.append(f"{what} has been measured yet. Run `{command}`, then reload this page.")
+        if self._selection and not self._selection.selection.request:
+            notes.append("This selection's choices are not stored. Run its `curate` again.")
+        if self._request.has_function:
+            notes.append(
+                "A Python function also chose this selection. It is left out of this page."
+            )
+        if corpus.folder.read().fingerprint != corpus.fingerprint:
+            notes.append(f"{corpus.folder} has a newer version, which the command would curate.")
+        return notes
+
+    def _names(self, preview: Preview, settings: CurateSettings) -> list[str]:
+        others = {KEEP: settings.like, SHARE: settings.language}
+        return [*(name for name, is_on in others.items() if is_on), *preview.samples]
+
+    def _sample(self, preview: Preview, name: str, settings: CurateSettings) -> Values:
+        if name in preview.samples:
+            return preview.samples[name]
+        values = preview.scores if name == KEEP else preview.shares(settings.language)
+        assert values is not None
+        return values[preview.sampled]
+
+    def kept(self, query: Query) -> dict[str, Any]:
+        """Say what the choices keep, and show the documents beside the threshold of `attribute`."""
+        preview = self._current()
+        settings = self._settings(query, preview)
+        outcome, names = preview.outcome(settings), self._names(preview, settings)
+        is_dropped = {name: self._dropped(preview, name, settings, outcome) for name in names}
+        found: dict[str, Any] = {
+            "documents": outcome.documents,
+            "tokens": outcome.tokens,
+            "least_score": _least_score(preview, outcome),
+            "shares": {name: float(dropped.mean()) for name, dropped in is_dropped.items()},
+            "command": self._command(settings),
+        }
+        if (name := query.get("attribute", "")) in names:
+            values = self._sample(preview, name, settings)
+            # Those that are dropped lie below the threshold, or under a "max-" rule above it.
+            badness = values if name.startswith("max-") else -values
+            for side, is_there, distances in (
+                ("dropped", is_dropped[name], badness),
+                ("kept", ~is_dropped[name] & ~np.isnan(values), -badness),
+            ):
+                nearest = _least(distances, is_there, _NEIGHBOURS)
+                numbers = zip(
+                    preview.sampled[nearest].tolist(), values[nearest].tolist(), strict=True
+                )
+                found[side] = [self._excerpt(n, _EXCERPT_TOKENS) | {"value": v} for n, v in numbers]
+        return found
+
+    def _dropped(
+        self, preview: Preview, name: str, settings: CurateSettings, outcome: Outcome
+    ) -> Bools:
+        """Tell which sampled documents one threshold objects to, whatever the others say."""
+        if name in RULES:
+            return preview.sampled_breaking(name, settings)
+        least = _least_score(preview, outcome) if name == KEEP else settings.language_share
+        return self._sample(preview, name, settings) < np.float32(least or 0)
+
+    def _command(self, settings: CurateSettings) -> str:
+        reading = parse(CurateOptions, self._request.options).read
+        corpus = self._corpus.folder.path
+        out = self._selection.folder.path if self._selection else f"{corpus}-kept"
+        if settings.rules_file:
+            settings = changed(settings, rules=False)
+        flags = as_words(non_defaults(settings) | non_defaults(reading))
+        return shlex.join(["corpusmill", "curate", str(corpus), *flags, "--out", str(out)])
+
+    def cluster(self, query: Query) -> dict[str, Any]:
+        """Show the cluster of this rank in size: its best document, and others from `copy` on."""
+        preview = self._current()
+        if not preview.clusters:
+            raise CorpusmillError(
+                "Near-duplicates have not been looked for. Run `corpusmill curate`."
+            )
+        members, _, borders, largest_first = preview.clusters
+        rank = query.number("cluster", len(largest_first), first=1)
+        members = members[borders[largest_first[rank - 1]] : borders[largest_first[rank - 1] + 1]]
+        is_sound = preview.outcome(self._settings(query, preview)).is_sound[members]
+        best = int(is_sound.argmax())
+        first, others = (
+            self._excerpt(int(members[best]), _COMPARED_TOKENS),
+            np.delete(members, best),
+        )
+        start, copies = query.number("copy", len(others)), []
+        for number in others[start : start + _COPIES_SHOWN].tolist():
+            copy = self._excerpt(number, _COMPARED_TOKENS)
+            copies.append(copy | {"text": differences(first["text"], copy["text"])})
+        return {
+            "cluster": rank,
+            "size": len(members),
+            "first": first | {"is_sound": bool(is_sound[best])},
+            "copy": start,
+            "copies": copies,
+        }
+
+    def _excerpt(self, number: int, most: int) -> dict[str, Any]:
+        table = self._corpus.table(number, number + 1)
+        (ids,) = self._corpus.gather(table.starts, table.lengths.clip(max=most))
+        return {
+            "source": source_of(self._corpus, number),
+            "text": self._attributes.table.decode(ids),
+            "tokens": int(table.lengths[0]),
+            "shown": len(ids),
+        }
+
+
+def _least_score(preview: Preview, outcome: Outcome) -> float | None:
+    if outcome.last is None or preview.scores is None:
+        return None
+    return float(preview.scores[outcome.last])
+
+
+def _least(values: Values, among: Bools, count: int) -> list[int]:
+    """Return the indices of the least values among some."""
+    indices = np.flatnonzero(among)
+    if len(indices) > count:
+        indices = indices[values[indices] <= np.partition(values[indices], count)[count]]
+    return [int(index) for index in indices[np.argsort(values[indices], kind="stable")[:count]]]
+
+
+def _histogram(name: str, values: Values, usual: list[float]) -> dict[str, Any]:
+    """The bins at both ends also take what lies beyond them."""
+    values = values[np.isfinite(values)]
+    edges = round_edges(values, usual, is_geometric=name.endswith(("min-words", "max-words")))
+    counts, _ = np.histogram(values.clip(edges[0], edges[-1]), np.array(edges, np.float32))
+    wordings = {SHARE: "too little of it is in the language", KEEP: "it is least like the sample"}
+    return {
+        "name": name,
+        "wording": wordings.get(name) or RULES[name].wording,
+        "edges": edges,
+        "counts": counts.tolist(),
+        "usual": usual,
+    }

@@ -1,0 +1,194 @@
+"""A run's corpora as the page shows them: each step's batch, and the steps that had a text."""
+
+from functools import cached_property
+from itertools import accumulate, islice
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.files import display_path
+from corpusmill._corpus import open_documents
+from corpusmill._rows.dataset import RowDataset
+from corpusmill._rows.mixture import RowMixture
+from corpusmill._rows.source import PackedRow
+from corpusmill._store import inventory
+from corpusmill._store.documents import Documents
+from corpusmill._store.folder import CorpusFolder
+from corpusmill._train.data import mixed_rows, row_options
+from corpusmill._train.recipe import Recipe
+from corpusmill._train.run import Run, RunState
+from corpusmill._view.corpus import CorpusView, find_in_rows, marked_in
+from corpusmill._view.figures import percentage
+from corpusmill._view.search import Hit
+from corpusmill._view.sequences import TokenSequence, sequences_of, source_of
+from corpusmill._view.server import Query
+
+_MAX_LISTED_ROWS = 512
+_PREVIEW_TOKENS = 48
+_STEPS_OF_ROW, _STEPS_OF_HIT = 100, 10  # At most so many are listed.
+
+
+def find_corpora(run: Run, state: RunState, moved: tuple[str, ...]) -> list[CorpusFolder | None]:
+    """Look where --corpus says, where each was, beside the run, and in all that are known here."""
+    assert state.recipe
+    assert state.corpus
+
+    def find(path: str, fingerprint: str) -> CorpusFolder | None:
+        def first_of(folders: list[CorpusFolder]) -> CorpusFolder | None:
+            return next((f for f in folders if f.version(fingerprint).exists()), None)
+
+        beside = CorpusFolder(run.path.parent / PurePath(path).name)
+        likely = [*map(CorpusFolder, moved), run.corpus_folder(path, fingerprint), beside]
+        return first_of(likely) or first_of(inventory.known())
+
+    entries = zip(state.corpus.paths, state.recipe.corpora, strict=True)
+    return [find(path, entry.fingerprint) for path, entry in entries]
+
+
+class RunRows:
+    def __init__(self, run: Run, state: RunState, moved: tuple[str, ...]) -> None:
+        assert state.recipe
+        assert state.corpus
+        if not state.recipe.attention:
+            raise CorpusmillError(
+                f"The run {run} lacks a note that the viewer needs. Run its training command again."
+            )
+        self._recipe: Recipe = state.recipe
+        self._attention = state.recipe.attention
+        self._folders = find_corpora(run, state, moved)
+        places = zip(self._folders, state.corpus.paths, strict=True)
+        self.names = [str(folder or display_path(path)) for folder, path in places]
+        self._is_mixture = len(self.names) > 1
+
+    @cached_property
+    def corpora(self) -> list[Documents]:
+        """The versions that the run trains on."""
+        corpora = []
+        for name, folder, entry in zip(
+            self.names, self._folders, self._recipe.corpora, strict=True
+        ):
+            if not folder:
+                raise CorpusmillError(
+                    f"The corpus that this run trains on is no longer in {name}. If it has moved, "
+                    "start the viewer with `--corpus NEW_PLACE`. If it is gone, prepare the same "
+                    "text with the same tokenizer again."
+                )
+            corpora.append(open_documents(folder, entry.fingerprint))
+        return corpora
+
+    @cached_property
+    def _views(self) -> list[CorpusView]:
+        views = []
+        for index, corpus in enumerate(self.corpora):
+            options = row_options(self._recipe, self.corpora, index, "train")
+            needs_target = self._recipe.needs_target
+            views.append(CorpusView(corpus, options.rows, options.per_document, None, needs_target))
+        return views
+
+    @cached_property
+    def _mixture(self) -> RowMixture:
+        return mixed_rows(self._recipe, self.corpora, "train")
+
+    def chosen(self, query: Query) -> CorpusView:
+        return self._views[query.number("file", len(self.names))]
+
+    def mixture(self, steps_done: int) -> list[list[str]]:
+        """Return a table of each corpus's weight, and of how much of it has been trained on."""
+        mixture = self._mixture
+        taken = mixture.positions_after(steps_done * self._recipe.batch_size)
+        table = [["Corpus", "Weight", "Of the rows", "Tokens", "Passes so far"]]
+        for index, (rows, rate) in enumerate(zip(mixture.parts, mixture.rates, strict=True)):
+            tokens = float(rate) * rows.source.plan.account.filled / len(rows)
+            shares = f"{tokens / mixture.tokens_per_row:.1%}", percentage(float(rate), 1)
+            counts = f"{rows.documents.tokens:,}", f"{taken[index] / len(rows):.3g}"
+            table.append([self.names[index], *shares, *counts])
+        return table
+
+    def batch(self, step: int) -> list[tuple[str, int, str]]:
+        """List the rows of a step, each with its first source, its pieces and its first words."""
+        size, listed = self._recipe.batch_size, []
+        for position in range((step - 1) * size, (step - 1) * size + min(size, _MAX_LISTED_ROWS)):
+            index, rows, (packed, *_), _ = self._packed_at(position)
+            ids = packed.ids[: min(_PREVIEW_TOKENS, packed.size)].tolist()
+            preview = "".join(self._views[0].token_texts(rows.added_tokens).texts(ids))
+            source = self._named(index, source_of(rows.documents, packed.pieces[0].document))
+            listed.append((source, len(packed.pieces), preview))
+        return listed
+
+    def row_of_batch(self, query: Query, step: int) -> dict[str, Any]:
+        size = self._recipe.batch_size
+        number = query.number("row", size)
+        index, rows, packed, key = self._packed_at((step - 1) * size + number)
+        sequences = sequences_of(rows, packed, self._views[0].token_texts(rows.added_tokens), *key)
+        return {"row": number, "rows": size, "sequences": self._as_trained(index, sequences)}
+
+    def row_of_corpus(self, query: Query, steps: int) -> dict[str, Any]:
+        """`batches` says where the run has the row. It is None under another layout."""
+        index, view = query.number("file", len(self.names)), self.chosen(query)
+        found, batches = view.row(query), None
+        if view.rows_for(query).source.plan.key == self._mixture.parts[index].source.plan.key:
+            positions = self._positions(index, found["row"], steps, _STEPS_OF_ROW)
+            batches = list(map(self._in_batch, positions))
+        return found | {
+            "sequences": self._as_trained(index, found["sequences"]),
+            "batches": batches,
+        }
+
+    def search(self, query: Query, steps: int) -> dict[str, Any]:
+        """Search one corpus after the other, or only that of `file`."""
+        indices = [query.number("file", len(self.names))] if "file" in query else None
+        indices = indices or list(range(len(self.names)))
+        starts = [0, *accumulate(len(self.corpora[index]) for index in indices)]
+        first = query.number("from", starts[-1])
+        number = sum(start <= first for start in starts) - 1
+        index, start = indices[number], starts[number]
+
+        def more_about(hit: Hit, result: dict[str, Any]) -> dict[str, Any]:
+            target = result["target"] and result["target"] | {"file": index}
+            batches = self._batches_of(index, hit, steps)
+            return {"source": self._named(index, result["source"]), "batches": batches} | (
+                {"target": target} if self._is_mixture else {}
+            )
+
+        found = self._views[index].search(Query(query | {"from": str(first - start)}), more_about)
+        return found | {"next": start + found["next"], "of": starts[-1]}
+
+    def _batches_of(self, index: int, hit: Hit, steps: int) -> list[dict[str, int]]:
+        rows = self._mixture.parts[index]
+        found = find_in_rows(rows, hit)
+        if not found:
+            return []
+        row, side, places = found
+        batches = []
+        for position in self._positions(index, row, steps, _STEPS_OF_HIT):
+            _, _, packed, _ = self._packed_at(position)
+            batches.append(
+                self._in_batch(position) | {"side": side} | marked_in(packed[side], places)
+            )
+        return batches
+
+    def _positions(self, index: int, row: int, steps: int, most: int) -> list[int]:
+        count = steps * self._recipe.batch_size
+        return list(islice(self._mixture.positions_of(index, row, count), most))
+
+    def _in_batch(self, position: int) -> dict[str, int]:
+        earlier_steps, row = divmod(position, self._recipe.batch_size)
+        return {"step": earlier_steps + 1, "row": row}
+
+    def _packed_at(self, position: int) -> tuple[int, RowDataset, list[PackedRow], tuple[str, int]]:
+        """Return the corpus's number, its rows, and the packed row with its masks' key."""
+        index, position_in_corpus = self._mixture.locate(position)
+        rows = self._mixture.parts[index]
+        return index, rows, rows.pack_at(position_in_corpus), ("position", position_in_corpus)
+
+    def _named(self, index: int, source: str) -> str:
+        return f"{self.names[index]}: {source}" if self._is_mixture else source
+
+    def _as_trained(self, index: int, sequences: list[TokenSequence]) -> list[TokenSequence]:
+        """Give sequences the attention of the run's model, and name their corpus."""
+        for piece in (piece for sequence in sequences for piece in sequence.pieces):
+            piece.name = self._named(index, piece.name)
+        keeps_apart, gap = self._attention.keeps_documents_apart, self._attention.gap
+        return [msgspec.structs.replace(s, keeps_apart=keeps_apart, window=gap) for s in sequences]
