@@ -58,9 +58,10 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# After a change to the settings: what editors and type checkers know of the options.
+# After a change to the settings: what editors and type checkers know of the options, and their page.
 keywords: $(VENV)/.dev
 	$(BIN)/python scripts/keywords.py
+	$(BIN)/python scripts/options_page.py
 
 # TEXT is a JSON Lines file with a "text" field, of about 100 MB once decompressed.
 bench: $(VENV)/.dev

@@ -1,4 +1,4 @@
-"""`marathon.py TEXT FOLDER [GB]`: the students' job in full. Prepare, killed twice, then train.
+"""`marathon.py TEXT FOLDER [GB]`: the students' input in full. Prepare, killed twice, then train.
 
 The input is the text over and over, as .zst files that are kept in FOLDER. Each round has its own
 substitution of letters in one word of twenty, so that no chunk repeats and new words keep coming.

@@ -1,7 +1,7 @@
 """`recipes.py TEXT WORK SEED PART...`: the tuned recipe beside the classic one, by tokens.
 
 The parts are tiny, families, grown, wide, long and small. `downstream=DATA` scores and fine-tunes
-the models of tiny, where DATA is the folder that docs/performance.md describes. Runs are kept in
+the models of tiny, where DATA is the folder that README.md here describes. Runs are kept in
 WORK, so a benchmark that was stopped goes on, and no run is trained twice.
 """
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import options_page
 import pytest
 from backports import zstd
 from modelzoo import configure
@@ -33,6 +34,7 @@ GUIDES = (
     "sagemaker",
     "scaling",
     "shipping",
+    "tutorial",
 )
 # Each block of these pages builds on those before it.
 PAGES = ["README.md", *(f"docs/{name}.md" for name in GUIDES)]
@@ -158,6 +160,23 @@ def test_each_reason_not_to_run_something_is_still_needed():
     assert [start for start in NOT_RUN if not any(t.startswith(start) for t in texts)] == []
 
 
+def test_the_reference_of_options_is_up_to_date():
+    assert (ROOT / "docs" / "options.md").read_text("utf-8") == options_page.page()
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in [ROOT / "README.md", ROOT / "benchmarks" / "README.md", *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(
+            r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text("utf-8")
+        ):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+                assert anchor in anchors, (page.name, name, anchor)
+
+
 def test_the_flags_in_the_table_for_transformers_exist():
     flags = {flag for option in app.commands["pretrain"].params for flag in option.opts}
     table = (ROOT / "docs" / "from-transformers.md").read_text("utf-8").split("## Flags")[1]
@@ -171,3 +190,7 @@ def test_the_flags_in_the_table_for_transformers_exist():
 def test_the_demo():
     done = subprocess.check_output([sys.executable, ROOT / "examples" / "demo.py"], text=True)
     assert done.startswith("A class")
+    score, floor = (
+        float(re.search(rf"{name} +([\d.]+)", done)[1]) for name in ("per byte", "model")
+    )
+    assert score < floor

@@ -233,7 +233,18 @@ COMMANDS = {
     "cache list": ("", GENERAL),
     "cache verify": ("[CORPUS]", GENERAL),
     "cache prune": ("[CORPUS]", [*GENERAL, "--older-than TEXT", "--max-size TEXT", "--dry-run"]),
-    "pretrain": ("INPUT...", [*GENERAL, *TRAINING, *VOCABULARY, *PREPARING, *CURATING]),
+    "pretrain": (
+        "INPUT...",
+        [
+            *GENERAL,
+            *TRAINING,
+            *VOCABULARY,
+            *PREPARING,
+            *CURATING,
+            "--text TEXT...",
+            "--pairs TEXT...",
+        ],
+    ),
     "curate": (
         "CORPUS",
         [
@@ -725,7 +736,15 @@ def test_the_keys_of_publishs_result(stored, capsys, monkeypatch):
 def test_the_keys_of_the_metrics(stored):
     run_here(*COMMAND_LINES["train"].split())
     *_, usual, last = metrics("gpt2")
-    assert usual.keys() == {"step", "loss", "lr", "tokens", "tokens_per_second", "grad_norm"}
+    assert sorted(usual) == [
+        "grad_norm",
+        "loss",
+        "lr",
+        "step",
+        "time",
+        "tokens",
+        "tokens_per_second",
+    ]
     assert last.keys() == usual.keys() | {"val_loss", "val_bits_per_byte"}
 
 

@@ -158,7 +158,7 @@ def mix(weights: Mapping[Rows, float]) -> Mixture:
 def show(
     corpus: StrPath | Corpus, *, quiet: bool = False, **options: Unpack[_keywords.ShowKeywords]
 ) -> dict[str, Any]:
-    """Print a corpus's account and some of its rows. Returns what `--json` prints.
+    """Print a corpus's counts and some of its rows. Returns what `--json` prints.
 
     The options are those of `corpusmill show`, with underscores: `seq_len=512`.
     """
@@ -357,7 +357,7 @@ def pretrain(
     quiet: bool = False,
     **options: Unpack[_keywords.PretrainKeywords],
 ) -> dict[str, Any]:
-    """Go from text to a model: `train_tokenizer`, `prepare`, `curate` and `train`, inside `out`."""
+    """Go from text to a model: `train_tokenizer`, `prepare`, `curate`, `train` and `eval`."""
     began = time.monotonic()
     tokenizer = _stored(options.get("tokenizer"))
     conditions, functions = _split_where(options.get("where"))

@@ -291,6 +291,11 @@ class _CurateOfPretrain(TypedDict, total=False):
     where: Sequence[str | Callable[[Any], object]] | Callable[[Any], object] | None
 
 
+class _Scoring(TypedDict, total=False):
+    text: Sequence[str | PathLike[str]] | PathLike[str] | None
+    pairs: Sequence[str | PathLike[str]] | PathLike[str] | None
+
+
 class _Eval(TypedDict, total=False):
     text: Sequence[str | PathLike[str]] | PathLike[str] | None
     pairs: Sequence[str | PathLike[str]] | PathLike[str] | None
@@ -469,6 +474,7 @@ class PretrainKeywords(
     _Shape,
     _Read,
     _CurateOfPretrain,
+    _Scoring,
 ):
     pass
 

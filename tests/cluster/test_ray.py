@@ -30,7 +30,7 @@ from support import (
 )
 
 import corpusmill
-from corpusmill._prepare.worker import WorkerSetup
+from corpusmill._prepare.encoding import WorkerSetup
 from corpusmill._ray.tasks import NodeContract
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._shape.shaper import RecordShape

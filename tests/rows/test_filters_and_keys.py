@@ -24,8 +24,8 @@ from corpusmill._rows.fim import Fim
 from corpusmill._rows.layout import Framing, Layout
 from corpusmill._rows.packing import BestFitPacker, BinPacker, ConcatPacker
 from corpusmill._rows.plan import plan_key
-from corpusmill._rows.selection import Selection, Share
 from corpusmill._rows.settings import DocumentSettings, RowSettings
+from corpusmill._rows.subset import Share, Subset
 from corpusmill._rows.truncation import PromptTruncator
 
 
@@ -96,7 +96,7 @@ def test_a_document_counts_under_the_first_filter_that_leaves_it_out(documents, 
 
 def test_a_scan_runs_only_to_make_a_plan_and_leaves_nothing_behind(documents, monkeypatch):
     rows = rows_of(documents, only_longest=True)
-    [rule] = pickle.loads(pickle.dumps(rows)).source.layout.selection.filters
+    [rule] = pickle.loads(pickle.dumps(rows)).source.layout.subset.filters
     assert vars(rule) == {"only_longest": True}
     monkeypatch.setattr(NotLongest, "scan", lambda *args: pytest.fail("scanned again"))
     assert kept(documents, only_longest=True) == [1]
@@ -112,7 +112,7 @@ def test_a_field_added_to_a_filter_counts_unless_it_is_at_its_default():
         frame: int = 0
 
     def key(*rules):
-        return plan_key(replace(LAYOUT, selection=Selection(filters=rules)))
+        return plan_key(replace(LAYOUT, subset=Subset(filters=rules)))
 
     assert key(TooShortWithFrame(3)) == key(TooShort(3)) != key(TooShortWithFrame(3, frame=2))
     assert key(Duplicates(True), TooShort(3)) != key(TooShort(3), Duplicates(True))
@@ -127,7 +127,7 @@ LAYOUT = Layout(
     seq_len=16,
     framing=Framing([0], [2], each_piece=False),
     packer=BinPacker,
-    selection=Selection((Share(0, 0.5, seed=1),)),
+    subset=Subset((Share(0, 0.5, seed=1),)),
     truncator=PromptTruncator("start", (1,)),
     fim=Fim(0.5, 0.5, (7, 8, 9), ("<x>",)),
 )
@@ -162,7 +162,7 @@ def variants(value, path):
 
 def test_every_field_of_a_layout_counts_in_the_key():
     keys = {path: plan_key(layout) for path, layout in variants(LAYOUT, "layout")}
-    assert {"layout.framing.tail.0", "layout.selection.shares.0.seed", "layout.fim.rate"} < {*keys}
+    assert {"layout.framing.tail.0", "layout.subset.shares.0.seed", "layout.fim.rate"} < {*keys}
     assert [path for path, key in keys.items() if key == plan_key(LAYOUT)] == []
 
 

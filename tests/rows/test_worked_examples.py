@@ -4,11 +4,13 @@ import io
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support import prepare
 
 import corpusmill
 from corpusmill._rows import order, planning, truncation
-from corpusmill._rows.packing import PACKERS, PackingInput
+from corpusmill._rows.packing import PACKERS, ConcatPacker, PackingInput
 from corpusmill._store.container import ContainerWriter
 
 LETTERS = {0: "<", 1: "_", 2: ">", -100: "-"} | dict(enumerate("abcdefghi", start=10))
@@ -91,3 +93,14 @@ def test_the_bytes_of_a_container():
     data = file.getvalue()
     footer = b'{"size":22,"arrays":{"ids":["<u2",0,3],"offsets":["<i8",6,2]},"about":{}}'
     assert (data[30:103], data[103], data[127:]) == (footer, 73, b"cmill\r\n1")
+
+
+@given(
+    st.lists(st.lists(st.tuples(st.integers(1, 40), st.integers(0, 5))), max_size=4),
+    st.integers(6, 12),
+)
+def test_concat_gives_the_same_pieces_unit_by_unit_as_piece_by_piece(groups, seq_len):
+    quick, plain = ConcatPacker(seq_len), ConcatPacker(seq_len)
+    for units in groups:
+        group = PackingInput(*np.array(units, np.int64).reshape(-1, 2).T, image_runs={})
+        assert np.array_equal(quick.pack(group), plain._pack_piece_by_piece(group))

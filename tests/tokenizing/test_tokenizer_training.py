@@ -15,7 +15,7 @@ from support import (
 )
 
 import corpusmill
-from corpusmill._vocabulary import command
+from corpusmill._vocabulary import command, sample
 from corpusmill._vocabulary.sample import TextSample
 
 KINDS = ["bpe", "wordpiece", "unigram"]
@@ -127,3 +127,24 @@ def test_it_says_what_it_did_not_learn_from(capsys, monkeypatch):
     said = capsys.readouterr().err
     assert "Passed over all/b.unknown" in said
     assert "To fit --memory, it learnt from" in said
+
+
+def test_a_huge_input_is_sampled_evenly_whatever_the_threads(monkeypatch):
+    monkeypatch.setattr(sample, "_HUGE_INPUT", 100_000)
+    monkeypatch.setattr(sample, "_LEAST_LOOKED_AT", 0)
+    for number, word in enumerate(["zebra", "quokka", "jaguar"]):
+        texts = [*sentences(2000, number), *(f"{word} {text}" for text in sentences(500))]
+        write_jsonl(f"text/{number}.jsonl", texts)
+    seen, add = [], TextSample.add
+    monkeypatch.setattr(TextSample, "add", lambda self, text: seen.append(text) or add(self, text))
+    for cores in (1, 3):
+        seen.clear()
+        monkeypatch.setattr(command.machine, "cores", lambda cores=cores: cores)
+        options = {"vocab_size": 400, "sample_size": "40kB", "quiet": True}
+        result = corpusmill.train_tokenizer("text", f"tok{cores}", **options)
+        assert 1000 < len(seen) < 2000
+    assert files_in("tok1") == files_in("tok3")
+    assert {"zebra", "quokka", "jaguar"} <= reference("tok3").get_vocab().keys()
+    lines = (line for path in Path("text").iterdir() for line in path.read_text().splitlines())
+    size = sum(len(json.loads(line)["text"].encode()) for line in lines)
+    assert result["text_bytes"] == pytest.approx(size, rel=0.1)

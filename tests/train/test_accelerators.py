@@ -49,7 +49,8 @@ def test_passes_of_one_shape_give_the_usual_run(corpus_path, family, monkeypatch
     assert all(shape == shapes[0] for shape in shapes)
     assert (shapes[0]["target_indices"].numel() < 8) == (family not in ("gpt2", "llama"))
     for usual, fixed in zip(metrics("usual"), metrics("fixed"), strict=True):
-        del usual["tokens_per_second"], fixed["tokens_per_second"]
+        for timed in ("tokens_per_second", "time"):
+            del usual[timed], fixed[timed]
         assert fixed == pytest.approx(usual, abs=1e-4)
 
 

@@ -129,3 +129,18 @@ def test_the_commands_from_text_to_a_sample(bpe):
     done = cli("train", "drive/run/corpus", "--model", "bert", "--out", "masked", *flags)
     assert json.loads(done.stdout)["status"] == "finished"
     assert cli("sample", "masked", "Türkiye [MASK].").stdout.startswith("Türkiye")
+
+
+@pytest.mark.medium
+def test_one_command_curates_trains_and_scores():
+    write_jsonl("test.jsonl", prose()[7:9])
+    write_jsonl("pairs.jsonl", [{"good": "It is a class.", "bad": "It a is class."}])
+    files = {"text": "test.jsonl", "pairs": "pairs.jsonl", "exclude": "test.jsonl"}
+    assert "missing.txt" in refusal(pretrain, **files | {"text": "missing.txt"})
+    assert not Path("drive/run").exists()
+    assert "text" not in pretrain("gpt2", callback=lambda line: False, **files)
+    result = pretrain("gpt2", **files)
+    (alone,) = corpusmill.eval("drive/run", text="test.jsonl", pairs="pairs.jsonl")["models"]
+    assert (result["text"], result["pairs"]) == (alone["text"], alone["pairs"])
+    assert "test-overlap" in Path("drive/run/selection/dropped.jsonl").read_text()
+    assert not Path("drive/run/heartbeat.json").exists()

@@ -19,7 +19,6 @@ from corpusmill._store.container import Container
 from corpusmill._train import evaluators, objectives, schedules
 from corpusmill._train.card import model_card
 from corpusmill._train.run import Run
-from corpusmill._train.settings import PublishSettings
 from corpusmill._train.step import Trainer
 from corpusmill._view.run import RunView
 
@@ -30,7 +29,7 @@ def run(corpus_path):
 
 
 def card():
-    return model_card("me/model", Run("run").read_state(), 6, metrics(), [], PublishSettings())
+    return model_card("me/model", "model", Run("run").read_state(), 6, metrics(), [])
 
 
 def test_two_optimizers_with_state_of_any_kind_resume_exactly(run):

@@ -49,16 +49,23 @@ def test_publish_uploads_a_model_that_loads_and_a_true_card(corpus_path, hub, tm
 def test_the_colab_notebook_goes_from_text_to_the_hub(hub, tmp_path, monkeypatch):
     notebook = nbformat.read(ROOT / "examples" / "colab.ipynb", as_version=4)
     write_jsonl("text/a.jsonl", prose()[:200])
+    write_jsonl("test.jsonl", prose()[:2])
+    write_jsonl("pairs.jsonl", [{"good": "It is a class.", "bad": "It a is class."}])
+    write_jsonl("labelled.jsonl", [{"text": f"Bu {n}. cümle", "label": n % 2} for n in range(20)])
     [settings] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
     settings.source += (
         "\nTEXT, RUN, SIZE, BUDGET, REPO = 'text', 'my run', 'tiny', None, 'me/model'"
         "\nOPTIONS = dict(steps=2, batch_size=2, vocab_size=500)"
+        "\nTEST_TEXT, TEST_PAIRS, LABELLED = 'test.jsonl', 'pairs.jsonl', 'labelled.jsonl'"
+        "\nLANGUAGE = 'en'"
     )
     for name, value in hub.env.items():
         monkeypatch.setenv(name, value)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     assert len(metrics("my run")) == 2
-    assert (
-        transformers.AutoModelForMaskedLM.from_pretrained(download(hub)).config.model_type
-        == "longformer"
-    )
+    card = Path("my run/model/README.md").read_text()
+    for fact in ("--near-duplicates", "--language en", "bits per byte", "pairs.jsonl"):
+        assert fact in card
+    classify = transformers.pipeline("text-classification", download(hub))
+    assert classify.model.config.architectures == ["BertForSequenceClassification"]
+    assert classify("Bu 3. cümle")[0]["label"] in ("0", "1")

@@ -3,15 +3,18 @@
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
+from itertools import chain, islice
 from typing import Any, Generic, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
 
 _THREADS = 16
+_ITEMS_AT_ONCE = 4
 _SLOW = 0.002  # A read is slow if it spends so many seconds off the processor.
 
 
@@ -65,3 +68,23 @@ class Prefetcher(Generic[K, V]):
             self._is_slow = True
             self.expect(list(self._coming))
         return found
+
+
+def side_by_side(streams: Iterable[Iterator[V]], threads: int) -> Generator[V, None, None]:
+    """Yield the items of all the streams, from several at a time if there are several threads."""
+    if threads == 1:
+        yield from chain.from_iterable(streams)
+        return
+
+    def some_of(stream: Iterator[V]) -> list[V]:
+        return list(islice(stream, _ITEMS_AT_ONCE))
+
+    waiting = iter(streams)
+    with ThreadPoolExecutor(threads) as pool:
+        reading = deque((s, pool.submit(some_of, s)) for s in islice(waiting, threads))
+        while reading:
+            stream, future = reading.popleft()
+            items = future.result()
+            if following := stream if items else next(waiting, None):
+                reading.append((following, pool.submit(some_of, following)))
+            yield from items

@@ -94,15 +94,17 @@ def collect_rarely() -> None:
 class SharedWork(Generic[A, R]):
     """A function that `threads` threads can call at once, without waiting for Python's lock.
 
-    The first thread runs it in this process. Each other gets a worker with a pickled copy, which
-    never leaves their pipe.
+    With `runs_here`, the first thread runs it in this process. Each other gets a worker with a
+    pickled copy, which never leaves their pipe.
     """
 
-    def __init__(self, function: Callable[[A], R], threads: int) -> None:
+    def __init__(self, function: Callable[[A], R], threads: int, runs_here: bool = True) -> None:
         self._function = function
-        self._processes = [spawn(__name__) for _ in range(threads - 1)]
+        self._processes = [spawn(__name__) for _ in range(threads - runs_here)]
         self._pickled = pickle.dumps(function) if self._processes else b""
-        self._unclaimed: list[Process | None] = [*self._processes, None]
+        self._unclaimed: list[Process | None] = [*self._processes]
+        if runs_here:
+            self._unclaimed.append(None)
         self._thread = threading.local()
 
     def __call__(self, argument: A) -> R:

@@ -66,7 +66,7 @@ def _only_json_on_stdout(as_json: bool) -> AbstractContextManager[object]:
 
 @command(app, "inputs=INPUT...", PretrainOptions)
 def pretrain(inputs: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Go from text to a model: tokenizer, corpus and training.
+    """Go from text to a scored model: tokenizer, corpus, curation, training and evaluation.
 
     An INPUT is a file, a folder, a pattern or a URL. The same command again goes on.
     """
@@ -108,7 +108,7 @@ def curate(corpus: str, options: Keywords, as_json: bool) -> dict[str, Any]:
 
 @command(app, "CORPUS", ShowOptions)
 def show(corpus: str, options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Print a corpus's account, and rows with the targets coloured."""
+    """Print a corpus's counts and some of its rows, with the trained tokens coloured."""
     return corpusmill.show(corpus, quiet=as_json, **options)
 
 
@@ -118,6 +118,7 @@ def view(target: Sequence[str], options: Keywords, as_json: bool) -> dict[str, A
 
     TARGET is a corpus, a run, or a folder or file of Cerebras HDF5. Several runs are compared.
     """
+    tune_this_process()
     with corpusmill.view(target, **options) as viewer, suppress(KeyboardInterrupt):
         if as_json:
             print(json.dumps({"url": viewer.url}), flush=True)

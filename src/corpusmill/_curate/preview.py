@@ -73,6 +73,7 @@ class Preview:
         self.column = lru_cache(2)(self._read_column)
         self.shares = lru_cache(2)(self._read_shares)
         self._breaking = lru_cache(len(RULES))(self._find_breaking)
+        self._unsound = lru_cache(4)(self._find_unsound)
 
         self.samples: dict[str, Values] = {}  # These are the rules' values for `sampled`.
         self.language_counts: dict[str, int] = {}
@@ -118,6 +119,14 @@ class Preview:
     def _find_breaking(self, name: str, limit: float) -> NDArray[np.uint8]:
         return np.packbits(breaks(name, self.column(name), np.float32(limit)))
 
+    def _find_unsound(self, usual_bits: np.uint32) -> NDArray[np.uint8]:
+        """This stays the same while a slider moves."""
+        return np.packbits(~self._is_allowed | (self._broken & usual_bits != 0))
+
+    @cached_property
+    def _sampled_broken(self) -> NDArray[np.uint32]:
+        return self._broken[self.sampled]
+
     @cached_property
     def scores(self) -> Values | None:
         key = self._keys.get("like")
@@ -161,7 +170,7 @@ class Preview:
         limit = parse_thresholds(settings.threshold).get(name)
         if limit is not None:
             return breaks(name, self.samples[name], np.float32(limit))
-        return np.asarray(self._broken[self.sampled] & self._usual_bits(settings) & _BITS[name] > 0)
+        return np.asarray(self._sampled_broken & (self._usual_bits(settings) & _BITS[name]) > 0)
 
     def _usual_bits(self, settings: CurateSettings) -> np.uint32:
         given = parse_thresholds(settings.threshold)
@@ -171,11 +180,10 @@ class Preview:
         )
 
     def outcome(self, settings: CurateSettings) -> Outcome:
-        is_sound = self._is_allowed & (self._broken & self._usual_bits(settings) == 0)
         limits = parse_thresholds(settings.threshold).items()
         breaking = [self._breaking(name, limit) for name, limit in limits if not np.isnan(limit)]
-        if breaking:
-            is_sound &= np.unpackbits(np.bitwise_or.reduce(breaking), count=self.count) == 0
+        packed = np.bitwise_or.reduce([self._unsound(self._usual_bits(settings)), *breaking])
+        is_sound = np.unpackbits(~packed, count=self.count).view(bool)
         if settings.language:
             is_sound &= self.shares(settings.language) >= np.float32(settings.language_share)
         is_kept = is_sound.copy()
@@ -188,7 +196,7 @@ class Preview:
             wanted = tokens or share * self._attributes.corpus.tokens
             return Outcome(*self._best(is_kept, wanted), is_sound)
         lengths = self._attributes.lengths
-        tokens = sum(int((lengths[p] * is_kept[p]).sum()) for p in slices(self.count))
+        tokens = int(np.einsum("i,i", lengths, is_kept, dtype=np.int64))
         return Outcome(int(np.count_nonzero(is_kept)), tokens, None, is_sound)
 
     def _best(self, is_kept: Bools, wanted: float) -> tuple[int, int, int | None]:

@@ -83,7 +83,7 @@ class CurateSettings(Settings, frozen=True, kw_only=True):
         tuple[str, ...],
         about("Drop documents that overlap this test set. May be repeated.", is_path=True),
     ] = ()
-    exclude_words: Annotated[int, about("So many words in a row make an overlap.", ge=4, le=32)] = 8
+    exclude_words: Annotated[int, about("An overlap is N equal words in a row.", ge=4, le=32)] = 8
     where: Annotated[
         tuple[str, ...],
         about("A condition on a field of --keep-field, as in year>=2020. May be repeated."),

@@ -9,7 +9,7 @@ import numpy as np
 from corpusmill._curate.attributes import Attributes
 from corpusmill._curate.clusters import Numbers
 from corpusmill._curate.samples import draw_documents
-from corpusmill._rows.selection import Share, usual_validation_fraction
+from corpusmill._rows.subset import Share, usual_validation_fraction
 from corpusmill._store.documents import Documents
 
 _SAMPLE_DOCUMENTS, _SAMPLE_TOKENS = 5000, 1 << 22

@@ -28,12 +28,12 @@ class EvalSettings(Settings, frozen=True, kw_only=True):
         ),
     ] = ()
     limit: Annotated[
-        PositiveInt | None, about("Score only the first so many pairs of each paradigm.")
+        PositiveInt | None, about("Score only the first N pairs of each paradigm.")
     ] = None
     sample: Annotated[PositiveInt, about("The tokens of a text that a masked model predicts.")] = (
         2000
     )
-    seed: Annotated[int, about("Decides that sample.")] = 0
+    seed: Annotated[int, about("Decides which tokens --sample takes.")] = 0
     seq_len: Annotated[
         int | None,
         about(

@@ -21,7 +21,7 @@ from corpusmill._prepare.pool import LocalPool
 from corpusmill._prepare.settings import PrepareOptions
 from corpusmill._read.sources import inputs_of
 from corpusmill._rows.account import Account
-from corpusmill._rows.selection import Selection, Share
+from corpusmill._rows.subset import Share, Subset
 from corpusmill._store import inventory
 from corpusmill._store.chunk import EMPTY
 from corpusmill._store.documents import Documents
@@ -160,12 +160,12 @@ def validation_text(model: RunModel) -> Text:
             "Give --text FILE or --pairs FILE."
         )
     by_prompt = recipe.document_settings.split_by == "prompt"
-    selection = Selection((Share(0, recipe.validation_fraction),), by_prompt=by_prompt)
+    subset = Subset((Share(0, recipe.validation_fraction),), by_prompt=by_prompt)
     corpora = _corpora_of(model)
     held_out = [
         (corpus, table, index)
         for corpus in corpora
-        for table in selection.groups(corpus, _TABLE_SIZE, Account())
+        for table in subset.groups(corpus, _TABLE_SIZE, Account())
         for index in range(len(table))
     ]
     if not held_out:

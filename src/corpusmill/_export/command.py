@@ -17,7 +17,7 @@ from corpusmill._export.outputs import Output, SplitOutputs, SplitRequest
 from corpusmill._export.settings import ExportFormat, ExportOptions
 from corpusmill._export.writing import write_export
 from corpusmill._rows.account import Account
-from corpusmill._rows.selection import usual_validation_fraction
+from corpusmill._rows.subset import usual_validation_fraction
 from corpusmill._store.documents import Documents
 
 _VERSION = 1  # Raise this when the same settings would give other files.

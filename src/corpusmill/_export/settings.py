@@ -12,7 +12,7 @@ class ExportSettings(Settings, frozen=True, kw_only=True):
     """The export."""
 
     format: Annotated[
-        ExportFormat, about("Whose layout to write a corpus in; hf and gguf write a run's model.")
+        ExportFormat, about("The trainer's format for a corpus; hf and gguf write a run's model.")
     ]
     out: Annotated[
         str,

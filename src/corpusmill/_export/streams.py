@@ -19,7 +19,7 @@ from corpusmill._export.outputs import (
     even_shards,
     slices,
 )
-from corpusmill._rows.layout import Framing, Layout, selection_of
+from corpusmill._rows.layout import Framing, Layout, subset_of
 from corpusmill._rows.order import Order, block_rows
 from corpusmill._rows.packing import BinPacker
 from corpusmill._rows.plan import RowPlan
@@ -41,8 +41,8 @@ class DocumentStream:
     def __init__(self, request: SplitRequest, framing: Framing) -> None:
         self._documents = request.documents
         self._framing = framing
-        selection = selection_of(request.rows, request.per_document)
-        layout = Layout(_INT32_MAX, framing, BinPacker, selection=selection)
+        subset = subset_of(request.rows, request.per_document)
+        layout = Layout(_INT32_MAX, framing, BinPacker, subset=subset)
         self.plan = RowPlan(request.documents, layout)
         self.mean_length = max(1, self.plan.account.filled // max(len(self), 1))
         self._shuffle_block = block_rows(self.mean_length)

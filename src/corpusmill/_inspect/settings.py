@@ -13,7 +13,7 @@ class ShowSettings(Settings, frozen=True, kw_only=True):
     rows: Annotated[int, about("How many rows to print.", ge=0)] = 2
     color: Annotated[
         Literal["auto", "always", "never"],
-        about("Without colour, trained text is «in these marks»."),
+        about("Without colour, trained text is «in these quotes»."),
     ] = "auto"
 
 

@@ -18,7 +18,7 @@ from corpusmill._modelzoo.tokenizer import ConfiguredTokenizer
 from corpusmill._rows.fim import Fim
 from corpusmill._rows.layout import Framing, Layout
 from corpusmill._rows.packing import BinPacker, ConcatPacker, Packer
-from corpusmill._rows.selection import Selection
+from corpusmill._rows.subset import Subset
 from corpusmill._rows.truncation import Truncator
 from corpusmill._store.documents import Documents
 
@@ -74,8 +74,8 @@ def sample_spec(
             spec = modes.custom()
         case _:
             spec = modes.embedding()
-    selection = Selection(split.shares, needs_target=config.setup.mode == "finetuning")
-    return spec._replace(layout=replace(spec.layout, selection=selection))
+    subset = Subset(split.shares, needs_target=config.setup.mode == "finetuning")
+    return spec._replace(layout=replace(spec.layout, subset=subset))
 
 
 @dataclass

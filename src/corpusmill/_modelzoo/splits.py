@@ -13,7 +13,7 @@ import msgspec
 from corpusmill._base.hashing import seed_of
 from corpusmill._modelzoo.config import MAX_SEQ_LENGTH, Config
 from corpusmill._modelzoo.inputs import is_subfolder_name
-from corpusmill._rows.selection import Share
+from corpusmill._rows.subset import Share
 
 
 class OutputSplit(NamedTuple):

@@ -14,10 +14,11 @@ from corpusmill._prepare.budget import MemoryBudget
 from corpusmill._prepare.cache import ChunkCache
 from corpusmill._prepare.changes import Changes
 from corpusmill._prepare.chunking import ChunkInput
+from corpusmill._prepare.encoding import WorkerSetup
 from corpusmill._prepare.pool import Events, Outcome, PoolContext, PoolFactory
 from corpusmill._prepare.request import Request
 from corpusmill._prepare.scan import GroupStart, Scan
-from corpusmill._prepare.worker import Failed, WorkerSetup
+from corpusmill._prepare.worker import Failed
 from corpusmill._read.fields import TextFieldCheck
 from corpusmill._read.sources import Source
 

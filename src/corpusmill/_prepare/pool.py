@@ -11,24 +11,26 @@ from typing import NamedTuple
 import numpy as np
 
 from corpusmill._base.console import Console
+from corpusmill._base.units import MB
 from corpusmill._base.workers import Process, death_message, receive, send, spawn, stop
 from corpusmill._prepare.budget import MemoryBudget
 from corpusmill._prepare.chunking import ChunkInput
+from corpusmill._prepare.encoding import RecordMessage, WorkerSetup
 from corpusmill._prepare.head_start import WORKER
 from corpusmill._prepare.request import Request
 from corpusmill._prepare.worker import (
     Failed,
     Finished,
     Progressed,
-    RecordMessage,
     Reply,
     Task,
     Worker,
-    WorkerSetup,
 )
 from corpusmill._read.blocks import BLOCK_SIZE, NUMBER
 from corpusmill._read.sources import Source
 from corpusmill._store.manifest import FileGroup
+
+_BYTES_PER_PROCESS = 2 * MB  # Less text is done before another process has started.
 
 
 class PoolContext(NamedTuple):
@@ -137,10 +139,14 @@ class LocalPool(Pool):
 
     def submit(self, chunk_input: ChunkInput, is_last: bool) -> Events:
         key, file_bytes = chunk_input.key, chunk_input.file_bytes
-        # A job of one chunk is done sooner than a worker could start.
+        # A job of one chunk starts at once in this process, and others join in when they can.
         if self._budget.workers == 1 or (is_last and not self._slots):
-            messages = list(messages_of(chunk_input))
-            reply = self._in_process.run(key, messages, lambda s: self._advance(s * file_bytes))
+            fitting = self._budget.for_chunks // self._budget.memory_for(chunk_input)
+            processes = min(self._budget.workers, fitting, chunk_input.size // _BYTES_PER_PROCESS)
+            messages, helpers = list(messages_of(chunk_input)), max(0, processes - 1)
+            reply = self._in_process.run(
+                key, messages, lambda share: self._advance(share * file_bytes), helpers
+            )
             yield Outcome(key, reply)
             return
         memory = self._budget.memory_for(chunk_input)

@@ -28,6 +28,7 @@ from corpusmill._parallel.ranks import Ranks, join_ranks
 from corpusmill._prepare.command import prepare
 from corpusmill._prepare.pool import PoolFactory
 from corpusmill._prepare.settings import PrepareOptions
+from corpusmill._pretrain import scoring
 from corpusmill._pretrain.settings import PretrainOptions, SourceOptions, choices_of
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Inputs, absolute, find_sources, names_of, paths_of
@@ -38,6 +39,7 @@ from corpusmill._tokenize.tokenizer import load_tokenizer
 from corpusmill._train import budget
 from corpusmill._train.branching import open_parent
 from corpusmill._train.command import train
+from corpusmill._train.loop import Callback
 from corpusmill._train.pacing import open_ledger
 from corpusmill._train.run import Run, RunState
 from corpusmill._train.settings import TrainOptions
@@ -52,7 +54,7 @@ class Helpers(NamedTuple):
     pool: PoolFactory
     cluster: Cluster | None = None
     functions: Sequence[Function] = ()  # These were given as `where`.
-    callback: Callable[[dict[str, Any]], object] | None = None
+    callback: Callback | None = None
 
 
 def pretrain(
@@ -67,7 +69,7 @@ def pretrain(
 
     `send_corpus` copies it to machines that have no disk in common with rank 0.
     """
-    call = options.call
+    call, test_sets = options.call, scoring.eval_options(options)
     with join_ranks(call.parallel, call.rank_timeout, call.out) as ranks, ExitStack() as claims:
         console = ranks.console(console)
         builder = _CorpusBuilder(inputs, options, Run(call.out), helpers, console, began, claims)
@@ -79,8 +81,14 @@ def pretrain(
             for folder in folders:
                 send_corpus(ranks, folder)
                 _require_on_all_ranks(folder, ranks)
-            return train(folders[-1].path, options, console, began, helpers.callback)
+            result = train(folders[-1].path, options, console, began, helpers.callback)
+            claims.close()  # While it is scored, the run is finished and must look so.
+            if test_sets and result["status"] == "finished":
+                result |= ranks.on_rank0(lambda: scoring.score(builder.run, test_sets, console))
+            return result
 
+        if test_sets:
+            ranks.on_rank0(lambda: scoring.check_files(test_sets))
         if ranks.on_rank0(lambda: builder.build_or_check(ranks)):
             try:
                 return train_on_all_ranks()

@@ -1,8 +1,8 @@
-"""The options of `pretrain`: those of `train`, `tokenizer`, `prepare` and `curate`."""
+"""The options of `pretrain`: those of `train`, `tokenizer`, `prepare`, `curate` and `eval`."""
 
 from typing import Annotated
 
-from corpusmill._base.settings import Options, Part, changed
+from corpusmill._base.settings import Options, Part, Settings, about, changed
 from corpusmill._curate.settings import CurateSettings
 from corpusmill._prepare.settings import JobSettings
 from corpusmill._read.settings import ReadSettings
@@ -15,6 +15,19 @@ from corpusmill._vocabulary.settings import VocabularySettings
 _Curate = Annotated[CurateSettings, Part(without=("language",))]
 
 
+class ScoringSettings(Settings, frozen=True, kw_only=True):
+    """Scoring the finished model, as `eval` does."""
+
+    text: Annotated[
+        tuple[str, ...],
+        about("Held-out text to score the finished model on. May be repeated.", is_path=True),
+    ] = ()
+    pairs: Annotated[
+        tuple[str, ...],
+        about("Minimal pairs to score it on, such as TurBLiMP's. May be repeated.", is_path=True),
+    ] = ()
+
+
 class PretrainOptions(TrainOptions, frozen=True, kw_only=True):
     """All the options of `pretrain`."""
 
@@ -24,6 +37,7 @@ class PretrainOptions(TrainOptions, frozen=True, kw_only=True):
     shape: ShapeSettings
     read: ReadSettings
     curate: _Curate
+    scoring: ScoringSettings
 
 
 class SourceOptions(Options, frozen=True, kw_only=True):

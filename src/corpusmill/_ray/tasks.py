@@ -13,8 +13,9 @@ from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.files import Location, stamp_of
 from corpusmill._base.workers import collect_rarely
 from corpusmill._prepare.chunking import Chunker, ChunkInput
+from corpusmill._prepare.encoding import RecordMessage, WorkerSetup
 from corpusmill._prepare.pool import messages_of
-from corpusmill._prepare.worker import Failed, Finished, RecordMessage, Worker, WorkerSetup
+from corpusmill._prepare.worker import Failed, Finished, Worker
 from corpusmill._read.sources import Source
 from corpusmill._store.manifest import FileGroup
 

@@ -3,7 +3,7 @@
 The modules follow one another in this order:
 
     settings, layout      what the user asked for, and all that decides where each token goes
-    selection, filters    which documents are used
+    subset, filters       which documents are used
     units, truncation     each document is framed and, if it must fit one row, truncated
     packing, planning     which pieces of which documents share a row
     plan, account         that result is stored, with a count of where every token went

@@ -82,7 +82,7 @@ class RowDataset:
         left_out = self.source.plan.account.left_out
         if "too-long" in left_out:
             return "Raise --seq-len, or choose what to cut with --too-long and --cut-field."
-        for rule in self.source.layout.selection.filters:
+        for rule in self.source.layout.subset.filters:
             if rule.reason.name in left_out and rule.reason.advice:
                 return rule.reason.advice
         names = sorted(self.documents.names.values())

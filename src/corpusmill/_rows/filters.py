@@ -136,7 +136,7 @@ class NoTarget(Filter):
 
 
 # Settings switch these filters on. They run in this order, and a document counts under the first
-# that leaves it out. `NoTarget` has no setting: `Selection` runs it after them.
+# that leaves it out. `NoTarget` has no setting: `Subset` runs it after them.
 FILTERS: tuple[type[Filter], ...] = (Duplicates, TooShort)
 
 

@@ -12,8 +12,8 @@ from corpusmill._read import fields
 from corpusmill._rows.filters import filters_of
 from corpusmill._rows.fim import MARKER_COUNT, Fim
 from corpusmill._rows.packing import PACKERS, Packer
-from corpusmill._rows.selection import Selection, Share
 from corpusmill._rows.settings import DocumentSettings, ObjectiveName, RowSettings, TooLong
+from corpusmill._rows.subset import Share, Subset
 from corpusmill._rows.truncation import PromptTruncator, Truncator
 from corpusmill._store.documents import Documents
 from corpusmill._store.table import Bools, DocumentTable
@@ -71,7 +71,7 @@ class Layout:
     framing: Framing
     packer: type[Packer]
     gap: int = 0  # This much padding lies between two pieces of a row.
-    selection: Selection = field(default_factory=Selection)
+    subset: Subset = field(default_factory=Subset)
     # A document that is longer than a row is split, truncated ("cut") or dropped. Under "auto" it
     # is truncated if it has text that is not trained on, and split otherwise.
     too_long: TooLong = "split"
@@ -144,7 +144,7 @@ def layout_of(
         framing=framing,
         packer=PACKERS[rows.packing],
         gap=rows.gap,
-        selection=selection_of(rows, per_document),
+        subset=subset_of(rows, per_document),
         too_long=too_long,
         truncator=truncator,
         fim=fim,
@@ -153,12 +153,12 @@ def layout_of(
     )
 
 
-def selection_of(rows: RowSettings, per_document: DocumentSettings) -> Selection:
+def subset_of(rows: RowSettings, per_document: DocumentSettings) -> Subset:
     """Select the split that `rows` names, less what the filters in `examples` leave out."""
     held_out = rows.validation_fraction
     shares = {"all": (), "train": (Share(held_out, 1),), "validation": (Share(0, held_out),)}
     by_prompt = per_document.split_by == "prompt"
-    return Selection(shares[rows.split], filters_of(per_document), by_prompt=by_prompt)
+    return Subset(shares[rows.split], filters_of(per_document), by_prompt=by_prompt)
 
 
 def _check_pairs(documents: Documents, objective: ObjectiveName, too_long: TooLong) -> None:

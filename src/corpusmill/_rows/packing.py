@@ -69,6 +69,39 @@ class ConcatPacker:
         self._images = 0
 
     def pack(self, group: PackingInput, /) -> Pieces:
+        if group.image_runs or self.OVERLAP:
+            return self._pack_piece_by_piece(group)
+        return self._pack_unit_by_unit(group)
+
+    def _pack_unit_by_unit(self, group: PackingInput) -> Pieces:
+        """Give the same result, with no step of Python for the rows inside a long unit."""
+        seq_len, lengths, overheads = self._seq_len, group.lengths, group.overheads
+        # Positions count through all the rows, with what is left empty at their ends.
+        end, starts = (self._row + 1) * seq_len - self._free, []
+        for length, overhead in zip(lengths.tolist(), overheads.tolist(), strict=True):
+            used, room = end % seq_len, seq_len - overhead
+            if used >= room:
+                end, used = end + seq_len - used, 0
+            starts.append(end)
+            end += length + overhead * -(-(used + length) // room)
+        if end // seq_len > self._row:
+            self._images = 0
+        self._row, self._free = end // seq_len, seq_len - end % seq_len
+
+        first_rows, used_before = np.divmod(np.array(starts, np.int64), seq_len)
+        rooms = seq_len - overheads
+        counts = -(-(used_before + lengths) // rooms)
+        units = np.repeat(np.arange(len(lengths)), counts)
+        earlier_pieces = np.arange(len(units)) - np.repeat(np.cumsum(counts) - counts, counts)
+        room_of_piece = np.repeat(rooms, counts)
+        row_starts = earlier_pieces * room_of_piece - np.repeat(used_before, counts)
+        offsets = np.maximum(row_starts, 0)
+        stops = np.minimum(row_starts + room_of_piece, np.repeat(lengths, counts))
+        return Pieces(
+            np.repeat(first_rows, counts) + earlier_pieces, units, offsets, stops - offsets
+        )
+
+    def _pack_piece_by_piece(self, group: PackingInput) -> Pieces:
         pieces: list[int] = []  # Each piece adds four numbers, in the order of `Pieces`.
         row, free = self._row, self._free
         most_images = group.most_images or self._seq_len

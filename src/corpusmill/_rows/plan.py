@@ -23,7 +23,7 @@ from corpusmill._rows.filters import Duplicates, TooShort
 from corpusmill._rows.fim import Fim
 from corpusmill._rows.layout import Framing, Layout
 from corpusmill._rows.planning import FLAG_BITS, GROUP, PIECE, plan_rows
-from corpusmill._rows.selection import Selection
+from corpusmill._rows.subset import Subset
 from corpusmill._store.container import SMALL_PAGE, Container, ContainerWriter
 from corpusmill._store.documents import Documents
 from corpusmill._store.page_cache import DiskSlot, PageCache
@@ -166,7 +166,7 @@ def plan_key(layout: Layout) -> str:
         f"framing={_framing_key(layout.framing)}",
         f"packer=<class '{layout.packer.key}'>",
         f"gap={layout.gap}",
-        f"selection={_selection_key(layout.selection)}",
+        f"selection={_subset_key(layout.subset)}",
         f"too_long='{layout.too_long}'",
         f"cutter={layout.truncator.key if layout.truncator else None}",
         f"fim={_fim_key(layout.fim) if layout.fim else None}",
@@ -185,19 +185,18 @@ def _framing_key(framing: Framing) -> str:
     return f"Framing(head={head}, tail={tail}, each_piece={framing.each_piece})"
 
 
-def _selection_key(selection: Selection) -> str:
+def _subset_key(subset: Subset) -> str:
     shares = ", ".join(
-        f"Share(low={share.low}, high={share.high}, seed={share.seed})"
-        for share in selection.shares
+        f"Share(low={share.low}, high={share.high}, seed={share.seed})" for share in subset.shares
     )
-    if len(selection.shares) == 1:
+    if len(subset.shares) == 1:
         shares += ","  # Python writes a tuple of one item in this way.
-    filters = selection.filters
+    filters = subset.filters
     min_tokens = next((rule.min_tokens for rule in filters if isinstance(rule, TooShort)), 0)
     dedupe = any(isinstance(rule, Duplicates) for rule in filters)
     text = (
         f"shares=({shares}), min_tokens={min_tokens}, "
-        f"dedupe={dedupe}, needs_target={selection.needs_target}"
+        f"dedupe={dedupe}, needs_target={subset.needs_target}"
     )
     # Version 0.1 had only those two filters. If there are others, every filter's key is added.
     keys, implied_keys = [rule.key for rule in filters], []
@@ -207,7 +206,7 @@ def _selection_key(selection: Selection) -> str:
         implied_keys.append(TooShort(min_tokens).key)
     if keys != implied_keys:
         text += f", filters=[{', '.join(keys)}]"
-    if selection.by_prompt:
+    if subset.by_prompt:
         text += ", by_prompt"
     return f"Selection({text})"
 

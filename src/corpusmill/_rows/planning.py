@@ -50,7 +50,7 @@ from corpusmill._rows.account import Account
 from corpusmill._rows.fim import MARKER_COUNT
 from corpusmill._rows.layout import Layout
 from corpusmill._rows.packing import Pieces
-from corpusmill._rows.units import Units, units_of
+from corpusmill._rows.units import UNIT, Units, units_of
 from corpusmill._store.documents import Documents
 from corpusmill._store.table import Bools, DocumentTable
 
@@ -95,7 +95,7 @@ def plan_rows(documents: Documents, layout: Layout, account: Account) -> Iterato
     # by one gap.
     packer = layout.packer(layout.seq_len + layout.gap)
     open_row = np.empty(0, _DRAFT)
-    for table in layout.selection.groups(documents, GROUP, account):
+    for table in layout.subset.groups(documents, GROUP, account):
         units = units_of(table, layout, account)
         packed = packer.pack(units.packing_input)
         account.split += int(np.count_nonzero(np.bincount(packed.units) > 1))
@@ -109,18 +109,24 @@ def plan_rows(documents: Documents, layout: Layout, account: Account) -> Iterato
         drafts = _expand_truncated(drafts, unit_of_draft, units, table, layout)
 
         # The last row is held back, because the next group may add pieces to it.
-        drafts = np.concatenate([open_row, drafts])
+        drafts = np.concatenate([_as_bytes(open_row), _as_bytes(drafts)]).view(_DRAFT)
         last_row_start = np.searchsorted(drafts["row"], drafts["row"].max(initial=0))
         open_row = drafts[last_row_start:]
         yield _finish_rows(drafts[:last_row_start], layout, account)
     yield _finish_rows(open_row, layout, account)
 
 
+def _as_bytes(structs: NDArray[np.void]) -> NDArray[np.void]:
+    """NumPy copies structs field by field, and these at once."""
+    return structs.view(np.dtype((np.void, structs.itemsize)))
+
+
 def _draft_pieces(
     table: DocumentTable, units: Units, packed: Pieces, layout: Layout
 ) -> NDArray[np.void]:
     """Turn the packer's offsets into ranges of the stream, and slices of the frame."""
-    unit = units.items[packed.units]  # This has an entry for each piece.
+    # These have an entry for each piece. NumPy is several times slower on whole structs.
+    unit = {name: units.items[name].take(packed.units) for name in UNIT.names or ()}
     head, body, tail, each_piece = unit["head"], unit["body"], unit["tail"], unit["each_piece"]
     start, stop = packed.offsets, packed.offsets + packed.lengths
     drafts = np.zeros(len(packed.rows), _DRAFT)
@@ -189,6 +195,8 @@ def _expand_truncated(
         start 0, length 1, with the head
         start 3, length 2, with the tail, and flagged as JOINED
     """
+    if not units.kept_ranges:
+        return drafts
     is_truncated = np.isin(unit_of_draft, list(units.kept_ranges))
     if not is_truncated.any():
         return drafts
@@ -232,7 +240,7 @@ def _finish_rows(drafts: NDArray[np.void], layout: Layout, account: Account) -> 
     account.leave_out("row-without-target", int(lacks_target.sum()), stored[lacks_target].sum())
     is_kept = ~is_short & ~lacks_target
 
-    pieces = drafts["piece"][np.repeat(is_kept, piece_counts)]
+    pieces = _as_bytes(drafts["piece"])[np.repeat(is_kept, piece_counts)].view(PIECE)
     account.rows += int(is_kept.sum())
     account.pieces += int(np.count_nonzero(pieces["source"] & JOINED == 0))
     account.rows_without_target += int((targets[is_kept] == 0).sum())

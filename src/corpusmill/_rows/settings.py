@@ -19,15 +19,18 @@ class DocumentSettings(Settings, frozen=True, kw_only=True):
 
     too_long: Annotated[
         TooLong,
-        about("A document longer than a row. auto: cut one that has a prompt, split any other."),
+        about(
+            "What happens to a document that is longer than a row. auto shortens one that has a "
+            "prompt, and continues any other in the next row."
+        ),
     ] = "auto"
-    cut_side: Annotated[Side, about("The side that a prompt, or a --cut-field, loses.")] = "start"
+    cut_side: Annotated[Side, about("Which end of a prompt or a --cut-field is cut off.")] = "start"
     cut_field: Annotated[
         tuple[str, ...], about("Cut this field or role, not the prompt. May be repeated.")
     ] = ()
     split_by: Annotated[
         Literal["document", "prompt"],
-        about("What is held out as one. Under dpo it is all the pairs of a prompt, unless given."),
+        about("Hold out single documents, or all that share a prompt, as is the default for dpo."),
     ] = "document"
     # The next settings switch on the filters in `filters.py` that have fields of the same names.
     min_tokens: Annotated[int, about("Leave out documents with fewer tokens.", ge=0)] = 0
@@ -36,7 +39,8 @@ class DocumentSettings(Settings, frozen=True, kw_only=True):
     fim_rate: Annotated[Chance, about("Under fim, the share of documents rearranged.")] = 0.5
     fim_spm_rate: Annotated[Chance, about("The share of those that put the suffix first.")] = 0.5
     fim_token: Annotated[
-        tuple[str, ...], about("Three times: the markers of the prefix, the suffix and the middle.")
+        tuple[str, ...],
+        about("Give it three times: the tokens that begin prefix, suffix and middle."),
     ] = ()
 
 
@@ -54,10 +58,13 @@ class RowSettings(Settings, frozen=True, kw_only=True):
     ] = None
     packing: Annotated[
         Packing | None,
-        about("How documents share rows; by default what suits the model and the corpus."),
+        about(
+            "How documents share rows: end to end (concat), whole where they fit (best-fit), or "
+            "not at all. By default what suits the model and the corpus."
+        ),
     ] = None
     seed: Annotated[int, about("Decides order and masks, and in training weights and dropout.")] = 0
-    split: Annotated[Split, about("Which documents to lay out.")] = "all"
+    split: Annotated[Split, about("Which documents to make rows of.")] = "all"
     validation_fraction: Annotated[float, about("The share of documents held out.", ge=0, lt=1)] = (
         0.01
     )
@@ -67,7 +74,9 @@ class RowSettings(Settings, frozen=True, kw_only=True):
     whole_word: Annotated[
         bool, about("Mask all the tokens of a word together.", alias="whole_word_masking")
     ] = False
-    gap: Annotated[int, about("Padding between pieces, for local attention.", ge=0)] = 0
+    gap: Annotated[
+        int, about("Padding between the documents in a row, for local attention.", ge=0)
+    ] = 0
 
 
 class RowOptions(Options, frozen=True, kw_only=True):

@@ -29,7 +29,7 @@ from corpusmill._rows.filters import NoTarget
 from corpusmill._rows.fim import MARKER_COUNT
 from corpusmill._rows.layout import Layout
 from corpusmill._rows.packing import ImageRun, PackingInput
-from corpusmill._rows.selection import with_chance
+from corpusmill._rows.subset import with_chance
 from corpusmill._rows.truncation import KeptLengths
 from corpusmill._store.table import Bools, DocumentTable
 from corpusmill._tokenize.spans import ENDED, IMAGE, VERBATIM

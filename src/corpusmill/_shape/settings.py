@@ -35,7 +35,7 @@ class ShapeSettings(Settings, frozen=True, kw_only=True):
             "Found by itself, unless they also have a field called text."
         ),
     ] = False
-    chat: Annotated[bool, about("Render prompts and their answers as chats too.")] = False
+    chat: Annotated[bool, about("Treat each prompt and its answer as a chat.")] = False
     chat_template: Annotated[
         str | None,
         about("chatml, plain or a Jinja file, in place of the tokenizer's own.", is_path=True),
@@ -49,7 +49,7 @@ class ShapeSettings(Settings, frozen=True, kw_only=True):
     caption_key: Annotated[str | None, about("The field that holds an image's caption.")] = None
     image_dir: Annotated[
         str | None,
-        about("Where those paths start; by default the first input's folder.", is_path=True),
+        about("The folder of the images; by default the first input's.", is_path=True),
     ] = None
     image_token: Annotated[
         str, about("Stands for an image in a text, and is added to the tokenizer.")
@@ -74,7 +74,7 @@ class ShapeSettings(Settings, frozen=True, kw_only=True):
     normalize: Annotated[
         Literal["none", "NFC", "NFKC", "NFD", "NFKD"], about("Unicode normalization of the text.")
     ] = "none"
-    ftfy: Annotated[bool, about("Mend garbled text with ftfy. This is slow.")] = False
+    ftfy: Annotated[bool, about("Repair garbled text with ftfy. This is slow.")] = False
     wikitext_detokenize: Annotated[
         bool, about("Undo WikiText's spaces around punctuation and its @-@ marks.")
     ] = False

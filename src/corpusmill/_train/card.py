@@ -26,7 +26,6 @@ from corpusmill._train.optimizers import MAX_GRAD_NORM, optimizer_of
 from corpusmill._train.recipe import Recipe, public_name
 from corpusmill._train.results import Result
 from corpusmill._train.run import PromptTemplate, RunState
-from corpusmill._train.settings import PublishSettings
 
 _EXAMPLES = {
     "fill-mask": 'f"Some text with a {model.tokenizer.mask_token}."',
@@ -46,12 +45,7 @@ _MOST_LABELS = 100
 
 
 def model_card(
-    repo: str,
-    state: RunState,
-    step: int,
-    lines: list[Line],
-    results: list[Result],
-    settings: PublishSettings,
+    repo: str, title: str, state: RunState, step: int, lines: list[Line], results: list[Result]
 ) -> str:
     """Write the README.md for the model of this step. `lines` are the metrics up to there."""
     recipe = state.recipe
@@ -60,15 +54,11 @@ def model_card(
     metadata = {
         "library_name": "transformers",
         "pipeline_tag": task,
-        "language": settings.language,
-        "license": settings.license,
         "tags": ["corpusmill"],
     }
     last = last_lines(lines)
     facts = _settings(state, step, lines) | _scores(last, recipe)
     table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
-    owner, _, title = repo.rpartition("/")
-    title = owner if title == "model" and owner else title  # A run's own folder is RUN/model.
     kind = _KINDS[task].format("trained further" if recipe.init else "pretrained")
     template = state.corpus.template if state.corpus else None
     is_best = state.finished and state.finished.step == step
@@ -76,7 +66,7 @@ def model_card(
     unfinished = "" if is_finished else " **This is a checkpoint of an unfinished run.**"
     measures = "the figures above" if results or any(map(is_extra, last)) else "its loss"
     return f"""---
-{yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)}---
+{yaml.safe_dump(metadata, sort_keys=False)}---
 
 # {_plain(title)}
 

@@ -29,10 +29,15 @@ def _write(path: Path, data: bytes) -> None:
 def card_of(run: Run, state: RunState, step: int, name: str, settings: PublishSettings) -> str:
     """Return the card of this step, with the user's edits. `name` is the model's in `pipeline`."""
     lines = [line for line in read_metrics(run) if line["step"] <= step]
-    fresh = model_card(name, state, step, lines, results_up_to(run, step), PublishSettings())
+    title = run.path.name if name == _own_name(run) else name.rpartition("/")[2]
+    fresh = model_card(name, title, state, step, lines, results_up_to(run, step))
     card = updated(read_card(run.model / CARD) or read_card(run.spare_card), fresh)
     given = {"language": settings.language, "license": settings.license}
     return _with_metadata(card, {key: value for key, value in given.items() if value}, run)
+
+
+def _own_name(run: Run) -> str:
+    return f"{run.path.name}/model"
 
 
 def _with_metadata(card: str, values: dict[str, str], run: Run) -> str:
@@ -64,6 +69,6 @@ def refresh_card(run: Run, state: RunState) -> None:
     """Bring the card in run/model up to date, if that is the model of the run as it stands."""
     if state.finished and state.finished.steps == state.steps and run.model.is_dir():
         step = state.finished.step or state.steps
-        card = card_of(run, state, step, f"{run.path.name}/model", PublishSettings())
+        card = card_of(run, state, step, _own_name(run), PublishSettings())
         write_card(run.model, card, run, step)
         run.spare_card.unlink(missing_ok=True)

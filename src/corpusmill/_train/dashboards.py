@@ -7,7 +7,7 @@ import msgspec
 
 from corpusmill._base.errors import CorpusmillError, first_line, require
 from corpusmill._base.hashing import digest
-from corpusmill._train.recipe import Recipe
+from corpusmill._train.recipe import Recipe, public_name
 from corpusmill._train.run import Run
 from corpusmill._train.settings import CallSettings
 
@@ -36,13 +36,17 @@ class _WeightsAndBiases(Dashboard):
 
     def __init__(self, run: Run, recipe: Recipe) -> None:
         wandb = require("wandb", "wandb", "--wandb")
+        names = {
+            "model": public_name(recipe.model),
+            "init": recipe.init and public_name(recipe.init),
+        }
         try:
             self._run = wandb.init(
                 project=os.environ.get("WANDB_PROJECT", "corpusmill"),
                 id=digest(recipe.key, run.path.name),
                 name=os.environ.get("WANDB_NAME", run.path.name),
                 dir=run.path,
-                config=msgspec.to_builtins(recipe),
+                config=msgspec.to_builtins(recipe) | names,
                 resume="allow",
                 reinit="create_new",
                 settings=wandb.Settings(console="off"),  # It would take over the progress bar.

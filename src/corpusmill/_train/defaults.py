@@ -1,6 +1,6 @@
 """A new run's recipe: the rules that fill in whatever its first call does not give.
 
-docs/recipes.md states the rules, and docs/performance.md has the measurements behind them.
+docs/recipes.md states the rules, and benchmarks/README.md has the measurements.
 """
 
 import math
@@ -15,8 +15,8 @@ from corpusmill._base.settings import non_defaults
 from corpusmill._model import configs, lora
 from corpusmill._model.families import FAMILIES, Family, family_of
 from corpusmill._model.sizes import Size
-from corpusmill._rows.selection import usual_validation_fraction
 from corpusmill._rows.settings import DocumentSettings, Packing
+from corpusmill._rows.subset import usual_validation_fraction
 from corpusmill._tokenize.tokenizer import Tokenizer, vocabulary
 from corpusmill._train.data import Corpora, usual_validation_rows
 from corpusmill._train.objectives import OBJECTIVES, choose_objective, tokenizer_for

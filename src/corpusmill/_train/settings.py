@@ -93,10 +93,12 @@ class RecipeSettings(Settings, frozen=True, kw_only=True):
     batch_size: Annotated[PositiveInt | None, about("Rows in a step.")] = None
     lr: Annotated[Annotated[float, Meta(gt=0)] | None, about("The peak learning rate.")] = None
     warmup_steps: Annotated[PositiveInt | None, about("Steps until the peak learning rate.")] = None
-    weight_decay: Annotated[BelowOne | None, about("On matrices; 0.1 if not given.")] = None
-    dropout: Annotated[BelowOne | None, about("0 for a family, else the configuration's own.")] = (
-        None
-    )
+    weight_decay: Annotated[
+        BelowOne | None, about("The weight decay of matrices; 0.1 if not given.")
+    ] = None
+    dropout: Annotated[
+        BelowOne | None, about("By default 0 for a named family, else the configuration's own.")
+    ] = None
 
     def __post_init__(self) -> None:
         if self.size is not None:
@@ -104,7 +106,7 @@ class RecipeSettings(Settings, frozen=True, kw_only=True):
 
 
 class CallSettings(Settings, frozen=True, kw_only=True):
-    """This call. All of these may differ from one call on a run to the next."""
+    """Length, saving and hardware. All of these may differ from one call on a run to the next."""
 
     out: Annotated[str, about("The run folder.", is_local=True)]
     steps: Annotated[
@@ -113,16 +115,20 @@ class CallSettings(Settings, frozen=True, kw_only=True):
     ] = None
     tokens: Annotated[
         int | None,
-        about("Or tokens in all, such as 20M or 2B.", quantity=Quantity(parse_count, format_count)),
+        about(
+            "Train on this many tokens, such as 20M or 2B, in place of --steps.",
+            quantity=Quantity(parse_count, format_count),
+        ),
     ] = None
     epochs: Annotated[
-        Annotated[float, Meta(gt=0, le=1e6)] | None, about("Or passes over the corpus.")
+        Annotated[float, Meta(gt=0, le=1e6)] | None,
+        about("Make this many passes over the corpus, in place of --steps."),
     ] = None
     budget: Annotated[
         float | None,
         about(
-            "Or the time for the whole run, over all its calls, such as 12h. It chooses the size "
-            "and the steps.",
+            "The time for the whole run, counted over all restarts, such as 12h. It chooses the "
+            "model's size and the number of steps.",
             quantity=SECONDS,
         ),
     ] = None
@@ -147,10 +153,11 @@ class CallSettings(Settings, frozen=True, kw_only=True):
         ),
     ] = None
     rank_timeout: Annotated[
-        float, about("How long a silent rank is waited for before the job ends.", quantity=SECONDS)
+        float, about("End the job once a process has not answered for this long.", quantity=SECONDS)
     ] = 600
     precision: Annotated[
-        Literal["auto", "fp32", "bf16", "fp16"], about("The arithmetic. Weights stay in fp32.")
+        Literal["auto", "fp32", "bf16", "fp16"],
+        about("The precision of the computation. Weights stay in fp32."),
     ] = "auto"
     kernels: Annotated[
         Literal["auto", "reference"],

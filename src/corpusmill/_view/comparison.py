@@ -100,7 +100,7 @@ def _points(
         return []
     steps, speeds = series["tokens_per_second"]
     # Older runs did not log their tokens, so there padding counts too.
-    tokens = steps * recipe.batch_size * recipe.seq_len
+    tokens = steps * float(recipe.batch_size * recipe.seq_len)
     if logged := series.get("tokens"):
         tokens = np.where(steps < logged.steps[0], tokens, np.interp(steps, *logged))
     hours = np.cumsum(np.diff(tokens, prepend=0) / np.maximum(speeds, 0.1)) / 3600

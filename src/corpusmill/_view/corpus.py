@@ -245,7 +245,7 @@ def _place_of(hit: Hit, rows: RowDataset) -> dict[str, Any]:
         row, side, places = found
         return {"target": {"row": row, "side": side} | marked_in(rows.pack(row)[side], places)}
     table = rows.documents.table(hit.item, hit.item + 1)
-    if len(rows.source.layout.selection.in_split(table, rows.documents)):
+    if len(rows.source.layout.subset.in_split(table, rows.documents)):
         return {"why": "cut or left out"}
     return {"why": "held out for validation" if rows.settings.split == "train" else "in training"}
 

@@ -146,7 +146,7 @@ class CurationView:
             "documents": outcome.documents,
             "tokens": outcome.tokens,
             "least_score": _least_score(preview, outcome),
-            "shares": {name: float(dropped.mean()) for name, dropped in is_dropped.items()},
+            "shares": {name: int(np.count_nonzero(x)) / len(x) for name, x in is_dropped.items()},
             "command": self._command(settings),
         }
         if (name := query.get("attribute", "")) in names:

@@ -3,6 +3,7 @@
 import threading
 from bisect import bisect_right
 from collections import defaultdict
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -21,25 +22,27 @@ _NOT_DRAWN = {"step", "time", "lr", "grad_norm"}
 
 
 class Curve(NamedTuple):
-    steps: Floats
+    steps: NDArray[Any]
     values: Floats
 
     def extremes(self) -> list[tuple[int, float]]:
         """Keep both ends, and the least and greatest of each few, so no spike or dip is lost."""
-        kept = np.arange(len(self.steps))
-        if len(kept) > MAX_POINTS:
-            size = -(-len(kept) // (MAX_POINTS // 2 - 1))
-            groups = np.pad(self.values, (0, -len(kept) % size), "edge").reshape(-1, size)
-            starts = kept[::size]
-            ends = [0, len(kept) - 1]
-            kept = np.unique([*ends, *(starts + groups.argmin(1)), *(starts + groups.argmax(1))])
+        count = len(self.steps)
+        kept: Any = slice(None)
+        if count > MAX_POINTS:
+            size = -(-count // (MAX_POINTS // 2 - 1))
+            groups = [(start, self.values[start : start + size]) for start in range(0, count, size)]
+            found = (
+                start + at for start, group in groups for at in (group.argmin(), group.argmax())
+            )
+            kept = sorted({0, count - 1, *found})
         return list(zip(map(int, self.steps[kept]), self.values[kept].tolist(), strict=True))
 
     def means(self, count: int) -> "Curve":
         """Average neighbours, so that there are at most `count` points."""
         starts = np.arange(0, len(self.steps), max(1, -(-len(self.steps) // count)))
         sizes = np.diff(starts, append=len(self.steps))
-        return Curve(*(np.add.reduceat(column, starts) / sizes for column in self))
+        return Curve(*(np.add.reduceat(column, starts, dtype=float) / sizes for column in self))
 
 
 NO_CURVE = Curve(np.empty(0), np.empty(0))
@@ -51,6 +54,12 @@ class Metrics:
     def __init__(self, run: Run) -> None:
         self._path, self._lock = run.metrics, threading.Lock()
         self._forget()
+        # A long run takes a moment to read, and so does the page to load.
+        threading.Thread(target=self._read_early, daemon=True).start()
+
+    def _read_early(self) -> None:
+        with suppress(OSError):  # The page's request meets it again, and reports it.
+            self.read()
 
     def _forget(self) -> None:
         self._size = 0  # So many bytes have been read.
@@ -95,15 +104,15 @@ class Metrics:
         columns = self._known_columns(data) or self._any_columns(data)
         steps = columns["step"]
         for name, values in columns.items():
-            is_there = np.isfinite(values) & np.isfinite(steps)
+            is_there = np.isfinite(values)
             if name in _NOT_DRAWN or not is_there.any():
                 continue
             if name.startswith(INITIAL):
-                initial = Curve(np.zeros(1), values[is_there][:1])
+                initial = Curve(np.zeros(1, np.int32), values[is_there][:1])
                 self._parts[name.removeprefix(INITIAL)].insert(0, initial)
             else:
-                self._parts[name].append(Curve(steps[is_there], values[is_there]))
-        if len(steps) and np.isfinite(steps[0]):
+                self._parts[name].append(Curve(steps[is_there].astype(np.int32), values[is_there]))
+        if len(steps):
             self._blocks.append((int(steps[0]), self._size, len(data)))
         self._size += len(data)
         self._tail = data[data.rfind(b"\n", 0, -1) + 1 :]
@@ -114,14 +123,20 @@ class Metrics:
             lines = self._decoder.decode_lines(data) if self._decoder else []
         except ValueError:
             return None
-        return {
-            name: np.fromiter(map(attrgetter(f"_{number}"), lines), float, len(lines))
-            for number, name in enumerate(self._names)
-            if lines and (name == "step" or not (name in _NOT_DRAWN or name.startswith(INITIAL)))
+        if not lines:
+            return None
+        getters = {name: attrgetter(f"_{number}") for number, name in enumerate(self._names)}
+        first, last = map(getters["step"], (lines[0], lines[-1]))
+        if last - first + 1 != len(lines):  # A drive has lost some.
+            return None
+        return {"step": np.arange(first, last + 1)} | {
+            name: np.fromiter(map(getter, lines), float, len(lines))
+            for name, getter in getters.items()
+            if name not in _NOT_DRAWN and not name.startswith(INITIAL)
         }
 
     def _any_columns(self, data: bytes) -> dict[str, Floats]:
-        lines = list(parse_metrics(data))
+        lines = [line for line in parse_metrics(data) if "step" in line]
         names = (name for line in lines for name in line)
         self._names = list(dict.fromkeys(["step", *self._names, *names]))
         fields = [(f"_{number}", float, np.nan) for number in range(len(self._names))]

@@ -228,7 +228,11 @@ class Hdf5View:
         """Search one file from the position `from` on, and say where the next request starts."""
         end = len(self._files) * _ROWS_PER_FILE
         file_number, first_row = divmod(query.number("from", end), _ROWS_PER_FILE)
-        texts = self._decoder(self._files[file_number].parent).texts
+        try:
+            texts = self._decoder(self._files[file_number].parent).texts
+        except CorpusmillError as error:
+            following = (file_number + 1) * _ROWS_PER_FILE
+            return {"hits": [], "next": following, "of": end, "notes": [f"Not searched: {error}"]}
         if not texts:
             raise CorpusmillError(_NO_TOKENIZER)
         searcher, text = searcher_of(texts), query.get("text", "")

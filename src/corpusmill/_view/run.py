@@ -147,7 +147,9 @@ class RunView:
         if self.recipe.branch:
             shown["branch"] = self.recipe.branch.checkpoint
         entries = zip(state.corpus.paths, self.recipe.corpora, strict=True)
-        corpora = (display_path(path) + (f":{e.weight:g}" if e.weight else "") for path, e in entries)
+        corpora = (
+            display_path(path) + (f":{e.weight:g}" if e.weight else "") for path, e in entries
+        )
         tokenizer = state.corpus.tokenizer
         first = {
             "corpus": ", ".join(corpora),

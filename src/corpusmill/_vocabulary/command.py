@@ -27,10 +27,11 @@ from corpusmill._shape.settings import ShapeSettings
 from corpusmill._shape.shaper import RecordShape, Shaper, for_examples, special_tokens_for
 from corpusmill._tokenize.tokenizer import Tokenizer, load_tokenizer, tokenizer_from
 from corpusmill._vocabulary import kinds
-from corpusmill._vocabulary.sample import TextSample, fill
+from corpusmill._vocabulary.sample import Filler, TextSample, share_to_look_at
 from corpusmill._vocabulary.settings import Kind, TokenizerOptions, VocabularySettings
 
 _MAX_HELD_OUT = 1 * MB
+_MOST_READERS = 4
 
 # benchmarks/memory.py checks these allowances.
 _PROCESS_MEMORY = 150 * MB
@@ -89,22 +90,22 @@ def train_tokenizer(
             return earlier.report | {"tokenizer": str(out), "up_to_date": True}
         work_memory = _work_memory(options, sources)
         try:
-            sample = _draw_sample(inputs, sources, options, shape, work_memory // 4, console)
+            filler = _draw_sample(inputs, sources, options, shape, work_memory, console)
         except NoTextFieldError as error:
             if not error.examples:
                 raise
             # The examples lay where the probe does not look, such as deep inside a large archive.
             options = msgspec.structs.replace(options, shape=for_examples(shape, error.examples))
             return train_tokenizer(inputs, options, console, keep)
-        texts = sample.take()
+        texts = filler.sample.take()
         if not texts:
             raise CorpusmillError(
                 f"{first_few(paths_of(inputs))} holds no text. Check the files and the field."
             )
-        tokenizer, report = _train(texts, options, work_memory * 3 // 4, console)
-        asked = min(sample.text_bytes, parse_size(options.vocabulary.sample_size, "--sample-size"))
-        is_cut = report.pop("is_cut") or work_memory // 4 < asked
-        report |= {"text_bytes": sample.text_bytes, "skipped": dict(sample.skipped)}
+        tokenizer, report, is_cut = _train(texts, options, work_memory * 3 // 4, console)
+        asked = min(filler.text_bytes, parse_size(options.vocabulary.sample_size, "--sample-size"))
+        is_cut |= work_memory // 4 < asked
+        report |= {"text_bytes": filler.text_bytes, "skipped": dict(filler.sample.skipped)}
         # If the call is killed while it saves, the folder is marked as ours but as out of date.
         write_json(out / TOKENIZER_MARKER, _Provenance())
         tokenizer.save(out)
@@ -205,18 +206,21 @@ def _draw_sample(
     sources: list[Source],
     options: TokenizerOptions,
     settings: ShapeSettings,
-    memory: int,
+    work_memory: int,
     console: Console,
-) -> TextSample:
+) -> Filler:
     size = parse_size(options.vocabulary.sample_size, "--sample-size")
     if size < 10 * KB:
         raise CorpusmillError(f"--sample-size {size} is in bytes, and too few. Write it like 50MB.")
-    sample = TextSample(min(size, memory), options.tokenizer.seed)
+    sample = TextSample(min(size, work_memory // 4), options.tokenizer.seed)
     shape = RecordShape.of(settings, inputs)
     stops_at_bad_record = options.job.on_error == "stop"
-    wanted, shaper = shape.wanted(), _shaper(shape, options)
-    fill(sample, sources, options.read, wanted, shaper, stops_at_bad_record, console)
-    return sample
+    share, shaper = share_to_look_at(sources, size), _shaper(shape, options)
+    filler = Filler(sample, options.read, shape.wanted(), shaper, stops_at_bad_record, share)
+    # Further readers use the memory that the trainer needs only later.
+    fitting = 1 + work_memory // 2 // reader_memory(sources, options.read)
+    filler.fill(sources, min(fitting, machine.cores(), _MOST_READERS) if share < 1 else 1, console)
+    return filler
 
 
 def _shaper(shape: RecordShape, options: TokenizerOptions) -> Shaper:
@@ -235,8 +239,8 @@ def _shaper(shape: RecordShape, options: TokenizerOptions) -> Shaper:
 
 def _train(
     texts: list[bytes], options: TokenizerOptions, memory: int, console: Console
-) -> tuple[Tokenizer, dict[str, Any]]:
-    """Return the tokenizer and its report. `texts` is shortened, which frees its memory."""
+) -> tuple[Tokenizer, dict[str, Any], bool]:
+    """Return the tokenizer, its report, and whether `texts` was shortened to fit the memory."""
     kind = _kind(options)
     held_out = _hold_out(texts)
     count = len(texts)
@@ -257,8 +261,7 @@ def _train(
         tokens += len(ids)
         unknown += ids.count(tokenizer.info.roles["unk"])
     held_out_bytes = sum(map(len, held_out))
-    return tokenizer, {
-        "is_cut": len(texts) < count,
+    report = {
         "kind": kind,
         "vocab_size": tokenizer.info.vocab_size,
         "sample_bytes": sample_bytes,
@@ -266,6 +269,7 @@ def _train(
         "bytes_per_token": round(held_out_bytes / tokens, 3) if tokens else None,
         "unknown_share": unknown / tokens if tokens else None,
     }
+    return tokenizer, report, len(texts) < count
 
 
 def _hold_out(texts: list[bytes]) -> list[bytes]:

@@ -17,7 +17,7 @@ const CLEARED = { step: null, token: null, until: null, side: null, text: null }
 const searchBox = $("search").firstElementChild;
 let drawing = new AbortController();
 let lastWorkingAddress = "#";
-let about, aboutRun, toolbar, lastPage, version, isUnreachable;
+let about, aboutRun, toolbar, lastPage, version, isUnreachable, dimming;
 
 function showError(error) {
   const back = el("a", { href: lastWorkingAddress, onclick: () => setTimeout(draw) }, lastWorkingAddress === "#" ? "Go to the start" : "Go back");
@@ -31,18 +31,21 @@ async function start(signal) {
   $("name").textContent = $("name").title = visible(about.name);
   document.title = `${about.name} · corpusmill`;
   $("search").hidden = !about.pages.includes("search");
+  const titles = { compare: "Compare", run: "Run", rows: "Rows", summary: about.kind === "hdf5" ? "Summary" : "Corpus", curation: "Curation" };
+  $("tabs").replaceChildren(...about.pages.filter((name) => titles[name]).map((name) => el("a", { id: `tab-${name}`, name }, titles[name])));
   toolbar = new Toolbar($("toolbar"), about);
 }
 
 /** A run decides its own layout. That of a corpus goes into the address, or a copy of it would open another row. */
 const usualLayout = () => (about?.kind === "corpus" ? { ...about.layout, options: about.options } : {});
 
-function drawTabs(current) {
-  const titles = { compare: "Compare", run: "Run", rows: "Rows", summary: about.kind === "hdf5" ? "Summary" : "Corpus", curation: "Curation" };
+function linkTabs(current) {
   // With a step, the row is counted within that step's batch, and means nothing on another page.
   const clearedRow = state().step ? { row: null } : {};
-  $("tabs").replaceChildren(...about.pages.filter((page) => titles[page]).map((page) =>
-    el("a", { id: `tab-${page}`, href: link({ ...CLEARED, ...clearedRow, page }), ariaCurrent: page === current ? "page" : null }, titles[page])));
+  for (const tab of $("tabs").children) {
+    tab.href = link({ ...CLEARED, ...clearedRow, page: tab.name });
+    tab.ariaCurrent = tab.name === current ? "page" : null;
+  }
 }
 
 async function drawWarnings(page, signal) {
@@ -50,10 +53,18 @@ async function drawWarnings(page, signal) {
   $("warnings").replaceChildren(...(isWanted ? await ask("warnings", {}, signal) : []).map(warning));
 }
 
+/** Only a long wait dims the page. A delayed transition would have it painted once more at each row. */
+function setBusy(isBusy) {
+  document.body.ariaBusy = String(isBusy);
+  clearTimeout(dimming);
+  if (isBusy) dimming = setTimeout(() => document.body.classList.add("waiting"), 300);
+  else document.body.classList.remove("waiting");
+}
+
 async function draw() {
   drawing.abort();
   const { signal } = (drawing = new AbortController());
-  document.body.ariaBusy = "true";
+  setBusy(true);
   try {
     if (!about || aboutRun !== state().run) await start(signal);
     replaceState({ ...usualLayout(), ...state() });
@@ -61,20 +72,20 @@ async function draw() {
     if (page !== lastPage) scrollTo(0, 0);
     lastPage = page;
     await keepingFocus(async () => {
-      drawTabs(page);
+      linkTabs(page);
       toolbar.show(page);
       if (document.activeElement !== searchBox) searchBox.value = state().text ?? "";
       await PAGES[page]($("main"), signal, { toolbar, about, version });
     });
     lastWorkingAddress = location.hash || "#";
-    document.body.ariaBusy = "false";
+    setBusy(false);
     await drawWarnings(page, signal).catch(() => signal.aborted || $("warnings").replaceChildren());
   } catch (error) {
     if (signal.aborted) return;
     toolbar?.setRows(0);
     showError(error);
     $("warnings").replaceChildren();
-    document.body.ariaBusy = "false";
+    setBusy(false);
   }
 }
 

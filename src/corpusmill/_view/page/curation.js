@@ -67,6 +67,7 @@ export async function curationPage(main, signal) {
   const chosen = attributes.find(({ name }) => name === state().attribute) ?? attributes[0];
   const [figures, command, chart, problem, sides, grid] = [el("div"), el("code", { id: "command" }), el("div"), el("div"), el("div.cards"), el("div.attributes")];
   const clusters = el("div", { hidden: true });
+  grid.append(...attributes.map((each) => el("a.card.attribute", { id: `attribute-${each.name}`, ariaCurrent: each === chosen ? "true" : null })));
 
   function show(kept) {
     const linesOf = ({ name, usual }) => {
@@ -80,10 +81,12 @@ export async function curationPage(main, signal) {
     ]));
     command.textContent = kept.command;
     problem.replaceChildren();
-    grid.replaceChildren(...attributes.map((attribute) => el("a.card.attribute",
-      { id: `attribute-${attribute.name}`, href: link({ attribute: attribute.name }), ariaCurrent: attribute === chosen ? "true" : null },
-      el("strong", {}, attribute.name), thresholded(attribute, linesOf(attribute), true),
-      el("small", {}, linesOf(attribute).length ? `${linesOf(attribute).map(precise).join(" or ")} drops ${percent(kept.shares[attribute.name])}` : "off"))));
+    attributes.forEach((attribute, number) => {
+      const [small, lines] = [grid.children[number], linesOf(attribute)];
+      const caption = lines.length ? `${lines.map(precise).join(" or ")} drops ${percent(kept.shares[attribute.name])}` : "off";
+      small.href = link({ attribute: attribute.name });
+      if (small.lastChild?.textContent !== caption) small.replaceChildren(el("strong", {}, attribute.name), thresholded(attribute, lines, true), el("small", {}, caption));
+    });
     if (!chosen) return;
     chart.replaceChildren(thresholded(chosen, linesOf(chosen), false));
     sides.replaceChildren(documents("Just beyond the threshold", kept.dropped), documents("Just within it", kept.kept));

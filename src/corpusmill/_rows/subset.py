@@ -56,7 +56,7 @@ def _prompt_digests(table: DocumentTable, documents: Documents) -> NDArray[np.ui
     return digests
 
 
-class Selection(NamedTuple):
+class Subset(NamedTuple):
     """The documents that lie in all the shares and pass all the filters.
 
     The account counts what a filter leaves out. It does not see documents outside the shares, since
