@@ -137,13 +137,15 @@ def test_a_huge_input_is_sampled_evenly_whatever_the_threads(monkeypatch):
         write_jsonl(f"text/{number}.jsonl", texts)
     seen, add = [], TextSample.add
     monkeypatch.setattr(TextSample, "add", lambda self, text: seen.append(text) or add(self, text))
+    results = []
     for cores in (1, 3):
         seen.clear()
         monkeypatch.setattr(command.machine, "cores", lambda cores=cores: cores)
         options = {"vocab_size": 400, "sample_size": "40kB", "quiet": True}
         result = corpusmill.train_tokenizer("text", f"tok{cores}", **options)
         assert 1000 < len(seen) < 2000
-    assert files_in("tok1") == files_in("tok3")
+        results.append((result | {"tokenizer": ""}, files_in(f"tok{cores}")["tokenizer.json"]))
+    assert results[0] == results[1]
     assert {"zebra", "quokka", "jaguar"} <= reference("tok3").get_vocab().keys()
     lines = (line for path in Path("text").iterdir() for line in path.read_text().splitlines())
     size = sum(len(json.loads(line)["text"].encode()) for line in lines)
