@@ -140,7 +140,7 @@ def test_dpo_learns_the_preference_on_prompts_that_it_has_not_seen(pairs, run_of
     assert held_out
     assert not set(trained) & set(held_out)
     assert result["steps"] == len(trained) // 6 + (len(trained) % 6 > 0)
-    assert len(RunView(Run("run"))._mixture.parts[0]) == len(trained)
+    assert len(RunView(Path("run"), ()).rows._mixture.parts[0]) == len(trained)
 
 
 @pytest.mark.medium

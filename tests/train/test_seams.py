@@ -42,7 +42,7 @@ def test_two_optimizers_with_state_of_any_kind_resume_exactly(run):
     run("adamw")
     assert weights() != weights("adamw")
     assert "two optimizers, gradient norm" in seams.with_optimizer(seams.TwoOptimizers, card)
-    assert ("optimizer", "other") in RunView(Run("run")).curves(None)["settings"]
+    assert ("optimizer", "other") in RunView(Path("run"), ()).curves(None)["settings"]
 
 
 @pytest.mark.medium
@@ -172,7 +172,7 @@ def test_an_objective_can_train_on_pairs(bpe, monkeypatch):
     monkeypatch.setitem(objectives.OBJECTIVES, "fim", ChosenOnly)
     run(objective="fim", steps=6, warmup_steps=1)
     assert metrics()[-1]["loss"] < metrics()[0]["loss"]
-    assert RunView(Run("run")).about(None)["layout"]["objective"] == "causal"
+    assert RunView(Path("run"), ()).about(None)["layout"]["objective"] == "causal"
 
 
 def test_an_evaluators_numbers_are_shown_everywhere(run, monkeypatch, capsys):
@@ -190,7 +190,7 @@ def test_an_evaluators_numbers_are_shown_everywhere(run, monkeypatch, capsys):
     assert [event.step for event in events] == [0, 3, 6]
     assert "validation accuracy" in ElementTree.parse("run/loss.svg").findall("{*}g")[-1].itertext()
     assert f"| Validation accuracy | {last:.4f} at step 6 |" in card()
-    curves = RunView(Run("run")).curves(None)["extra"]
+    curves = RunView(Path("run"), ()).curves(None)["extra"]
     assert curves["Validation accuracy"] == [(0, result["initial_val_accuracy"]), *points]
 
 

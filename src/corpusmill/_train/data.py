@@ -312,6 +312,12 @@ class BatchLoader:
         labels = np.concatenate([row[key] for row in rows for key in row if key.endswith("labels")])
         return np.bincount(labels[labels >= 0], minlength=vocab_size)
 
+    def rows_to_sample(self) -> Batch:
+        """Return the same rows at every step. With none held out, they are the corpus's first."""
+        rows = self.rows.parts[0]
+        first = map(rows.__getitem__, range(min(len(rows), self._batch_size)))
+        return self.validation_batch or _stack(first)
+
     def batch(self, step: int) -> Batch:
         start = (step - 1) * self._batch_size + self._local_rows.start
         return _stack(self.rows.shuffled(len(self._local_rows), start=start))

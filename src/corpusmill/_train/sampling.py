@@ -59,7 +59,7 @@ class Sampler:
         if self._has_failed or is_noise or (began < self._next_time and not is_last):
             return
         try:
-            rows = self._spec.loader.validation_batch or self._spec.loader.batch(1)
+            rows = self._spec.loader.rows_to_sample()
             samples = self._fill(rows) if recipe.row_objective == "mlm" else self._write(rows)
             add_samples(self._run, Samples(step, samples))
         except Exception as error:  # Any architecture may be trained, and no sample is worth a run.
