@@ -16,13 +16,18 @@ import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import count, islice
+from multiprocessing.connection import wait
 from pathlib import Path
+from threading import Lock
 
 import harness
 
 import corpusmill
 
+# Starting a process reads the status of those that ended, and a second reader would get 255.
+REAPING = Lock()
 EXACT = {"precision": "fp32", "kernels": "reference", "device": "cpu", "quiet": True}
 TRAINING = {"size": "2x64", "seq_len": 32, "batch_size": 4, "steps": 24, "checkpoint_every": 3}
 # Each command has its call, and the patterns of the files that are its result.
@@ -82,15 +87,19 @@ def run(name: str, folder: Path, seconds: float | None = None) -> bool:
     """Return whether the command was still running after so many seconds, and has been killed."""
     (folder / "began").unlink(missing_ok=True)
     process = multiprocessing.Process(target=call, args=(name, folder))
-    process.start()
-    while process.is_alive() and not (folder / "began").exists():
-        time.sleep(0.001)
-    process.join(seconds)
-    if process.is_alive():
-        os.killpg(process.pid, signal.SIGKILL)
+    with REAPING:
+        process.start()
+    while not (folder / "began").exists() and not wait([process.sentinel], 0.001):
+        pass
+    if not wait([process.sentinel], seconds):
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        wait([process.sentinel])
+    with REAPING:
         process.join()
     if process.exitcode not in (0, -signal.SIGKILL):
-        sys.exit(f"{name} failed in {folder.name}:\n{(folder / 'log').read_text()[-2000:]}")
+        log = (folder / "log").read_text()[-2000:]
+        sys.exit(f"{folder.name} ended with status {process.exitcode}:\n{log}")
     return bool(process.exitcode)
 
 

@@ -84,7 +84,7 @@ corpus = corpusmill.prepare("a.csv", "t", add_token=["<a>"], memory="1GB", image
 corpus.rows(512, split="train", min_tokens=None)
 corpusmill.train(corpus, "bert", "run", size="tiny", lr=1, checkpoint_every=200)
 corpusmill.train(corpus, "bert", "run", sise="tiny")
-corpusmill.train(corpus, "bert", "run", size="huge")
+corpusmill.train(corpus, "bert", "run", packing="tight")
 corpusmill.prepare("a.csv", "t", workers=[2])
 """
 

@@ -101,7 +101,9 @@ def test_a_chunk_that_did_not_reach_s3_is_made_again_once(start):
         assert len(chunks_in(host.run / "corpus")) == len(kept) + 1 > 2
     assert f"1 of {len(kept) + 1} chunks to do" in second[0].log
     assert "Tokenized" not in second[1].log
-    assert metrics(second[0].run)[:3] == metrics(first.run)
+    # The third step was the decay, and a longer run goes on from before that.
+    assert metrics(second[0].run)[:2] == metrics(first.run)[:2]
+    assert metrics(second[0].run)[2]["lr"] > metrics(first.run)[2]["lr"]
     assert len(metrics(second[0].run)) == 9
 
 

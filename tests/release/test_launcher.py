@@ -69,6 +69,7 @@ def test_the_job_that_the_launcher_starts_saves_on_sigterm(aws, small_gpt2):
     assert job["HyperParameters"] == {k: str(v) for k, v in example_hyperparameters().items()}
 
     smaller = {"init": small_gpt2, "steps": 10**6, "ranks_per_host": 2}
+    smaller["eval_every"] = 1000  # Each best step would be saved, and hide the save at the stop.
     channels = {c["ChannelName"]: download(aws, c) for c in job["InputDataConfig"]}
     host = Host("ml", job["HyperParameters"] | smaller, channels)
     for path in (host.base / "input" / "data" / "sm_drivers").rglob("*.*"):
