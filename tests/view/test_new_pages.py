@@ -32,6 +32,9 @@ def test_runs_are_compared(serve, visit, corpus_path, prose_file, unigram):
         expect(settings).not_to_contain_text("seq_len")
         visitor.sees("test.jsonl", "[aria-label=Scores]")
         visitor.check_width("two-runs")
+    link, status = (visitor(f".runs {part}").first.element_handle() for part in ("a", ".status"))
+    visitor.page.wait_for_function("status => !status.isConnected", arg=status)
+    assert link.evaluate("link => link.isConnected")
     for visitor in visit(serve(["a", "b", "c"])):
         visitor.sees("in bits per byte")
         visitor.sees("each is validated on other text")

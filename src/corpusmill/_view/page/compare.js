@@ -8,11 +8,15 @@ import { statusLine } from "./status.js";
 const AXES = ["step", "tokens", "hours"]; // A point has these, and then its value.
 const name = (run, number) => el(`span.swatch.run-${number}`, {}, visible(run.name));
 
-function legend(runs) {
+/** The links stay from one answer to the next, since a click on one that is replaced gets lost. */
+function updateLegend(list, runs) {
   const cleared = { step: null, row: null, file: null, seq_len: null, objective: null, packing: null };
-  return runs.map((run, number) => el("li", {},
-    el("a", { id: `run-${number}`, href: link({ ...cleared, page: "run", run: number }) }, name(run, number)),
-    el("small", {}, `step ${count(run.step)} of ${count(run.steps)}`), statusLine(run.status, false)));
+  runs.forEach((run, number) => {
+    const item = list.children[number] ?? list.appendChild(el("li", {},
+      el("a", { id: `run-${number}`, href: link({ ...cleared, page: "run", run: number }) }, name(run, number)), el("small"), el("p")));
+    item.children[1].textContent = `step ${count(run.step)} of ${count(run.steps)}`;
+    item.lastChild.replaceWith(statusLine(run.status, false));
+  });
 }
 
 function charts({ runs, unit }, axis) {
@@ -39,7 +43,7 @@ export async function comparePage(main, signal) {
     found ??= { ...shown, runs: shown.runs.map((run) => ({ ...run, status: { ...run.status, state: "unknown" } })) };
     const content = ({ runs = [], ...rest }) => JSON.stringify([runs.map((run) => ({ ...run, status: null })), rest]);
     keepingFocus(() => {
-      runs.replaceChildren(...legend(found.runs));
+      updateLegend(runs, found.runs);
       if (content(found) === content(shown)) return;
       const sideBySide = (rows, otherwise) => (rows.length ? table(rows, ["", ...found.runs.map(name)]) : el("p.muted", {}, otherwise));
       notes.hidden = !found.notes.length;
