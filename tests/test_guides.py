@@ -96,7 +96,8 @@ def inputs(tmp_path_factory, bpe, wordpiece, small_gpt2, run_of):
         pair = {"prompt": "Is it", "chosen": " a class", "rejected": " a name"}
         write_jsonl("pairs.jsonl", [pair | {"prompt": text[:30]} for text in texts])
         Path("good.txt").write_text("\n".join(texts[:20]))
-        write_jsonl("turblimp/a.jsonl", [{"good_sentence": "Geldim.", "bad_sentence": "Geldik."}])
+        minimal = {"good_sentence": "Sen eve geldin.", "bad_sentence": "Sen eve geldik."}
+        write_jsonl("turblimp/a.jsonl", [minimal])
         Path("reviews.csv").write_text(
             "text,label\n" + "".join(f"{n},{n % 2}\n" for n in range(20))
         )

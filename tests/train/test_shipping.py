@@ -181,7 +181,9 @@ def test_llama_cpp_gives_our_ids_and_the_greedy_continuation(llama_cpp, family, 
         expected = tokenizer.decode(new, skip_special_tokens=True)
         flags = ["-m", "m.gguf", "-n", 12, "--temp", 0, "-no-cnv", "-t", 1, "-p", text[:12]]
         assert len(expected) > 20
-        assert llama_cpp("llama-completion", *flags).strip() == expected.strip()
+        # llama.cpp can exit before its log thread has printed all. A whole output ends like this.
+        outputs = (llama_cpp("llama-completion", *flags) for _ in range(10))
+        assert next(out for out in outputs if out.endswith("\n\n")).strip() == expected.strip()
 
 
 def test_gguf_refuses_what_llama_cpp_would_get_wrong(run_of, prose_file):
