@@ -139,7 +139,8 @@ def _evaluation(results: list[Result], step: int, steps: int) -> str:
     note = "± is one standard error."
     if any("pseudo" in score.metric for result in results for score in result.scores):
         note += " Pseudo bits per byte are not comparable with a causal model's bits per byte."
-    return "\n".join(["\n## Evaluation\n", *rows, f"\n{note}\n"])
+    caveats = [f"- {_code(r.data)}: {_plain(caveat)}\n" for r in results for caveat in r.caveats]
+    return "\n".join(["\n## Evaluation\n", *rows, f"\n{note}\n", *caveats])
 
 
 def _settings(state: RunState, step: int, lines: list[Line]) -> dict[str, str]:

@@ -37,6 +37,7 @@ class Result(msgspec.Struct):
     step: int
     steps: int  # Extending a run gives other weights at the steps of its decay.
     scores: list[Score]
+    caveats: list[str] = []  # Each is a sentence that a reader of the scores must know.
 
 
 def keep_result(run: Run, result: Result, content_key: str) -> None:
