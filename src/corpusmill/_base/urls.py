@@ -13,10 +13,18 @@ from itertools import chain, repeat
 from typing import Any, NamedTuple, TypeVar
 
 from corpusmill._base.errors import CorpusmillError, first_line, require, retry_after
+from corpusmill._base.hashing import digest
+from corpusmill._base.redaction import query_of, redacted, redacted_url
 
 T = TypeVar("T")
 
 _URL = re.compile(r"[a-z][a-z0-9+]+://")
+# With these parameters S3, CloudFront, Google Cloud and Azure sign a URL. They choose no file.
+_SIGNATURE = re.compile(
+    r"(x-(amz|goog)-[\w-]+|awsaccesskeyid|googleaccessid|key-pair-id|signature|expires|policy"
+    r"|sig|s[eprstv]|s[ipr][prt]|sk(oid|tid|[estv]))=",
+    re.IGNORECASE,
+)
 _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "created")
 # Requests are retried for so many seconds. A store that never answered is probably misspelt.
 _PATIENCE, _FIRST_PATIENCE = 120.0, 5.0
@@ -27,18 +35,33 @@ def is_url(argument: str) -> bool:
     return bool(_URL.match(argument))
 
 
+def query_key(url: str) -> str:
+    """Hash the part of a query that may choose the file. Without such a part, the key is empty."""
+    parameters = [part for part in query_of(url).split("&") if part and not _SIGNATURE.match(part)]
+    return digest(parameters)[:12] if parameters else ""
+
+
+def quoted_error(error: BaseException, url: str) -> str:
+    """Shorten a client's error about a URL, and take the secrets out of it."""
+    return redacted(first_line(error).replace(url, redacted_url(url)))
+
+
 def filesystem_of(url: str) -> tuple[Any, str]:
     """Return fsspec's file system, of which it keeps one a thread, and the path in it."""
     import fsspec
 
+    name = redacted_url(url)
     if url.startswith(("s3://", "s3a://")):
-        require("s3fs", "s3", url)
+        require("s3fs", "s3", name)
+    elif url.startswith(("http://", "https://")):
+        require("aiohttp", "http", name)
     try:
         system, path = fsspec.core.url_to_fs(url)
     except ImportError as error:
-        raise CorpusmillError(f"{url} needs another package: {first_line(error)}.") from None
+        raise CorpusmillError(f"{name} needs another package: {first_line(error)}.") from None
     except ValueError as error:
-        raise CorpusmillError(f"{url} cannot be used ({first_line(error)}). Check it.") from None
+        cause = quoted_error(error, url)
+        raise CorpusmillError(f"{name} cannot be used ({cause}). Check it.") from None
     return system, path
 
 
@@ -65,7 +88,7 @@ def retry_file_request(address: str, request: Callable[[], T]) -> T:
     except Exception as error:
         number = _permanent_errno(error)
         cause = _cause(number, error) if number else first_line(error)
-        raise OSError(number or errno.EHOSTUNREACH, cause, address) from error
+        raise OSError(number or errno.EHOSTUNREACH, redacted(cause), address) from None
 
 
 class Stat(NamedTuple):

@@ -161,9 +161,9 @@ class Chunker(NamedTuple):
 
         for index, source in enumerate(sources):
             if not start:
-                group.inputs.append(
-                    InputStamp(source.path, source.size, source.stamp, revision=REVISION)
-                )
+                stamp = InputStamp(source.path, source.size, source.stamp, revision=REVISION)
+                stamp.query_key = source.query_key
+                group.inputs.append(stamp)
             reader = SourceReader(source, self.settings, self.wanted, group.inputs[-1].notes, start)
             for block in reader:
                 if self.stops_at_bad_record:

@@ -141,9 +141,13 @@ def _find(request: Request, console: Console) -> SourceList:
         )
         if not earlier or not is_same_call or not all(map(is_url, request.arguments)):
             raise
+        inputs = [input for group in earlier.file_groups for input in group.inputs]
+        if {input.query_key for input in inputs} - {""} != set(request.query_keys):
+            raise
         console.warn(f"{error} Meanwhile the corpus is used as it was made, unchecked.")
-        inputs = (input for group in earlier.file_groups for input in group.inputs)
-        return SourceList([unreachable_source(i.path, i.size, i.stamp, error) for i in inputs])
+        return SourceList(
+            [unreachable_source(i.path, i.size, i.stamp, i.query_key, error) for i in inputs]
+        )
 
 
 def _manifest(request: Request, job: Job) -> Manifest:

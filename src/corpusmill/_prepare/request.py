@@ -15,7 +15,7 @@ from corpusmill._prepare.chunking import Chunker
 from corpusmill._prepare.settings import PrepareOptions
 from corpusmill._read.fields import TAKEN_FROM
 from corpusmill._read.formats import FORMATS, format_by_name
-from corpusmill._read.sources import Inputs, absolute, paths_of, storable
+from corpusmill._read.sources import Inputs, absolute, paths_of, query_keys_of, storable
 from corpusmill._shape.corrections import corrected_records
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._shape.shaper import RecordShape, Shape, special_tokens_for, with_chat_template
@@ -44,7 +44,8 @@ class Request:
         self.chunk_size = self.job.chunk_size
         if min(self.chunk_size, self.read.record_limit) < KB:
             raise CorpusmillError("--chunk-size and --max-record-size must be at least 1kB.")
-        self.folder = CorpusFolder(self.job.out or _default_folder(self.arguments))
+        self.query_keys = query_keys_of(inputs)
+        self.folder = CorpusFolder(self.job.out or _default_folder(self.arguments, self.query_keys))
         self.folder.check_usable()
         self.earlier: Manifest | None = None
         if self.folder.manifest.exists():
@@ -108,7 +109,8 @@ def _pipeline_key(tokenizer_digest: str, shaping: dict[str, Any]) -> str:
     return digest(FORMAT, tokenizer_digest, shaping)
 
 
-def _default_folder(arguments: list[str]) -> os.PathLike[str]:
+def _default_folder(arguments: list[str], query_keys: list[str]) -> os.PathLike[str]:
     """Return the default folder. The same inputs give the same one, so a later call reuses it."""
     name = re.sub(r"[^\w-]+", "-", os.path.basename(arguments[0].rstrip("/"))).strip("-")
-    return cache_folder() / "corpora" / f"{name[:40] or 'corpus'}-{digest(arguments)[:12]}"
+    key = digest(arguments + query_keys)
+    return cache_folder() / "corpora" / f"{name[:40] or 'corpus'}-{key[:12]}"

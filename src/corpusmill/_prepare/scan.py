@@ -61,7 +61,7 @@ def _earlier_groups(request: Request) -> _EarlierGroups:
 
 
 def _is_unchanged(request: Request, then: InputStamp, now: Source) -> bool:
-    if (then.path, then.size) != (now.path, now.size):
+    if (then.path, then.query_key, then.size) != (now.path, now.query_key, now.size):
         return False
     if not now.is_unreachable and not request.was_read_as_now(then):
         return False

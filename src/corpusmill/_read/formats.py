@@ -152,6 +152,13 @@ def has_known_suffix(path: str) -> bool:
     return bool(format_by_name(path) or archive_by_name(path))
 
 
+def known_suffix(path: str) -> str:
+    """Return a format's or an archive's suffix, with any of compression, such as `.csv.gz`."""
+    suffix, compression = _suffix(path), _COMPRESSION_SUFFIX.search(_file_name(path))
+    is_known = suffix in _BY_SUFFIX or suffix in ARCHIVE_SUFFIXES
+    return f".{suffix}{compression[0] if compression else ''}" if is_known else ""
+
+
 def is_raw(path: str) -> bool:
     format = format_by_name(path)
     return bool(format and format.is_raw)

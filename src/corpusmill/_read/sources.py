@@ -5,6 +5,7 @@ import glob
 import os
 import re
 import stat
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from corpusmill._base.errors import CorpusmillError, UnreachableError, first_line, require
+from corpusmill._base.errors import CorpusmillError, UnreachableError, require
 from corpusmill._base.files import has_reliable_stamp, retry, stamp_of
 from corpusmill._base.hashing import digest
 from corpusmill._base.ownership import (
@@ -23,8 +24,16 @@ from corpusmill._base.ownership import (
     SELECTION_MARKER,
     TOKENIZER_MARKER,
 )
+from corpusmill._base.redaction import redacted_url
 from corpusmill._base.settings import changed, suggestion
-from corpusmill._base.urls import filesystem_of, is_url, retry_request, server_failure_behind
+from corpusmill._base.urls import (
+    filesystem_of,
+    is_url,
+    query_key,
+    quoted_error,
+    retry_request,
+    server_failure_behind,
+)
 from corpusmill._read import formats
 from corpusmill._read.blocks import TextField
 from corpusmill._read.objects import PythonRecords, records_or_paths
@@ -80,6 +89,7 @@ class Source:
     local_path: str | None = None  # A file on this machine is opened by this path.
     contents: Callable[[], Contents] | None = None  # The probe sets this if it has read them all.
     is_unreachable: bool = False
+    query_key: str = ""  # It tells apart URLs that differ only in their query, which `path` lacks.
 
 
 @dataclass
@@ -104,7 +114,13 @@ def inputs_of(given: object) -> Inputs:
 
 
 def paths_of(inputs: Inputs) -> list[str]:
-    return [inputs.path] if isinstance(inputs, PythonRecords) else list(inputs)
+    """Return the arguments as they may be shown. A URL has lost its secrets, so it may not open."""
+    return [inputs.path] if isinstance(inputs, PythonRecords) else list(map(redacted_url, inputs))
+
+
+def query_keys_of(inputs: Inputs) -> list[str]:
+    """Return what tells URLs apart once they have lost their queries."""
+    return [] if isinstance(inputs, PythonRecords) else list(filter(None, map(query_key, inputs)))
 
 
 def names_of(inputs: Inputs) -> list[str]:
@@ -113,8 +129,8 @@ def names_of(inputs: Inputs) -> list[str]:
 
 
 def storable(path: str) -> str:
-    """Escape what is not UTF-8 in a path. A file's name need not be UTF-8, but a manifest must."""
-    return path.encode(errors="backslashreplace").decode()
+    """Take the secrets out of a URL, and escape what is not UTF-8, as a file's name may be."""
+    return redacted_url(path).encode(errors="backslashreplace").decode()
 
 
 def absolute(argument: str) -> str:
@@ -126,6 +142,7 @@ def find_sources(inputs: Inputs, settings: ReadSettings) -> SourceList:
     if isinstance(inputs, PythonRecords):
         return SourceList([Source(inputs.path, 0, "", records=inputs)])
     found, seen, real_folder = SourceList(), set(), cache(os.path.realpath)
+    namesakes: Counter[str] = Counter()
     for argument in inputs:
         if is_url(argument):
             listing = _list_remote(argument, settings)
@@ -143,10 +160,11 @@ def find_sources(inputs: Inputs, settings: ReadSettings) -> SourceList:
             usable = [source for source in listing if source.path not in reasons]
         if not usable:
             raise CorpusmillError(
-                f"{argument} holds no file that can be read. {formats.known_formats_message()}"
+                f"{redacted_url(argument)} holds no file that can be read. "
+                f"{formats.known_formats_message()}"
             )
         for source in usable:
-            name = source.path
+            name = source.path + source.query_key
             if source.local_path:  # A link is another name for its file.
                 folder, last = os.path.split(source.local_path)
                 name = os.path.join(real_folder(folder), last)
@@ -155,8 +173,22 @@ def find_sources(inputs: Inputs, settings: ReadSettings) -> SourceList:
                 found.passed_over.append((source.path, "named twice, read once"))
             else:
                 seen.add(name)
+                if source.query_key:
+                    namesakes[source.path] += 1
+                    source.path += _fragment(source.path, argument, namesakes[source.path])
                 found.sources.append(source)
     return found
+
+
+def _fragment(path: str, url: str, number: int) -> str:
+    """Keep of a query what is no secret: which of several files it chose, and that file's suffix.
+
+    So `get?file=a.csv` is known as `get#1.csv`, and `get?file=b.csv` after it as `get#2.csv`.
+    """
+    suffix = formats.known_suffix(path)
+    if number == 1 and (suffix or not formats.known_suffix(url)):
+        return ""
+    return f"#{number}{suffix or formats.known_suffix(url)}"
 
 
 def _list_local(argument: str, passed_over: PassedOver) -> Source | list[Source]:
@@ -285,16 +317,17 @@ def _explain_remote_errors(url: str) -> Iterator[None]:
     except CorpusmillError:
         raise
     except Exception as error:  # Each client has its own family of errors.
-        cause = server_failure_behind(error)
+        cause, name = server_failure_behind(error), redacted_url(url)
+        # The client's error quotes the whole URL, so no traceback may show it.
         if not cause and isinstance(error, FileNotFoundError | PermissionError | ValueError):
             raise CorpusmillError(
-                f"{url} cannot be read ({type(error).__name__}: {first_line(error)}). "
+                f"{name} cannot be read ({type(error).__name__}: {quoted_error(error, url)}). "
                 "Check the name, the options and your credentials."
-            ) from error
+            ) from None
         raise UnreachableError(
-            f"{url} could not be reached ({first_line(cause or error)}). "
+            f"{name} could not be reached ({quoted_error(cause or error, url)}). "
             "Check the connection and your credentials, then run the same command."
-        ) from error
+        ) from None
 
 
 def _list_remote_files(url: str) -> Source | list[Source]:
@@ -303,8 +336,9 @@ def _list_remote_files(url: str) -> Source | list[Source]:
 
     def source_of(name: str, info: dict[str, Any]) -> Source:
         stamp = ":".join(str(info[key]) for key in _VERSION_FIELDS if info.get(key))
-        opener = partial(_open_remote, url, name)
-        return Source(filesystem.unstrip_protocol(name), info.get("size") or 0, stamp, opener)
+        opener, size = partial(_open_remote, url, name), info.get("size") or 0
+        address = redacted_url(filesystem.unstrip_protocol(name))
+        return Source(address, size, stamp, opener, query_key=query_key(url))
 
     if glob.has_magic(path) and not url.startswith("http"):
         listing = filesystem.glob(path, detail=True)
@@ -328,7 +362,7 @@ def _open_remote(url: str, name: str) -> Any:
 
 
 def _hub_data_set(url: str, settings: ReadSettings) -> Source:
-    datasets = require("datasets", "hub", f"Reading {url}")
+    datasets = require("datasets", "hub", f"Reading {redacted_url(url)}")
     name = os.path.expanduser(url.removeprefix("hf://"))
     builder = datasets.load_dataset_builder(name, settings.hf_config, revision=settings.hf_revision)
     splits = builder.config.data_files or {}
@@ -347,13 +381,15 @@ def _hub_data_set(url: str, settings: ReadSettings) -> Source:
             stream = builder.as_streaming_dataset(settings.hf_split)
             yield from stream.with_format("arrow").iter(batch_size=_HUB_BATCH_ROWS)
 
-    return Source(url, 0, digest(files, stamps), tables=tables)
+    return Source(redacted_url(url), 0, digest(files, stamps), tables=tables)
 
 
-def unreachable_source(path: str, size: int, stamp: str, error: CorpusmillError) -> Source:
+def unreachable_source(
+    path: str, size: int, stamp: str, query_key: str, error: CorpusmillError
+) -> Source:
     """Return a remote source as it was last seen. Reading it raises what listing it did."""
 
     def fail() -> Iterator[Any]:
         raise error
 
-    return Source(path, size, stamp, tables=fail, is_unreachable=True)
+    return Source(path, size, stamp, tables=fail, is_unreachable=True, query_key=query_key)

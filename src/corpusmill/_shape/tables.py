@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.redaction import redacted_url
 from corpusmill._base.units import MB, first_few, format_size
 from corpusmill._read import fields
 from corpusmill._read.blocks import KIND, NUMBER, InputFile, WantedFields
@@ -51,6 +52,7 @@ def _at(file: InputFile, number: int) -> Iterator[None]:
 def read_table(argument: str, settings: ReadSettings, console: Console) -> list[Record]:
     """Read all the records of a file, a folder, a pattern or a URL. A bad one is an error."""
     found = find_sources(inputs_of(argument), settings)
+    argument = redacted_url(argument)
     if found.passed_over:
         names = [path.rpartition("/")[2] for path, _ in found.passed_over]
         console.say(f"{argument}: {first_few(names)} not read.")
@@ -70,8 +72,8 @@ def read_records(sources: list[Source], settings: ReadSettings, argument: str) -
             size += len(block.data)
             if size > MAX_TABLE_SIZE:
                 raise CorpusmillError(
-                    f"{argument} holds over {format_size(MAX_TABLE_SIZE)} of records, and they are "
-                    "kept in memory. Give a part of them."
+                    f"{redacted_url(argument)} holds over {format_size(MAX_TABLE_SIZE)} of "
+                    "records, and they are kept in memory. Give a part of them."
                 )
             numbers_and_kinds = block.table[:, [NUMBER, KIND]].tolist()
             for data, (number, kind) in zip(block.records(), numbers_and_kinds, strict=True):

@@ -39,6 +39,7 @@ from corpusmill._base.files import (
 )
 from corpusmill._base.hashing import digest
 from corpusmill._base.ownership import CORPUS_MARKER, SELECTION_MARKER, refuse_foreign
+from corpusmill._base.redaction import redacted_url
 from corpusmill._base.urls import Url
 from corpusmill._store.manifest import Manifest, read_manifest
 from corpusmill._tokenize.tokenizer import TokenizerInfo
@@ -82,6 +83,11 @@ class CorpusFolder:
     def __init__(self, path: str | os.PathLike[str] | Url) -> None:
         self.path = location(path)
         self.is_remote = isinstance(self.path, Url)
+        if self.is_remote and (name := redacted_url(str(self.path))) != str(self.path):
+            raise CorpusmillError(
+                f"The URL of a corpus is stored in its runs and selections, so it cannot hold a "
+                f"password or a query. Give {name}, and put the credentials in fsspec's settings."
+            )
         self.manifest = self.path / "manifest.json"
         self.ledger = self.path / "ledger.json"
         self.progress = self.path / "progress.json"

@@ -11,6 +11,7 @@ import msgspec
 from corpusmill._base.errors import DamagedError
 from corpusmill._base.files import Location, display_path, read_versioned
 from corpusmill._base.hashing import digest
+from corpusmill._base.redaction import redacted_url
 from corpusmill._store.chunk import Chunk, SkippedRecord, chain_of
 from corpusmill._tokenize.tokenizer import TokenizerInfo
 
@@ -37,6 +38,7 @@ class InputStamp(msgspec.Struct, omit_defaults=True):
     notes: list[str] = []  # The reader told the user these things about the file.
     passed_over: list[tuple[str, str]] = []  # These members of an archive were not read, and why.
     revision: int = 0  # This is the `REVISION` of the code that read it.
+    query_key: str = ""  # This is a hash of a URL's query, which may hold a secret.
 
 
 class Segment(msgspec.Struct, array_like=True):
@@ -135,4 +137,15 @@ def read_manifest(path: Location) -> Manifest:
             f"{display_path(path)} is damaged ({error}). Run the same `corpusmill prepare` again: "
             "it rebuilds the manifest from the chunks."
         ) from None
+    _redact(manifest)
     return manifest
+
+
+def _redact(manifest: Manifest) -> None:
+    """The first releases stored whole URLs, whose secrets must not go on into runs and cards."""
+    arguments = list(map(redacted_url, manifest.arguments))
+    if arguments != manifest.arguments:
+        manifest.arguments = arguments
+        for input in (input for group in manifest.file_groups for input in group.inputs):
+            # With no stamp the file is read again, and the next `prepare` rewrites what names it.
+            input.path, input.stamp = redacted_url(input.path), ""

@@ -68,7 +68,7 @@ def train_tokenizer(
         sources = found.sources
         now = _Provenance(
             key=_key(options, options.shape),
-            stamps=digest([(source.path, source.size, source.stamp) for source in sources]),
+            stamps=digest([(s.path + s.query_key, s.size, s.stamp) for s in sources]),
             names=names_of(inputs),
             size=sum(source.size for source in sources),
         )
