@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from corpusmill._base.errors import require
 
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _WRAPPER = "peft_wrapper"  # It is kept among the model's attributes, but is not one of its modules.
 
 
@@ -81,11 +82,12 @@ def with_trained_looking_adapters(model: Any) -> Iterator[None]:
             matrix.zero_()
 
 
-def save_adapters(model: Any, folder: Path, base: str) -> None:
+def save_adapters(model: Any, folder: Path, base: str, is_causal: bool) -> None:
     """Write a folder for `PeftModel.from_pretrained`. `base` names the model that it belongs to."""
     wrapper = vars(model)[_WRAPPER]
     config = wrapper.peft_config["default"]
     config.base_model_name_or_path, config.target_modules = base, sorted(config.target_modules)
+    config.task_type = "CAUSAL_LM" if is_causal else None  # PEFT has no type for a masked model.
     with_embeddings = model.get_input_embeddings().weight.requires_grad
     wrapper.save_pretrained(folder, save_embedding_layers=with_embeddings)
     (folder / "README.md").unlink(missing_ok=True)  # That is a form with nothing filled in.

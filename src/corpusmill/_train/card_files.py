@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import xxhash
 import yaml
 
 from corpusmill._base.errors import CorpusmillError
@@ -14,16 +15,16 @@ from corpusmill._train.results import results_up_to
 from corpusmill._train.run import CARD, Run, RunState
 from corpusmill._train.settings import PublishSettings
 
+_PLOT = "loss.svg"
+CARD_FILES = (CARD, _PLOT)
+_PLOT_STAMP = re.compile(rb"<!-- corpusmill (\w+) -->\n")
+_PLOT_WITHOUT_STAMP = re.compile(rb'<svg [^>]* font-size="13" fill="#374151">.*</svg>\n')
+
 
 def read_card(path: Path) -> str | None:
     if not path.is_file():
         return None
     return read_bytes(path).decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
-
-
-def _write(path: Path, data: bytes) -> None:
-    if not path.is_file() or read_bytes(path) != data:
-        write_bytes(path, data)
 
 
 def card_of(run: Run, state: RunState, step: int, name: str, settings: PublishSettings) -> str:
@@ -56,8 +57,20 @@ def _with_metadata(card: str, values: dict[str, str], run: Run) -> str:
 
 
 def write_card(folder: Path, card: str, run: Run, step: int) -> None:
-    _write(folder / "loss.svg", plot_metrics(x for x in read_metrics(run) if x["step"] <= step))
-    _write(folder / CARD, card.encode(errors="surrogateescape"))
+    if not _is_users_plot(folder / _PLOT):
+        plot = plot_metrics(line for line in read_metrics(run) if line["step"] <= step)
+        write_bytes(folder / _PLOT, _stamped(plot))
+    write_bytes(folder / CARD, card.encode(errors="surrogateescape"))
+
+
+def _stamped(plot: bytes) -> bytes:
+    return plot + f"<!-- corpusmill {xxhash.xxh3_64_hexdigest(plot)} -->\n".encode()
+
+
+def _is_users_plot(path: Path) -> bool:
+    plot = read_bytes(path) if path.is_file() else b""
+    is_ours = plot == _stamped(_PLOT_STAMP.sub(b"", plot)) or _PLOT_WITHOUT_STAMP.fullmatch(plot)
+    return b"</svg>" in plot and not is_ours
 
 
 def copied_card(card: str, earlier_copy: Path) -> str:

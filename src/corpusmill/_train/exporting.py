@@ -4,34 +4,46 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import explain_os_errors
-from corpusmill._base.files import (
-    display_path,
-    read_optional_json,
-    remove_abandoned,
-    temporary_name,
-    write_json,
-)
+from corpusmill._base.files import display_path, read_optional_json, remove_abandoned, write_json
 from corpusmill._base.ownership import MODEL_MARKER, refuse_foreign
 from corpusmill._model.building import silence_transformers
 from corpusmill._parallel.ranks import Ranks
-from corpusmill._train.card_files import card_of, copied_card, write_card
+from corpusmill._train.card_files import CARD_FILES, card_of, copied_card, write_card
+from corpusmill._train.model_folders import Checksums, is_weights, move_in, staging
 from corpusmill._train.pretrained import RunModel, open_run
 from corpusmill._train.run import CARD
 from corpusmill._train.saved_model import write_model
 from corpusmill._train.settings import PublishSettings
 
 
+class _Marker(msgspec.Struct):
+    """Which run an exported folder is of, and what its files were when they were written."""
+
+    recipe_key: str
+    files: Checksums
+
+
 def write_weights(folder: Path, source: RunModel, console: Console) -> int:
-    """Write the model and its tokenizer. Return the step that they are of."""
+    """Write the model and its tokenizer, with the edits in run/model. Return their step."""
     tokenizer = source.tokenizer
     model, step, _ = source.load(console)
     assert step
     write_model(folder, source.state, model, tokenizer, Ranks(), console)
+    for name in source.edited_files:
+        if not is_weights(name):
+            shutil.copyfile(source.run.model / name, folder / name)
     return step
+
+
+def _read_marker(path: Path) -> _Marker:
+    """A marker may also be a list of names, and then any of those files may have been edited."""
+    names = set(read_optional_json(path, list[str]) or ()).difference(CARD_FILES)
+    return read_optional_json(path, _Marker) or _Marker("", dict.fromkeys(names, ""))
 
 
 def export_model(name: str, out: str, console: Console) -> dict[str, Any]:
@@ -42,23 +54,17 @@ def export_model(name: str, out: str, console: Console) -> dict[str, Any]:
         source = open_run(name)
         refuse_foreign(folder, MODEL_MARKER, "an exported model")
         remove_abandoned(folder.glob("*.tmp"))
-        staging = temporary_name(folder / "model")
-        try:
-            step = write_weights(staging, source, console)
-            card = card_of(source.run, source.state, step, folder.name, PublishSettings())
-            write_card(staging, copied_card(card, folder / CARD), source.run, step)
-            files = sorted(path.name for path in staging.iterdir())
-            # The marker lists our files, so that whatever a user has put beside them stays. All
-            # the old ones go first, since a mix of old and new might load.
-            earlier = read_optional_json(marker, list[str]) or []
-            write_json(marker, sorted({*earlier, *files}))
-            for path in folder.iterdir():
-                if path.name in earlier and path.name != CARD:
-                    path.unlink()
-            for file in files:
-                (staging / file).replace(folder / file)
-            write_json(marker, files)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-    console.say(f"Wrote the model of step {step:,} to {display_path(folder)}.")
+        earlier, key = _read_marker(marker), source.recipe.key
+
+        def store(files: Checksums) -> None:
+            write_json(marker, _Marker(key, files))
+
+        with staging(folder / MODEL_MARKER) as new:
+            step = write_weights(new, source, console)
+            files = sorted([*CARD_FILES, *(path.name for path in new.iterdir())])
+            move_in(new, folder, earlier.files, store, step, console, earlier.recipe_key == key)
+        card = card_of(source.run, source.state, step, folder.name, PublishSettings())
+        write_card(folder, copied_card(card, folder / CARD), source.run, step)
+    replaced = ", in place of another run's" if earlier.recipe_key not in ("", key) else ""
+    console.say(f"Wrote the model of step {step:,} to {display_path(folder)}{replaced}.")
     return {"out": str(folder), "format": "hf", "step": step, "files": files}

@@ -13,8 +13,10 @@ import msgspec
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError
+from corpusmill._base.files import display_path
 from corpusmill._base.hashing import digest
 from corpusmill._base.run_folders import RunFolder, find_run
+from corpusmill._base.units import first_few
 from corpusmill._corpus import open_documents
 from corpusmill._model.building import fresh_model, load_weights
 from corpusmill._model.configs import config_from_dict, load_config, longest_row
@@ -26,8 +28,9 @@ from corpusmill._tokenize.tokenizer import Tokenizer, load_stored, load_tokenize
 from corpusmill._train import adapting
 from corpusmill._train.checkpoint_files import CheckpointReader
 from corpusmill._train.checkpoints import Checkpoints
+from corpusmill._train.model_folders import edited_files
 from corpusmill._train.run import TEMPLATE_KEY, PromptTemplate, Run
-from corpusmill._train.saved_model import has_finished_model
+from corpusmill._train.saved_model import has_whole_model
 from corpusmill._train.training_state import restore_weights
 
 MODEL_FORMS = "Name a run, a checkpoint, a Hugging Face folder or a model on the Hub."
@@ -160,10 +163,24 @@ class RunModel(Pretrained):
         newest = self.checkpoint.name if self.checkpoint else max(names, default="")
         return digest(self.recipe.key, newest)
 
+    @cached_property
+    def is_finished(self) -> bool:
+        """Whether this stands for the run's whole model/, with any changes that were made to it."""
+        return not self.checkpoint and has_whole_model(self.run, self.state)
+
+    @cached_property
+    def edited_files(self) -> list[str]:
+        """The files of a finished model that are not as the run wrote them."""
+        finished = self.state.finished
+        return edited_files(self.run.model, finished.files) if finished and self.is_finished else []
+
     def load(self, console: Console, head: Head = "language", keep_dtype: bool = False) -> Weights:
         state, head = self.state, self.recipe.head
         has_only_model = self.run.model.is_dir() and not any(self.run.checkpoints.glob("step-*"))
-        if not self.checkpoint and (has_only_model or has_finished_model(self.run, state)):
+        if self.is_finished or (has_only_model and not self.checkpoint):
+            if self.edited_files:
+                names = first_few(self.edited_files)
+                console.say(f"Using {display_path(self.run.model)} with the changes to {names}.")
             path = str(self.run.model)
             model, _ = load_weights(path, self.described, self.config, head, keep_dtype)
             finished = state.finished
@@ -217,10 +234,8 @@ def open_pretrained(name: str, option: str = "The model") -> Pretrained:
 def open_to_train(name: str, option: str = "--init") -> Pretrained:
     """A finished run stands for its model folder here, with any changes that were made to it."""
     found = open_pretrained(name, option)
-    if isinstance(found, RunModel) and not found.checkpoint and found.run.model.is_dir():
-        finished = found.state.finished
-        if finished and finished.steps == found.state.steps:
-            return Published(name, option, found.run.model)
+    if isinstance(found, RunModel) and found.is_finished:
+        return Published(name, option, found.run.model)
     return found
 
 

@@ -55,11 +55,12 @@ class Execution(msgspec.Struct, frozen=True):
 
 
 class FinishedModel(msgspec.Struct, omit_defaults=True):
-    """What model/ held when it was written."""
+    """What model/ and adapter/ held when they were written."""
 
-    steps: int
+    steps: int  # It is 0 from when adapter/ is written until model/ is.
     files: dict[str, str]  # It maps each file's name to its checksum.
     step: int = 0  # If the best weights were kept in place of the last, they are this step's.
+    adapter: dict[str, str] = {}  # These are the `files` of adapter/, where they are known.
 
 
 class PromptTemplate(msgspec.Struct, omit_defaults=True):
@@ -141,7 +142,7 @@ class Run:
         self.model = self.path / "model"
         self.adapter = self.path / "adapter"
         self.references = self.path / "references.jsonl"
-        self.spare_card = self.path / ".card.md"  # The card waits here while model/ is replaced.
+        self.spare_card = self.path / ".card.md"  # A stored run may have its card only here.
         self.tokenizer = self.path / "tokenizer"
         self.corpus = self.path / "corpus"
         self.selection = self.path / "selection"

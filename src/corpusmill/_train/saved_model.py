@@ -1,18 +1,20 @@
 """A run's model as others use it: writing it as a Hugging Face folder."""
 
-import hashlib
 import json
 import math
-import shutil
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from corpusmill._base.console import Console
-from corpusmill._base.files import read_bytes, rename, retry, temporary_name, write_bytes
 from corpusmill._model import lora
 from corpusmill._model.families import family_of
 from corpusmill._model.kernels.switching import use_kernels
@@ -20,21 +22,34 @@ from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import Shard, move_model, named_shards
 from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train import accelerators, adapting
-from corpusmill._train.recipe import Recipe, public_name
-from corpusmill._train.run import CARD, TEMPLATE_KEY, FinishedModel, Run, RunState
-from corpusmill._train.saved_tokenizer import chat_stop_ids, chat_template_of, save_tokenizer
+from corpusmill._train.model_folders import Checksums, is_whole, move_in, staging
+from corpusmill._train.recipe import public_name
+from corpusmill._train.run import TEMPLATE_KEY, FinishedModel, Run, RunState
+from corpusmill._train.saved_tokenizer import (
+    chat_stop_ids,
+    chat_template_of,
+    save_tokenizer,
+    tokenizer_for_users,
+)
 
 FILE_SIZE = 1 << 30  # Rank 0 collects about this many bytes of a sharded model at a time.
 
 
-def has_finished_model(run: Run, state: RunState) -> bool:
+def has_whole_model(run: Run, state: RunState) -> bool:
     """Return whether model/ is undamaged, and is the end of the run at its present length."""
-    if state.finished is None or state.finished.steps != state.steps:
+    finished = state.finished
+    return bool(finished and finished.steps == state.steps and is_whole(run.model, finished.files))
+
+
+def has_finished_model(run: Run, state: RunState) -> bool:
+    """Return whether nothing is left to write: neither model/, nor an adapter that can be made."""
+    if not has_whole_model(run, state):
         return False
-    return all(
-        (run.model / name).is_file() and _checksum(run.model / name) == checksum
-        for name, checksum in state.finished.files.items()
-    )
+    assert state.recipe
+    assert state.finished
+    if not state.recipe.lora or not any(run.checkpoints.glob("step-*")):
+        return True
+    return is_whole(run.adapter, state.finished.adapter or lora.ADAPTER_FILES)
 
 
 def save_finished_model(
@@ -46,48 +61,60 @@ def save_finished_model(
     console: Console,
     best_step: int = 0,
 ) -> None:
-    """Replace model/ by renaming, and note its checksums in the run's state."""
-    new, old = temporary_name(run.model), temporary_name(run.model)
+    """Replace the run's own files in model/ and adapter/, and note their checksums in its state."""
+    step = best_step or state.steps
+    if lora.has_adapters(model):
+        with ranks.independently():
+            if ranks.is_rank0:
+                model = _save_adapters(run, state, model, tokenizer, step, console)
+    earlier = state.finished or FinishedModel(0, {})
 
-    def commit() -> None:
-        files = {path.name: _checksum(path) for path in sorted(new.iterdir())}
-        if (run.model / CARD).is_file():  # It may have the user's words, which no kill must lose.
-            write_bytes(run.spare_card, read_bytes(run.model / CARD))
-        if run.model.exists():
-            rename(run.model, old)
-        rename(new, run.model)
-        state.finished = FinishedModel(state.steps, files, best_step)
+    def store(files: Checksums) -> None:
+        state.finished = FinishedModel(state.steps, files, best_step, earlier.adapter)
         run.write_state(state)
 
-    try:
-        if lora.has_adapters(model):
-            assert state.recipe
-            with ranks.independently():
-                model = _save_adapters(run, state.recipe, model) if ranks.is_rank0 else model
+    with staging(run.model) as new:
         write_model(new, state, model, tokenizer, ranks, console)
-        ranks.on_rank0(commit)
-    finally:
-        shutil.rmtree(new, ignore_errors=True)
-        shutil.rmtree(old, ignore_errors=True)
+        ranks.on_rank0(lambda: move_in(new, run.model, earlier.files, store, step, console))
 
 
-def _save_adapters(run: Run, recipe: Recipe, model: Any) -> Any:
-    """Replace adapter/, and return the model with the adapters merged into it."""
+def _save_adapters(
+    run: Run, state: RunState, model: Any, tokenizer: Tokenizer, step: int, console: Console
+) -> Any:
+    """Write adapter/, and return the model with the adapters merged into it."""
+    recipe, earlier = state.recipe, state.finished or FinishedModel(0, {})
+    assert recipe
     assert recipe.init
+
+    def store(files: Checksums) -> None:
+        # Until model/ has followed, the two folders are the end of no run.
+        state.finished = msgspec.structs.replace(earlier, steps=0, adapter=files)
+        run.write_state(state)
+
     use_kernels(model, ())
-    model, new = adapting.ready_to_merge(model, recipe), temporary_name(run.adapter)
-    lora.save_adapters(model, new, public_name(recipe.init))
-    shutil.rmtree(run.adapter, ignore_errors=True)
-    rename(new, run.adapter)
+    model = adapting.ready_to_merge(model, recipe)
+    with staging(run.adapter) as new:
+        with _writing_weights(new):
+            is_causal = not family_of(model.config).is_masked
+            lora.save_adapters(model, new, public_name(recipe.init), is_causal)
+        tokenizer_for_users(tokenizer, model.config, recipe).save(new)
+        move_in(new, run.adapter, earlier.adapter, store, step, console)
     return adapting.merge(model)
 
 
-def _checksum(path: Path) -> str:
-    def read() -> str:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
-    return retry(read)
+@contextmanager
+def _writing_weights(folder: Path) -> Iterator[None]:
+    """safetensors has an error of its own for a full disk, and ignores the umask."""
+    try:
+        yield
+    except SafetensorError as error:
+        if number := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1]))) from error
+        raise
+    mode = folder.stat().st_mode & 0o666
+    for path in folder.glob("*.safetensors"):
+        if path.stat().st_mode & 0o666 != mode:  # A drive without modes may refuse to set one.
+            path.chmod(mode)
 
 
 def write_model(
@@ -110,8 +137,13 @@ def write_model(
     if any(shard.spec for _, shard in named_shards(model)):
         _save_sharded(folder, model, ranks)
     else:
-        ranks.on_rank0(lambda: model.save_pretrained(folder))
+        ranks.on_rank0(lambda: _save_whole(folder, model))
     ranks.on_rank0(lambda: save_tokenizer(folder, model.config, tokenizer, recipe, console))
+
+
+def _save_whole(folder: Path, model: Any) -> None:
+    with _writing_weights(folder):
+        model.save_pretrained(folder)
 
 
 @torch.no_grad()
@@ -126,7 +158,8 @@ def _save_sharded(folder: Path, model: Any, ranks: Ranks) -> None:
         with ranks.independently():
             if ranks.is_rank0:
                 folder.mkdir(exist_ok=True)
-                save_file(tensors, folder / file_name, {"format": "pt"})
+                with _writing_weights(folder):
+                    save_file(tensors, folder / file_name, {"format": "pt"})
         tensors.clear()
     ranks.on_rank0(lambda: _save_config_and_index(folder, model, files))
 

@@ -31,9 +31,8 @@ def chat_stop_ids(chat: ChatTemplate, tokenizer: Tokenizer) -> list[int]:
     return list(dict.fromkeys(id for id in (end_of_turn, tokenizer.info.eos) if id is not None))
 
 
-def save_tokenizer(
-    folder: Path, config: Any, tokenizer: Tokenizer, recipe: Recipe, console: Console
-) -> None:
+def tokenizer_for_users(tokenizer: Tokenizer, config: Any, recipe: Recipe) -> Tokenizer:
+    """Return the tokenizer as it is saved beside the model."""
     family = family_of(config)
     if recipe.task:
         settings = task_tokenizer_config(tokenizer, config, recipe.task)
@@ -46,11 +45,19 @@ def save_tokenizer(
         has_types = family.is_masked and getattr(config, "type_vocab_size", 0) > 1
         if has_types and not isinstance(family, Longformer):
             settings["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
-    Tokenizer(tokenizer.info, tokenizer.json, settings).save(folder)
-    if family.is_generic and not recipe.task and not _auto_tokenizer_agrees(folder, tokenizer):
+    return Tokenizer(tokenizer.info, tokenizer.json, settings)
+
+
+def save_tokenizer(
+    folder: Path, config: Any, tokenizer: Tokenizer, recipe: Recipe, console: Console
+) -> None:
+    tokenizer = tokenizer_for_users(tokenizer, config, recipe)
+    tokenizer.save(folder)
+    # For some architectures AutoTokenizer ignores the class that the files name.
+    if family_of(config).is_generic and not _auto_tokenizer_agrees(folder, tokenizer):
         console.warn(
-            f"for a {config.model_type}, AutoTokenizer rebuilds the tokenizer and gives "
-            "other ids than the model was trained on. Load it with PreTrainedTokenizerFast."
+            f"for a {config.model_type}, AutoTokenizer rebuilds the tokenizer and gives other ids "
+            "than the model was trained on. Load it with PreTrainedTokenizerFast, as its card does."
         )
 
 
@@ -94,4 +101,5 @@ def _auto_tokenizer_agrees(folder: Path, tokenizer: Tokenizer) -> bool:
         auto = transformers.AutoTokenizer.from_pretrained(folder)
     except Exception:  # A model's own class may fail in any way on a tokenizer of another kind.
         return False
-    return bool(auto(texts)["input_ids"] == [encoding.ids for encoding in expected])
+    ids = auto(texts, split_special_tokens=False)["input_ids"]
+    return bool(ids == [encoding.ids for encoding in expected])
