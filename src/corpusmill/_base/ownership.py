@@ -1,5 +1,6 @@
 """The files by which our own folders are known, so that none is read as input or written over."""
 
+import os
 from pathlib import Path
 
 from corpusmill._base.errors import CorpusmillError
@@ -13,7 +14,29 @@ TOKENIZER_MARKER = "corpusmill-tokenizer.json"
 EXPORT_MARKER = ".corpusmill-export.jsonl"  # It is hidden, or `datasets` would read it as data.
 MODEL_MARKER = ".corpusmill-model.json"
 
+_FOLDERS_OF_A_RUN = (
+    "tokenizer",
+    "corpus",
+    "selection",
+    "checkpoints",
+    "model",
+    "adapter",
+    "evaluations",
+)
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found"}
+
+
+def refuse_part_of_run(out: Location, option: str = "--out") -> None:
+    """Refuse a folder that a run keeps its own files in, and any folder within one."""
+    if not isinstance(out, Path):
+        return
+    real = Path(os.path.realpath(out))
+    for path in (out, *out.parents, real, *real.parents):
+        if path.name.lower() in _FOLDERS_OF_A_RUN and os.path.exists(path.parent / RUN_MARKER):
+            raise CorpusmillError(
+                f"{option} {display_path(out)} belongs to the run {display_path(path.parent)}, "
+                "and only that run's own command writes there. Name a folder outside it."
+            )
 
 
 def refuse_foreign(out: Location, marker: str, what: str, option: str = "--out") -> None:

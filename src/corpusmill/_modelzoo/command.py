@@ -15,7 +15,7 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.files import cache_folder, display_path
 from corpusmill._base.hashing import digest
-from corpusmill._base.ownership import EXPORT_MARKER, refuse_foreign
+from corpusmill._base.ownership import EXPORT_MARKER, refuse_foreign, refuse_part_of_run
 from corpusmill._base.settings import changed
 from corpusmill._base.units import format_size, plural
 from corpusmill._export import hdf5
@@ -71,6 +71,9 @@ def cerebras(options: CerebrasOptions, console: Console, pool: PoolFactory) -> d
     with explain_os_errors(options.cerebras.config):
         config = read_config(options.cerebras.config)
         out = Path(config.setup.output_dir).expanduser().absolute()
+        refuse_part_of_run(out, "setup.output_dir")
+        if splits_dir := config.setup.data_splits_dir:
+            refuse_part_of_run(Path(splits_dir).absolute(), "setup.data_splits_dir")
         refuse_foreign(out, EXPORT_MARKER, "an export of corpusmill's", "setup.output_dir")
         splits = splits_of(config)
         job = _Job(config, options, console, pool)
