@@ -28,7 +28,6 @@ GENERAL = ["--config FILE", "--json"]
 READING = [
     "--format auto|jsonl|json|csv|tsv|txt|parquet|arrow|fasta"
     "|html|warc|wikipedia|wikiextractor|pdf|docx|xlsx = auto",
-    "--raw-formats",
     "--quoting auto|doubled|backslash|none = auto",
     "--encoding TEXT",
     "--document-per auto|file|paragraph|line = auto",

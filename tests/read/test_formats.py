@@ -56,4 +56,4 @@ def test_a_new_format_is_read(read, name, content):
 def test_a_new_format_is_listed_and_its_memory_is_counted(read):
     Path("a.unknown").write_text("What is this?")
     assert ".xlsm and .book, and Wikipedia" in refusal(read, "a.unknown")
-    assert formats.library_memory(["a.book", "b.book", "c.txt"], False) == 7
+    assert formats.library_memory(["a.book", "b.book", "c.txt"]) == 7

@@ -15,7 +15,7 @@ def test_titles_are_not_taken_for_the_text_that_lies_below_them(read):
 
 
 def test_the_summary_names_prose_that_is_left_out(read):
-    write_jsonl("in.jsonl", [{"text": text, "comment": text * 9} for text in TEXTS[:9]])
+    write_jsonl("in.jsonl", [{"text": text, "comment": text * 2} for text in TEXTS[:9]])
     assert read("in.jsonl") == TEXTS[:9]
     assert "the text in comment is left out" in str(read.report["notes"])
 

@@ -27,8 +27,8 @@ def opened(monkeypatch):
 @pytest.mark.parametrize("given", ["in", "in.zip", "in.tar.gz"])
 def test_examples_in_a_later_file_decide_for_all_in_one_job(bpe, given, monkeypatch):
     write_jsonl("in/a.jsonl", [])
-    write_jsonl("in/b.jsonl", [example | {"text": "Not this."} for example in EXAMPLES])
-    write_jsonl("in/c.jsonl", EXAMPLES[:2])
+    write_jsonl("in/b.jsonl", EXAMPLES[:2])
+    write_jsonl("in/c.jsonl", [example | {"text": "Not this."} for example in EXAMPLES])
     Path("in/a.png").write_bytes(b"passed over")
     with zipfile.ZipFile("in.zip", "w") as zipped, tarfile.open("in.tar.gz", "w:gz") as tar:
         tar.add("in")
@@ -59,7 +59,7 @@ def test_a_large_archive_is_not_unpacked_twice(bpe, monkeypatch):
 def test_examples_beyond_the_probes_reach_still_decide_for_all(bpe, given, monkeypatch):
     monkeypatch.setattr("corpusmill._read.probe._LARGE_ARCHIVE", 0)
     monkeypatch.setattr("corpusmill._read.probe._SMALL_FILE", 1)
-    write_jsonl("in/a.jsonl", [example | {"text": "Not this."} for example in EXAMPLES])
+    write_jsonl("in/a.jsonl", ["No example."])
     write_jsonl("in/b.jsonl", EXAMPLES[:2])
     with tarfile.open("in.tar.gz", "w:gz") as tar:
         tar.add("in")
@@ -68,10 +68,10 @@ def test_examples_beyond_the_probes_reach_still_decide_for_all(bpe, given, monke
     settle()
     jobs, run = [], Job.run
     monkeypatch.setattr(Job, "run", lambda job: jobs.append(job) or run(job))
-    found = prepare(given, bpe).fingerprint
+    found = prepare(given, bpe, on_error="skip").fingerprint
     assert len(jobs) == 2
-    assert found == prepare("in", bpe, "told", examples=True).fingerprint
-    options = {"vocab_size": 300, "quiet": True}
+    assert found == prepare("in", bpe, "told", examples=True, on_error="skip").fingerprint
+    options = {"vocab_size": 300, "on_error": "skip", "quiet": True}
     corpusmill.train_tokenizer(given, "found", **options)
     corpusmill.train_tokenizer("in", "given", examples=True, **options)
     assert Path("found/tokenizer.json").read_bytes() == Path("given/tokenizer.json").read_bytes()

@@ -4,6 +4,7 @@ import bz2
 import io
 import json
 import re
+import shutil
 import sys
 import zipfile
 from pathlib import Path
@@ -123,20 +124,55 @@ def test_stated_limits(read):
     assert "over 500,000 tags" in refusal(read, "a.html", "<b>" * 500_001)
 
 
-def test_a_folder_with_other_data_stays_as_it_was_and_says_how_to_read_more(bpe, capsys):
+def test_a_folder_is_read_whole(read):
     write_jsonl("all/a.jsonl", ["One."])
     Path("all/b.html").write_text(page(TEXT))
-    Path("all/c.pdf").write_text("It is damaged, and must not stop the job.")
-    assert texts_of(prepare("all", bpe, quiet=False)) == ["One."]
-    assert "only 1 of 3 files were read. Add --raw-formats" in capsys.readouterr().err
-    assert texts_of(prepare("all", bpe, raw_formats=True, on_error="skip")) == ["One.", TEXT]
+    Path("all/c.docx").write_bytes(word(["A letter."]))
+    Path("all/d.txt").write_text("A note.")
+    assert read("all") == ["One.", TEXT, "A letter.", "A note."]
+    assert not read.report["passed_over"]
+    assert "raw" in refusal(read, "all", raw_formats=True)
 
 
-def test_an_archive_of_pages(read):
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+def test_an_archive_is_read_whole(read, kind):
+    write_jsonl("all/a.jsonl", ["One."])
+    Path("all/b.html").write_text(page(TEXT))
+    assert read(shutil.make_archive("a", kind, "all")) == ["One.", TEXT]
+
+
+def test_pages_in_an_archive_keep_within_the_memory(read):
     with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
-        archive.writestr("a.html", page(TEXT))
-    assert "Add --raw-formats" in refusal(read, "a.zip", data.getvalue())
-    assert read("a.zip", raw_formats=True) == [TEXT]
+        archive.writestr("a.html", page(TEXT) + f"<!--{' ' * 12_000_000}-->")
+    least = re.search(r"least (\d+MB)", refusal(read, "a.zip", data.getvalue(), memory="1MB"))[1]
+    enough = re.search(r"least (\d+MB)", refusal(read, "a.zip", memory=least))[1]
+    assert read("a.zip", memory=enough) == [TEXT]
+
+
+@pytest.mark.parametrize("index", ["trwiki-20260101-pages-articles-multistream-index", "index"])
+def test_a_dumps_index_is_no_text(read, bpe, index):
+    Path("wiki").mkdir()
+    articles = Path("wiki/trwiki-20260101-pages-articles-multistream.xml.bz2")
+    articles.write_bytes(bz2.compress(dump([wiki_page(TEXT)])))
+    Path(f"wiki/{index}.txt.bz2").write_bytes(bz2.compress(b"617:10:Tide\n"))
+    assert read("wiki") == read(shutil.make_archive("a", "zip", "wiki")) == [TEXT]
+    by_a_shell = prepare(sorted(Path("wiki").iterdir()), bpe)
+    assert texts_of(by_a_shell) == [TEXT]
+    assert list(by_a_shell.report["passed_over"]) == [f"wiki/{index}.txt.bz2"]
+
+
+def test_an_index_by_itself_is_refused(read):
+    name = "trwiki-latest-pages-articles-multistream-index.txt"
+    assert "Give the dump itself" in refusal(read, name, "617:10:Tide\n")
+    assert read(name, format="txt") == ["617:10:Tide"]
+
+
+@pytest.mark.parametrize("on_error", ["stop", "skip"])
+def test_a_missing_library_stops_a_folder_that_has_other_text_too(read, monkeypatch, on_error):
+    write_jsonl("all/a.jsonl", ["One."])
+    Path("all/b.docx").write_bytes(word([TEXT]))
+    monkeypatch.setitem(sys.modules, "docx", None)
+    assert 'pip install ".[formats]"' in refusal(read, "all", on_error=on_error)
 
 
 def test_other_documents_and_a_password_are_named_as_such(read):

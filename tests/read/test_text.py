@@ -1,5 +1,5 @@
 import pytest
-from support import refusal, sentences
+from support import refusal
 
 BOOK = "One\ntwo\u2028\x85two\n\n \n\nThree\n"
 
@@ -23,13 +23,6 @@ def test_a_document_per_file_paragraph_or_line(read, small_reads, unit, document
 def test_a_separator(read, small_reads):
     assert read("in.md", "a\n\nb\n<|end|>\nc<|end|>\n", separator="<|end|>") == ["a\n\nb", "c"]
     assert read("in.md", "a - b\r\n-\r\nc", separator="\\n-\\n") == ["a - b", "c"]
-
-
-@pytest.mark.parametrize(("between", "unit"), [("\n", "line"), ("\n\n", "paragraph")])
-def test_a_large_file_is_split_and_says_how(read, between, unit):
-    texts = sentences(10000)
-    assert read("in.txt", between.join(texts), engine="auto") == texts
-    assert f"each {unit} is a document" in read.report["notes"][0]
 
 
 def test_a_bad_byte_in_a_paragraph_has_its_line(read):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -115,3 +116,19 @@ def test_messages_as_pandas_writes_them_into_a_csv(stored, between):
 def test_a_chat_of_too_many_messages_is_refused_by_a_stated_limit(stored):
     write_jsonl("in.jsonl", [{"messages": [QUESTION, ANSWER] * 25_001}])
     assert "line 1: the chat has over 50,000 messages" in refusal(stored, "in.jsonl")
+
+
+def test_reasoning_within_an_answer_is_counted_if_the_template_drops_it(stored):
+    records = [{"messages": [QUESTION, ANSWER | {"content": "<think>\nWhy\n</think>A"}]}]
+    dropping = template("{{ m.content.split('</think>')[-1] }}")
+    assert stored(records, dropping) == ["<|u|>Q<|end|><|a|>«A<|end|>»"]
+    assert stored.report["noticed"] == {"not-in-template": 1}
+    stored(records)
+    assert not stored.report["noticed"]
+
+
+def test_an_eos_after_the_closing_marker_and_a_line_break_is_trained_on(stored):
+    source = template("{{ m.content }}", "<|end|>{{ '\\n' }}") + "{{ eos_token }}"
+    (text,) = stored([{"messages": [QUESTION, ANSWER] * 2}], source)
+    assert text.count("«A<|end|>»\n<|u|>") == 1
+    assert re.search(r"«A<\|end\|>\n<[^»]+>»$", text)

@@ -13,6 +13,7 @@ from corpusmill._base.settings import flag
 from corpusmill._base.units import first_few, plural
 from corpusmill._prepare.chunking import ChunkInput, segment_digest
 from corpusmill._prepare.request import Request
+from corpusmill._read.formats import about_dumps, is_raw
 from corpusmill._store.manifest import ChunkEntry, FileGroup, Manifest, Segment
 from corpusmill._tokenize.canonical import differences
 from corpusmill._tokenize.tokenizer import load_stored
@@ -103,6 +104,12 @@ class Changes:
             if files:
                 names = first_few([display_path(file) for file in files])
                 reasons.append(f"{plural(len(files), 'file')} {what}: {names}")
+        was_partial = any(i.revision < 2 for group in earlier.file_groups for i in group.inputs)
+        if was_partial and (any(map(_is_raw, added)) or about_dumps([*removed, *new])):
+            reasons.append(
+                "an earlier release left out the pages and documents among other files, and took "
+                "a dump's index for text"
+            )
         order = [was for file in new if (was := moved.get(file, file)) in old]
         kept = set(order)
         if order != [file for file in old if file in kept]:
@@ -116,6 +123,11 @@ class Changes:
         if more:
             return f"changed, with {plural(abs(more), 'record')} {'more' if more > 0 else 'fewer'}"
         return "its content changed, with as many records as before"
+
+
+def _is_raw(file: str) -> bool:
+    """A workbook's records lie in its sheets, which are named as files within it."""
+    return is_raw(file) or is_raw(file.rpartition("/")[0])
 
 
 def _collect(

@@ -9,7 +9,6 @@ and that c, e, f and j hash to "may end here":
 With chunks of a fixed size, every one after X would be tokenized again.
 """
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -34,6 +33,7 @@ from corpusmill._read.blocks import (
 from corpusmill._read.reader import SourceReader
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Source
+from corpusmill._shape.corrections import Corrections
 from corpusmill._shape.records import SKIP_ADVICE
 from corpusmill._store.manifest import REVISION, FileGroup, InputStamp, Segment
 
@@ -74,9 +74,7 @@ def segment_digest(blocks: list[RecordBlock], records: int) -> str:
 class _Accumulator:
     """Collects records until their chunk ends."""
 
-    def __init__(
-        self, min_size: int, pipeline_key: str, corrected: re.Pattern[bytes] | None
-    ) -> None:
+    def __init__(self, min_size: int, pipeline_key: str, corrected: Corrections) -> None:
         self._corrected = corrected
         self._min_size, self._pipeline_key = min_size, pipeline_key
         self._current = ChunkInput()
@@ -125,10 +123,9 @@ class _Accumulator:
         for segment, blocks in zip(whole.segments, whole.blocks, strict=True):
             segment.digest = segment_digest(blocks, segment.records)
         whole.key = digest(self._pipeline_key, [segment.digest for segment in whole.segments])
-        if self._corrected and any(
-            self._corrected.search(block.data) for blocks in whole.blocks for block in blocks
-        ):
-            whole.key = digest(whole.key, "corrected")
+        for word, pattern in self._corrected.items():
+            if any(pattern.search(block.data) for blocks in whole.blocks for block in blocks):
+                whole.key = digest(whole.key, word)
         return whole
 
 
@@ -140,7 +137,7 @@ class Chunker(NamedTuple):
     pipeline_key: str
     chunk_size: int
     stops_at_bad_record: bool
-    corrected: re.Pattern[bytes] | None  # `_shape.corrections` explains this.
+    corrected: Corrections
 
     def read(
         self, sources: list[Source], group: FileGroup, start: ResumePoint | None, is_large: bool

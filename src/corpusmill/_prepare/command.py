@@ -8,6 +8,8 @@ import msgspec
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, UnreachableError, explain_os_errors
+from corpusmill._base.files import location
+from corpusmill._base.ownership import refuse_part_of_run
 from corpusmill._base.units import first_few
 from corpusmill._base.urls import is_url
 from corpusmill._prepare import report
@@ -16,15 +18,16 @@ from corpusmill._prepare.pool import LocalPool, PoolFactory
 from corpusmill._prepare.request import CustomShape, Request
 from corpusmill._prepare.scan import unseen_sources
 from corpusmill._prepare.settings import PrepareOptions
-from corpusmill._read.fields import PLAIN_CHAT, NoTextFieldError
-from corpusmill._read.formats import NEEDS_RAW_FORMATS
 from corpusmill._read.passed_over import tell_of_passed_over
 from corpusmill._read.probe import probe
 from corpusmill._read.sources import Inputs, SourceList, find_sources, paths_of, unreachable_source
+from corpusmill._read.text_field import PLAIN_CHAT, NoTextFieldError
 from corpusmill._shape.shaper import for_examples
 from corpusmill._store import inventory
+from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.manifest import Manifest, fingerprint_of
+from corpusmill._store.unknown_tokens import unknown_share
 
 
 def prepare(
@@ -37,18 +40,23 @@ def prepare(
     """Return the corpus's folder, its new manifest, and what `--json` prints."""
     began = time.monotonic()
     with explain_os_errors(options.job.out or "the corpus"):
+        if options.job.out and "out" in options.given:  # A run names its corpus's folder itself.
+            refuse_part_of_run(location(options.job.out))
         request, found, job = _carry_out(inputs, options, console, pool, custom, is_dry=False)
         folder, manifest = request.folder, _manifest(request, job)
         _refuse_empty(request, manifest, found)
         outcome = _outcome(request, job)  # It compares with the folder as it was.
         _publish(request, job, manifest)
     summary = report.describe(folder, manifest, found.passed_over) | outcome
+    summary["unknown_share"] = unknown_share(Documents(folder, manifest))
     summary["documents_tokenized"] = job.documents_tokenized
     summary["seconds"] = round(time.monotonic() - began, 3)
     for line in report.sentences(summary, folder, manifest):
         console.say(line)
     if passed_over := summary["passed_over"]:
         tell_of_passed_over(passed_over, report.files_read(manifest), console)
+    if not custom and (warning := report.unknown_tokens(summary["unknown_share"], manifest)):
+        console.warn(warning)
     if not custom and (warning := report.likely_mistake(manifest)):
         console.warn(warning)
     return folder, manifest, summary
@@ -181,9 +189,7 @@ def _refuse_empty(request: Request, manifest: Manifest, found: SourceList) -> No
     elif summary["passed_over"]:
         cause += f"; {first_few(list(summary['passed_over']))} could not be read"
     step = report.first_bad(manifest) or "Check that these are the right files and the right field"
-    if NEEDS_RAW_FORMATS in summary["passed_over"].values():
-        step = "Add --raw-formats"
-    elif "scanned-pdf" in summary["skipped"]:
+    if "scanned-pdf" in summary["skipped"]:
         step = "A scanned PDF has no text until a program for OCR, such as OCRmyPDF, adds it"
     raise CorpusmillError(
         f"The corpus of {first_few(paths_of(request.inputs))} would be empty. {cause}. {step}."

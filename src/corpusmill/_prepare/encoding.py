@@ -44,6 +44,7 @@ class WorkerSetup(NamedTuple):
     fast: bool
     record_limit: int
     kept_fields: tuple[str, ...] = ()
+    trains_spaced_eos: bool = True
 
 
 class RecordMessage(msgspec.Struct):
@@ -115,6 +116,7 @@ class RecordEncoder:
                 setup.parse_special,
                 shape.image_dir or "",
                 setup.record_limit,
+                setup.trains_spaced_eos,
             )
         )
 

@@ -19,8 +19,9 @@ from corpusmill._prepare.pool import Events, Outcome, PoolContext, PoolFactory
 from corpusmill._prepare.request import Request
 from corpusmill._prepare.scan import GroupStart, Scan
 from corpusmill._prepare.worker import Failed
-from corpusmill._read.fields import TextFieldCheck
+from corpusmill._read.settings import FirstReading
 from corpusmill._read.sources import Source
+from corpusmill._read.text_field import TextFieldCheck
 
 
 class WrongEngineError(Exception):
@@ -76,6 +77,7 @@ class Job:
             fast=self._budget.is_fast,
             record_limit=request.read.record_limit,
             kept_fields=request.wanted.kept,
+            trains_spaced_eos=not isinstance(request.read, FirstReading),
         )
         self._pool = pool(PoolContext(request, setup, self._budget, console, self._meter.advance))
         self._last_source = sources[-1].path

@@ -18,6 +18,7 @@ from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.manifest import Manifest
 from corpusmill._tokenize.encoder import SPECIAL_TEXT
 
+_MANY_UNKNOWN = 0.01
 _NOTICES = {
     SPECIAL_TEXT: "a special token's name, kept as ordinary text. "
     "With --special-tokens parse it becomes that token",
@@ -81,6 +82,18 @@ def likely_mistake(manifest: Manifest) -> str | None:
         documents = plural(manifest.documents, "document")
         return f"{count:,} of {documents} have nothing to train on, and will be in no row. {there}"
     return None
+
+
+def unknown_tokens(share: float, manifest: Manifest) -> str | None:
+    """Word a warning if the tokenizer cannot write the text."""
+    if share <= _MANY_UNKNOWN:
+        return None
+    info = manifest.tokenizer
+    return (
+        f"the tokenizer {info.name} cannot write this text: {share:.1%} of the "
+        f"{'words' if info.kind == 'WordPiece' else 'tokens'} became the unknown token, and their "
+        "text is lost. Use a tokenizer for this language, or train one with `corpusmill tokenizer`."
+    )
 
 
 def reason_lines(reasons: list[str]) -> list[str]:

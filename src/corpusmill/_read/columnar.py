@@ -17,6 +17,7 @@ from corpusmill._read import fields
 from corpusmill._read.arrow_values import restorer
 from corpusmill._read.blocks import BLOCK_SIZE, JSON, TEXT, BlockBuilder, InputFile, RecordBlock
 from corpusmill._read.streams import Stream, random_access
+from corpusmill._read.text_field import find_text_field, may_rival_text
 
 _SAMPLE_ROWS = 32  # So many rows are looked at to find the text.
 _MAX_BLOCK_ROWS = 4096
@@ -172,14 +173,14 @@ def _wanted_columns(
 
 
 def _find_text_column(schema: Any, read_sample: Callable[[], list[Any]], file: InputFile) -> str:
-    if "text" in schema.names:  # No sample need be read.
+    if "text" in schema.names and not may_rival_text(schema.names):  # No sample need be read.
         return "text"
     strings = _string_columns(schema)
     sampled = _sampled_columns(schema)
     # The other columns may hold images, so they are not read. Their names help to tell examples.
     others = {name: 0 for name in schema.names if name not in sampled}
     records = read_sample() or [dict.fromkeys(strings)]
-    return fields.find_text_field([record | others for record in records], file)
+    return find_text_field([record | others for record in records], file)
 
 
 def _column_for(key: str, names: list[str], file: InputFile) -> str:

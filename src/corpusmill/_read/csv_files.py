@@ -1,19 +1,24 @@
 """CSV and TSV. Every cell is a string: `null`, `NA` and `007` stay as they are."""
 
 import re
+import shlex
 from collections.abc import Iterator
 
 import msgspec
 
+from corpusmill._base.errors import ADD
 from corpusmill._base.units import plural
 from corpusmill._read import fields
 from corpusmill._read.blocks import BLOCK_SIZE, JSON, TEXT, BlockBuilder, InputFile, RecordBlock
 from corpusmill._read.csv_layout import CsvLayout, Dialect, sniff
 from corpusmill._read.encodings import NAME_THE_ENCODING
+from corpusmill._read.settings import FirstReading
 from corpusmill._read.splitting import TakenRecords, split_stream
 from corpusmill._read.streams import Stream
+from corpusmill._read.text_field import UnclearTextError, find_text_field
 
 _QUOTED_CELL = re.compile(rb'(?:^|\t) *"')
+_MOST_EXPLAINING_ROWS = 20
 _UTF8_MARK = b"\xef\xbb\xbf"
 
 
@@ -69,12 +74,18 @@ def wanted_columns(layout: CsvLayout, file: InputFile) -> dict[str, int]:
 
 def _find_text_column(layout: CsvLayout, names: list[str], file: InputFile) -> str:
     samples = [dict(zip(names, row.cells, strict=False)) for row in layout.rows]
-    key = fields.find_text_field(samples, file, names)
-    if layout.header_looks_like_a_record(names.index(key)):
-        raise file.error(
-            f"the first row looks like text, not like a header ({key[:60]!r}). "
-            "If it is a record, add --no-header; if it is the header, name it with --text-key."
+    key = find_text_field(samples, file, names)
+    column = names.index(key)
+    may_be_record = layout.header_may_be_a_record(column)
+    if layout.header_looks_like_a_record(column) or (
+        may_be_record and not isinstance(file.settings, FirstReading)
+    ):
+        error = file.error(
+            f"the first row looks like text, not like a header ({key[:60]!r}). If it is the "
+            f"header, give --text-key {shlex.quote(key[:60])}. If it is a record:{ADD}--no-header"
         )
+        # A workbook's sheet with a few lines of text only explains the others.
+        raise UnclearTextError(str(error)) if len(layout.rows) > _MOST_EXPLAINING_ROWS else error
     return key
 
 

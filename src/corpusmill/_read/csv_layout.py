@@ -32,6 +32,12 @@ _COLUMN_WORD = re.compile(
     r"(?<![^_])(text|content|body|review|comment|title|label|name|id|date|metin|metni|yorum|etiket)"
     r"s?(?![^_])"
 )
+_RARER_COLUMN_WORD = re.compile(
+    r"(?<![^_])(description|message|post|tweet|summary|feedback|opinion|story|sentence|article|note"
+    r"|question|answer|category|author|user|product|customer|a[cç]iklama|ba[sş]li[kğg]|i[cç]eri[kğg]"
+    r"|mesaj|haber|yorum|c[uü]mle|soru|ceva[pb]|kategori|yazar|[uü]r[uü]n|tarih)"
+    r"(s|[iuü]|s[iu]|l[ae]ri?)?(?![^_])"
+)
 _COMMENT = "#"
 _NUMBER_OR_DATE = re.compile(r"[-+]?\d[\d.,:/ T-]*")
 
@@ -191,6 +197,33 @@ class CsvLayout(NamedTuple):
             lengths = sorted(len(cell.split()) for cell in self.column(text_column))
             return len(name.split()) >= lengths[len(lengths) // 2]
         return all(_is_like_its_column(cell, self.column(i)) for i, cell in others.items())
+
+    def header_may_be_a_record(self, text_column: int) -> bool:
+        """Tell whether nothing in the first row shows it to be a header, as in `eggs,buy today`."""
+        cells, name = self.header.cells, self.header.cells[text_column].strip()
+        words = fields.normalize(" ".join(cells))
+        if not self.rows or not name or name.isdecimal() or fields.has_usual_name(name):
+            return False
+        if _COLUMN_WORD.search(words) or _RARER_COLUMN_WORD.search(words):
+            return False
+        others = [
+            (cell, self.column(i)) for i, cell in enumerate(cells) if cell and i != text_column
+        ]
+        if " " in name:
+            return all(_could_be_in(cell, column) for cell, column in others)
+        # One word is likely a name, unless a cell beside it is plainly a value, as in `ham,Ok`.
+        return any(cell in column or _are_numbers([cell, *column]) for cell, column in others)
+
+
+def _are_numbers(cells: list[str]) -> bool:
+    return all(map(_NUMBER_OR_DATE.fullmatch, cells))
+
+
+def _could_be_in(cell: str, column: list[str]) -> bool:
+    """A word is no value of a column of numbers, nor of one in which a few other labels repeat."""
+    values = list(filter(None, column))
+    has_few_labels = len(values) >= 10 and len(set(values)) * 3 <= len(values)
+    return cell in values or not (has_few_labels or _are_numbers(values))
 
 
 def _is_like_its_column(cell: str, column: list[str]) -> bool:

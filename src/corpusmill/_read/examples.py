@@ -6,17 +6,6 @@ from typing import Any, NamedTuple
 MESSAGES = ("messages", "conversations", "conversation")
 IMAGES = ("image", "images")
 QUESTIONS = ("question", "questions", "q", "query", "soru", "sorular", "frage", "pregunta")
-ANSWERS = (
-    "answer",
-    "answers",
-    "a",
-    "response",
-    "cevap",
-    "cevaplar",
-    "yanit",
-    "antwort",
-    "respuesta",
-)
 
 
 class ExampleLayout(NamedTuple):

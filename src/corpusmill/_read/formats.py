@@ -29,9 +29,7 @@ class InputFormat(NamedTuple):
     has_user_fields: bool = True  # Only records whose fields the user names can be examples.
     is_compressed: bool = False  # The format compresses its text itself.
     memory: int = 0  # The libraries of the reader's module need this much.
-    # In a folder, a raw format is read only if asked for, or no other is there. So a folder's
-    # corpus stays as it was when these formats were still passed over.
-    is_raw: bool = False
+    is_raw: bool = False  # Its text has to be extracted, by a library of the `formats` extra.
     names: str = ""  # This pattern is for the files that a suffix does not tell.
 
     def read(self, stream: "Stream", file: "InputFile") -> "Iterator[RecordBlock]":
@@ -103,7 +101,7 @@ ARCHIVE_SUFFIXES = {"tar": "tar", "tgz": "tar", "tbz2": "tar", "txz": "tar", "zi
 # These are reasons for which a file is passed over.
 HIDDEN = "hidden"
 UNKNOWN_FORMAT = "not a known format; see --format"
-NEEDS_RAW_FORMATS = "web pages, dumps and documents are read with --raw-formats"
+ABOUT_A_DUMP = "a dump's index or checksums, and no text"
 
 _BY_SUFFIX = {
     suffix: format for format in _TABLE for suffix in (*format.suffixes, *format.rare_suffixes)
@@ -111,6 +109,11 @@ _BY_SUFFIX = {
 _COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _DATASETS_CACHE = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow$")
 _DESCRIPTION = re.compile(r"(readme|licen[cs]e)\.(md|txt)|(dataset_(infos?|dict)|state)\.json")
+
+_ABOUT_A_DUMP = re.compile(
+    r".*multistream-index\d*\.txt(-p\d+p\d+)?|\w*wik\w*-(\d{8}|latest)-(md5|sha1)sums\.txt"
+)
+_ABOUT_A_DUMP_BESIDE_IT = re.compile(r"(.*[-_.])?index\d*\.txt\.bz2|dumpstatus\.json")
 
 
 def known_formats_message() -> str:
@@ -180,15 +183,11 @@ def text_size(path: str, stored_size: int) -> int:
     return 4 * stored_size if is_compressed(path) else stored_size
 
 
-def library_memory(paths: Iterable[str], raw_formats: bool) -> int:
+def library_memory(paths: Iterable[str]) -> int:
     """Return the memory that the readers of these files need for their libraries."""
     present = {format_by_name(path) for path in paths}
-    # An archive, or a file with an unknown suffix, may hold any format.
-    possible = [
-        format
-        for format in FORMATS.values()
-        if format in present or (None in present and (raw_formats or not format.is_raw))
-    ]
+    # An archive, or a file with an unknown suffix, may hold Parquet or Arrow.
+    possible = [x for x in FORMATS.values() if x in present or (None in present and not x.is_raw)]
     by_module = {format.reader.rpartition(".")[0]: format.memory for format in possible}
     return sum(by_module.values())
 
@@ -209,6 +208,19 @@ def _is_data(path: str) -> bool:
     return not is_plain_text and has_known_suffix(path) and not _describes_data(path)
 
 
+def about_dumps(paths: Sequence[str]) -> list[str]:
+    """Return the files that only describe a Wikipedia dump, though their suffix is a text's."""
+    found, doubtful = [], []
+    for path in paths:
+        name = _file_name(path)
+        if _ABOUT_A_DUMP.fullmatch(_COMPRESSION_SUFFIX.sub("", name)):
+            found.append(path)
+        elif _ABOUT_A_DUMP_BESIDE_IT.fullmatch(name):
+            doubtful.append(path)
+    has_dump = doubtful and FORMATS["wikipedia"] in map(format_by_name, paths)
+    return found + doubtful if has_dump else found
+
+
 def passed_over(
     paths: Sequence[str], settings: "ReadSettings", among_data: bool = False
 ) -> dict[str, str]:
@@ -216,18 +228,21 @@ def passed_over(
 
     A README is passed over only among data. In a folder of plain texts it is one more text.
     """
+    indices = set(about_dumps(paths) if settings.passes_over_indices else ())
     among_data = among_data or any(map(_is_data, paths))
     saved_data_sets = {
         path.removesuffix("state.json") for path in paths if path.endswith("state.json")
     }
     reasons = {}
     for path in paths:
-        if among_data and _describes_data(path):
+        if path in indices:
+            reasons[path] = ABOUT_A_DUMP
+        elif among_data and _describes_data(path):
             reasons[path] = "describes the data; name it to have it read"
         elif saved_data_sets and _DATASETS_CACHE.sub("", path) in saved_data_sets:
             reasons[path] = "left in a saved data set by a later `map`, and no part of it"
         elif settings.format == "auto" and not has_known_suffix(path):
             reasons[path] = UNKNOWN_FORMAT
-        elif settings.format == "auto" and not settings.raw_formats and is_raw(path):
-            reasons[path] = NEEDS_RAW_FORMATS
+        elif settings.format == "auto" and not settings.reads_raw and is_raw(path):
+            reasons[path] = "the run began without it"
     return reasons

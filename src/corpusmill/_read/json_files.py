@@ -24,6 +24,7 @@ from corpusmill._read.examples import MESSAGES, is_a_chat
 from corpusmill._read.json_cursor import JsonCursor
 from corpusmill._read.splitting import read_lines
 from corpusmill._read.streams import Stream
+from corpusmill._read.text_field import find_text_field
 
 _LAYOUT_HEAD = 4 * BLOCK_SIZE  # So much of a file decides its layout.
 _SAMPLE_ITEMS = 20  # So many items of each member are looked at.
@@ -219,7 +220,7 @@ def _pandas_layout(members: dict[str, _Member], file: InputFile) -> _Layout | No
     if not file.wanted.whole:
         # Each record is a list, so the workers must know the text's column by its index.
         names, rows = members["columns"].values, members["data"].values
-        key = file.text_key or fields.find_text_field(
+        key = file.text_key or find_text_field(
             [dict(zip(names, row, strict=False)) for row in rows], file
         )
         name = fields.match(names, key)
@@ -234,7 +235,7 @@ def _pandas_text_column(members: dict[str, _Member], file: InputFile) -> str:
         key = file.wanted.keys[0]
     else:
         rows = zip(*(member.values for member in members.values()), strict=False)
-        key = fields.find_text_field([dict(zip(members, row, strict=True)) for row in rows], file)
+        key = find_text_field([dict(zip(members, row, strict=True)) for row in rows], file)
     name = fields.match(list(members), key)
     if name is None:
         raise file.error(f"{fields.missing_field_message(key, members)}.")

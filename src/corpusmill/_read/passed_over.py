@@ -5,7 +5,7 @@ from collections import defaultdict
 from corpusmill._base.console import Console
 from corpusmill._base.files import display_path
 from corpusmill._base.units import first_few, plural
-from corpusmill._read.formats import NEEDS_RAW_FORMATS, UNKNOWN_FORMAT, known_formats_message
+from corpusmill._read.formats import UNKNOWN_FORMAT, known_formats_message
 
 _NEVER_TEXT = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".ico", ".css", ".woff", ".woff2")
 
@@ -18,11 +18,7 @@ def tell_of_passed_over(reasons: dict[str, str], files_read: int, console: Conso
     for reason, paths in by_reason.items():
         console.say(f"  Passed over {first_few(paths)} ({reason}).")
 
-    raw, unknown = len(by_reason[NEEDS_RAW_FORMATS]), len(by_reason[UNKNOWN_FORMAT])
-    unknown -= sum(path.lower().endswith(_NEVER_TEXT) for path in by_reason[UNKNOWN_FORMAT])
-    if raw + unknown > files_read:
-        remedy = known_formats_message()
-        if raw:
-            remedy = f"Add --raw-formats to read {raw:,} more: web pages, dumps or documents."
-        total = plural(files_read + raw + unknown, "file")
-        console.warn(f"only {files_read:,} of {total} were read. {remedy}")
+    unknown = sum(not path.lower().endswith(_NEVER_TEXT) for path in by_reason[UNKNOWN_FORMAT])
+    if unknown > files_read:
+        total = plural(files_read + unknown, "file")
+        console.warn(f"only {files_read:,} of {total} were read. {known_formats_message()}")

@@ -28,10 +28,10 @@ from corpusmill._base.units import MB
 from corpusmill._read import formats
 from corpusmill._read.blocks import BAD, BLOCK_SIZE, RecordBlock, WantedFields
 from corpusmill._read.examples import FoundExamples
-from corpusmill._read.fields import NoTextFieldError
 from corpusmill._read.reader import SourceReader
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Contents, FileContents, Source
+from corpusmill._read.text_field import NoTextFieldError
 
 _SMALL_FILE = BLOCK_SIZE  # Its first block is all of it.
 _MAX_SPOOL = 512 * MB  # Small files beyond this much are read again by the job.

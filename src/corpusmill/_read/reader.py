@@ -11,13 +11,14 @@ import numpy as np
 from corpusmill._base.errors import CorpusmillError, explain_os_errors, first_line
 from corpusmill._base.files import display_path, retry, stamp_of
 from corpusmill._base.units import KB, MB
-from corpusmill._read import fields, formats
+from corpusmill._read import formats
 from corpusmill._read.blocks import BAD, JSON, InputFile, RecordBlock, ResumePoint, WantedFields
 from corpusmill._read.encodings import as_utf8
 from corpusmill._read.formats import FORMATS, InputFormat
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Contents, PassedOver, Source
 from corpusmill._read.streams import RetryingFile, Stream, decompressed
+from corpusmill._read.text_field import find_text_field
 
 _MAX_ARCHIVE_DEPTH = 3
 _SAMPLE_RECORDS = 100  # So many JSON records are looked at to find the text.
@@ -41,7 +42,7 @@ def reader_memory(sources: list[Source], settings: ReadSettings) -> int:
     if any(source.tables for source in sources):
         libraries = _DATASETS_MEMORY
     else:
-        libraries = formats.library_memory((x.path for x in sources), settings.raw_formats)
+        libraries = formats.library_memory(source.path for source in sources)
         if any(not source.local_path for source in sources):
             libraries += _REMOTE_CLIENT_MEMORY
         if any(formats.is_compressed(source.path) for source in sources):
@@ -251,7 +252,7 @@ def _find_text_of_json(block: RecordBlock) -> None:
     for record in first_records.records():
         with suppress(ValueError, RecursionError):  # A worker reports the broken record.
             samples.append(json.loads(record.decode(errors="replace"), strict=False))
-    block.file.text_key = fields.find_text_field(samples, block.file)
+    block.file.text_key = find_text_field(samples, block.file)
 
 
 def _is_damage(error: Exception) -> bool:

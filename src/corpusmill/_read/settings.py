@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
+import msgspec
+
 from corpusmill._base.settings import Settings, about
 from corpusmill._base.units import parse_size
 from corpusmill._read.formats import FORMATS
@@ -18,13 +20,6 @@ class ReadSettings(Settings, frozen=True, kw_only=True):
     format: Annotated[
         FormatOption, about("The files' format, where their names do not tell it.")
     ] = "auto"
-    raw_formats: Annotated[
-        bool,
-        about(
-            "In folders and archives, also read web pages, crawls, Wikipedia, Word, PDF and Excel. "
-            "A folder that has nothing else needs no option."
-        ),
-    ] = False
     encoding: Annotated[
         str | None, about("The encoding of files that are not Unicode, such as windows-1254.")
     ] = None
@@ -32,7 +27,7 @@ class ReadSettings(Settings, frozen=True, kw_only=True):
         Literal["auto", "file", "paragraph", "line"],
         about(
             "What a document is in a text file. auto: the file up to 1 MB; "
-            "above that a paragraph, or a line if there are no blank lines."
+            "above that, its paragraphs or lines joined to about 12 kB."
         ),
     ] = "auto"
     separator: Annotated[
@@ -60,3 +55,40 @@ class ReadSettings(Settings, frozen=True, kw_only=True):
     def record_limit(self) -> int:
         """The size of the largest record, in bytes."""
         return parse_size(self.max_record_size, "--max-record-size")
+
+    @property
+    def reads_raw(self) -> bool:
+        """Whether pages and documents are read in folders and archives."""
+        return True
+
+    @property
+    def passes_over_indices(self) -> bool:
+        """Whether a dump's index is left out. With --format txt it is read."""
+        return self.format != "txt"
+
+
+class UnjoinedReading(ReadSettings, frozen=True, kw_only=True):
+    """Reading for a corpus in which each paragraph or line of a long text is a document."""
+
+
+class FirstReading(UnjoinedReading, frozen=True, kw_only=True):
+    """Reading as the first releases did, by which the lost corpus of a run of theirs is made again.
+
+    They passed over pages and documents among other files, and took more fields for the text.
+    """
+
+    raw_formats: bool = False
+
+    @property
+    def reads_raw(self) -> bool:
+        return self.raw_formats
+
+    @property
+    def passes_over_indices(self) -> bool:
+        return False
+
+    @classmethod
+    def of(cls, settings: ReadSettings, raw_formats: bool | str) -> "FirstReading":
+        """`raw_formats` is that option as the run has stored it."""
+        was_given = msgspec.convert(raw_formats, bool, strict=False)
+        return cls(**msgspec.structs.asdict(settings), raw_formats=was_given)

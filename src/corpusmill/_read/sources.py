@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from corpusmill._base.errors import CorpusmillError, UnreachableError, require
-from corpusmill._base.files import has_reliable_stamp, retry, stamp_of
+from corpusmill._base.files import display_path, has_reliable_stamp, retry, stamp_of
 from corpusmill._base.hashing import digest
 from corpusmill._base.ownership import (
     CORPUS_MARKER,
@@ -37,7 +37,7 @@ from corpusmill._base.urls import (
 from corpusmill._read import formats
 from corpusmill._read.blocks import TextField
 from corpusmill._read.objects import PythonRecords, records_or_paths
-from corpusmill._read.settings import ReadSettings
+from corpusmill._read.settings import FirstReading, ReadSettings
 
 Inputs = Sequence[str] | PythonRecords
 PassedOver = list[tuple[str, str]]  # It has the path of each file that is not read, and the reason.
@@ -153,8 +153,7 @@ def find_sources(inputs: Inputs, settings: ReadSettings) -> SourceList:
         else:
             paths = [source.path for source in listing]
             reasons = formats.passed_over(paths, settings)
-            # Raw formats need no option where there is nothing else.
-            if len(reasons) == len(paths):
+            if isinstance(settings, FirstReading) and len(reasons) == len(paths):
                 reasons = formats.passed_over(paths, changed(settings, raw_formats=True))
             found.passed_over += reasons.items()
             usable = [source for source in listing if source.path not in reasons]
@@ -177,7 +176,22 @@ def find_sources(inputs: Inputs, settings: ReadSettings) -> SourceList:
                     namesakes[source.path] += 1
                     source.path += _fragment(source.path, argument, namesakes[source.path])
                 found.sources.append(source)
+    if settings.passes_over_indices:
+        _pass_over_indices(found)
     return found
+
+
+def _pass_over_indices(found: SourceList) -> None:
+    """A shell's pattern names a dump's index outright, so it is left out even then."""
+    paths = [source.path for source in found.sources]
+    if indices := dict.fromkeys(formats.about_dumps(paths), formats.ABOUT_A_DUMP):
+        found.sources = [source for source in found.sources if source.path not in indices]
+        found.passed_over += indices.items()
+    if not found.sources:
+        raise CorpusmillError(
+            f"{display_path(paths[0])} only describes a Wikipedia dump. Give the dump itself, "
+            "whose name ends in .xml.bz2. To read this file as text, add --format txt."
+        )
 
 
 def _fragment(path: str, url: str, number: int) -> str:

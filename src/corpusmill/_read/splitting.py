@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from corpusmill._read.blocks import BLOCK_SIZE, BlockBuilder, InputFile, RecordBlock, ResumePoint
 from corpusmill._read.streams import Stream
 
-_LINE_FEED = re.compile(b"\n")
+LINE_FEED = re.compile(b"\n")
 _SPACE = ord(" ")  # No white space or control character has a higher code.
 _LONG_LINE = 1000  # With lines of more bytes, `bytes.find` gets to their ends sooner than NumPy.
 _OVERLAP = 4096  # A separator that lies across two reads is found if it is no longer than this.
@@ -75,7 +75,7 @@ def split_stream(
                 message = f"{file.too_large_message}, unless a quote is left open here."
                 raise file.error(message, line)
             builder = BlockBuilder(file)
-            builder.add_too_large(line + _leading_blank_lines(buffer))
+            builder.add_too_large(line + leading_blank_lines(buffer))
             yield builder.take()
             buffer, line = _skip_record(stream, buffer, line, separator)
 
@@ -93,14 +93,14 @@ def _skip_record(
     return buffer[found.end() :], line + buffer.count(b"\n", 0, found.end())
 
 
-def _leading_blank_lines(record: bytes) -> int:
+def leading_blank_lines(record: bytes) -> int:
     blank = re.match(rb"\s*", record)
     return blank[0].count(b"\n") if blank else 0
 
 
 def read_lines(stream: Stream, file: InputFile, kind: int) -> Iterator[RecordBlock]:
     """Make a record of each line that is not blank. Only a line feed ends one: U+2028 does not."""
-    return split_stream(stream, file, partial(_split_lines, file, kind), _LINE_FEED)
+    return split_stream(stream, file, partial(_split_lines, file, kind), LINE_FEED)
 
 
 def _split_lines(
@@ -114,7 +114,7 @@ def _split_lines(
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n")
     codes = np.frombuffer(data, np.uint8)
-    ends = _line_ends(data)
+    ends = line_ends(data)
     lengths = np.diff(ends, prepend=0)
     starts = ends - lengths
     has_text = lengths > 1
@@ -133,7 +133,7 @@ def _split_lines(
     return TakenRecords(RecordBlock(file, data, table), bytes_used, len(ends))
 
 
-def _line_ends(data: bytes) -> NDArray[np.int64]:
+def line_ends(data: bytes) -> NDArray[np.int64]:
     """Return the offset after each line feed."""
     ends, end = [], 0
     while end := data.find(b"\n", end) + 1:
@@ -159,7 +159,7 @@ def read_separated(
         for start, end in separators:
             record = buffer[position:start]
             if record and not record.isspace():
-                blank_lines = _leading_blank_lines(record) if record[0] <= _SPACE else 0
+                blank_lines = leading_blank_lines(record) if record[0] <= _SPACE else 0
                 add_record(builder, record, line + blank_lines)
             line += buffer.count(b"\n", position, end)
             position = end

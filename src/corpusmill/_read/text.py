@@ -1,14 +1,31 @@
-"""Plain text, in which a record is a file, a paragraph, a line, or what a separator ends."""
+"""Plain text, in which a record is a file, a run of lines, a paragraph, a line, or what a
+separator ends.
+"""
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from corpusmill._base.units import MB
 from corpusmill._read.blocks import LINE, TEXT, BlockBuilder, InputFile, RecordBlock
-from corpusmill._read.splitting import read_lines, read_separated
+from corpusmill._read.joining import PARAGRAPH_BREAK, document_ranges
+from corpusmill._read.settings import UnjoinedReading
+from corpusmill._read.splitting import (
+    LINE_FEED,
+    TakenRecords,
+    leading_blank_lines,
+    line_ends,
+    read_lines,
+    read_separated,
+    split_stream,
+)
 from corpusmill._read.streams import Stream
 
-_PARAGRAPH_BREAK = re.compile(rb"\n(?:[ \t\r]*+\n)++")
+# A manifest with one of these notes is of a corpus whose long texts are not joined.
+UNJOINED_NOTES = {
+    unit: f"each {unit} is a document (see --document-per and --separator)"
+    for unit in ("paragraph", "line")
+}
 _BLANK_LINES = re.compile(rb"(?:[ \t\r]*+\n)++")
 _MIN_PARAGRAPH_BREAKS = 4  # A few stray blank lines do not make paragraphs of a file of lines.
 
@@ -20,12 +37,13 @@ def read_text(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
         return read_separated(stream, file, _pattern_of(file.settings.separator), _add_text)
     unit: str = file.settings.document_per
     if unit == "auto":
-        unit = _likely_unit(stream.peek())
-        file.note(f"each {unit} is a document (see --document-per and --separator)")
+        unit = _choose_unit(stream.peek(), file)
+    if unit == "joined":
+        return split_stream(stream, file, partial(_split_joined, file), LINE_FEED)
     if unit == "line":
         return read_lines(stream, file, LINE)
     if unit == "paragraph":
-        return read_separated(stream, file, _PARAGRAPH_BREAK, _add_text)
+        return read_separated(stream, file, PARAGRAPH_BREAK, _add_text)
     return _read_whole(stream, file)
 
 
@@ -35,10 +53,59 @@ def _pattern_of(separator: str) -> re.Pattern[bytes]:
     return re.compile(rb"\r?\n".join(re.escape(part.encode()) for part in parts))
 
 
-def _likely_unit(head: bytes) -> str:
+def _choose_unit(head: bytes, file: InputFile) -> str:
     if len(head) <= MB:  # A head is 1 MiB, so this one is the whole file.
+        file.note("each file is a document (see --document-per and --separator)")
         return "file"
-    return "paragraph" if len(_PARAGRAPH_BREAK.findall(head)) >= _MIN_PARAGRAPH_BREAKS else "line"
+    unit = "paragraph" if len(PARAGRAPH_BREAK.findall(head)) >= _MIN_PARAGRAPH_BREAKS else "line"
+    if file.wanted.whole:  # A template, a hook or a table of prompts takes them one by one.
+        file.note(f"each {unit} is a record (see --document-per and --separator)")
+        return unit
+    if isinstance(file.settings, UnjoinedReading):
+        file.note(UNJOINED_NOTES[unit])
+        return unit
+    file.note(f"its {unit}s are joined into documents of about 12 kB (see --document-per)")
+    return "joined"
+
+
+def _split_joined(file: InputFile, buffer: bytes, first_line: int, is_last: bool) -> TakenRecords:
+    text = buffer.replace(b"\r\n", b"\n") if b"\r" in buffer else buffer
+    builder, line, used = BlockBuilder(file), first_line, 0
+    for start, used in document_ranges(text, is_last):
+        document = text[start:used]
+        if is_last and used == len(text):
+            document = document.rstrip(b"\x1a")  # DOS ends a file so.
+        for part in _readable_parts(document, file.record_limit):
+            if part and not part.isspace():
+                _add_text(builder, part, line + leading_blank_lines(part))
+            line += part.count(b"\n")
+    lines_used = line - first_line
+    if lines_used and len(text) != len(buffer):
+        used = int(line_ends(buffer)[lines_used - 1])
+    return TakenRecords(builder.take(), used, lines_used)
+
+
+def _readable_parts(document: bytes, limit: int) -> list[bytes]:
+    """Set a line apart if it will be a bad record, so that it takes no other line with it."""
+    if len(document) <= limit and _is_utf8(document):
+        return [document]
+    parts = [b""]
+    for line in re.findall(rb"[^\n]*+\n|[^\n]++", document):
+        if not _is_utf8(line):
+            parts += [line, b""]
+        elif len(parts[-1]) + len(line) > limit:
+            parts.append(line)
+        else:
+            parts[-1] += line
+    return parts
+
+
+def _is_utf8(text: bytes) -> bool:
+    try:
+        text.decode(errors="surrogatepass")
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def _read_whole(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:

@@ -80,10 +80,17 @@ class _Skeleton(NamedTuple):
 class ChatTemplate:
     """A chat template. `token_names` gives it variables such as `eos_token`."""
 
-    def __init__(self, source: str, token_names: dict[str, str], markers: Markers) -> None:
+    def __init__(
+        self,
+        source: str,
+        token_names: dict[str, str],
+        markers: Markers,
+        trains_spaced_eos: bool = True,
+    ) -> None:
         self._template = compile_template(source, token_names)
         self._markers = markers
         self._eos = token_names.get("eos_token", "")
+        self._eos_after_closer = re.compile(r"\s*" * trains_spaced_eos + re.escape(self._eos))
         self._is_built_in = source in BUILT_IN.values()
         # If "tools" is not among these, for example, the template cannot be showing the tools.
         self.identifiers = set(re.findall(r"\w+", source))
@@ -140,8 +147,13 @@ class ChatTemplate:
         if not split or self._wants_parts:
             return True
         texts = list(map(_without_tags, split.fixed_texts))
-        has_two_closers = any(self._ending_length(x) > self._closer_length(x) for x in texts[2::2])
+        has_two_closers = bool(self._eos) and self._eos in map(self._after_closer, texts[2::2])
         return has_two_closers or any(map(self._lead_length, texts[1::2]))
+
+    def has_space_before_eos(self) -> bool:
+        """Tell whether white space may lie between the marker that ends an answer and the EOS."""
+        texts = self._fixed_texts_for(("user", "assistant") * 2)[2::2]
+        return any(self._after_closer(text)[:1].isspace() for text in texts)
 
     @cached_property
     def wants_arguments_as_text(self) -> bool:
@@ -345,11 +357,18 @@ class ChatTemplate:
 
     def _ending_length(self, text: str) -> int:
         """Return how many characters of the fixed text after an answer serve to end the answer."""
+        return self._closer_length(text) + len(self._after_closer(text))
+
+    def _after_closer(self, text: str) -> str:
+        """Return the EOS, with the white space before it, if that follows on another closer.
+
+        Command R7B's <|END_RESPONSE|> and Phi-3's <|end|> are such closers.
+        """
         length = self._closer_length(text)
-        # The EOS may follow on a closer that is not the end, as in Command R7B's <|END_RESPONSE|>.
-        if length and self._eos in self._markers.ids and not text[:length].endswith(self._eos):
-            return length + len(self._eos) * text.startswith(self._eos, length)
-        return length
+        if not length or self._eos not in self._markers.ids or text[:length].endswith(self._eos):
+            return ""
+        found = self._eos_after_closer.match(text, length)
+        return found[0] if found else ""
 
     def _closer_length(self, text: str) -> int:
         match = self._leading_marker.match(text)

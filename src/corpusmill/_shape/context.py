@@ -67,3 +67,5 @@ class ShapeContext:
     parse_special: bool = False
     image_dir: str = ""
     record_limit: int = sys.maxsize
+    # The first releases did not train on an EOS after white space, and their corpora are mended so.
+    trains_spaced_eos: bool = True

@@ -45,6 +45,7 @@ _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text")
 _CALL_KEYS = ("tool_calls", "function_call")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_END_OF_THOUGHT = "</think>"
 _IS_CALL = "is_function_call"  # This key marks ShareGPT's calls until the template is known.
 _REPR_OF_MESSAGES = re.compile(r"\s*\[\{'(role|content|from|value)': ")
 _MAX_MESSAGES = 50_000  # A message takes kilobytes of memory, however short it is.
@@ -126,8 +127,9 @@ class Conversations:
                 "The records are chats, and the tokenizer has no chat template. "
                 "Give one with --chat-template: chatml, plain, or a Jinja file."
             )
+        markers, trains_spaced_eos = self._context.markers, self._context.trains_spaced_eos
         return {
-            name: ChatTemplate(sources[name], token_names(config), self._context.markers)
+            name: ChatTemplate(sources[name], token_names(config), markers, trains_spaced_eos)
             for name in sources.keys() & {"default", "tool_use"}
         }
 
@@ -288,6 +290,10 @@ def _fit_calls(message: Message, template: "ChatTemplate") -> None:
 def _lacks_reasoning(messages: list[Message], spans: list[Span]) -> bool:
     """Many templates show no reasoning, or only that of the last turn."""
     found = [m[key] for m in messages if len(m) > 2 for key in _REASONING_KEYS if m.get(key)]
+    for message in messages:
+        if _END_OF_THOUGHT in message["content"]:
+            thought = message["content"].partition(_END_OF_THOUGHT)[0]
+            found.append(thought.rpartition("<think>")[2])
     if not found:
         return False
     shown = "".join(text for text, _ in spans if isinstance(text, str))

@@ -8,7 +8,7 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.redaction import redacted_url
 from corpusmill._base.units import MB, first_few, format_size
-from corpusmill._read import fields
+from corpusmill._read import fields, formats
 from corpusmill._read.blocks import KIND, NUMBER, InputFile, WantedFields
 from corpusmill._read.reader import SourceReader
 from corpusmill._read.settings import ReadSettings
@@ -53,16 +53,24 @@ def read_table(argument: str, settings: ReadSettings, console: Console) -> list[
     """Read all the records of a file, a folder, a pattern or a URL. A bad one is an error."""
     found = find_sources(inputs_of(argument), settings)
     argument = redacted_url(argument)
-    if found.passed_over:
-        names = [path.rpartition("/")[2] for path, _ in found.passed_over]
+    # A paper or a page beside a table holds none of its rows.
+    sources = [s for s in found.sources if not _is_document(s, settings)] or found.sources
+    unread = {source.path for source in found.sources} - {source.path for source in sources}
+    if paths := [*(path for path, _ in found.passed_over), *sorted(unread)]:
+        names = [path.rpartition("/")[2] for path in paths]
         console.say(f"{argument}: {first_few(names)} not read.")
-    table = read_records(found.sources, settings, argument)
+    table = read_records(sources, settings, argument)
     if not table:
         raise CorpusmillError(
             f"{argument} holds no record. Check that it is the right file. If its only row is no "
             "header, give --no-header."
         )
     return table
+
+
+def _is_document(source: Source, settings: ReadSettings) -> bool:
+    format = formats.FORMATS.get(settings.format) or formats.format_by_name(source.path)
+    return bool(format and format.is_raw and not format.has_user_fields)
 
 
 def read_records(sources: list[Source], settings: ReadSettings, argument: str) -> list[Record]:

@@ -18,7 +18,7 @@ from corpusmill._tokenize.tokenizer import TokenizerInfo
 FORMAT = 1
 # This rises when a correction gives some files other records or documents. Those that it may touch
 # are then read once more, and only the chunks that come out otherwise are made again.
-REVISION = 1
+REVISION = 2
 
 
 class Origin(NamedTuple):

@@ -12,14 +12,14 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.files import display_path, read_optional_json, write_json
 from corpusmill._base.hashing import digest
-from corpusmill._base.ownership import TOKENIZER_MARKER, refuse_foreign
+from corpusmill._base.ownership import TOKENIZER_MARKER, refuse_foreign, refuse_part_of_run
 from corpusmill._base.settings import non_defaults
 from corpusmill._base.units import KB, MB, first_few, format_size, parse_size
-from corpusmill._read.fields import NoTextFieldError
 from corpusmill._read.passed_over import tell_of_passed_over
 from corpusmill._read.probe import probe
 from corpusmill._read.reader import reader_memory
 from corpusmill._read.sources import Inputs, Source, find_sources, names_of, paths_of
+from corpusmill._read.text_field import NoTextFieldError
 from corpusmill._shape.chat_templates import given_template
 from corpusmill._shape.context import Markers, ShapeContext
 from corpusmill._shape.hook import hook_digest
@@ -63,6 +63,8 @@ def train_tokenizer(
     _check(options)
     out = Path(options.tokenizer.out).expanduser().absolute()
     with explain_os_errors(out):
+        if "out" in options.given:  # A run names its tokenizer's folder itself.
+            refuse_part_of_run(out)
         refuse_foreign(out, TOKENIZER_MARKER, "a tokenizer that corpusmill trained")
         found = find_sources(inputs, options.read)
         sources = found.sources
@@ -88,6 +90,8 @@ def train_tokenizer(
         if is_usable and earlier.key == now.key:
             console.say(f"The tokenizer in {display_path(out)} is up to date.")
             return earlier.report | {"tokenizer": str(out), "up_to_date": True}
+        if "out" in options.given:
+            _refuse_edited(out, earlier)
         work_memory = _work_memory(options, sources)
         try:
             filler = _draw_sample(inputs, sources, options, shape, work_memory, console)
@@ -176,6 +180,20 @@ def _is_intact(out: Path, earlier: _Provenance) -> bool:
         return load_tokenizer(str(out)).info.identity == earlier.identity
     except CorpusmillError:
         return False
+
+
+def _refuse_edited(out: Path, earlier: _Provenance) -> None:
+    """A tokenizer that does not load is damaged. One that loads and differs is the user's work."""
+    try:
+        found = load_tokenizer(str(out))
+    except CorpusmillError:
+        return
+    is_edited = found.info.identity != earlier.identity or "chat_template" in found.config
+    if earlier.identity and is_edited:
+        raise CorpusmillError(
+            f"The tokenizer in {display_path(out)} was edited after it was trained, and training "
+            "would replace it. Name another --out, or delete that folder."
+        )
 
 
 def _probed_shape(

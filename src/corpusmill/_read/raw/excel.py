@@ -16,9 +16,10 @@ from corpusmill._base.units import format_size, plural
 from corpusmill._read.blocks import JSON, TEXT, BlockBuilder, InputFile, RecordBlock
 from corpusmill._read.csv_files import wanted_columns
 from corpusmill._read.csv_layout import SAMPLE_ROWS, CsvRow, Dialect, find_header
-from corpusmill._read.fields import NoTextFieldError
 from corpusmill._read.raw import records
+from corpusmill._read.settings import FirstReading
 from corpusmill._read.streams import Stream, random_access
+from corpusmill._read.text_field import NoTextFieldError, UnclearTextError
 
 _MOST_SHARED = 4  # All texts are in one table in memory, of up to so many times the record limit.
 
@@ -38,6 +39,10 @@ def read_excel(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
             except NoTextFieldError:
                 raise
             except CorpusmillError as error:
+                if isinstance(error, UnclearTextError) and not isinstance(
+                    file.settings, FirstReading
+                ):
+                    raise
                 first_error = first_error or error
                 file.note(f"the sheet {sheet.title} is not read, as it lacks the text's column")
                 continue

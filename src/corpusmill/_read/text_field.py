@@ -1,0 +1,165 @@
+"""Deciding which field of a file holds its text, or refusing where a guess might leave text out."""
+
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from corpusmill._base.errors import ADD, CorpusmillError
+from corpusmill._base.units import first_few
+from corpusmill._read.blocks import InputFile, TextField, display_name
+from corpusmill._read.examples import FoundExamples, find_examples
+from corpusmill._read.fields import has_usual_name, is_prose, leaves, normalize, text_candidates
+from corpusmill._read.questions import (
+    Columns,
+    find_question_and_answer,
+    holds_sentences,
+    may_name_a_part,
+    mean_length,
+    strings_in,
+    words_of,
+)
+from corpusmill._read.settings import FirstReading
+
+PLAIN_CHAT = "--chat-template plain"  # Unlike --chat, this works with any tokenizer.
+_TAKEN_FROM = "the text is taken from the field"
+# Manifests hold notes that start so. The first releases wrote the last of them.
+_NOTES_OF_GUESSES = (_TAKEN_FROM, "the text in ", "all of the field text")
+# A field with one of these words in its name describes a text, or is its source with the markup.
+_BESIDE_A_TEXT = re.compile(
+    r"(sub)?titles?|headline|heading|subject|summary|caption|names?|authors?|source|location|address"
+    r"|tags|keywords|topics?|licen[cs]e|meta(data)?|html|raw|xml|json|wikitext"
+    r"|ba[sş]li(k|[gğ]i)|[oö]zeti?|konu(su)?|yazari?|adi?|kaynak|adresi?|etiketler"
+)
+_MUCH_LONGER = 3
+
+
+class NoTextFieldError(CorpusmillError):
+    """A file has no text field. If its records are examples, `examples` says so to the probe."""
+
+    def __init__(self, message: str, examples: FoundExamples | None = None) -> None:
+        super().__init__(message)
+        self.examples = examples
+
+
+class UnclearTextError(CorpusmillError):
+    """A file has text, and the user must say which is meant."""
+
+
+def is_note_of_a_guess(note: str) -> bool:
+    return note.startswith(_NOTES_OF_GUESSES)
+
+
+def may_rival_text(names: Sequence[str]) -> bool:
+    """Tell from the fields' names alone whether the one called text may not be the one meant."""
+    others = [name for name in names if name != "text"]
+    if find_examples({normalize(name): [] for name in others}):
+        return True
+    return any(may_name_a_part(name) or has_usual_name(name) for name in others)
+
+
+def find_text_field(samples: Sequence[Any], file: InputFile, names: Sequence[str] = ()) -> str:
+    """Return the field that holds the text of these sample records, if there is no doubt of it.
+
+    `names` are fields that the file is known to have, even if no sample does.
+    """
+    values: dict[str, list[Any]] = defaultdict(list, {name: [] for name in names})
+    for record in samples:
+        for path, value in leaves(record):
+            values[path].append(value)
+    if not values:
+        return "text"
+    name = display_name(file.path, file.member)
+    by_normalized_name = {normalize(path): found for path, found in values.items()}
+    examples = find_examples(by_normalized_name)
+    if examples and "text" not in by_normalized_name:
+        raise NoTextFieldError(f"{name}: the records are examples. Give --examples.", examples)
+    is_strict = not isinstance(file.settings, FirstReading)
+    if is_strict and examples:
+        raise UnclearTextError(
+            f"{name}: the records are chats, pairs or prompts with answers, and have a field "
+            "called text too. To train on all of that field, give --text-key text. To train on "
+            f"the answers:{ADD}--examples"
+        )
+    if is_strict and (pair := find_question_and_answer(values)):
+        raise _questions_and_answers(name, values, *pair)
+    candidates = text_candidates(values)
+    with_prose = [path for path, found in values.items() if _holds_prose(found)]
+    if len(candidates) != 1:
+        raise (UnclearTextError if with_prose else CorpusmillError)(_not_obvious(name, values))
+    key = candidates[0]
+    left_out = [path for path in with_prose if path != key]
+    # SQuAD's only string at the top is a title.
+    is_unlikely = left_out and not has_usual_name(key) and key not in with_prose
+    if is_unlikely or (is_strict and any(_is_rival(path, key, values) for path in left_out)):
+        raise UnclearTextError(_not_obvious(name, values))
+    file.text_field = TextField(key, tuple(values), file.path, file.member)
+    if normalize(key) != "text":
+        file.note(f"{_TAKEN_FROM} {key}")
+    if left_out:
+        others = first_few([path[:60] for path in left_out])
+        file.note(f"the text in {others} is left out; --template combines several fields")
+    return key
+
+
+def _is_rival(path: str, key: str, values: Columns) -> bool:
+    """Tell whether another field with prose may be wanted as well as the likeliest, or instead."""
+    if not strings_in(values[key]):
+        return True
+    if any(map(_BESIDE_A_TEXT.fullmatch, words_of(path))) or not holds_sentences(values[path]):
+        return False
+    if not has_usual_name(key):  # Nothing but its length speaks for it.
+        return True
+    return mean_length(values[path]) > _MUCH_LONGER * mean_length(values[key])
+
+
+def _holds_prose(values: list[Any], depth: int = 6) -> bool:
+    """Tell whether a field's values are prose, or have prose in one field anywhere below them."""
+    below: dict[str, list[Any]] = defaultdict(list)
+    for value in values:
+        if isinstance(value, dict):
+            for name, item in value.items():
+                below[name].append(item)
+        elif isinstance(value, list):
+            below[""] += value[:20]
+    strings = [value for value in values if isinstance(value, str)]
+    return is_prose(strings) or (
+        depth > 0 and any(_holds_prose(x, depth - 1) for x in below.values())
+    )
+
+
+def _not_obvious(file: str, names: Iterable[str]) -> str:
+    return (
+        f"{file}: it is not obvious which field holds the text. The fields are "
+        f"{first_few([name[:60] for name in names], 20)}. Name one with --text-key, "
+        "or combine several with --template."
+    )
+
+
+def _questions_and_answers(
+    file: str, values: Columns, question: str, answer: str
+) -> UnclearTextError:
+    message = _not_obvious(file, values)
+    if not any(isinstance(value, list | dict) for value in values[answer]):
+        flags = shlex.join(["--prompt-key", question, "--completion-key", answer])
+        message += (
+            f" These are questions and answers, so for a chat model:{ADD}{flags} {PLAIN_CHAT}"
+        )
+    return UnclearTextError(message)
+
+
+class TextFieldCheck:
+    """Refuses files that have the same fields but whose text was found in different ones.
+
+    Each reader goes by its own file alone. Whoever takes their records shows this what they found.
+    """
+
+    def __init__(self) -> None:
+        self._first_keys: dict[frozenset[str], str] = {}
+
+    def see(self, found: TextField) -> None:
+        if self._first_keys.setdefault(frozenset(found.among), found.key) != found.key:
+            raise UnclearTextError(
+                _not_obvious(display_name(found.path, found.member), found.among)
+            )
