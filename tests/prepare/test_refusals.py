@@ -18,9 +18,11 @@ def test_no_other_command_writes_into_a_runs_folders(prose_file, bpe):
     said = [refusal(corpusmill.train_tokenizer, other, "run/tokenizer", vocab_size=300)]
     for out in ("run/corpus", "run/selection", "run/model/more", "link"):
         said.append(refusal(prepare, other, bpe, out))
+    hook = "cerebras.modelzoo.data_preparation.data_preprocessing.hooks:text_read_hook"
     config = {"setup": {"mode": "pretraining", "output_dir": "run/adapter"}}
     config["setup"]["data"] = {"type": "local", "source": "."}
-    config["processing"] = {"huggingface_tokenizer": str(bpe), "read_hook": "hooks:text_read_hook"}
+    config["processing"] = {"huggingface_tokenizer": str(bpe), "read_hook": hook}
+    config["processing"]["read_hook_kwargs"] = {"text_key": "text"}
     Path("config.yaml").write_text(json.dumps(config))
     said.append(refusal(corpusmill.cerebras, "config.yaml"))
     assert [message for message in said if "belongs to the run run," not in message] == []
