@@ -94,6 +94,28 @@ def test_what_only_describes_a_text_is_no_reason_to_ask(read, names):
     assert read("in.csv", table("csv", names, QUESTIONS, ANSWERS)) == ANSWERS
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        {f"{question}?": answer for question, answer in zip(QUESTIONS, ANSWERS, strict=True)},
+        {"soru": QUESTIONS, "metin": ANSWERS},
+    ],
+    ids=["names", "columns"],
+)
+def test_json_that_has_its_questions_apart_from_its_answers(read, content):
+    assert "questions apart from their answers" in refusal(read, "in.json", json.dumps(content))
+
+
+def test_titles_of_several_words_are_not_taken_for_the_text_below_them(read):
+    data = [{"title": "A Short History", "paragraphs": [{"context": text}]} for text in ANSWERS]
+    assert "not obvious" in refusal(read, "in.json", json.dumps({"data": data}))
+
+
+def test_no_flags_are_given_where_the_answer_is_in_doubt(read):
+    content = table("csv", ("question", "good", "bad"), QUESTIONS, ANSWERS, ANSWERS[::-1])
+    assert "--prompt-key" not in refusal(read, "in.csv", content)
+
+
 def test_a_sheet_of_questions_is_not_passed_over_for_one_of_notes(read):
     sheets = {
         "Notes": [["text"], ["These are the notes."]],

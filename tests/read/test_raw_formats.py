@@ -134,6 +134,14 @@ def test_a_folder_is_read_whole(read):
     assert "raw" in refusal(read, "all", raw_formats=True)
 
 
+def test_a_readme_does_not_stand_in_for_documents_that_are_not_read(read):
+    Path("all").mkdir()
+    for name in ("a.doc", "b.odt", "README.md"):
+        Path("all", name).write_text("Some text.")
+    assert "Most of all is in formats that are not read (a.doc" in refusal(read, "all")
+    assert read("all/*.md") == ["Some text."]
+
+
 @pytest.mark.parametrize("kind", ["zip", "gztar"])
 def test_an_archive_is_read_whole(read, kind):
     write_jsonl("all/a.jsonl", ["One."])

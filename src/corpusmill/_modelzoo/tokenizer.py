@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from corpusmill._base.errors import CorpusmillError, first_line, require
+from corpusmill._base.errors import CorpusmillError, explain_os_errors, first_line, require
 from corpusmill._base.files import cache_folder
 from corpusmill._base.hashing import digest
 from corpusmill._modelzoo.config import Config, import_path
@@ -60,7 +60,8 @@ def configured_tokenizer(config: Config) -> ConfiguredTokenizer:
             )
     eos_id, pad_id = _eos_and_pad(config, tokenizer)
     folder = cache_folder() / "tokenizers" / digest(tokenizer.info.identity, tokenizer.config)
-    tokenizer.save(folder)
+    with explain_os_errors(folder):
+        tokenizer.save(folder)
     return ConfiguredTokenizer(tokenizer, folder, token_ids, eos_id, pad_id)
 
 

@@ -106,6 +106,7 @@ ABOUT_A_DUMP = "a dump's index or checksums, and no text"
 _BY_SUFFIX = {
     suffix: format for format in _TABLE for suffix in (*format.suffixes, *format.rare_suffixes)
 }
+_UNREAD_DOCUMENTS = ("doc", "odt", "rtf", "pages", "epub", "mobi", "djvu", "xls", "xlsb", "ods")
 _COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _DATASETS_CACHE = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow$")
 _DESCRIPTION = re.compile(r"(readme|licen[cs]e)\.(md|txt)|(dataset_(infos?|dict)|state)\.json")
@@ -160,6 +161,11 @@ def known_suffix(path: str) -> str:
     suffix, compression = _suffix(path), _COMPRESSION_SUFFIX.search(_file_name(path))
     is_known = suffix in _BY_SUFFIX or suffix in ARCHIVE_SUFFIXES
     return f".{suffix}{compression[0] if compression else ''}" if is_known else ""
+
+
+def is_unread_document(path: str) -> bool:
+    """Tell whether the name is that of a document or a table in a format that is not read."""
+    return _suffix(path) in _UNREAD_DOCUMENTS and not format_by_name(path)
 
 
 def is_raw(path: str) -> bool:

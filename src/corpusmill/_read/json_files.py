@@ -22,6 +22,8 @@ from corpusmill._read import fields
 from corpusmill._read.blocks import BLOCK_SIZE, JSON, BlockBuilder, InputFile, RecordBlock
 from corpusmill._read.examples import MESSAGES, is_a_chat
 from corpusmill._read.json_cursor import JsonCursor
+from corpusmill._read.questions import are_questions, find_questions_and_answers
+from corpusmill._read.settings import FirstReading
 from corpusmill._read.splitting import read_lines
 from corpusmill._read.streams import Stream
 from corpusmill._read.text_field import find_text_field
@@ -203,11 +205,26 @@ def _find_layout(head: bytes, file: InputFile) -> _Layout:
     # --text-key content, for one, asks for each message as a record.
     if not members or (holds_chat and not file.wanted.keys):
         return _Layout("record")
-    return (
+    layout = (
         _pandas_layout(members, file)
         or _layout_by_names(members, file.wanted.keys)
         or _layout_by_content(members, file)
     )
+    if file.wanted.leaves_text_to_be_found and not isinstance(file.settings, FirstReading):
+        _refuse_answers_alone(layout, members, file)
+    return layout
+
+
+def _refuse_answers_alone(layout: _Layout, members: dict[str, _Member], file: InputFile) -> None:
+    """The names of an object, and the lists beside the text's, are in no record."""
+    columns = {name: m.values for name, m in members.items() if m.is_array and m.holds_texts}
+    if (layout.kind in ("values", "record") and are_questions(members)) or (
+        layout.kind in ("values", "column") and find_questions_and_answers(columns)
+    ):
+        raise file.error(
+            "it holds questions apart from their answers. Save it as a list of objects, each with "
+            'a "question" and an "answer".'
+        )
 
 
 def _pandas_layout(members: dict[str, _Member], file: InputFile) -> _Layout | None:

@@ -1,7 +1,7 @@
 """Recognising a table of questions and answers, by its columns' names or by its question marks."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from corpusmill._read.fields import is_prose, normalize
@@ -61,28 +61,36 @@ def may_name_a_part(name: str) -> bool:
     return normalize(name) == "q" or _is_called(name, _QUESTION, _ANSWER, _PROMPT, _COMPLETION)
 
 
+def are_questions(texts: Collection[str]) -> bool:
+    return sum(text.rstrip().endswith(("?", "？", "؟")) for text in texts) * 2 > len(texts)
+
+
 def _asks(name: str, values: list[Any]) -> bool:
     strings = strings_in(values)
     if normalize(name) == "q" or _is_called(name, _QUESTION):
         return any(not text.strip().isdecimal() for text in strings)
-    return sum(text.rstrip().endswith(("?", "？", "؟")) for text in strings) * 2 > len(strings)
+    return are_questions(strings)
 
 
-def find_question_and_answer(columns: Columns) -> tuple[str, str] | None:
-    """Return the fields of the question and of the answer, if the table has both."""
+def find_questions_and_answers(columns: Columns) -> tuple[list[str], list[str]] | None:
+    """Return the fields that may hold the question and the answer, if the table has both."""
     filled = [name for name in columns if any(x not in (None, "", []) for x in columns[name])]
     filled.sort(key=lambda name: -mean_length(columns[name]))
-    sentences = [name for name in filled if holds_sentences(columns[name])]
+    prose = [name for name in filled if is_prose(strings_in(columns[name]))]
+    sentences = [name for name in prose if holds_sentences(columns[name])]
     questions = [name for name in filled if _asks(name, columns[name])]
-    prompts = [x for x in filled if _is_called(x, _PROMPT) and is_prose(strings_in(columns[x]))]
+    prompts = [name for name in prose if _is_called(name, _PROMPT)]
     answers = [name for name in filled if _is_called(name, _ANSWER)]
     completions = [x for x in filled if _is_called(x, _COMPLETION) or normalize(x) == "a"]
     for asking, answering in (
-        (questions, answers + completions + sentences),
-        (prompts, answers + [name for name in completions if name in sentences]),
+        (questions, answers),
+        (questions, completions),
+        (questions, prose if set(sentences) - set(questions) else []),
+        (prompts, answers),
+        (prompts, [name for name in completions if name in sentences]),
         ([x for x in sentences if x not in answers], [x for x in answers if x in sentences]),
     ):
         others = [name for name in answering if name not in asking]
         if asking and others:
-            return asking[0], others[0]
+            return asking, others
     return None

@@ -4,6 +4,7 @@ import errno
 import glob
 import os
 import re
+import shlex
 import stat
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,7 @@ from corpusmill._base.ownership import (
 )
 from corpusmill._base.redaction import redacted_url
 from corpusmill._base.settings import changed, suggestion
+from corpusmill._base.units import first_few
 from corpusmill._base.urls import (
     filesystem_of,
     is_url,
@@ -157,6 +159,8 @@ def find_sources(inputs: Inputs, settings: ReadSettings) -> SourceList:
                 reasons = formats.passed_over(paths, changed(settings, raw_formats=True))
             found.passed_over += reasons.items()
             usable = [source for source in listing if source.path not in reasons]
+            if usable and not isinstance(settings, FirstReading):
+                _refuse_mostly_unread(argument, usable, list(reasons))
         if not usable:
             raise CorpusmillError(
                 f"{redacted_url(argument)} holds no file that can be read. "
@@ -179,6 +183,18 @@ def find_sources(inputs: Inputs, settings: ReadSettings) -> SourceList:
     if settings.passes_over_indices:
         _pass_over_indices(found)
     return found
+
+
+def _refuse_mostly_unread(argument: str, usable: list[Source], unread: list[str]) -> None:
+    """A README among documents that cannot be read is not what the user meant to train on."""
+    documents = [os.path.basename(path) for path in unread if formats.is_unread_document(path)]
+    if len(documents) > len(usable):
+        example = shlex.quote(display_path(usable[0].path))
+        raise CorpusmillError(
+            f"Most of {redacted_url(argument)} is in formats that are not read "
+            f"({first_few(documents)}). Save those as .docx, .xlsx or plain text. To go on without "
+            f"them, name the other files, such as {example}, or give a pattern for those."
+        )
 
 
 def _pass_over_indices(found: SourceList) -> None:

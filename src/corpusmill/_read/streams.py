@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, Protocol
 
 import xxhash
 
+from corpusmill._base.errors import explain_os_errors
 from corpusmill._base.files import retry
 from corpusmill._base.urls import retry_file_request
 from corpusmill._read.blocks import BLOCK_SIZE
@@ -230,6 +231,7 @@ def random_access(stream: Stream) -> Iterator[Any]:
 
     with tempfile.TemporaryFile() as copy:
         while data := stream.read():
-            copy.write(data)
+            with explain_os_errors(f"The temporary folder {tempfile.gettempdir()}"):
+                copy.write(data)
         copy.seek(0)
         yield copy

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from corpusmill._base.errors import ADD, CorpusmillError
@@ -13,7 +13,7 @@ from corpusmill._read.examples import FoundExamples, find_examples
 from corpusmill._read.fields import has_usual_name, is_prose, leaves, normalize, text_candidates
 from corpusmill._read.questions import (
     Columns,
-    find_question_and_answer,
+    find_questions_and_answers,
     holds_sentences,
     may_name_a_part,
     mean_length,
@@ -33,6 +33,7 @@ _BESIDE_A_TEXT = re.compile(
     r"|ba[sş]li(k|[gğ]i)|[oö]zeti?|konu(su)?|yazari?|adi?|kaynak|adresi?|etiketler"
 )
 _MUCH_LONGER = 3
+_SHORTEST_RIVAL = 40  # A date or a place may be longer than a very short text.
 
 
 class NoTextFieldError(CorpusmillError):
@@ -82,7 +83,7 @@ def find_text_field(samples: Sequence[Any], file: InputFile, names: Sequence[str
             "called text too. To train on all of that field, give --text-key text. To train on "
             f"the answers:{ADD}--examples"
         )
-    if is_strict and (pair := find_question_and_answer(values)):
+    if is_strict and (pair := find_questions_and_answers(values)):
         raise _questions_and_answers(name, values, *pair)
     candidates = text_candidates(values)
     with_prose = [path for path, found in values.items() if _holds_prose(found)]
@@ -107,11 +108,22 @@ def _is_rival(path: str, key: str, values: Columns) -> bool:
     """Tell whether another field with prose may be wanted as well as the likeliest, or instead."""
     if not strings_in(values[key]):
         return True
-    if any(map(_BESIDE_A_TEXT.fullmatch, words_of(path))) or not holds_sentences(values[path]):
+    if any(map(_BESIDE_A_TEXT.fullmatch, words_of(path))):
         return False
-    if not has_usual_name(key):  # Nothing but its length speaks for it.
+    # Without a usual name, nothing but its length speaks for the likeliest.
+    if not has_usual_name(key) and holds_sentences(values[path]):
         return True
-    return mean_length(values[path]) > _MUCH_LONGER * mean_length(values[key])
+    lengths = [len(text) for text in _strings_within(values[path]) if is_prose([text])]
+    mean = sum(lengths) / len(values[path])
+    return mean > max(_SHORTEST_RIVAL, _MUCH_LONGER * mean_length(values[key]))
+
+
+def _strings_within(value: Any, depth: int = 8) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict) and depth:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings_within(item, depth - 1)
 
 
 def _holds_prose(values: list[Any], depth: int = 6) -> bool:
@@ -138,14 +150,15 @@ def _not_obvious(file: str, names: Iterable[str]) -> str:
 
 
 def _questions_and_answers(
-    file: str, values: Columns, question: str, answer: str
+    file: str, values: Columns, questions: list[str], answers: list[str]
 ) -> UnclearTextError:
+    """The flags are given only where there is no doubt of them."""
     message = _not_obvious(file, values)
-    if not any(isinstance(value, list | dict) for value in values[answer]):
-        flags = shlex.join(["--prompt-key", question, "--completion-key", answer])
-        message += (
-            f" These are questions and answers, so for a chat model:{ADD}{flags} {PLAIN_CHAT}"
-        )
+    is_nested = any(isinstance(value, list | dict) for value in values[answers[0]])
+    if len(questions) == len(answers) == 1 and not is_nested:
+        flags = shlex.join(["--prompt-key", *questions, "--completion-key", *answers])
+        message += " These are questions and answers, so for a chat model:"
+        message += f"{ADD}{flags} {PLAIN_CHAT}"
     return UnclearTextError(message)
 
 

@@ -32,7 +32,7 @@ class ShapeSettings(Settings, frozen=True, kw_only=True):
         bool,
         about(
             "The records are chats, preference pairs or prompts with completions. "
-            "Found by itself, unless they also have a field called text."
+            "Found by itself; if they also have a field called text, give this or --text-key."
         ),
     ] = False
     chat: Annotated[bool, about("Treat each prompt and its answer as a chat.")] = False
