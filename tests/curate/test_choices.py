@@ -32,16 +32,14 @@ BAD = {
     "max-repeated-paragraphs": "\n\n".join([GOOD[1], "Home.", "Home.", "Home."]),
     "max-repeated-lines": "\n".join([GOOD[1], "Home.", "Home.", "Home."]),
     "max-top-2-gram": " ".join(f"statement expression {word}" for word in WORDS),
-    "max-repeated-5-grams": GOOD[1] + " " + GOOD[1][:400],
+    "max-repeated-5-grams": GOOD[1] + " " + GOOD[1][:600],
     "max-hashes": lines("## {}."),
     "max-bullet-lines": lines("- {}."),
     "max-ellipsis-lines": lines("{}..."),
-    "min-letter-words": " ".join(
-        f"{word} {n}" if n % 3 == 0 else word for n, word in enumerate(WORDS)
-    ),
+    "min-letter-words": " ".join(f"{word} {n % 10}" for n, word in enumerate(OTHER_WORDS[:120])),
     "min-stop-words": " ".join(OTHER_WORDS[:100]) + ".",
     "min-punctuated-lines": lines("{}"),
-    "max-repeated-line-characters": "\n".join([*GOOD[1:7], *[GOOD[8][:60] + "."] * 2]),
+    "max-repeated-line-characters": "\n".join([*GOOD[1:4], *[GOOD[8][:500] + "."] * 2]),
 }
 
 
@@ -51,6 +49,16 @@ def test_each_rule_drops_its_kind_of_text_and_no_good_one(bpe):
     assert reasons() == dict(enumerate(BAD))
     assert dropped()[0]["value"] == 6
     assert result["examples"]["min-words"][0]["text"] == BAD["min-words"]
+
+
+def test_the_rules_keep_a_statute_with_its_numbers_formulas_and_short_lines(bpe):
+    sentences = TURKISH.split(". ")
+    articles = (
+        f"MADDE {n} - (Değişik: {n}/5/2004)\n\n{sentence}.\n\n"
+        for n, sentence in enumerate(sentences)
+    )
+    corpus_of(["".join(articles)], bpe)
+    assert curate(rules=True)["dropped"] == {}
 
 
 def test_thresholds_can_be_set_and_alone_they_are_the_only_rules(bpe):
@@ -174,6 +182,22 @@ def test_exclude_on_very_short_texts_chinese_and_long_documents(bpe):
     assert result["notes"] == ["--exclude: 1 line of under 3 words not looked for."]
 
 
+def test_a_stock_line_drops_only_the_documents_that_are_little_else(bpe):
+    stock, texts = "To access this command...", paragraphs(100, 45)
+    corpus_of([*(f"{stock}\n{text}" for text in texts[:30]), *texts[30:], *[LONG] * 15], bpe)
+    Path("test.txt").write_text(f"{stock}\n{texts[3]}\n{LONG}\n")
+    result = curate(exclude="test.txt")
+    assert set(dropped()) == {3, *range(100, 115)}
+    assert "such as test.txt, line 1" in result["notes"][0]
+
+
+def test_texts_that_the_tokenizer_cannot_write_are_no_copies_of_each_other(wordpiece):
+    unknown = [f"{CHINESE[n : n + 20]} (see the page of 2020)" for n in range(10)]
+    corpus_of([*unknown, GOOD[0], GOOD[0]], wordpiece)
+    curate(near_duplicates=True)
+    assert reasons() == {11: "near-duplicate"}
+
+
 RECORDS = [
     {"site": "a.com", "text": "First text here.", "year": 999},
     {"site": "b.com", "text": "Second text here.", "year": 2020},
@@ -235,12 +259,13 @@ def test_a_field_that_no_record_has_is_warned_of(bpe, capsys):
     assert "no record has a value in the field yaer" in capsys.readouterr().err
 
 
-def test_warnings_when_a_choice_takes_most_or_nothing(bpe):
+def test_warnings_when_a_choice_takes_most(bpe):
     corpus_of([TURKISH, *GOOD[:3], *["Short."] * 5], bpe)
     assert curate(language="tr")["warnings"][0].startswith("--language drops most of the corpus")
     assert "--threshold min-words=off" in curate(rules=True)["warnings"][0]
     Path("test.txt").write_text("Nothing here is in the corpus.")
-    assert curate(exclude="test.txt")["warnings"] == ["--exclude drops nothing."]
+    result = curate(exclude="test.txt")
+    assert (result["warnings"], result["notes"][0]) == ([], "--exclude drops nothing.")
     assert "No document of corpus would be kept: 9 language" in refusal(curate, language="fi")
     assert len(corpusmill.open("kept")) == 9
 

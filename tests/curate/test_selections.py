@@ -218,13 +218,16 @@ def test_pretrain_takes_the_same_choices_and_mends_a_lost_selection(bpe):
     assert weights() == weights("unbroken")
 
 
-def test_pretrains_language_alone_drops_nothing_and_mistakes_come_before_any_work(capsys):
+def test_pretrains_mistakes_come_before_any_work():
     write_jsonl("in.jsonl", mixed_texts())
     options = options_for("gpt2", vocab_size=300, steps=1)
-    assert "absent" in refusal(
-        corpusmill.pretrain, "in.jsonl", "gpt2", "run", exclude="absent", **options
-    )
+    for mistake in ("exclude", "language"):
+        given = options | {mistake: "absent"}
+        assert "absent" in refusal(corpusmill.pretrain, "in.jsonl", "gpt2", "run", **given)
     assert not Path("run").exists()
-    corpusmill.pretrain("in.jsonl", "gpt2", "run", language="tr", **options)
-    assert not Path("run/selection").exists()
-    assert "add --language-share 0.5" in capsys.readouterr().err
+
+
+def test_a_runs_own_selection_is_not_replaced(bpe, run_of):
+    shutil.copytree(run_of("gpt2"), "run")
+    corpus_of(TEXTS[:10], bpe)
+    assert "belongs to the run" in refusal(curate, out="run/selection")

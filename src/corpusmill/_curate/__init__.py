@@ -6,7 +6,7 @@
     language               --language
     terms, signals, rules  --rules
     likeness               --like
-    overlap                --exclude
+    phrases, overlap       --exclude
     conditions             --where
     verdicts               which documents those keep
     dropped                why each of the others is dropped

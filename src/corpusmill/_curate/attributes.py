@@ -120,6 +120,12 @@ class Attributes:
         json = self.tokenizer.json
         return Reference(msgspec.json.decode(json), json, parse_special=False)
 
+    @property
+    def has_unknown_token(self) -> bool:
+        """GPT-2 names one, which is its EOS and stands for no text."""
+        info = self.corpus.tokenizer
+        return info.roles.get("unk", info.eos) != info.eos
+
     @cached_property
     def keeps_lines(self) -> bool:
         """Whether line breaks are in the ids. WordPiece drops them, and so does many a Unigram."""

@@ -16,10 +16,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.console import Console
+from corpusmill._base.errors import explain_os_errors
+from corpusmill._base.hashing import scrambled, seed_of
 from corpusmill._curate.atoms import Hashes
 from corpusmill._curate.attributes import Attributes
-from corpusmill._curate.minhash import BAND_BINS, BANDS, BINS, Signatures
+from corpusmill._curate.minhash import BAND_BINS, BANDS, BINS, Signatures, Unreadable
 from corpusmill._curate.passages import mixed
+from corpusmill._store.table import Bools
 
 Numbers = NDArray[np.int32]
 
@@ -28,17 +31,26 @@ _PAIRS_AT_ONCE = 1 << 22
 _LOW = np.uint64(2**32 - 1)  # A pair is one number, with a document in each half.
 
 
-def first_of_clusters(attributes: Attributes, similarity: float, console: Console) -> Numbers:
-    """Return, for each document, the first of its cluster. That is itself if it has no copy."""
+def first_of_clusters(
+    attributes: Attributes, similarity: float, unreadable: Unreadable | None, console: Console
+) -> Numbers:
+    """Return, for each document, the first of its cluster. That is itself if it has no copy.
+
+    The documents that `unreadable` marks have none.
+    """
     least_agreeing = math.ceil(round(similarity * BINS, 6))
 
     def find() -> bytes:
-        with tempfile.TemporaryFile() as file:
-            firsts = _Clustering(attributes, file, least_agreeing).run(console)
+        is_alone = np.zeros(len(attributes.corpus), bool)
+        if unreadable:
+            is_alone = attributes.column(unreadable, "is_unreadable")
+        with explain_os_errors(tempfile.gettempdir()), tempfile.TemporaryFile() as file:
+            firsts = _Clustering(attributes, file, least_agreeing).run(is_alone, console)
         copies = np.flatnonzero(firsts != np.arange(len(firsts), dtype=np.int32))
         return np.array([copies, firsts[copies]], "<i4").tobytes()
 
-    stored = attributes.remembered(["clusters", least_agreeing], find)
+    key = ["clusters", least_agreeing, *([unreadable.key] if unreadable else [])]
+    stored = attributes.remembered(key, find)
     copies, their_firsts = np.frombuffer(stored, "<i4").reshape(2, -1)
     firsts = np.arange(len(attributes.corpus), dtype=np.int32)
     firsts[copies] = their_firsts
@@ -56,9 +68,9 @@ class _Clustering:
         self._firsts = np.arange(self._count, dtype=np.int32)
         self._band = np.empty(self._count, np.uint64)
 
-    def run(self, console: Console) -> Numbers:
+    def run(self, is_alone: Bools, console: Console) -> Numbers:
         with console.progress("Finding near-duplicates", BANDS + 1) as update:
-            self._write_bands()
+            self._write_bands(is_alone)
             pending = np.empty(0, np.uint64)
             for band in range(BANDS):
                 update(band + 1, f"band {band + 1} of {BANDS}")
@@ -73,12 +85,17 @@ class _Clustering:
             self._join(self._confirmed(pending))
         return self._firsts
 
-    def _write_bands(self) -> None:
+    def _write_bands(self, is_alone: Bools) -> None:
         """Store the signatures band after band, each band's six bytes padded to a number."""
         for span, (signatures,) in self._attributes.by_chunk([Signatures()]):
             padded = np.zeros((BANDS, len(signatures), 8), np.uint8)
             padded[..., :BAND_BINS] = signatures["bands"].transpose(1, 0, 2)
+            alone = np.flatnonzero(is_alone[span.documents])
+            numbers = (span.documents.start + alone).astype(np.uint64)
             for band, values in enumerate(padded):
+                # A signature that is drawn at random agrees with no other.
+                drawn = scrambled(numbers, seed_of("alone", band)).view(np.uint8).reshape(-1, 8)
+                values[alone, :BAND_BINS] = drawn[:, :BAND_BINS]
                 self._file.seek(8 * (band * self._count + span.documents.start))
                 self._file.write(values.data)
 

@@ -7,16 +7,17 @@ from typing import Any
 
 from corpusmill._base.console import Console, SilentConsole
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
-from corpusmill._base.ownership import SELECTION_MARKER, refuse_foreign
+from corpusmill._base.ownership import SELECTION_MARKER, refuse_foreign, refuse_part_of_run
 from corpusmill._curate import conditions, report, survey
 from corpusmill._curate.attributes import Attributes, Measurer, Task
 from corpusmill._curate.clusters import first_of_clusters
 from corpusmill._curate.dropped import Entries
 from corpusmill._curate.language import Languages
+from corpusmill._curate.overlap import TestSet, check_size
 from corpusmill._curate.rules import parse_thresholds, thresholds_in
 from corpusmill._curate.samples import read_texts
 from corpusmill._curate.settings import CurateOptions, CurateSettings
-from corpusmill._curate.verdicts import Choices, judge
+from corpusmill._curate.verdicts import Choices, RunNeeds, judge
 from corpusmill._curate.workers import fitting_workers, run_here
 from corpusmill._read.settings import ReadSettings
 from corpusmill._store import selected
@@ -34,6 +35,7 @@ def curate(
     functions: Sequence[conditions.Function],
     console: Console,
     cluster: Cluster | None = None,
+    needs: RunNeeds | None = None,
 ) -> dict[str, Any]:
     """Return what `--json` prints. Without any choice, the usual ones are only tried."""
     began, settings = time.monotonic(), options.curate
@@ -48,25 +50,28 @@ def curate(
     is_plain = not (settings.as_flags() or functions)
     with explain_os_errors(out or corpus.folder):
         if out:
+            if not needs:  # `pretrain` keeps its selection inside its run.
+                refuse_part_of_run(out.path)
             refuse_foreign(out.path, SELECTION_MARKER, "a selection")
         attributes = Attributes(corpus)
         fitting_workers(attributes, options.job)
-        choices = Choices(
-            _SURVEYED if is_plain else settings, functions, options.read, attributes, console
-        )
+        tried = _SURVEYED if is_plain else settings
+        choices = Choices(tried, functions, options.read, attributes, console, needs or RunNeeds())
         workers = fitting_workers(attributes, options.job, choices.memory)
         attributes.measure(choices.measures, partial(cluster or run_here, workers), console)
         result = _select(attributes, choices, is_plain, out, console)
         if is_plain:
-            firsts = first_of_clusters(attributes, settings.similarity, console)
+            firsts = first_of_clusters(attributes, settings.similarity, choices.unreadable, console)
             result["validation"] = survey.validation_leak(corpus, firsts)
             result |= survey.survey_sample(attributes)
     seconds = round(time.monotonic() - began, 3)
     return result | {"documents_measured": attributes.documents_measured, "seconds": seconds}
 
 
-def check_choices(settings: CurateSettings, read: ReadSettings, kept_fields: list[str]) -> None:
-    """Find the mistakes that show before there is a corpus."""
+def check_choices(
+    settings: CurateSettings, read: ReadSettings, kept_fields: list[str], scored: Sequence[str]
+) -> None:
+    """Find the mistakes that show before there is a corpus. `scored` files have no size limit."""
     settings.check()
     conditions.parse_conditions(settings.where, kept_fields)
     parse_thresholds(settings.threshold)
@@ -74,8 +79,10 @@ def check_choices(settings: CurateSettings, read: ReadSettings, kept_fields: lis
         thresholds_in(settings.rules_file)
     if settings.language:
         Languages().indices_of(settings.language)
-    for name in (*settings.like, *settings.exclude):
+    for name in settings.like:
         read_texts(name, read, SilentConsole())
+    names = (name for name in settings.exclude if name not in scored)
+    check_size([TestSet(read_texts(name, read, SilentConsole())) for name in names])
 
 
 def _select(
@@ -106,7 +113,7 @@ def _select(
         "thresholds": choices.rules.limits_for(languages) if choices.rules else {},
         "least_score": verdicts.least_score,
         "languages": languages,
-        "notes": list(report.notes_of(choices)),
+        "notes": list(report.notes_of(choices, verdicts)),
         "warnings": [] if is_plain else list(report.warnings_of(choices, verdicts, dropped)),
     }
     if is_plain:

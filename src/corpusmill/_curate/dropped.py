@@ -87,9 +87,9 @@ class Entries:
             yield "kept", details.tolist()
             yield from zip(("kept_file", "kept_line"), self._places(details), strict=True)
         elif reason == OVERLAP and choices.overlaps:
-            texts = [choices.overlaps.texts[number] for number in details.tolist()]
-            yield "test_file", [text.file for text in texts]
-            yield "test_line", [text.line for text in texts]
+            places = list(map(choices.overlaps.place_of, details.tolist()))
+            yield "test_file", [file for file, _ in places]
+            yield "test_line", [line for _, line in places]
         elif reason == LANGUAGE and choices.languages:
             yield "language", np.array(choices.languages.codes, object)[details].tolist()
         elif reason == WHERE:

@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from corpusmill._base.arrays import offsets
 from corpusmill._base.hashing import draws
 from corpusmill._curate.atoms import Hashes
-from corpusmill._curate.passages import Passage
+from corpusmill._curate.passages import Passage, totals
 
 BANDS, BAND_BINS = 21, 6  # A pair at 0.8 agrees in all of some band with a chance of 99.8%.
 BINS = BANDS * BAND_BINS
 _SHINGLE = 5
+_MOST_UNKNOWN = 0.05
 _HASHED_BINS = 128  # The top seven bits of a hash give its bin. The last two bins are not stored.
 _EMPTY = np.uint64(2**64 - 1)
 
@@ -45,6 +46,20 @@ class Signatures:
             minima[document] = xxhash.xxh3_64_intdigest(ids.tobytes()) >> 1
         _fill_empty_bins(minima)
         return ((minima * _FACTORS)[:, :BINS] >> np.uint64(56)).astype(np.uint8)
+
+
+class Unreadable:
+    """The `Measure` that marks the documents which have too many unknown tokens to be compared.
+
+    One such token can stand for a whole sentence, so different texts may have the same ids.
+    """
+
+    key: object = "unreadable"
+    dtype: np.dtype[Any] = np.dtype([("is_unreadable", "?")])
+
+    def measure(self, passage: Passage) -> NDArray[Any]:
+        unknown = totals(passage.ids == passage.table.unknown, passage.borders)
+        return np.asarray(unknown > _MOST_UNKNOWN * np.diff(passage.borders))
 
 
 def _minima(passage: Passage) -> Hashes:

@@ -1,12 +1,19 @@
-"""Finding documents that overlap test sets, for --exclude.
+"""Finding the documents that overlap test sets: for --exclude, and for the files that are scored.
 
-A document overlaps a test text if it has 8 of its words in a row, or all of a shorter text. Case,
-accents and punctuation do not count. Two Han characters, or four Thai letters, count as a word.
+A document overlaps a test set if it has one of its phrases, or is a copy of one of its records.
+But not every phrase is evidence:
+
+- Unrelated laws or manuals share many runs of 8 words. So the phrases of a scored running text
+  count only where they add up to 50 words, or to most of a document.
+- Stock phrases, which many documents have, count only where they are most of a document.
+- Boilerplate, such as a system prompt that many test texts have too, never counts.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from functools import reduce
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -16,23 +23,50 @@ from corpusmill._base.arrays import Ints, offsets
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import digest
 from corpusmill._base.units import MB, format_size
-from corpusmill._curate.atoms import ALPHABETIC, NEWLINES, SYMBOL, UNSPACED
 from corpusmill._curate.attributes import Attributes
-from corpusmill._curate.passages import Passage
-from corpusmill._curate.samples import Text, tokenized
-from corpusmill._store.table import Bools
+from corpusmill._curate.passages import Passage, passages_of, totals
+from corpusmill._curate.phrases import Hits, Phrases, all_phrases
+from corpusmill._curate.samples import Text, draw_documents, read_middles, tokenized
+from corpusmill._store.documents import Documents
 
-# A text of fewer words is left out. One of just so many must stand between punctuation marks.
-FEWEST_WORDS = 3
 _MAX_CHARACTERS = 25 * MB
-_QUARTERS = 4  # Lengths are counted in quarters of a word.
 _WRAPPED_AT = 60
-_OPENING_BITS = 20
+_SAMPLED, _SAMPLED_TOKENS = 2000, 4096
+_STOCK_DOCUMENTS = 10  # A phrase is stock if more of the sampled documents have it.
+_BOILERPLATE_LINES = 3  # It is boilerplate if so many lines of the test sets have it too.
+_RUNNING_CHARACTERS = 600  # A longer record, or line of a text file, is running text.
+_PASSAGE_WORDS = 50
+_SENTENCE_ENDS = ".!?。！？"
+_RARE, _RUNNING, _STOCK, _BOILERPLATE = range(4)
 
-# A phrase of a test text. `opening` is a hash of its first words, and `text` counts from 1.
-_PHRASE = np.dtype(
-    [("hash", "<u8"), ("opening", "<u4"), ("text", "<i4"), ("words", "u1"), ("needs_breaks", "?")]
-)
+
+class TestSet(NamedTuple):
+    """The texts of one file or folder."""
+
+    texts: list[Text]
+    # These are its records in the corpus's own form, by which even the shortest are found.
+    documents: Documents | None = None
+    may_be_running_text: bool = False
+
+    @property
+    def key(self) -> str:
+        """Ids that were made elsewhere have no texts."""
+        if self.texts or self.documents is None:
+            return digest([text.text for text in self.texts])
+        return self.documents.fingerprint
+
+
+def _characters(sets: Sequence[TestSet]) -> int:
+    return sum(len(text.text) for test in sets for text in test.texts)
+
+
+def check_size(sets: Sequence[TestSet]) -> None:
+    """Refuse more text than can have every one of its phrases looked for."""
+    if _characters(sets) > _MAX_CHARACTERS:
+        raise CorpusmillError(
+            f"--exclude has over {format_size(_MAX_CHARACTERS)} of text, and every worker "
+            "holds its phrases in memory. Give only the test sets, without their training sets."
+        )
 
 
 def _lines_of(text: Text) -> Iterator[Text]:
@@ -41,7 +75,7 @@ def _lines_of(text: Text) -> Iterator[Text]:
     lines = text.text.split("\n")
     for number, line in enumerate(map(str.strip, lines), start=1):
         parts.append(line)
-        if len(line) < _WRAPPED_AT or line[-1] in ".!?。！？" or number == len(lines):
+        if len(line) < _WRAPPED_AT or line[-1] in _SENTENCE_ENDS or number == len(lines):
             if joined := " ".join(parts).strip():
                 yield Text(
                     joined, text.file, text.line + (number - len(parts)) * text.has_own_lines
@@ -49,105 +83,126 @@ def _lines_of(text: Text) -> Iterator[Text]:
             parts = []
 
 
+def _is_running(line: Text, whole: Text) -> bool:
+    """A text file may be a list of sentences, so there only paragraphs and headings are."""
+    if not whole.has_own_lines:
+        return len(whole.text) > _RUNNING_CHARACTERS
+    is_heading = len(line.text) < _WRAPPED_AT and line.text[-1] not in _SENTENCE_ENDS
+    return is_heading or len(line.text) > _RUNNING_CHARACTERS
+
+
+def _hash_of(ids: NDArray[Any]) -> int:
+    return xxhash.xxh3_64_intdigest(ids.astype("<u4").tobytes())
+
+
 class Overlaps:
-    """The `Measure` for --exclude. `text` is 0, or counts into `texts` from 1."""
+    """The `Measure` for test sets. `text` is 0, or 1 more than what `place_of` takes."""
 
     dtype: np.dtype[Any] = np.dtype([("text", "<i4")])
 
-    def __init__(self, texts: list[Text], run_words: int, attributes: Attributes) -> None:
-        if sum(len(text.text) for text in texts) > _MAX_CHARACTERS:
-            raise CorpusmillError(
-                f"--exclude has over {format_size(_MAX_CHARACTERS)} of text, and every worker "
-                "holds its phrases in memory. Give only the test sets, without their training sets."
-            )
-        self.texts = [line for text in texts for line in _lines_of(text)]
-        lines = [text.text for text in self.texts]
+    def __init__(
+        self,
+        sets: Sequence[TestSet],
+        run_words: int,
+        attributes: Attributes,
+        spares_stock: bool = True,
+    ) -> None:
+        self._texts: list[Text] = []
+        line_kinds = []
+        for test in sets:
+            for text in test.texts:
+                for line in _lines_of(text):
+                    self._texts.append(line)
+                    is_running = test.may_be_running_text and _is_running(line, text)
+                    line_kinds.append(_RUNNING if is_running else _RARE)
+        self._corpora = [test.documents for test in sets if test.documents]
+        lines = [text.text for text in self._texts]
+        # With only some phrases of a large text, memory is bounded and longer overlaps are found.
+        stride = max(1, math.ceil(_characters(sets) / _MAX_CHARACTERS))
+        key = ["exclude", run_words, digest(lines), *[stride] * (stride > 1)]
         stored = attributes.remembered(
-            ["exclude", run_words, digest(lines)],
-            lambda: _all_phrases(lines, run_words, attributes),
+            key, lambda: all_phrases(lines, run_words, stride, attributes)
         )
-        self.key: object = ["exclude", xxhash.xxh3_128_hexdigest(stored)]
-        self.too_short = int(np.frombuffer(stored[:8], "<i8")[0])
-        self._phrases = phrases = np.frombuffer(stored, _PHRASE, offset=8)
-        self._hashes = phrases["hash"].copy()
-        self._lengths = np.flatnonzero(np.bincount(phrases["words"])).tolist()
-        # For each opening, bits say how long the phrases are that start so. Most have none.
-        self._length_bits = np.zeros(1 << _OPENING_BITS, np.uint8)
-        np.bitwise_or.at(self._length_bits, phrases["opening"], np.uint8(1) << phrases["words"] % 8)
+        self.phrases = Phrases(stored)
+        self._kinds = np.array(line_kinds, np.uint8)[self.phrases.table["text"] - 1]
+        if spares_stock and len(self.phrases):
+            kinds = attributes.remembered(["stock", key], lambda: self._sort(lines, attributes))
+            self._kinds = np.maximum(self._kinds, np.frombuffer(kinds, np.uint8))
+        records = (corpus.document(n) for corpus in self._corpora for n in range(len(corpus)))
+        hashes = np.fromiter(map(_hash_of, records), np.uint64)
+        self._copies, firsts = np.unique(hashes, return_index=True)
+        self._copy_texts = len(lines) + 1 + firsts
+        rest = (self._kinds.tobytes() if self._kinds.any() else b"") + hashes.tobytes()
+        self.key: object = ["exclude", xxhash.xxh3_128_hexdigest(stored + rest)]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"texts": []}  # A worker needs only the phrases.
+        return vars(self) | {"_texts": [], "_corpora": []}  # A worker needs only the hashes.
 
     @property
     def memory(self) -> int:
-        return self._phrases.nbytes + self._hashes.nbytes
+        return int(self.phrases.memory + self._kinds.nbytes + 2 * self._copies.nbytes)
+
+    def stock_lines(self) -> list[Text]:
+        numbers = np.unique(self.phrases.table["text"][self._kinds >= _STOCK])
+        return [self._texts[number - 1] for number in numbers.tolist()]
+
+    def place_of(self, number: int) -> tuple[str, int]:
+        """Return the file and the line of a test text."""
+        if number < len(self._texts):
+            return self._texts[number].file, self._texts[number].line
+        number -= len(self._texts)
+        for corpus in self._corpora:
+            if number < len(corpus):
+                break
+            number -= len(corpus)
+        origin = corpus.origin(number)
+        return origin.file, origin.number
+
+    def _sort(self, lines: list[str], attributes: Attributes) -> bytes:
+        """Tell rare phrases from stock ones and boilerplate, by a sample of the corpus."""
+        corpus = attributes.corpus
+        sample = read_middles(corpus, draw_documents(corpus, _SAMPLED, "stock"), _SAMPLED_TOKENS)
+        borders = offsets(np.array(list(map(len, sample))))
+        counts = self.phrases.count_documents(
+            passages_of(attributes.table, np.concatenate(sample), borders)
+        )
+        kinds = np.where(counts > _STOCK_DOCUMENTS, _STOCK, _RARE).astype(np.uint8)
+        if kinds.any():
+            own = tokenized(lines[:: math.ceil(len(lines) / (10 * _SAMPLED))], attributes)
+            repeats = self.phrases.count_documents(passage for passage, _ in own)
+            kinds[(kinds == _STOCK) & (repeats >= _BOILERPLATE_LINES)] = _BOILERPLATE
+        kinds[counts > max(_BOILERPLATE_LINES, len(sample) / 2)] = _BOILERPLATE
+        return kinds.tobytes()
 
     def measure(self, passage: Passage) -> NDArray[Any]:
-        return np.asarray(reduce(np.maximum, map(self._matches, passage.sections())))
+        found = reduce(np.maximum, map(self._matches, passage.sections()))
+        if len(self._copies):
+            documents = (passage.ids[a:b] for a, b in pairwise(passage.borders.tolist()))
+            hashes = np.fromiter(map(_hash_of, documents), np.uint64)
+            places = np.searchsorted(self._copies, hashes) % len(self._copies)
+            is_new = (self._copies[places] == hashes) & (found == 0)
+            found[is_new] = self._copy_texts[places[is_new]]
+        return np.asarray(found)
 
     def _matches(self, passage: Passage) -> NDArray[np.int32]:
-        words, found = passage.words, np.zeros(len(passage), np.int32)
-        bits = self._length_bits.take(_openings(words.ngrams(FEWEST_WORDS)))
-        candidates = np.flatnonzero(bits)
-        bits, documents = bits[candidates], words.document_of(candidates)
-        for length in self._lengths:
-            fits = (bits >> length % 8 & 1 > 0) & (
-                candidates + length <= words.borders[documents + 1]
-            )
-            starts, owners = candidates[fits], documents[fits]
-            hashes = words.phrases(starts, starts + length)
-            phrases = self._phrases[np.searchsorted(self._hashes, hashes) % len(self._hashes)]
-            is_match = phrases["hash"] == hashes
-            if (is_match & phrases["needs_breaks"]).any():
-                breaks = _breaks_before_words(passage)
-                is_match &= ~phrases["needs_breaks"] | (breaks[starts] & breaks[starts + length])
-            np.maximum.at(found, owners[is_match], phrases["text"][is_match])
-        return found
+        texts = np.zeros((_BOILERPLATE + 1, len(passage)), np.int32)  # It has a row for each kind.
+        all_hits = list(self.phrases.find(passage))
+        for hits in all_hits:
+            places = self._kinds[hits.phrases], hits.documents
+            np.maximum.at(texts, places, self.phrases.table["text"][hits.phrases])
+        rare, running, stock, _ = texts
+        if not (running.any() or stock.any()):
+            return np.asarray(rare)
+        has_passage = self._covered(passage, all_hits, _RUNNING) >= _PASSAGE_WORDS
+        is_mostly_test = 2 * self._covered(passage, all_hits, _STOCK) > passage.words.counts
+        others = np.where(running > 0, running, stock) * (has_passage | is_mostly_test)
+        return np.where(rare > 0, rare, others)
 
-
-def _openings(hashes: NDArray[np.uint64]) -> Ints:
-    return (hashes >> np.uint64(64 - _OPENING_BITS)).view(np.int64)
-
-
-def _breaks_before_words(passage: Passage) -> Bools:
-    """Tell where a mark, a line break or a document's border comes before a word, or the end."""
-    words, marks = passage.words, offsets(passage.flags & (SYMBOL | NEWLINES) > 0)
-    breaks = np.append(np.diff(marks[words.starts], prepend=0) > 0, True)
-    breaks[words.borders] = True
-    return breaks
-
-
-def _all_phrases(lines: list[str], run_words: int, attributes: Attributes) -> bytes:
-    """Return the number of lines that are too short, and then the phrases, sorted by hash."""
-    found = [
-        _phrases_of(passage, owners, run_words) for passage, owners in tokenized(lines, attributes)
-    ]
-    phrases = np.concatenate([np.empty(0, _PHRASE), *found])
-    if not len(phrases):
-        raise CorpusmillError(
-            f"--exclude has no text of {FEWEST_WORDS} or more words that this tokenizer knows. "
-            "Check that it names the right files."
-        )
-    too_short = len(lines) - np.count_nonzero(np.bincount(phrases["text"]))
-    _, firsts = np.unique(phrases["hash"], return_index=True)
-    return np.array(too_short, "<i8").tobytes() + phrases[firsts].tobytes()
-
-
-def _phrases_of(passage: Passage, owners: Ints, run_words: int) -> NDArray[Any]:
-    words, run = passage.words, run_words * _QUARTERS
-    flags = passage.flags[words.starts]
-    before = offsets(np.where(flags & ALPHABETIC, 1, np.where(flags & UNSPACED, 2, _QUARTERS)))
-    starts = np.arange(len(words))
-    stops, documents = np.searchsorted(before, before[:-1] + run), words.document_of(starts)
-    ends = words.borders[documents + 1]
-    is_whole_text = (stops > ends) & (starts == words.borders[documents])
-    sizes = before[ends] - before[starts]
-    is_phrase = (stops <= ends) | (is_whole_text & (sizes >= FEWEST_WORDS * _QUARTERS))
-    starts, stops = starts[is_phrase], np.minimum(stops, ends)[is_phrase]
-    phrases = np.empty(len(starts), _PHRASE)
-    phrases["hash"] = words.phrases(starts, stops)
-    phrases["opening"] = _openings(words.phrases(starts, starts + FEWEST_WORDS))
-    phrases["text"] = owners[documents[is_phrase]] + 1
-    phrases["words"] = stops - starts
-    phrases["needs_breaks"] = sizes[is_phrase] < (FEWEST_WORDS + 1) * _QUARTERS
-    return phrases
+    def _covered(self, passage: Passage, all_hits: list[Hits], last_kind: int) -> Ints:
+        """Count each document's words that lie in a phrase of this kind or an earlier one."""
+        changes = np.zeros(len(passage.words) + 1, np.int32)
+        for hits in all_hits:
+            starts = hits.starts[self._kinds[hits.phrases] <= last_kind]
+            changes[starts] += 1
+            changes[starts + hits.length] -= 1
+        return totals(np.cumsum(changes[:-1]) > 0, passage.words.borders)

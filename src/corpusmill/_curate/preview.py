@@ -19,6 +19,7 @@ from corpusmill._curate.attributes import NotMeasuredError, StoredAttributes
 from corpusmill._curate.clusters import first_of_clusters, slices
 from corpusmill._curate.language import Languages, main_languages, shares_of
 from corpusmill._curate.likeness import Likeness
+from corpusmill._curate.minhash import Unreadable
 from corpusmill._curate.overlap import Overlaps
 from corpusmill._curate.passages import Passage
 from corpusmill._curate.rules import RULES, Rules, breaks, parse_thresholds
@@ -135,7 +136,9 @@ class Preview:
     @cached_property
     def clusters(self) -> Clusters | None:
         with suppress(NotMeasuredError):
-            firsts = first_of_clusters(self._attributes, self._settings.similarity, SilentConsole())
+            attributes, similarity = self._attributes, self._settings.similarity
+            unreadable = Unreadable() if attributes.has(Unreadable()) else None
+            firsts = first_of_clusters(attributes, similarity, unreadable, SilentConsole())
             members = np.flatnonzero(np.bincount(firsts)[firsts] > 1).astype(np.int32)
             ranks = () if self.scores is None else (-self.scores[members],)
             members = members[np.lexsort((*ranks, firsts[members]))]

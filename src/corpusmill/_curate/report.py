@@ -11,7 +11,7 @@ from corpusmill._base.units import first_few, plural
 from corpusmill._curate.attributes import Attributes
 from corpusmill._curate.clusters import slices
 from corpusmill._curate.dropped import Entries
-from corpusmill._curate.overlap import FEWEST_WORDS
+from corpusmill._curate.phrases import FEWEST_WORDS
 from corpusmill._curate.rules import RULES
 from corpusmill._curate.verdicts import (
     FUNCTION,
@@ -64,12 +64,10 @@ def examples_of(
 
 
 def warnings_of(choices: Choices, verdicts: Verdicts, dropped: dict[str, int]) -> Iterator[str]:
-    """Warn of each choice that takes most of the corpus or nothing, or that cannot do its work."""
-    total, objections = len(verdicts.codes), verdicts.objections
+    """Warn of each choice that takes most of the corpus or that cannot do its work."""
+    total = len(verdicts.codes)
     for reason, (option, _, advice) in _REASONS.items():
-        if reason in objections and not objections[reason]:
-            yield f"{option} drops nothing."
-        elif advice and dropped.get(reason, 0) > total / 2:
+        if advice and dropped.get(reason, 0) > total / 2:
             yield f"{option} drops most of the corpus: {dropped[reason] / total:.0%}. {advice}"
     if rules := choices.rules:
         by_rules = {name: dropped.get(name, 0) for name in RULES}
@@ -80,8 +78,6 @@ def warnings_of(choices: Choices, verdicts: Verdicts, dropped: dict[str, int]) -
                 f"{worst} alone {by_rules[worst] / total:.0%}. They are made for web pages. "
                 f"If its examples are good text, give --threshold {worst}=off."
             )
-        elif not any(objections[name] for name in RULES):
-            yield "the rules drop nothing."
         for name in rules.given.keys() & set(rules.unmeasurable):
             yield f"--threshold {name} has no effect, since this tokenizer drops line breaks."
     accuracy = choices.likeness and choices.likeness.accuracy
@@ -92,12 +88,21 @@ def warnings_of(choices: Choices, verdicts: Verdicts, dropped: dict[str, int]) -
         )
 
 
-def notes_of(choices: Choices) -> Iterator[str]:
+def notes_of(choices: Choices, verdicts: Verdicts) -> Iterator[str]:
+    objections = verdicts.objections
+    for reason, (option, _, _) in _REASONS.items():
+        if reason in objections and not objections[reason]:
+            yield f"{option} drops nothing."
     if choices.rules and choices.rules.unmeasurable:
         yield "This tokenizer drops line breaks, so the rules on lines are not applied."
-    if choices.overlaps and choices.overlaps.too_short:
-        lines = plural(choices.overlaps.too_short, "line")
+    if choices.overlaps and choices.overlaps.phrases.too_short:
+        lines = plural(choices.overlaps.phrases.too_short, "line")
         yield f"--exclude: {lines} of under {FEWEST_WORDS} words not looked for."
+    if choices.overlaps and (stock := choices.overlaps.stock_lines()):
+        yield (
+            f"--exclude: stock phrases, which many documents have, are no overlap. They are in "
+            f"{plural(len(stock), 'line')}, such as {_place(stock[0].file, stock[0].line)}."
+        )
     if choices.likeness and choices.likeness.accuracy:
         yield (
             f"--like tells {choices.likeness.accuracy:.0%} of unseen stretches of the sample and "

@@ -2,6 +2,7 @@
 
 English has the thresholds of Gopher (Rae et al., 2021) and FineWeb (Penedo et al., 2024), and
 Turkish those of FineWeb-2 (Penedo et al., 2025). Other languages get a lenient mix of the two.
+As published they drop over a third of clean laws, manuals and books, so some are loosened.
 """
 
 import math
@@ -75,6 +76,14 @@ RULES = {
     "max-repeated-line-characters": Rule(0.01, 0.1, 0.1, "much of it is repeated lines"),
     "max-lines-per-word": Rule(0.3, 0.222, 0.3, "it is a list"),
 }
+# Each of these lies beyond all but a few in a hundred of clean English and Turkish documents.
+_LOOSENED = {
+    **{f"max-repeated-{n}-grams": (35 - n) / 100 for n in REPEATED_NGRAMS},
+    "min-letter-words": 0.6,
+    "min-punctuated-lines": 0.05,
+    "max-repeated-line-characters": 0.15,
+    "max-lines-per-word": 0.45,
+}
 _ENGLISH_STOP_WORDS = "the be to of and that have with"
 _TURKISH_STOP_WORDS = (
     "ve bir olarak bu ile için olan da de tarafından yılında sonra en daha ilk the"
@@ -88,10 +97,11 @@ class Thresholds(NamedTuple):
     stop_words: list[str]
 
 
-def _built_in() -> dict[str, Thresholds]:
+def _built_in(as_published: bool) -> dict[str, Thresholds]:
     """The empty name stands for every other language."""
+    loosened = {} if as_published else _LOOSENED
     english, turkish, other = (
-        {name: float(rule[n]) for name, rule in RULES.items()} for n in range(3)
+        {name: float(rule[n]) for name, rule in RULES.items()} | loosened for n in range(3)
     )
     unpunctuated = Thresholds(other | {"min-punctuated-lines": OFF}, [])
     return {
@@ -166,9 +176,12 @@ def breaks(name: str, values: NDArray[Any], limit: Any) -> Bools:
 class Rules:
     """The thresholds that one call applies. With --threshold alone, only the named rules do."""
 
-    def __init__(self, settings: CurateSettings, attributes: Attributes) -> None:
+    def __init__(
+        self, settings: CurateSettings, attributes: Attributes, as_published: bool = False
+    ) -> None:
         self.given = parse_thresholds(settings.threshold)
-        tables = {"": thresholds_in(settings.rules_file)} if settings.rules_file else _built_in()
+        file = settings.rules_file
+        tables = {"": thresholds_in(file)} if file else _built_in(as_published)
         corpus = attributes.corpus
         fit = {"min-bytes-per-token": round(_LEAST_FIT * corpus.text_bytes / corpus.tokens, 2)}
         has_defaults = settings.rules or settings.rules_file

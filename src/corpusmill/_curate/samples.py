@@ -14,7 +14,6 @@ from corpusmill._base.arrays import Ints, offsets
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import draws
-from corpusmill._base.settings import changed
 from corpusmill._base.units import first_few
 from corpusmill._curate.attributes import Attributes
 from corpusmill._curate.passages import Passage, passages_of
@@ -44,7 +43,7 @@ def read_texts(argument: str, settings: ReadSettings, console: Console) -> list[
     # Listed as plain text, no file of a folder is passed over for its suffix.
     sources = find_sources(inputs_of(argument), word_columns.by_lines(settings)).sources
     paths = [source.path for source in sources if not word_columns.SUFFIX.search(source.path)]
-    unread = formats.passed_over(paths, changed(settings, raw_formats=True)) if sources[1:] else {}
+    unread = formats.passed_over(paths, settings) if sources[1:] else {}
     if unread:
         console.say(f"{argument}: {first_few([os.path.basename(p) for p in unread])} not read.")
     texts = [

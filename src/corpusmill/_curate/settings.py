@@ -62,7 +62,7 @@ class CurateSettings(Settings, frozen=True, kw_only=True):
         float, about("The share of a document that must be in those languages.", gt=0, le=1)
     ] = 0.5
     rules: Annotated[
-        bool, about("Drop lists, repetition and noise, by the rules of Gopher and FineWeb.")
+        bool, about("Drop lists, repetition and noise, by rules after Gopher's and FineWeb's.")
     ] = False
     threshold: Annotated[
         tuple[str, ...],

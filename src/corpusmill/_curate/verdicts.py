@@ -7,25 +7,26 @@ keeps is one that nothing else has dropped, and --keep counts only such document
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.arrays import offsets
 from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import non_defaults
-from corpusmill._base.urls import is_url
 from corpusmill._curate import conditions
 from corpusmill._curate.attributes import Attributes, ChunkSpan, Measure
 from corpusmill._curate.clusters import Numbers, first_of_clusters, slices
 from corpusmill._curate.language import Languages, main_languages, shares_of
 from corpusmill._curate.likeness import Likeness
-from corpusmill._curate.minhash import Signatures
-from corpusmill._curate.overlap import Overlaps
+from corpusmill._curate.minhash import Signatures, Unreadable
+from corpusmill._curate.overlap import Overlaps, TestSet, check_size
+from corpusmill._curate.phrases import FEWEST_WORDS
 from corpusmill._curate.rules import Rules
-from corpusmill._curate.samples import Text, read_texts
+from corpusmill._curate.samples import read_texts
 from corpusmill._curate.settings import CurateSettings, parse_amount
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import absolute, storable
@@ -35,7 +36,18 @@ from corpusmill._store.table import Bools
 # Each rule is a reason too, under its own name.
 WHERE, LANGUAGE, OVERLAP, FUNCTION = "where", "language", "test-overlap", "function"
 NEAR_DUPLICATE, UNLIKE = "near-duplicate", "unlike"
+TEST_SETS = "test_sets"  # Under this, a selection's request has the keys of its test sets.
 _NONE = np.iinfo(np.int32).max
+
+
+class RunNeeds(NamedTuple):
+    """What a run of `pretrain` asks beyond the options."""
+
+    # These files of --exclude are scored, and have been read as `eval` reads them.
+    scored: Mapping[str, TestSet] = {}
+    # The run's selection is older than the loosened rules and the care for stock phrases and
+    # unknown tokens, and must come out as it was.
+    is_first_revision: bool = False
 
 
 class Choices:
@@ -48,10 +60,9 @@ class Choices:
         read: ReadSettings,
         attributes: Attributes,
         console: Console,
+        needs: RunNeeds,
     ) -> None:
-        def texts_of(arguments: tuple[str, ...]) -> list[Text]:
-            return [text for name in arguments for text in read_texts(name, read, console)]
-
+        scored, is_old = needs
         self.settings, self.functions, self._read = settings, functions, read
         kept_fields = list(attributes.corpus.manifest.counted("fields"))
         self.conditions = conditions.parse_conditions(settings.where, kept_fields)
@@ -59,12 +70,26 @@ class Choices:
         self.wanted_languages = (
             self.languages.indices_of(settings.language) if self.languages else []
         )
-        self.rules = Rules(settings, attributes) if settings.has_rules else None
+        self.rules = Rules(settings, attributes, is_old) if settings.has_rules else None
         self.overlaps = self.likeness = None
+        self._test_keys: list[str] = []
         if settings.exclude:
-            self.overlaps = Overlaps(texts_of(settings.exclude), settings.exclude_words, attributes)
+            names = [name for name in settings.exclude if name not in scored]
+            sets = [TestSet(read_texts(name, read, console)) for name in names]
+            check_size(sets)
+            sets += scored.values()
+            self._test_keys = [test.key for test in sets]
+            self.overlaps = Overlaps(sets, settings.exclude_words, attributes, not is_old)
+            if not scored and not len(self.overlaps.phrases):
+                raise CorpusmillError(
+                    f"--exclude has no text of {FEWEST_WORDS} or more words that this tokenizer "
+                    "knows. Check that it names the right files."
+                )
         if settings.like:
-            self.likeness = Likeness(texts_of(settings.like), attributes)
+            texts = [text for name in settings.like for text in read_texts(name, read, console)]
+            self.likeness = Likeness(texts, attributes)
+        may_be_unreadable = settings.near_duplicates and attributes.has_unknown_token
+        self.unreadable = Unreadable() if may_be_unreadable and not is_old else None
 
     def describe(self) -> str:
         functions = (f"where={conditions.name_of(function)}" for function in self.functions)
@@ -77,6 +102,8 @@ class Choices:
         )
         measures = {"like": self.likeness, "exclude": self.overlaps}
         keys = {name: measure.key for name, measure in measures.items() if measure}
+        if self._test_keys:
+            keys[TEST_SETS] = self._test_keys
         return Request(options, keys, bool(self.functions))
 
     @property
@@ -92,13 +119,13 @@ class Choices:
 
     @property
     def measures(self) -> list[Measure]:
-        others = (Signatures() if self.settings.near_duplicates else None, self.likeness)
+        signatures = Signatures() if self.settings.near_duplicates else None
+        others = (signatures, self.unreadable, self.likeness)
         return [*self.measures_of_each, *(measure for measure in others if measure)]
 
 
 def _whole_path(name: str) -> str:
-    """A signed URL's query is a secret."""
-    return name.partition("?")[0] if is_url(name) else storable(absolute(name))
+    return storable(absolute(name))
 
 
 class Verdicts:
@@ -133,7 +160,7 @@ class Verdicts:
 def judge(choices: Choices, attributes: Attributes, console: Console) -> Verdicts:
     settings, firsts = choices.settings, None
     if settings.near_duplicates:  # This comes first, while no other large array is in memory.
-        firsts = first_of_clusters(attributes, settings.similarity, console)
+        firsts = first_of_clusters(attributes, settings.similarity, choices.unreadable, console)
     verdicts, measures = Verdicts(len(attributes.corpus)), choices.measures_of_each
     for span, measured in attributes.by_chunk(measures):
         _judge_chunk(
