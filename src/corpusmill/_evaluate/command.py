@@ -3,29 +3,31 @@
 import json
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import tokenizers
 import torch
 
 from corpusmill._base.console import Console, printable
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.files import atomic_write
 from corpusmill._base.hashing import digest
+from corpusmill._base.redaction import redacted_url
 from corpusmill._base.units import format_size, plural
-from corpusmill._evaluate import report, text_scores
-from corpusmill._evaluate.pairs import Pair, read_pairs, score_pairs
+from corpusmill._evaluate import caveats, report, text_scores
+from corpusmill._evaluate.pairs import Pair, pairs_test_set, read_pairs, score_pairs
+from corpusmill._evaluate.reading import Reading, fitting_reading, trained_readings
 from corpusmill._evaluate.report import ModelReport, ScoredPairs, ScoredText
 from corpusmill._evaluate.scorers import CausalScorer, MaskedScorer, Progress, Scorer
 from corpusmill._evaluate.settings import EvalOptions
-from corpusmill._evaluate.texts import Text, TextReader, validation_text
+from corpusmill._evaluate.texts import Text, TextReader, text_test_set
+from corpusmill._evaluate.trained_on import corpora_of, count_overlaps, run_behind, training_splits
+from corpusmill._evaluate.validation import validation_texts
 from corpusmill._model.building import silence_transformers
 from corpusmill._model.families import family_of
 from corpusmill._parallel.shards import count_parameters
 from corpusmill._read.sources import names_of
-from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train.card_files import refresh_card
 from corpusmill._train.devices import check_precision, choose_eager_device
 from corpusmill._train.pretrained import MODEL_FORMS, Pretrained, RunModel, open_pretrained
@@ -35,6 +37,19 @@ _LONGEST_CONTEXT = 4096
 _MASKED_CONTEXT = 128  # Each token of a text costs a forward pass over this many.
 _SHORTEST_CONTEXT = 4
 _DETAILS_START = b'{"good_score": '
+
+
+class _Pairs(NamedTuple):
+    name: str
+    pairs: list[Pair]
+    caveats: list[str]
+
+
+class _Tests(NamedTuple):
+    """All that one model is scored on."""
+
+    texts: list[Text]
+    pairs: list[_Pairs]
 
 
 def evaluate(names: Sequence[str], options: EvalOptions, console: Console) -> list[ModelReport]:
@@ -53,13 +68,22 @@ def evaluate(names: Sequence[str], options: EvalOptions, console: Console) -> li
         _check_details(options)
         pairs = [read_pairs(path, options.read, settings.limit, console) for path in settings.pairs]
         models = [_open(name, options) for name in names]
-        texts = _texts_by_model(models, TextReader(Path(scratch), options, console), options)
+        reader = TextReader(Path(scratch), options.job, console)
+        if settings.text or settings.pairs:
+            readings = _readings_by_model(models, options, console)
+            tests = [
+                _tests_of(model, own, pairs, reader, options, console)
+                for model, own in zip(models, readings, strict=True)
+            ]
+        else:
+            tests = [_Tests(texts, []) for texts in validation_texts(models, reader)]
         reports = [
-            _ModelCall(model, device, options, console).score(own_texts, pairs)
-            for model, own_texts in zip(models, texts, strict=True)
+            _ModelCall(model, device, options, console).score(own)
+            for model, own in zip(models, tests, strict=True)
         ]
         if settings.details:
-            _write_details(Path(settings.details).expanduser(), reports)
+            with explain_os_errors(settings.details):
+                _write_details(Path(settings.details).expanduser(), reports)
     return reports
 
 
@@ -84,24 +108,55 @@ def _open(name: str, options: EvalOptions) -> Pretrained:
     return model
 
 
-def _texts_by_model(
-    models: list[Pretrained], reader: TextReader, options: EvalOptions
-) -> list[list[Text]]:
-    settings = options.eval
-    if settings.text or settings.pairs:
-        return [[reader.read(path, model.tokenizer) for path in settings.text] for model in models]
-    # A run may have trained on what another run held out, so each gets its own documents.
-    own = [validation_text(model) if isinstance(model, RunModel) else None for model in models]
-    first = next(filter(None, own), None)
-    if first is None:
-        raise CorpusmillError(
-            f"{models[0].name} is not a run, so it has no validation documents. "
-            "Give --text FILE or --pairs FILE."
-        )
-    return [
-        [text or reader.retokenize(first, model.tokenizer, model.name)]
-        for model, text in zip(models, own, strict=True)
-    ]
+def _readings_by_model(
+    models: list[Pretrained], options: EvalOptions, console: Console
+) -> list[list[Reading]]:
+    """Each model reads a file as it was trained. One that has no such way takes another's."""
+    given, trained = Reading(options.shape, options.read), []
+    for model in models:
+        corpora = []
+        with suppress(CorpusmillError):  # A model can be scored without its corpus.
+            corpora = corpora_of(run) if (run := run_behind(model)) else []
+        trained.append(list(trained_readings(corpora, model.prompt_template)))
+    readings: list[list[Reading]] = [[] for _ in models]
+    for argument in options.eval.text:
+        fitting = [fitting_reading(argument, given, own) for own in trained]
+        # Stored ids mean nothing under another tokenizer.
+        usual = next((found for found in fitting if found and not found.shape.ids_key), given)
+        for model, own, reading in zip(models, readings, fitting, strict=True):
+            own.append(reading or usual)
+            if reading:
+                console.say(f"{argument} is read as {model.name} was trained: {reading.as_flags()}")
+    return readings
+
+
+def _tests_of(
+    model: Pretrained,
+    readings: list[Reading],
+    pairs: list[list[Pair]],
+    reader: TextReader,
+    options: EvalOptions,
+    console: Console,
+) -> _Tests:
+    """Read the files for one model, and look for their text in what it has trained on."""
+    files = list(zip(options.eval.text, readings, strict=True))
+    tests = _Tests(
+        [reader.read(argument, model.tokenizer, reading) for argument, reading in files],
+        [_Pairs(redacted_url(n), p, []) for n, p in zip(options.eval.pairs, pairs, strict=True)],
+    )
+    if run := run_behind(model):
+        try:
+            sets = [text_test_set(t, *file) for t, file in zip(tests.texts, files, strict=True)]
+            sets += map(pairs_test_set, pairs)
+            counts = count_overlaps(training_splits(run), sets, console)
+            found = [[caveats.overlap(count)] if count else [] for count in counts]
+        except CorpusmillError as error:
+            console.say(f"The training text of {model.name} is not searched for the files: {error}")
+            found = [[caveats.NOT_CHECKED]] * (len(files) + len(pairs))
+        lists = [text.caveats for text in tests.texts] + [listed.caveats for listed in tests.pairs]
+        for own, more in zip(lists, found, strict=True):
+            own += more
+    return tests
 
 
 class _ModelCall:
@@ -115,33 +170,43 @@ class _ModelCall:
         self._options = options
         self._console = console
 
-    def score(self, texts: list[Text], pairs: list[list[Pair]]) -> ModelReport:
-        source, settings = self._source, self._options.eval
+    def score(self, tests: _Tests) -> ModelReport:
+        source = self._source
         model, step, _ = source.load_language_model(self._console)
         is_masked = family_of(model.config).is_masked
-        parameters = count_parameters(model)
-        found = ModelReport(source.name, step, is_masked, parameters, _loses_case(source.tokenizer))
+        found = ModelReport(source.name, step, is_masked, count_parameters(model))
         try:
             scorer = self._scorer(model.to(self._device), is_masked)
-            for text in texts:
-                score = self._score_text(scorer, text)
-                found.texts.append(ScoredText(text.name, text.key, score))
-                key = digest([corpus.fingerprint for corpus in text.corpora], text.picked is None)
-                amount = format_size(score.text_bytes)
-                self._keep(text.name, amount, step, report.text_figures(score), key)
-            for name, listed in zip(settings.pairs, pairs, strict=True):
-                with self._progress(name) as progress:
-                    scores = score_pairs(scorer, source.tokenizer, listed, progress)
-                found.pairs.append(ScoredPairs(name, scores))
-                key = digest([pair[:2] for pair in listed])
-                amount = plural(len(listed), "minimal pair")
-                self._keep(name, amount, step, [report.pairs_figure(scores)], key)
+            found.texts = [self._scored_text(scorer, text, step) for text in tests.texts]
+            found.pairs = [self._scored_pairs(scorer, pairs, step) for pairs in tests.pairs]
         except torch.OutOfMemoryError:
             raise CorpusmillError(
                 f"{self._device} ran out of memory with {source.name}. Give --batch-size 1, "
                 "a lower --seq-len, or --device cpu."
             ) from None
         return found
+
+    def _scored_text(self, scorer: Scorer, text: Text, step: int | None) -> ScoredText:
+        score = self._score_text(scorer, text)
+        found = [*text.caveats, *caveats.of_tokenizer(text.tokenizer, score.unknown_share, True)]
+        key = digest([corpus.fingerprint for corpus in text.corpora], text.picked is None)
+        amount, figures = format_size(score.text_bytes), report.text_figures(score)
+        self._keep(text.name, amount, step, figures, found + report.floor_caveats(score), key)
+        return ScoredText(text.name, text.key, score, found)
+
+    def _scored_pairs(self, scorer: Scorer, listed: _Pairs, step: int | None) -> ScoredPairs:
+        (name, pairs, known), tokenizer = listed, self._source.tokenizer
+        with self._progress(name) as progress:
+            scores = score_pairs(scorer, tokenizer, pairs, progress)
+        found = [*known, *caveats.of_tokenizer(tokenizer, scores.unknown_share, False)]
+        if scores.ties:
+            found.append(caveats.ties(scores.ties))
+        for_card = found + report.floor_caveats(scores)
+        if limit := self._options.eval.limit:
+            for_card.append(caveats.limited(limit))
+        key, amount = digest([pair[:2] for pair in pairs]), plural(len(pairs), "minimal pair")
+        self._keep(name, amount, step, [report.pairs_figure(scores)], for_card, key)
+        return ScoredPairs(name, scores, found)
 
     def _scorer(self, model: Any, is_masked: bool) -> Scorer:
         known = min(self._source.seq_len or _LONGEST_CONTEXT, _LONGEST_CONTEXT)
@@ -167,23 +232,24 @@ class _ModelCall:
             yield lambda share: update(share, detail)
 
     def _keep(
-        self, file: str, amount: str, step: int | None, scores: list[Score], key: str
+        self,
+        file: str,
+        amount: str,
+        step: int | None,
+        scores: list[Score],
+        found: list[str],
+        key: str,
     ) -> None:
         """Keep a result in the run at once, so that a kill loses none that is finished."""
         source = self._source
         if not isinstance(source, RunModel) or not source.is_in_run or step is None:
             return
-        result = Result(names_of([file])[0], amount, step, source.state.steps, scores)
+        result = Result(names_of([file])[0], amount, step, source.state.steps, scores, found)
         try:
             keep_result(source.run, result, key)
             refresh_card(source.run, source.state)
         except OSError as error:
             self._console.warn(f"the result cannot be kept in {source.run} ({error.strerror}).")
-
-
-def _loses_case(tokenizer: Tokenizer) -> bool:
-    normalizer = tokenizers.Tokenizer.from_buffer(tokenizer.json).normalizer
-    return bool(normalizer and "A" not in normalizer.normalize_str("A"))
 
 
 def _check_details(options: EvalOptions) -> None:
@@ -207,7 +273,7 @@ def _starts_as_details(path: Path) -> bool:
 def _write_details(path: Path, reports: list[ModelReport]) -> None:
     with atomic_write(path) as pending:
         for model in reports:
-            for _, scores in model.pairs:
+            for _, scores, _ in model.pairs:
                 for pair, good, bad in zip(scores.pairs, scores.good, scores.bad, strict=True):
                     line = {"good_score": good, "bad_score": bad, "model": model.name}
                     pending.file.write(json.dumps(line | pair._asdict()).encode() + b"\n")

@@ -14,6 +14,8 @@ from corpusmill._base.console import Console
 from corpusmill._base.estimates import Estimate, Floats
 from corpusmill._base.settings import changed
 from corpusmill._base.units import first_few
+from corpusmill._curate.overlap import TestSet
+from corpusmill._curate.samples import Text
 from corpusmill._evaluate.scorers import CausalScorer, MaskedScorer, Progress, Scorer, part_of
 from corpusmill._read.blocks import display_name
 from corpusmill._read.csv_layout import is_column_name
@@ -70,6 +72,10 @@ def read_pairs(
     return pairs
 
 
+def pairs_test_set(pairs: list[Pair]) -> TestSet:
+    return TestSet([Text(text, pair.file, pair.line) for pair in pairs for text in pair[:2]])
+
+
 def _pairs_of(records: list[Record], console: Console) -> list[Pair]:
     """Read the records of one file."""
     first = records[0]
@@ -115,6 +121,7 @@ class PairScores:
     pairs: list[Pair]
     good: Floats
     bad: Floats
+    unknown_share: float = 0
 
     @property
     def accuracy(self) -> Estimate:
@@ -156,7 +163,10 @@ def score_pairs(
             totals = _pseudo_log_likelihoods(scorer, group, part)
         scores.update(zip((tuple(sentence.ids) for sentence in group), totals, strict=True))
     good, bad = np.array([scores[tuple(sentence.ids)] for sentence in sentences]).reshape(-1, 2).T
-    return PairScores(pairs, good, bad)
+    ids = np.array([id for sentence in sentences for id in sentence.ids])
+    unknown = tokenizer.info.roles.get("unk", -1)
+    is_unknown = (ids == unknown) & (unknown != tokenizer.info.eos)
+    return PairScores(pairs, good, bad, is_unknown.sum() / max(1, len(ids)))
 
 
 def _log_likelihoods(scorer: CausalScorer, sentences: list[Words], progress: Progress) -> Floats:

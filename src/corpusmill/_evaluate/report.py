@@ -1,13 +1,14 @@
 """What `eval` gives: its JSON, the table with the models side by side, and what the scores mean."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from corpusmill._base.console import printable
 from corpusmill._base.estimates import Estimate
-from corpusmill._base.units import format_size, plural
+from corpusmill._base.units import first_few, format_size, plural
 from corpusmill._evaluate.pairs import Pair, PairScores
 from corpusmill._evaluate.text_scores import TextScore
 from corpusmill._train.results import Score
@@ -15,7 +16,6 @@ from corpusmill._train.results import Score
 CHANCE = 0.5
 _NOISE = 2  # A difference below so many standard errors may well be luck.
 _FEWEST_UNITS = 6  # Luck gets five pairs all right, or all wrong, once in 16 times.
-_MUCH_UNKNOWN = 0.001
 _LONGEST_TITLE = 48
 _MOST_PARADIGMS = 20  # With more, the table lists their phenomena.
 
@@ -24,11 +24,13 @@ class ScoredText(NamedTuple):
     name: str
     key: str  # Scores with the same key are of the same text.
     score: TextScore
+    caveats: list[str]
 
 
 class ScoredPairs(NamedTuple):
     name: str
     scores: PairScores
+    caveats: list[str]
 
 
 @dataclass
@@ -39,7 +41,6 @@ class ModelReport:
     step: int | None
     is_masked: bool
     parameters: int
-    loses_case: bool
     texts: list[ScoredText] = field(default_factory=list)
     pairs: list[ScoredPairs] = field(default_factory=list)
 
@@ -68,8 +69,14 @@ def as_json(reports: Sequence[ModelReport]) -> dict[str, Any]:
             "step": report.step,
             "masked": report.is_masked,
             "parameters": report.parameters,
-            "text": [{"file": name} | _text_json(score) for name, _, score in report.texts],
-            "pairs": [{"file": name} | _pairs_json(scores) for name, scores in report.pairs],
+            "text": [
+                {"file": name} | _text_json(score) | {"caveats": caveats}
+                for name, _, score, caveats in report.texts
+            ],
+            "pairs": [
+                {"file": name} | _pairs_json(scores) | {"caveats": caveats}
+                for name, scores, caveats in report.pairs
+            ],
         }
         for report in reports
     ]
@@ -119,13 +126,34 @@ def _pairs_json(scores: PairScores) -> dict[str, Any]:
     }
 
 
+class _Section(NamedTuple):
+    """The scores on one text, by the columns of the models that were scored on it."""
+
+    title: str
+    scores: dict[int, TextScore]
+
+
+def _sections(reports: Sequence[ModelReport]) -> list[_Section]:
+    """Scores of different texts never stand side by side, where they would look comparable."""
+    by_key: dict[str, _Section] = {}
+    for column, report in enumerate(reports):
+        for text in report.texts:
+            by_key.setdefault(text.key, _Section(text.name, {})).scores[column] = text.score
+    return [
+        _Section(title, scores)
+        if len(scores) == len(reports)
+        else _Section(f"{title} for {reports[min(scores)].name}", scores)
+        for title, scores in by_key.values()
+    ]
+
+
 def table(reports: Sequence[ModelReport]) -> str:
     """Lay out a column for each model, and a section for each file."""
     rows = [["", *(_shortened(report.name) for report in reports)]]
     if any(report.step is not None for report in reports):
         rows.append(["", *("" if r.step is None else f"step {r.step:,}" for r in reports)])
-    for texts in zip(*(report.texts for report in reports), strict=True):
-        rows += _text_rows(texts)
+    for section in _sections(reports):
+        rows += _text_rows(section, len(reports))
     for pairs in zip(*(report.pairs for report in reports), strict=True):
         rows += _pairs_rows(pairs)
     rows = [[printable(" ".join(cell.splitlines()).expandtabs(1)) for cell in row] for row in rows]
@@ -142,14 +170,13 @@ def _shortened(name: str) -> str:
     return name if len(name) <= _LONGEST_TITLE else "…" + name[1 - _LONGEST_TITLE :]
 
 
-def _text_rows(texts: Sequence[ScoredText]) -> list[list[str]]:
-    first = texts[0]
-    title = first.name
-    if all(text.key == first.key for text in texts):
-        documents = plural(first.score.documents, "document")
-        title += f": {documents}, {format_size(first.score.text_bytes)}"
+def _text_rows(section: _Section, columns: int) -> list[list[str]]:
+    first = next(iter(section.scores.values()))
+    title = (
+        f"{section.title}: {plural(first.documents, 'document')}, {format_size(first.text_bytes)}"
+    )
     cells: dict[str, dict[int, str]] = {}
-    for column, (_, _, score) in sorted(enumerate(texts), key=lambda t: bool(t[1].score.accuracy)):
+    for column, score in sorted(section.scores.items(), key=lambda item: bool(item[1].accuracy)):
         for figure in text_figures(score):
             cells.setdefault(figure.metric, {})[column] = figure.with_error()
             floor = f"  floor: {figure.floor_name}\0{figure.metric}"
@@ -157,21 +184,21 @@ def _text_rows(texts: Sequence[ScoredText]) -> list[list[str]]:
         if not score.accuracy:
             cells.setdefault("perplexity per token", {})[column] = f"{_perplexity(score):,.1f}"
     return [[title]] + [
-        ["  " + name.partition("\0")[0], *(row.get(column, "") for column in range(len(texts)))]
+        ["  " + name.partition("\0")[0], *(row.get(column, "") for column in range(columns))]
         for name, row in cells.items()
     ]
 
 
 def _pairs_rows(pairs: Sequence[ScoredPairs]) -> list[list[str]]:
-    name, first = pairs[0]
+    name, first, _ = pairs[0]
     rows = [
         [f"{name}: {plural(len(first.pairs), 'pair')}"],
-        ["  accuracy", *(pairs_figure(scores).with_error() for _, scores in pairs)],
+        ["  accuracy", *(pairs_figure(scores).with_error() for _, scores, _ in pairs)],
         ["    floor: chance", *(f"{CHANCE:.1%}" for _ in pairs)],
     ]
-    groups = [scores.by(lambda pair: pair.paradigm) for _, scores in pairs]
+    groups = [scores.by(lambda pair: pair.paradigm) for _, scores, _ in pairs]
     if len(groups[0]) > _MOST_PARADIGMS and len({pair.phenomenon for pair in first.pairs}) > 1:
-        groups = [scores.by(lambda pair: pair.phenomenon) for _, scores in pairs]
+        groups = [scores.by(lambda pair: pair.phenomenon) for _, scores, _ in pairs]
     for title in groups[0] if len(groups[0]) > 1 else ():
         cells = (pairs_figure(group[title]).with_error() for group in groups)
         rows.append([f"  {_shortened(title)}", *cells])
@@ -186,23 +213,42 @@ class _Entry(NamedTuple):
     over_floor: Estimate
 
 
+def _text_entry(model: str, score: TextScore) -> _Entry:
+    bits = score.bits_per_byte
+    return _Entry(model, bits.times(-1), score.unigram_bits_per_byte.minus(bits))
+
+
+def _pairs_entry(model: str, scores: PairScores) -> _Entry:
+    accuracy = scores.accuracy
+    return _Entry(model, accuracy, Estimate(accuracy.value - CHANCE, accuracy.residuals))
+
+
+def floor_caveats(score: TextScore | PairScores) -> list[str]:
+    """Say for a card what `notes` says of a score that does not beat its floor."""
+    entry = _text_entry("", score) if isinstance(score, TextScore) else _pairs_entry("", score)
+    return [] if _is_clear(entry.over_floor) else ["That is not clearly better than the floor."]
+
+
 def notes(reports: Sequence[ModelReport]) -> Iterator[str]:
     """Say in sentences what the scores mean."""
-    for texts in zip(*(report.texts for report in reports), strict=True):
-        yield from _text_notes(reports, texts)
+    sections = _sections(reports)
+    if any(len(section.scores) < len(reports) for section in sections):
+        yield (
+            "Each run was scored on its own documents or fields, so those scores do not compare. "
+            "To compare on one text, give --text, and for a table --text-key or --template."
+        )
+    for section in sections:
+        yield from _text_notes(reports, section)
     for pairs in zip(*(report.pairs for report in reports), strict=True):
-        entries = []
-        for report, (_, scores) in zip(reports, pairs, strict=True):
-            accuracy = scores.accuracy
-            over_chance = Estimate(accuracy.value - CHANCE, accuracy.residuals)
-            entries.append(_Entry(report.name, accuracy, over_chance))
-        yield from _verdicts(pairs[0].name, entries, "chance", _points, is_paired=True)
-        if any(ties := [scores.ties for _, scores in pairs]):
-            amount = f"{'up to ' * (len(set(ties)) > 1)}{plural(max(ties), 'pair')}"
-            yield (
-                f"In {amount} of {pairs[0].name}, both sentences score the same. "
-                "A tie counts as wrong."
-            )
+        entries = [_pairs_entry(r.name, p.scores) for r, p in zip(reports, pairs, strict=True)]
+        yield from _verdicts(pairs[0].name, entries, "chance", _points)
+    for report in reports:
+        files = defaultdict(list)
+        results: list[ScoredText | ScoredPairs] = [*report.texts, *report.pairs]
+        for result in results:
+            for caveat in result.caveats:
+                files[caveat].append(result.name)
+        yield from (f"{report.name} on {first_few(on)}: {what}" for what, on in files.items())
     if any(report.texts for report in reports):
         kinds = {report.is_masked for report in reports}
         if False in kinds:
@@ -215,31 +261,15 @@ def notes(reports: Sequence[ModelReport]) -> Iterator[str]:
     yield "± is one standard error."
 
 
-def _text_notes(reports: Sequence[ModelReport], texts: Sequence[ScoredText]) -> Iterator[str]:
-    name = texts[0].name
-    is_paired = len({text.key for text in texts}) == 1
-    if not is_paired:
-        yield "Each run was scored on its own documents. To compare them on one text, give --text."
+def _text_notes(reports: Sequence[ModelReport], section: _Section) -> Iterator[str]:
     for is_masked in (False, True):
         entries = [
-            _Entry(
-                report.name,
-                s.bits_per_byte.times(-1),
-                s.unigram_bits_per_byte.minus(s.bits_per_byte),
-            )
-            for report, (_, _, s) in zip(reports, texts, strict=True)
-            if report.is_masked == is_masked
+            _text_entry(reports[column].name, score)
+            for column, score in section.scores.items()
+            if reports[column].is_masked == is_masked
         ]
         unit = "pseudo bits per byte" if is_masked else "bits per byte"
-        yield from _verdicts(name, entries, "the unigram model", _in_unit(unit), is_paired)
-    for report, (_, _, score) in zip(reports, texts, strict=True):
-        if score.unknown_share >= _MUCH_UNKNOWN:
-            yield (
-                f"{report.name} reads {score.unknown_share:.1%} of the tokens of {name} as "
-                "unknown. Those are easy to predict, so its score is too good."
-            )
-        if report.loses_case and not all(other.loses_case for other in reports):
-            yield f"{report.name} reads everything in lower case, which makes {name} easier for it."
+        yield from _verdicts(section.title, entries, "the unigram model", _in_unit(unit))
 
 
 def _points(gap: Estimate) -> str:
@@ -255,7 +285,7 @@ def _is_clear(gap: Estimate) -> bool:
 
 
 def _verdicts(
-    file: str, entries: list[_Entry], floor: str, amount: Callable[[Estimate], str], is_paired: bool
+    file: str, entries: list[_Entry], floor: str, amount: Callable[[Estimate], str]
 ) -> Iterator[str]:
     """Compare each model with the floor, and the best with each of the others."""
     for model, _, gap in entries:
@@ -266,7 +296,7 @@ def _verdicts(
             yield f"On {file}, {model} is worse than {floor}, by {amount(gap)}."
         else:
             yield f"On {file}, {model} is within the noise of {floor}."
-    if not is_paired or not entries:
+    if not entries:
         return
     best, *others = sorted(entries, key=lambda entry: -entry.score.value)
     for other in others:

@@ -1,7 +1,7 @@
 """The text that a model is scored on, as stored ids: a file's, or a run's validation documents."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,19 +9,23 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from corpusmill._base.console import Console
+from corpusmill._base.console import Console, SilentConsole
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import digest
+from corpusmill._base.redaction import redacted_url
 from corpusmill._base.settings import changed
 from corpusmill._base.units import MB, first_few
-from corpusmill._corpus import open_documents
-from corpusmill._evaluate.settings import EvalOptions
+from corpusmill._curate.overlap import TestSet
+from corpusmill._curate.samples import read_texts
+from corpusmill._evaluate import caveats
+from corpusmill._evaluate.reading import Reading
 from corpusmill._prepare.command import prepare
 from corpusmill._prepare.pool import LocalPool
-from corpusmill._prepare.settings import PrepareOptions
+from corpusmill._prepare.settings import JobSettings, PrepareOptions
+from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import inputs_of
-from corpusmill._rows.account import Account
-from corpusmill._rows.subset import Share, Subset
+from corpusmill._shape.chat_templates import templates_in
+from corpusmill._shape.settings import ShapeSettings
 from corpusmill._store import inventory
 from corpusmill._store.chunk import EMPTY
 from corpusmill._store.documents import Documents
@@ -31,12 +35,11 @@ from corpusmill._store.token_sizes import TokenSizes
 from corpusmill._tokenize.settings import TokenizeSettings
 from corpusmill._tokenize.spans import VERBATIM
 from corpusmill._tokenize.tokenizer import Tokenizer
-from corpusmill._train.pretrained import RunModel
 
 VALIDATION = "validation documents"
 _TABLE_SIZE = 4096
 _CHUNK_SIZE = 1 * MB  # A chunk is held in memory while it is made.
-_VALIDATION_TOKENS = 1 << 18  # More would take long, and hardly lessen the standard error.
+VALIDATION_TOKENS = 1 << 18  # More would take long, and hardly lessen the standard error.
 
 
 class Document(NamedTuple):
@@ -47,6 +50,18 @@ class Document(NamedTuple):
     has_frame: bool  # A chat has all its special tokens already.
 
 
+class Place(NamedTuple):
+    """Where a document is."""
+
+    corpus: Documents
+    table: DocumentTable
+    row: int
+
+    @property
+    def digest(self) -> int:
+        return int(self.table.digests[self.row])
+
+
 @dataclass
 class Text:
     """Documents that can be read again and again, without being held in memory."""
@@ -55,8 +70,9 @@ class Text:
     key: str  # Models whose texts have the same key were scored on the same text.
     tokenizer: Tokenizer
     corpora: list[Documents]
-    picked: list[tuple[Documents, DocumentTable, int]] | None = None  # None means all documents.
+    picked: list[Place] | None = None  # None means all documents.
     text_bytes: int | None = None  # Without this, the bytes are worked out from the ids.
+    caveats: list[str] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[Document]:
         is_text = np.ones(self.tokenizer.info.vocab_size, bool)
@@ -64,34 +80,40 @@ class Text:
         for corpus, table, index in self._all() if self.picked is None else self.picked:
             ids, marks = corpus.document(int(table.numbers[index])), table.marks_of(index)
             is_target = np.repeat(marks["weight"] != 0, marks["length"]) & is_text[ids]
-            stop = None if self.picked is None else _VALIDATION_TOKENS
+            stop = None if self.picked is None else VALIDATION_TOKENS
             yield Document(ids[:stop], is_target[:stop], bool((marks["flags"] & VERBATIM).any()))
 
-    def _all(self) -> Iterator[tuple[Documents, DocumentTable, int]]:
+    def _all(self) -> Iterator[Place]:
         for corpus in self.corpora:
             for table in corpus.tables(_TABLE_SIZE):
-                yield from ((corpus, table, index) for index in range(len(table)))
+                yield from (Place(corpus, table, index) for index in range(len(table)))
 
 
 class TextReader:
     """Tokenizes files as `prepare` does, into a folder that lasts as long as the call."""
 
-    def __init__(self, folder: Path, options: EvalOptions, console: Console) -> None:
+    def __init__(self, folder: Path, job: JobSettings, console: Console) -> None:
         self._folder = folder
-        self._options = options
+        self._job = job
         self._console = console
         self._reported: set[str] = set()
 
-    def read(self, argument: str, tokenizer: Tokenizer) -> Text:
-        corpus = self._prepare(argument, argument, tokenizer)
+    def read(self, argument: str, tokenizer: Tokenizer, reading: Reading) -> Text:
+        name, shape = redacted_url(argument), reading.shape
+        if shape.chat and not shape.chat_template and not templates_in(tokenizer.config):
+            reading = reading._replace(shape=changed(shape, chat_template="plain"))
+        corpus = self._prepare(argument, name, tokenizer, reading)
         for kind, what in (("pairs", "preference pairs"), ("images", "images")):
             if corpus.holds[kind]:
                 raise CorpusmillError(
-                    f"{argument} holds {what}, and --text scores text. Give --text-key FIELD."
+                    f"{name} holds {what}, and --text scores text. Give --text-key FIELD."
                 )
         is_plain = not corpus.holds["marked"]
         text_bytes = corpus.manifest.text_bytes if is_plain else None
-        return Text(argument, argument, tokenizer, [corpus], text_bytes=text_bytes or None)
+        skipped = {why: n for why, n in corpus.manifest.counted("skipped").items() if why != EMPTY}
+        found = [caveats.left_out(skipped)] if skipped else []
+        key = digest(argument, reading.scored_part)
+        return Text(name, key, tokenizer, [corpus], None, text_bytes or None, found)
 
     def retokenize(self, text: Text, tokenizer: Tokenizer, model: str) -> Text:
         """Give another model a run's validation documents, as its tokenizer spells them out."""
@@ -103,20 +125,23 @@ class TextReader:
             )
         decode = tokenizers.Tokenizer.from_buffer(text.tokenizer.json).decode
         records = [{"text": decode(document.ids.tolist())} for document in text]
-        corpus = self._prepare(records, text.name, tokenizer)
+        plain = Reading(ShapeSettings(), ReadSettings())
+        corpus = self._prepare(records, text.name, tokenizer, plain)
         # Decoding may change the spaces, so the bytes stay those of the run's own ids.
         return Text(text.name, text.key, tokenizer, [corpus], text_bytes=count_bytes(text))
 
-    def _prepare(self, inputs: object, name: str, tokenizer: Tokenizer) -> Documents:
-        options, folder = self._options, self._folder / digest(tokenizer.info, tokenizer.config)
+    def _prepare(
+        self, inputs: object, name: str, tokenizer: Tokenizer, reading: Reading
+    ) -> Documents:
+        folder = self._folder / digest(tokenizer.info, tokenizer.config)
         tokenizer.save(folder / "tokenizer")
-        out = CorpusFolder(folder / digest(name))
+        out = CorpusFolder(folder / digest(name, reading))
         prepare_options = PrepareOptions(
             tokenize=TokenizeSettings(tokenizer=str(folder / "tokenizer")),
             # Any model is far slower than one worker.
-            job=changed(options.job, out=str(out.path), workers=1, chunk_size=_CHUNK_SIZE),
-            shape=options.shape,
-            read=options.read,
+            job=changed(self._job, out=str(out.path), workers=1, chunk_size=_CHUNK_SIZE),
+            shape=reading.shape,
+            read=reading.read,
         )
         try:
             _, manifest, summary = prepare(
@@ -126,7 +151,7 @@ class TextReader:
             inventory.forget(out)
         if manifest.tokenizer.vocab_size > tokenizer.info.vocab_size:
             raise CorpusmillError(
-                f"--chat-template {options.shape.chat_template} needs special tokens that the "
+                f"--chat-template {reading.shape.chat_template} needs special tokens that the "
                 f"tokenizer {tokenizer.info.name} lacks. Leave it out, or give plain."
             )
         if name not in self._reported:
@@ -139,8 +164,12 @@ class TextReader:
             self._console.say(f"{note}.")
         if summary["passed_over"]:
             self._console.say(f"{name}: {first_few(list(summary['passed_over']))} not read.")
-        if skipped := [f"{n:,} {why}" for why, n in summary["skipped"].items() if why != EMPTY]:
-            self._console.warn(f"records of {name} are left out: {', '.join(skipped)}.")
+
+
+def text_test_set(text: Text, argument: str, reading: Reading) -> TestSet:
+    """Return what must not be trained on, if the score of a file's text is to be true."""
+    texts = [] if reading.shape.ids_key else read_texts(argument, reading.read, SilentConsole())
+    return TestSet(texts, text.corpora[0], may_be_running_text=True)
 
 
 def count_bytes(text: Text) -> int:
@@ -149,45 +178,3 @@ def count_bytes(text: Text) -> int:
         return text.text_bytes
     sizes = TokenSizes(text.tokenizer, text.corpora)
     return round(sum(sizes.of(document.ids[document.is_target]).sum() for document in text))
-
-
-def validation_text(model: RunModel) -> Text:
-    """Pick a run's validation documents. If there are many, those with the lowest hashes."""
-    recipe = model.recipe
-    if recipe.preference:
-        raise CorpusmillError(
-            f"The run {model.run} held out preference pairs, whose scores are in its metrics. "
-            "Give --text FILE or --pairs FILE."
-        )
-    by_prompt = recipe.document_settings.split_by == "prompt"
-    subset = Subset((Share(0, recipe.validation_fraction),), by_prompt=by_prompt)
-    corpora = _corpora_of(model)
-    held_out = [
-        (corpus, table, index)
-        for corpus in corpora
-        for table in subset.groups(corpus, _TABLE_SIZE, Account())
-        for index in range(len(table))
-    ]
-    if not held_out:
-        raise CorpusmillError(f"The run {model.run} held out no document. Give --text FILE.")
-    held_out.sort(key=lambda place: place[1].digests[place[2]])
-    lengths = np.array([table.lengths[index] for _, table, index in held_out])
-    count = int(np.searchsorted(np.cumsum(lengths), _VALIDATION_TOKENS)) + 1
-    picked = held_out[:count]
-    key = digest([int(table.digests[index]) for _, table, index in picked])
-    return Text(VALIDATION, key, model.tokenizer, corpora, picked)
-
-
-def _corpora_of(model: RunModel) -> list[Documents]:
-    """Open the versions that a run began on."""
-    corpora = []
-    for path, entry in zip(model.corpus.paths, model.recipe.corpora, strict=True):
-        folder = model.run.corpus_folder(path, entry.fingerprint)
-        try:
-            corpora.append(open_documents(folder, entry.fingerprint))
-        except CorpusmillError as error:
-            raise CorpusmillError(
-                f"The {VALIDATION} of {model.run} are in its corpus, which does not open. {error} "
-                "Or give --text FILE."
-            ) from None
-    return corpora
