@@ -160,8 +160,10 @@ def test_a_classifier_is_a_model_to_start_from(run_of, table):
 
 def test_a_text_that_is_too_long_is_cut_alike_in_the_pipeline(run_of):
     rows = [(f"{text} " * 40, label) for text, label in labelled(30, 0)]
-    write_table("train.csv", rows)
-    result = finetune(run_of("gpt2"), epochs=1, test="train.csv")
+    write_table("train.csv", [(f"so {text}", label) for text, label in rows])
+    write_table("test.csv", rows)
+    result = finetune(run_of("gpt2"), epochs=1, test="test.csv")
+    assert "30 of the 30 examples were cut to 48 tokens." in result["caveats"]
     classify = transformers.pipeline("text-classification", result["model"], truncation=True)
     right = [classify(text)[0]["label"] == label for text, label in rows]
     assert sum(right) / len(rows) == result["accuracy"]

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from corpusmill._base.console import Console, printable
-from corpusmill._base.errors import explain_os_errors
+from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.files import display_path
 from corpusmill._base.hashing import digest
+from corpusmill._base.ownership import refuse_part_of_run
 from corpusmill._finetune import report
 from corpusmill._finetune.predicting import HeldOutScores
 from corpusmill._finetune.report import Report
@@ -30,6 +31,7 @@ from corpusmill._train.devices import (
     warn_of_unused_accelerator,
 )
 from corpusmill._train.loop import Evaluation, TrainingLoop
+from corpusmill._train.model_folders import is_weights, is_whole
 from corpusmill._train.pretrained import open_pretrained, open_run
 from corpusmill._train.results import Result, keep_result
 from corpusmill._train.run import CorpusInfo, Run, RunState
@@ -50,6 +52,7 @@ def finetune(
     device = choose_eager_device(settings.device, "finetune")
     warn_of_unused_accelerator(settings.device, console)
     with explain_os_errors(run), silence_transformers(), torch.random.fork_rng(devices=[]):
+        refuse_part_of_run(run.path)
         state = run.read_state_or_new()
         spec = resolve_spec(model, file, run, state, options, console)
         if has_finished_model(run, state):
@@ -78,12 +81,25 @@ def _score(
     model, step, _ = source.load(console)
     assert step
     found = Report.measure(model.to(device), spec)
-    result = Result(names_of([found.data])[0], found.amount, step, spec.steps, found.figures())
+    name, caveats = names_of([found.data])[0], list(found.caveats())
+    result = Result(name, found.amount, step, spec.steps, found.figures(), caveats)
     keep_result(run, result, digest(found.examples))
     refresh_card(run, source.state)
     epoch = step // spec.loader.steps_per_epoch
     where = f"The model of epoch {epoch} of {spec.task.epochs} is in {display_path(run.model)}."
     return found.as_json() | {"best_epoch": epoch}, f"{found.text()}\n{printable(where)}"
+
+
+def _refuse_to_replace_edits(run: Run, state: RunState) -> None:
+    """Where the weights are whole, a file that does not parse is most likely a user's slip."""
+    assert state.finished
+    names = state.finished.files
+    broken = [n for n in names if (run.model / n).is_file() and not is_whole(run.model, [n])]
+    if broken and is_whole(run.model, filter(is_weights, names)):
+        raise CorpusmillError(
+            f"{display_path(run.model / broken[0])} is not valid JSON. Mend it; or to train the "
+            "model again, delete it and run the same command."
+        )
 
 
 @dataclass
@@ -101,7 +117,8 @@ class _Call:
         """Train as far as time allows, and return the step. At the last, write the model."""
         run, state, spec, console = self.run, self.state, self.spec, self.console
         if state.finished and not any(run.checkpoints.glob("step-*")):
-            console.warn(f"the model in {run} is damaged, so it is trained again.")
+            _refuse_to_replace_edits(run, state)
+            console.say(f"The model in {run} is damaged, so it is trained again.")
             state.has_saved, state.finished = False, None
         run.create(state)
         with run.heartbeat(console) as heartbeat, reusing_memory(self.settings):
@@ -118,6 +135,7 @@ class _Call:
             else:
                 self._load_body(trainer.model)
             spec.tokenizer.save(run.tokenizer)
+            spec.cleaned.save(run)
             run.write_state(state)
             self.clock.expect_save(estimate.checkpoint_bytes(trainer.model, spec.recipe))
 

@@ -8,6 +8,7 @@ only column besides the word's.
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.redaction import redacted_url
 from corpusmill._base.units import plural
 from corpusmill._finetune.examples import Columns, Example, LabelledFile
 from corpusmill._finetune.scores import are_entity_tags
@@ -43,7 +44,7 @@ def read_sentences(
                 raise line.file.error("the word or its tag is empty. Fill it in.", line.number)
         words, tags = zip(*((line.cells[word], line.cells[tag]) for line in lines), strict=True)
         examples.append(Example(words, tags))
-    return LabelledFile(argument, examples, Columns([str(word)], str(tag)))
+    return LabelledFile(redacted_url(argument), examples, Columns([str(word)], str(tag)))
 
 
 def _word_lines(sentence: list[Line], width: int) -> list[Line]:

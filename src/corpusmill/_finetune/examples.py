@@ -25,6 +25,12 @@ class LabelledFile(NamedTuple):
     name: str
     examples: list[Example]
     columns: Columns
+    incomplete: int = 0  # So many rows lacked their text or their label.
+
+
+def text_key(example: Example) -> tuple[str, ...]:
+    """Two examples with the same key have the same text, apart from its case and spaces."""
+    return tuple(" ".join(text.casefold().split()) for text in example.texts)
 
 
 def count_labels(examples: Sequence[Example]) -> Counter[str]:

@@ -1,7 +1,6 @@
 """Reading the files of a task, and checking their labels against one another."""
 
 import math
-from collections import defaultdict
 from typing import NamedTuple
 
 from corpusmill._base.console import Console
@@ -10,7 +9,6 @@ from corpusmill._base.units import first_few, plural
 from corpusmill._finetune import conll, tables
 from corpusmill._finetune.examples import Columns, Example, LabelledFile, count_labels
 from corpusmill._finetune.settings import FinetuneOptions
-from corpusmill._read import fields
 from corpusmill._train.recipe import Task
 
 
@@ -18,9 +16,14 @@ class TaskFiles(NamedTuple):
     """The examples of FILE, of --validation and of --test."""
 
     data: LabelledFile
-    labels: list[str]
     validation: list[Example]
     test: LabelledFile | None
+
+    @property
+    def labels(self) -> list[str]:
+        """Numbers come first, by their value, and then names."""
+        labels = count_labels(self.data.examples)
+        return sorted(labels, key=lambda x: (len(x) if x.isdecimal() else math.inf, x))
 
 
 def read_files(
@@ -33,57 +36,54 @@ def read_files(
     if kept:
         columns = Columns(columns.text_keys or kept.text_keys, columns.label_key or kept.label_key)
     data = read(file, columns, options.read, console)
-    labels = _labels_of(data, is_tagging, console)
-
-    def read_other(name: str) -> LabelledFile:
-        other = read(name, data.columns, options.read, console)
-        counts = count_labels(other.examples)
-        unseen = [label for label, _ in counts.most_common() if label not in labels]
-        if len(unseen) == len(counts):
-            raise CorpusmillError(
-                f"{name} and {file} have no label in common: one has {_listed(unseen)}, the other "
-                f"{_listed(labels)}. Spell them alike."
-            )
-        if unseen:
-            affected = plural(
-                sum(counts[label] for label in unseen), "word" if is_tagging else "text"
-            )
-            console.warn(
-                f"{name} has {plural(len(unseen), 'label')} that {file} lacks: {_listed(unseen)}. "
-                f"The model cannot give those, so it gets {affected} wrong for certain."
-            )
-        return other
-
-    validation = read_other(settings.validation).examples if settings.validation else []
-    return TaskFiles(data, labels, validation, read_other(settings.test) if settings.test else None)
+    validation, test = (
+        read(name, data.columns, options.read, console) if name else None
+        for name in (settings.validation, settings.test)
+    )
+    return TaskFiles(data, validation.examples if validation else [], test)
 
 
-def _listed(labels: list[str]) -> str:
+def listed(labels: list[str]) -> str:
     return first_few([repr(label[:40]) for label in labels], 5)
 
 
-def _labels_of(data: LabelledFile, is_tagging: bool, console: Console) -> list[str]:
-    """Check that the column holds classes, and put them in order: numbers by value, then names."""
+def check_labels(
+    files: TaskFiles, validation: str | None, is_tagging: bool, console: Console
+) -> None:
+    """Check that the column holds classes, and that the other files have the same."""
+    file, labels = files.data.name, files.labels
+    others = [(files.test.name, files.test.examples)] if files.test else []
+    if validation and files.validation:
+        others.append((validation, files.validation))
+    for name, examples in others:
+        counts = count_labels(examples)
+        unseen = [label for label, _ in counts.most_common() if label not in labels]
+        if len(unseen) == len(counts):
+            raise CorpusmillError(
+                f"{name} and {file} have no label in common: one has {listed(unseen)}, the other "
+                f"{listed(labels)}. Spell them alike."
+            )
+        if unseen:
+            count = sum(counts[label] for label in unseen)
+            affected = plural(count, "word" if is_tagging else "text")
+            console.warn(
+                f"{name} has {plural(len(unseen), 'label')} that {file} lacks: {listed(unseen)}. "
+                f"The model cannot give those, so it gets {affected} wrong for certain."
+            )
+    _check_classes(files.data, is_tagging)
+
+
+def _check_classes(data: LabelledFile, is_tagging: bool) -> None:
     counts = count_labels(data.examples)
     column = f"{data.name}, column {data.columns.label_key}"
     if len(counts) == 1:
         raise CorpusmillError(
-            f"{column}: every label is {_listed(list(counts))}, so there is nothing to tell apart. "
+            f"{column}: every label is {listed(list(counts))}, so there is nothing to tell apart. "
             "Add examples of another class, or name another column with --label-key."
         )
     if not is_tagging and len(counts) > max(20, len(data.examples) / 2):
         raise CorpusmillError(
             f"{column}: {len(data.examples):,} texts have {len(counts):,} different labels, such "
-            f"as {_listed(list(counts))}. A classifier needs several examples of each class. "
+            f"as {listed(list(counts))}. A classifier needs several examples of each class. "
             "Name the column of classes with --label-key."
         )
-    spellings = defaultdict(list)
-    for label in counts:
-        spellings[fields.normalize(label)].append(label)
-    for alike in spellings.values():
-        if len(alike) > 1 and not is_tagging:
-            console.warn(
-                f"{column}: {_listed(alike)} count as different classes. "
-                "If they are one, spell them alike."
-            )
-    return sorted(counts, key=lambda label: (len(label) if label.isdecimal() else math.inf, label))

@@ -1,11 +1,12 @@
 """What `finetune` says before it trains, and its scores beside their floors when it has."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from corpusmill._base.console import Console, printable
 from corpusmill._base.units import plural
-from corpusmill._finetune.examples import Example
+from corpusmill._finetune.examples import Example, text_key
 from corpusmill._finetune.predicting import has_entities, measure
 from corpusmill._finetune.scores import Scores, floor_predictions, score
 from corpusmill._finetune.spec import TaskSpec
@@ -14,6 +15,7 @@ from corpusmill._train.results import Score
 from corpusmill._train.step import Trainer
 
 _WEAKEST = 5
+_NOTABLE_UNKNOWN = 0.01
 
 
 def announce(spec: TaskSpec, trainer: Trainer, console: Console) -> None:
@@ -28,11 +30,13 @@ def announce(spec: TaskSpec, trainer: Trainer, console: Console) -> None:
         f"{plural(task.epochs, 'epoch')} of {plural(spec.loader.steps_per_epoch, 'step')} of "
         f"{plural(recipe.batch_size, noun)}, at a rate of {recipe.lr:g}."
     )
+    spec.cleaned.announce(console)
     if too_long := spec.encoder.too_long:
-        what = "are split" if spec.is_tagging else "lose their ends"
-        console.warn(
-            f"{too_long:,} of the {noun}s have over {task.max_length:,} tokens, and {what}."
-        )
+        what = f"{too_long:,} of the {noun}s have over {task.max_length:,} tokens"
+        if spec.is_tagging:
+            console.say(f"{what}, and are split.")
+        else:
+            console.warn(f"{what}, and lose their ends.")
 
 
 class Report(NamedTuple):
@@ -42,6 +46,7 @@ class Report(NamedTuple):
     examples: list[Example]
     scores: Scores
     floor: Scores
+    truncated: int  # So many of the examples lost their ends.
 
     @classmethod
     def measure(cls, model: Any, spec: TaskSpec) -> "Report":
@@ -50,7 +55,10 @@ class Report(NamedTuple):
         known = spec.files.data.examples if test else spec.train
         guesses = floor_predictions(known, examples, spec.is_tagging)
         floor = score(examples, guesses, has_entities(spec))
-        return cls(spec, examples, measure(model, spec, examples)[0], floor)
+        before = spec.encoder.too_long
+        scores = measure(model, spec, examples)[0]
+        truncated = 0 if spec.is_tagging else spec.encoder.too_long - before
+        return cls(spec, examples, scores, floor, truncated)
 
     @property
     def data(self) -> str:
@@ -84,6 +92,8 @@ class Report(NamedTuple):
             "scored_on": "test" if self.spec.files.test else "validation",
             "count": sum(len(example.labels) for example in self.examples),
             "labels": {label: found._asdict() for label, found in scores.labels.items()},
+            "left_out": len(self.spec.cleaned.left_out),
+            "caveats": list(self.caveats()),
         }
 
     def text(self) -> str:
@@ -97,30 +107,48 @@ class Report(NamedTuple):
         return printable("\n".join(lines + self._notes()))
 
     def _notes(self) -> list[str]:
-        scores, floor, notes = self.scores, self.floor, []
-        if has_entities(self.spec):
-            is_better = scores.f1 > floor.f1
-        else:
-            noise = 2 * math.hypot(scores.standard_error, floor.standard_error)
-            is_better = scores.accuracy - floor.accuracy > noise
-        if not is_better:
+        notes = list(self.caveats())
+        if not self._beats_floor():
             notes.append(
-                "That is not clearly above the floor. More examples, more --epochs or a model "
-                "that was pretrained for longer may help."
+                "More examples, more --epochs or a model that was pretrained for longer may help."
             )
-        present = [(found.f1, label) for label, found in scores.labels.items() if found.examples]
+        if not self.spec.files.test:
+            notes.append("--test FILE gives unbiased scores.")
+        labels = self.scores.labels.items()
+        present = [(found.f1, label) for label, found in labels if found.examples]
         weakest = [f"{label!r:.42} {f1:.0%}" for f1, label in sorted(present)[:_WEAKEST] if f1 < 1]
         if len(present) > 2 and weakest:
             notes.append(f"The lowest F1: {', '.join(weakest)}.")
-        if not self.spec.files.test:
-            notes.append(
-                "These examples also chose the epoch, so the scores are a little high. "
-                "--test FILE gives unbiased ones."
-            )
-        else:
-            trained_on = {example.texts for example in self.spec.train}
-            if seen := sum(example.texts in trained_on for example in self.examples):
-                notes.append(
-                    f"{seen:,} of the {len(self.examples):,} examples were also trained on."
-                )
         return notes
+
+    def _beats_floor(self) -> bool:
+        scores, floor = self.scores, self.floor
+        if has_entities(self.spec):
+            return scores.f1 > floor.f1
+        noise = 2 * math.hypot(scores.standard_error, floor.standard_error)
+        return scores.accuracy - floor.accuracy > noise
+
+    def caveats(self) -> Iterator[str]:
+        """Yield what a reader of the scores must know. The card has these sentences too."""
+        spec, examples, test = self.spec, self.examples, self.spec.files.test
+        of_all = f"of the {len(examples):,} examples"
+        if not test:
+            yield "These examples also chose the epoch, so the scores are a little high."
+        used = [(spec.train, "were also trained on")]
+        if test:
+            used.append((spec.validation, "also chose the epoch"))
+        for others, how in used:
+            keys = set(map(text_key, others))
+            if seen := sum(text_key(example) in keys for example in examples):
+                yield f"{seen:,} {of_all} {how}, so the scores are too high."
+        known = set(spec.task.labels)
+        if unseen := sum(not known.issuperset(example.labels) for example in examples):
+            yield f"{unseen:,} {of_all} have a label that the model was not taught."
+        if test and test.incomplete:
+            yield f"The scores leave out {plural(test.incomplete, 'row')} with no text or label."
+        if self.truncated:
+            yield f"{self.truncated:,} {of_all} were cut to {spec.task.max_length:,} tokens."
+        if (share := spec.encoder.unknown_share(examples)) >= _NOTABLE_UNKNOWN:
+            yield f"The tokenizer cannot write {100 * share:.0f} per cent of the words."
+        if not self._beats_floor():
+            yield "That is not clearly above the floor."

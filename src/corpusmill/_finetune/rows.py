@@ -88,6 +88,20 @@ class RowEncoder:
                 rows += make(index, example, encoding)
         return rows
 
+    def unknown_share(self, examples: Sequence[Example]) -> float:
+        """Return the share of words that have an unknown token, in a sample of the examples."""
+        unknown = self._info.roles.get("unk", self._info.eos)
+        if unknown == self._info.eos:  # GPT-2 gives its EOS this role too.
+            return 0
+        sample = examples[:: math.ceil(len(examples) / _ENCODED_AT_ONCE)]
+        texts = [" ".join(example.texts).split() for example in sample]
+        words = lost = 0
+        for found in self._backend.encode_batch(texts, True, add_special_tokens=False):
+            tokens = zip(found.word_ids, found.ids, strict=True)
+            lost += len({word for word, id in tokens if id == unknown})
+            words += len(set(found.word_ids))
+        return lost / max(1, words)
+
     def _classified_rows(self, index: int, example: Example, encoding: Any) -> Iterator[Row]:
         self.too_long += bool(encoding.overflowing)
         label = self._ids.get(example.labels[0], IGNORED)

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import msgspec
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError, DamagedError
-from corpusmill._base.hashing import digest
+from corpusmill._base.errors import ADD, CorpusmillError, DamagedError
 from corpusmill._base.run_folders import find_run
 from corpusmill._base.units import plural
 from corpusmill._finetune import defaults
-from corpusmill._finetune.examples import Example, hold_out
-from corpusmill._finetune.files import TaskFiles, read_files
+from corpusmill._finetune.cleaning import Cleaned, clean, clean_as_before, tested_on_training_error
+from corpusmill._finetune.examples import Example, hold_out, text_key
+from corpusmill._finetune.files import TaskFiles, check_labels, read_files
 from corpusmill._finetune.rows import Collator, EpochLoader, RowEncoder, task_tokenizer
 from corpusmill._finetune.settings import FinetuneOptions
 from corpusmill._model.configs import config_from_dict
@@ -20,11 +20,14 @@ from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.strategies import Strategy
 from corpusmill._shape import word_columns
 from corpusmill._tokenize.tokenizer import Tokenizer, load_stored
+from corpusmill._train.next_run import free_folder
 from corpusmill._train.pretrained import open_pretrained
 from corpusmill._train.recipe import Recipe, Task, absolute_if_local, changed_option_error
 from corpusmill._train.run import Run, RunState
 from corpusmill._train.saved_tokenizer import takes_type_ids
 from corpusmill._train.spec import TrainerSpec
+
+_MOST_UNKNOWN = 0.2
 
 
 @dataclass
@@ -33,11 +36,15 @@ class TaskSpec(TrainerSpec):
 
     tokenizer: Tokenizer
     task: Task
-    files: TaskFiles
+    cleaned: Cleaned
     train: list[Example]
     validation: list[Example]
     encoder: RowEncoder
     loader: EpochLoader
+
+    @property
+    def files(self) -> TaskFiles:
+        return self.cleaned.files
 
     @property
     def is_tagging(self) -> bool:
@@ -52,20 +59,18 @@ def resolve_spec(
     if state.sources is not None or (state.recipe and not state.recipe.task):
         raise CorpusmillError(f"{run} is the run of a language model. Name another --out.")
     if kept:
-        _refuse_changes(kept, model, run, options, console)
+        _refuse_changes(kept, model, run, options)
+        _refuse_newer_model(kept, model, run, state, options, console)
     name = options.examples.task or (kept and kept.objective)
     is_tagging = name == "tag" if name else bool(word_columns.SUFFIX.search(file))
     files = read_files(file, is_tagging, kept.task if kept else None, options, console)
-    fingerprint = digest(files.data.examples, files.validation)
+    cleaned = _clean(files, is_tagging, run, state, kept)
+    files = cleaned.files
+    check_labels(files, options.examples.validation, is_tagging, console)
     is_pair = len(files.data.columns.text_keys) == 2
 
     if kept:
         assert kept.task
-        if fingerprint != kept.fingerprint:
-            raise CorpusmillError(
-                f"The run {run} began on other examples: {file}, its columns or --validation "
-                "have changed. To train on these, name another --out."
-            )
         tokenizer = _stored_tokenizer(run, state) or task_tokenizer(
             open_pretrained(model).tokenizer, is_tagging, is_pair
         )
@@ -85,8 +90,10 @@ def resolve_spec(
             f"Of the {plural(len(train), 'example')} in {file}, none is held out, so nothing "
             "would tell whether the model is any good. Add examples, or give --test FILE."
         )
+    if not kept:
+        _refuse_unknown_text(encoder.unknown_share(train), model, files.data.name)
     recipe = kept or defaults.new_recipe(
-        source, tokenizer, files, fingerprint, rows, is_tagging, tuning
+        source, tokenizer, files, cleaned.fingerprint, rows, is_tagging, tuning
     )
     assert recipe.task
     has_type_ids = takes_type_ids(config_from_dict(recipe.config), recipe.task)
@@ -99,12 +106,39 @@ def resolve_spec(
         Strategy(Ranks()),
         tokenizer,
         recipe.task,
-        files,
+        cleaned,
         train,
         validation,
         encoder,
         loader,
     )
+
+
+def _clean(
+    files: TaskFiles, is_tagging: bool, run: Run, state: RunState, kept: Recipe | None
+) -> Cleaned:
+    if not kept:
+        return clean(files, is_tagging)
+    cleaned = clean_as_before(files, is_tagging, run, kept.fingerprint)
+    if cleaned is None:
+        raise CorpusmillError(
+            f"The run {run} began on other examples: {files.data.name}, its columns or "
+            f"--validation have changed. To train on these:{ADD}--out {free_folder(run.path)}"
+        )
+    if state.finished and files.test:
+        tests = set(map(text_key, files.test.examples))
+        if tests.issuperset(map(text_key, files.data.examples)):
+            raise tested_on_training_error(files)
+    return cleaned
+
+
+def _refuse_unknown_text(share: float, model: str, file: str) -> None:
+    if share > _MOST_UNKNOWN:
+        raise CorpusmillError(
+            f"The tokenizer of {model} cannot write {file}: it reads {share:.0%} of the words as "
+            "unknown. Name a model that knows this script, such as FacebookAI/xlm-roberta-base, "
+            "or make one with `corpusmill pretrain`."
+        )
 
 
 def _stored_tokenizer(run: Run, state: RunState) -> Tokenizer | None:
@@ -116,9 +150,7 @@ def _stored_tokenizer(run: Run, state: RunState) -> Tokenizer | None:
         return None
 
 
-def _refuse_changes(
-    recipe: Recipe, model: str, run: Run, options: FinetuneOptions, console: Console
-) -> None:
+def _refuse_changes(recipe: Recipe, model: str, run: Run, options: FinetuneOptions) -> None:
     assert recipe.task
     if model != recipe.model and absolute_if_local(model) != recipe.init:
         raise CorpusmillError(
@@ -133,9 +165,25 @@ def _refuse_changes(
     for name, given in (options.given_in(options.tuning) | {"task": options.examples.task}).items():
         if given is not None and given != kept[name]:
             raise changed_option_error(run, name, kept[name], given)
+
+
+def _refuse_newer_model(
+    recipe: Recipe,
+    model: str,
+    run: Run,
+    state: RunState,
+    options: FinetuneOptions,
+    console: Console,
+) -> None:
+    """A finished run would do nothing with the newer weights. With --test it has work to do."""
+    folder, has_changed = find_run(model), False
     with suppress(CorpusmillError):  # The first model is no longer needed, and may be gone.
-        if find_run(model) and open_pretrained(model).version != recipe.model_digest:
-            console.warn(
-                f"{model} has changed since {run} began from it, and {run} stays as it was. "
-                "To fine-tune the newer weights, name another --out."
-            )
+        if folder and any(folder.path.glob("checkpoints/step-*")):
+            has_changed = open_pretrained(model).version != recipe.model_digest
+    if has_changed and state.finished and not options.examples.test:
+        raise CorpusmillError(
+            f"{model} has trained on since {run} was made from it. To fine-tune the newer weights:"
+            f"{ADD}--out {free_folder(run.path)}"
+        )
+    if has_changed:
+        console.say(f"{model} has trained on, and {run} stays on the weights that it began from.")

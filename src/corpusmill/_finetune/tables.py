@@ -9,6 +9,7 @@ from typing import Any
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.redaction import redacted_url
 from corpusmill._base.units import first_few, plural
 from corpusmill._finetune.examples import Columns, Example, LabelledFile
 from corpusmill._read import fields
@@ -68,11 +69,11 @@ def read_examples(
         )
     if incomplete:
         first = incomplete[0]
-        console.warn(
+        console.say(
             f"{argument}: {plural(len(incomplete), 'row')} without a text or a label left out, "
             f"the first at {first.file.unit} {first.number}."
         )
-    return LabelledFile(argument, examples, columns)
+    return LabelledFile(redacted_url(argument), examples, columns, len(incomplete))
 
 
 def _choose_columns(sample: list[Record], given: Columns, settings: ReadSettings) -> Columns:

@@ -1,0 +1,40 @@
+"""`curate`, `eval` and `finetune` where no file can grow large, as on a full disk."""
+
+import resource
+import shutil
+
+import pytest
+from curating import corpus_of, paragraphs
+from support import cli, write_jsonl
+
+
+def refused(limit, *arguments):
+    def set_limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+    said = cli(*arguments, status=2, preexec_fn=set_limit).stderr
+    assert "File too large. Finished work is kept." in said
+    return said
+
+
+@pytest.mark.medium
+def test_curate_names_the_disk_that_is_full(bpe, tmp_path, monkeypatch):
+    corpus_of(paragraphs(400, 15), bpe, chunk_size="5kB")
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))
+    flags = ("curate", "corpus", "--workers", 1, "--out", "kept")
+    assert "scratch: " in refused(30_000, *flags, "--near-duplicates")
+
+
+@pytest.mark.medium
+def test_eval_names_the_file_of_details(run_of):
+    shutil.copytree(run_of("gpt2") / "model", "model")
+    write_jsonl("pairs.jsonl", [{"good": "It is.", "bad": "It are."}] * 500)
+    flags = ("eval", "model", "--pairs", "pairs.jsonl", "--details", "details.jsonl")
+    assert "details.jsonl: " in refused(30_000, *flags)
+
+
+@pytest.mark.medium
+def test_finetune(run_of):
+    write_jsonl("a.jsonl", [{"text": f"Text {n}", "label": n % 2} for n in range(20)])
+    refused(100_000, "finetune", run_of("bert"), "a.jsonl", "--epochs", 1, "--out", "run")
