@@ -27,13 +27,6 @@ def test_the_tokenizer_suits_the_model(model, kind):
     assert json.loads(Path("drive/run/model/tokenizer.json").read_text())["model"]["type"] == kind
 
 
-def test_after_its_text_was_edited_it_says_how_to_train_on_the_new(capsys):
-    pretrain(steps=1)
-    write_jsonl("drive/text/a.jsonl", prose()[:201])
-    pretrain(steps=1, quiet=False)
-    assert "To train on the new text, name another --out." in capsys.readouterr().err
-
-
 @pytest.mark.medium
 def test_killed_in_every_stage_it_ends_with_the_unbroken_weights():
     options = {"chunk_size": "2kB", "checkpoint_every": 2, "steps": 40}
@@ -84,6 +77,7 @@ def test_mending_needs_the_text_as_it_was():
     chunks_in("drive/run/corpus")[0].unlink()
     write_jsonl("drive/text/a.jsonl", prose()[:201])
     assert "Put the text back" in refusal(pretrain, steps=20)
+    assert "only from the text" in refusal(pretrain, inputs="drive/run/corpus", steps=20)
     write_jsonl("drive/text/a.jsonl", prose()[:200])
     assert pretrain(steps=20)["step"] == 20
 
@@ -102,7 +96,9 @@ def test_other_text_or_another_tokenizer_is_refused_by_name(bpe):
     assert "began with --vocab-size 500" in refusal(pretrain, vocab_size=400)
     assert "began with no --tokenizer" in refusal(pretrain, tokenizer=bpe)
     assert "this call has the input" in refusal(pretrain, inputs=write_jsonl("other.jsonl", ["a"]))
-    assert "is other text" in refusal(pretrain, inputs=write_jsonl("text/a.jsonl", ["a"]).parent)
+    assert "a.jsonl has changed" in refusal(
+        pretrain, inputs=write_jsonl("text/a.jsonl", ["a"]).parent
+    )
     assert pretrain(kind="wordpiece", lowercase=False)["status"] == "finished"
 
 

@@ -1,5 +1,6 @@
 """`pretrain`: a tokenizer, a corpus and training in one run folder, each done only once."""
 
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,28 +11,31 @@ import msgspec
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError, explain_os_errors
+from corpusmill._base.files import display_path
+from corpusmill._base.ownership import refuse_part_of_run
 from corpusmill._base.run_folders import find_run
-from corpusmill._base.settings import Settings, changed, flag, parse
+from corpusmill._base.settings import changed, flag
 from corpusmill._base.units import first_few
-from corpusmill._base.urls import is_url
+from corpusmill._corpus import open_documents
 from corpusmill._curate.command import Cluster, check_choices, curate
 from corpusmill._curate.conditions import Function
 from corpusmill._curate.report import text_of
-from corpusmill._curate.settings import (
-    FILE_SETTINGS,
-    CurateOptions,
-    CurateSettings,
-    SelectionSettings,
-)
+from corpusmill._curate.settings import CurateOptions, SelectionSettings
+from corpusmill._curate.verdicts import RunNeeds
 from corpusmill._model.building import silence_transformers
 from corpusmill._parallel.ranks import Ranks, join_ranks
 from corpusmill._prepare.command import prepare
 from corpusmill._prepare.pool import PoolFactory
-from corpusmill._prepare.settings import PrepareOptions
-from corpusmill._pretrain import scoring
-from corpusmill._pretrain.settings import PretrainOptions, SourceOptions, choices_of
+from corpusmill._pretrain import input_files, scoring, stored_options
+from corpusmill._pretrain.edits import refuse_edited_input, trained_documents
+from corpusmill._pretrain.settings import (
+    PretrainOptions,
+    SourceOptions,
+    choices_of,
+    prepare_options,
+)
 from corpusmill._read.settings import ReadSettings
-from corpusmill._read.sources import Inputs, absolute, find_sources, names_of, paths_of
+from corpusmill._read.sources import Inputs, absolute, find_sources, paths_of
 from corpusmill._store import inventory
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
@@ -132,10 +136,12 @@ class _CorpusBuilder:
         state = self.run.read_state()
         if state.has_saved and state.corpus:
             return bool(state.corpus.curation)
-        return bool(self._choices(self.options).as_flags() or self.helpers.functions)
+        return bool(choices_of(self.options).as_flags() or self.helpers.functions)
 
-    def _choices(self, source: PretrainOptions | SourceOptions) -> CurateSettings:
-        return choices_of(source, bool(self.helpers.functions))
+    @property
+    def _is_given_own_corpus(self) -> bool:
+        """With its own corpus as the input, a run goes on whatever has become of its text."""
+        return list(map(absolute, paths_of(self.inputs))) == [str(self.run.corpus)]
 
     def build_or_check(self, ranks: Ranks) -> bool:
         """Build the corpus, or once training has begun, check that the call asks for the same one.
@@ -143,11 +149,11 @@ class _CorpusBuilder:
         Return whether the corpus is there.
         """
         with explain_os_errors(self.run):
+            refuse_part_of_run(self.run.path)
             state = self.run.read_state_or_new()
             state.refuse_if_fine_tuned(self.run)
             if state.recipe and state.has_saved:
-                self._refuse_other_options(state)
-                self._refuse_other_text()
+                self._check(state)
             else:
                 self._build(state, ranks)
         folders = [self.corpus, self.selection] if self.is_curated() else [self.corpus]
@@ -160,13 +166,10 @@ class _CorpusBuilder:
             family, size = check_without_corpus(self._with_likely_size(ranks), ranks)
         find_sources(self.inputs, options.read)
         reading = ReadSettings(encoding=options.read.encoding)
-        choices, vocabulary = self._choices(options), options.vocabulary
-        check_choices(choices, reading, list(options.shape.keep_field))
-        if vocabulary.language and not (vocabulary.lowercase or choices.language):
-            self.console.warn(
-                "by itself --language only decides how --lowercase works. To drop the other "
-                "languages, add --language-share 0.5 or any other flag of `curate`."
-            )
+        vocabulary, scored = options.vocabulary, options.scoring.files
+        check_choices(choices_of(options), reading, list(options.shape.keep_field), scored)
+        tests = input_files.test_files(options)
+        inputs = input_files.without_tests(self.inputs, options.read, tests)
         tokenizer = self._given_tokenizer()
         if not tokenizer:
             vocab_size = size.vocab_size
@@ -187,11 +190,17 @@ class _CorpusBuilder:
         # The beat goes on while the rows are planned, or the run would look stopped then.
         self.claims.enter_context(run.heartbeat(self.console, ledger.write if ledger else None))
         state.budget = ledger.budget if ledger else None
-        state.sources = _stored_sources(self.inputs, options)
+        state.sources = stored_options.stored_sources(self.inputs, options)
         run.write_state(state)
+        input_files.note_files(run, find_sources(self.inputs, options.read).sources, tests)
+        if left_out := [file.path for file in input_files.noted_files(run) if file.is_test]:
+            names = first_few(list(map(display_path, left_out)))
+            self.console.say(f"Left out of the input, as a test: {names}.")
         if not tokenizer:
-            self._train_tokenizer(options.vocabulary)
-        self._prepare(options, tokenizer or str(run.tokenizer))
+            self._train_tokenizer(inputs, options.vocabulary)
+        corpus = self._prepare(inputs, options, tokenizer or str(run.tokenizer))
+        if self.is_curated():
+            self._curate(corpus, options, is_first_revision=False)
 
     def _with_likely_size(self, ranks: Ranks) -> TrainOptions:
         if not budget.chooses_size(self.options):
@@ -211,8 +220,7 @@ class _CorpusBuilder:
             if run and not run.checkpoint and (run.path / "model").is_dir():
                 tokenizer = str(run.path / "model")
         unused = options.given_in(options.vocabulary)
-        if self._choices(options).language:
-            del unused["language"]
+        unused.pop("language", None)
         if tokenizer and unused:
             raise CorpusmillError(
                 f"{flag(min(unused))} is for training a tokenizer, and this run takes that of "
@@ -220,7 +228,7 @@ class _CorpusBuilder:
             )
         return tokenizer
 
-    def _train_tokenizer(self, vocabulary: VocabularySettings) -> None:
+    def _train_tokenizer(self, inputs: Inputs, vocabulary: VocabularySettings) -> None:
         first_language = vocabulary.language and vocabulary.language.partition(",")[0]
         options = TokenizerOptions(
             vocabulary=changed(vocabulary, language=first_language),
@@ -230,74 +238,46 @@ class _CorpusBuilder:
             shape=self.options.shape,
             read=self.options.read,
         )
-        train_tokenizer(self.inputs, options, self.console, keep=True)
+        train_tokenizer(inputs, options, self.console, keep=True)
 
-    def _prepare(self, source: PretrainOptions | SourceOptions, tokenizer: str) -> None:
-        """`source` decides the corpus. The engine and the job's settings are always this call's."""
-        engine = self.options.tokenize.engine
-        options = PrepareOptions(
-            tokenize=changed(source.tokenize, tokenizer=tokenizer, engine=engine),
-            job=changed(self.options.job, out=str(self.run.corpus)),
-            shape=source.shape,
-            read=source.read,
-        )
-        folder, manifest, _ = prepare(self.inputs, options, self.console, self.helpers.pool)
-        if self.is_curated():
-            self._curate(Documents(folder, manifest), source)
+    def _prepare(
+        self, inputs: Inputs, source: PretrainOptions | SourceOptions, tokenizer: str
+    ) -> Documents:
+        options = prepare_options(self.options, source, tokenizer, self.run.corpus)
+        folder, manifest, _ = prepare(inputs, options, self.console, self.helpers.pool)
+        return Documents(folder, manifest)
 
-    def _curate(self, corpus: Documents, source: PretrainOptions | SourceOptions) -> None:
+    def _curate(
+        self, corpus: Documents, source: PretrainOptions | SourceOptions, is_first_revision: bool
+    ) -> None:
         options = CurateOptions(
-            curate=self._choices(source),
+            curate=choices_of(source),
             selection=SelectionSettings(out=str(self.run.selection)),
             job=self.options.job,
             # The other settings of reading describe the inputs, and not a sample or a test set.
             read=ReadSettings(encoding=source.read.encoding),
         )
-        result = curate(corpus, options, self.helpers.functions, self.console, self.helpers.cluster)
+        _, cluster, functions, _ = self.helpers
+        with tempfile.TemporaryDirectory(prefix="corpusmill-") as scratch:
+            scored = scoring.read_test_sets(corpus, source, Path(scratch))
+            needs = RunNeeds(scored, is_first_revision)
+            result = curate(corpus, options, functions, self.console, cluster, needs)
         self.console.say(text_of(result))
 
-    def _refuse_other_options(self, state: RunState) -> None:
-        if state.sources is None:
-            raise CorpusmillError(
-                f"The run {self.run} was made by `train`. Go on with that command."
+    def _check(self, state: RunState) -> None:
+        """Refuse a call that asks for another corpus than the one that the run has."""
+        run, stored = self.run, state.sources
+        if stored is None:
+            raise CorpusmillError(f"The run {run} was made by `train`. Go on with that command.")
+        inputs = None if self._is_given_own_corpus else self.inputs
+        stored_options.refuse_other_options(run, stored, inputs, self.options)
+        if inputs is not None:
+            refuse_edited_input(run, state, inputs, self.options, self.console)
+        if late := stored_options.late_exclusions(stored, self.options):
+            self.console.warn(
+                f"{run} began without --exclude {first_few(late)}, and goes on with the documents "
+                "that it has. `eval` tells whether it has trained on a file's text."
             )
-        # A default that the first call left out may be spelt out in this one.
-        original = {"inputs": state.sources.get("inputs")}
-        for group in _source_groups(_parse_sources(state.sources)):
-            original |= _as_stored(group)
-        for name, given in _stored_sources(self.inputs, self.options).items():
-            if _comparable(name, given) != _comparable(name, original[name]):
-                option = "the input" if name == "inputs" else flag(name)
-                kept = state.sources.get(name)
-                was = f"no {option}" if kept is None else f"{option} {kept}"
-                raise CorpusmillError(
-                    f"The run {self.run} began with {was}, and this call has {option} {given}. "
-                    "Give the same as before, or name another --out for a new run."
-                )
-
-    def _refuse_other_text(self) -> None:
-        """Compare by size alone, since the text is not read again. It need not even be there."""
-        paths = paths_of(self.inputs)
-        if any(map(is_url, paths)):
-            return
-        try:
-            manifest = self.corpus.read()
-            sources = find_sources(self.inputs, self.options.read).sources
-            size = sum(source.size for source in sources)
-        except (CorpusmillError, OSError):
-            return
-        if size == sum(input.size for group in manifest.file_groups for input in group.inputs):
-            return
-        if manifest.arguments != list(map(absolute, paths)):
-            raise CorpusmillError(
-                f"The run {self.run} began on {first_few(manifest.arguments)}, and "
-                f"{first_few(paths)} is other text. Give the same as before, or name another --out "
-                "for a new run."
-            )
-        self.console.warn(
-            f"{first_few(paths)} has changed. This run stays on the text that it began with, even "
-            "if it is extended. To train on the new text, name another --out."
-        )
 
     def find_damage(self) -> None:
         """Check every chunk, so that the next `prepare` knows which to redo."""
@@ -306,26 +286,48 @@ class _CorpusBuilder:
     def repair(self) -> None:
         """Prepare again what is missing of the corpus, with the options that the run began with."""
         state, corpus = self.run.read_state(), self.corpus
+        if self._is_given_own_corpus:
+            raise CorpusmillError(
+                f"{corpus} is damaged, and can be mended only from the text that the run began "
+                "with. Give that as the input."
+            )
         names = first_few(paths_of(self.inputs))
-        self.console.warn(f"{corpus} is damaged. Mending it from {names}.")
+        self.console.say(f"{corpus} is damaged. Mending it from {names}.")
         copies = [self.run.tokenizer]
         if state.corpus:
             copies.append(corpus.local_tokenizer(state.corpus.tokenizer))
         tokenizer = next(filter(_holds_tokenizer, copies), self.run.tokenizer)
-        self._prepare(_parse_sources(state.sources or {}), str(tokenizer))
-        if self.is_curated() and state.recipe:
-            if not self.selection.version(state.recipe.fingerprint).exists():
-                raise CorpusmillError(
-                    f"{self.selection} cannot be mended, because {names} or a file that chose its "
-                    "documents has changed. Put it back as it was, and run the same command."
-                )
+        stored, noted = state.sources or {}, input_files.noted_files(self.run)
+        original = stored_options.original_options(stored, self.options)
+        if not noted and (documents := trained_documents(self.run, state)):
+            noted = input_files.files_of(documents.manifest)
+        is_old = stored_options.is_first_revision(stored)
+        # Without a list of the files, a test file that was named only later may be one of them.
+        named = [original, self.options] if noted else [] if is_old else [original]
+        tests = input_files.test_files(*named)
+        inputs = input_files.without_tests(self.inputs, original.read, tests, noted)
+        prepared = self._prepare(inputs, original, str(tokenizer))
+        if self.is_curated() and not (
+            trained_documents(self.run, state) and _opens(self.selection)
+        ):
+            self._curate(prepared, original, is_old)
+        documents = trained_documents(self.run, state)
+        if documents and documents.manifest.fingerprint == prepared.fingerprint:
             return
-        is_other_version = state.recipe and corpus.read().fingerprint != state.recipe.fingerprint
-        if is_other_version and inventory.verify(corpus, self.console)["problems"]:
+        if not documents or inventory.verify(corpus, self.console)["problems"]:
+            others = " or a file that chose its documents" * self.is_curated()
             raise CorpusmillError(
-                f"{corpus} cannot be mended, because {names} has changed since the run began. "
-                "Put the text back as it was, and run the same command."
+                f"{corpus} cannot be mended, because {names}{others} has changed since the run "
+                "began. Put the text back as it was, and run the same command."
             )
+
+
+def _opens(folder: CorpusFolder) -> bool:
+    try:
+        open_documents(folder)
+    except CorpusmillError:
+        return False
+    return True
 
 
 def _with_vocabulary_defaults(
@@ -337,37 +339,6 @@ def _with_vocabulary_defaults(
     return msgspec.structs.replace(
         options, vocabulary=vocabulary, given=options.given.union(values)
     )
-
-
-def _stored_sources(inputs: Inputs, options: PretrainOptions) -> dict[str, Any]:
-    """Return the inputs, and those of the given options that decide the tokenizer and corpus."""
-    sources: dict[str, Any] = {"inputs": names_of(inputs)}
-    for group in _source_groups(options):
-        sources |= options.given_in(group)
-    sources.pop("engine", None)
-    return _as_stored(sources)
-
-
-def _comparable(name: str, value: Any) -> str:
-    """A size is text on the command line and may be a number in Python, and a file may move."""
-    if name in FILE_SETTINGS and value:
-        value = names_of(value if isinstance(value, list) else [value])
-    return str(value)
-
-
-def _source_groups(options: PretrainOptions | SourceOptions) -> tuple[Settings, ...]:
-    # The vocabulary comes after `curate`, so that its --language is the one that is stored.
-    return options.curate, options.vocabulary, options.tokenize, options.shape, options.read
-
-
-def _as_stored(values: object) -> dict[str, Any]:
-    """Return values as they come back from JSON, where a tuple is a list."""
-    return dict(msgspec.json.decode(msgspec.json.encode(values)))
-
-
-def _parse_sources(sources: dict[str, Any]) -> SourceOptions:
-    """Parse a run's stored options, which may be as they were typed, such as "600" for a number."""
-    return parse(SourceOptions, {name: v for name, v in sources.items() if name != "inputs"})
 
 
 def _holds_tokenizer(folder: Path) -> bool:

@@ -1,15 +1,23 @@
-"""The last step of `pretrain`: `eval` on the files of --text and --pairs."""
+"""The files of --text and --pairs: reading them to keep them out, and `eval` on them at the end."""
 
+from pathlib import Path
 from typing import Any
 
 from corpusmill._base.console import Console, SilentConsole
 from corpusmill._base.settings import parse
+from corpusmill._curate.overlap import TestSet
 from corpusmill._evaluate import report
 from corpusmill._evaluate.command import evaluate
-from corpusmill._evaluate.pairs import read_pairs
+from corpusmill._evaluate.pairs import pairs_test_set, read_pairs
+from corpusmill._evaluate.reading import Reading, fitting_reading, trained_readings
 from corpusmill._evaluate.settings import EvalOptions
-from corpusmill._pretrain.settings import PretrainOptions
+from corpusmill._evaluate.texts import TextReader, text_test_set
+from corpusmill._prepare.settings import JobSettings
+from corpusmill._pretrain.settings import PretrainOptions, SourceOptions
+from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import find_sources, inputs_of
+from corpusmill._shape.settings import ShapeSettings
+from corpusmill._store.documents import Documents
 from corpusmill._train.run import Run
 
 
@@ -29,6 +37,22 @@ def check_files(options: EvalOptions) -> None:
         find_sources(inputs_of(name), options.read)
     for name in options.eval.pairs:
         read_pairs(name, options.read, None, SilentConsole())
+
+
+def read_test_sets(
+    corpus: Documents, source: PretrainOptions | SourceOptions, scratch: Path
+) -> dict[str, TestSet]:
+    """Read the files as `eval` will, so that what it cannot read is refused before training."""
+    given = Reading(ShapeSettings(), ReadSettings(encoding=source.read.encoding))
+    reader, sets = TextReader(scratch, JobSettings(), SilentConsole()), {}
+    for name in source.scoring.text:
+        reading = fitting_reading(name, given, list(trained_readings([corpus]))) or given
+        test = text_test_set(reader.read(name, corpus.load_tokenizer(), reading), name, reading)
+        # A file that --exclude names too is held to that stricter measure.
+        sets[name] = test._replace(may_be_running_text=name not in source.curate.exclude)
+    for name in source.scoring.pairs:
+        sets[name] = pairs_test_set(read_pairs(name, given.read, None, SilentConsole()))
+    return sets
 
 
 def score(run: Run, options: EvalOptions, console: Console) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """The options of `pretrain`: those of `train`, `tokenizer`, `prepare`, `curate` and `eval`."""
 
+from pathlib import Path
 from typing import Annotated
 
 from corpusmill._base.settings import Options, Part, Settings, about, changed
 from corpusmill._curate.settings import CurateSettings
-from corpusmill._prepare.settings import JobSettings
+from corpusmill._prepare.settings import JobSettings, PrepareOptions
 from corpusmill._read.settings import ReadSettings
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._tokenize.settings import TokenizeSettings
@@ -20,12 +21,19 @@ class ScoringSettings(Settings, frozen=True, kw_only=True):
 
     text: Annotated[
         tuple[str, ...],
-        about("Held-out text to score the finished model on. May be repeated.", is_path=True),
+        about(
+            "Text to keep out of the training, and score the finished model on. May be repeated.",
+            is_path=True,
+        ),
     ] = ()
     pairs: Annotated[
         tuple[str, ...],
-        about("Minimal pairs to score it on, such as TurBLiMP's. May be repeated.", is_path=True),
+        about("Minimal pairs for the same, such as TurBLiMP's. May be repeated.", is_path=True),
     ] = ()
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.text + self.pairs
 
 
 class PretrainOptions(TrainOptions, frozen=True, kw_only=True):
@@ -48,11 +56,23 @@ class SourceOptions(Options, frozen=True, kw_only=True):
     shape: ShapeSettings
     read: ReadSettings
     curate: _Curate
+    scoring: ScoringSettings
 
 
-def choices_of(options: PretrainOptions | SourceOptions, has_function: bool) -> CurateSettings:
-    """By itself --language only decides lower-casing. Beside another choice it selects too."""
+def choices_of(options: PretrainOptions | SourceOptions) -> CurateSettings:
+    """Add to the choices of `curate` the corpus's language, and the files that are scored."""
     language = options.vocabulary.language
-    if language and (has_function or options.given_in(options.curate).keys() - {"language"}):
-        return changed(options.curate, language=(language,))
-    return options.curate
+    exclude = tuple(dict.fromkeys(options.curate.exclude + options.scoring.files))
+    return changed(options.curate, language=(language,) if language else (), exclude=exclude)
+
+
+def prepare_options(
+    call: PretrainOptions, source: PretrainOptions | SourceOptions, tokenizer: str, out: Path
+) -> PrepareOptions:
+    """`source` decides the corpus. The engine and the job's settings are always this call's."""
+    return PrepareOptions(
+        tokenize=changed(source.tokenize, tokenizer=tokenizer, engine=call.tokenize.engine),
+        job=changed(call.job, out=str(out)),
+        shape=source.shape,
+        read=source.read,
+    )

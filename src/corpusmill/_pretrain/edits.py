@@ -1,0 +1,83 @@
+"""Refusing a call whose input has been edited since its run began."""
+
+from contextlib import suppress
+
+import msgspec
+
+from corpusmill._base.console import Console, SilentConsole
+from corpusmill._base.errors import ADD, CorpusmillError
+from corpusmill._base.files import display_path
+from corpusmill._base.settings import changed
+from corpusmill._corpus import open_documents
+from corpusmill._prepare.command import explain
+from corpusmill._pretrain import input_files, stored_options
+from corpusmill._pretrain.settings import PretrainOptions, SourceOptions, prepare_options
+from corpusmill._read.objects import PythonRecords
+from corpusmill._read.sources import Inputs, paths_of
+from corpusmill._store import inventory
+from corpusmill._store.documents import Documents
+from corpusmill._store.folder import CorpusFolder
+from corpusmill._train.next_run import free_folder
+from corpusmill._train.run import Run, RunState
+
+
+def trained_documents(run: Run, state: RunState) -> Documents | None:
+    """Open what the run trains on, unless a drive has lost it."""
+    assert state.recipe
+    with suppress(CorpusmillError):
+        folder = run.selection if state.corpus and state.corpus.curation else run.corpus
+        return open_documents(CorpusFolder(folder), state.recipe.fingerprint)
+    return None
+
+
+def refuse_edited_input(
+    run: Run, state: RunState, inputs: Inputs, options: PretrainOptions, console: Console
+) -> None:
+    assert state.sources is not None
+    original = stored_options.original_options(state.sources, options)
+    is_finished = bool(state.finished and state.finished.steps == state.steps)
+    files = noted = input_files.noted_files(run)
+    if not noted and (documents := trained_documents(run, state)):
+        files = input_files.files_of(documents.manifest)
+    edits = input_files.Edits([], [], [], [])
+    if files and not isinstance(inputs, PythonRecords):
+        tests = input_files.test_files(options, original)
+        edits = input_files.find_edits(inputs, original.read, files, tests, options.job.trust_sizes)
+    # Records in memory have no digest, and neither have the files of a run without notes.
+    is_small = sum(file.size for file in files) <= input_files.CHECKED_BYTES
+    must_be_read = is_finished and (isinstance(inputs, PythonRecords) or (is_small and not noted))
+    if must_be_read and not any(edits) and _gives_other_corpus(run, inputs, options, original):
+        edits.changed.extend(paths_of(inputs))
+    if not any(edits):
+        return
+    what = f"{edits.describe()} since the run {run} began"
+    if stored_options.is_first_revision(state.sources) and not is_finished:
+        console.warn(f"{what}. The run goes on with the text that it began with.")
+        return
+    is_certain = edits.changed or edits.added or edits.removed
+    doubt = "" if is_certain else " If only the time is new, add --trust-sizes."
+    raise CorpusmillError(
+        f"{what}, and a run stays on its text.{doubt} Put the text back as it was to go on, or "
+        f"give {display_path(run.corpus)} as the input. To train a new model on the text as it is "
+        f"now:{ADD}--out {free_folder(run.path)}"
+    )
+
+
+def _gives_other_corpus(
+    run: Run, inputs: Inputs, options: PretrainOptions, original: SourceOptions
+) -> bool:
+    """Read the input again, unless a hook's file or a corrected reader could pass for an edit."""
+    corpus, silent = CorpusFolder(run.corpus), SilentConsole()
+    with suppress(CorpusmillError):
+        manifest = corpus.read()
+        stamps = (input for group in manifest.file_groups for input in group.inputs)
+        if original.shape.hook or not all(stamp.revision for stamp in stamps):
+            return False
+        tests, files = input_files.test_files(options, original), input_files.files_of(manifest)
+        inputs = input_files.without_tests(inputs, original.read, tests, files)
+        tokenizer = str(corpus.local_tokenizer(manifest.tokenizer))
+        call = prepare_options(options, original, tokenizer, run.corpus)
+        job = changed(call.job, chunk_size=manifest.reading["chunk_size"], on_error="skip")
+        if not explain(inputs, msgspec.structs.replace(call, job=job), silent)["up_to_date"]:
+            return not inventory.verify(corpus, silent)["problems"]
+    return False
