@@ -165,6 +165,11 @@ def test_top_p_and_the_penalty(run_of):
 
 
 @pytest.mark.medium
+def test_sample_takes_a_piped_prompt(chats):
+    assert cli("sample", chats, "--temperature", 0, input="grey\r\n").stdout == "a çok güzel\n"
+
+
+@pytest.mark.medium
 def test_chat_keeps_its_history_and_takes_piped_lines(chats, capsys):
     done = cli("chat", chats, "--temperature", 0, input="red\r\n\n/reset\ngrey\n")
     assert done.stdout == "a class\na çok güzel\n"

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from corpusmill._base.redaction import redacted
 from corpusmill._base.units import format_duration
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -26,11 +27,15 @@ class Console:
         self._quiet = quiet
 
     def say(self, message: str) -> None:
+        self.say_with_secret(redacted(message))
+
+    def say_with_secret(self, message: str) -> None:
+        """Keep a URL's query, for an address that the user is to open."""
         if not self._quiet:
             print(printable(message), file=sys.stderr, flush=True)
 
     def warn(self, message: str) -> None:
-        print(printable(f"Warning: {message}"), file=sys.stderr, flush=True)
+        print(printable(f"Warning: {redacted(message)}"), file=sys.stderr, flush=True)
 
     @contextmanager
     def progress(self, title: str, total: float | None, done: float = 0) -> Iterator[Update]:

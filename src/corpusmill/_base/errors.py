@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import os
 import re
 import shlex
 import sys
@@ -11,11 +12,16 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import TypeVar
 
+from corpusmill._base.redaction import redacted
+
 T = TypeVar("T")
 
 
 class CorpusmillError(Exception):
     """Raised for what the user can put right, such as bad input, a wrong setting or a full disk."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redacted(message))
 
 
 class DamagedError(CorpusmillError):
@@ -49,6 +55,17 @@ def explain_os_errors(place: object) -> Iterator[None]:
         raise CorpusmillError(
             f"{error.filename or place}: {error.strerror or error}. Finished work is kept. {step}."
         ) from error
+
+
+@contextmanager
+def as_os_errors(*kinds: type[Exception]) -> Iterator[None]:
+    """Raise a plain OSError for a library's error that only quotes the system's number."""
+    try:
+        yield
+    except kinds as error:
+        if found := re.search(r"(?:os error|errno =) (\d+)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+        raise
 
 
 def retry_after(

@@ -17,6 +17,7 @@ import corpusmill
 from corpusmill._base.console import Console, printable
 from corpusmill._base.errors import ADD
 from corpusmill._base.machine import tune_this_process
+from corpusmill._base.redaction import redacted
 from corpusmill._cli import cache
 from corpusmill._cli.options import Keywords, command
 from corpusmill._curate.settings import CurateOptions
@@ -58,6 +59,14 @@ def _has_piped_input() -> bool:
         mode = os.fstat(0).st_mode
         return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
     return False
+
+
+def _read_piped_input() -> str:
+    """The line break at a file's end is no part of its text."""
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").removesuffix("\n")
+    except UnicodeDecodeError:
+        raise corpusmill.CorpusmillError("The standard input is not UTF-8. Save it so.") from None
 
 
 def _only_json_on_stdout(as_json: bool) -> AbstractContextManager[object]:
@@ -185,9 +194,8 @@ def sample(run: str, prompt: str | None, options: Keywords, as_json: bool) -> di
     MODEL is a run, finished or not, a checkpoint, a Hugging Face folder or a Hub name.
     """
     if prompt is None and not options.keys() & {"field", "input"} and _has_piped_input():
-        Console().warn(
-            'standard input is not read. Give the text as the PROMPT, as in "$(cat FILE)".'
-        )
+        Console().say("Reading the prompt from standard input.")
+        prompt = _read_piped_input()
     result = corpusmill.sample(run, prompt or "", **options)
     if not as_json and "text" in result:
         print(printable(result["text"]))
@@ -233,7 +241,8 @@ def main() -> None:
     except click.ClickException as error:
         if not _is_reported_by_another_rank():
             said = error.format_message()  # It may repeat an argument as it was typed.
-            (error if printable(said) == said else click.UsageError(printable(said))).show()
+            safe = printable(redacted(said))
+            (error if safe == said else click.UsageError(safe)).show()
         sys.exit(error.exit_code)
     except click.Abort:
         sys.exit(130)
@@ -250,9 +259,14 @@ def main() -> None:
         if isinstance(error.__cause__, OSError):
             _drop_unwritten_output()
         if isinstance(error, RankError) or not _is_reported_by_another_rank():
-            whole_command = f"\n  {shlex.join(['corpusmill', *sys.argv[1:]])} "
-            print(printable(f"Error: {error}".replace(ADD, whole_command)), file=sys.stderr)
+            print(printable(f"Error: {_with_whole_command(str(error))}"), file=sys.stderr)
         sys.exit(1 if isinstance(error, RankError) else 2)
+
+
+def _with_whole_command(message: str) -> str:
+    """Put this command before the flags that a message advises, unless it holds a secret."""
+    command = shlex.join(["corpusmill", *sys.argv[1:]])
+    return message.replace(ADD, f"\n  {command} ") if redacted(command) == command else message
 
 
 def _drop_unwritten_output() -> None:

@@ -2,8 +2,6 @@
 
 import json
 import math
-import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from corpusmill._base.console import Console
+from corpusmill._base.errors import as_os_errors
 from corpusmill._model import lora
 from corpusmill._model.families import family_of
 from corpusmill._model.kernels.switching import use_kernels
@@ -105,12 +104,8 @@ def _save_adapters(
 @contextmanager
 def _writing_weights(folder: Path) -> Iterator[None]:
     """safetensors has an error of its own for a full disk, and ignores the umask."""
-    try:
+    with as_os_errors(SafetensorError):
         yield
-    except SafetensorError as error:
-        if number := re.search(r"os error (\d+)", str(error)):
-            raise OSError(int(number[1]), os.strerror(int(number[1]))) from error
-        raise
     mode = folder.stat().st_mode & 0o666
     for path in folder.glob("*.safetensors"):
         if path.stat().st_mode & 0o666 != mode:  # A drive without modes may refuse to set one.

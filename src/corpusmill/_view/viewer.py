@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from corpusmill._base.console import Console
-from corpusmill._view.server import Server, is_local
+from corpusmill._view.server import Server
 from corpusmill._view.settings import ViewOptions
 from corpusmill._view.target import Target
 
@@ -27,11 +27,9 @@ class Viewer:
         self.port: int = self._server.server_address[1]
         if ":" in host:
             host = f"[{host}]"
-        self._path = f"/?token={self._server.token}" if settings.token else "/"
+        self._path = f"/?token={self._server.token}" if self._server.token else "/"
         self.url = f"http://{host}:{self.port}{self._path}"
-        if not is_local(settings.host) and not settings.token:
-            console.warn(f"anyone who can reach {settings.host} can read this corpus. Add --token.")
-        console.say(f"The page is at {self.url}")
+        console.say_with_secret(f"The page is at {self.url}")
         if not settings.no_browser:
             self._show()
 
