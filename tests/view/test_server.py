@@ -55,8 +55,8 @@ def test_the_command_listens_on_loopback_until_ctrl_c(corpus_path):
 
 @pytest.mark.medium
 def test_only_its_own_names_and_files_are_served(corpus_path):
-    with view(corpus_path, allow_host="proxy.test") as viewer:
-        for host in ("localhost:1", "[::1]:80", "127.0.0.1", "PROXY.test"):
+    with view(corpus_path) as viewer:
+        for host in ("localhost:1", "[::1]:80", "127.0.0.1", "LOCALHOST"):
             assert get(viewer.port, "/api/row", Host=host)[0] == 200
         for host in (
             "other.test",
@@ -94,6 +94,18 @@ def test_with_a_token_nothing_is_served_without_it(corpus_path):
                 f"/{others}{path}",
             ):
                 assert get(viewer.port, wrong)[0] == 403
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("options", [{"host": "0.0.0.0"}, {"allow_host": "proxy.test"}])
+def test_beyond_loopback_there_is_always_a_token(corpus_path, options, capsys):
+    host = options.get("allow_host", "localhost").upper()
+    with view(corpus_path, quiet=False, **options) as viewer:
+        assert get(viewer.port, "/api/row", Host=host)[0] == 403
+        path = f"/api/row?{viewer.url.partition('?')[2]}"
+        assert get(viewer.port, path, Host=host)[0] == 200
+        assert get(viewer.port, path, Host="other.test")[0] == 403
+        assert viewer.url in capsys.readouterr().err
 
 
 def test_what_cannot_be_viewed():

@@ -94,7 +94,11 @@ class Server(ThreadingHTTPServer):
 
     def __init__(self, target: "Target", settings: ViewSettings) -> None:
         self.target = target
-        self.token = secrets.token_hex(24) if settings.token else ""
+        # A proxy brings others to a page on loopback as well.
+        is_shared = not _is_loopback(settings.host) or not all(
+            map(_is_loopback, settings.allow_host)
+        )
+        self.token = secrets.token_hex(24) if settings.token or is_shared else ""
         self.is_closed = False
         self._settings = settings
         page = files(__package__) / "page"
@@ -133,7 +137,7 @@ class Server(ThreadingHTTPServer):
         Another site could otherwise point its own name at this address, and read the corpus.
         """
         settings, name = self._settings, ""
-        is_exposed = not is_local(settings.host)
+        is_exposed = not _is_loopback(settings.host)
         with suppress(ValueError):  # The header is no IP address.
             name = urlsplit(f"//{host}").hostname or ""
             is_loopback = ipaddress.ip_address(name).is_loopback
@@ -145,9 +149,11 @@ class Server(ThreadingHTTPServer):
         return is_colab or name in map(str.lower, allowed)
 
 
-def is_local(host: str) -> bool:
+def _is_loopback(host: str) -> bool:
     """Tell whether only this machine can reach a server that listens on the address."""
-    return host in ("localhost", "::1") or host.startswith("127.")
+    with suppress(ValueError):  # A name such as 127.example.org may stand for any address.
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
 
 
 class _Handler(BaseHTTPRequestHandler):

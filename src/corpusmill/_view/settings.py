@@ -17,10 +17,10 @@ class ViewSettings(Settings, frozen=True, kw_only=True):
     ] = None
     host: Annotated[
         str,
-        about("The address to listen on. Without --token, whoever reaches it can read the corpus."),
+        about("The address to listen on. Beyond this machine, the page has a --token."),
     ] = "127.0.0.1"
     allow_host: Annotated[
-        tuple[str, ...], about("Another name under which the page is reached, as behind a proxy.")
+        tuple[str, ...], about("Another name for the page, as behind a proxy. It brings a --token.")
     ] = ()
     token: Annotated[
         bool, about("Put a random token in the address, and refuse requests without it.")
