@@ -125,6 +125,25 @@ def test_an_entry_script_trains_on_a_corpus_that_cannot_be_written_to(start, cor
 
 
 @pytest.mark.sagemaker
+def test_without_a_checkpoint_folder_a_stopped_job_leaves_its_run_as_the_model(start, corpus_path):
+    stopped = Host("stopped", TINY | {"steps": 10**6}, {"train": corpus_path})
+    finished = Host("finished", TINY, {"train": corpus_path})
+    for host in (stopped, finished):
+        host.run.parent.rmdir()
+        start(host, [*COMMAND, "sagemaker"], {})
+    finished.ends_with(0)
+    assert (finished.model / "model.safetensors").exists()
+    assert not (finished.model / "run").exists()
+    stopped.wait_for(lambda: list(stopped.base.rglob("metrics.jsonl")))
+    stopped.run = next(stopped.base.rglob("metrics.jsonl")).parent
+    stopped.wait_for_step(3)
+    stopped.process.terminate()
+    stopped.ends_with(143)
+    copy(stopped.model, "s3")
+    assert corpusmill.sample("s3/run", "A", tokens=1, quiet=True)["step"] >= 3
+
+
+@pytest.mark.sagemaker
 def test_a_mistake_becomes_the_failure_reason(start, patents):
     host = start(Host("ml", TINY | {"learning-rate": 1, "seq_length": 8}, patents))
     host.ends_with(1)

@@ -67,15 +67,15 @@ def _run(container: TrainingContainer, console: Console) -> dict[str, Any]:
         if not any(folder in str(value) for value in options.values()):
             console.warn(f"{folder} is not used. The validation rows are held out of {data}.")
     checkpoints = Path(settings.checkpoint_dir or container.checkpoints)
-    if not checkpoints.is_dir():
-        console.warn(
-            f"there is no {checkpoints}, so a job that is stopped will lose its work. Give the "
-            "job a checkpoint configuration, or name its local path as `checkpoint_dir`."
-        )
+    has_checkpoint_folder = checkpoints.is_dir()
+    # Without one, the model's folder is all that SageMaker keeps of a job that is stopped.
+    run = (checkpoints if has_checkpoint_folder else container.model) / "run"
+    if not has_checkpoint_folder:
+        console.say(f"There is no {checkpoints}, so the run lies in {run} until it is finished.")
     if os.environ.get("SM_NUM_GPUS", "").lstrip("0").isdecimal():
         options.setdefault("device", "cuda")  # If torch cannot use them, the job must not go on.
     environments = _rank_environments(container, settings.ranks_per_host or _count_gpus() or 1)
-    options["out"] = str(checkpoints / "run")
+    options["out"] = str(run)
     if environments[0]["WORLD_SIZE"] != "1":
         options.setdefault("parallel", "ddp")
     result = supervise([RankTask(str(data), is_corpus, options, env) for env in environments])
@@ -83,6 +83,8 @@ def _run(container: TrainingContainer, console: Console) -> dict[str, Any]:
         shutil.copytree(result["model"], container.model, dirs_exist_ok=True)
         console.say(f"The model is in {container.model}.")
         result["model"] = str(container.model)
+    if result["model"] and not has_checkpoint_folder:
+        shutil.rmtree(run, ignore_errors=True)
     return result
 
 
