@@ -28,7 +28,7 @@ from corpusmill._inspect.settings import ShowOptions
 from corpusmill._modelzoo.settings import CerebrasOptions
 from corpusmill._prepare.settings import JobSettings, PrepareOptions
 from corpusmill._pretrain.settings import PretrainOptions
-from corpusmill._train.settings import DoctorOptions, PublishOptions, TrainOptions
+from corpusmill._train.settings import CallSettings, DoctorOptions, PublishOptions, TrainOptions
 from corpusmill._view.settings import ViewOptions
 from corpusmill._vocabulary.settings import TokenizerOptions
 
@@ -141,7 +141,7 @@ def train(
     """
     began = time.monotonic()
     parsed = parse(TrainOptions, {**options, "model": _stored_config(model), "out": out})
-    require_training("Training")
+    check_training("Training", parsed.call)
     from corpusmill._train import command
 
     return command.train(corpus, parsed, Console(quiet), began, _checked(callback))
@@ -304,7 +304,7 @@ def finetune(
     began = time.monotonic()
     parsed = parse(FinetuneOptions, {**options, "task": task, "out": out})
     model, file = _name_of(model, "MODEL"), _name_of(file, "FILE")
-    require_training("Fine-tuning")
+    check_training("Fine-tuning", parsed.call)
     from corpusmill._finetune import command
 
     result, text = command.finetune(model, file, parsed, Console(quiet), began)
@@ -368,7 +368,7 @@ def pretrain(
         "out": out,
     }
     parsed = parse(PretrainOptions, {**options, **named})
-    require_training("Training")
+    check_training("Training", parsed.call)
     from corpusmill._pretrain import command
     from corpusmill._read.sources import inputs_of
 
@@ -418,6 +418,14 @@ def require_training(purpose: str) -> None:
     require("torch", "train", purpose, least=(2, 9))
     # Under transformers 4, packed documents would see each other. No earlier 5 has been tested.
     require("transformers", "train", purpose, least=(5, 15))
+
+
+def check_training(purpose: str, call: CallSettings) -> None:
+    """Refuse what this environment cannot do, before any work."""
+    require_training(purpose)
+    from corpusmill._train.dashboards import check_dashboards
+
+    check_dashboards(call)
 
 
 def _export_model(

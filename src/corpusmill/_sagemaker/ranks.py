@@ -106,12 +106,12 @@ def _train(task: RankTask) -> dict[str, Any]:
     if task.is_corpus:
         return _api.train(task.data, **task.options)
     began = time.monotonic()
-    _api.require_training("Training")
+    options = parse(PretrainOptions, task.options)
+    _api.check_training("Training", options.call)
     from corpusmill._pretrain.command import Helpers, pretrain
     from corpusmill._read.sources import inputs_of
     from corpusmill._sagemaker.sharing import send_corpus
 
-    options = parse(PretrainOptions, task.options)
     helpers = Helpers(_api.pool_for(options.job), _api.cluster_for(options.job))
     return pretrain(inputs_of(task.data), options, Console(), began, helpers, send_corpus)
 

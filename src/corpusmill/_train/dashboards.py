@@ -1,15 +1,34 @@
 """Other tools that are sent a run's metrics as they come: TensorBoard, and Weights & Biases."""
 
 import os
-from typing import Protocol
+import secrets
+import time
+from typing import Any, Protocol
 
 import msgspec
 
 from corpusmill._base.errors import CorpusmillError, first_line, require
+from corpusmill._base.files import read_optional_json, write_json
 from corpusmill._base.hashing import digest
-from corpusmill._train.recipe import Recipe, public_name
+from corpusmill._parallel.launch import launch
+from corpusmill._train.recipe import Recipe
 from corpusmill._train.run import Run
 from corpusmill._train.settings import CallSettings
+
+_FLUSH_SECONDS = 10
+# By default the client sends the host's name, the command, git's state, the packages and more.
+_ONLY_METRICS = {
+    "console": "off",  # It would also take over the progress bar.
+    "host": "",
+    "disable_code": True,
+    "disable_git": True,
+    "disable_job_creation": True,
+    "save_code": False,
+    "x_disable_machine_info": True,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_save_requirements": False,
+}
 
 
 class Dashboard(Protocol):
@@ -18,14 +37,32 @@ class Dashboard(Protocol):
     def close(self) -> None: ...
 
 
+def _tensorboard(module: str) -> Any:
+    return require(f"tensorboard.{module}", "tensorboard", "--tensorboard")
+
+
 class _TensorBoard(Dashboard):
+    """`SummaryWriter` writes in a thread, which would die of a full disk with a traceback."""
+
     def __init__(self, run: Run, next_step: int) -> None:
-        module = require("torch.utils.tensorboard", "tensorboard", "--tensorboard")
-        self._writer = module.SummaryWriter(run.path / "tensorboard", purge_step=next_step)
+        self._event = _tensorboard("compat.proto.event_pb2").Event
+        path = run.path / "tensorboard" / f"events.out.tfevents.{time.time():.6f}.corpusmill"
+        path.parent.mkdir(exist_ok=True)
+        self._writer = _tensorboard("summary.writer.record_writer").RecordWriter(path.open("wb"))
+        self._flushed = time.monotonic()
+        self._write(file_version="brain.Event:2")
+        # This hides the steps that an earlier call logged after its last checkpoint.
+        self._write(step=next_step, session_log={"status": "START"})
+
+    def _write(self, **fields: Any) -> None:
+        self._writer.write(self._event(wall_time=time.time(), **fields).SerializeToString())
 
     def add(self, values: dict[str, float], step: int) -> None:
-        for name, value in values.items():
-            self._writer.add_scalar(name, value, step)
+        scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
+        self._write(step=step, summary={"value": scalars})
+        if time.monotonic() - self._flushed > _FLUSH_SECONDS:
+            self._writer.flush()
+            self._flushed = time.monotonic()
 
     def close(self) -> None:
         self._writer.close()
@@ -34,28 +71,21 @@ class _TensorBoard(Dashboard):
 class _WeightsAndBiases(Dashboard):
     """All calls on a run go into one run there."""
 
-    def __init__(self, run: Run, recipe: Recipe) -> None:
-        wandb = require("wandb", "wandb", "--wandb")
-        names = {
-            "model": public_name(recipe.model),
-            "init": recipe.init and public_name(recipe.init),
-        }
+    def __init__(self, run: Run, recipe: Recipe, next_step: int) -> None:
+        wandb = _wandb()
         try:
             self._run = wandb.init(
                 project=os.environ.get("WANDB_PROJECT", "corpusmill"),
-                id=digest(recipe.key, run.path.name),
+                id=_wandb_id(run, recipe, next_step),
                 name=os.environ.get("WANDB_NAME", run.path.name),
                 dir=run.path,
-                config=msgspec.to_builtins(recipe) | names,
+                config=_without_paths(msgspec.to_builtins(recipe)),
                 resume="allow",
                 reinit="create_new",
-                settings=wandb.Settings(console="off"),  # It would take over the progress bar.
+                settings=wandb.Settings(**_ONLY_METRICS),
             )
         except wandb.Error as error:
-            raise CorpusmillError(
-                f"Weights & Biases refuses the run ({first_line(error)}). Run `wandb login`, set "
-                "WANDB_MODE=offline, or leave out --wandb."
-            ) from None
+            raise _wandb_error(error) from None
         # Its own step may only rise, and ours goes back to the checkpoint after a kill.
         self._run.define_metric("*", step_metric="step")
 
@@ -66,8 +96,62 @@ class _WeightsAndBiases(Dashboard):
         self._run.finish()
 
 
+def _wandb() -> Any:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Its reports describe the machine.
+    return require("wandb", "wandb", "--wandb")
+
+
+def _wandb_error(error: Exception) -> CorpusmillError:
+    return CorpusmillError(
+        f"Weights & Biases refuses the run ({first_line(error)}). Run `wandb login`, set "
+        "WANDB_MODE=offline, or leave out --wandb."
+    )
+
+
+def _wandb_id(run: Run, recipe: Recipe, next_step: int) -> str:
+    """A run that starts from its first step gets a new id, which its later calls find."""
+    path = run.path / "wandb" / "id.json"
+    id = read_optional_json(path, str)
+    derived = digest(recipe.key, run.path.name)  # A stored run may have been logged under this.
+    if not id and any(path.parent.glob(f"*-{derived}")):
+        id = derived
+    if not id or next_step == 1:
+        id = secrets.token_hex(8)
+    write_json(path, id)
+    return id
+
+
+def _without_paths(value: Any, key: str = "") -> Any:
+    """Of a path, wherever it is in the settings, leave only the last part."""
+    if isinstance(value, dict):
+        return {name: _without_paths(item, str(name)) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_paths(item, key) for item in value]
+    if isinstance(value, str) and (os.path.isabs(value) or key.endswith(("model", "path"))):
+        # Only --init is known to be a Hub name: a relative path may look like one from elsewhere.
+        return os.path.basename(value.rstrip("/"))
+    return value
+
+
+def check_dashboards(settings: CallSettings) -> None:
+    """Refuse a missing package or login at once, and not after tokenizing and the trials."""
+    if (process := launch()) and process.rank:  # Only rank 0 writes to them.
+        return
+    if settings.tensorboard:
+        _tensorboard("summary.writer.record_writer")
+    if settings.wandb:
+        wandb = _wandb()
+        try:
+            if wandb.setup().settings.mode not in ("offline", "dryrun", "disabled"):
+                wandb.login(verify=True)
+        except wandb.Error as error:
+            raise _wandb_error(error) from None
+
+
 def open_dashboards(
     run: Run, recipe: Recipe, settings: CallSettings, next_step: int
 ) -> list[Dashboard]:
     dashboards: list[Dashboard] = [_TensorBoard(run, next_step)] if settings.tensorboard else []
-    return [*dashboards, _WeightsAndBiases(run, recipe)] if settings.wandb else dashboards
+    if settings.wandb:
+        dashboards.append(_WeightsAndBiases(run, recipe, next_step))
+    return dashboards
