@@ -14,6 +14,7 @@ import datasets
 import numpy as np
 import pytest
 import tokenizers
+import torch
 import transformers
 from modelzoo import decoded, params, read_hdf5, windows
 from support import (
@@ -209,7 +210,9 @@ def test_parquet_holds_the_rows(corpus, objective):
     export(corpus, "parquet", shard_tokens=30_000, shuffle=True, seed=3, **options)
     for split, data in loaded().items():
         rows = list(corpus.rows(split=split, seed=3, **options).shuffled())
-        assert all(data[name][:] == [row[name].tolist() for row in rows] for name in rows[0])
+        names = rows[0].keys() - ({"attention_mask"} if objective != "mlm" else set())
+        assert set(data.column_names) == {*names, "seq_lengths"}
+        assert all(data[name][:] == [row[name].tolist() for row in rows] for name in names)
     assert list(loaded()) == ["train", "validation"]
 
 
@@ -232,6 +235,53 @@ def test_trainer_and_trl_take_parquet_as_it_is(bpe):
     assert (batch["position_ids"][0].numpy() == row["position_ids"])[
         row["attention_mask"] == 1
     ].all()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_packed_documents_stay_apart_under_trainer(bpe):
+    export(prepare(MASKED, bpe), "parquet", seq_len=32, packing="best-fit")
+    arguments = transformers.TrainingArguments(**TRAINING)
+    trainer = transformers.Trainer(tiny_model(), arguments, train_dataset=loaded()["train"])
+    batch, model = next(iter(trainer.get_train_dataloader())), trainer.model.eval()
+    first, second = torch.nonzero(batch["position_ids"][0] == 0)[1:3, 0].tolist()
+    alone = model(input_ids=batch["input_ids"][:1, first:second]).logits
+    torch.testing.assert_close(model(**batch).logits[:1, first:second], alone)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_one_side_of_a_split_leaves_the_other_in_place(corpus, format):
+    def files(out):
+        return files_in(out, but=[".corpusmill-export.jsonl"])
+
+    options = {"validation_fraction": 0.1, "workers": 1}
+    export(corpus, format, "both", **options)
+    for split in ("train", "validation"):
+        export(corpus, format, split=split, **options)
+    assert files("output") == files("both")
+    for out in ("output", "both"):
+        export(corpus, format, out, split="validation", **options)
+        assert export(corpus, format, out, split="validation", **options)["files_written"] == 0
+    assert export(corpus, format, split="train", **options)["files_written"] == 0
+    assert files("output") == files("both")
+
+    # This validation side would overlap the training side that is there.
+    for out in ("output", "alone"):
+        export(corpus, format, out, split="validation", validation_fraction=0.2, workers=1)
+    assert files("output") == files("alone")
+
+
+def test_a_small_corpus_gets_the_validation_file_that_its_trainer_needs(bpe):
+    corpus = prepare([{"text": f"The class {number}"} for number in range(12)], bpe)
+    assert export(corpus, "nanogpt")["files"] == ["train.bin", "val.bin"]
+    assert "No document" in refusal(export, corpus, "nanogpt", validation_fraction=1e-6)
+
+
+def test_a_users_file_under_a_name_of_the_next_export_is_refused(corpus):
+    export(corpus, "megatron")
+    Path("output/val.bin").write_text("mine")
+    before = files_in("output")
+    assert "val.bin is not part" in refusal(export, corpus, "nanogpt")
+    assert files_in("output") == before
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -13,6 +13,7 @@ from corpusmill._base.hashing import digest
 from corpusmill._base.settings import changed, non_defaults
 from corpusmill._base.units import format_size, plural
 from corpusmill._export import hdf5, limits, streams, tables
+from corpusmill._export.journal import Splits
 from corpusmill._export.outputs import Output, SplitOutputs, SplitRequest
 from corpusmill._export.settings import ExportFormat, ExportOptions
 from corpusmill._export.writing import write_export
@@ -21,6 +22,7 @@ from corpusmill._rows.subset import usual_validation_fraction
 from corpusmill._store.documents import Documents
 
 _VERSION = 1  # Raise this when the same settings would give other files.
+_LARGEST_USUAL_FRACTION = 0.3
 
 
 class OutputFormat(NamedTuple):
@@ -50,19 +52,21 @@ def export(documents: Documents, options: ExportOptions, console: Console) -> di
 
     outputs: list[Output] = []
     accounts: dict[str, Account] = {}
+    names: dict[str, list[str]] = {}
     for request in _split_requests(documents, options, held_out):
         split = FORMATS[settings.format].outputs_of(request)
-        if split.account.rows:
-            outputs += split.outputs
-        elif accounts:
-            console.warn(
-                "no document is held out. Raise --validation-fraction for validation files."
+        if not split.account.rows and request.rows.split == "validation":
+            raise CorpusmillError(
+                f"No document of {documents.folder} is held out for validation. Raise "
+                "--validation-fraction, or give --validation-fraction 0 for no such files."
             )
-        else:
+        if not split.account.rows:
             raise CorpusmillError(
                 f"Nothing of {documents.folder} is left to export. Lower what is held or left out."
             )
+        outputs += split.outputs
         accounts[request.rows.split] = split.account
+        names[request.rows.split] = [output.name for output in split.outputs]
     tokenizer = documents.load_tokenizer().with_tokens(split.added_tokens)
     outputs += hdf5.tokenizer_outputs(tokenizer)
 
@@ -74,9 +78,14 @@ def export(documents: Documents, options: ExportOptions, console: Console) -> di
         held_out,
         settings.shuffle,
         [output.name for output in outputs],
+        *split.key_parts,
     )
+    splits_key = digest(
+        documents.fingerprint, held_out, settings.format, options.per_document.split_by
+    )
+    splits = Splits(splits_key, names, dict.fromkeys(names, key)) if held_out else None
     out = Path(settings.out).expanduser().absolute()
-    result = write_export(out, key, outputs, settings.workers, console)
+    result = write_export(out, key, outputs, settings.workers, console, splits)
     result |= {"format": settings.format, "vocab_size": tokenizer.info.vocab_size}
     _print_summary(result, accounts, documents, console)
     return result | {"splits": msgspec.to_builtins(accounts)}
@@ -87,9 +96,18 @@ def _validation_fraction(documents: Documents, options: ExportOptions) -> float 
     rows = options.rows
     if "validation_fraction" in options.given and rows.validation_fraction is not None:
         return rows.validation_fraction
-    if FORMATS[options.export.format].needs_validation or rows.split != "all":
-        return usual_validation_fraction(len(documents))
-    return None
+    format = FORMATS[options.export.format]
+    if not format.needs_validation and rows.split == "all":
+        return None
+    # Content decides which documents are held out, and in a small corpus 1% may hit none.
+    fraction = usual_validation_fraction(len(documents))
+    only_validation = changed(options, rows=changed(rows, split="validation"))
+    while fraction < _LARGEST_USUAL_FRACTION:
+        (request,) = _split_requests(documents, only_validation, fraction)
+        if format.outputs_of(request).account.rows:
+            break
+        fraction *= 2
+    return fraction
 
 
 def _split_requests(

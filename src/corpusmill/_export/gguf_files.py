@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
+import xxhash
 
 from corpusmill._base.console import Console
+from corpusmill._base.destinations import refuse_file_of_run
 from corpusmill._base.errors import CorpusmillError, explain_os_errors, require
 from corpusmill._base.files import (
     display_path,
@@ -20,12 +23,20 @@ from corpusmill._model.building import silence_transformers
 from corpusmill._tokenize.adapting import splits_digits
 from corpusmill._tokenize.canonical import Json, steps_of
 from corpusmill._tokenize.tokenizer import Tokenizer, vocabulary
-from corpusmill._train.pretrained import Pretrained, RunModel, open_pretrained
+from corpusmill._train.pretrained import Pretrained, Published, RunModel, open_pretrained
 from corpusmill._train.saved_tokenizer import chat_stop_ids, chat_template_of
 
 _ACTIVATIONS = {"gpt2": ("gelu_new", "gelu_pytorch_tanh"), "llama": ("silu",)}
 # llama.cpp has no way to be told of these values of a configuration.
 _FIXED = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
+_CHECKSUM_KEY, _CHECKSUM_DIGITS = "corpusmill.checksum", 32
+
+
+class _Array(np.ndarray[Any, Any]):
+    """NumPy's own `tofile` does not say why it fails, as on a full disk."""
+
+    def tofile(self, file: Any, *_: Any, **__: Any) -> None:
+        file.write(self.data)
 
 
 def export_gguf(name: str, out: str, console: Console) -> dict[str, Any]:
@@ -35,19 +46,24 @@ def export_gguf(name: str, out: str, console: Console) -> dict[str, Any]:
     if path.suffix.lower() != ".gguf":
         path /= "model.gguf"
     with explain_os_errors(path), silence_transformers(), torch.random.fork_rng(devices=[]):
-        if path.exists() and read_bytes(path, 0, 4) != b"GGUF":
-            raise CorpusmillError(f"{display_path(path)} is no GGUF file. Name another --out.")
+        refuse_file_of_run(path)
+        _refuse_foreign(path)
         source = open_pretrained(name)
         source.require_language_model()
+        is_chat = not isinstance(source, RunModel) or source.corpus.has_chats
+        origin = source
+        if isinstance(source, RunModel) and source.edited_files:
+            source = Published(name, "The model", source.run.model)
         _check_architecture(source)
         config, partial = source.config, temporary_name(path)
         writer = gguf.GGUFWriter(partial, config.model_type)
+        writer.add_string(_CHECKSUM_KEY, "0" * _CHECKSUM_DIGITS)
         _add_architecture(writer, source, gguf)
         _add_vocabulary(writer, source.tokenizer, config.vocab_size, gguf, console)
-        _add_special_ids(writer, source)
-        model, step, _ = source.load_language_model(console)
+        _add_special_ids(writer, source.tokenizer, is_chat)
+        model, step, _ = origin.load_language_model(console)
         for tensor_name, tensor in _tensors(model, gguf):
-            writer.add_tensor(tensor_name, tensor.contiguous().numpy())
+            writer.add_tensor(tensor_name, tensor.contiguous().numpy().view(_Array))
         path.parent.mkdir(parents=True, exist_ok=True)
         remove_abandoned(path.parent.glob(f"{path.name}*.tmp"))
         try:
@@ -55,11 +71,47 @@ def export_gguf(name: str, out: str, console: Console) -> dict[str, Any]:
             writer.write_kv_data_to_file()
             writer.write_tensors_to_file()
             writer.close()
+            _seal(partial)
+            _refuse_foreign(path)
             rename(partial, path)
         finally:
             partial.unlink(missing_ok=True)
     console.say(f"Wrote {display_path(path)}.")
     return {"out": str(path), "format": "gguf", "step": step, "files": [path.name]}
+
+
+def _checksum(path: Path) -> tuple[int, bytes]:
+    """Return where a file's checksum lies, and what it must be: that of all the bytes after it."""
+    key = _CHECKSUM_KEY.encode()
+    # Between a key and its text stand the type and the length, in 12 bytes.
+    start = read_bytes(path, 0, 256).find(key) + len(key) + 12
+    hasher = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        file.seek(start + _CHECKSUM_DIGITS)
+        while block := file.read(8 << 20):
+            hasher.update(block)
+    return start, hasher.hexdigest().encode()
+
+
+def _seal(path: Path) -> None:
+    start, checksum = _checksum(path)
+    with path.open("r+b") as file:
+        file.seek(start)
+        file.write(checksum)
+
+
+def _refuse_foreign(path: Path) -> None:
+    """A quantized or edited copy of our file inherits the metadata, but its checksum is wrong."""
+    if not path.exists():
+        return
+    if _CHECKSUM_KEY.encode() in read_bytes(path, 0, 256):
+        start, checksum = _checksum(path)
+        if read_bytes(path, start, _CHECKSUM_DIGITS) == checksum:
+            return
+    raise CorpusmillError(
+        f"{display_path(path)} exists, and is no GGUF file as `export` wrote it. "
+        "Name another --out, or delete that file."
+    )
 
 
 def _check_architecture(source: Pretrained) -> None:
@@ -150,16 +202,20 @@ def _is_our_unigram(spec: Json) -> bool:
     return is_unigram and [step["type"] for step in steps] == ["NFC", "Metaspace", "Split"]
 
 
-def _add_special_ids(writer: Any, source: Pretrained) -> None:
-    tokenizer, info = source.tokenizer, source.tokenizer.info
+def _add_special_ids(writer: Any, tokenizer: Tokenizer, is_chat: bool) -> None:
+    info, chat = tokenizer.info, chat_template_of(tokenizer) if is_chat else None
+    has_bos = bool(info.prefix)
+    if chat and has_bos:  # A chat was trained on only what its template writes.
+        ids = vocabulary(msgspec.json.decode(tokenizer.json))
+        bos = next(token for token, id in ids.items() if id == info.prefix[0])
+        has_bos = chat.text([{"role": "user", "content": "Hello"}]).startswith(bos)
     writer.add_bos_token_id(info.prefix[0] if info.prefix else info.eos or 0)
     writer.add_eos_token_id(info.eos or 0)
-    writer.add_add_bos_token(bool(info.prefix))
+    writer.add_add_bos_token(has_bos)
     writer.add_add_eos_token(False)
     if "unk" in info.roles:
         writer.add_unk_token_id(info.roles["unk"])
-    is_chat = not isinstance(source, RunModel) or source.corpus.has_chats
-    if is_chat and (chat := chat_template_of(tokenizer)):
+    if chat:
         writer.add_chat_template(tokenizer.config["chat_template"])
         writer.add_eot_token_id(chat_stop_ids(chat, tokenizer)[0])
 

@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.errors import CorpusmillError, as_os_errors
 from corpusmill._base.settings import changed
 from corpusmill._export.outputs import (
     Counts,
@@ -93,7 +93,7 @@ class Samples:
 
         counts: Counts = Counter()
         # Network drives refuse HDF5's locks.
-        with h5py.File(path, "w", locking=False) as file:
+        with as_os_errors(OSError, RuntimeError), h5py.File(path, "w", locking=False) as file:
             file.attrs["n_examples"] = np.int64(len(positions))
             datasets: dict[str, Any] = {}
             shapes: dict[str, Any] = {}

@@ -12,6 +12,7 @@ was killed while it added the last line (some fields are left out):
 The last whole line about a file counts. So the same command checks the first 384 bytes of
 train.bin.partial against the checksum, goes on with the third block, and then writes train.idx.
 A command with another key removes the files that the first line names, and starts afresh.
+Only the other side of the same split stays, so that `--split` can write one after the other.
 """
 
 import os
@@ -26,11 +27,35 @@ from corpusmill._base.files import display_path, read_bytes, remove_abandoned, w
 from corpusmill._base.ownership import EXPORT_MARKER
 
 
-class _Header(msgspec.Struct):
+class Splits(msgspec.Struct):
+    """Which files hold which side of a corpus that is divided for validation."""
+
+    key: str  # Two sides belong together if their exports have the same.
+    files: dict[str, list[str]]
+    export_keys: dict[str, str]  # Each side was written by the export with this key.
+
+
+class _Header(msgspec.Struct, omit_defaults=True):
     """The journal's first line."""
 
     key: str
     files: list[str]
+    splits: Splits | None = None
+
+    def with_other_side(self, earlier: "_Header") -> tuple["_Header", set[str]]:
+        """Take over the side that this export leaves alone. Return the files that stay, too."""
+        new, old = self.splits, earlier.splits
+        staying = set(earlier.files) if earlier.key == self.key else set()
+        if not new or not old or new.key != old.key:
+            return self, staying
+        for side, files in old.files.items():
+            if side not in new.files or old.export_keys[side] == self.key:
+                staying.update(files)
+        in_sides = {name for files in (*old.files.values(), *new.files.values()) for name in files}
+        staying.update(set(self.files) - in_sides)  # Both sides share the tokenizer's files.
+        splits = Splits(new.key, old.files | new.files, old.export_keys | new.export_keys)
+        others = [name for name in earlier.files if name in staying and name not in self.files]
+        return _Header(self.key, others + self.files, splits), staying
 
 
 class JournalEntry(msgspec.Struct):
@@ -52,19 +77,19 @@ def partial_path(path: Path) -> Path:
 class Journal:
     """The latest entry for each file of one export. Several threads may add to it."""
 
-    def __init__(self, out: Path, key: str, files: list[str]) -> None:
-        """Remove whatever an export with another key has left in the folder."""
+    def __init__(self, out: Path, key: str, files: list[str], splits: Splits | None) -> None:
+        """Remove what an export with another key has left in the folder, but for the other side."""
         self._path = out / EXPORT_MARKER
         self._lock = threading.Lock()
-        header, self.entries = self._read()
-        self.files_removed = 0
-        if header and header.key != key:
-            self.files_removed = _remove_export(out, header.files)
-            self.entries = {}
-        remove_abandoned(out.rglob("*.tmp"))
-        _refuse_stray_files(out, files)
+        header = _Header(key, files, splits)
+        earlier, entries = self._read()
+        earlier = earlier or header
+        _refuse_stray_files(out, files, earlier.files)
+        header, staying = header.with_other_side(earlier)
+        self.files_removed = _remove_export(out, [n for n in earlier.files if n not in staying])
+        self.entries = {name: entry for name, entry in entries.items() if name in staying}
         # Writing the journal anew drops a torn last line, which would hide every line after it.
-        lines = [_Header(key, files), *self.entries.values()]
+        lines = [header, *self.entries.values()]
         write_bytes(self._path, msgspec.json.Encoder().encode_lines(lines))
 
     def _read(self) -> tuple[_Header | None, dict[str, JournalEntry]]:
@@ -105,13 +130,13 @@ def _remove_export(out: Path, names: list[str]) -> int:
     return count
 
 
-def _refuse_stray_files(out: Path, names: list[str]) -> None:
+def _refuse_stray_files(out: Path, names: list[str], written: list[str]) -> None:
     """Refuse other files with the export's suffixes, since a trainer reads all that it finds."""
-    paths = {out / name for name in names}
+    paths, ours = {out / name for name in names}, {out / name for name in written}
     suffixes = {path.suffix for path in paths} - {".json"}
     for folder in {path.parent for path in paths if path.parent.is_dir()}:
         for path in folder.iterdir():
-            if path.suffix in suffixes and path not in paths:
+            if (path.suffix in suffixes or path in paths) and path not in ours:
                 raise CorpusmillError(
                     f"{display_path(path)} is not part of this export, and a trainer would read it "
                     "too. Move it away, or name another folder."

@@ -82,6 +82,7 @@ class SplitOutputs(NamedTuple):
     outputs: list[Output]
     account: Account
     added_tokens: tuple[str, ...] = ()
+    key_parts: tuple[str, ...] = ()  # These decide the files too, and do not show in the settings.
 
     @classmethod
     def of_rows(cls, outputs: list[Output], source: RowSource) -> "SplitOutputs":

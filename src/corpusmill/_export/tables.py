@@ -66,8 +66,12 @@ def _write_sagemaker(rows: _ShardedRows, shard: range, path: Path) -> None:
 
 def parquet_outputs(request: SplitRequest) -> SplitOutputs:
     """Describe Parquet shards with the names that `datasets` looks for and the columns of TRL."""
-    rows = _ShardedRows(request, request.rows_with_defaults())
-    columns_of: _RowToColumns = _row_columns
+    settings = request.rows_with_defaults()
+    rows = _ShardedRows(request, settings)
+    # Given a mask, `transformers` ignores the positions that keep packed documents apart. Causal
+    # rows need none, since no token looks ahead to its padding.
+    has_mask = settings.packing == "none" or settings.objective == "mlm"
+    columns_of: _RowToColumns = partial(_row_columns, has_mask)
     if rows.dataset.sequences > 1:
         from tokenizers import Tokenizer
 
@@ -78,7 +82,8 @@ def parquet_outputs(request: SplitRequest) -> SplitOutputs:
         WholeFile(f"{stem}.parquet", partial(_write_parquet, rows, columns_of, shard))
         for stem, shard in rows.shards_by_stem.items()
     ]
-    return SplitOutputs.of_rows(outputs, rows.dataset.source)
+    described = SplitOutputs.of_rows(outputs, rows.dataset.source)
+    return described if has_mask else described._replace(key_parts=("no attention_mask",))
 
 
 def _write_parquet(rows: _ShardedRows, columns_of: _RowToColumns, shard: range, path: Path) -> None:
@@ -106,7 +111,7 @@ def _write_parquet(rows: _ShardedRows, columns_of: _RowToColumns, shard: range, 
             writer.close()
 
 
-def _row_columns(row: Row) -> dict[str, Any]:
+def _row_columns(has_mask: bool, row: Row) -> dict[str, Any]:
     """Add `seq_lengths`, by which TRL keeps packed documents apart.
 
     A run of padding counts as one more sequence, so that the lengths add up to the row's.
@@ -114,7 +119,8 @@ def _row_columns(row: Row) -> dict[str, Any]:
     is_token = row["attention_mask"] == 1
     follows_token = np.roll(is_token, 1)
     is_start = np.where(is_token, row["position_ids"] == 0, follows_token)
-    return row | {"seq_lengths": np.diff(np.flatnonzero(is_start), append=len(is_token))}
+    columns = {name: row[name] for name in row if has_mask or name != "attention_mask"}
+    return columns | {"seq_lengths": np.diff(np.flatnonzero(is_start), append=len(is_token))}
 
 
 def _pair_columns(decoder: Any, bos: list[int], row: Row) -> dict[str, Any]:

@@ -28,9 +28,9 @@ from corpusmill._base.files import (
     write_bytes,
 )
 from corpusmill._base.heartbeat import Heartbeat
-from corpusmill._base.ownership import EXPORT_MARKER, refuse_foreign
+from corpusmill._base.ownership import EXPORT_MARKER, refuse_foreign, refuse_part_of_run
 from corpusmill._base.units import plural
-from corpusmill._export.journal import Journal, JournalEntry, partial_path
+from corpusmill._export.journal import Journal, JournalEntry, Splits, partial_path
 from corpusmill._export.outputs import Counts, GrowingFile, Output, SummaryFile, WholeFile
 
 _READ_SIZE = 8 << 20
@@ -40,6 +40,7 @@ _DataFile = WholeFile | GrowingFile
 
 def _claiming(out: Path, console: Console) -> Heartbeat:
     """Two calls in one folder would leave some files of each."""
+    refuse_part_of_run(out)
     refuse_foreign(out, EXPORT_MARKER, "an export of corpusmill's")
     out.mkdir(parents=True, exist_ok=True)
     (out / EXPORT_MARKER).open("ab").close()
@@ -47,13 +48,18 @@ def _claiming(out: Path, console: Console) -> Heartbeat:
 
 
 def write_export(
-    out: Path, key: str, outputs: list[Output], worker_count: int | None, console: Console
+    out: Path,
+    key: str,
+    outputs: list[Output],
+    worker_count: int | None,
+    console: Console,
+    splits: Splits | None = None,
 ) -> dict[str, Any]:
     """Write the outputs that the folder lacks. `key` stands for all that decides their bytes."""
     files = [output for output in outputs if not isinstance(output, SummaryFile)]
     summaries = [output for output in outputs if isinstance(output, SummaryFile)]
     with explain_os_errors(out), _claiming(out, console):
-        journal = Journal(out, key, [output.name for output in (*files, *summaries)])
+        journal = Journal(out, key, [output.name for output in (*files, *summaries)], splits)
         if journal.files_removed:
             console.say(f"Removed {plural(journal.files_removed, 'file')} of an earlier export.")
         writer = _Writer(out, journal)

@@ -8,19 +8,25 @@ import csv
 import io
 import json
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 import xxhash
 
+from corpusmill._base.destinations import refuse_file_of_run
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import display_path, read_bytes, write_bytes
+from corpusmill._base.files import display_path, read_bytes, whole_lines, write_bytes
 from corpusmill._read import fields
 
 # A spreadsheet would compute such a cell. A negative number is harmless.
 _FORMULA = re.compile(r"(?![-+]\d+([.,]\d+)?\Z)([\t\r]|\s*[-+=@＝＋－＠])")
+# Where the list separator is a semicolon or a tab, it also splits there and at line breaks, even
+# inside quotes. A list's dash, or a number's sign, is harmless unless a function or link follows.
+_FORMULA_WITHIN = re.compile(
+    r'(?<=[;\t\r\n])(?=[ "]*(?:[=＝]|[-+@＋－＠]'
+    r"(?:(?!\s|\Z|[\d.,]+(?:[\s;]|\Z))|[^;\n]*(?:\w\(|\|))))"
+)
 
 
 class Written(NamedTuple):
@@ -40,21 +46,27 @@ class Output:
     def __init__(self, path: Path) -> None:
         if path.suffix.lower() not in (".csv", ".jsonl"):
             raise CorpusmillError(f"--out {display_path(path)} must end in .csv or .jsonl.")
+        refuse_file_of_run(path)
         self._path, self._journal = path, path.with_name(f".{path.name}.corpusmill")
-        entries = []
-        with suppress(FileNotFoundError, ValueError):  # A kill can tear the last line.
-            for line in read_bytes(self._journal).splitlines():
-                entries.append(msgspec.json.decode(line, type=_Entry))
-        self.batches = {entry.key: entry.batch for entry in entries if entry.batch}
-        self._own_files = {entry.key for entry in entries if not entry.batch}
         self._refuse_foreign()
+        entries = self._read_journal()
+        self.batches = {entry.key: entry.batch for entry in entries if entry.batch}
+        self.has_replaced = False  # An earlier output with other content was there.
         write_bytes(self._journal, msgspec.json.Encoder().encode_lines(entries))
 
+    def _read_journal(self) -> list[_Entry]:
+        if not self._journal.exists():
+            return []
+        return list(whole_lines(read_bytes(self._journal), _Entry))
+
     def _refuse_foreign(self) -> None:
-        path = self._path
-        if path.exists() and xxhash.xxh3_128_hexdigest(read_bytes(path)) not in self._own_files:
+        """The journal is read anew, since another call may have written the file meanwhile."""
+        if not self._path.exists():
+            return
+        key = xxhash.xxh3_128_hexdigest(read_bytes(self._path))
+        if _Entry(key) not in self._read_journal():
             raise CorpusmillError(
-                f"--out {display_path(path)} exists, and is not as `sample` wrote it. "
+                f"--out {display_path(self._path)} exists, and is not as `sample` wrote it. "
                 "Name another file, or delete that one."
             )
 
@@ -80,6 +92,7 @@ class Output:
             data = "".join(lines).encode(errors="backslashreplace")
         self._refuse_foreign()
         self.add(xxhash.xxh3_128_hexdigest(data), None)
+        self.has_replaced = self._path.exists() and read_bytes(self._path) != data
         write_bytes(self._path, data)
         return column
 
@@ -94,4 +107,5 @@ def _as_csv(names: list[str], rows: list[dict[str, Any]]) -> bytes:
 def _cell(value: Any) -> str:
     if not isinstance(value, str):
         return "" if value is None else json.dumps(value, ensure_ascii=False)
+    value = _FORMULA_WITHIN.sub("'", value)
     return f"'{value}" if _FORMULA.match(value) else value

@@ -62,6 +62,8 @@ def sample_table(model: LoadedModel, options: SampleOptions, console: Console) -
                 show_progress(len(results), f"{len(results):,} of {plural(len(table), 'record')}")
         column = output.write([record.values for record in table], job.written, results)
     _tell(table, results, console)
+    if output.has_replaced:
+        console.say(f"Replaced an earlier output of `sample` in {display_path(out)}.")
     console.say(f"{plural(len(table), 'record')} in {display_path(out)}, with the column {column}.")
     cut, unfinished = sum(r.is_cut for r in results), sum(r.is_unfinished for r in results)
     counts = {"records": len(table), "records_written": count, "cut": cut, "unfinished": unfinished}
