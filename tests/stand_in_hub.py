@@ -1,32 +1,56 @@
-"""A local server with the Hub's routes for making a repository and committing to it."""
+"""A local server with the Hub's routes for making, reading and changing repositories."""
 
 import base64
 import hashlib
 import json
 import threading
+from collections import defaultdict
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 TOKEN = "hf_dummy"
+
+
+def lfs(path, data):
+    if path.endswith((".safetensors", ".gguf")):
+        return {"size": len(data), "sha256": hashlib.sha256(data).hexdigest(), "pointerSize": 130}
+    return None
 
 
 class Handler(BaseHTTPRequestHandler):
     def log_message(self, *args):
         pass
 
-    def reply(self, body, status=200):
-        data = json.dumps(body).encode()
+    def reply(self, body, status=200, **headers):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
-        self.send_header("Content-Length", str(len(data)))
+        for name, value in (headers | {"Content-Length": str(len(data))}).items():
+            self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(data)
+        if self.command != "HEAD":
+            self.wfile.write(data)
 
     def body(self):
         return self.rfile.read(int(self.headers.get("Content-Length", 0)))
 
+    def files(self):
+        name = "/".join(self.path.partition("?")[0].removeprefix("/api/models").split("/")[1:3])
+        return name, self.server.repositories[name]
+
     def do_GET(self):
-        name = self.path.removeprefix("/api/models/").partition("?")[0]
-        self.reply({"id": name, "private": name not in self.server.public})
+        hub, (name, files) = self.server, self.files()
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        if "/resolve/" in self.path:
+            data = files[unquote(self.path.partition(f"/resolve/{commit}/")[2])]
+            self.reply(data, ETag=hashlib.sha1(data).hexdigest(), **{"X-Repo-Commit": commit})
+            return
+        info = {"id": name, "private": name not in hub.public, "sha": commit}
+        siblings = [{"rfilename": path, "lfs": lfs(path, data)} for path, data in files.items()]
+        self.reply(info | {"siblings": siblings, "cardData": hub.metadata.get(name)})
+
+    def do_HEAD(self):
+        self.do_GET()
 
     def do_PUT(self):
         data = self.body()
@@ -49,11 +73,15 @@ class Handler(BaseHTTPRequestHandler):
             upload = {"actions": {"upload": {"href": f"{hub.url}/large"}}}
             self.reply({"objects": [o | upload for o in json.loads(body)["objects"]]})
         elif "/commit/" in self.path:
+            _, files = self.files()
             for line in map(json.loads, body.splitlines()):
                 if line["key"] == "file":
-                    hub.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                    files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
                 elif line["key"] == "lfsFile":
-                    hub.files[line["value"]["path"]] = hub.large[line["value"]["oid"]]
+                    files[line["value"]["path"]] = hub.large[line["value"]["oid"]]
+                elif line["key"] == "deletedFile":
+                    del files[line["value"]["path"]]
+            hub.commits += 1
             self.reply({"commitUrl": f"{hub.url}/me/model/commit/abc", "commitOid": "abc"})
         else:
             self.reply({}, 200 if self.path == "/api/validate-yaml" else 404)
@@ -61,10 +89,13 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def stand_in_hub(home):
-    """`hub.env` points a process at it; `hub.files` is what was committed."""
+    """`hub.env` points a process at it; `hub.files` is what the repository me/model holds."""
     hub = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    hub.url, hub.files, hub.large = f"http://127.0.0.1:{hub.server_port}", {}, {}
+    hub.url, hub.large = f"http://127.0.0.1:{hub.server_port}", {}
+    hub.repositories = defaultdict(dict)
+    hub.files = hub.repositories["me/model"]
     hub.public = set()  # These repositories exist, and are public.
+    hub.commits, hub.metadata = 0, {}  # The latter has other models' cards, by their names.
     hub.env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HOME": str(home)}
     hub.env |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
     threading.Thread(target=hub.serve_forever, daemon=True).start()

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import nbformat
@@ -10,6 +11,8 @@ from stand_in_hub import stand_in_hub
 from support import ROOT, cli, prose, write_jsonl
 from training import metrics, train, weights
 
+import corpusmill
+
 pytestmark = pytest.mark.medium
 
 
@@ -19,9 +22,9 @@ def hub(tmp_path):
         yield hub
 
 
-def download(hub):
+def download(hub, repository="me/model"):
     Path("downloaded").mkdir()
-    for name, content in hub.files.items():
+    for name, content in hub.repositories[repository].items():
         Path("downloaded", name).write_bytes(content)
     return "downloaded"
 
@@ -33,7 +36,7 @@ def test_publish_uploads_a_model_that_loads_and_a_true_card(corpus_path, hub, tm
     hub.public.add("me/open")
     refused = cli("publish", "run", "open", "--private", env=os.environ | hub.env, status=2)
     assert "exists and is public" in refused.stderr
-    assert not hub.files
+    assert not any(hub.repositories.values())
     cli("publish", "run", "model", "--private", "--language", "tr", env=os.environ | hub.env)
     assert hub.created.get("private") or hub.created["visibility"] == "private"
     assert hub.files["model.safetensors"] == weights()
@@ -42,6 +45,77 @@ def test_publish_uploads_a_model_that_loads_and_a_true_card(corpus_path, hub, tm
     assert (card.data.pipeline_tag, card.data.language) == ("fill-mask", "tr")
     for fact in (f"{result['parameters']:,}", f"{metrics()[-1]['val_loss']:.4f}", '"me/model"'):
         assert fact in card.text
+    assert not any(str(tmp_path.parent).encode() in content for content in hub.files.values())
+
+
+def publish(hub, *arguments, status=0):
+    return cli("publish", *arguments, env=os.environ | hub.env, status=status).stderr
+
+
+def test_publish_refuses_the_repository_of_another_model(run_of, hub):
+    hub.files |= {"README.md": b"# Mine", "model.gguf": b"GGUF"}
+    before = dict(hub.files)
+    assert "hf repos delete me/model" in publish(hub, run_of("gpt2"), "me/model", status=2)
+    assert hub.files == before
+
+    hub.files.clear()
+    hub.files |= {
+        "README.md": b"---\nlicense: mit\n---\n",
+        ".gitattributes": b"",
+        "LICENSE": b"MIT",
+    }
+    publish(hub, run_of("gpt2"), "me/model")
+    assert ModelCard(hub.files["README.md"].decode()).data.license == "mit"
+    before = dict(hub.files)
+    assert "holds another model" in publish(hub, run_of("llama"), "me/model", status=2)
+    assert hub.files == before
+
+
+@pytest.mark.parametrize("has_marker", [True, False])
+def test_publishing_again_removes_our_stale_files_and_keeps_the_users(little, hub, has_marker):
+    train(little, steps=2)
+    publish(hub, "run", "me/model", "--license", "mit")
+    # So it would be if the weights had been written in shards.
+    shard = "model-00001-of-00001.safetensors"
+    hub.files[shard] = hub.files.pop("model.safetensors")
+    marker = hub.files.pop(".corpusmill-model.json")
+    if has_marker:
+        hub.files[".corpusmill-model.json"] = marker.replace(b"model.safetensors", shard.encode())
+    mine = {"generation_config.json": b'{"top_k": 3}', "q4.gguf": b"GGUF", "onnx/a.json": b"{}"}
+    hub.files |= mine | {"README.md": hub.files["README.md"] + b"Thanks to Ada.\n"}
+
+    train(little, steps=4)
+    for commits in (2, 3):
+        assert "Kept generation_config.json" in publish(hub, "run", "me/model")
+        assert (hub.commits, shard in hub.files) == (commits, False)
+        assert (mine | {"model.safetensors": weights()}).items() <= hub.files.items()
+        card = ModelCard(hub.files["README.md"].decode())
+        assert card.data.license == "mit"
+        for text in ("| Steps |", "| Steps | 4 of 4 |", "Thanks to Ada."):
+            assert card.text.count(text) == 1
+
+    hub.files["model.safetensors"] = b"my own"
+    assert "did not upload" in publish(hub, "run", "me/model", status=2)
+
+
+def test_the_card_names_the_base_model_its_licence_and_the_languages(little, run_of, hub, tmp_path):
+    cached = tmp_path / "hf" / "hub" / "models--them--base"
+    shutil.copytree(run_of("gpt2") / "model", cached / "snapshots" / ("0" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text("0" * 40)
+    flags = "--init them/base --steps 1 --batch-size 2 --validation-fraction 0 --out first"
+    cli("train", little, *flags.split(), env=os.environ | hub.env | {"HF_HUB_OFFLINE": "1"})
+    assert ModelCard.load("first/model/README.md").data.base_model == "them/base"
+    corpusmill.train(little, out="run", init="first", steps=1, batch_size=2, quiet=True)
+
+    hub.metadata["them/base"] = {"license": "apache-2.0"}
+    publish(hub, "run", "me/model", "--language", "tr, en")
+    data = ModelCard(hub.files["README.md"].decode()).data
+    assert (data.base_model, data.license, data.language) == (
+        "them/base",
+        "apache-2.0",
+        ["tr", "en"],
+    )
     assert not any(str(tmp_path.parent).encode() in content for content in hub.files.values())
 
 
@@ -66,6 +140,6 @@ def test_the_colab_notebook_goes_from_text_to_the_hub(hub, tmp_path, monkeypatch
     card = Path("my run/model/README.md").read_text()
     for fact in ("--near-duplicates", "--language en", "bits per byte", "pairs.jsonl"):
         assert fact in card
-    classify = transformers.pipeline("text-classification", download(hub))
+    classify = transformers.pipeline("text-classification", download(hub, "me/model-classifier"))
     assert classify.model.config.architectures == ["BertForSequenceClassification"]
     assert classify("Bu 3. cümle")[0]["label"] in ("0", "1")

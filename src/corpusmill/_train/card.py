@@ -1,13 +1,18 @@
 """The model card. It has a run's real settings and figures, and none of the machine's paths."""
 
 import json
+import os
 import re
 from pathlib import Path
+from typing import Any
 
 import yaml
 
+from corpusmill._base.console import printable
+from corpusmill._base.redaction import redacted
 from corpusmill._base.units import first_few, format_duration, plural
 from corpusmill._model.configs import config_from_dict
+from corpusmill._model.families import family_of
 from corpusmill._model.heads import pipeline_task
 from corpusmill._read.fields import match
 from corpusmill._shape.template import parse
@@ -42,6 +47,8 @@ _KINDS = {
     "token-classification": "A tagger, fine-tuned",
 }
 _MOST_LABELS = 100
+# In a sentence these are set as code: what is quoted so, flags, and what would become a link.
+_CODE_IN_TEXT = re.compile(r"(`[^`]+`|(?<![\w-])--[a-z][a-z-]*|\S*(?:://|www\.|@)\S*)")
 
 
 def model_card(
@@ -50,12 +57,15 @@ def model_card(
     """Write the README.md for the model of this step. `lines` are the metrics up to there."""
     recipe = state.recipe
     assert recipe
-    task = pipeline_task(config_from_dict(recipe.config), recipe.head)
+    config = config_from_dict(recipe.config)
+    task = pipeline_task(config, recipe.head)
     metadata = {
         "library_name": "transformers",
         "pipeline_tag": task,
         "tags": ["corpusmill"],
     }
+    if recipe.init and not os.path.isabs(recipe.init):
+        metadata["base_model"] = recipe.init
     last = last_lines(lines)
     facts = _settings(state, step, lines) | _scores(last, recipe)
     table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
@@ -65,7 +75,7 @@ def model_card(
     is_finished = step == state.steps or is_best
     unfinished = "" if is_finished else " **This is a checkpoint of an unfinished run.**"
     measures = "the figures above" if results or any(map(is_extra, last)) else "its loss"
-    return f"""---
+    card = f"""---
 {yaml.safe_dump(metadata, sort_keys=False)}---
 
 # {_plain(title)}
@@ -73,9 +83,7 @@ def model_card(
 {kind} with corpusmill.{unfinished}
 
 ```python
-from transformers import pipeline
-
-model = pipeline("{task}", model={json.dumps(repo, ensure_ascii=False)})
+{_loading(repo, task, config)}
 model({_example(state, task)})
 ```
 {_template(template) if template else ""}{_evaluation(results, step, state.steps)}
@@ -92,6 +100,20 @@ model({_example(state, task)})
 It has been measured only by {measures}. It reflects its training text, with that text's errors and
 biases, and may repeat passages from it.
 """
+    return printable(card)
+
+
+def _loading(repo: str, task: str, config: Any) -> str:
+    """AutoTokenizer rebuilds the tokenizers of some architectures, but of none of our families."""
+    name = json.dumps(repo, ensure_ascii=False)
+    if not family_of(config).is_generic:
+        return f'from transformers import pipeline\n\nmodel = pipeline("{task}", model={name})'
+    return (
+        "from transformers import PreTrainedTokenizerFast, pipeline\n\n"
+        "# For this architecture, AutoTokenizer may give other ids than it was trained on.\n"
+        f"tokenizer = PreTrainedTokenizerFast.from_pretrained({name})\n"
+        f'model = pipeline("{task}", model={name}, tokenizer=tokenizer)'
+    )
 
 
 def _example(state: RunState, task: str) -> str:
@@ -130,7 +152,7 @@ def _evaluation(results: list[Result], step: int, steps: int) -> str:
         return ""
     rows = ["| Data | Measure | Score | Floor |", "| --- | --- | --- | --- |"]
     for result in results:
-        data = f"{_code(result.data)}, {result.amount}"
+        data = f"{_file_name(result.data)}, {result.amount}"
         if (result.step, result.steps) != (step, steps):
             data += f"; measured at step {result.step:,} of {result.steps:,}"
         for score in result.scores:
@@ -139,8 +161,17 @@ def _evaluation(results: list[Result], step: int, steps: int) -> str:
     note = "± is one standard error."
     if any("pseudo" in score.metric for result in results for score in result.scores):
         note += " Pseudo bits per byte are not comparable with a causal model's bits per byte."
-    caveats = [f"- {_code(r.data)}: {_plain(caveat)}\n" for r in results for caveat in r.caveats]
-    return "\n".join(["\n## Evaluation\n", *rows, f"\n{note}\n", *caveats])
+    return "\n".join(["\n## Evaluation\n", *rows, f"\n{note}\n"]) + _caveats(results)
+
+
+def _caveats(results: list[Result]) -> str:
+    """Give each caveat once, with the files that it holds for."""
+    files: dict[str, list[str]] = {}
+    for result in results:
+        for caveat in result.caveats:
+            files.setdefault(caveat, []).append(_file_name(result.data))
+    items = [f"- {', '.join(names)}: {_sentence(caveat)}\n" for caveat, names in files.items()]
+    return "".join(["\nBear in mind:\n\n", *items]) if items else ""
 
 
 def _settings(state: RunState, step: int, lines: list[Line]) -> dict[str, str]:
@@ -164,7 +195,7 @@ def _settings(state: RunState, step: int, lines: list[Line]) -> dict[str, str]:
         "Adapters": f"LoRA of rank {recipe.lora.rank}, merged" if recipe.lora else "",
         "Objective": objective_of(recipe).describe(),
         "Tokenizer": f"{corpus.tokenizer.kind}, {corpus.tokenizer.vocab_size:,} tokens",
-        "Sources": ", ".join(map(_code, corpus.sources)),
+        "Sources": ", ".join(map(_file_name, corpus.sources)),
         "Corpus": f"{corpus.documents:,} documents, {corpus.tokens:,} tokens",
         "Corpus fingerprint": ", ".join(fingerprints),
         "Curation": "; ".join(map(_curation, corpus.curation)),
@@ -216,6 +247,22 @@ def _scores(last: dict[str, Line], recipe: Recipe) -> dict[str, str]:
             text += f", on rows of the {recipe.validation_fraction:.2%} of documents held out"
         scores[_plain(title_of(name).capitalize())] = text
     return scores
+
+
+def _file_name(name: str) -> str:
+    """A stored name may be all that followed a URL's last slash: its query, or the end of that."""
+    name = re.sub(r"\?(?!\.\w+$).*", "", name, flags=re.DOTALL)
+    is_secret = re.search(r"&[\w.-]+=|(=|%3D)$|:.*@", name, re.IGNORECASE)
+    return "a URL" if is_secret or not name else _code(name)
+
+
+def _sentence(text: str) -> str:
+    """Escape all that Markdown or HTML would act on, so that the text reads as it was written."""
+    parts = _CODE_IN_TEXT.split(" ".join(redacted(text).split()))
+    return "".join(
+        _code(part.strip("`")) if index % 2 else re.sub(r"[][\\`*_<>|~&$]", r"\\\g<0>", part)
+        for index, part in enumerate(parts)
+    )
 
 
 def _code(text: str) -> str:

@@ -24,6 +24,11 @@ def without_stamp(card: str) -> str:
     return _STAMP_PATTERN.sub("", card)
 
 
+def stamp_of(card: str) -> str:
+    """Return the comment that marks all of a card's lines as corpusmill's."""
+    return _STAMP.format("".join(_hashes(card.rstrip().split("\n"))))
+
+
 def updated(card: str | None, fresh: str) -> str:
     """Return the fresh card with the edits of `card`. One without the comment is all the user's."""
     new = fresh.rstrip().split("\n")
@@ -33,7 +38,7 @@ def updated(card: str | None, fresh: str) -> str:
             return card
         old = re.findall(f".{{{_DIGITS}}}", stamp[1])
         lines = _merged(old, without_stamp(card).rstrip().split("\n"), new)
-    return "\n".join([*lines, "", _STAMP.format("".join(_hashes(new))), ""])
+    return "\n".join([*lines, "", stamp_of(fresh), ""])
 
 
 def _merged(old: list[str], edited: list[str], new: list[str]) -> list[str]:

@@ -2,18 +2,18 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import xxhash
 import yaml
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import display_path, read_bytes, write_bytes
+from corpusmill._base.files import read_bytes, write_bytes
 from corpusmill._train.card import model_card
 from corpusmill._train.card_edits import updated, without_stamp
 from corpusmill._train.metrics import plot_metrics, read_metrics
 from corpusmill._train.results import results_up_to
 from corpusmill._train.run import CARD, Run, RunState
-from corpusmill._train.settings import PublishSettings
 
 _PLOT = "loss.svg"
 CARD_FILES = (CARD, _PLOT)
@@ -27,33 +27,27 @@ def read_card(path: Path) -> str | None:
     return read_bytes(path).decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
 
 
-def card_of(run: Run, state: RunState, step: int, name: str, settings: PublishSettings) -> str:
+def card_of(run: Run, state: RunState, step: int, name: str) -> str:
     """Return the card of this step, with the user's edits. `name` is the model's in `pipeline`."""
     lines = [line for line in read_metrics(run) if line["step"] <= step]
     title = run.path.name if name == _own_name(run) else name.rpartition("/")[2]
     fresh = model_card(name, title, state, step, lines, results_up_to(run, step))
-    card = updated(read_card(run.model / CARD) or read_card(run.spare_card), fresh)
-    given = {"language": settings.language, "license": settings.license}
-    return _with_metadata(card, {key: value for key, value in given.items() if value}, run)
+    return updated(read_card(run.model / CARD) or read_card(run.spare_card), fresh)
 
 
 def _own_name(run: Run) -> str:
     return f"{run.path.name}/model"
 
 
-def _with_metadata(card: str, values: dict[str, str], run: Run) -> str:
-    if not values:
-        return card
-    head = re.match(r"\s*---\n(.*?\n)---\n", card, re.DOTALL)
+def split_card(card: str, place: str) -> tuple[dict[str, Any], str]:
+    """Return a card's metadata, and the text below that. `place` names it in an error."""
+    head = re.match(r"\s*---\n(.*?\n)---(\n|\Z)", card, re.DOTALL)
     try:
-        metadata = dict(yaml.safe_load(head[1]) or {}) if head else {}
+        return (dict(yaml.safe_load(head[1]) or {}), card[head.end() :]) if head else ({}, card)
     except (yaml.YAMLError, TypeError, ValueError):
         raise CorpusmillError(
-            f"The lines between the two --- of {display_path(run.model / CARD)} are not YAML. "
-            "Mend them."
+            f"The lines between the two --- of {place} are not YAML. Mend them."
         ) from None
-    text = yaml.safe_dump(metadata | values, sort_keys=False, allow_unicode=True)
-    return f"---\n{text}---\n{card[head.end() :] if head else card}"
 
 
 def write_card(folder: Path, card: str, run: Run, step: int) -> None:
@@ -82,6 +76,6 @@ def refresh_card(run: Run, state: RunState) -> None:
     """Bring the card in run/model up to date, if that is the model of the run as it stands."""
     if state.finished and state.finished.steps == state.steps and run.model.is_dir():
         step = state.finished.step or state.steps
-        card = card_of(run, state, step, _own_name(run), PublishSettings())
+        card = card_of(run, state, step, _own_name(run))
         write_card(run.model, card, run, step)
         run.spare_card.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ import torch
 from corpusmill._base.console import Console
 from corpusmill._base.errors import explain_os_errors
 from corpusmill._base.files import display_path, read_optional_json, remove_abandoned, write_json
-from corpusmill._base.ownership import MODEL_MARKER, refuse_foreign
+from corpusmill._base.ownership import MODEL_MARKER, refuse_foreign, refuse_part_of_run
 from corpusmill._model.building import silence_transformers
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._train.card_files import CARD_FILES, card_of, copied_card, write_card
@@ -18,14 +18,14 @@ from corpusmill._train.model_folders import Checksums, is_weights, move_in, stag
 from corpusmill._train.pretrained import RunModel, open_run
 from corpusmill._train.run import CARD
 from corpusmill._train.saved_model import write_model
-from corpusmill._train.settings import PublishSettings
 
 
-class _Marker(msgspec.Struct):
-    """Which run an exported folder is of, and what its files were when they were written."""
+class ModelMarker(msgspec.Struct, omit_defaults=True):
+    """Which run an export or a repository is of, and what its files were when they were written."""
 
     recipe_key: str
     files: Checksums
+    card_stamp: str = ""  # On the Hub, the card's last comment is kept here.
 
 
 def write_weights(folder: Path, source: RunModel, console: Console) -> int:
@@ -40,10 +40,10 @@ def write_weights(folder: Path, source: RunModel, console: Console) -> int:
     return step
 
 
-def _read_marker(path: Path) -> _Marker:
+def _read_marker(path: Path) -> ModelMarker:
     """A marker may also be a list of names, and then any of those files may have been edited."""
     names = set(read_optional_json(path, list[str]) or ()).difference(CARD_FILES)
-    return read_optional_json(path, _Marker) or _Marker("", dict.fromkeys(names, ""))
+    return read_optional_json(path, ModelMarker) or ModelMarker("", dict.fromkeys(names, ""))
 
 
 def export_model(name: str, out: str, console: Console) -> dict[str, Any]:
@@ -52,18 +52,19 @@ def export_model(name: str, out: str, console: Console) -> dict[str, Any]:
     marker = folder / MODEL_MARKER
     with explain_os_errors(folder), silence_transformers(), torch.random.fork_rng(devices=[]):
         source = open_run(name)
+        refuse_part_of_run(folder)
         refuse_foreign(folder, MODEL_MARKER, "an exported model")
         remove_abandoned(folder.glob("*.tmp"))
         earlier, key = _read_marker(marker), source.recipe.key
 
         def store(files: Checksums) -> None:
-            write_json(marker, _Marker(key, files))
+            write_json(marker, ModelMarker(key, files))
 
         with staging(folder / MODEL_MARKER) as new:
             step = write_weights(new, source, console)
             files = sorted([*CARD_FILES, *(path.name for path in new.iterdir())])
             move_in(new, folder, earlier.files, store, step, console, earlier.recipe_key == key)
-        card = card_of(source.run, source.state, step, folder.name, PublishSettings())
+        card = card_of(source.run, source.state, step, folder.name)
         write_card(folder, copied_card(card, folder / CARD), source.run, step)
     replaced = ", in place of another run's" if earlier.recipe_key not in ("", key) else ""
     console.say(f"Wrote the model of step {step:,} to {display_path(folder)}{replaced}.")

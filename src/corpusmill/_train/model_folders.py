@@ -38,6 +38,11 @@ def is_weights(name: str) -> bool:
     return bool(_WEIGHTS.fullmatch(name))
 
 
+def may_be_a_model(name: str) -> bool:
+    """Tell whether a file is of a kind that may hold weights, unlike a licence or a picture."""
+    return Path(name).suffix.lower() not in _TEXT_SUFFIXES
+
+
 def checksum(path: Path) -> str:
     def read() -> str:
         with path.open("rb") as file:
@@ -178,7 +183,7 @@ def _tell_of_older_files(folder: Path, fresh: Checksums, step: int, console: Con
         for path in sorted(folder.iterdir())
         if path.name not in fresh
         and not (path.name.startswith((".", _ASIDE)) or is_temporary(path))
-        and (path.is_dir() or path.suffix.lower() not in _TEXT_SUFFIXES)
+        and (path.is_dir() or may_be_a_model(path.name))
     ]
     if older:
         console.warn(
