@@ -798,7 +798,7 @@ KEYS = {
     "cache prune": "deleted dry_run freed kept",
     "prepare": "chunks corpus documents documents_tokenized engine files fingerprint notes "
     "noticed passed_over reasons seconds skipped stored_bytes text_bytes tokens "
-    "trained_tokens up_to_date",
+    "trained_tokens unknown_share up_to_date",
     "view": "url",
     "publish": "files repo step url",
 }

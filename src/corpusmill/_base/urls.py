@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from itertools import chain, repeat
 from typing import Any, NamedTuple, TypeVar
 
+import xxhash
+
 from corpusmill._base.errors import CorpusmillError, first_line, require, retry_after
-from corpusmill._base.hashing import digest
 from corpusmill._base.redaction import query_of, redacted, redacted_url
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ def is_url(argument: str) -> bool:
 def query_key(url: str) -> str:
     """Hash the part of a query that may choose the file. Without such a part, the key is empty."""
     parameters = [part for part in query_of(url).split("&") if part and not _SIGNATURE.match(part)]
-    return digest(parameters)[:12] if parameters else ""
+    return xxhash.xxh3_64_hexdigest(os.fsencode("&".join(parameters))) if parameters else ""
 
 
 def quoted_error(error: BaseException, url: str) -> str:

@@ -48,14 +48,16 @@ def prepare(
         outcome = _outcome(request, job)  # It compares with the folder as it was.
         _publish(request, job, manifest)
     summary = report.describe(folder, manifest, found.passed_over) | outcome
-    summary["unknown_share"] = unknown_share(Documents(folder, manifest))
+    # A call that has nothing to do reads no chunk.
+    share = None if outcome["up_to_date"] else unknown_share(Documents(folder, manifest))
+    summary["unknown_share"] = share
     summary["documents_tokenized"] = job.documents_tokenized
     summary["seconds"] = round(time.monotonic() - began, 3)
     for line in report.sentences(summary, folder, manifest):
         console.say(line)
     if passed_over := summary["passed_over"]:
         tell_of_passed_over(passed_over, report.files_read(manifest), console)
-    if not custom and (warning := report.unknown_tokens(summary["unknown_share"], manifest)):
+    if share and (warning := report.unknown_tokens(share, manifest)):
         console.warn(warning)
     if not custom and (warning := report.likely_mistake(manifest)):
         console.warn(warning)
