@@ -3,15 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
-EXTRAS := train,formats,hub,lora,gguf,ray,s3,tensorboard,wandb,dev
+EXTRAS := train,formats,http,hub,lora,gguf,ray,s3,tensorboard,wandb,dev
 # Tests are handed out one at a time, or the first worker would get all the long ones.
 PYTEST := pytest --numprocesses auto --maxprocesses 4 --maxschedchunk 1 --quiet
+AREAS = $(foreach name,$(AREA),$(or $(wildcard tests/$(name) tests/test_$(name).py tests/*/test_$(name).py),\
+    $(error There is no area $(name). Name a folder of tests/, or a file without test_ and .py)))
 TOKENIZERS ?= openai-community/gpt2 google-bert/bert-base-uncased HuggingFaceTB/SmolLM2-135M-Instruct \
     answerdotai/ModernBERT-base FacebookAI/xlm-roberta-base google-t5/t5-small unigram
 COLAB ?= .venv-colab
 DEVICE ?= cuda
 
-.PHONY: demo bytecode quick test test-slow test-changed test-thorough test-colab test-xla gpu lint keywords bench
+.PHONY: demo bytecode quick test test-slow test-thorough test-colab test-xla gpu lint keywords bench
 
 demo: $(VENV)/.train
 	$(BIN)/python examples/demo.py build/demo
@@ -22,18 +24,16 @@ bytecode: $(VENV)/.dev
 
 # The tests that start no process and take little time. docs/architecture.md explains the tiers.
 quick: $(VENV)/.dev
-	$(BIN)/$(PYTEST) -m quick
+	$(BIN)/$(PYTEST) -m quick $(AREAS)
 
+# The quick and medium tiers, or some folders and files of them: make test AREA="read resume".
 test: bytecode
-	$(BIN)/$(PYTEST) -m "quick or medium"
+	$(BIN)/$(PYTEST) -m "quick or medium" $(AREAS)
 
-# All slow groups, or some: make test-slow ONLY="ray s3". A pass is recorded in .ci/passed.
+# The slow tier, or one group of it: make test-slow GROUP=ray.
+# A file's tests stay on one worker, so that only one starts its cluster or builds its inputs.
 test-slow: bytecode
-	$(BIN)/python tests/tiers.py $(ONLY)
-
-# The slow groups whose files have changed since they last passed.
-test-changed: bytecode
-	$(BIN)/python tests/tiers.py --changed
+	$(BIN)/$(PYTEST) --dist loadfile -m "slow$(if $(GROUP), and $(GROUP))" $(AREAS)
 
 # Installs and other long checks. Run this and test-colab before a release.
 test-thorough: $(VENV)/.dev

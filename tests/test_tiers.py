@@ -1,75 +1,60 @@
-"""The suite's own machinery: tiers, the choice of slow groups, time limits and stray processes."""
+"""The suite's own machinery: skips, areas, time limits and stray processes."""
 
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
-import tiers
 from support import ROOT, wait_for
+from tiers import NO_HARDWARE
 
 
-@pytest.mark.parametrize("group", tiers.GROUPS)
-def test_each_path_in_the_table_of_slow_groups_matches_a_file(group):
-    assert tiers.files_of(group)
+def run_suite(suite, **variables):
+    """Run pytest on these files with our plugins, as a background job, where SIGINT is ignored."""
+    for name, text in suite.items():
+        Path(name).write_text(text)
+    Path("pytest.ini").write_text("[pytest]\nmarkers =\n medium\n quick")
+    for name in ("tiers.py", "watchdog.py"):
+        shutil.copy(ROOT / "tests" / name, name)
+    command = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", sys.executable, "-m", "pytest", "-rA"]
+    command += ["-p", "pytest_timeout", "-p", "tiers", "-p", "watchdog"]
+    variables |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
+    env = os.environ | variables
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=90)
 
 
-@pytest.fixture
-def project(tmp_path, monkeypatch):
-    """A project with the groups a and b. `project.runs` holds what pytest was asked to select."""
-    project = SimpleNamespace(status=0, skipped=False, runs=[])
-
-    def main(arguments, plugins):
-        project.runs.append(arguments[arguments.index("-m") + 1])
-        plugins[0].pytest_runtest_logreport(SimpleNamespace(skipped=project.skipped, nodeid="t"))
-        return project.status
-
-    for name in ("src/corpusmill/a/x.py", "src/corpusmill/b.py", "tests/test_a.py", "pins.txt"):
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text("pytest.mark.a")
-    Path("tests/test_b.py").write_text("pytest.mark.b")
-    monkeypatch.setattr(tiers, "ROOT", tmp_path)
-    monkeypatch.setattr(tiers, "GROUPS", {"a": "@a", "b": "@b.py"})
-    monkeypatch.setattr(tiers, "EVERY_GROUP", "pins.txt")
-    monkeypatch.setattr(pytest, "main", main)
-    return project
-
-
+@pytest.mark.medium
 @pytest.mark.parametrize(
-    ("changed", "groups"),
+    ("code", "is_allowed"),
     [
-        ("src/corpusmill/a/x.py", "a"),
-        ("src/corpusmill/a/new.py", "a"),
-        ("tests/test_b.py", "b"),
-        (".ci/passed/b", "b"),
-        ("pins.txt", "a or b"),
-        ("src/corpusmill/other.py", None),
+        ("def test(): pytest.skip('no Chromium')", False),
+        ("@pytest.mark.skipif(True, reason='no Hub')\ndef test(): pass", False),
+        ("pytest.importorskip('not_installed')", False),
+        ("@pytest.mark.xfail\ndef test(): assert False", False),
+        (f"def test(): pytest.skip('{NO_HARDWARE} a GPU')", True),
+        (f"pytest.skip('{NO_HARDWARE} a GPU', allow_module_level=True)", True),
     ],
 )
-def test_a_slow_group_runs_again_only_when_its_files_change(project, changed, groups):
-    tiers.main(["--changed"])
-    with open(changed, "a") as file:
-        file.write("\n# More.")
-    tiers.main(["--changed"])
-    tiers.main(["--changed"])
-    assert project.runs == [f"slow and ({run})" for run in ("a or b", groups) if run]
+def test_in_ci_only_absent_hardware_excuses_a_test(code, is_allowed):
+    suite = {"test_one.py": f"import pytest\n{code}", "test_other.py": "def test(): pass"}
+    assert run_suite(suite, CI="").returncode == 0
+    done = run_suite(suite, CI="true")
+    assert (done.returncode == 0) is is_allowed
+    assert ("In CI a skip is a failure" in done.stdout) is not is_allowed
 
 
-@pytest.mark.parametrize(("status", "skipped"), [(1, False), (0, True)])
-def test_a_group_that_fails_or_skips_is_not_recorded(project, status, skipped):
-    project.status, project.skipped = status, skipped
-    assert tiers.main(["a"]) == status
-    assert tiers.has_changed("a")
+def test_an_area_is_a_folder_or_a_file_of_tests():
+    def planned(area):
+        command = ["make", "--dry-run", "--directory", ROOT, "test", f"AREA={area}"]
+        return subprocess.run(command, capture_output=True, text=True)
 
-
-def test_a_path_that_matches_no_file_is_an_error(project):
-    Path("src/corpusmill/a/x.py").rename("src/corpusmill/a/x.pyc")
-    with pytest.raises(LookupError, match="src/corpusmill/a matches no file"):
-        tiers.main(["--changed"])
+    assert " tests/read tests/test_export.py tests/train/test_resume.py\n" in (
+        planned("read export resume").stdout
+    )
+    assert "There is no area reed" in planned("reed").stderr
 
 
 SUITE = """
@@ -118,14 +103,7 @@ def is_gone(pid):
 
 @pytest.mark.medium
 def test_in_a_background_job_ctrl_c_is_heard_and_a_bad_test_leaves_no_process():
-    Path("test_suite.py").write_text(SUITE)
-    Path("pytest.ini").write_text("[pytest]\nmarkers =\n medium\n quick")
-    for name in ("tiers.py", "watchdog.py"):
-        shutil.copy(ROOT / "tests" / name, name)
-    command = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", sys.executable, "-m", "pytest", "-rA"]
-    command += ["-p", "pytest_timeout", "-p", "tiers", "-p", "watchdog"]
-    variables = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
-    said = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=90).stdout
+    said = run_suite({"test_suite.py": SUITE}).stdout
     assert "PASSED test_suite.py::test_ctrl_c" in said
     assert "FAILED test_suite.py::test_hangs - Failed: Timeout" in said
     assert "ERROR test_suite.py::test_hangs - Failed: Timeout" in said

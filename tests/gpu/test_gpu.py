@@ -10,6 +10,7 @@ import torch
 import transformers
 from kernel_models import LLAMA_LIKE, batch_for, distance, ours, small_model, stock
 from support import start, wait_for
+from tiers import NO_HARDWARE
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from training import FAMILIES, checkpoints, metrics, steps_logged, train
 
@@ -28,7 +29,7 @@ pytestmark = pytest.mark.medium
 
 DEVICE = os.environ.get("CORPUSMILL_TEST_DEVICE")
 if not DEVICE:
-    pytest.skip("`make gpu` runs these", allow_module_level=True)
+    pytest.skip(f"{NO_HARDWARE} `make gpu` runs these on a GPU", allow_module_level=True)
 IS_CPU = DEVICE == "cpu"
 
 
@@ -37,7 +38,7 @@ def precision(request):
     """A later GPU passes for a T4, with fp16 and without FlashAttention."""
     if request.param == "bf16":
         if not IS_CPU and not devices.is_sm80_or_later(torch.device(DEVICE)):
-            pytest.skip("this GPU has no bf16")
+            pytest.skip(f"{NO_HARDWARE} this GPU has no bf16")
         yield "bf16"
         return
     backends = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

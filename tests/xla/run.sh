@@ -20,5 +20,4 @@ if [ "$(cat "$env/.made" 2>/dev/null)" != "$stamp" ]; then
 fi
 
 export LD_LIBRARY_PATH="$env/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
-export CORPUSMILL_NEEDS_XLA=1 # the tests fail without it, instead of skipping
 exec "$env/bin/python" -m pytest tests/xla --quiet "$@"
