@@ -1,0 +1,56 @@
+"""The selections and stopped runs that 20a5978 stored open, and go on as they would have."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from fixtures.record import describe
+from fixtures.record_runs import RUNS, STEPS, STOPPED_AT, finetune, measured, stop_after
+from support import ROOT
+from training import metrics
+
+import corpusmill
+
+
+@pytest.fixture
+def expected():
+    shutil.copytree(ROOT / "tests" / "fixtures" / "20a5978", ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+def assert_went_on(name, before, expected):
+    assert metrics(name)[: len(before)] == before  # Their speeds too, so they were not done again.
+    assert measured(name) == [pytest.approx(line, abs=2e-4) for line in expected[name]]
+
+
+def test_a_selection_gives_the_same_documents_and_rows(expected):
+    assert describe(corpusmill.open("selection"), [{"packing": "concat"}]) == expected["selection"]
+
+
+@pytest.mark.parametrize("name", [name for name in RUNS if name != "budget"])
+def test_a_run_goes_on_with_its_own_command(expected, name, forbid_tokenizing):
+    assert corpusmill.sample(name, "The <mask>", tokens=2, quiet=True)["step"] == STOPPED_AT
+    before = metrics(name)
+    forbid_tokenizing()
+    result = RUNS[name](name)
+    assert (result["status"], result["step"]) == ("finished", STEPS)
+    assert_went_on(name, before, expected)
+
+
+def test_a_run_under_a_budget_keeps_its_plan(expected):
+    before, planned = metrics("budget"), json.loads(Path("budget/corpusmill-run.json").read_text())
+    assert RUNS["budget"]("budget", stop_after(STEPS))["steps"] == planned["steps"]
+    assert_went_on("budget", before, expected)
+    assert RUNS["budget"]("budget", finish=True)["status"] == "finished"
+
+
+def test_finetuning_goes_on_with_its_own_command(expected):
+    before = metrics("finetune")
+    assert len(before) == STOPPED_AT - 1
+    assert finetune("finetune")["accuracy"] == expected["finetune-accuracy"]
+    assert_went_on("finetune", before, expected)
+
+
+def test_a_finished_run_whose_checkpoints_were_deleted_is_still_a_model(expected):
+    assert corpusmill.sample("base", "The", tokens=2, quiet=True)["step"] == STEPS
