@@ -123,6 +123,15 @@ def forbid_tokenizing(monkeypatch):
     return forbid
 
 
+@pytest.fixture
+def first_cuts(monkeypatch):
+    """Rows are cut as in a run whose recipe lacks `careful_cuts`, as the stored plans were."""
+    from corpusmill._rows.dataset import RowDataset
+
+    lay_out = functools.partialmethod(RowDataset.__init__, careful_cuts=False)
+    monkeypatch.setattr(RowDataset, "__init__", lay_out)
+
+
 @pytest.fixture(scope="session")
 def s3_server():
     from stand_in_s3 import Server

@@ -57,7 +57,7 @@ def resume(name):
 
 @pytest.mark.parametrize("has_plans", [True, False])
 @pytest.mark.parametrize("name", PREPARED)
-def test_a_corpus_gives_the_same_ids_rows_and_order(expected, name, has_plans):
+def test_a_corpus_gives_the_same_ids_rows_and_order(expected, first_cuts, name, has_plans):
     if not has_plans:
         shutil.rmtree(f"{name}/plans")
     before = stored_work()
@@ -83,7 +83,9 @@ def test_a_correction_makes_only_its_own_chunk_again(expected):
 
 @pytest.mark.parametrize("has_plans", [True, False])
 @pytest.mark.parametrize("name", INPUTS)
-def test_tables_chats_and_pairs_give_the_same_ids_spans_and_rows(expected, name, has_plans):
+def test_tables_chats_and_pairs_give_the_same_ids_spans_and_rows(
+    expected, first_cuts, name, has_plans
+):
     if not has_plans:
         shutil.rmtree(f"{name}/plans")
     before = stored_work()
@@ -104,7 +106,7 @@ def test_tables_chats_and_pairs_are_not_tokenized_again(expected, name, forbid_t
 
 
 @pytest.mark.parametrize("name", INPUTS)
-def test_tables_chats_and_pairs_give_the_same_corpus_afresh(expected, name):
+def test_tables_chats_and_pairs_give_the_same_corpus_afresh(expected, first_cuts, name):
     file, options, _ = INPUTS[name]
     corpus = prepare(file, "tokenizer", "fresh", **options)
     assert corpus.report["documents_tokenized"] == len(corpus)
@@ -120,14 +122,16 @@ def arrays_in(folder):
     return {name: values.tolist() for name, values in read_hdf5(folder).items()}
 
 
-@pytest.mark.parametrize("format", EXPORTS)
-def test_an_export_is_not_written_again(expected, format):
+def test_an_export_is_written_again_only_if_its_examples_were_cut(expected):
+    """Otherwise a killed export would end with the rows of two rules of truncation."""
     before = stored_work()
-    assert export(format, format)["files_written"] == 0
+    assert export("megatron", "megatron")["files_written"] == 0
     assert stored_work() == before
+    assert export("hdf5", "hdf5")["files_written"]
+    assert export("hdf5", "hdf5")["files_written"] == 0
 
 
-def test_exports_come_out_the_same_afresh(expected):
+def test_exports_come_out_the_same_afresh(expected, first_cuts):
     """HDF5's own bytes may change with its library, so the arrays are compared."""
     export("hdf5", "fresh-hdf5")
     assert arrays_in("fresh-hdf5")["data"] == arrays_in("hdf5")["data"]

@@ -63,7 +63,7 @@ ROWS = {
 
 
 @pytest.mark.parametrize("case", ROWS)
-def test_the_key_of_a_plan(case):
+def test_the_key_of_a_plan(case, first_cuts):
     name, options = ROWS[case]
     prepared(name).rows(**options)
     assert plan_keys("corpus") == [PLAN_KEYS[case]]
@@ -88,7 +88,7 @@ EXPORTS = {
 
 
 @pytest.mark.parametrize("case", EXPORTS)
-def test_the_keys_of_an_export_and_its_plans(case):
+def test_the_keys_of_an_export_and_its_plans(case, first_cuts):
     name, format, options = EXPORTS[case]
     corpusmill.export(prepared(name), format, "out", workers=1, quiet=True, **options)
     assert [journal_key("out"), *plan_keys("corpus")] == EXPORT_KEYS[case]

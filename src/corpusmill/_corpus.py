@@ -98,14 +98,15 @@ class Corpus:
     def rows(
         self,
         seq_len: int = 1024,
-        objective: ObjectiveName = "causal",
-        packing: Packing = "concat",
+        objective: ObjectiveName | None = None,
+        packing: Packing | None = None,
         seed: int = 0,
         **options: Unpack[RowsKeywords],
     ) -> "Rows":
         """Lay the documents out as rows of `seq_len` tokens. This never tokenizes anything.
 
-        The other options are those of `corpusmill show`, with underscores: `split="train"`.
+        The objective and the packing are by default those that suit the corpus. The
+        other options are those of `corpusmill show`, with underscores: `split="train"`.
         """
         named = {"seq_len": seq_len, "objective": objective, "packing": packing, "seed": seed}
         parsed = parse(RowOptions, {**options, **named})

@@ -71,7 +71,6 @@ class _Read(TypedDict, total=False):
         ]
         | None
     )
-    raw_formats: bool | None
     encoding: str | None
     document_per: Literal["auto", "file", "paragraph", "line"] | None
     separator: str | None

@@ -57,7 +57,9 @@ def test_what_cannot_be_cut(patent):
 
 def test_a_row_of_prompt_alone_is_left_out(patent):
     assert texts(patent, 7, packing="concat") == ["<|sep|>«XQXQ</s>»"]
-    assert patent.rows(7).account["left_out"] == {"row-without-target": {"items": 2, "tokens": 13}}
+    assert patent.rows(7, packing="concat").account["left_out"] == {
+        "row-without-target": {"items": 2, "tokens": 13}
+    }
 
 
 def test_a_long_dialogue_loses_its_last_turns_not_its_questions(bpe):

@@ -120,7 +120,7 @@ def test_a_field_added_to_a_filter_counts_unless_it_is_at_its_default():
 
 def test_every_filter_has_its_own_reason():
     names = [kind.reason.name for kind in (*filters.FILTERS, filters.NoTarget)]
-    assert len(LEFT_OUT) == len(names) + 4  # Planning itself has four reasons.
+    assert len(LEFT_OUT) == len(names) + 5  # Planning itself has five reasons.
 
 
 LAYOUT = Layout(

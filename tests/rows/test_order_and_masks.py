@@ -126,7 +126,7 @@ def test_whole_words_are_masked_together(request, kind):
 def test_plain_rows_equal_labelled_ones(corpus_path, framed, way, length, gap, has_bos):
     """The fast path of `PlainReader` gives what packing and labelling each row gives."""
     corpus = corpusmill.open(framed if has_bos else corpus_path)
-    rows = corpus.rows(length, packing=way[0], gap=gap, too_long=way[1])
+    rows = corpus.rows(length, "causal", packing=way[0], gap=gap, too_long=way[1])
     order = rows.shuffled(60, start=max(0, len(rows) - 30))
     for index, row in enumerate(order.__getitems__(range(60))):
         expected = rows[order._order.row_at(order._start + index)]

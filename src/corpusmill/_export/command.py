@@ -70,6 +70,7 @@ def export(documents: Documents, options: ExportOptions, console: Console) -> di
     tokenizer = documents.load_tokenizer().with_tokens(split.added_tokens)
     outputs += hdf5.tokenizer_outputs(tokenizer)
 
+    has_rule = documents.holds["pairs"] or not options.per_document.cut_field
     # The key is stored in the journal. If it is computed otherwise, every export is written again.
     key = digest(
         _VERSION,
@@ -79,6 +80,8 @@ def export(documents: Documents, options: ExportOptions, console: Console) -> di
         settings.shuffle,
         [output.name for output in outputs],
         *split.key_parts,
+        # What is cut follows from the rest, but only while the rule that cuts stays the same.
+        *(account for account in accounts.values() if has_rule and account.lost_to_length()),
     )
     splits_key = digest(
         documents.fingerprint, held_out, settings.format, options.per_document.split_by

@@ -12,10 +12,12 @@ _FILTER_REASONS = [*(kind.reason for kind in FILTERS), NoTarget.reason]
 LEFT_OUT = {
     **{reason.name: ("document", reason.wording) for reason in _FILTER_REASONS},
     "too-long": ("document", "too long"),
+    "equal-once-cut": ("pair", "the answers are equal once cut"),
     "short-piece": ("piece", "too short"),
     "short-row": ("row", "too short"),
     "row-without-target": ("row", "nothing to train on"),
 }
+TOO_LONG = ("too-long", "equal-once-cut")  # Longer rows would keep what these leave out.
 
 
 class Count(msgspec.Struct):
@@ -76,7 +78,7 @@ class Account(msgspec.Struct):
 
     def lost_to_length(self) -> int:
         """Count the tokens that were truncated or left out because the rows are too short."""
-        return self.cut.tokens + self.left_out.get("too-long", Count()).tokens
+        return self.cut.tokens + sum(self.left_out.get(why, Count()).tokens for why in TOO_LONG)
 
     def is_heavy_loss(self) -> bool:
         """Tell whether short rows cost more than a tenth of the tokens."""

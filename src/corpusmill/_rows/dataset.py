@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from corpusmill._base.errors import CorpusmillError
+from corpusmill._rows.account import TOO_LONG
 from corpusmill._rows.collating import collate
 from corpusmill._rows.layout import layout_of, with_usual_choices
 from corpusmill._rows.masking import IGNORED, Masker
@@ -53,11 +54,15 @@ class RowDataset:
         settings: RowSettings,
         per_document: DocumentSettings,
         needs_target: bool = False,
+        careful_cuts: bool = True,
     ) -> None:
-        """With `needs_target`, rows with nothing to train on are left out even in plain text."""
+        """With `needs_target`, rows with nothing to train on are left out even in plain text.
+
+        `careful_cuts` is as in a run's recipe.
+        """
         self.documents = documents
         self.settings = with_usual_choices(documents, settings)
-        layout = layout_of(documents, self.settings, per_document, needs_target)
+        layout = layout_of(documents, self.settings, per_document, needs_target, careful_cuts)
         self.masker = Masker(documents, self.settings) if self.settings.objective == "mlm" else None
         self.source = RowSource(documents, layout)
         # A row has this many sequences, each of which is a packed row of `source`. So row i of
@@ -80,7 +85,7 @@ class RowDataset:
 
     def _advice(self) -> str:
         left_out = self.source.plan.account.left_out
-        if "too-long" in left_out:
+        if left_out.keys() & TOO_LONG:
             return "Raise --seq-len, or choose what to cut with --too-long and --cut-field."
         for rule in self.source.layout.subset.filters:
             if rule.reason.name in left_out and rule.reason.advice:

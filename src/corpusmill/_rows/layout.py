@@ -76,6 +76,7 @@ class Layout:
     # is truncated if it has text that is not trained on, and split otherwise.
     too_long: TooLong = "split"
     truncator: Truncator | None = None  # Without one, a document that may not be split is dropped.
+    drops_ties: bool = False  # A preference pair is left out if truncation makes its sides equal.
     fim: Fim | None = None
     fim_seed: int = 0  # It decides which documents are rearranged.
     shortest_piece: int = 0  # A piece with fewer tokens, its frame included, is left out.
@@ -119,7 +120,11 @@ def with_usual_choices(documents: Documents, given: RowSettings) -> RowSettings:
 
 
 def layout_of(
-    documents: Documents, rows: RowSettings, per_document: DocumentSettings, needs_target: bool
+    documents: Documents,
+    rows: RowSettings,
+    per_document: DocumentSettings,
+    needs_target: bool,
+    careful_cuts: bool,
 ) -> Layout:
     """Check the settings against the corpus. `rows` must come from `with_usual_choices`."""
     assert rows.objective
@@ -136,9 +141,8 @@ def layout_of(
     fim = Fim.of(documents.load_tokenizer(), per_document) if rows.objective == "fim" else None
     truncator = None
     if too_long in ("auto", "cut"):
-        truncator = PromptTruncator(
-            per_document.cut_side, _field_hashes(documents, per_document.cut_field)
-        )
+        names = _field_hashes(documents, per_document.cut_field)
+        truncator = PromptTruncator(per_document.cut_side, names, careful_cuts and not names)
     return Layout(
         seq_len=rows.seq_len,
         framing=framing,
@@ -147,6 +151,7 @@ def layout_of(
         subset=subset_of(rows, per_document),
         too_long=too_long,
         truncator=truncator,
+        drops_ties=careful_cuts and bool(truncator and documents.holds["pairs"]),
         fim=fim,
         fim_seed=rows.seed if fim else 0,  # Without fim, all seeds share one plan.
         needs_target=needs_target or bool(documents.holds["examples"]),

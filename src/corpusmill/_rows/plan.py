@@ -177,6 +177,8 @@ def plan_key(layout: Layout) -> str:
         f"image_margin={layout.image_margin}",
         f"most_images={layout.most_images}",
     ]
+    if layout.drops_ties:
+        fields.append("drops_ties")
     return digest(_PLAN_FORMAT, f"Layout({', '.join(fields)})")
 
 

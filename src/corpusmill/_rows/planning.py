@@ -96,7 +96,7 @@ def plan_rows(documents: Documents, layout: Layout, account: Account) -> Iterato
     packer = layout.packer(layout.seq_len + layout.gap)
     open_row = np.empty(0, _DRAFT)
     for table in layout.subset.groups(documents, GROUP, account):
-        units = units_of(table, layout, account)
+        units = units_of(table, documents, layout, account)
         packed = packer.pack(units.packing_input)
         account.split += int(np.count_nonzero(np.bincount(packed.units) > 1))
 

@@ -45,11 +45,14 @@ class Share(NamedTuple):
         return ~with_chance(draws, self.low) & with_chance(draws, self.high)
 
 
-def _prompt_digests(table: DocumentTable, documents: Documents) -> NDArray[np.uint64]:
-    """Hash the ids before each document's first target. One without any keeps its own digest."""
+def draws_of(table: DocumentTable, documents: Documents, by_prompt: bool) -> NDArray[np.uint64]:
+    """Return the hashes that decide the documents' shares.
+
+    With `by_prompt` they cover the ids before the first target, where a document has any.
+    """
+    if not by_prompt or not len(table):
+        return table.digests
     digests = table.digests.copy()
-    if not len(table):
-        return digests
     for index, ids in enumerate(documents.gather(table.starts, table.prompt_lengths())):
         if len(ids):
             digests[index] = xxhash.xxh3_64_intdigest(ids.astype("<u4").tobytes())
@@ -83,8 +86,7 @@ class Subset(NamedTuple):
 
     def in_split(self, table: DocumentTable, documents: Documents) -> DocumentTable:
         for share in self.shares:
-            digests = _prompt_digests(table, documents) if self.by_prompt else table.digests
-            table = table.pick(share.holds(digests))
+            table = table.pick(share.holds(draws_of(table, documents, self.by_prompt)))
         return table
 
     def _selected(

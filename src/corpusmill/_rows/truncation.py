@@ -9,6 +9,8 @@ trained on the claims, with a token for each character. Its prompt is the title 
     10            BOS Z | 9 | XQXQ EOS                The prompt's fields share what room there is.
     8             BOS Z | 9 | XQX                     The answer loses its end, and so its EOS.
 
+The prompt keeps a quarter of the row, since an answer to a lost question would teach nothing good.
+
 The template's own text ("|") and images are lost only with the document's end, and an image is
 never kept in part.
 """
@@ -57,10 +59,12 @@ class PromptTruncator:
 
     side: Side
     names: tuple[int, ...]  # These hashes name the fields. With none, the prompt is shortened.
+    keeps_quarter: bool = False  # Without this, a single answer may leave its prompt one token.
 
     @property
     def key(self) -> str:
-        return f"PromptCutter(side='{self.side}', names={tuple(self.names)})"
+        quarter = ", keeps_quarter" if self.keeps_quarter else ""
+        return f"PromptCutter(side='{self.side}', names={tuple(self.names)}{quarter})"
 
     def __call__(
         self, sequences: list[NDArray[np.void]], room: int, tail: int
@@ -71,7 +75,8 @@ class PromptTruncator:
         may_shrink = self._may_shrink(longest)
         spare = room - int(lengths[~may_shrink].sum())
         if spare >= 0 and _common_limit(lengths[may_shrink], spare) >= self._floor(longest, room):
-            limits = _shared_evenly(lengths[may_shrink], spare)
+            least = room // 4 if self.keeps_quarter else 0
+            limits = _shared_evenly(lengths[may_shrink], max(spare, least))
         elif self.names:
             return None
         else:

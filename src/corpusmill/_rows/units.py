@@ -17,6 +17,7 @@ token, and the frame puts it back. These two documents give the same row:
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ from corpusmill._rows.layout import Layout
 from corpusmill._rows.packing import ImageRun, PackingInput
 from corpusmill._rows.subset import with_chance
 from corpusmill._rows.truncation import KeptLengths
+from corpusmill._store.documents import Documents
 from corpusmill._store.table import Bools, DocumentTable
 from corpusmill._tokenize.spans import ENDED, IMAGE, VERBATIM
 
@@ -65,7 +67,7 @@ class _FittedUnit(NamedTuple):
     kept_ranges: Ranges | None  # It is None if the body has lost nothing.
 
 
-def units_of(table: DocumentTable, layout: Layout, account: Account) -> Units:
+def units_of(table: DocumentTable, documents: Documents, layout: Layout, account: Account) -> Units:
     """Make the units of a group, and count in `account` what is truncated or left out."""
     items = _frame(table, layout)
     rooms = layout.seq_len - items["head"] - items["tail"] - MARKER_COUNT * items["is_fim"]
@@ -81,7 +83,7 @@ def units_of(table: DocumentTable, layout: Layout, account: Account) -> Units:
         item, room = items[index], int(rooms[index])
         marks = _body_marks(table, index, item)
         if must_fit[index]:
-            replacements[index] = _fit_to_row(marks, item, room, layout, account)
+            replacements[index] = _fit_to_row(marks, item, room, documents, layout, account)
             continue
         runs = _image_runs(marks, item, layout.image_margin)
         if any(run.stop - run.start > room for run in runs):
@@ -166,12 +168,17 @@ def _image_runs(marks: NDArray[np.void], item: Any, margin: int) -> list[ImageRu
 
 
 def _fit_to_row(
-    marks: NDArray[np.void], item: Any, room: int, layout: Layout, account: Account
+    marks: NDArray[np.void],
+    item: Any,
+    room: int,
+    documents: Documents,
+    layout: Layout,
+    account: Account,
 ) -> list[_FittedUnit]:
     """Return a unit for each of a document's sequences, with a body of at most `room` tokens.
 
-    The list is empty if the document is left out. That happens if it cannot be made to fit, or if
-    one of its sequences would have nothing to train on.
+    The list is empty if the document is left out. That happens if it cannot be made to fit, if one
+    of its sequences would have nothing to train on, or if a pair's two would be the same.
     """
     borders = np.flatnonzero(np.diff(marks["sequence"])) + 1
     sequences = np.split(marks, borders)
@@ -185,13 +192,18 @@ def _fit_to_row(
         spare_tail = 0 if item["each_piece"] else int(item["tail"])
         kept = layout.truncator(sequences, room, spare_tail)
 
+    stored = item["body"] + item["stored_head"] + item["stored_tail"]
     if not kept or not all(map(_keeps_a_target, sequences, kept)):
-        reason = "too-long" if is_too_long else NoTarget.reason.name
-        account.leave_out(reason, 1, item["body"] + item["stored_head"] + item["stored_tail"])
+        account.leave_out("too-long" if is_too_long else NoTarget.reason.name, 1, stored)
         return []
+    mark_starts = np.split(item["start"] + np.cumsum(lengths) - lengths, borders)
+    if is_too_long and layout.drops_ties:
+        chosen, rejected = map(partial(_kept_ids, documents), sequences, mark_starts, kept)
+        if np.array_equal(chosen, rejected):
+            account.leave_out("equal-once-cut", 1, stored)
+            return []
     if is_too_long:
         account.cut.items += 1
-    mark_starts = np.split(item["start"] + np.cumsum(lengths) - lengths, borders)
     return [
         _sequence_unit(item, sequence, starts, kept_lengths, account)
         for sequence, starts, kept_lengths in zip(sequences, mark_starts, kept, strict=True)
@@ -200,6 +212,16 @@ def _fit_to_row(
 
 def _keeps_a_target(marks: NDArray[np.void], kept: KeptLengths) -> bool:
     return bool(kept.lengths[marks["weight"] != 0].any())
+
+
+def _kept_starts(marks: NDArray[np.void], mark_starts: Ints, kept: KeptLengths) -> Ints:
+    return np.asarray(mark_starts + np.where(kept.loses_start, marks["length"] - kept.lengths, 0))
+
+
+def _kept_ids(
+    documents: Documents, marks: NDArray[np.void], mark_starts: Ints, kept: KeptLengths
+) -> NDArray[Any]:
+    return np.concatenate(documents.gather(_kept_starts(marks, mark_starts, kept), kept.lengths))
 
 
 def _sequence_unit(
@@ -218,8 +240,7 @@ def _sequence_unit(
         item["tail"] = item["stored_tail"] = 0
     if not lost.any():
         return _FittedUnit(item, None)
-    kept_starts = mark_starts + np.where(kept.loses_start, lost, 0)
-    return _FittedUnit(item, _merge_ranges(kept_starts, kept.lengths))
+    return _FittedUnit(item, _merge_ranges(_kept_starts(marks, mark_starts, kept), kept.lengths))
 
 
 def _merge_ranges(starts: Ints, lengths: Ints) -> Ranges:

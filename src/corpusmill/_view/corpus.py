@@ -50,12 +50,13 @@ class CorpusView:
         per_document: DocumentSettings,
         image_dir: str | None = None,
         needs_target: bool = False,
+        careful_cuts: bool = True,
     ) -> None:
         self._documents = documents
         self._settings = settings
         self._per_document = per_document
         self._image_dir = image_dir or documents.manifest.image_dir
-        self._needs_target = needs_target
+        self._rules = needs_target, careful_cuts
         self._lock = threading.Lock()
         self._cached_rows = lru_cache(16)(self._make_rows)
         self._cached_warnings = lru_cache(16)(warnings_for)
@@ -72,7 +73,7 @@ class CorpusView:
         options = parse(RowOptions, values)
         if options.rows.seq_len > _MAX_SEQ_LEN:
             raise CorpusmillError(f"The page draws rows of up to {_MAX_SEQ_LEN:,} tokens.")
-        return RowDataset(self._documents, options.rows, options.per_document, self._needs_target)
+        return RowDataset(self._documents, options.rows, options.per_document, *self._rules)
 
     def _make_texts(self, added_tokens: tuple[str, ...]) -> TokenTexts:
         tokenizer = self._documents.load_tokenizer()

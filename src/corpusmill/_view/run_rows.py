@@ -83,8 +83,8 @@ class RunRows:
         views = []
         for index, corpus in enumerate(self.corpora):
             options = row_options(self._recipe, self.corpora, index, "train")
-            needs_target = self._recipe.needs_target
-            views.append(CorpusView(corpus, options.rows, options.per_document, None, needs_target))
+            rules = self._recipe.needs_target, self._recipe.careful_cuts
+            views.append(CorpusView(corpus, options.rows, options.per_document, None, *rules))
         return views
 
     @cached_property
