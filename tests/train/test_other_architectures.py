@@ -23,11 +23,10 @@ def train(corpus, config, **options):
 
 
 @pytest.mark.medium
-def test_a_loss_of_the_experts_is_said_to_be_left_out(little, capsys):
+def test_experts_whose_configuration_asks_for_the_routers_logits(little, capsys):
     config = {"model_type": "mixtral", "num_local_experts": 2, "output_router_logits": True}
-    train(little, config | GROUPED)
+    assert train(little, config | GROUPED)["router_loss"] == pytest.approx(2)
     said = capsys.readouterr().err
-    assert "load-balancing loss (router_aux_loss_coef) is left out" in said
     assert "whose 16 documents fill" in said
     assert "ends within its warm-up" in said
 

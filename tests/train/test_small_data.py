@@ -81,11 +81,6 @@ def test_if_the_best_checkpoint_is_damaged_the_last_model_is_kept(overfit, capsy
     assert "so the last is kept instead" in capsys.readouterr().err
 
 
-def test_a_run_that_only_made_the_model_worse_says_so(overfit, capsys):
-    overfit(out="run", lr=1.0, epochs=1)
-    assert "never fell below" in capsys.readouterr().err
-
-
 @pytest.mark.learning
 @pytest.mark.parametrize(("recipe", "is_stuck"), [("classic", True), ("tuned", False)])
 def test_a_masked_model_that_ignores_word_order_is_told(

@@ -1,5 +1,4 @@
 import os
-import re
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -90,26 +89,6 @@ def test_a_run_keeps_its_choices_on_its_machine_and_makes_new_ones_elsewhere(lit
     assert choices(steps=5) == ("bf16", 1)
     monkeypatch.setattr(devices, "name_of", lambda device: "another processor")
     assert choices(steps=10) == ("fp32", 4)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="this torch can use its GPU")
-def test_a_gpu_or_tpu_that_goes_unused_is_warned_of(little, monkeypatch, capsys):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setenv("PATH", os.getcwd())
-    train(little, out="plain", steps=1)
-    monkeypatch.setenv("TPU_ACCELERATOR_TYPE", "v5e-1")
-    train(little, out="chosen", steps=1, device="cpu")
-    assert "unused" not in capsys.readouterr().err
-    train(little, out="tpu", steps=1)
-    assert "Give --device xla" in capsys.readouterr().err
-
-    Path("nvidia-smi").write_text("#!/bin/sh\necho 'Tesla T4, 470.82'\n")
-    Path("nvidia-smi").chmod(0o755)
-    monkeypatch.setattr(torch.version, "cuda", None)
-    train(little, out="gpu", steps=1)
-    assert re.search(r"GPU \(Tesla T4\) that goes unused.*without CUDA", capsys.readouterr().err)
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    assert "driver for CUDA 13.0, and this one is 470.82" in devices.unusable_accelerator()
 
 
 @pytest.mark.medium

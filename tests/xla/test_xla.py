@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from ranks import configuration, exact, until
-from support import refusal
+from support import cli, refusal
 from training import FAMILIES, metrics, weights
 
 from corpusmill._train.step import Trainer
@@ -17,8 +17,6 @@ from corpusmill._train.step import Trainer
 pytestmark = pytest.mark.medium
 
 os.environ |= {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
-if not os.environ.get("CORPUSMILL_NEEDS_XLA"):
-    pytest.importorskip("torch_xla", reason="torch_xla needs its own environment: tests/xla/run.sh")
 counters = importlib.import_module("torch_xla.debug.metrics")
 importlib.import_module("torch_xla").device()  # It must come before any run on the CPU.
 
@@ -92,7 +90,8 @@ def test_a_run_resumes_exactly_and_moves_to_the_cpu_and_back(corpus_path):
 
     run("cpu")
     until(3, partial(run, "moved", device="xla"))
-    until(6, partial(run, "moved"))
+    assert "Add --device xla" in refusal(run, "moved")
+    until(6, partial(run, "moved", device="cpu"))
     run("moved", device="xla")
     assert losses("moved") == pytest.approx(losses("cpu"), abs=1e-4)
     assert losses("run") != pytest.approx(losses("cpu"), abs=1e-4)
@@ -109,3 +108,9 @@ def test_bf16_recomputing_and_init(corpus_path, family, watched, capsys):
     assert losses("xla") == pytest.approx(losses("cpu"), abs=0.02)
     assert losses("xla", "grad_norm") == pytest.approx(losses("cpu", "grad_norm"), rel=0.05)
     assert "Use bf16" in refusal(run, "half", device="xla", precision="fp16")
+
+
+def test_without_a_tpu_xla_is_refused_unless_the_cpu_is_asked_for(corpus_path):
+    variables = {name: value for name, value in os.environ.items() if name != "PJRT_DEVICE"}
+    arguments = ("train", corpus_path, "--model", "gpt2", "--out", "run", "--device", "xla")
+    assert "finds no TPU" in cli(*arguments, status=2, env=variables).stderr

@@ -27,8 +27,8 @@ from corpusmill._train.card_files import refresh_card
 from corpusmill._train.checkpoints import Checkpoints
 from corpusmill._train.devices import (
     choose_eager_device,
+    refuse_unasked_cpu,
     reusing_memory,
-    warn_of_unused_accelerator,
 )
 from corpusmill._train.loop import Evaluation, TrainingLoop
 from corpusmill._train.model_folders import is_weights, is_whole
@@ -50,7 +50,6 @@ def finetune(
     settings = options.call
     run, clock = Run(settings.out), Clock(settings, began)
     device = choose_eager_device(settings.device, "finetune")
-    warn_of_unused_accelerator(settings.device, console)
     with explain_os_errors(run), silence_transformers(), torch.random.fork_rng(devices=[]):
         refuse_part_of_run(run.path)
         state = run.read_state_or_new()
@@ -59,6 +58,7 @@ def finetune(
             console.say(f"{run} is finished, so its model is only scored.")
             step = spec.steps
         else:
+            refuse_unasked_cpu(settings.device, state.device)
             step = _Call(run, state, spec, settings, clock, console).train()
         result = {"run": str(run.path), "task": spec.recipe.objective, "step": step}
         result |= {"steps": spec.steps, "epochs": spec.task.epochs}
@@ -129,7 +129,9 @@ class _Call:
             checkpoints = Checkpoints(run, state, spec.strategy.ranks, console)
             restored = checkpoints.restore(partial(restore_state, trainer))
             report.announce(spec, trainer, console)
-            estimate.warn_if_disk_is_small(run, trainer.model, spec.recipe, console)
+            checkpoints.room = estimate.room_for_checkpoints(
+                run, trainer.model, spec.recipe, console
+            )
             if restored.step:
                 console.say(f"Going on from the checkpoint of step {restored.step:,}.")
             else:

@@ -183,10 +183,19 @@ def _account_warnings(rows: RowDataset) -> dict[str, str]:
             f"fit rows of {settings.seq_len:,}. Raise --seq-len, or choose a --cut-field."
         )
 
-    if account.rows > 4:  # With fewer rows, the last one's padding alone could raise the warning.
-        padding = 1 - account.filled / (account.rows * settings.seq_len)
-        if padding > MUCH_PADDING:
-            may_pack = settings.packing == "none" and not rows.documents.holds["pairs"]
-            advice = "Use --packing best-fit, or lower --seq-len" if may_pack else "Lower --seq-len"
-            warnings["padding"] = f"{padding:.0%} of all positions are padding. {advice}."
+    if padding := padding_warning(rows):
+        warnings["padding"] = padding
     return warnings
+
+
+def padding_warning(rows: RowDataset, can_pack: bool = True) -> str | None:
+    """`can_pack` is false for a model whose packed documents would attend to one another."""
+    account, settings = rows.source.plan.account, rows.settings
+    if account.rows <= 4:  # The last row's padding alone could raise the warning.
+        return None
+    padding = 1 - account.filled / (account.rows * settings.seq_len)
+    if padding <= MUCH_PADDING:
+        return None
+    may_pack = can_pack and settings.packing == "none" and not rows.documents.holds["pairs"]
+    advice = "Use --packing best-fit, or lower --seq-len" if may_pack else "Lower --seq-len"
+    return f"{padding:.0%} of all positions are padding. {advice}."

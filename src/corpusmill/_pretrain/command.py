@@ -1,5 +1,6 @@
 """`pretrain`: a tokenizer, a corpus and training in one run folder, each done only once."""
 
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -34,8 +35,9 @@ from corpusmill._pretrain.settings import (
     choices_of,
     prepare_options,
 )
+from corpusmill._read.formats import text_size
 from corpusmill._read.settings import ReadSettings
-from corpusmill._read.sources import Inputs, absolute, find_sources, paths_of
+from corpusmill._read.sources import Inputs, Source, absolute, find_sources, paths_of
 from corpusmill._store import inventory
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
@@ -43,13 +45,16 @@ from corpusmill._tokenize.tokenizer import load_tokenizer
 from corpusmill._train import budget
 from corpusmill._train.branching import open_parent
 from corpusmill._train.command import train
+from corpusmill._train.devices import choose_device, refuse_unasked_cpu
 from corpusmill._train.loop import Callback
-from corpusmill._train.pacing import open_ledger
+from corpusmill._train.pacing import open_ledger, refunding_mistakes
 from corpusmill._train.run import Run, RunState
 from corpusmill._train.settings import TrainOptions
 from corpusmill._train.spec import check_without_corpus
 from corpusmill._vocabulary.command import train_tokenizer
 from corpusmill._vocabulary.settings import TokenizerOptions, TokenizerSettings, VocabularySettings
+
+_BYTES_PER_TOKEN = 4
 
 
 class Helpers(NamedTuple):
@@ -74,7 +79,11 @@ def pretrain(
     `send_corpus` copies it to machines that have no disk in common with rank 0.
     """
     call, test_sets = options.call, scoring.eval_options(options)
-    with join_ranks(call.parallel, call.rank_timeout, call.out) as ranks, ExitStack() as claims:
+    with (
+        refunding_mistakes(Run(call.out), began),
+        join_ranks(call.parallel, call.rank_timeout, call.out) as ranks,
+        ExitStack() as claims,
+    ):
         console = ranks.console(console)
         builder = _CorpusBuilder(inputs, options, Run(call.out), helpers, console, began, claims)
 
@@ -162,9 +171,11 @@ class _CorpusBuilder:
     def _build(self, state: RunState, ranks: Ranks) -> None:
         options, run = self.options, self.run
         # Whatever can be wrong with the options is found before hours of tokenizing.
+        sources = find_sources(self.inputs, options.read).sources
+        refuse_unasked_cpu(options.call.device, state.device)
         with silence_transformers():
-            family, size = check_without_corpus(self._with_likely_size(ranks), ranks)
-        find_sources(self.inputs, options.read)
+            family, size = check_without_corpus(self._with_likely_size(sources, ranks), ranks)
+        state.planned_device = choose_device(options.call.device, ranks).type
         reading = ReadSettings(encoding=options.read.encoding)
         vocabulary, scored = options.vocabulary, options.scoring.files
         check_choices(choices_of(options), reading, list(options.shape.keep_field), scored)
@@ -192,7 +203,7 @@ class _CorpusBuilder:
         state.budget = ledger.budget if ledger else None
         state.sources = stored_options.stored_sources(self.inputs, options)
         run.write_state(state)
-        input_files.note_files(run, find_sources(self.inputs, options.read).sources, tests)
+        input_files.note_files(run, sources, tests)
         if left_out := [file.path for file in input_files.noted_files(run) if file.is_test]:
             names = first_few(list(map(display_path, left_out)))
             self.console.say(f"Left out of the input, as a test: {names}.")
@@ -202,10 +213,13 @@ class _CorpusBuilder:
         if self.is_curated():
             self._curate(corpus, options, is_first_revision=False)
 
-    def _with_likely_size(self, ranks: Ranks) -> TrainOptions:
+    def _with_likely_size(self, sources: Sequence[Source], ranks: Ranks) -> TrainOptions:
         if not budget.chooses_size(self.options):
             return self.options
-        return budget.with_plan(self.options, budget.rough_size(self.options, ranks).name, 1)
+        # A data set or a stream may not tell its size.
+        text = sum(text_size(source.path, source.size) or math.inf for source in sources)
+        size = budget.rough_size(self.options, ranks, text / _BYTES_PER_TOKEN)
+        return budget.with_plan(self.options, size.name, 1)
 
     def _given_tokenizer(self) -> str | None:
         """Return that of --tokenizer, --branch or --init, or None if one is to be trained."""

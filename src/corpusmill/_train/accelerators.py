@@ -5,6 +5,7 @@ Their runtimes come from the vendors and are imported only when --device names t
 """
 
 import importlib
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -39,6 +40,7 @@ def _hpu() -> Any:
 def open_device(kind: str) -> torch.device:
     """Load the runtime, and check that its device is there and can train."""
     module, remedy = _RUNTIMES[kind]
+    has_chosen = "PJRT_DEVICE" in os.environ  # Otherwise importing torch_xla sets it.
     try:
         runtime = _runtime(kind)
     except (ImportError, OSError, RuntimeError, AssertionError) as error:
@@ -59,6 +61,11 @@ def open_device(kind: str) -> torch.device:
             f"--device xla finds no device ({first_line(error)}). Set PJRT_DEVICE=TPU, and end "
             "any other process that holds the TPU."
         ) from None
+    if is_emulated(device) and not has_chosen:
+        raise CorpusmillError(
+            "--device xla finds no TPU, and would train on the CPU. Install libtpu on a machine "
+            "that has one, or set PJRT_DEVICE=CPU to try XLA without."
+        )
     try:  # torch counts the devices only once, in a process's first backward pass.
         torch.ones(1, device=device, requires_grad=True).sum().backward()  # type: ignore[no-untyped-call]
     except RuntimeError as error:

@@ -73,7 +73,7 @@ def branch_recipe(
     parent = open_parent(source)
     old, changes = parent.recipe, changes_from(parent, options)
     per_document = changed(old.document_settings, **options.given_in(options.per_document))
-    tokenizer = tokenizer_for(corpora, old.objective, per_document, console)
+    tokenizer = tokenizer_for(corpora, old.objective, per_document)
     if tokenizer.info.identity != old.tokenizer:
         raise CorpusmillError(
             f"{parent.described} was trained with another tokenizer than the corpus's "

@@ -19,10 +19,11 @@ from corpusmill._model.sizes import LADDER, Size
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import count_parameters
 from corpusmill._train.data import Corpora
+from corpusmill._train.defaults import MASK_PROBABILITY, useful_passes
 from corpusmill._train.devices import choose_device, likely_precision, matrix_rate
 from corpusmill._train.estimate import time_a_step
 from corpusmill._train.metrics import read_metrics, seconds_trained
-from corpusmill._train.pacing import TimeLedger
+from corpusmill._train.pacing import BudgetSpentError, TimeLedger
 from corpusmill._train.run import Run, RunState
 from corpusmill._train.settings import TrainOptions
 from corpusmill._train.setup import build_trainer
@@ -86,33 +87,51 @@ def _wanted_tokens(size: Size) -> int:
 def make_plan(
     corpora: Corpora, options: TrainOptions, seconds: float, ranks: Ranks, console: Console
 ) -> Plan:
-    """Time ever larger models, until one would get too few tokens. All ranks call this."""
+    """Find the size that the time and the text suit, and its tokens. All ranks call this."""
+    whole = options.call.budget or 0
     if seconds <= 0:
-        raise CorpusmillError(
-            f"--budget {format_duration(options.call.budget or 0)} was spent before the first "
-            "step. Give more: what has been prepared is kept."
+        raise BudgetSpentError(
+            f"--budget {format_duration(whole)} was spent before the first step. Give more: what "
+            "has been prepared is kept."
         )
-    console.say(f"Measuring the device, to plan for {format_duration(seconds)}.")
+    gone = f", since {format_duration(whole - seconds)} have gone on starting and preparing"
+    gone *= seconds < _TRAINING_SHARE * whole
+    console.say(f"Measuring the device, to plan for {format_duration(seconds)}{gone}.")
     if not chooses_size(options):
         only = _measure(corpora, options, None, seconds, ranks)
         return Plan(only, [only])
-    fits: dict[Candidate, float] = {}  # It is 0 at the best number of tokens, and less below.
-    first_error = None
-    for size in LADDER:
-        try:
-            candidate = _measure(corpora, options, size, seconds, ranks)
-        except CorpusmillError as error:  # It lacks memory, or does not suit another option.
-            first_error = first_error or error
-            continue
-        fits[candidate] = math.log(max(1, candidate.tokens) / _wanted_tokens(size))
-        chosen = min(fits, key=lambda each: abs(fits[each]))
-        if candidate is not chosen or (fits[candidate] < 0 and not options.call.dry_run):
+
+    measured: dict[int, Candidate] = {}  # The keys are rungs of the ladder.
+    errors: dict[int, CorpusmillError] = {}
+
+    def fit(rung: int) -> float | None:
+        """Return 0 at the best number of tokens, and less if the size would get too few."""
+        if rung not in measured and rung not in errors:
+            try:
+                measured[rung] = _measure(corpora, options, LADDER[rung], seconds, ranks)
+            except CorpusmillError as error:  # It lacks memory, or does not suit another option.
+                errors[rung] = error
+        if rung in errors:
+            return None
+        return math.log(max(1, measured[rung].tokens) / _wanted_tokens(LADDER[rung]))
+
+    # Only the sign of a fit steers the search. Small models take about the same time for a step
+    # on a GPU, so that noise can make one of them seem to fit better than the next.
+    start = ranks.all_gather(LADDER.index(rough_size(options, ranks, corpora.tokens_of_a_pass)))[0]
+    for rung in range(start, len(LADDER)):
+        if (fit(rung) or 0) < 0:
             break
-    if not fits:
-        assert first_error
-        raise first_error
-    at = list(fits).index(chosen)
-    return Plan(chosen, list(fits)[max(0, at - 1) : at + 2])
+    for lower in range(rung, -1, -1):
+        if (fit(lower) or 0) > 0:
+            break
+    if not measured:
+        raise errors[0]
+    chosen = min(measured, key=lambda rung: abs(fit(rung) or 0))
+    around = [rung for rung in (chosen - 1, chosen, chosen + 1) if rung in range(len(LADDER))]
+    if options.call.dry_run:
+        for rung in around:
+            fit(rung)
+    return Plan(measured[chosen], [measured[rung] for rung in around if rung in measured])
 
 
 def _measure(
@@ -140,22 +159,27 @@ def _measure(
     gc.collect()
     torch.cuda.empty_cache()
     speed = recipe.batch_size * recipe.seq_len / step_seconds
-    return Candidate(recipe.size, parameters, speed, int(speed * _TRAINING_SHARE * seconds))
+    useful = (recipe.useful_passes or math.inf) * corpora.tokens_of_a_pass
+    tokens = int(min(speed * _TRAINING_SHARE * seconds, useful))
+    return Candidate(recipe.size, parameters, speed, tokens)
 
 
-def rough_size(options: TrainOptions, ranks: Ranks) -> Size:
-    """Guess the size from the device's matrix rate, so that `pretrain` can size its vocabulary."""
+def rough_size(options: TrainOptions, ranks: Ranks, corpus_tokens: float) -> Size:
+    """Guess the size from the device's matrix rate and the amount of text, without any model."""
     call = options.call
     assert call.budget
+    assert options.recipe.model
     device = choose_device(call.device, ranks)
     precision = likely_precision(device) if call.precision == "auto" else call.precision
     # Training reaches about a quarter of that rate, and takes 6 operations a weight and token.
     operations = 0.25 * ranks.world_size * call.budget * matrix_rate(device, precision)
     tokens = math.sqrt(operations * _TOKENS_PER_WEIGHT / 6)
+    objective = FAMILIES[options.recipe.model].default_objective
+    tokens = min(tokens, useful_passes(objective, MASK_PROBABILITY, False) * max(1, corpus_tokens))
     return min(LADDER, key=lambda size: abs(math.log(tokens / _wanted_tokens(size))))
 
 
-def steps_of_kept_run(run: Run, state: RunState, ledger: TimeLedger) -> int:
+def steps_of_kept_run(run: Run, state: RunState, ledger: TimeLedger, most: int | None) -> int:
     """Return a new length only if more time makes it worth going back to before the decay."""
     assert state.recipe
     if state.budget and ledger.budget.seconds <= state.budget.seconds:
@@ -165,6 +189,7 @@ def steps_of_kept_run(run: Run, state: RunState, ledger: TimeLedger) -> int:
         return state.steps
     seconds_per_step = seconds_trained(lines, state.recipe) / len(lines)
     steps = horizon.decay_start + int(_TRAINING_SHARE * ledger.left() / seconds_per_step)
+    steps = min(steps, most or steps)
     least = horizon.schedule.steps_to_decay_from(horizon.decay_start + 1)
     is_worth_it = steps >= max(least, _WORTH_EXTENDING * state.steps)
     return steps if is_worth_it and run.checkpoint(horizon.decay_start).is_dir() else state.steps

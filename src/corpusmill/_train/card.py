@@ -74,6 +74,8 @@ def model_card(
     is_best = state.finished and state.finished.step == step
     is_finished = step == state.steps or is_best
     unfinished = "" if is_finished else " **This is a checkpoint of an unfinished run.**"
+    if is_best and not step:
+        unfinished = " **Training made it worse, so these are the weights that it began with.**"
     measures = "the figures above" if results or any(map(is_extra, last)) else "its loss"
     card = f"""---
 {yaml.safe_dump(metadata, sort_keys=False)}---

@@ -11,7 +11,7 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import read_bytes, write_bytes
 from corpusmill._train.card import model_card
 from corpusmill._train.card_edits import updated, without_stamp
-from corpusmill._train.metrics import plot_metrics, read_metrics
+from corpusmill._train.metrics import lines_up_to, plot_metrics, read_metrics
 from corpusmill._train.results import results_up_to
 from corpusmill._train.run import CARD, Run, RunState
 
@@ -29,7 +29,7 @@ def read_card(path: Path) -> str | None:
 
 def card_of(run: Run, state: RunState, step: int, name: str) -> str:
     """Return the card of this step, with the user's edits. `name` is the model's in `pipeline`."""
-    lines = [line for line in read_metrics(run) if line["step"] <= step]
+    lines = lines_up_to(read_metrics(run), step)
     title = run.path.name if name == _own_name(run) else name.rpartition("/")[2]
     fresh = model_card(name, title, state, step, lines, results_up_to(run, step))
     return updated(read_card(run.model / CARD) or read_card(run.spare_card), fresh)
@@ -52,7 +52,7 @@ def split_card(card: str, place: str) -> tuple[dict[str, Any], str]:
 
 def write_card(folder: Path, card: str, run: Run, step: int) -> None:
     if not _is_users_plot(folder / _PLOT):
-        plot = plot_metrics(line for line in read_metrics(run) if line["step"] <= step)
+        plot = plot_metrics(line for line in read_metrics(run) if line["step"] <= step or not step)
         write_bytes(folder / _PLOT, _stamped(plot))
     write_bytes(folder / CARD, card.encode(errors="surrogateescape"))
 
@@ -75,7 +75,7 @@ def copied_card(card: str, earlier_copy: Path) -> str:
 def refresh_card(run: Run, state: RunState) -> None:
     """Bring the card in run/model up to date, if that is the model of the run as it stands."""
     if state.finished and state.finished.steps == state.steps and run.model.is_dir():
-        step = state.finished.step or state.steps
+        step = state.finished.step_of_weights
         card = card_of(run, state, step, _own_name(run))
         write_card(run.model, card, run, step)
         run.spare_card.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -80,6 +80,7 @@ class Checkpoints:
         self._ranks = ranks
         self._console = console
         self.background = Background()
+        self.room: int | None = None  # On a small disk, no more than so many are kept.
         self._state_lock = threading.Lock()  # A save may write the state while the end is moved.
         self._rejected: set[int] = set()  # These steps are damaged, or decayed for another length.
 
@@ -158,7 +159,7 @@ class Checkpoints:
         training: TrainingState,
         execution: Execution,
         metrics: bytes,
-        best_step: int = 0,
+        steps_to_keep: Sequence[int],
     ) -> None:
         """Save a checkpoint and delete old ones. No rank needs to see another's files."""
         ranks = self._ranks
@@ -172,7 +173,7 @@ class Checkpoints:
         ranks.on_rank0(lambda: retry(lambda: commit(replicated, metrics, header)))
         self._rejected.discard(step)
 
-        kept = ranks.on_rank0(lambda: self._delete_old(best_step))
+        kept = ranks.on_rank0(lambda: self._delete_old(steps_to_keep))
         with ranks.independently():
             if ranks.is_local_rank0 and ranks.world_size > 1:  # A machine may have its own disk.
                 self._delete_leftovers(self._started_steps() - set(kept), header)
@@ -183,7 +184,7 @@ class Checkpoints:
         training: TrainingState,
         execution: Execution,
         metrics: bytes,
-        best_step: int = 0,
+        steps_to_keep: Sequence[int],
     ) -> None:
         """Do as `save` does, in `background`. This is for rank 0 alone, and for whole weights."""
         self._state.execution = execution
@@ -193,7 +194,7 @@ class Checkpoints:
             retry(lambda: self._commit_by_rename(tensors, metrics, header))
             tensors.clear()
             self._rejected.discard(step)
-            self._delete_old(best_step)
+            self._delete_old(steps_to_keep)
 
         self.background.start(write)
 
@@ -250,10 +251,11 @@ class Checkpoints:
         self._write_state(folder)
         self._write_state()
 
-    def _delete_old(self, best_step: int) -> list[int]:
-        """Keep the newest few, the best, and the one to extend the run from. Return those."""
+    def _delete_old(self, steps_to_keep: Sequence[int]) -> list[int]:
+        """Keep the newest, these, and the next newest, as far as there is room. Return those."""
         usable = [step for step in self.committed_steps() if step not in self._rejected]
-        kept = {*usable[:KEPT], best_step, self._state.horizon.decay_start} & set(usable)
+        wanted = dict.fromkeys([*usable[:1], *steps_to_keep, *usable[:KEPT]])
+        kept = set([step for step in wanted if step in usable][: self.room])
         for step in self._started_steps() - kept:
             # It is renamed first, because half deleted it would look damaged.
             temporary = temporary_name(self.run.checkpoint(step))

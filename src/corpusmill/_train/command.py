@@ -17,21 +17,22 @@ from corpusmill._model.building import silence_transformers
 from corpusmill._model.lora import count_in_adapters
 from corpusmill._parallel.ranks import Ranks, join_ranks
 from corpusmill._parallel.shards import count_parameters
-from corpusmill._train import accelerators, adapting, budget, devices, estimate
+from corpusmill._train import accelerators, adapting, best_model, budget, devices, estimate
 from corpusmill._train.card_files import refresh_card
 from corpusmill._train.checkpoints import Checkpoints, Restored
 from corpusmill._train.data import Corpora
-from corpusmill._train.diagnosis import Diagnosis, warn_if_no_better
+from corpusmill._train.diagnosis import Diagnosis
 from corpusmill._train.evaluators import EVALUATORS
 from corpusmill._train.loop import Callback, Evaluation, TrainingLoop
 from corpusmill._train.metrics import (
     count_skipped,
     is_extra,
     last_lines,
+    lines_up_to,
     read_metrics,
     tokens_trained,
 )
-from corpusmill._train.pacing import Pacer, TimeLedger, open_ledger
+from corpusmill._train.pacing import Pacer, TimeLedger, open_ledger, refunding_mistakes
 from corpusmill._train.references import measure_references
 from corpusmill._train.run import Run, RunState
 from corpusmill._train.sampling import Sampler, can_sample
@@ -39,7 +40,7 @@ from corpusmill._train.saved_model import has_finished_model, save_finished_mode
 from corpusmill._train.settings import CallSettings, TrainOptions
 from corpusmill._train.setup import build_trainer
 from corpusmill._train.spec import RunSpec, resolve_spec
-from corpusmill._train.starting import start
+from corpusmill._train.starting import start, start_again
 from corpusmill._train.step import Trainer
 from corpusmill._train.stopping import Clock
 from corpusmill._train.training_state import WeightsInMemory, restore_best, restore_state
@@ -56,6 +57,7 @@ def train(
     settings = options.call
     run, clock = Run(settings.out), Clock(settings, began)
     with (
+        refunding_mistakes(run, began),
         explain_os_errors(run),
         join_ranks(settings.parallel, settings.rank_timeout, settings.out) as ranks,
         accelerators.explain_out_of_memory(),
@@ -64,7 +66,6 @@ def train(
         devices.reusing_memory(settings),
     ):
         console = ranks.console(console)
-        devices.warn_of_unused_accelerator(settings.device, console)
         state = ranks.on_rank0(run.read_state_or_new, RunState)
         opened = ranks.local_rank0_first(lambda: Corpora.open(corpora))
         if settings.budget and any(corpus.holds["pairs"] for corpus in opened.members):
@@ -74,23 +75,33 @@ def train(
             ledger = open_ledger(run, state, settings, began)
         plan, planned = None, options
         if ledger and not ranks.on_rank0(lambda: run.has_saved(state)):
+            _refuse_unasked_cpu(settings, state, ranks)
             plan = budget.make_plan(opened, options, ranks.on_rank0(ledger.left), ranks, console)
             size = plan.chosen.size if budget.chooses_size(options) else None
             planned = budget.with_plan(options, size, plan.chosen.tokens)
         spec = ranks.local_rank0_first(
             lambda: resolve_spec(opened, run, state, planned, ranks, console)
         )
+        most = spec.useful_steps
         if ledger and not plan:
-            spec.steps = ranks.on_rank0(lambda: budget.steps_of_kept_run(run, state, ledger))
+            spec.steps = ranks.on_rank0(lambda: budget.steps_of_kept_run(run, state, ledger, most))
+        elif ledger and most:
+            spec.steps = min(spec.steps, most)
         ranks.require_same(_what_ranks_must_share(spec, settings))
         call = _Call(run, state, spec, options, clock, ranks, console, ledger, plan)
         if ranks.on_rank0(lambda: spec.steps == state.steps and has_finished_model(run, state)):
             return call.already_finished()
+        _refuse_unasked_cpu(settings, state, ranks)
         result = call.dry_run() if settings.dry_run else call.train(callback)
         caught_signal = max(ranks.all_gather(clock.signal or 0))
     if caught_signal and result["status"] == "stopped":
         signal.raise_signal(caught_signal)  # Now that the run is safe, end as was asked.
     return result
+
+
+def _refuse_unasked_cpu(settings: CallSettings, state: RunState, ranks: Ranks) -> None:
+    with ranks.independently():
+        devices.refuse_unasked_cpu(settings.device, state.device)
 
 
 def _what_ranks_must_share(spec: RunSpec, settings: CallSettings) -> dict[str, Any]:
@@ -133,8 +144,20 @@ class _Call:
             self.ranks.on_rank0(lambda: refresh_card(self.run, self.state))
         steps = self.spec.steps
         length = "--budget" if self.ledger else flag(self.settings.length or "steps")
-        self.console.say(f"{self.run} is finished at step {steps:,}. Raise {length} to train on.")
+        advice = self._why_it_ended_early() or f"Raise {length} to train on."
+        self.console.say(f"{self.run} is finished at step {steps:,}. {advice}")
+        if self.state.finished and self.state.finished.step == 0:
+            self._say_that_it_failed()
         return self._result("finished", steps)
+
+    def _why_it_ended_early(self) -> str | None:
+        if not self.ledger or self.state.steps != self.spec.useful_steps:
+            return None
+        return (
+            f"The run ends after {self.spec.recipe.useful_passes:g} passes over its text, whatever "
+            "is left of its --budget: more would gain little, and then teach the text by heart. "
+            "More text would put the time to use. --epochs in place of --budget sets no limit."
+        )
 
     def dry_run(self) -> dict[str, Any]:
         trainer, memory, _, restored = self._resume()
@@ -149,6 +172,9 @@ class _Call:
         with ExitStack() as stack:
             ranks.on_rank0(lambda: self._claim_run(heartbeat, stack))
             trainer, _, checkpoints, restored = self._resume()
+            checkpoints.room = ranks.on_rank0(
+                lambda: estimate.room_for_checkpoints(self.run, trainer.model, spec.recipe, console)
+            )
             ranks.on_rank0(self._write_run_files)
             self._warn_if_folder_is_not_shared()
             writers = ranks.world_size if spec.strategy.shards_weights else 1
@@ -161,7 +187,7 @@ class _Call:
             # A further machine may have its own disk, even if it began with a copy of the folder.
             if ranks.spans_machines():
                 evaluation = evaluation._replace(on_best=best.save)
-            pacer = Pacer(self.ledger, self.clock) if self.ledger else None
+            pacer = Pacer(self.ledger, self.clock, spec.useful_steps) if self.ledger else None
             loop = TrainingLoop(
                 trainer, evaluation, checkpoints, self.clock, heartbeat, console, pacer
             )
@@ -169,7 +195,7 @@ class _Call:
                 step = loop.run(spec.loader.batches, restored, settings, callback)
                 steps = trainer.horizon.steps
                 if step == steps:
-                    self._finish(trainer.model, loop.best_step, best)
+                    self._finish(trainer, loop.best_step, best)
                     return self._result("finished", step)
         console.say(
             f"Stopped after step {step:,} of {steps:,}. The same command goes on from there."
@@ -177,30 +203,48 @@ class _Call:
         return self._result("stopped", step)
 
     def _evaluation(self, trainer: Trainer) -> Evaluation:
-        every, tuning = self.settings.eval_every, self.spec.recipe.tuning
-        if tuning and tuning.eval_every and "eval_every" not in self.options.given:
-            every = min(every, tuning.eval_every)
+        every, recipe, rows = self.settings.eval_every, self.spec.recipe, self.spec.loader.rows
+        if "eval_every" not in self.options.given:
+            every = best_model.steps_between_measurements(recipe, rows, every)
         return Evaluation(
             evaluators=[evaluator(self.spec) for evaluator in EVALUATORS.values()],
             every=every,
-            best_by="val_loss" if tuning and tuning.keeps_best else None,
+            best_by="val_loss" if recipe.keeps_best else None,
             lower_is_better=True,
+            best_from=best_model.first_candidate(recipe, rows),
             watch=Diagnosis(self.spec, trainer, self.console),
         )
 
-    def _finish(self, model: Any, best_step: int, best: WeightsInMemory) -> None:
-        """Write the model: that of `best_step`, or with 0 the last."""
-        run, state, console = self.run, self.state, self.console
-        if best:
+    def _finish(self, trainer: Trainer, best_step: int, best: WeightsInMemory) -> None:
+        """Write the model that is worth having. `best_step` is 0 if no step competes."""
+        run, state, console, ranks = self.run, self.state, self.console, self.ranks
+        model, recipe = trainer.model, self.spec.recipe
+        step = ranks.on_rank0(
+            lambda: best_model.step_to_deliver(recipe, read_metrics(run), best_step)
+        )
+        if step == 0:
+            start_again(trainer, self.spec)
+        elif step and best:
             best.restore()
-        elif best_step and best_step != state.steps:
-            best_step = restore_best(model, run, best_step, state.steps, self.ranks, console)
-        save_finished_model(run, state, model, self.spec.tokenizer, self.ranks, console, best_step)
-        self.ranks.on_rank0(lambda: refresh_card(run, state))
-        which = f" of step {best_step:,}, with the lowest validation loss," if best_step else ""
+        elif step and step != state.steps:
+            step = restore_best(model, run, step, state.steps, ranks, console)
+        save_finished_model(run, state, model, self.spec.tokenizer, ranks, console, step)
+        ranks.on_rank0(lambda: refresh_card(run, state))
+        if step == 0:
+            self._say_that_it_failed()
+            return
+        which = f" of step {step:,}, with the lowest validation loss," if step else ""
         console.say(f"Finished. The model{which} is in {display_path(run.model)}.")
-        if best_step:
-            self.ranks.on_rank0(lambda: warn_if_no_better(read_metrics(run), best_step, console))
+        if why := self._why_it_ended_early():
+            console.say(why)
+
+    def _say_that_it_failed(self) -> None:
+        run, recipe = self.run, self.spec.recipe
+        self.console.warn(
+            self.ranks.on_rank0(
+                lambda: best_model.failure_to_improve(run, recipe, read_metrics(run))
+            )
+        )
 
     def _claim_run(self, heartbeat: Heartbeat, stack: ExitStack) -> None:
         self.run.create(self.state)
@@ -242,7 +286,7 @@ class _Call:
         state.execution = trainer.micro_batcher.execution
         if self.plan and (self.settings.dry_run or budget.chooses_size(self.options)):
             console.say(self.plan.describe(spec.corpora.tokens))
-        self.ranks.on_rank0(lambda: estimate.announce(self.run, spec, trainer, console))
+        self.ranks.on_rank0(lambda: estimate.announce(spec, trainer, console))
         if restored.step:
             console.say(f"Going on from the checkpoint of step {restored.step:,}.")
         return _Resumed(trainer, memory, checkpoints, restored)
@@ -278,9 +322,12 @@ def _read_result(run: Run, state: RunState, status: str, step: int) -> dict[str,
     result["tokens"] = tokens_trained(last.get("step", {}), state.recipe)
     result["skipped_steps"] = count_skipped(lines)
     result |= {"recipe": state.recipe.name, "size": state.recipe.size}
-    if status == "finished" and state.finished and (best_step := state.finished.step):
+    best_step = state.finished.step if status == "finished" and state.finished else None
+    if best_step is not None:
         result["best_step"] = best_step
-        last = last_lines(line for line in lines if line["step"] <= best_step)
+        last = last_lines(lines_up_to(lines, best_step))
+    if status == "finished" and state.recipe.init:
+        result["improved"] = best_step != 0
     for name in ("loss", "val_loss", *filter(is_extra, last)):
         result.setdefault(name, last[name][name] if name in last else None)
     return result | {"model": str(run.model) if status == "finished" else None}

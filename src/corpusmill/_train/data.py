@@ -35,6 +35,7 @@ from corpusmill._shape.chat_templates import templates_in
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.selected import SelectedDocuments
+from corpusmill._store.unknown_tokens import unknown_share
 from corpusmill._tokenize.tokenizer import Tokenizer, vocabulary
 from corpusmill._train.recipe import MixtureEntry, Recipe
 from corpusmill._train.run import CorpusInfo, PromptTemplate, Run
@@ -48,6 +49,7 @@ _MIN_VALIDATION_ROWS = 16
 _COUNTED_TOKENS = 1 << 19
 _MOST_SOURCES = 20
 _LOOKED_AT = 32
+TOO_MANY_UNKNOWN = 0.05
 
 
 def _location(corpus: Documents) -> str:
@@ -57,7 +59,6 @@ def _location(corpus: Documents) -> str:
 
 def _source_name(argument: str) -> str:
     """Only a data set on the Hub is public enough to be named in full."""
-    argument = argument.partition("?")[0] if is_url(argument) else argument
     return (
         argument if argument.startswith("hf://") else re.split(r"[/\\]", argument.rstrip("/"))[-1]
     )
@@ -108,6 +109,13 @@ class Corpora:
     def tokens(self) -> int:
         return sum(corpus.tokens for corpus in self.members)
 
+    @property
+    def tokens_of_a_pass(self) -> float:
+        """Training has had so many tokens once it has been through every corpus."""
+        if not self.weights:
+            return self.tokens
+        return max(c.tokens / weight for c, weight in zip(self.members, self.weights, strict=True))
+
     def entries(self) -> list[MixtureEntry]:
         pairs = zip_longest(self.members, self.weights or ())
         return [MixtureEntry(corpus.fingerprint, weight) for corpus, weight in pairs]
@@ -120,15 +128,28 @@ class Corpora:
             for number, name in enumerate(names, start=1)
         ]
 
-    def load_tokenizer(self, console: Console) -> Tokenizer:
+    def load_tokenizer(self) -> Tokenizer:
         """Load the tokenizer, from a corpus of chats if there is one, since that has a template."""
+        return next((c for c in self.members if c.holds["chats"]), self.members[0]).load_tokenizer()
+
+    def refuse_if_unfit(self) -> None:
+        """Keep a new run from text that is lost in part, and from chats in two forms."""
+        for corpus in self.members:
+            if (share := unknown_share(corpus)) > TOO_MANY_UNKNOWN:
+                raise CorpusmillError(
+                    f"The tokenizer {corpus.tokenizer.name} cannot write the text of "
+                    f"{corpus.folder}: {share:.0%} of it is the unknown token. Take a model and "
+                    "tokenizer that know its language, or train both on it: corpusmill pretrain "
+                    "TEXT --model bert --out RUN, without --init and --tokenizer."
+                )
         chats = [corpus for corpus in self.members if corpus.holds["chats"]]
-        first, *others = (corpus.load_tokenizer() for corpus in chats or self.members[:1])
-        if any(templates_in(other.config) != templates_in(first.config) for other in others):
-            console.warn(
-                f"the chat templates differ. The model gets that of {_location(chats[0])}."
-            )
-        return first
+        templates = [templates_in(corpus.load_tokenizer().config) for corpus in chats]
+        for corpus, template in zip(chats, templates, strict=True):
+            if template != templates[0]:
+                raise CorpusmillError(
+                    f"{chats[0].folder} and {corpus.folder} have different chat templates, and a "
+                    "model has only one. Prepare both with the same --chat-template."
+                )
 
     def info(self, tokenizer: Tokenizer, recipe: Recipe) -> CorpusInfo:
         """Describe the corpora for the run's state. The model's tokenizer may have added tokens."""
@@ -241,11 +262,14 @@ def row_options(recipe: Recipe, corpora: list[Documents], index: int, split: Spl
     mask_probability = recipe.mask_probability
     if recipe.tuning and split == "validation":
         mask_probability = recipe.tuning.validation_mask_probability
+    seed = order_of(recipe, index)[0]
+    if split == "validation" and recipe.validation_seed is not None:
+        seed = recipe.validation_seed
     rows = RowSettings(
         seq_len=recipe.seq_len,
         objective=recipe.row_objective,
         packing=recipe.packing,
-        seed=order_of(recipe, index)[0],
+        seed=seed,
         split=split,
         validation_fraction=recipe.validation_fraction,
         mask_probability=mask_probability,
@@ -269,7 +293,8 @@ def mixed_rows(recipe: Recipe, corpora: list[Documents], split: Split) -> RowMix
     datasets = []
     for index, corpus in enumerate(corpora):
         options = row_options(recipe, corpora, index, split)
-        dataset = RowDataset(corpus, options.rows, options.per_document, recipe.needs_target)
+        rules = recipe.needs_target, recipe.careful_cuts
+        dataset = RowDataset(corpus, options.rows, options.per_document, *rules)
         if split == "train" and not len(dataset):
             raise CorpusmillError(
                 f"All of {_location(corpus)} is held out for validation. "

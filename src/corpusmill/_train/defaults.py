@@ -7,12 +7,14 @@ import math
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.run_folders import find_run
 from corpusmill._base.settings import non_defaults
 from corpusmill._model import configs, lora
+from corpusmill._model.experts import router_loss_weight
 from corpusmill._model.families import FAMILIES, Family, family_of
 from corpusmill._model.sizes import Size
 from corpusmill._rows.settings import DocumentSettings, Packing
@@ -34,11 +36,16 @@ from corpusmill._train.settings import TrainOptions
 
 _WEIGHT_DECAY = 0.1
 _MIN_STEPS = 100
+_BEST_MARGIN = 0.02
+# Text helps until it has been predicted so often: by fresh weights, and by trained ones.
+_USEFUL_REPEATS, _INIT_USEFUL_REPEATS = 8, 4
+# Rows grow up to this length, until all but this share of the examples fit into one.
+_LONGEST_GROWN_ROW, _MOST_EXAMPLES_CUT, _EXAMPLES_LOOKED_AT = 2048, 0.05, 1 << 16
 
 # The tuned recipe.
 _LR = 4e-3  # This is for 2 layers of width 128.
 _EMBEDDING_LR_SCALE = 2.5
-_MASK_PROBABILITY = 0.3
+MASK_PROBABILITY = 0.3
 _BATCH_PER_ROOT_OF_TOKENS = 1.45
 _MIN_BATCH_TOKENS_PER_WIDTH = 8  # With fewer, Muon's own arithmetic would take over the step.
 _WARMUP_STEPS_PER_LAYER = 10
@@ -90,8 +97,8 @@ def new_recipe(
     objective = choose_objective(config, rows.objective or ("dpo" if suits_dpo else None))
     check_adapting(options, config, objective)
     row_objective = OBJECTIVES[objective].row_objective
-    tokenizer = tokenizer_for(corpora, objective, options.per_document, console)
-    seq_len = options.seq_len or configs.default_seq_len(config, size)
+    tokenizer = tokenizer_for(corpora, objective, options.per_document)
+    seq_len = options.seq_len or _row_length(corpora, config, size, options)
     # Under dpo, dropout would be noise in the margin.
     dropout = 0.0 if objective == "dpo" and given.dropout is None else given.dropout
     configs.fit_to_corpus(config, tokenizer.info, seq_len, given.init, dropout)
@@ -146,8 +153,35 @@ def new_recipe(
         tuning=defaults.tuning,
         lora=adapters,
         preference=preference,
+        careful_cuts=True,
+        validation_seed=0,
+        best_margin=0.0 if given.init else _BEST_MARGIN,
+        useful_passes=useful_passes(row_objective, of_rows["mask_probability"], bool(given.init)),
+        router_loss_weight=router_loss_weight(config),
     )
     return recipe, tokenizer
+
+
+def useful_passes(row_objective: str, mask_probability: float, is_trained: bool) -> float:
+    """Return how many passes over a corpus help. A masked model predicts other tokens in each."""
+    repeats = _INIT_USEFUL_REPEATS if is_trained else _USEFUL_REPEATS
+    return float(int(repeats / (mask_probability if row_objective == "mlm" else 1)))
+
+
+def _row_length(corpora: Corpora, config: Any, size: Size, options: TrainOptions) -> int:
+    """Text goes on in the next row, but an example is cut, so rows grow to hold the examples."""
+    length = configs.default_seq_len(config, size)
+    is_new_table = options.recipe.model in FAMILIES and not options.recipe.init
+    longest = _LONGEST_GROWN_ROW if is_new_table else configs.longest_row(config) or length
+    for corpus in corpora.members:
+        if corpus.holds["examples"]:
+            lengths = corpus.table(0, min(len(corpus), _EXAMPLES_LOOKED_AT)).lengths
+            needed = np.quantile(lengths, 1 - _MOST_EXAMPLES_CUT) / (
+                1 + bool(corpus.holds["pairs"])
+            )
+            while length <= needed and length < min(longest, _LONGEST_GROWN_ROW):
+                length = min(2 * length, longest)
+    return length
 
 
 def check_adapting(options: TrainOptions, config: Any, objective: str) -> None:
@@ -206,7 +240,7 @@ def recipe_without_corpus(model: str, size_name: str | None, seq_len: int | None
         objective=family.default_objective,
         seq_len=seq_len,
         packing=family.packing,
-        mask_probability=_MASK_PROBABILITY,
+        mask_probability=MASK_PROBABILITY,
         whole_word_masking=False,
         validation_fraction=0,
         seed=0,
@@ -293,7 +327,7 @@ def _tuned(
         batch_size=batch_size,
         lr=float(f"{lr:.2g}"),
         warmup_steps=warmup_steps,
-        mask_probability=_MASK_PROBABILITY if family.is_masked else classic.mask_probability,
+        mask_probability=MASK_PROBABILITY if family.is_masked else classic.mask_probability,
         optimizer="muon",
         schedule="long-decay",
         tuning=tuning,
@@ -307,7 +341,7 @@ def _batch_size(tokens: float, seq_len: int, least_tokens: int) -> int:
 
 
 def _held_out_from_init(init: str, corpora: Corpora) -> float:
-    """Hold out enough documents to choose the best model by, but none that --init has seen."""
+    """Hold out enough documents to choose the best model by. `held_out` may make them fewer."""
     folder = find_run(init)
     source = Run(folder.path).read_state().recipe if folder else None
     if source and source.fingerprint == corpora.members[0].fingerprint:
@@ -324,8 +358,15 @@ def _new_tokens(init: Pretrained, tokenizer: Tokenizer, console: Console) -> int
     try:
         old = vocabulary(msgspec.json.decode(init.tokenizer.json))
     except CorpusmillError:
+        size, info = int(init.config.get_text_config().vocab_size), tokenizer.info
+        if not info.vocab_size - len(info.added) <= size <= info.vocab_size:
+            raise CorpusmillError(
+                f"{init.described} has no tokenizer, and its {size:,} tokens cannot be the "
+                f"corpus's {info.vocab_size:,} ({info.name}). Copy its tokenizer's files into "
+                "its folder, and prepare the corpus with that as --tokenizer."
+            ) from None
         console.warn(f"{init.described} has no tokenizer to compare with the corpus's tokenizer.")
-        return max(0, tokenizer.info.vocab_size - int(init.config.get_text_config().vocab_size))
+        return info.vocab_size - size
     new = vocabulary(msgspec.json.decode(tokenizer.json))
     if any(new.get(token) != id for token, id in old.items()):
         raise CorpusmillError(

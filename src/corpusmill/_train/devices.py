@@ -14,7 +14,6 @@ import torch
 import transformers
 
 from corpusmill._base import machine
-from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._train import accelerators
@@ -80,7 +79,7 @@ def _device_of_rank(name: str, ranks: Ranks) -> torch.device:
 
 def unusable_accelerator() -> str | None:
     """Say so if this machine has a GPU or TPU that "auto" does not find, and what to do."""
-    if torch.cuda.is_available() or "CUDA_VISIBLE_DEVICES" in os.environ:
+    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     if gpu := _ask_nvidia_smi():
         name, _, driver = gpu.rpartition(", ")
@@ -96,9 +95,29 @@ def unusable_accelerator() -> str | None:
     return None
 
 
-def warn_of_unused_accelerator(device_name: str, console: Console) -> None:
-    if device_name == "auto" and (unused := unusable_accelerator()):
-        console.warn(unused)
+def _lands_on_cpu(device_name: str) -> bool:
+    has_gpu = torch.cuda.is_available() or torch.mps.is_available()
+    return device_name == "cpu" or (device_name == "auto" and not has_gpu)
+
+
+def refuse_unasked_cpu(device_name: str, earlier_device: str | None) -> None:
+    """Keep "auto" from spending an accelerator's hours on a CPU, which also fixes a model's size.
+
+    `earlier_device` is the kind of device that the run has been on, if it has begun.
+    """
+    if device_name != "auto" or not _lands_on_cpu(device_name):
+        return
+    anyway = "To train on the CPU all the same, add --device cpu."
+    if unused := unusable_accelerator():
+        raise CorpusmillError(f"Nothing was trained, since {unused} {anyway}")
+    if earlier_device not in (None, "cpu"):
+        remedy = "Go on where there is a GPU; on Colab, see Runtime > Change runtime type"
+        if earlier_device in accelerators.KINDS:
+            remedy = f"Add --device {earlier_device}"
+        raise CorpusmillError(
+            f"This run has been on {earlier_device}, and would now be on the CPU, which is far "
+            f"slower. {remedy}. Nothing is lost meanwhile. {anyway}"
+        )
 
 
 def _ask_nvidia_smi() -> str | None:
@@ -219,8 +238,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def reusing_memory(settings: CallSettings) -> AbstractContextManager[None]:
     """Keep freed tensors' memory while a CPU trains, unless the weights are sharded to save it."""
-    has_gpu = torch.cuda.is_available() or torch.mps.is_available()
-    is_cpu = settings.device == "cpu" or (settings.device == "auto" and not has_gpu)
+    is_cpu = _lands_on_cpu(settings.device)
     is_sharded = settings.parallel in ("fsdp", "tensor")
     return machine.keeping_freed_memory() if is_cpu and not is_sharded else nullcontext()
 

@@ -1,18 +1,15 @@
 """Warnings about a run that wastes its time: too many passes, overfitting, the masked plateau."""
 
-from collections.abc import Iterable
-
 import torch
 
 from corpusmill._base.console import Console
 from corpusmill._model.families import Batch
+from corpusmill._train.defaults import useful_passes
 from corpusmill._train.evaluators import mean_per_target
-from corpusmill._train.metrics import INITIAL, Line, last_lines
+from corpusmill._train.metrics import Line
 from corpusmill._train.spec import RunSpec
 from corpusmill._train.step import Trainer
 
-# Text is about as good as new until it has been predicted so often (Muennighoff et al., 2023).
-_USEFUL_REPEATS = 4
 _RISE = 0.02  # A validation loss has risen once it is twice running this share above its lowest.
 _PLATEAU_STEPS = 300  # So long after its warm-up, a masked model should use the order of words.
 _LEAST_USE_OF_ORDER = 0.05  # Its loss should then be so many nats higher on shuffled text.
@@ -20,30 +17,16 @@ _LEAST_USE_OF_ORDER = 0.05  # Its loss should then be so many nats higher on shu
 
 def warn_of_many_passes(spec: RunSpec, console: Console) -> None:
     recipe, mixture = spec.recipe, spec.loader.rows
-    # A masked model predicts other tokens in each pass.
-    share = recipe.mask_probability if recipe.row_objective == "mlm" else 1
-    useful = int(_USEFUL_REPEATS / share)
+    useful = int(useful_passes(recipe.row_objective, recipe.mask_probability, bool(recipe.init)))
     for rows, rate in zip(mixture.parts, mixture.rates, strict=True):
         passes = spec.steps * recipe.batch_size * float(rate) / len(rows)
         if round(passes) > useful:
-            remedy = (
-                "lower its weight" if len(mixture.parts) > 1 else f"give --epochs {int(useful)}"
-            )
+            remedy = "lower its weight" if len(mixture.parts) > 1 else f"give --epochs {useful}"
             console.warn(
                 f"{rows.documents.folder} is small for this run, which makes {passes:,.0f} passes "
                 f"over it. Beyond about {useful}, a model mostly learns its text by heart. "
                 f"Add text, or {remedy}."
             )
-
-
-def warn_if_no_better(lines: Iterable[Line], best_step: int, console: Console) -> None:
-    last = last_lines(line for line in lines if line["step"] <= best_step)
-    first = f"{INITIAL}val_loss"
-    if first in last and last[first][first] <= last["val_loss"]["val_loss"]:
-        console.warn(
-            f"the validation loss never fell below the {last[first][first]:.3f} that the run began "
-            "with. Try a lower --lr, or more text."
-        )
 
 
 class Diagnosis:
@@ -68,9 +51,8 @@ class Diagnosis:
         if self._has_risen or recent <= (1 + _RISE) * best["val_loss"]:
             return
         self._has_risen = True
-        tuning = self._spec.recipe.tuning
         remedy = "Stop it and add --finish, or start again with more text or fewer passes."
-        if tuning and tuning.keeps_best:
+        if self._spec.recipe.keeps_best:
             remedy = "The best model is kept, so the run can be stopped and ended with --finish."
         self._console.warn(
             f"the validation loss has risen from {best['val_loss']:.3f} at step {best['step']:,} "

@@ -34,7 +34,8 @@ _TIMED_SECONDS = 3
 def doctor(settings: DoctorSettings, console: Console, version: str) -> tuple[dict[str, Any], str]:
     """Return what `--json` prints, and the same for people. It holds no path and no user's name."""
     device = devices.choose_eager_device(settings.device, "doctor")
-    devices.warn_of_unused_accelerator(settings.device, console)
+    if settings.device == "auto" and (unused := devices.unusable_accelerator()):
+        console.warn(unused)
     size = settings.size
     if not size and settings.model in FAMILIES:
         size = "4x256" if device.type == "cpu" else "small"

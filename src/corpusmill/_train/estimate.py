@@ -1,13 +1,16 @@
 """What a run will take in disk, memory and time, for its first message and for --dry-run."""
 
 import shutil
+import sys
 import time
 from typing import Any
 
 import msgspec
 
 from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.units import format_duration, format_size, plural
+from corpusmill._inspect.summary import padding_warning
 from corpusmill._model.families import Batch
 from corpusmill._parallel.shards import count_parameters, full_numel
 from corpusmill._train.checkpoints import KEPT
@@ -41,8 +44,8 @@ def _disk_bytes(model: Any, recipe: Recipe) -> int:
     return (KEPT + 2) * checkpoint_bytes(model, recipe) + _weight_bytes(model)
 
 
-def announce(run: Run, spec: RunSpec, trainer: Trainer, console: Console) -> None:
-    """Say what is about to be trained, and warn of lost text and of too small a disk."""
+def announce(spec: RunSpec, trainer: Trainer, console: Console) -> None:
+    """Say what is about to be trained, and warn of lost text and of much padding."""
     recipe, mixture = spec.recipe, spec.loader.rows
     trained_rows = spec.steps * recipe.batch_size
     documents = sum(map(len, spec.corpora.members))
@@ -62,11 +65,6 @@ def announce(run: Run, spec: RunSpec, trainer: Trainer, console: Console) -> Non
             f"The run ends within its warm-up of {recipe.warmup_steps:,} steps, so it misses "
             "its rate. If this is no test, train for longer or lower --warmup-steps."
         )
-    if recipe.config.get("output_router_logits"):
-        console.warn(
-            "the experts' load-balancing loss (router_aux_loss_coef) is left out, so some experts "
-            "may go unused. To train with it, give `corpus.rows()` to transformers' Trainer."
-        )
     for rows, rate in zip(mixture.parts, mixture.rates, strict=True):
         folder, account = rows.documents.folder, rows.source.plan.account
         if len(mixture.parts) > 1:
@@ -75,24 +73,35 @@ def announce(run: Run, spec: RunSpec, trainer: Trainer, console: Console) -> Non
         if lost := account.losses():
             tell = console.warn if account.is_heavy_loss() else console.say
             tell(f"in {folder}, {lost}. `corpusmill show` tells more.")
+        can_pack = bool(recipe.attention and recipe.attention.keeps_documents_apart)
+        # The padding of a pair is never computed.
+        if not recipe.preference and (padding := padding_warning(rows, can_pack)):
+            console.warn(f"in {folder}, {padding}")
     warn_of_many_passes(spec, console)
     if spec.loader.validation_batch is None and recipe.validation_fraction:
         console.say(
             "No document fell into the validation split, so no validation loss is measured."
         )
-    warn_if_disk_is_small(run, trainer.model, recipe, console)
 
 
-def warn_if_disk_is_small(run: Run, model: Any, recipe: Recipe, console: Console) -> None:
-    nearest_folder = next(path for path in (run.path, *run.path.parents) if path.exists())
-    free = shutil.disk_usage(nearest_folder).free
+def room_for_checkpoints(run: Run, model: Any, recipe: Recipe, console: Console) -> int:
+    """Count the checkpoints that the disk can keep, beside one being written and the model."""
+    disk = shutil.disk_usage(run.path)
+    if not disk.total:  # Some mounted drives do not tell.
+        return sys.maxsize
     used = sum(path.stat().st_size for path in run.checkpoints.glob("*/*"))
-    needed = _disk_bytes(model, recipe)
-    if free + used < needed:
-        console.warn(
-            f"checkpoints and the model need up to {format_size(needed)}, and the disk "
-            f"has {format_size(free)} free. Make room, or name another --out."
+    each, final = checkpoint_bytes(model, recipe), _weight_bytes(model)
+    room = (disk.free + used - final) // each - 1
+    if room < 1:
+        raise CorpusmillError(
+            f"Two checkpoints and the model need {format_size(2 * each + final)}, and the disk of "
+            f"{run} has {format_size(disk.free + used)} for them. Make room, or name another --out."
         )
+    if room <= KEPT:
+        console.say(
+            f"The disk has room to keep only {plural(room, 'checkpoint')} of {format_size(each)}."
+        )
+    return room
 
 
 def dry_run(

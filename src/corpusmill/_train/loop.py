@@ -49,6 +49,7 @@ class Evaluation(NamedTuple):
     every: int
     best_by: str | None = None  # The checkpoint with the best value of this metric is kept.
     lower_is_better: bool = False
+    best_from: int = 1  # Earlier steps do not compete.
     # After each regular measurement, this is given the lines of all of them so far.
     watch: Callable[[list[Line]], None] = lambda lines: None
     on_best: Callable[[], None] = lambda: None  # It is called after each step that is the best yet.
@@ -83,12 +84,18 @@ class TrainingLoop:
         self._are_saves_slow = False
         self._skipped = 0
         self._measurements: list[Line] = []
-        self._best: tuple[float, int] = (-math.inf, 0)  # It is a score and its step.
+        self._bests: list[tuple[float, int]] = []  # Each score was the best yet at its step.
 
     @property
     def best_step(self) -> int:
         """The step with the best regular measurement, the later of equals, or 0 without any."""
-        return self._best[1]
+        return self._bests[-1][1] if self._bests else 0
+
+    def _steps_to_keep(self) -> list[int]:
+        """List them by need. An extended run goes back to before the decay, and its best then."""
+        decay_start = self._trainer.horizon.decay_start
+        earlier = [step for _, step in self._bests if step <= decay_start]
+        return [self.best_step, decay_start, *earlier[-1:]]
 
     def run(
         self,
@@ -194,9 +201,10 @@ class TrainingLoop:
             return
         self._measurements.append(line)
         score = line.get(self._evaluation.best_by or "")
-        if score is not None:
-            sign = -1 if self._evaluation.lower_is_better else 1
-            self._best = max(self._best, (sign * score, line["step"]))
+        if score is not None and line["step"] >= self._evaluation.best_from:
+            score *= -1 if self._evaluation.lower_is_better else 1
+            if score >= (self._bests[-1][0] if self._bests else -math.inf):
+                self._bests.append((score, line["step"]))
 
     def _progress(self, step: int) -> tuple[float, float]:
         """Return the whole and the part that is done: in steps, or in seconds of the budget."""
@@ -261,7 +269,7 @@ class TrainingLoop:
         metrics = bytes(self._metrics.data) if self._metrics else b""
         execution = self._trainer.micro_batcher.execution
         state = collect_state(self._trainer)
-        saved = step, state, execution, metrics, self.best_step
+        saved = step, state, execution, metrics, self._steps_to_keep()
         # Sharded weights are saved by all ranks together, and only one thread may talk to those.
         may_go_on = may_go_on and not self._trainer.strategy.shards_weights
         in_background = may_go_on and ranks.on_rank0(

@@ -45,6 +45,19 @@ def read_metrics(run: Run) -> Iterator[Line]:
     return parse_metrics(read_bytes(run.metrics) if run.metrics.exists() else b"")
 
 
+def lines_up_to(lines: Iterable[Line], step: int) -> list[Line]:
+    """Return the lines that describe the model of this step. Step 0 is measured in the first."""
+    if step:
+        return [line for line in lines if line["step"] <= step]
+    first = next(iter(lines), {})
+    scores = {name: first[name] for name in first if name.startswith(INITIAL)}
+    return [
+        {"step": 0, "tokens": 0, "tokens_per_second": 0}
+        | {n.removeprefix(INITIAL): x for n, x in scores.items()}
+        | scores
+    ]
+
+
 def is_extra(name: str) -> bool:
     return name not in STANDARD_NAMES
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
+from corpusmill._model.experts import losses_with_router, with_router_loss
 from corpusmill._model.families import Batch, family_of
 from corpusmill._model.heads import label_logits
 from corpusmill._model.loss import cross_entropy_sum
@@ -129,6 +129,10 @@ class TokenPrediction(Objective):
             }
 
     def loss(self, model: Any, batch: Batch) -> Sums:
+        if weight := self.recipe.router_loss_weight:
+            losses, router_loss = losses_with_router(model, batch)
+            count = (batch["targets"] != IGNORED).sum()
+            return with_router_loss({"loss": losses.sum()}, count * router_loss, weight)
         return {"loss": cross_entropy_sum(model, batch, self.static_shapes)}
 
     def example_row(self, token: int) -> Batch:
@@ -247,12 +251,10 @@ def check_corpora(corpora: Corpora, objective: str) -> None:
         OBJECTIVES[objective].check_corpus(corpus)
 
 
-def tokenizer_for(
-    corpora: Corpora, objective: str, per_document: DocumentSettings, console: Console
-) -> Tokenizer:
+def tokenizer_for(corpora: Corpora, objective: str, per_document: DocumentSettings) -> Tokenizer:
     """Return the model's tokenizer, which is the corpus's with any tokens that the rows add."""
     check_corpora(corpora, objective)
-    tokenizer = corpora.load_tokenizer(console)
+    tokenizer = corpora.load_tokenizer()
     if OBJECTIVES[objective].row_objective == "fim":
         return tokenizer.with_tokens(Fim.of(tokenizer, per_document).added)
     return tokenizer

@@ -2,9 +2,13 @@
 
 import math
 import os
+import sys
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
+from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import read_optional_json, write_json
 from corpusmill._train.metrics import read_metrics, seconds_trained
 from corpusmill._train.run import Budget, Run, RunState
@@ -21,6 +25,14 @@ _SHORTEST_DECAY = 0.02  # A run that is already late still takes this share of i
 _UNCOUNTED_SHARE = 0.002  # A kill may leave this share of the budget uncounted.
 
 
+class BudgetSpentError(CorpusmillError):
+    """Preparing has taken all the time."""
+
+
+def _call_name(began: float) -> str:
+    return f"{os.getpid()}-{began:.3f}"
+
+
 def seconds_of_calls(run: Run, budget: Budget) -> dict[str, float]:
     """The run's state knows the sum as of its last save, in case a drive has lost the file."""
     return read_optional_json(run.time, dict[str, float]) or {"earlier": budget.spent}
@@ -35,7 +47,7 @@ class TimeLedger:
         self._path = run.time
         self._began = began
         self._written = -math.inf
-        self._call = f"{os.getpid()}-{began:.3f}"
+        self._call = _call_name(began)
         calls = seconds_of_calls(run, budget)
         self._others = {call: seconds for call, seconds in calls.items() if call != self._call}
 
@@ -51,6 +63,25 @@ class TimeLedger:
         if is_last or seconds - self._written >= _UNCOUNTED_SHARE * self.budget.seconds:
             write_json(self._path, self._others | {self._call: seconds})
             self._written = seconds
+
+
+@contextmanager
+def refunding_mistakes(run: Run, began: float) -> Iterator[None]:
+    """Take a call off the run's budget if it ends in the user's mistake before any step."""
+
+    def last_logged() -> int:
+        return os.stat(run.metrics).st_mtime_ns if os.path.exists(run.metrics) else 0
+
+    logged = last_logged()
+    try:
+        yield
+    except CorpusmillError as error:
+        with suppress(OSError):
+            calls = read_optional_json(run.time, dict[str, float]) or {}
+            is_mistake = last_logged() == logged and not isinstance(error, BudgetSpentError)
+            if is_mistake and calls.pop(_call_name(began), None) is not None:
+                write_json(run.time, calls)
+        raise
 
 
 def open_ledger(
@@ -71,7 +102,9 @@ def open_ledger(
 class Pacer:
     """Watches the speed of this call, with its measurements and saves, on whatever device."""
 
-    def __init__(self, ledger: TimeLedger, clock: Clock) -> None:
+    def __init__(self, ledger: TimeLedger, clock: Clock, most_steps: int | None) -> None:
+        """The run ends after `most_steps`, even if there is time left."""
+        self._most_steps = most_steps or sys.maxsize
         self._ledger = ledger
         self._budget = ledger.budget
         self._clock = clock
@@ -92,7 +125,9 @@ class Pacer:
         if miss <= max(_TOLERANCE * self._budget.seconds, seconds_per_step):
             return steps
         least = min(steps - step, max(1, int(_SHORTEST_DECAY * step)))
-        return step + max(least, int(seconds_left / seconds_per_step))
+        return min(
+            step + max(least, int(seconds_left / seconds_per_step)), max(self._most_steps, steps)
+        )
 
     def _speed(self, now: float) -> float | None:
         """Return the seconds of a step, once enough have been timed. A call's first never is."""

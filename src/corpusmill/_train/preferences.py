@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from corpusmill._base.errors import CorpusmillError
+from corpusmill._model.experts import losses_with_router, with_router_loss
 from corpusmill._model.families import Batch
 from corpusmill._model.loss import target_losses
 from corpusmill._rows.dataset import SIDES
@@ -28,6 +29,12 @@ LogProbabilities = dict[
 ]  # It maps a pair's key to its two answers' values.
 
 _ROW_TOKENS = 512  # Attention over a packed row is wasted between its sequences, so rows are short.
+# In another batch, the same model's log-probabilities differ by up to this share of themselves.
+_ROUNDING = 1e-6
+
+
+def _summed(batch: Batch, losses: Tensor) -> Tensor:
+    return -(batch["in_sequence"] * losses).sum(1).view(-1, 2)
 
 
 class Preferences:
@@ -119,15 +126,23 @@ class Preferences:
 
     def log_probabilities(self, model: Any, batch: Batch) -> Tensor:
         """Return a row for each pair, with the values of its chosen and its rejected answer."""
-        return -(batch["in_sequence"] * target_losses(model, batch)).sum(1).view(-1, 2)
+        return _summed(batch, target_losses(model, batch))
 
     def loss(self, model: Any, batch: Batch) -> dict[str, Tensor]:
-        rewards = self._beta * (self.log_probabilities(model, batch) - batch["references"])
+        if weight := self._recipe.router_loss_weight:
+            losses, router_loss = losses_with_router(model, batch)
+            sums = self._sums(_summed(batch, losses), batch)
+            return with_router_loss(sums, len(batch["references"]) * router_loss, weight)
+        return self._sums(self.log_probabilities(model, batch), batch)
+
+    def _sums(self, log_probabilities: Tensor, batch: Batch) -> dict[str, Tensor]:
+        rewards = self._beta * (log_probabilities - batch["references"])
         margins = rewards[:, 0] - rewards[:, 1]
+        is_decided = margins.abs() > self._beta * _ROUNDING * batch["references"].abs().sum(1)
         return {
             "loss": -functional.logsigmoid(margins).sum(),
             "margin": margins.sum(),
-            "accuracy": (margins.sign() + 1).sum() / 2,  # A tie counts half.
+            "accuracy": (margins.sign() * is_decided + 1).sum() / 2,  # A tie counts half.
         }
 
     def example_row(self, token: int) -> Batch:

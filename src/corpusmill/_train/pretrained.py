@@ -184,7 +184,7 @@ class RunModel(Pretrained):
             path = str(self.run.model)
             model, _ = load_weights(path, self.described, self.config, head, keep_dtype)
             finished = state.finished
-            return Weights(model, (finished.step or finished.steps) if finished else state.steps)
+            return Weights(model, finished.step_of_weights if finished else state.steps)
         if self.recipe.lora:
             model = adapting.model_to_merge(self.recipe, state.init_digest)
         else:

@@ -129,6 +129,16 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     branch: Branch | None = None
     lora: Lora | None = None
     preference: Preference | None = None
+    # Truncation leaves a prompt a quarter of its row, and leaves out a pair that it makes a tie.
+    careful_cuts: bool = False
+    validation_seed: int | None = None  # Without it, the seed of training also picks those rows.
+    # This is --validation-fraction, where that would have held out what an earlier run has learnt.
+    asked_validation_fraction: float | None = None
+    # The model with the lowest validation loss is delivered, if the last one's is higher by more
+    # than this share. Under --init, the model that the run began with competes too.
+    best_margin: float | None = None
+    useful_passes: float | None = None  # A budget ends after so many passes over the text.
+    router_loss_weight: float | None = None  # Experts add so much of their load-balancing loss.
 
     def __post_init__(self) -> None:
         # msgspec omits a string only if it is the very object that the default is.
@@ -143,6 +153,10 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     @property
     def name(self) -> RecipeName:
         return "tuned" if self.tuning else "classic"
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.best_margin is not None or bool(self.tuning and self.tuning.keeps_best)
 
     @property
     def earlier_steps(self) -> int:
@@ -179,6 +193,8 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
         recorded |= {"recipe": self.name, "branch": self.branch and self.branch.source}
         recorded |= {"lora": self.lora and self.lora.rank}
         recorded |= {"beta": self.preference and self.preference.beta}
+        if self.asked_validation_fraction:
+            recorded["validation_fraction"] = self.asked_validation_fraction
         asked = options.given_in(options.recipe) | options.given_in(options.rows)
         if "whole_word" in asked:
             asked["whole_word_masking"] = asked.pop("whole_word")

@@ -59,8 +59,13 @@ class FinishedModel(msgspec.Struct, omit_defaults=True):
 
     steps: int  # It is 0 from when adapter/ is written until model/ is.
     files: dict[str, str]  # It maps each file's name to its checksum.
-    step: int = 0  # If the best weights were kept in place of the last, they are this step's.
+    # If the best weights were kept in place of the last, they are this step's. 0 stands for --init.
+    step: int | None = None
     adapter: dict[str, str] = {}  # These are the `files` of adapter/, where they are known.
+
+    @property
+    def step_of_weights(self) -> int:
+        return self.steps if self.step is None else self.step
 
 
 class PromptTemplate(msgspec.Struct, omit_defaults=True):
@@ -114,6 +119,12 @@ class RunState(msgspec.Struct, kw_only=True):
     decay: Decay | None = None
     budget: Budget | None = None
     init_digest: str = ""  # Under LoRA and DPO, the weights of --init are needed again later.
+    planned_device: str | None = None
+
+    @property
+    def device(self) -> str | None:
+        """The kind of device that the run was last on, or that its vocabulary was sized for."""
+        return self.execution.device if self.execution else self.planned_device
 
     @property
     def horizon(self) -> Horizon:

@@ -58,10 +58,10 @@ def save_finished_model(
     tokenizer: Tokenizer,
     ranks: Ranks,
     console: Console,
-    best_step: int = 0,
+    best_step: int | None = None,
 ) -> None:
     """Replace the run's own files in model/ and adapter/, and note their checksums in its state."""
-    step = best_step or state.steps
+    step = state.steps if best_step is None else best_step
     if lora.has_adapters(model):
         with ranks.independently():
             if ranks.is_rank0:

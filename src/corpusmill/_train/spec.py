@@ -15,7 +15,12 @@ from corpusmill._parallel.tensor_parallel import TensorParallel
 from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train import branching, defaults
 from corpusmill._train.data import BatchLoader, Corpora
-from corpusmill._train.devices import check_precision, choose_device, free_memory
+from corpusmill._train.devices import (
+    check_precision,
+    choose_device,
+    free_memory,
+)
+from corpusmill._train.held_out import settle_fraction
 from corpusmill._train.objectives import check_corpora, choose_objective, tokenizer_for
 from corpusmill._train.recipe import PackedAttention, Recipe
 from corpusmill._train.run import Run, RunState
@@ -41,6 +46,19 @@ class RunSpec(TrainerSpec):
     corpora: Corpora
     loader: BatchLoader
 
+    @property
+    def useful_steps(self) -> int | None:
+        """After these steps, every corpus has had as many passes as help."""
+        passes, rows = self.recipe.useful_passes, self.loader.rows
+        if passes is None:
+            return None
+        needed = (
+            (passes * len(part) - start) / rate
+            for part, rate, start in zip(rows.parts, rows.rates, rows.starts, strict=True)
+        )
+        # A branch may start with those passes behind it, and still gets one.
+        return math.ceil(max(len(rows), *needed) / self.recipe.batch_size)
+
 
 def resolve_spec(
     corpora: Corpora,
@@ -59,10 +77,12 @@ def resolve_spec(
         check_corpora(corpora, recipe.objective)
         recipe.refuse_changes(options, run)
         corpora = corpora.original_versions(run, recipe, state.corpus, console)
-        tokenizer = tokenizer_for(corpora, recipe.objective, recipe.document_settings, console)
+        tokenizer = tokenizer_for(corpora, recipe.objective, recipe.document_settings)
     else:
         refuse_to_finish_new_run(options.call)
+        corpora.refuse_if_unfit()
         recipe, tokenizer = fresh_recipe(corpora, options, ranks, console)
+        settle_fraction(recipe, corpora.members, "validation_fraction" in options.given, console)
 
     config = configs.config_from_dict(recipe.config)
     strategy = strategy_for(recipe, options.call, ranks, console)

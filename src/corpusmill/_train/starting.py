@@ -4,14 +4,16 @@ from typing import Any
 
 import torch
 
-from corpusmill._base.console import Console
+from corpusmill._base.console import Console, SilentConsole
 from corpusmill._model.building import copy_weights
 from corpusmill._model.initial_weights import set_initial_weights
 from corpusmill._parallel.shards import edit_in_full
+from corpusmill._train.adapting import adapted_model
 from corpusmill._train.branching import restore_parent
 from corpusmill._train.pretrained import open_to_train
 from corpusmill._train.spec import RunSpec
 from corpusmill._train.step import Trainer
+from corpusmill._train.training_state import stored_shards
 
 
 def start(trainer: Trainer, spec: RunSpec, console: Console) -> None:
@@ -30,6 +32,19 @@ def start(trainer: Trainer, spec: RunSpec, console: Console) -> None:
                 set_initial_weights(model, recipe.seed, counts, edit_in_full)
     # A run that is still training may save between one rank's look and another's.
     strategy.ranks.require_same({"the step of --init": step})
+
+
+def start_again(trainer: Trainer, spec: RunSpec) -> None:
+    """Put back the weights of --init, after training. All ranks call this."""
+    if not spec.recipe.lora:
+        start(trainer, spec, SilentConsole())
+        return
+    with spec.strategy.ranks.independently():
+        untrained = adapted_model(spec.recipe, torch.device("cpu"), torch.float16)
+        for (_, shard), (_, first) in zip(
+            stored_shards(trainer.model), stored_shards(untrained), strict=True
+        ):
+            shard.local.copy_(first.local)
 
 
 def _copy_trained(init: str, model: Any, is_sharded: bool, console: Console) -> int | None:
