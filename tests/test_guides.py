@@ -98,12 +98,12 @@ def inputs(tmp_path_factory, bpe, wordpiece, small_gpt2, run_of):
         Path("good.txt").write_text("\n".join(texts[:20]))
         minimal = {"good_sentence": "Sen eve geldin.", "bad_sentence": "Sen eve geldik."}
         write_jsonl("turblimp/a.jsonl", [minimal])
-        Path("reviews.csv").write_text(
-            "text,label\n" + "".join(f"{n},{n % 2}\n" for n in range(20))
-        )
-        sentences = "".join(f"1\t{n}\t_\t{'XY'[n % 2]}" + "\t_" * 6 + "\n\n" for n in range(20))
-        for name in ("train.conllu", "test.conllu"):
-            Path(name).write_text(sentences)
+        words = sorted({word for text in texts for word in text.split() if word.isalpha()})
+        rows = (f"{word},{n % 2}\n" for n, word in enumerate(words[:20]))
+        Path("reviews.csv").write_text("text,label\n" + "".join(rows))
+        for name, numbers in (("train.conllu", range(20)), ("test.conllu", range(20, 30))):
+            lines = (f"1\t{n}\t_\t{'XY'[n % 2]}" + "\t_" * 6 + "\n\n" for n in numbers)
+            Path(name).write_text("".join(lines))
     return folder
 
 

@@ -179,7 +179,7 @@ def test_exclude_on_very_short_texts_chinese_and_long_documents(bpe):
     Path("test.txt").write_text(f"It is so.\nYes please\n{LONG}\n{CHINESE}\n")
     result = curate(exclude="test.txt")
     assert {n: entry["test_line"] for n, entry in dropped().items()} == {0: 1, 3: 3, 5: 4}
-    assert result["notes"] == ["--exclude: 1 line of under 3 words not looked for."]
+    assert result["notes"] == ["Test sets: 1 line of under 3 words not looked for."]
 
 
 def test_a_stock_line_drops_only_the_documents_that_are_little_else(bpe):
@@ -265,7 +265,7 @@ def test_warnings_when_a_choice_takes_most(bpe):
     assert "--threshold min-words=off" in curate(rules=True)["warnings"][0]
     Path("test.txt").write_text("Nothing here is in the corpus.")
     result = curate(exclude="test.txt")
-    assert (result["warnings"], result["notes"][0]) == ([], "--exclude drops nothing.")
+    assert (result["warnings"], result["notes"][0]) == ([], "No document overlaps a test set.")
     assert "No document of corpus would be kept: 9 language" in refusal(curate, language="fi")
     assert len(corpusmill.open("kept")) == 9
 

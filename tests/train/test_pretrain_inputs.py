@@ -4,6 +4,9 @@ import json
 import os
 import shlex
 import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -14,6 +17,7 @@ from training import options_for
 import corpusmill
 
 TEXTS = paragraphs(60, 30)
+LONG = paragraphs(20)
 QUICK = {"precision": "fp32", "kernels": "reference", "workers": 1}
 
 
@@ -55,6 +59,8 @@ def test_a_run_cannot_be_scored_on_all_its_text_or_on_a_file_that_cannot_be_read
     assert "nothing is left to train on" in refusal(pretrain, text="text/a.jsonl")
     write_jsonl("test.jsonl", [{"one": TEXTS[0], "other": TEXTS[1]}])
     assert "which field holds the text" in refusal(pretrain, text="test.jsonl")
+    shutil.copy("text/a.jsonl", "copy.jsonl")
+    assert "Every document overlaps copy.jsonl" in refusal(pretrain, text="copy.jsonl")
     assert not Path("run/checkpoints").exists()
 
 
@@ -85,6 +91,13 @@ def test_chance_phrases_and_a_system_prompt_exclude_nothing(pretrain):
     test = write_jsonl("test.jsonl", [chat(TEXTS[9])])
     pretrain("chats.jsonl", "bot", chat_template="plain", text=test)
     assert set(dropped("bot/selection")) == {9}
+
+
+def test_a_sentence_of_a_text_file_excludes_a_document_that_has_most_of_it(pretrain):
+    whole, part = TEXTS[2].split(". ")[0], " ".join(TEXTS[4].split()[:9])
+    Path("test.txt").write_text(f"{whole}.\n{part} {TURKISH[:200]}.\n")
+    pretrain(text="test.txt")
+    assert set(dropped("run/selection")) == {2}
 
 
 def test_a_test_file_that_is_named_later_gets_a_caveat_if_it_was_trained_on(pretrain):
@@ -170,8 +183,43 @@ def test_after_a_remount_a_large_input_is_not_read_again(pretrain):
     assert "a.jsonl has changed" in refusal(pretrain)
 
 
-def test_a_file_of_the_options_is_stored_so_that_it_is_found_from_another_folder(pretrain):
-    write_jsonl("test.jsonl", TEXTS[:1])
-    pretrain(exclude="test.jsonl")
-    stored = json.loads(Path("run/corpusmill-run.json").read_text())["sources"]
-    assert stored["exclude"] == [os.path.abspath("test.jsonl")]
+@pytest.mark.medium
+def test_a_signed_url_of_a_test_file_is_not_stored_and_may_be_signed_anew(pretrain):
+    write_jsonl("served/test.jsonl", TEXTS[:1])
+    handler = partial(SimpleHTTPRequestHandler, directory=os.path.abspath("served"))
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/test.jsonl?signature="
+        result = pretrain(text=f"{url}secret")
+        shutil.rmtree("run/selection")
+        pretrain(text=f"{url}secret2", steps=3)
+        server.shutdown()
+    assert trained_texts() == TEXTS[1:]
+    assert "secret" not in json.dumps(result)
+    assert [name for name, data in files_in("run").items() if b"=secret" in data] == []
+
+
+def test_a_run_of_the_first_releases_is_mended_by_their_rules_from_the_files_that_they_read(
+    pretrain,
+):
+    """The run is made to look like theirs: the published threshold, and no page among the text."""
+    numbered = " ".join(
+        f"{word} {n}" if n % 3 == 0 else word for n, word in enumerate(LONG[0].split())
+    )
+    write_jsonl("text/a.jsonl", [numbered, *LONG[1:]])
+    pretrain(rules=True, threshold="min-letter-words=0.8", callback=lambda line: False)
+    assert list(dropped("run/selection")) == [0]
+    state = json.loads(Path("run/corpusmill-run.json").read_text())
+    del state["sources"]["revision"], state["sources"]["threshold"]
+    state["sources"]["raw_formats"] = False
+    Path("run/corpusmill-run.json").write_text(json.dumps(state))
+    Path("run/inputs.json").unlink()
+    Path("text/page.html").write_text(f"<html><body><p>{LONG[0]}</p></body></html>")
+    assert pretrain(rules=True)["status"] == "finished"
+    assert pretrain(rules=True)["status"] == "finished"
+    shutil.rmtree("run/corpus")
+    shutil.rmtree("run/selection")
+    assert pretrain(rules=True, steps=3)["step"] == 3
+    assert trained_texts() == LONG[1:]
+    same_size()
+    assert "has changed" in refusal(pretrain, rules=True)

@@ -8,6 +8,7 @@ from typing import Any
 from corpusmill._base.console import Console, SilentConsole
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.ownership import SELECTION_MARKER, refuse_foreign, refuse_part_of_run
+from corpusmill._base.units import first_few
 from corpusmill._curate import conditions, report, survey
 from corpusmill._curate.attributes import Attributes, Measurer, Task
 from corpusmill._curate.clusters import first_of_clusters
@@ -17,9 +18,10 @@ from corpusmill._curate.overlap import TestSet, check_size
 from corpusmill._curate.rules import parse_thresholds, thresholds_in
 from corpusmill._curate.samples import read_texts
 from corpusmill._curate.settings import CurateOptions, CurateSettings
-from corpusmill._curate.verdicts import Choices, RunNeeds, judge
+from corpusmill._curate.verdicts import OVERLAP, Choices, RunNeeds, judge
 from corpusmill._curate.workers import fitting_workers, run_here
 from corpusmill._read.settings import ReadSettings
+from corpusmill._read.sources import names_of
 from corpusmill._store import selected
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
@@ -123,6 +125,11 @@ def _select(
     for warning in result["warnings"]:
         console.warn(warning)
     if out:
+        if dropped.get(OVERLAP) == len(corpus):
+            raise CorpusmillError(
+                f"Every document overlaps {first_few(names_of(choices.settings.exclude))}, so none "
+                "is left. Give a test set of other text."
+            )
         if not result["documents"]:
             counts = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
             raise CorpusmillError(

@@ -4,7 +4,7 @@ A document overlaps a test set if it has one of its phrases, or is a copy of one
 But not every phrase is evidence:
 
 - Unrelated laws or manuals share many runs of 8 words. So the phrases of a scored running text
-  count only where they add up to 50 words, or to most of a document.
+  count only where they make 50 words, most of a line of a text file, or most of a document.
 - Stock phrases, which many documents have, count only where they are most of a document.
 - Boilerplate, such as a system prompt that many test texts have too, never counts.
 """
@@ -34,10 +34,10 @@ _WRAPPED_AT = 60
 _SAMPLED, _SAMPLED_TOKENS = 2000, 4096
 _STOCK_DOCUMENTS = 10  # A phrase is stock if more of the sampled documents have it.
 _BOILERPLATE_LINES = 3  # It is boilerplate if so many lines of the test sets have it too.
-_RUNNING_CHARACTERS = 600  # A longer record, or line of a text file, is running text.
+_RUNNING_CHARACTERS = 600  # A longer field is running text.
 _PASSAGE_WORDS = 50
 _SENTENCE_ENDS = ".!?。！？"
-_RARE, _RUNNING, _STOCK, _BOILERPLATE = range(4)
+_RARE, _LINE, _RUNNING, _STOCK, _BOILERPLATE = range(5)
 
 
 class TestSet(NamedTuple):
@@ -83,12 +83,12 @@ def _lines_of(text: Text) -> Iterator[Text]:
             parts = []
 
 
-def _is_running(line: Text, whole: Text) -> bool:
-    """A text file may be a list of sentences, so there only paragraphs and headings are."""
+def _kind_of(line: Text, whole: Text) -> int:
+    """Sort a line of what may be running text. A text file may also be a list of sentences."""
     if not whole.has_own_lines:
-        return len(whole.text) > _RUNNING_CHARACTERS
+        return _RUNNING if len(whole.text) > _RUNNING_CHARACTERS else _RARE
     is_heading = len(line.text) < _WRAPPED_AT and line.text[-1] not in _SENTENCE_ENDS
-    return is_heading or len(line.text) > _RUNNING_CHARACTERS
+    return _RUNNING if is_heading else _LINE
 
 
 def _hash_of(ids: NDArray[Any]) -> int:
@@ -113,8 +113,7 @@ class Overlaps:
             for text in test.texts:
                 for line in _lines_of(text):
                     self._texts.append(line)
-                    is_running = test.may_be_running_text and _is_running(line, text)
-                    line_kinds.append(_RUNNING if is_running else _RARE)
+                    line_kinds.append(_kind_of(line, text) if test.may_be_running_text else _RARE)
         self._corpora = [test.documents for test in sets if test.documents]
         lines = [text.text for text in self._texts]
         # With only some phrases of a large text, memory is bounded and longer overlaps are found.
@@ -128,6 +127,7 @@ class Overlaps:
         if spares_stock and len(self.phrases):
             kinds = attributes.remembered(["stock", key], lambda: self._sort(lines, attributes))
             self._kinds = np.maximum(self._kinds, np.frombuffer(kinds, np.uint8))
+        self._phrases_by_text = np.bincount(self.phrases.table["text"]).astype(np.int32)
         records = (corpus.document(n) for corpus in self._corpora for n in range(len(corpus)))
         hashes = np.fromiter(map(_hash_of, records), np.uint64)
         self._copies, firsts = np.unique(hashes, return_index=True)
@@ -190,13 +190,28 @@ class Overlaps:
         for hits in all_hits:
             places = self._kinds[hits.phrases], hits.documents
             np.maximum.at(texts, places, self.phrases.table["text"][hits.phrases])
-        rare, running, stock, _ = texts
-        if not (running.any() or stock.any()):
+        rare, lines, running, stock, _ = texts
+        if not (lines.any() or running.any() or stock.any()):
             return np.asarray(rare)
+        rare = np.maximum(rare, self._lines_mostly_in(passage, all_hits))
+        running = np.maximum(lines, running)
         has_passage = self._covered(passage, all_hits, _RUNNING) >= _PASSAGE_WORDS
         is_mostly_test = 2 * self._covered(passage, all_hits, _STOCK) > passage.words.counts
         others = np.where(running > 0, running, stock) * (has_passage | is_mostly_test)
         return np.where(rare > 0, rare, others)
+
+    def _lines_mostly_in(self, passage: Passage, all_hits: list[Hits]) -> NDArray[np.int32]:
+        """Return, for each document, a line of which it has over half the phrases."""
+        count = len(passage)
+        pairs = np.unique(np.concatenate([h.phrases * count + h.documents for h in all_hits]))
+        phrases, documents = np.divmod(pairs[self._kinds[pairs // count] == _LINE], count)
+        texts = self.phrases.table["text"][phrases].astype(np.int64)
+        pairs, shared = np.unique(texts * count + documents, return_counts=True)
+        texts, documents = np.divmod(pairs, count)
+        is_most = 2 * shared > self._phrases_by_text[texts]
+        found = np.zeros(count, np.int32)
+        np.maximum.at(found, documents[is_most], texts[is_most].astype(np.int32))
+        return found
 
     def _covered(self, passage: Passage, all_hits: list[Hits], last_kind: int) -> Ints:
         """Count each document's words that lie in a phrase of this kind or an earlier one."""

@@ -27,6 +27,7 @@ from corpusmill._curate.verdicts import (
 _EXAMPLES, _EXCERPT_TOKENS, _EXCERPT_CHARACTERS = 3, 120, 70
 _LISTED_LANGUAGES = 8
 _WEAK_CLASSIFIER = 0.6
+_NO_OVERLAP = "No document overlaps a test set."
 # Each reason has its flag, what it means, and what to do if it takes most of the corpus.
 _REASONS = {
     WHERE: ("--where", "a condition is false", "Check the value's spelling."),
@@ -92,15 +93,15 @@ def notes_of(choices: Choices, verdicts: Verdicts) -> Iterator[str]:
     objections = verdicts.objections
     for reason, (option, _, _) in _REASONS.items():
         if reason in objections and not objections[reason]:
-            yield f"{option} drops nothing."
+            yield _NO_OVERLAP if reason == OVERLAP else f"{option} drops nothing."
     if choices.rules and choices.rules.unmeasurable:
         yield "This tokenizer drops line breaks, so the rules on lines are not applied."
     if choices.overlaps and choices.overlaps.phrases.too_short:
         lines = plural(choices.overlaps.phrases.too_short, "line")
-        yield f"--exclude: {lines} of under {FEWEST_WORDS} words not looked for."
+        yield f"Test sets: {lines} of under {FEWEST_WORDS} words not looked for."
     if choices.overlaps and (stock := choices.overlaps.stock_lines()):
         yield (
-            f"--exclude: stock phrases, which many documents have, are no overlap. They are in "
+            f"Test sets: stock phrases, which many documents have, are no overlap. They are in "
             f"{plural(len(stock), 'line')}, such as {_place(stock[0].file, stock[0].line)}."
         )
     if choices.likeness and choices.likeness.accuracy:

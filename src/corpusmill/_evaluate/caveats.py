@@ -7,6 +7,8 @@ import tokenizers
 from corpusmill._base.units import plural
 from corpusmill._tokenize.tokenizer import Tokenizer
 
+_NOTABLE_UNKNOWN = 0.0001  # One unknown token may stand for a whole sentence.
+
 CHOSE_THE_STEP = "Validation documents also chose the step, so the score is a little too good."
 SEEN_BEFORE = "The run that it began from has trained on these documents, so the score is too good."
 NOT_A_RUN = "It is not known whether this model has trained on these documents."
@@ -16,7 +18,7 @@ NOT_CHECKED = "This could not be compared with the training text, so the model m
 def overlap(documents: int) -> str:
     return (
         f"Text of this file is in {plural(documents, 'document')} that the model has trained on, "
-        "so the score is too good."
+        "so the score may be too good."
     )
 
 
@@ -35,7 +37,7 @@ def limited(limit: int) -> str:
 
 def of_tokenizer(tokenizer: Tokenizer, unknown_share: float, is_text: bool) -> Iterator[str]:
     """A text gets easier where a tokenizer loses something, and a pair of sentences does not."""
-    if unknown_share:
+    if unknown_share >= _NOTABLE_UNKNOWN:
         share = (
             f"{100 * unknown_share:.2g}" if unknown_share < 0.1 else f"{100 * unknown_share:.0f}"
         )

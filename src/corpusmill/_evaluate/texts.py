@@ -145,7 +145,7 @@ class TextReader:
         )
         try:
             _, manifest, summary = prepare(
-                inputs_of(inputs), prepare_options, Console(True), LocalPool
+                inputs_of(inputs), prepare_options, SilentConsole(), LocalPool
             )
         finally:
             inventory.forget(out)

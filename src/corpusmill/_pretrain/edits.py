@@ -45,17 +45,20 @@ def refuse_edited_input(
         edits = input_files.find_edits(inputs, original.read, files, tests, options.job.trust_sizes)
     # Records in memory have no digest, and neither have the files of a run without notes.
     is_small = sum(file.size for file in files) <= input_files.CHECKED_BYTES
-    must_be_read = is_finished and (isinstance(inputs, PythonRecords) or (is_small and not noted))
-    if must_be_read and not any(edits) and _gives_other_corpus(run, inputs, options, original):
-        edits.changed.extend(paths_of(inputs))
+    has_no_digest = isinstance(inputs, PythonRecords) or not noted
+    is_in_doubt = edits.touched or (is_finished and has_no_digest)
+    if is_small and is_in_doubt and not edits.are_certain:
+        is_other = _gives_other_corpus(run, inputs, options, original)
+        if is_other is not None:
+            names = edits.touched or paths_of(inputs)
+            edits = input_files.Edits(names if is_other else [], [], [], [])
     if not any(edits):
         return
     what = f"{edits.describe()} since the run {run} began"
     if stored_options.is_first_revision(state.sources) and not is_finished:
         console.warn(f"{what}. The run goes on with the text that it began with.")
         return
-    is_certain = edits.changed or edits.added or edits.removed
-    doubt = "" if is_certain else " If only the time is new, add --trust-sizes."
+    doubt = "" if edits.are_certain else " If only the time is new, add --trust-sizes."
     raise CorpusmillError(
         f"{what}, and a run stays on its text.{doubt} Put the text back as it was to go on, or "
         f"give {display_path(run.corpus)} as the input. To train a new model on the text as it is "
@@ -65,19 +68,20 @@ def refuse_edited_input(
 
 def _gives_other_corpus(
     run: Run, inputs: Inputs, options: PretrainOptions, original: SourceOptions
-) -> bool:
-    """Read the input again, unless a hook's file or a corrected reader could pass for an edit."""
+) -> bool | None:
+    """Read the input again. None means that something else could pass for an edit of it."""
     corpus, silent = CorpusFolder(run.corpus), SilentConsole()
     with suppress(CorpusmillError):
         manifest = corpus.read()
         stamps = (input for group in manifest.file_groups for input in group.inputs)
         if original.shape.hook or not all(stamp.revision for stamp in stamps):
-            return False
+            return None
         tests, files = input_files.test_files(options, original), input_files.files_of(manifest)
         inputs = input_files.without_tests(inputs, original.read, tests, files)
         tokenizer = str(corpus.local_tokenizer(manifest.tokenizer))
         call = prepare_options(options, original, tokenizer, run.corpus)
         job = changed(call.job, chunk_size=manifest.reading["chunk_size"], on_error="skip")
-        if not explain(inputs, msgspec.structs.replace(call, job=job), silent)["up_to_date"]:
-            return not inventory.verify(corpus, silent)["problems"]
-    return False
+        if explain(inputs, msgspec.structs.replace(call, job=job), silent)["up_to_date"]:
+            return False
+        return None if inventory.verify(corpus, silent)["problems"] else True
+    return None

@@ -53,6 +53,10 @@ class Edits(NamedTuple):
     removed: list[str]
     touched: list[str]  # Their times have changed, and too little is known of their content.
 
+    @property
+    def are_certain(self) -> bool:
+        return bool(self.changed or self.added or self.removed)
+
     def describe(self) -> str:
         verbs = ("changed", "been added", "been removed", "a new time")
         return ", and ".join(
