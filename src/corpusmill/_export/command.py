@@ -104,7 +104,7 @@ def _validation_fraction(documents: Documents, options: ExportOptions) -> float 
         return None
     # Content decides which documents are held out, and in a small corpus 1% may hit none.
     fraction = usual_validation_fraction(len(documents))
-    only_validation = changed(options, rows=changed(rows, split="validation"))
+    only_validation = msgspec.structs.replace(options, rows=changed(rows, split="validation"))
     while fraction < _LARGEST_USUAL_FRACTION:
         (request,) = _split_requests(documents, only_validation, fraction)
         if format.outputs_of(request).account.rows:
