@@ -2,10 +2,14 @@
 
 import resource
 import shutil
+from functools import partial
+from pathlib import Path
 
 import pytest
 from curating import corpus_of, paragraphs
-from support import cli, write_jsonl
+from support import cli, refusal, write_jsonl
+
+import corpusmill
 
 
 def refused(limit, *arguments):
@@ -35,6 +39,14 @@ def test_eval_names_the_file_of_details(run_of):
 
 
 @pytest.mark.medium
-def test_finetune(run_of):
+def test_finetune_when_it_writes_the_model(run_of):
+    """Checkpoints are larger than the model, so a file in its way first has the last one saved."""
     write_jsonl("a.jsonl", [{"text": f"Text {n}", "label": n % 2} for n in range(20)])
-    refused(100_000, "finetune", run_of("bert"), "a.jsonl", "--epochs", 1, "--out", "run")
+    finetune = partial(corpusmill.finetune, run_of("bert"), "a.jsonl", out="run", epochs=1)
+    finetune(time_limit="0s", precision="fp32", kernels="reference")
+    Path("run/model").touch()
+    refusal(finetune)
+    Path("run/model").unlink()
+    said = refused(100_000, "finetune", run_of("bert"), "a.jsonl", "--out", "run")
+    assert "Going on from the checkpoint of step 2" in said
+    assert finetune()["status"] == "finished"

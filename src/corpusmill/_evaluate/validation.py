@@ -51,7 +51,7 @@ def validation_texts(models: Sequence[Pretrained], reader: TextReader) -> list[l
         if not unseen and not any(part.places for part in parts):
             raise CorpusmillError(f"The run {run.run} held out no document. Give --text FILE.")
         found = [] if unseen else [caveats.SEEN_BEFORE]
-        if run.is_finished and run.state.finished and run.state.finished.step:
+        if run.is_finished and run.state.finished and run.state.finished.step is not None:
             found.append(caveats.CHOSE_THE_STEP)
         own[run] = _texts(run, unseen or parts, found)
     first = own[runs[0]]
