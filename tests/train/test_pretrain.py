@@ -84,7 +84,7 @@ def test_mending_needs_the_text_as_it_was():
 
 @pytest.mark.medium
 def test_a_trial_on_other_text_does_not_leave_its_tokenizer():
-    pretrain(inputs=write_jsonl("trial.jsonl", ["zzz " * 99, "yyy " * 99]), time_limit="0s")
+    pretrain(inputs=write_jsonl("trial.jsonl", ["z y " * 99, "y z " * 99]), time_limit="0s")
     pretrain()
     pretrain(out="fresh")
     assert weights("drive/run") == weights("fresh")
