@@ -29,6 +29,7 @@ import synthetic
 from harness import CORPUSMILL, GPT2, HERE, row, table
 
 import corpusmill
+from corpusmill._curate.rules import RULES
 
 sys.path.append(str(HERE.parent / "tests"))
 from planted import planted_pairs, units_of
@@ -81,6 +82,8 @@ def rules(python: str, language: str, source: str, *config: str) -> None:
         theirs = rival(python, "rules", path, language, *config)["verdicts"]
         corpus = corpusmill.prepare("rival", GPT2, "corpus", quiet=True)
         ours_alone = ["min-bytes-per-token=off", "max-unknown-tokens=off"]
+        if not config:  # datatrove has the published thresholds, which --rules loosens.
+            ours_alone[:0] = (f"{name}={rule.english}" for name, rule in RULES.items())
         options = {"rules": True, "threshold": ours_alone, "rules_file": next(iter(config), None)}
         corpusmill.curate(corpus, "kept", quiet=True, **options)
         ours = dropped_in("kept")

@@ -557,7 +557,7 @@ def test_a_corpus(stored):
         "tokens",
         "vocab_size",
         "spans(index)",
-        "rows(seq_len=1024, objective='causal', packing='concat', seed=0)",
+        "rows(seq_len=1024, objective=None, packing=None, seed=0)",
     }
     assert corpus.spans(0)[0].keys() == {"start", "stop", "name", "trained", "sequence", "image"}
 
@@ -728,6 +728,8 @@ def test_the_keys_of_publishs_result(stored, capsys, monkeypatch):
     url = huggingface_hub.RepoUrl(f"{address}/me/model", endpoint=address)
     monkeypatch.setattr(huggingface_hub.HfApi, "create_repo", mock.Mock(return_value=url))
     monkeypatch.setattr(huggingface_hub.HfApi, "create_commit", mock.Mock())
+    empty = huggingface_hub.ModelInfo(id="me/model", siblings=[])
+    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", mock.Mock(return_value=empty))
     run_here("publish", "gpt2", "me/model", "--json")
     assert sorted(json.loads(capsys.readouterr().out)) == KEYS["publish"].split()
 
@@ -779,16 +781,17 @@ KEYS = {
     "sample, masked": "masks step text",
     "inside sample, masked": "probability token",
     "eval": "models notes",
-    "inside eval": "bits_per_byte bytes documents file perplexity pseudo seq_len standard_error "
-    "tokens unigram_bits_per_byte unknown_share",
+    "inside eval": "bits_per_byte bytes caveats documents file perplexity pseudo seq_len "
+    "standard_error tokens unigram_bits_per_byte unknown_share",
     "eval, masked": "models notes",
-    "inside eval, masked": "accuracy accuracy_standard_error bits_per_byte bytes "
+    "inside eval, masked": "accuracy accuracy_standard_error bits_per_byte bytes caveats "
     "commonest_token_accuracy documents file pseudo sampled_tokens seq_len standard_error tokens "
     "unigram_bits_per_byte unknown_share",
     "eval, pairs": "models notes",
-    "inside eval, pairs": "accuracy chance count file paradigms phenomena standard_error ties",
-    "finetune": "accuracy best_epoch count epochs f1 floor floor_f1 labels model run scored_on "
-    "standard_error status step steps task",
+    "inside eval, pairs": "accuracy caveats chance count file paradigms phenomena "
+    "standard_error ties",
+    "finetune": "accuracy best_epoch caveats count epochs f1 floor floor_f1 labels left_out model "
+    "run scored_on standard_error status step steps task",
     "export, hf": "files format out step",
     "cache list": "cache corpora",
     "inside cache list": "documents fingerprint inputs last_used path size state tokenizer tokens "

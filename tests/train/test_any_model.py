@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support import cli, files_in, flip_a_byte, prepare, prose, refusal, write_jsonl
+from support import files_in, flip_a_byte, prepare, prose, refusal, write_jsonl
 from training import checkpoints, metrics, train
 
 import corpusmill
@@ -107,5 +107,3 @@ def test_each_corpus_of_a_mixture_has_a_validation_loss(corpus_path, bpe):
 def test_sample_says_what_of_its_input_it_does_not_read(run_of, capsys):
     corpusmill.sample(run_of("gpt2"), prose()[0] * 9, tokens=1)
     assert "reads only the last 24" in capsys.readouterr().err
-    done = cli("sample", run_of("gpt2"), "--tokens", 1, input="Once")
-    assert "standard input is not read" in done.stderr

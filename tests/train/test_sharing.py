@@ -125,7 +125,8 @@ def test_the_colab_notebook_goes_from_text_to_the_hub(hub, tmp_path, monkeypatch
     write_jsonl("text/a.jsonl", prose()[:200])
     write_jsonl("test.jsonl", prose()[:2])
     write_jsonl("pairs.jsonl", [{"good": "It is a class.", "bad": "It a is class."}])
-    write_jsonl("labelled.jsonl", [{"text": f"Bu {n}. cümle", "label": n % 2} for n in range(20)])
+    rows = [{"text": text[:40], "label": n % 2} for n, text in enumerate(prose()[:20])]
+    write_jsonl("labelled.jsonl", rows)
     [settings] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
     settings.source += (
         "\nTEXT, RUN, SIZE, BUDGET, REPO = 'text', 'my run', 'tiny', None, 'me/model'"
@@ -142,4 +143,4 @@ def test_the_colab_notebook_goes_from_text_to_the_hub(hub, tmp_path, monkeypatch
         assert fact in card
     classify = transformers.pipeline("text-classification", download(hub, "me/model-classifier"))
     assert classify.model.config.architectures == ["BertForSequenceClassification"]
-    assert classify("Bu 3. cümle")[0]["label"] in ("0", "1")
+    assert classify("It is a class.")[0]["label"] in ("0", "1")

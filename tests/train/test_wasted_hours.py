@@ -131,6 +131,14 @@ def test_a_single_pass_saves_no_checkpoint_for_its_measurements(corpus_path):
     assert [path.name[-2:] for path in checkpoints()] == ["10", "20"]
 
 
+def test_a_finished_run_without_checkpoints_says_how_to_train_on(little):
+    train(little, steps=2)
+    assert "belongs to" in refusal(train, little, out="run/model/more", steps=2)
+    shutil.rmtree("run/checkpoints")
+    assert train(little, steps=2)["status"] == "finished"
+    assert "with --init run and another --out" in refusal(train, little, steps=4)
+
+
 def has_been_on(device):
     state = json.loads(STATE.read_text())
     state["choices"]["device"] = device

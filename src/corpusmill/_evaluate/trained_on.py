@@ -20,6 +20,7 @@ from corpusmill._rows.subset import Share, Subset
 from corpusmill._store.documents import Documents
 from corpusmill._store.selected import SelectedDocuments
 from corpusmill._store.table import DocumentTable
+from corpusmill._train.held_out import parent_of
 from corpusmill._train.pretrained import Pretrained, RunModel, open_run
 
 _TABLE_SIZE = 1 << 16
@@ -59,9 +60,9 @@ def training_splits(model: RunModel) -> list[TrainingSplit]:
     """Return those of a run, and of the runs that it began from, as far as those still open."""
     splits, seen = _own_splits(model), {model.run.path}
     with suppress(CorpusmillError):
-        while (parent := _parent_of(model)) and parent.run.path not in seen:
-            model = parent
-            seen.add(model.run.path)
+        while (parent := parent_of(model.recipe)) and parent not in seen:
+            seen.add(parent)
+            model = open_run(str(parent))
             splits += _own_splits(model)
     return splits
 
@@ -70,17 +71,6 @@ def _own_splits(model: RunModel) -> list[TrainingSplit]:
     by_prompt = model.recipe.document_settings.split_by == "prompt"
     subset = Subset((Share(model.recipe.validation_fraction, 1),), by_prompt=by_prompt)
     return [TrainingSplit(corpus, subset) for corpus in corpora_of(model)]
-
-
-def _parent_of(model: RunModel) -> RunModel | None:
-    recipe = model.recipe
-    name = recipe.branch.checkpoint if recipe.branch else recipe.init
-    if not name:
-        return None
-    # The checkpoint of a branch may be gone, while its run is still there.
-    path = Path(name)
-    folder = path.parent.parent if recipe.branch else path.parent if path.name == "model" else path
-    return open_run(str(folder)) if find_run(str(folder)) else None
 
 
 def count_overlaps(

@@ -12,7 +12,6 @@ from corpusmill._base.console import Console, printable
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.files import display_path
 from corpusmill._base.hashing import digest
-from corpusmill._base.ownership import refuse_part_of_run
 from corpusmill._finetune import report
 from corpusmill._finetune.predicting import HeldOutScores
 from corpusmill._finetune.report import Report
@@ -51,7 +50,6 @@ def finetune(
     run, clock = Run(settings.out), Clock(settings, began)
     device = choose_eager_device(settings.device, "finetune")
     with explain_os_errors(run), silence_transformers(), torch.random.fork_rng(devices=[]):
-        refuse_part_of_run(run.path)
         state = run.read_state_or_new()
         spec = resolve_spec(model, file, run, state, options, console)
         if has_finished_model(run, state):

@@ -13,7 +13,6 @@ import msgspec
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError, explain_os_errors
 from corpusmill._base.files import display_path
-from corpusmill._base.ownership import refuse_part_of_run
 from corpusmill._base.run_folders import find_run
 from corpusmill._base.settings import changed, flag
 from corpusmill._base.units import first_few
@@ -158,7 +157,6 @@ class _CorpusBuilder:
         Return whether the corpus is there.
         """
         with explain_os_errors(self.run):
-            refuse_part_of_run(self.run.path)
             state = self.run.read_state_or_new()
             state.refuse_if_fine_tuned(self.run)
             if state.recipe and state.has_saved:

@@ -65,6 +65,9 @@ class Request(msgspec.Struct):
     keys: dict[str, Any]  # The attributes of --like and --exclude are stored under these.
     has_function: bool
 
+    def __post_init__(self) -> None:
+        self.options.pop("raw_formats", None)  # That option is gone.
+
 
 class SelectionManifest(msgspec.Struct, kw_only=True):
     """One version of a selection."""

@@ -131,6 +131,11 @@ class Checkpoints:
         return Horizon(horizon.schedule, header.steps).moved(step, horizon.steps).decay
 
     def _nothing_to_restore_error(self, has_whole: bool) -> CorpusmillError:
+        if self._state.finished and self.run.model.is_dir() and not self._started_steps():
+            return CorpusmillError(
+                f"{self.run} is finished and has no checkpoints, so it cannot train on. "
+                f"Start a new run from its model, with --init {self.run} and another --out."
+            )
         execution = self._state.execution
         which, remedy = "", "To start over, name another --out."
         if has_whole:

@@ -140,7 +140,7 @@ class Corpora:
                     f"The tokenizer {corpus.tokenizer.name} cannot write the text of "
                     f"{corpus.folder}: {share:.0%} of it is the unknown token. Take a model and "
                     "tokenizer that know its language, or train both on it: corpusmill pretrain "
-                    "TEXT --model bert --out RUN, without --init and --tokenizer."
+                    "TEXT --model roberta --out RUN, whose tokenizer can write any text."
                 )
         chats = [corpus for corpus in self.members if corpus.holds["chats"]]
         templates = [templates_in(corpus.load_tokenizer().config) for corpus in chats]

@@ -4,8 +4,8 @@ A document is held out if its draw, which is a hash of it, lies below the run's 
 the fraction is all that it takes to hold out one document more, or to stop short of another.
 """
 
-import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -78,18 +78,23 @@ def _fraction_with_a_document(recipe: Recipe, corpora: list[Documents]) -> float
     return needed if usual < needed <= _MOST_FOR_ONE else usual
 
 
+def parent_of(recipe: Recipe) -> Path | None:
+    """Return the run that --branch or --init leads to, if it is a run and is still there."""
+    start = recipe.branch.checkpoint if recipe.branch else recipe.init
+    if not start:
+        return None
+    path = Path(start)
+    # The checkpoint of a branch may be gone, while its run is still there.
+    path = path.parent.parent if recipe.branch else path.parent if path.name == "model" else path
+    folder = find_run(start) or find_run(str(path))
+    return folder.path if folder else None
+
+
 def _ancestors(recipe: Recipe) -> Iterator[_Ancestor]:
-    """Follow --branch and --init back, as far as they lead to runs that are still there."""
     met = set()
-    while start := recipe.branch.checkpoint if recipe.branch else recipe.init:
-        holder, name = os.path.split(start)
-        if recipe.branch:  # The checkpoint itself may have been deleted.
-            start = os.path.dirname(holder)
-        folder = find_run(start) or (find_run(holder) if name == "model" else None)
-        if not folder or folder.path in met:
-            return
-        met.add(folder.path)
-        run = Run(folder.path)
+    while (path := parent_of(recipe)) and path not in met:
+        met.add(path)
+        run = Run(path)
         state = run.read_state()
         if not state.recipe or not state.corpus:
             return

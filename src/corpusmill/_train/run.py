@@ -11,7 +11,7 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path, read_versioned, remove_abandoned, write_bytes
 from corpusmill._base.heartbeat import Heartbeat
-from corpusmill._base.ownership import RUN_MARKER, refuse_foreign
+from corpusmill._base.ownership import RUN_MARKER, refuse_foreign, refuse_part_of_run
 from corpusmill._base.run_folders import state_files
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.selected import Curation
@@ -200,6 +200,7 @@ class Run:
         """Return an empty state for a new run, unless the folder holds someone's other files."""
         if state_files(self.path):
             return self.read_state()
+        refuse_part_of_run(self.path)
         refuse_foreign(self.path, RUN_MARKER, "a run")
         return RunState()
 

@@ -248,8 +248,13 @@ class DoctorOptions(Options, frozen=True, kw_only=True):
 
 class PublishSettings(Settings, frozen=True, kw_only=True):
     private: Annotated[bool, about("Create the repository as a private one.")] = False
-    language: Annotated[str | None, about("The model's language for its card, such as tr.")] = None
-    license: Annotated[str | None, about("Its licence for the card, such as apache-2.0.")] = None
+    language: Annotated[
+        str | None, about("The model's languages for its card, such as tr or tr,en.")
+    ] = None
+    license: Annotated[
+        str | None,
+        about("Its licence for the card, such as apache-2.0. By default its base model's."),
+    ] = None
 
 
 class PublishOptions(Options, frozen=True, kw_only=True):

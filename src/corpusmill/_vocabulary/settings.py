@@ -34,8 +34,8 @@ class VocabularySettings(Settings, frozen=True, kw_only=True):
     language: Annotated[
         str | None,
         about(
-            "The language whose rules --lowercase follows: tr keeps ı and i apart. Beside any "
-            "flag of `curate`, `pretrain` also keeps only that language, or a list such as tr,en."
+            "The text's language. --lowercase follows its rules: tr keeps ı and i apart. "
+            "`pretrain` drops the documents in other languages, and takes a list such as tr,en."
         ),
     ] = None
     # A trained tokenizer's key holds it as it was written, so it stays text.
