@@ -188,8 +188,8 @@ def test_an_error_in_a_file_that_a_node_reads_is_the_local_one(cluster, bpe):
 
 def test_files_that_nodes_read_are_told_from_examples_and_agree_on_the_text(cluster, bpe):
     examples = [{"prompt": "Say:", "completion": text} for text in TEXTS[:300]]
-    write_jsonl("examples/a.jsonl", [example | {"text": "Not this."} for example in examples])
-    write_jsonl("examples/b.jsonl", examples)
+    write_jsonl("examples/a.jsonl", examples)
+    write_jsonl("examples/b.jsonl", [example | {"text": "Not this."} for example in examples])
     write_jsonl("stories/a.jsonl", [{"title": text, "story": ""} for text in TEXTS[:300]])
     write_jsonl("stories/b.jsonl", [{"title": "B", "story": text} for text in TEXTS[:300]])
     settle()
