@@ -1,4 +1,4 @@
-"""`passes.py TEXT`: how many passes over a small corpus still lower the validation loss.
+"""`passes.py TEXT`: which sizes, and how many passes, still help on a small corpus.
 
 A corpus is the starts of evenly spaced documents of TEXT, under a vocabulary of 2,000.
 """
@@ -13,10 +13,13 @@ import corpusmill
 CHARACTERS = 450
 # Each case has a model, a size, a number of documents, and the passes that are tried.
 CASES = [
-    ("gpt2", "2x64", 3500, (4, 8, 16)),
-    ("bert", "2x64", 1000, (13, 26, 53)),
-    ("gpt2", "tiny", 3500, (4, 8)),
     ("gpt2", "2x64", 1000, (4, 8, 16)),
+    ("gpt2", "2x96", 1000, (4,)),
+    ("gpt2", "tiny", 1000, (4,)),
+    ("gpt2", "4x192", 1000, (4,)),
+    ("gpt2", "2x64", 3500, (4, 8, 16)),
+    ("gpt2", "tiny", 3500, (4, 8)),
+    ("bert", "2x64", 1000, (13, 26, 53)),
 ]
 
 

@@ -17,7 +17,7 @@ from corpusmill._train.run import Run
 
 @pytest.fixture
 def stories(bpe):
-    return prepare(write_jsonl("stories.jsonl", [text[:300] for text in prose()[:40]]), bpe).path
+    return prepare(write_jsonl("stories.jsonl", [text[1:301] for text in prose()[:40]]), bpe).path
 
 
 @pytest.fixture

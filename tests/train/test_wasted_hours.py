@@ -17,10 +17,11 @@ from support import prepare, prose, refusal, write_jsonl
 from training import checkpoints, metrics, train, weights
 
 import corpusmill
-from corpusmill._model.sizes import LADDER
+from corpusmill._model.sizes import size_named
 from corpusmill._train import budget
+from corpusmill._train.data import Corpora
 
-PASSES = 8
+PASSES = 4
 STATE = Path("run/corpusmill-run.json")
 
 
@@ -28,41 +29,54 @@ def stop_after(step):
     return lambda line: line["step"] < step
 
 
-@pytest.mark.parametrize("guess", ["2x64", "small", "large"])
-def test_noise_in_the_timings_moves_the_size_by_one_rung_at_most(little, monkeypatch, guess):
-    """A T4 is modelled: a small model's step takes the host's time, whatever its batch."""
-    rng, names = random.Random(0), [size.name for size in LADDER]
+class PlannedError(Exception):
+    """Ends a call once its size is chosen."""
 
-    def measure(corpora, options, size, seconds, ranks):
-        layer_weights = 12 * size.layers * size.width**2
-        batch = 2 ** round(math.log2(1.45 * math.sqrt(20 * layer_weights)))
-        step = max(0.004 + 0.003 * size.layers, 6 * layer_weights * batch / 2e13)
-        speed = batch / step * rng.lognormvariate(0, 0.2)
-        return budget.Candidate(size.name, layer_weights, speed, int(speed * seconds))
 
-    class PlannedError(Exception):
-        pass
+@pytest.fixture
+def size_on_a_t4(little, monkeypatch):
+    """Plans four hours on a modelled T4, where a small model's step takes the host's time."""
+    rng = random.Random(0)
 
     def stop(options, size, tokens):
         raise PlannedError(size)
 
-    monkeypatch.setattr(budget, "_measure", measure)
-    monkeypatch.setattr(budget, "with_plan", stop)
-    monkeypatch.setattr(budget, "rough_size", lambda *_: LADDER[names.index(guess)])
-    chosen = set()
-    for _ in range(60):
+    def plan(corpus_tokens, guess, noise):
+        def measure(corpora, options, size, seconds, ranks):
+            layer_weights = 12 * size.layers * size.width**2
+            batch = 2 ** round(math.log2(1.45 * math.sqrt(20 * layer_weights)))
+            step = max(0.004 + 0.003 * size.layers, 6 * layer_weights * batch / 2e13)
+            speed = batch / step * rng.lognormvariate(0, noise)
+            return budget.Candidate(size.name, layer_weights, speed, int(speed * seconds))
+
+        monkeypatch.setattr(budget, "_measure", measure)
+        monkeypatch.setattr(budget, "with_plan", stop)
+        monkeypatch.setattr(budget, "rough_size", lambda *_: size_named(guess))
+        monkeypatch.setattr(Corpora, "tokens", corpus_tokens)
         with pytest.raises(PlannedError) as planned:
             train(little, size=None, budget="4h")
-        chosen.add(str(planned.value))
-    assert chosen <= {"small", "9x640", "base"}
+        return str(planned.value)
+
+    return plan
+
+
+@pytest.mark.parametrize("guess", ["2x64", "small", "large"])
+def test_noise_in_the_timings_moves_the_size_by_one_rung_at_most(size_on_a_t4, guess):
+    assert size_on_a_t4(10**10, guess, noise=0) == "9x640"
+    assert {size_on_a_t4(10**10, guess, noise=0.2) for _ in range(60)} <= {"small", "9x640", "base"}
+
+
+@pytest.mark.parametrize(("tokens", "size"), [(200_000, "tiny"), (10_000_000, "small")])
+def test_a_small_corpus_limits_the_size(size_on_a_t4, tokens, size):
+    assert size_on_a_t4(tokens, "large", noise=0) == size
 
 
 def test_a_budget_ends_after_the_passes_that_help_and_says_why(little, capsys):
-    call = partial(train, little, size=None, budget="4h", batch_size=16, quiet=False)
+    call = partial(train, little, size=None, budget="4h", batch_size=8, quiet=False)
     rows = len(corpusmill.open(little).rows(48, split="train"))
     result = call(callback=stop_after(200))
     assert (result["status"], result["size"]) == ("finished", "2x64")
-    assert result["steps"] == pytest.approx(PASSES * rows / 16, abs=1)
+    assert result["steps"] == pytest.approx(PASSES * rows / 8, abs=1)
     assert metrics()[-1]["lr"] < max(line["lr"] for line in metrics()) / 4
     said = capsys.readouterr().err
     assert f"ends after {PASSES} passes" in said
@@ -133,7 +147,7 @@ def test_a_single_pass_saves_no_checkpoint_for_its_measurements(corpus_path):
 
 def test_a_finished_run_without_checkpoints_says_how_to_train_on(little):
     train(little, steps=2)
-    assert "belongs to" in refusal(train, little, out="run/model/more", steps=2)
+    assert "belongs to the run" in refusal(train, little, out="run/model/more", steps=2)
     shutil.rmtree("run/checkpoints")
     assert train(little, steps=2)["status"] == "finished"
     assert "with --init run and another --out" in refusal(train, little, steps=4)

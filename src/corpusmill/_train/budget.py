@@ -19,7 +19,7 @@ from corpusmill._model.sizes import LADDER, Size
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import count_parameters
 from corpusmill._train.data import Corpora
-from corpusmill._train.defaults import MASK_PROBABILITY, useful_passes
+from corpusmill._train.defaults import useful_passes
 from corpusmill._train.devices import choose_device, likely_precision, matrix_rate
 from corpusmill._train.estimate import time_a_step
 from corpusmill._train.metrics import read_metrics, seconds_trained
@@ -32,6 +32,8 @@ from corpusmill._train.spec import TrainerSpec, fresh_recipe, strategy_for
 # A given time buys the lowest loss at about this many tokens for each weight of the layers
 # (Hoffmann et al., 2022).
 _TOKENS_PER_WEIGHT = 20
+# Where the text runs out first, a larger model still gains, up to so many weights for each token.
+_MOST_WEIGHTS_PER_TOKEN = 2
 _TRAINING_SHARE = 0.93  # The rest of the time goes on measuring and saving.
 _TIMED_SHARE, _MOST_TIMED_SECONDS = 0.0005, 2  # Each size is timed for this share of the budget.
 _SECONDS_FOR_TRIALS = 1800
@@ -80,8 +82,15 @@ def with_plan(options: TrainOptions, size: str | None, tokens: int) -> TrainOpti
     return msgspec.structs.replace(options, recipe=recipe, call=call)
 
 
-def _wanted_tokens(size: Size) -> int:
-    return _TOKENS_PER_WEIGHT * 12 * size.layers * size.width**2
+def _weights(size: Size) -> int:
+    return 12 * size.layers * size.width**2
+
+
+def _wanted_tokens(size: Size, corpora: Corpora, options: TrainOptions) -> int:
+    """Return the tokens that suit a size, or as many as the text has to give."""
+    assert options.recipe.model
+    passes = useful_passes(FAMILIES[options.recipe.model].default_objective)
+    return int(min(_TOKENS_PER_WEIGHT * _weights(size), passes * corpora.tokens_of_a_pass))
 
 
 def make_plan(
@@ -105,7 +114,7 @@ def make_plan(
     errors: dict[int, CorpusmillError] = {}
 
     def fit(rung: int) -> float | None:
-        """Return 0 at the best number of tokens, and less if the size would get too few."""
+        """Return 0 for the best size, and less if it is too large for the time or for the text."""
         if rung not in measured and rung not in errors:
             try:
                 measured[rung] = _measure(corpora, options, LADDER[rung], seconds, ranks)
@@ -113,11 +122,13 @@ def make_plan(
                 errors[rung] = error
         if rung in errors:
             return None
-        return math.log(max(1, measured[rung].tokens) / _wanted_tokens(LADDER[rung]))
+        size, in_time = LADDER[rung], measured[rung].tokens_per_second * _TRAINING_SHARE * seconds
+        by_text = _MOST_WEIGHTS_PER_TOKEN * corpora.tokens / _weights(size)
+        return math.log(min(in_time / _wanted_tokens(size, corpora, options), by_text))
 
     # Only the sign of a fit steers the search. Small models take about the same time for a step
     # on a GPU, so that noise can make one of them seem to fit better than the next.
-    start = ranks.all_gather(LADDER.index(rough_size(options, ranks, corpora.tokens_of_a_pass)))[0]
+    start = ranks.all_gather(LADDER.index(rough_size(options, ranks, corpora.tokens)))[0]
     for rung in range(start, len(LADDER)):
         if (fit(rung) or 0) < 0:
             break
@@ -139,7 +150,7 @@ def _measure(
 ) -> Candidate:
     """Take real steps, at the batch that the size would have, on rows that need no plan."""
     quiet = SilentConsole()
-    tokens = _wanted_tokens(size) if size else corpora.tokens
+    tokens = _wanted_tokens(size, corpora, options) if size else corpora.tokens
     options = with_plan(options, size and size.name, tokens)
     with ranks.independently():
         recipe, tokenizer = fresh_recipe(corpora, options, ranks, quiet)
@@ -168,15 +179,13 @@ def rough_size(options: TrainOptions, ranks: Ranks, corpus_tokens: float) -> Siz
     """Guess the size from the device's matrix rate and the amount of text, without any model."""
     call = options.call
     assert call.budget
-    assert options.recipe.model
     device = choose_device(call.device, ranks)
     precision = likely_precision(device) if call.precision == "auto" else call.precision
     # Training reaches about a quarter of that rate, and takes 6 operations a weight and token.
     operations = 0.25 * ranks.world_size * call.budget * matrix_rate(device, precision)
-    tokens = math.sqrt(operations * _TOKENS_PER_WEIGHT / 6)
-    objective = FAMILIES[options.recipe.model].default_objective
-    tokens = min(tokens, useful_passes(objective, MASK_PROBABILITY, False) * max(1, corpus_tokens))
-    return min(LADDER, key=lambda size: abs(math.log(tokens / _wanted_tokens(size))))
+    by_time = math.sqrt(operations / _TOKENS_PER_WEIGHT / 6)
+    weights = min(by_time, _MOST_WEIGHTS_PER_TOKEN * max(1, corpus_tokens))
+    return min(LADDER, key=lambda size: abs(math.log(weights / _weights(size))))
 
 
 def steps_of_kept_run(run: Run, state: RunState, ledger: TimeLedger, most: int | None) -> int:

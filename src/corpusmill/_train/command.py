@@ -154,7 +154,7 @@ class _Call:
         if not self.ledger or self.state.steps != self.spec.useful_steps:
             return None
         return (
-            f"The run ends after {self.spec.recipe.useful_passes:g} passes over its text, whatever "
+            f"The run ends after {self.spec.recipe.useful_passes} passes over its text, whatever "
             "is left of its --budget: more would gain little, and then teach the text by heart. "
             "More text would put the time to use. --epochs in place of --budget sets no limit."
         )

@@ -37,15 +37,15 @@ from corpusmill._train.settings import TrainOptions
 _WEIGHT_DECAY = 0.1
 _MIN_STEPS = 100
 _BEST_MARGIN = 0.02
-# Text helps until it has been predicted so often: by fresh weights, and by trained ones.
-_USEFUL_REPEATS, _INIT_USEFUL_REPEATS = 8, 4
+# More passes gain little, and then do harm. A masked model predicts other tokens in each.
+_USEFUL_PASSES, _USEFUL_MASKED_PASSES = 4, 26
 # Rows grow up to this length, until all but this share of the examples fit into one.
 _LONGEST_GROWN_ROW, _MOST_EXAMPLES_CUT, _EXAMPLES_LOOKED_AT = 2048, 0.05, 1 << 16
 
 # The tuned recipe.
 _LR = 4e-3  # This is for 2 layers of width 128.
 _EMBEDDING_LR_SCALE = 2.5
-MASK_PROBABILITY = 0.3
+_MASK_PROBABILITY = 0.3
 _BATCH_PER_ROOT_OF_TOKENS = 1.45
 _MIN_BATCH_TOKENS_PER_WIDTH = 8  # With fewer, Muon's own arithmetic would take over the step.
 _WARMUP_STEPS_PER_LAYER = 10
@@ -156,16 +156,14 @@ def new_recipe(
         careful_cuts=True,
         validation_seed=0,
         best_margin=0.0 if given.init else _BEST_MARGIN,
-        useful_passes=useful_passes(row_objective, of_rows["mask_probability"], bool(given.init)),
+        useful_passes=useful_passes(row_objective),
         router_loss_weight=router_loss_weight(config),
     )
     return recipe, tokenizer
 
 
-def useful_passes(row_objective: str, mask_probability: float, is_trained: bool) -> float:
-    """Return how many passes over a corpus help. A masked model predicts other tokens in each."""
-    repeats = _INIT_USEFUL_REPEATS if is_trained else _USEFUL_REPEATS
-    return float(int(repeats / (mask_probability if row_objective == "mlm" else 1)))
+def useful_passes(row_objective: str) -> int:
+    return _USEFUL_MASKED_PASSES if row_objective == "mlm" else _USEFUL_PASSES
 
 
 def _row_length(corpora: Corpora, config: Any, size: Size, options: TrainOptions) -> int:
@@ -240,7 +238,7 @@ def recipe_without_corpus(model: str, size_name: str | None, seq_len: int | None
         objective=family.default_objective,
         seq_len=seq_len,
         packing=family.packing,
-        mask_probability=MASK_PROBABILITY,
+        mask_probability=_MASK_PROBABILITY,
         whole_word_masking=False,
         validation_fraction=0,
         seed=0,
@@ -327,7 +325,7 @@ def _tuned(
         batch_size=batch_size,
         lr=float(f"{lr:.2g}"),
         warmup_steps=warmup_steps,
-        mask_probability=MASK_PROBABILITY if family.is_masked else classic.mask_probability,
+        mask_probability=_MASK_PROBABILITY if family.is_masked else classic.mask_probability,
         optimizer="muon",
         schedule="long-decay",
         tuning=tuning,

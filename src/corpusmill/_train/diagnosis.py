@@ -17,7 +17,7 @@ _LEAST_USE_OF_ORDER = 0.05  # Its loss should then be so many nats higher on shu
 
 def warn_of_many_passes(spec: RunSpec, console: Console) -> None:
     recipe, mixture = spec.recipe, spec.loader.rows
-    useful = int(useful_passes(recipe.row_objective, recipe.mask_probability, bool(recipe.init)))
+    useful = useful_passes(recipe.row_objective)
     for rows, rate in zip(mixture.parts, mixture.rates, strict=True):
         passes = spec.steps * recipe.batch_size * float(rate) / len(rows)
         if round(passes) > useful:

@@ -137,7 +137,7 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     # The model with the lowest validation loss is delivered, if the last one's is higher by more
     # than this share. Under --init, the model that the run began with competes too.
     best_margin: float | None = None
-    useful_passes: float | None = None  # A budget ends after so many passes over the text.
+    useful_passes: int | None = None  # A budget ends after so many passes over the text.
     router_loss_weight: float | None = None  # Experts add so much of their load-balancing loss.
 
     def __post_init__(self) -> None:
