@@ -65,13 +65,16 @@ def test_added_and_edited_files_outlive_a_rerun_and_more_training(little, capsys
         assert Path("copy", name).read_bytes() == mine[name]
 
 
-def test_the_users_own_weights_stay_until_there_are_newer_ones_and_are_then_set_aside(little):
+def test_other_weights_are_set_aside_since_they_may_be_the_users_or_spoilt(little):
     train(little, steps=2, **EXACT)
-    mine = halve("run/model/model.safetensors")
+    ours, mine = weights(), halve("run/model/model.safetensors")
     config = edit("run/model/config.json", note="mine")
-    Path("run/model/tokenizer.json").unlink()
+    corpusmill.export("run", "hf", "copy", quiet=True)
+    assert Path("copy/model.safetensors").read_bytes() == ours
     train(little, steps=2, **EXACT)
-    assert (weights(), Path("run/model/tokenizer.json").exists()) == (mine, True)
+    assert weights() == ours
+    assert files_in("run/model/before-step-2") == {"model.safetensors": mine}
+    halve("run/model/model.safetensors")
     train(little, steps=4, **EXACT)
     assert files_in("run/model/before-step-4") == {"model.safetensors": mine}
     assert Path("run/model/config.json").read_bytes() == config
@@ -112,6 +115,10 @@ def test_an_adapter_is_restored_and_keeps_the_users_files(little, run_of):
     shutil.rmtree("run/adapter")
     adapt(little, run_of("llama"), steps=2)
     assert files_in("run/adapter") == before
+    spoilt = halve("run/adapter/adapter_model.safetensors")
+    adapt(little, run_of("llama"), steps=2)
+    assert files_in("run/adapter") == before | {"before-step-2/adapter_model.safetensors": spoilt}
+    shutil.rmtree("run/adapter/before-step-2")
     add_files("run/adapter")
     mine = ADDED | {"adapter_config.json": edit("run/adapter/adapter_config.json", revision="v1")}
     os.truncate("run/adapter/adapter_model.safetensors", 2000)

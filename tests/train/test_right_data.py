@@ -237,3 +237,7 @@ def test_a_model_that_is_worse_than_its_init_is_not_delivered(corpus_path, bpe, 
     assert call() == result
     assert "worse" in capsys.readouterr().err
     assert corpusmill.sample("run", "The", tokens=1, quiet=True)["step"] == 0
+    assert corpusmill.export("run", "hf", "copy", quiet=True)["step"] == 0
+    assert corpusmill.eval("run", quiet=True)["models"][0]["step"] == 0
+    assert "Training made it worse" in Path("copy/README.md").read_text()
+    assert "## Evaluation" in Path("run/model/README.md").read_text()

@@ -1,5 +1,6 @@
 """One call of `train`: pick the run up where it stands, and take it as far as time allows."""
 
+import math
 import signal
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -151,7 +152,7 @@ class _Call:
         return self._result("finished", steps)
 
     def _why_it_ended_early(self) -> str | None:
-        if not self.ledger or self.state.steps != self.spec.useful_steps:
+        if not self.ledger or self.state.steps < (self.spec.useful_steps or math.inf):
             return None
         return (
             f"The run ends after {self.spec.recipe.useful_passes} passes over its text, whatever "

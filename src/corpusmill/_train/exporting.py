@@ -32,7 +32,7 @@ def write_weights(folder: Path, source: RunModel, console: Console) -> int:
     """Write the model and its tokenizer, with the edits in run/model. Return their step."""
     tokenizer = source.tokenizer
     model, step, _ = source.load(console)
-    assert step
+    assert step is not None
     write_model(folder, source.state, model, tokenizer, Ranks(), console)
     for name in source.edited_files:
         if not is_weights(name):

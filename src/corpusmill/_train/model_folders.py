@@ -61,6 +61,11 @@ def edited_files(folder: Path, written: Checksums) -> list[str]:
     return [name for name, ours in written.items() if checksum(folder / name) != ours]
 
 
+def has_other_weights(folder: Path, written: Checksums) -> bool:
+    """Weights that a drive has spoilt still parse, so they cannot be told from a user's own."""
+    return bool(edited_files(folder, _weights_in(written)))
+
+
 def _parses(path: Path) -> bool:
     try:
         if path.suffix == ".json":
@@ -118,14 +123,12 @@ def move_in(
     has_new_weights = _weights_in(fresh) != _weights_in(written)
 
     def may_stay(name: str) -> bool:
-        if is_weights(name):
-            return not has_new_weights
         is_due = is_same_run or fresh.get(name) == written.get(name)
-        return is_due and _parses(folder / name)
+        return is_due and not is_weights(name) and _parses(folder / name)
 
     kept = list(filter(may_stay, edited))
     # Edits that came with the user's own weights, such as a larger vocabulary, go with those.
-    if has_new_weights and any(map(is_weights, edited)) and not _fits(folder, staged, kept):
+    if any(map(is_weights, edited)) and not _fits(folder, staged, kept):
         kept = []
     _set_aside(folder, [name for name in edited if name not in kept], step, console)
     kept += [name for name in found if found[name] == fresh.get(name)]
@@ -172,7 +175,7 @@ def _set_aside(folder: Path, names: list[str], step: int, console: Console) -> N
         rename(folder / name, aside / name)
     console.warn(
         f"{display_path(aside)} keeps {first_few(names, 6)}, which may hold changes of yours and "
-        f"cannot be used with the weights of step {step:,}."
+        f"had to make way for the model of step {step:,}."
     )
 
 

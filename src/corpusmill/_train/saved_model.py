@@ -21,7 +21,7 @@ from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import Shard, move_model, named_shards
 from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train import accelerators, adapting
-from corpusmill._train.model_folders import Checksums, is_whole, move_in, staging
+from corpusmill._train.model_folders import Checksums, has_other_weights, is_whole, move_in, staging
 from corpusmill._train.recipe import public_name
 from corpusmill._train.run import TEMPLATE_KEY, FinishedModel, Run, RunState
 from corpusmill._train.saved_tokenizer import (
@@ -34,10 +34,16 @@ from corpusmill._train.saved_tokenizer import (
 FILE_SIZE = 1 << 30  # Rank 0 collects about this many bytes of a sharded model at a time.
 
 
+def _can_restore(run: Run) -> bool:
+    return any(run.checkpoints.glob("step-*"))
+
+
 def has_whole_model(run: Run, state: RunState) -> bool:
     """Return whether model/ is undamaged, and is the end of the run at its present length."""
     finished = state.finished
-    return bool(finished and finished.steps == state.steps and is_whole(run.model, finished.files))
+    if not (finished and finished.steps == state.steps and is_whole(run.model, finished.files)):
+        return False
+    return not (_can_restore(run) and has_other_weights(run.model, finished.files))
 
 
 def has_finished_model(run: Run, state: RunState) -> bool:
@@ -46,9 +52,11 @@ def has_finished_model(run: Run, state: RunState) -> bool:
         return False
     assert state.recipe
     assert state.finished
-    if not state.recipe.lora or not any(run.checkpoints.glob("step-*")):
+    if not state.recipe.lora or not _can_restore(run):
         return True
-    return is_whole(run.adapter, state.finished.adapter or lora.ADAPTER_FILES)
+    written = state.finished.adapter
+    is_there = is_whole(run.adapter, written or lora.ADAPTER_FILES)
+    return is_there and not has_other_weights(run.adapter, written)
 
 
 def save_finished_model(
