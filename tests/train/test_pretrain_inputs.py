@@ -153,7 +153,7 @@ def test_after_each_edit_of_a_sheet_the_refusal_has_the_command_to_type(bpe):
     Path("bot-2").mkdir()
     Path("my faq.csv").write_text("text\n" + "\n".join(TEXTS[::-1]))
     advice = shlex.split(refused_command(*command).splitlines()[-1])
-    assert advice == ["corpusmill", *map(str, command), "--out", "bot-3"]
+    assert advice == ["corpusmill", *map(str, command[:-1]), "bot-3"]
 
 
 def test_edited_records_in_memory_are_refused(pretrain):

@@ -265,7 +265,11 @@ def main() -> None:
 
 def _with_whole_command(message: str) -> str:
     """Put this command before the flags that a message advises, unless it holds a secret."""
-    command = shlex.join(["corpusmill", *sys.argv[1:]])
+    arguments = sys.argv[1:]
+    if f"{ADD}--out " in message and "--out" in arguments:
+        at = arguments.index("--out")
+        del arguments[at : at + 2]
+    command = shlex.join(["corpusmill", *arguments])
     return message.replace(ADD, f"\n  {command} ") if redacted(command) == command else message
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 from corpusmill._base.console import Console
@@ -57,7 +58,7 @@ class RunSpec(TrainerSpec):
             for part, rate, start in zip(rows.parts, rows.rates, rows.starts, strict=True)
         )
         # A branch may start with those passes behind it, and still gets one.
-        return math.ceil(max(len(rows), *needed) / self.recipe.batch_size)
+        return math.ceil(max([Fraction(len(rows)), *needed]) / self.recipe.batch_size)
 
 
 def resolve_spec(
