@@ -234,7 +234,7 @@ EXPORT_KEYS = {
         "e4a72d4f8f39f268e15228576993b255",
     ],
     "parquet, cut": ["f7153dbf571194a4939eebc73a5580c3", "748c1490c106ec6590777386d8da5380"],
-    "parquet, gap": ["a455ff81cfbd70084b1363a06166d3fb", "6c6891ce14a7048a50a68e329ef3bd08"],
+    "parquet, gap": ["cb072c71c48020dca2c9fdaaab83f58d", "6c6891ce14a7048a50a68e329ef3bd08"],
     "megatron": [
         "8a40e174aa9df9505b22f0c963609ea1",
         "633820f81d14678190f878cebf99d8f5",
@@ -246,9 +246,9 @@ EXPORT_KEYS = {
         "5f27b733df32eba98b96c079a8beddd0",
     ],
     "llmc": [
-        "33ac838aade15e8f5d04626e7197a418",
-        "9c360bffb29d2a4812e1be53f17a8f2a",
-        "b82f1993fb9bd48758d5c96f68ecee87",
+        "1967557156fb78dea7b3c22e68c2e337",
+        "ba0715ca8748b7ccfed3e97bba00a844",
+        "c7661aca49e2e853232e440c45d4b02f",
     ],
     "sagemaker": ["44cbdf0f80f02330cc0dc1dbfbc35b70", "232620b586c9aa7264b59d50c5c6331d"],
 }

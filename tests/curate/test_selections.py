@@ -80,7 +80,8 @@ def test_show_export_and_train_take_it_and_the_card_says_what_it_was(bpe, capsys
         "unlike",
     }
     assert sum(result["dropped"].values()) == len(dropped()) == 195 - result["documents"]
-    assert sum(map(len, files_in("kept", but=["dropped.jsonl"]).values())) < 2000
+    stored = b"".join(files_in("kept", but=["dropped.jsonl"]).values())
+    assert len(stored.replace(bytes(Path.cwd()), b"")) < 1700  # So it holds no tokens.
 
     assert corpusmill.show("kept")["documents"] == result["documents"]
     first_line = min(set(range(195)) - dropped().keys()) + 1

@@ -18,10 +18,11 @@ from corpusmill._export.outputs import Output, SplitOutputs, SplitRequest
 from corpusmill._export.settings import ExportFormat, ExportOptions
 from corpusmill._export.writing import write_export
 from corpusmill._rows.account import Account
-from corpusmill._rows.subset import usual_validation_fraction
+from corpusmill._rows.subset import draws_of, usual_validation_fraction
 from corpusmill._store.documents import Documents
 
 _VERSION = 1  # Raise this when the same settings would give other files.
+_LOOKED_AT = 4096  # Of more documents than this, the usual share is sure to hold some.
 _LARGEST_USUAL_FRACTION = 0.3
 
 
@@ -56,10 +57,16 @@ def export(documents: Documents, options: ExportOptions, console: Console) -> di
     for request in _split_requests(documents, options, held_out):
         split = FORMATS[settings.format].outputs_of(request)
         if not split.account.rows and request.rows.split == "validation":
-            raise CorpusmillError(
-                f"No document of {documents.folder} is held out for validation. Raise "
-                "--validation-fraction, or give --validation-fraction 0 for no such files."
+            if "validation_fraction" in options.given or not accounts:
+                raise CorpusmillError(
+                    f"No document of {documents.folder} is held out for validation. Raise "
+                    "--validation-fraction, or give --validation-fraction 0 for no such files."
+                )
+            console.warn(
+                f"{documents.folder} has too few documents to hold one out. For validation files, "
+                "prepare its text in smaller ones, as with --document-per paragraph."
             )
+            continue
         if not split.account.rows:
             raise CorpusmillError(
                 f"Nothing of {documents.folder} is left to export. Lower what is held or left out."
@@ -100,17 +107,17 @@ def _validation_fraction(documents: Documents, options: ExportOptions) -> float 
     if "validation_fraction" in options.given and rows.validation_fraction is not None:
         return rows.validation_fraction
     format = FORMATS[options.export.format]
-    if not format.needs_validation and rows.split == "all":
-        return None
+    usual = usual_validation_fraction(len(documents))
+    if not format.needs_validation:
+        return None if rows.split == "all" else usual
     # Content decides which documents are held out, and in a small corpus 1% may hit none.
-    fraction = usual_validation_fraction(len(documents))
-    only_validation = msgspec.structs.replace(options, rows=changed(rows, split="validation"))
-    while fraction < _LARGEST_USUAL_FRACTION:
-        (request,) = _split_requests(documents, only_validation, fraction)
-        if format.outputs_of(request).account.rows:
-            break
+    first = documents.table(0, min(len(documents), _LOOKED_AT))
+    draws = draws_of(first, documents, options.per_document.split_by == "prompt")
+    lowest = int(draws.min()) / 2**64 if len(first) == len(documents) else 0
+    fraction = usual
+    while fraction <= lowest:
         fraction *= 2
-    return fraction
+    return fraction if fraction < _LARGEST_USUAL_FRACTION else usual
 
 
 def _split_requests(
