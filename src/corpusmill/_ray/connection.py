@@ -41,6 +41,11 @@ def failure_message(error: Exception) -> str:
     )
 
 
+def is_connected() -> bool:
+    """Tell whether the caller's program has a connection, without paying for Ray's import."""
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
 @contextmanager
 def connection(address: str, workers: int) -> Iterator[Any]:
     """Yield the `ray` module. A connection that the caller's program has made is left open."""

@@ -16,7 +16,7 @@ from corpusmill._prepare.chunking import ChunkInput
 from corpusmill._prepare.pool import Events, Outcome, Pool, PoolContext, messages_of
 from corpusmill._prepare.worker import Failed, Finished
 from corpusmill._ray import tasks
-from corpusmill._ray.connection import RECOUNT, RETRIES, connection, failure_message
+from corpusmill._ray.connection import RECOUNT, RETRIES, connection, failure_message, is_connected
 from corpusmill._read.sources import Source
 from corpusmill._store.manifest import FileGroup
 
@@ -38,6 +38,7 @@ class RayPool(Pool):
         self._request, self._setup, self._budget, self._console, _ = context
         self.is_on_this_machine = self._request.job.ray == "local"
         self._stack = ExitStack()
+        self._is_users_connection = is_connected()
         self._making: dict[Any, str] = {}  # It maps a task's result to its chunk's key.
         self._files: dict[str, _FileInFlight] = {}
         self._unread: deque[_FileInFlight] = deque()
@@ -166,6 +167,8 @@ class RayPool(Pool):
 
     def close(self) -> None:
         with self._stack:
-            # The connection may be the user's, and stay open.
-            for task in (*self._making, *self._reading):
-                self._ray.cancel(task)
+            # Our own connection takes its tasks with it. Ray cancels in the background, and can
+            # abort the process if it is shut down meanwhile.
+            if self._is_users_connection:
+                for task in (*self._making, *self._reading):
+                    self._ray.cancel(task)
