@@ -70,7 +70,7 @@ def test_other_weights_are_set_aside_since_they_may_be_the_users_or_spoilt(littl
     ours, mine = weights(), halve("run/model/model.safetensors")
     config = edit("run/model/config.json", note="mine")
     corpusmill.export("run", "hf", "copy", quiet=True)
-    assert Path("copy/model.safetensors").read_bytes() == ours
+    assert Path("copy/model.safetensors").read_bytes() == mine
     train(little, steps=2, **EXACT)
     assert weights() == ours
     assert files_in("run/model/before-step-2") == {"model.safetensors": mine}

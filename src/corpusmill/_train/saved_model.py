@@ -34,25 +34,23 @@ from corpusmill._train.saved_tokenizer import (
 FILE_SIZE = 1 << 30  # Rank 0 collects about this many bytes of a sharded model at a time.
 
 
-def _can_restore(run: Run) -> bool:
-    return any(run.checkpoints.glob("step-*"))
-
-
 def has_whole_model(run: Run, state: RunState) -> bool:
-    """Return whether model/ is undamaged, and is the end of the run at its present length."""
+    """Return whether model/ loads, and is the end of the run at its present length."""
     finished = state.finished
-    if not (finished and finished.steps == state.steps and is_whole(run.model, finished.files)):
-        return False
-    return not (_can_restore(run) and has_other_weights(run.model, finished.files))
+    return bool(finished and finished.steps == state.steps and is_whole(run.model, finished.files))
 
 
 def has_finished_model(run: Run, state: RunState) -> bool:
-    """Return whether nothing is left to write: neither model/, nor an adapter that can be made."""
+    """Return whether model/ and adapter/ have nothing that the checkpoints must restore."""
     if not has_whole_model(run, state):
         return False
     assert state.recipe
     assert state.finished
-    if not state.recipe.lora or not _can_restore(run):
+    if not any(run.checkpoints.glob("step-*")):
+        return True
+    if has_other_weights(run.model, state.finished.files):
+        return False
+    if not state.recipe.lora:
         return True
     written = state.finished.adapter
     is_there = is_whole(run.adapter, written or lora.ADAPTER_FILES)
