@@ -103,8 +103,9 @@ def make_plan(
             f"--budget {format_duration(whole)} was spent before the first step. Give more: what "
             "has been prepared is kept."
         )
-    gone = f", since {format_duration(whole - seconds)} have gone on starting and preparing"
-    gone *= seconds < _TRAINING_SHARE * whole
+    gone = ""
+    if seconds < _TRAINING_SHARE * whole:
+        gone = f", since {format_duration(whole - seconds)} have gone on starting and preparing"
     console.say(f"Measuring the device, to plan for {format_duration(seconds)}{gone}.")
     if not chooses_size(options):
         only = _measure(corpora, options, None, seconds, ranks)

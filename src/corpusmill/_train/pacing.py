@@ -125,9 +125,8 @@ class Pacer:
         if miss <= max(_TOLERANCE * self._budget.seconds, seconds_per_step):
             return steps
         least = min(steps - step, max(1, int(_SHORTEST_DECAY * step)))
-        return min(
-            step + max(least, int(seconds_left / seconds_per_step)), max(self._most_steps, steps)
-        )
+        in_time = step + max(least, int(seconds_left / seconds_per_step))
+        return min(in_time, max(self._most_steps, steps))
 
     def _speed(self, now: float) -> float | None:
         """Return the seconds of a step, once enough have been timed. A call's first never is."""
