@@ -19,13 +19,13 @@ import torch
 import transformers
 from harness import CORPUSMILL, HERE, in_empty_folder, row, run, table, write_texts
 
+from corpusmill._device.devices import matrix_rate
 from corpusmill._model.building import fresh_model
 from corpusmill._model.configs import config_from_dict
 from corpusmill._model.operations import operations_per_token
-from corpusmill._train.data import BatchLoader, Corpora
-from corpusmill._train.devices import matrix_rate
+from corpusmill._run.data import BatchLoader, Corpora
+from corpusmill._run.folder import Run
 from corpusmill._train.objectives import objective_of
-from corpusmill._train.run import Run
 
 PART_SECONDS = 530
 TESTS = ("bf16", "t4", "survival")  # Each is a word in the names of some of tests/gpu.

@@ -22,7 +22,7 @@ from backports import zstd
 from harness import CORPUSMILL, HERE, row, table
 
 import corpusmill
-from corpusmill._train.devices import likely_precision
+from corpusmill._device.devices import likely_precision
 
 HELD_OUT = 150
 

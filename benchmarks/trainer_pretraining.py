@@ -15,9 +15,9 @@ import torch
 import transformers
 
 import corpusmill
-from corpusmill._train.data import BatchLoader, Corpora
+from corpusmill._run.data import BatchLoader, Corpora
+from corpusmill._run.folder import Run
 from corpusmill._train.objectives import objective_of
-from corpusmill._train.run import Run
 
 BATCH_SIZE = 16
 

@@ -18,7 +18,7 @@ import transformers
 import corpusmill
 from corpusmill._model.building import fresh_model
 from corpusmill._model.configs import config_from_dict
-from corpusmill._train.run import Run
+from corpusmill._run.folder import Run
 
 UNTIMED_STEPS = 4
 

@@ -9,8 +9,8 @@ import torch
 from corpusmill._model.kernels import switching
 from corpusmill._model.kernels.switching import PIECEWISE
 from corpusmill._parallel import overlap, strategies
-from corpusmill._train import trials
-from corpusmill._train.kernel_choice import Chooser
+from corpusmill._train.autotune import trials
+from corpusmill._train.autotune.kernel_choice import Chooser
 
 
 def winning(name, error, old, new, is_expected):

@@ -3,13 +3,13 @@
 import torch
 from ranks import configuration
 
+from corpusmill._device.devices import autocast
 from corpusmill._model import configs
 from corpusmill._model.building import fresh_model
 from corpusmill._model.families import family_of
 from corpusmill._model.kernels import switching
 from corpusmill._model.loss import cross_entropy_sum
-from corpusmill._train.devices import autocast
-from corpusmill._train.trial_rows import trial_rows
+from corpusmill._train.autotune.trial_rows import trial_rows
 
 # Each has heads that share their keys, and a window that is shorter than the rows.
 LLAMA_LIKE = {"num_key_value_heads": 1, "head_dim": 16, "sliding_window": 20}

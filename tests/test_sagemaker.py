@@ -15,7 +15,7 @@ from support import COMMAND, ROOT, chunks_in, cli, files_in, refusal, sentences,
 from training import checkpoints, metrics, weights
 
 import corpusmill
-from corpusmill._sagemaker.container import TrainingContainer
+from corpusmill._integrations.sagemaker.container import TrainingContainer
 
 TWO = ("127.0.0.1", "127.0.0.2")
 IN_THE_TOOLKIT = {"SAGEMAKER_TRAINING_MODULE": "corpusmill:sagemaker", "SM_NUM_GPUS": "0"}

@@ -27,7 +27,7 @@ from corpusmill._base.errors import CorpusmillError
 
 if TYPE_CHECKING:
     from corpusmill._corpus import Corpus, Rows
-    from corpusmill._sagemaker.job import sagemaker
+    from corpusmill._integrations.sagemaker.job import sagemaker
 
 __version__ = "0.1.0"
 __all__ = [
@@ -58,7 +58,7 @@ __all__ = [
 _LAZY = {
     "Corpus": "corpusmill._corpus",
     "Rows": "corpusmill._corpus",
-    "sagemaker": "corpusmill._sagemaker.job",
+    "sagemaker": "corpusmill._integrations.sagemaker.job",
 }
 
 

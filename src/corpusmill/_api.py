@@ -25,10 +25,10 @@ from corpusmill._export.settings import ExportOptions
 from corpusmill._finetune.settings import FinetuneOptions
 from corpusmill._generate.settings import ChatOptions, SampleOptions
 from corpusmill._inspect.settings import ShowOptions
-from corpusmill._modelzoo.settings import CerebrasOptions
+from corpusmill._integrations.modelzoo.settings import CerebrasOptions
 from corpusmill._prepare.settings import JobSettings, PrepareOptions
 from corpusmill._pretrain.settings import PretrainOptions
-from corpusmill._train.settings import CallSettings, DoctorOptions, PublishOptions, TrainOptions
+from corpusmill._run.settings import CallSettings, DoctorOptions, PublishOptions, TrainOptions
 from corpusmill._view.settings import ViewOptions
 from corpusmill._vocabulary.settings import TokenizerOptions
 
@@ -219,7 +219,7 @@ def cerebras(
 ) -> dict[str, Any]:
     """Run a ModelZoo preprocessing configuration. Its paths start at the working directory."""
     parsed = parse(CerebrasOptions, {**options, "config": config})
-    from corpusmill._modelzoo import command
+    from corpusmill._integrations.modelzoo import command
 
     return command.cerebras(parsed, Console(quiet), pool_for(parsed.job))
 
@@ -321,7 +321,7 @@ def doctor(*, quiet: bool = False, **options: Unpack[_keywords.DoctorKeywords]) 
     """
     parsed = parse(DoctorOptions, options)
     require_training("Trying the kernels")
-    from corpusmill._train import doctor
+    from corpusmill._train.autotune import doctor
 
     result, text = doctor.doctor(
         parsed.doctor, Console(quiet), sys.modules["corpusmill"].__version__
@@ -385,7 +385,7 @@ def publish(
     """Upload a run's model, its tokenizer and a model card to the Hugging Face Hub."""
     parsed = parse(PublishOptions, options)
     require_training("Publishing")
-    from corpusmill._train import publishing
+    from corpusmill._run import publishing
 
     return publishing.publish(_name_of(run, "RUN"), repo, parsed.publish, Console(quiet))
 
@@ -396,8 +396,8 @@ def pool_for(job: JobSettings, early: list[Process] | None = None) -> PoolFactor
         from corpusmill._prepare.pool import LocalPool
 
         return partial(LocalPool, early=early)
-    from corpusmill._ray.connection import check_address
-    from corpusmill._ray.pool import RayPool
+    from corpusmill._integrations.ray.connection import check_address
+    from corpusmill._integrations.ray.pool import RayPool
 
     check_address(job.ray)
     return RayPool
@@ -407,8 +407,8 @@ def cluster_for(job: JobSettings) -> Cluster | None:
     """Return the way to measure chunks on Ray, if that is asked for."""
     if not job.ray:
         return None
-    from corpusmill._ray.connection import check_address
-    from corpusmill._ray.measuring import run_on_ray
+    from corpusmill._integrations.ray.connection import check_address
+    from corpusmill._integrations.ray.measuring import run_on_ray
 
     check_address(job.ray)
     return partial(run_on_ray, job.ray)
@@ -441,7 +441,7 @@ def _export_model(
         from corpusmill._export.gguf_files import export_gguf
 
         return export_gguf(_name_of(run, "RUN"), options.export.out, console)
-    from corpusmill._train.exporting import export_model
+    from corpusmill._run.exporting import export_model
 
     return export_model(_name_of(run, "RUN"), options.export.out, console)
 

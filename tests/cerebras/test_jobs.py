@@ -167,7 +167,7 @@ def test_another_length_or_objective_tokenizes_nothing_and_leaves_nothing_behind
 
 
 def test_a_token_limit_ends_with_a_document_and_spares_the_rest(bpe, monkeypatch):
-    from corpusmill._modelzoo import command
+    from corpusmill._integrations.modelzoo import command
 
     real = command.prepare
 

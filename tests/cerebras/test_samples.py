@@ -8,8 +8,8 @@ import pytest
 
 from corpusmill._export import samples as export_samples
 from corpusmill._export.samples import BaseFormat, MaskedFormat, PairFormat, ShiftedFormat
-from corpusmill._modelzoo import packing, samples
-from corpusmill._modelzoo.samples import (
+from corpusmill._integrations.modelzoo import packing, samples
+from corpusmill._integrations.modelzoo.samples import (
     EncoderFormat,
     FixedFractionMasking,
     GeneratedFormat,

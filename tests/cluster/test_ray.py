@@ -30,8 +30,8 @@ from support import (
 )
 
 import corpusmill
+from corpusmill._integrations.ray.tasks import NodeContract
 from corpusmill._prepare.encoding import WorkerSetup
-from corpusmill._ray.tasks import NodeContract
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._shape.shaper import RecordShape
 from corpusmill._tokenize.tokenizer import load_tokenizer

@@ -14,6 +14,7 @@ from tiers import NO_HARDWARE
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from training import FAMILIES, checkpoints, metrics, steps_logged, train
 
+from corpusmill._device import devices
 from corpusmill._model.kernels.switching import (
     BLOCKWISE,
     COMPILED,
@@ -22,7 +23,7 @@ from corpusmill._model.kernels.switching import (
     FUSED_LOSS,
     PIECEWISE,
 )
-from corpusmill._train import devices, kernel_choice, trials
+from corpusmill._train.autotune import kernel_choice, trials
 from corpusmill._train.step import Trainer
 
 pytestmark = pytest.mark.medium

@@ -27,7 +27,7 @@ from training import losses, metrics, weights
 from corpusmill._cli.main import app
 from corpusmill._model.kernels import attention, fused_loss, switching
 from corpusmill._model.kernels.switching import BLOCKWISE, COMPILED, FUSED_LOSS, PIECEWISE
-from corpusmill._train import doctor, kernel_choice, trials
+from corpusmill._train.autotune import doctor, kernel_choice, trials
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def test_a_slower_kernel_and_a_slower_precision_are_not_used(run, monkeypatch, c
         )
 
     monkeypatch.setattr(trials, "_race", race)
-    monkeypatch.setattr("corpusmill._train.devices.half_precision", lambda device: "bf16")
+    monkeypatch.setattr("corpusmill._device.devices.half_precision", lambda device: "bf16")
     with trying(BLOCKWISE):
         result = run("run", precision="auto")
     assert (result["precision"], result["kernels"]) == ("bf16", [])
@@ -181,7 +181,7 @@ def test_several_ranks_with_kernels_give_the_run_of_one_without(corpus_path):
 @pytest.mark.medium
 def test_doctor_reports_each_check_and_the_speed(monkeypatch, capsys):
     monkeypatch.setattr(doctor, "_TIMED_SECONDS", 0.01)
-    monkeypatch.setattr("corpusmill._train.devices.matrix_rate", lambda *args, **kwargs: 1e12)
+    monkeypatch.setattr("corpusmill._device.devices.matrix_rate", lambda *args, **kwargs: 1e12)
     monkeypatch.setitem(switching.ATTENTIONS, BLOCKWISE, leaking)
     arguments = "doctor --model longformer --size tiny --precision fp32 --json"
     app.main(arguments.split(), standalone_mode=False)

@@ -22,12 +22,12 @@ from corpusmill._model.kernels.switching import BLOCKWISE, COMPILED, EFFICIENT, 
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import move_model
 from corpusmill._parallel.strategies import Strategy
+from corpusmill._run.folder import Execution
+from corpusmill._train.autotune.trial_rows import trial_rows
 from corpusmill._train.defaults import recipe_without_corpus
 from corpusmill._train.micro_batches import MicroBatcher
 from corpusmill._train.objectives import objective_of
-from corpusmill._train.run import Execution
 from corpusmill._train.step import Trainer
-from corpusmill._train.trial_rows import trial_rows
 
 LENGTH = 200  # No other size of the models comes near it.
 ON_A_T4 = dict.fromkeys(FAMILIES, EFFICIENT) | dict.fromkeys(("longformer", "bigbird"), BLOCKWISE)

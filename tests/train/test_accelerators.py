@@ -10,8 +10,8 @@ from ranks import configuration, exact
 from support import refusal
 from training import FAMILIES, metrics, train
 
+from corpusmill._device import accelerators, devices
 from corpusmill._parallel.ranks import Ranks
-from corpusmill._train import accelerators, devices
 from corpusmill._train.step import Trainer
 
 

@@ -18,12 +18,12 @@ import corpusmill
 from corpusmill._base.console import Console
 from corpusmill._model import lora
 from corpusmill._model.kernels import switching
-from corpusmill._train.adapting import adapted_model
-from corpusmill._train.data import BatchLoader, Corpora
-from corpusmill._train.kernel_choice import Chooser
+from corpusmill._run.adapting import adapted_model
+from corpusmill._run.data import BatchLoader, Corpora
+from corpusmill._run.folder import Run
+from corpusmill._run.pretrained import open_pretrained
+from corpusmill._train.autotune.kernel_choice import Chooser
 from corpusmill._train.preferences import Preferences
-from corpusmill._train.pretrained import open_pretrained
-from corpusmill._train.run import Run
 from corpusmill._view.run import RunView
 
 PAIRS = [
@@ -81,7 +81,9 @@ def test_kernels_are_checked_on_adapters_and_leave_them_as_they_were(
     tried = (switching.PIECEWISE, switching.FUSED_LOSS)
     monkeypatch.setattr(Chooser, "_why_not", lambda _, name, __: "" if name in tried else "no")
     verdicts = []
-    monkeypatch.setattr("corpusmill._train.setup.tell", lambda c, _: verdicts.extend(c.verdicts))
+    monkeypatch.setattr(
+        "corpusmill._train.autotune.setup.tell", lambda c, _: verdicts.extend(c.verdicts)
+    )
     adapt(corpus_path, run_of("llama"), lora=2, steps=1)
     outcomes = [verdict.outcome for verdict in verdicts if verdict.name in tried]
     assert [outcome.removeprefix("no ") for outcome in outcomes] == ["quicker"] * 2

@@ -9,7 +9,7 @@ from support import files_in, flip_a_byte, prepare, prose, refusal, write_jsonl
 from training import checkpoints, losses, metrics, weights
 
 import corpusmill
-from corpusmill._train.run import Run
+from corpusmill._run.folder import Run
 from corpusmill._train.step import Trainer
 
 

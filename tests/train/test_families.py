@@ -19,10 +19,10 @@ from corpusmill._base.settings import parse
 from corpusmill._model import llama_like, loss
 from corpusmill._model.families import family_of
 from corpusmill._parallel.ranks import Ranks
-from corpusmill._train.data import Corpora
-from corpusmill._train.run import Run, RunState
-from corpusmill._train.settings import TrainOptions
-from corpusmill._train.setup import build_trainer
+from corpusmill._run.data import Corpora
+from corpusmill._run.folder import Run, RunState
+from corpusmill._run.settings import TrainOptions
+from corpusmill._train.autotune.setup import build_trainer
 from corpusmill._train.spec import resolve_spec
 
 CHANCE = math.log(600)  # This is the loss of a blind guess among the corpus's 600 tokens.

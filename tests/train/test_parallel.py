@@ -130,7 +130,7 @@ def test_a_rank_holds_half_of_a_split_model_and_never_all_of_it(odd):
     calls = [partial(run, small, f"warm-{name}", parallel=name) for name in STRATEGIES[1:]]
     for name, model, init in (("fsdp", wide, None), ("tensor", None, "half")):
         call = partial(run, model, name, parallel=name, init=init)
-        call = partial(ranks.patched, call, "corpusmill._train.saved_model.FILE_SIZE", size // 3)
+        call = partial(ranks.patched, call, "corpusmill._run.saved_model.FILE_SIZE", size // 3)
         calls.append(partial(ranks.weighed, call))
     results = Job(*calls).results()[2:]
     # Muon keeps one moment for each weight, and AdamW, which --init uses, keeps two.

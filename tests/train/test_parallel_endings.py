@@ -67,7 +67,7 @@ def test_a_signal_to_one_rank_saves_and_ends_all(odd):
     options = {"steps": 8, "parallel": "fsdp", "validation_fraction": 0}
     run = partial(exact, odd, configuration("bert"), **options)
     fate = ("corpusmill._train.step.Trainer.forward", 7, 1, signal.SIGTERM)
-    again = ("corpusmill._train.checkpoints.write_shard_file", 1, 1, signal.SIGTERM)
+    again = ("corpusmill._run.checkpoints.write_shard_file", 1, 1, signal.SIGTERM)
     twice = partial(ranks.signalled, partial(ranks.signalled, partial(run, "run"), *fate), *again)
     with Job(twice) as job:
         assert (job.status(0), job.status(1)) == (-signal.SIGTERM,) * 2

@@ -18,10 +18,10 @@ from training import checkpoints, in_a_process, losses, metrics, steps_logged, t
 import corpusmill
 from corpusmill._base import heartbeat
 from corpusmill._rows.dataset import ShuffledRows
+from corpusmill._run.metrics import MetricsWriter
+from corpusmill._run.recipe import PackedAttention, Recipe
 from corpusmill._store.container import ContainerWriter
 from corpusmill._store.prune import PruneSettings, prune
-from corpusmill._train.metrics import MetricsWriter
-from corpusmill._train.recipe import PackedAttention, Recipe
 from corpusmill._train.step import Trainer
 
 

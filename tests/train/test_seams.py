@@ -15,10 +15,11 @@ from ranks import Job, configuration, exact, until
 from support import prepare, refusal
 from training import checkpoints, losses, metrics, weights
 
+from corpusmill._run import schedules
+from corpusmill._run.card import model_card
+from corpusmill._run.folder import Run
 from corpusmill._store.container import Container
-from corpusmill._train import evaluators, objectives, schedules
-from corpusmill._train.card import model_card
-from corpusmill._train.run import Run
+from corpusmill._train import evaluators, objectives
 from corpusmill._train.step import Trainer
 from corpusmill._view.run import RunView
 

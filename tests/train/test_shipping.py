@@ -17,7 +17,7 @@ from support import ROOT, cli, prepare, prose, refusal, sentences, write_jsonl
 from training import FAMILIES, metrics, options_for, train, weights
 
 import corpusmill
-from corpusmill._train.card_edits import updated, without_stamp
+from corpusmill._run.card_edits import updated, without_stamp
 
 TURKISH = [
     "İstanbul'da IŞIK yağmuru: öğrenciler 2024'te %15,5 daha çok çalıştı!",

@@ -11,8 +11,8 @@ from support import flip_a_byte, prepare, prose, write_jsonl
 from training import metrics, train, weights
 
 import corpusmill
+from corpusmill._run.folder import Run
 from corpusmill._train import diagnosis
-from corpusmill._train.run import Run
 
 
 @pytest.fixture

@@ -7,7 +7,9 @@ import torch
 from support import refusal, write_jsonl
 from training import losses, metrics, train
 
-from corpusmill._train import devices, memory, micro_batches, setup
+from corpusmill._device import devices
+from corpusmill._train import micro_batches
+from corpusmill._train.autotune import memory, setup
 from corpusmill._train.step import Trainer
 
 

@@ -20,8 +20,8 @@ from corpusmill._model.initial_weights import set_initial_weights
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import edit_in_full
 from corpusmill._parallel.strategies import Strategy
+from corpusmill._run.folder import Run
 from corpusmill._train.muon import Muon, orthogonalize
-from corpusmill._train.run import Run
 
 
 def recipe_of(run="run"):

@@ -18,8 +18,8 @@ from training import checkpoints, metrics, train, weights
 
 import corpusmill
 from corpusmill._model.sizes import size_named
+from corpusmill._run.data import Corpora
 from corpusmill._train import budget
-from corpusmill._train.data import Corpora
 
 PASSES = 4
 STATE = Path("run/corpusmill-run.json")

@@ -12,7 +12,7 @@ from support import prepare, prose, refusal, sentences, write_jsonl
 
 import corpusmill
 from corpusmill._rows import order
-from corpusmill._train.run import Run
+from corpusmill._run.folder import Run
 from corpusmill._view import curves
 from corpusmill._view.curation import CurationView
 from corpusmill._view.differences import differences

@@ -26,11 +26,11 @@ from corpusmill._export.settings import ExportOptions
 from corpusmill._finetune.settings import FinetuneOptions
 from corpusmill._generate.settings import ChatOptions, SampleOptions
 from corpusmill._inspect.settings import ShowOptions
-from corpusmill._modelzoo.settings import CerebrasOptions
+from corpusmill._integrations.modelzoo.settings import CerebrasOptions
 from corpusmill._parallel.launch import RankError, launch
 from corpusmill._prepare.settings import PrepareOptions
 from corpusmill._pretrain.settings import PretrainOptions
-from corpusmill._train.settings import DoctorOptions, PublishOptions, TrainOptions
+from corpusmill._run.settings import DoctorOptions, PublishOptions, TrainOptions
 from corpusmill._view.settings import ViewOptions
 from corpusmill._vocabulary.settings import TokenizerOptions
 

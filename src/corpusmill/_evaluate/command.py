@@ -15,6 +15,7 @@ from corpusmill._base.files import atomic_write
 from corpusmill._base.hashing import digest
 from corpusmill._base.redaction import redacted_url
 from corpusmill._base.units import format_size, plural
+from corpusmill._device.devices import check_precision, choose_eager_device
 from corpusmill._evaluate import caveats, report, text_scores
 from corpusmill._evaluate.pairs import Pair, pairs_test_set, read_pairs, score_pairs
 from corpusmill._evaluate.reading import Reading, fitting_reading, trained_readings
@@ -28,10 +29,9 @@ from corpusmill._model.building import silence_transformers
 from corpusmill._model.families import family_of
 from corpusmill._parallel.shards import count_parameters
 from corpusmill._read.sources import names_of
-from corpusmill._train.card_files import refresh_card
-from corpusmill._train.devices import check_precision, choose_eager_device
-from corpusmill._train.pretrained import MODEL_FORMS, Pretrained, RunModel, open_pretrained
-from corpusmill._train.results import Result, Score, keep_result
+from corpusmill._run.card_files import refresh_card
+from corpusmill._run.pretrained import MODEL_FORMS, Pretrained, RunModel, open_pretrained
+from corpusmill._run.results import Result, Score, keep_result
 
 _LONGEST_CONTEXT = 4096
 _MASKED_CONTEXT = 128  # Each token of a text costs a forward pass over this many.

@@ -15,10 +15,10 @@ from corpusmill._read.examples import find_examples
 from corpusmill._read.reader import SourceReader
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Source, find_sources, inputs_of
+from corpusmill._run.folder import PromptTemplate
 from corpusmill._shape import records, template
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._store.documents import Documents
-from corpusmill._train.run import PromptTemplate
 
 _KEYS = ("text_key", "ids_key", "messages_key", "prompt_key", "completion_key")
 _LAYOUT = ("delimiter", "no_header")  # These decide which fields a table has.

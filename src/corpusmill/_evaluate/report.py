@@ -11,7 +11,7 @@ from corpusmill._base.estimates import Estimate
 from corpusmill._base.units import first_few, format_size, plural
 from corpusmill._evaluate.pairs import Pair, PairScores
 from corpusmill._evaluate.text_scores import TextScore
-from corpusmill._train.results import Score
+from corpusmill._run.results import Score
 
 CHANCE = 0.5
 _NOISE = 2  # A difference below so many standard errors may well be luck.

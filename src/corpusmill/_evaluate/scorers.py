@@ -10,6 +10,7 @@ from torch import Tensor
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.estimates import Floats
+from corpusmill._device.devices import autocast
 from corpusmill._evaluate.prefix_trees import PrefixTree, prefix_trees
 from corpusmill._evaluate.settings import ComputeSettings
 from corpusmill._model.families import family_of
@@ -18,7 +19,6 @@ from corpusmill._model.loss import tokens_per_slice
 from corpusmill._rows.collating import additive_mask
 from corpusmill._store.table import Bools
 from corpusmill._tokenize.tokenizer import TokenizerInfo
-from corpusmill._train.devices import autocast
 
 T = TypeVar("T")
 Progress = Callable[[float], None]  # It is told the share of the work that is done.

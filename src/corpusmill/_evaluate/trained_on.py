@@ -17,11 +17,11 @@ from corpusmill._curate.verdicts import TEST_SETS
 from corpusmill._curate.workers import fitting_workers, run_here
 from corpusmill._prepare.settings import JobSettings
 from corpusmill._rows.subset import Share, Subset
+from corpusmill._run.held_out import parent_of
+from corpusmill._run.pretrained import Pretrained, RunModel, open_run
 from corpusmill._store.documents import Documents
 from corpusmill._store.selected import SelectedDocuments
 from corpusmill._store.table import DocumentTable
-from corpusmill._train.held_out import parent_of
-from corpusmill._train.pretrained import Pretrained, RunModel, open_run
 
 _TABLE_SIZE = 1 << 16
 

@@ -16,8 +16,8 @@ from corpusmill._evaluate.trained_on import TrainingSplit, corpora_of, run_behin
 from corpusmill._read.sources import storable
 from corpusmill._rows.account import Account
 from corpusmill._rows.subset import Share, Subset
+from corpusmill._run.pretrained import Pretrained, RunModel
 from corpusmill._store.documents import Documents
-from corpusmill._train.pretrained import Pretrained, RunModel
 
 _TABLE_SIZE = 4096
 

@@ -20,11 +20,11 @@ from corpusmill._base.files import (
     temporary_name,
 )
 from corpusmill._model.building import silence_transformers
+from corpusmill._run.pretrained import Pretrained, Published, RunModel, open_pretrained
+from corpusmill._run.saved_tokenizer import chat_stop_ids, chat_template_of
 from corpusmill._tokenize.adapting import splits_digits
 from corpusmill._tokenize.canonical import Json, steps_of
 from corpusmill._tokenize.tokenizer import Tokenizer, vocabulary
-from corpusmill._train.pretrained import Pretrained, Published, RunModel, open_pretrained
-from corpusmill._train.saved_tokenizer import chat_stop_ids, chat_template_of
 
 _ACTIVATIONS = {"gpt2": ("gelu_new", "gelu_pytorch_tanh"), "llama": ("silu",)}
 # llama.cpp has no way to be told of these values of a configuration.

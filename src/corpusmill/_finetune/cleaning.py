@@ -13,7 +13,7 @@ from corpusmill._base.units import plural
 from corpusmill._finetune.examples import Example, count_labels, text_key
 from corpusmill._finetune.files import TaskFiles, listed
 from corpusmill._finetune.scores import are_entity_tags
-from corpusmill._train.run import Run
+from corpusmill._run.folder import Run
 
 _LEFT_OUT = "left-out.jsonl"
 

@@ -12,6 +12,11 @@ from corpusmill._base.console import Console, printable
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.files import display_path
 from corpusmill._base.hashing import digest
+from corpusmill._device.devices import (
+    choose_eager_device,
+    refuse_unasked_cpu,
+    reusing_memory,
+)
 from corpusmill._finetune import report
 from corpusmill._finetune.predicting import HeldOutScores
 from corpusmill._finetune.report import Report
@@ -21,22 +26,17 @@ from corpusmill._model.building import fresh_model, silence_transformers
 from corpusmill._model.configs import config_from_dict
 from corpusmill._parallel.shards import count_parameters
 from corpusmill._read.sources import absolute, names_of, storable
+from corpusmill._run.card_files import refresh_card
+from corpusmill._run.checkpoints import Checkpoints
+from corpusmill._run.folder import CorpusInfo, Run, RunState
+from corpusmill._run.model_folders import is_weights, is_whole
+from corpusmill._run.pretrained import open_pretrained, open_run
+from corpusmill._run.results import Result, keep_result
+from corpusmill._run.saved_model import has_finished_model, save_finished_model
+from corpusmill._run.settings import CallSettings
 from corpusmill._train import estimate
-from corpusmill._train.card_files import refresh_card
-from corpusmill._train.checkpoints import Checkpoints
-from corpusmill._train.devices import (
-    choose_eager_device,
-    refuse_unasked_cpu,
-    reusing_memory,
-)
+from corpusmill._train.autotune.setup import build_trainer
 from corpusmill._train.loop import Evaluation, TrainingLoop
-from corpusmill._train.model_folders import is_weights, is_whole
-from corpusmill._train.pretrained import open_pretrained, open_run
-from corpusmill._train.results import Result, keep_result
-from corpusmill._train.run import CorpusInfo, Run, RunState
-from corpusmill._train.saved_model import has_finished_model, save_finished_model
-from corpusmill._train.settings import CallSettings
-from corpusmill._train.setup import build_trainer
 from corpusmill._train.step import Trainer
 from corpusmill._train.stopping import Clock
 from corpusmill._train.training_state import restore_best, restore_state

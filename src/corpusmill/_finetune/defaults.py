@@ -12,10 +12,10 @@ from corpusmill._model import configs
 from corpusmill._model.families import family_of
 from corpusmill._model.heads import has_head
 from corpusmill._model.sizes import nearest_size
+from corpusmill._run.pretrained import Pretrained
+from corpusmill._run.recipe import Recipe, Task, absolute_if_local
+from corpusmill._run.settings import TaskName
 from corpusmill._tokenize.tokenizer import Tokenizer
-from corpusmill._train.pretrained import Pretrained
-from corpusmill._train.recipe import Recipe, Task, absolute_if_local
-from corpusmill._train.settings import TaskName
 
 _BASE_WIDTH, _BASE_LR = 768, 5e-5
 _HEAD_LR_SCALE = 10.0

@@ -9,7 +9,7 @@ from corpusmill._base.units import first_few, plural
 from corpusmill._finetune import conll, tables
 from corpusmill._finetune.examples import Columns, Example, LabelledFile, count_labels
 from corpusmill._finetune.settings import FinetuneOptions
-from corpusmill._train.recipe import Task
+from corpusmill._run.recipe import Task
 
 
 class TaskFiles(NamedTuple):

@@ -11,7 +11,7 @@ from corpusmill._finetune.predicting import has_entities, measure
 from corpusmill._finetune.scores import Scores, floor_predictions, score
 from corpusmill._finetune.spec import TaskSpec
 from corpusmill._parallel.shards import count_parameters
-from corpusmill._train.results import Score
+from corpusmill._run.results import Score
 from corpusmill._train.step import Trainer
 
 _WEAKEST = 5

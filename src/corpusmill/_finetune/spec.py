@@ -18,13 +18,13 @@ from corpusmill._finetune.settings import FinetuneOptions
 from corpusmill._model.configs import config_from_dict
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.strategies import Strategy
+from corpusmill._run.folder import Run, RunState
+from corpusmill._run.next_run import free_folder
+from corpusmill._run.pretrained import open_pretrained
+from corpusmill._run.recipe import Recipe, Task, absolute_if_local, changed_option_error
+from corpusmill._run.saved_tokenizer import takes_type_ids
 from corpusmill._shape import word_columns
 from corpusmill._tokenize.tokenizer import Tokenizer, load_stored
-from corpusmill._train.next_run import free_folder
-from corpusmill._train.pretrained import open_pretrained
-from corpusmill._train.recipe import Recipe, Task, absolute_if_local, changed_option_error
-from corpusmill._train.run import Run, RunState
-from corpusmill._train.saved_tokenizer import takes_type_ids
 from corpusmill._train.spec import TrainerSpec
 
 _MOST_UNKNOWN = 0.2

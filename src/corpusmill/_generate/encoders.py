@@ -10,9 +10,9 @@ import transformers
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._model.heads import pipeline_task
+from corpusmill._run.pretrained import RunModel
+from corpusmill._run.saved_tokenizer import task_tokenizer_config
 from corpusmill._tokenize.tokenizer import Tokenizer
-from corpusmill._train.pretrained import RunModel
-from corpusmill._train.saved_tokenizer import task_tokenizer_config
 
 _GUESSES = 5  # This many candidates are listed for each mask.
 

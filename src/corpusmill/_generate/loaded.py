@@ -9,16 +9,16 @@ import torch
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.hashing import seed_of
+from corpusmill._device.devices import choose_eager_device
 from corpusmill._generate.encoders import Labeller, MaskFiller
 from corpusmill._generate.prompts import USUAL_TOKENS, Prompt, Prompter
 from corpusmill._generate.settings import WritingSettings
 from corpusmill._generate.writing import Writer
 from corpusmill._model.building import silence_transformers
 from corpusmill._model.families import family_of
+from corpusmill._run.pretrained import RunModel, Weights, open_pretrained
+from corpusmill._run.saved_tokenizer import chat_template_of
 from corpusmill._shape.conversations import Message
-from corpusmill._train.devices import choose_eager_device
-from corpusmill._train.pretrained import RunModel, Weights, open_pretrained
-from corpusmill._train.saved_tokenizer import chat_template_of
 
 _LONGEST_CONTEXT = 4096  # This is used for a model that sets no limit.
 

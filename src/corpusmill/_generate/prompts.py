@@ -9,6 +9,8 @@ import tokenizers
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import suggestion
 from corpusmill._read import fields
+from corpusmill._run.folder import PromptTemplate
+from corpusmill._run.saved_tokenizer import chat_stop_ids
 from corpusmill._shape.chat import ChatTemplate
 from corpusmill._shape.context import Markers
 from corpusmill._shape.conversations import Message
@@ -17,8 +19,6 @@ from corpusmill._shape.template import parse
 from corpusmill._tokenize.encoder import Encoder
 from corpusmill._tokenize.spans import MarkedDocument, Span, SpanStyle
 from corpusmill._tokenize.tokenizer import Tokenizer
-from corpusmill._train.run import PromptTemplate
-from corpusmill._train.saved_tokenizer import chat_stop_ids
 
 USUAL_TOKENS, MOST_TOKENS = 100, 1000
 _FIXED, _TEXT = SpanStyle.of("", False, flags=0), SpanStyle.of("text", False)

@@ -22,6 +22,7 @@ from corpusmill._curate.conditions import Function
 from corpusmill._curate.report import text_of
 from corpusmill._curate.settings import CurateOptions, SelectionSettings
 from corpusmill._curate.verdicts import RunNeeds
+from corpusmill._device.devices import choose_device, refuse_unasked_cpu
 from corpusmill._model.building import silence_transformers
 from corpusmill._parallel.ranks import Ranks, join_ranks
 from corpusmill._prepare.command import prepare
@@ -37,6 +38,8 @@ from corpusmill._pretrain.settings import (
 from corpusmill._read.formats import text_size
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Inputs, Source, absolute, find_sources, paths_of
+from corpusmill._run.folder import Run, RunState
+from corpusmill._run.settings import TrainOptions
 from corpusmill._store import inventory
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
@@ -44,11 +47,8 @@ from corpusmill._tokenize.tokenizer import load_tokenizer
 from corpusmill._train import budget
 from corpusmill._train.branching import open_parent
 from corpusmill._train.command import train
-from corpusmill._train.devices import choose_device, refuse_unasked_cpu
 from corpusmill._train.loop import Callback
 from corpusmill._train.pacing import open_ledger, refunding_mistakes
-from corpusmill._train.run import Run, RunState
-from corpusmill._train.settings import TrainOptions
 from corpusmill._train.spec import check_without_corpus
 from corpusmill._vocabulary.command import train_tokenizer
 from corpusmill._vocabulary.settings import TokenizerOptions, TokenizerSettings, VocabularySettings

@@ -14,11 +14,11 @@ from corpusmill._pretrain import input_files, stored_options
 from corpusmill._pretrain.settings import PretrainOptions, SourceOptions, prepare_options
 from corpusmill._read.objects import PythonRecords
 from corpusmill._read.sources import Inputs, paths_of
+from corpusmill._run.folder import Run, RunState
+from corpusmill._run.next_run import free_folder
 from corpusmill._store import inventory
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
-from corpusmill._train.next_run import free_folder
-from corpusmill._train.run import Run, RunState
 
 
 def trained_documents(run: Run, state: RunState) -> Documents | None:

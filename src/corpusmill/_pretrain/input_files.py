@@ -22,8 +22,8 @@ from corpusmill._pretrain.settings import PretrainOptions, SourceOptions, choice
 from corpusmill._read.objects import PythonRecords
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Inputs, Source, find_sources
+from corpusmill._run.folder import Run
 from corpusmill._store.manifest import Manifest
-from corpusmill._train.run import Run
 
 CHECKED_BYTES = 32 * MB
 _CHECKED_FILES = 256  # Opening a file on a mounted drive is slow.

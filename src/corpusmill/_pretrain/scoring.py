@@ -16,9 +16,9 @@ from corpusmill._prepare.settings import JobSettings
 from corpusmill._pretrain.settings import PretrainOptions, SourceOptions
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import find_sources, inputs_of
+from corpusmill._run.folder import Run
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._store.documents import Documents
-from corpusmill._train.run import Run
 
 
 def eval_options(options: PretrainOptions) -> EvalOptions | None:

@@ -12,8 +12,8 @@ from corpusmill._curate.settings import FILE_SETTINGS
 from corpusmill._pretrain.settings import PretrainOptions, SourceOptions
 from corpusmill._read.settings import FirstReading
 from corpusmill._read.sources import Inputs, absolute, names_of, storable
+from corpusmill._run.folder import Run
 from corpusmill._store.manifest import REVISION
-from corpusmill._train.run import Run
 
 Sources = dict[str, Any]
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from corpusmill._base.files import display_path
 from corpusmill._rows.mixture import RowMixture
-from corpusmill._train.metrics import INITIAL, Line
-from corpusmill._train.recipe import Recipe, public_name
-from corpusmill._train.run import Run
+from corpusmill._run.folder import Run
+from corpusmill._run.metrics import INITIAL, Line
+from corpusmill._run.recipe import Recipe, public_name
 
 _LEAST_STEPS_BETWEEN_MEASUREMENTS = 20
 

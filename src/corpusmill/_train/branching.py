@@ -22,15 +22,15 @@ from corpusmill._corpus import open_documents
 from corpusmill._model import configs
 from corpusmill._model.families import family_of
 from corpusmill._parallel.ranks import Ranks
+from corpusmill._run.checkpoint_files import CheckpointReader, Header
+from corpusmill._run.checkpoints import Checkpoints, decay_start_of
+from corpusmill._run.data import Corpora, mixed_rows, order_of
+from corpusmill._run.pretrained import RunModel
+from corpusmill._run.recipe import Branch, Recipe
+from corpusmill._run.settings import TrainOptions
 from corpusmill._tokenize.tokenizer import Tokenizer
-from corpusmill._train.checkpoint_files import CheckpointReader, Header
-from corpusmill._train.checkpoints import Checkpoints, decay_start_of
-from corpusmill._train.data import Corpora, mixed_rows, order_of
 from corpusmill._train.defaults import default_packing
 from corpusmill._train.objectives import tokenizer_for
-from corpusmill._train.pretrained import RunModel
-from corpusmill._train.recipe import Branch, Recipe
-from corpusmill._train.settings import TrainOptions
 from corpusmill._train.step import Trainer
 from corpusmill._train.training_state import restore_state
 

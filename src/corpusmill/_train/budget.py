@@ -14,19 +14,19 @@ from corpusmill._base.console import Console, SilentConsole
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import changed
 from corpusmill._base.units import format_count, format_duration
+from corpusmill._device.devices import choose_device, likely_precision, matrix_rate
 from corpusmill._model.families import FAMILIES
 from corpusmill._model.sizes import LADDER, Size
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import count_parameters
-from corpusmill._train.data import Corpora
+from corpusmill._run.data import Corpora
+from corpusmill._run.folder import Run, RunState
+from corpusmill._run.metrics import read_metrics, seconds_trained
+from corpusmill._run.settings import TrainOptions
+from corpusmill._train.autotune.setup import build_trainer
 from corpusmill._train.defaults import useful_passes
-from corpusmill._train.devices import choose_device, likely_precision, matrix_rate
 from corpusmill._train.estimate import time_a_step
-from corpusmill._train.metrics import read_metrics, seconds_trained
 from corpusmill._train.pacing import BudgetSpentError, TimeLedger
-from corpusmill._train.run import Run, RunState
-from corpusmill._train.settings import TrainOptions
-from corpusmill._train.setup import build_trainer
 from corpusmill._train.spec import TrainerSpec, fresh_recipe, strategy_for
 
 # A given time buys the lowest loss at about this many tokens for each weight of the layers

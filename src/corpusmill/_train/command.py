@@ -14,18 +14,17 @@ from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.files import display_path
 from corpusmill._base.heartbeat import Heartbeat
 from corpusmill._base.settings import flag
+from corpusmill._device import accelerators, devices
 from corpusmill._model.building import silence_transformers
 from corpusmill._model.lora import count_in_adapters
 from corpusmill._parallel.ranks import Ranks, join_ranks
 from corpusmill._parallel.shards import count_parameters
-from corpusmill._train import accelerators, adapting, best_model, budget, devices, estimate
-from corpusmill._train.card_files import refresh_card
-from corpusmill._train.checkpoints import Checkpoints, Restored
-from corpusmill._train.data import Corpora
-from corpusmill._train.diagnosis import Diagnosis
-from corpusmill._train.evaluators import EVALUATORS
-from corpusmill._train.loop import Callback, Evaluation, TrainingLoop
-from corpusmill._train.metrics import (
+from corpusmill._run import adapting
+from corpusmill._run.card_files import refresh_card
+from corpusmill._run.checkpoints import Checkpoints, Restored
+from corpusmill._run.data import Corpora
+from corpusmill._run.folder import Run, RunState
+from corpusmill._run.metrics import (
     count_skipped,
     is_extra,
     last_lines,
@@ -33,13 +32,16 @@ from corpusmill._train.metrics import (
     read_metrics,
     tokens_trained,
 )
+from corpusmill._run.saved_model import has_finished_model, save_finished_model
+from corpusmill._run.settings import CallSettings, TrainOptions
+from corpusmill._train import best_model, budget, estimate
+from corpusmill._train.autotune.setup import build_trainer
+from corpusmill._train.diagnosis import Diagnosis
+from corpusmill._train.evaluators import EVALUATORS
+from corpusmill._train.loop import Callback, Evaluation, TrainingLoop
 from corpusmill._train.pacing import Pacer, TimeLedger, open_ledger, refunding_mistakes
 from corpusmill._train.references import measure_references
-from corpusmill._train.run import Run, RunState
 from corpusmill._train.sampling import Sampler, can_sample
-from corpusmill._train.saved_model import has_finished_model, save_finished_model
-from corpusmill._train.settings import CallSettings, TrainOptions
-from corpusmill._train.setup import build_trainer
 from corpusmill._train.spec import RunSpec, resolve_spec
 from corpusmill._train.starting import start, start_again
 from corpusmill._train.step import Trainer

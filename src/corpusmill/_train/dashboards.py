@@ -11,9 +11,9 @@ from corpusmill._base.errors import CorpusmillError, first_line, require
 from corpusmill._base.files import read_optional_json, write_json
 from corpusmill._base.hashing import digest
 from corpusmill._parallel.launch import launch
-from corpusmill._train.recipe import Recipe
-from corpusmill._train.run import Run
-from corpusmill._train.settings import CallSettings
+from corpusmill._run.folder import Run
+from corpusmill._run.recipe import Recipe
+from corpusmill._run.settings import CallSettings
 
 _FLUSH_SECONDS = 10
 # By default the client sends the host's name, the command, git's state, the packages and more.

@@ -19,11 +19,10 @@ from corpusmill._model.families import FAMILIES, Family, family_of
 from corpusmill._model.sizes import Size
 from corpusmill._rows.settings import DocumentSettings, Packing
 from corpusmill._rows.subset import usual_validation_fraction
-from corpusmill._tokenize.tokenizer import Tokenizer, vocabulary
-from corpusmill._train.data import Corpora, usual_validation_rows
-from corpusmill._train.objectives import OBJECTIVES, choose_objective, tokenizer_for
-from corpusmill._train.pretrained import Pretrained, open_to_train
-from corpusmill._train.recipe import (
+from corpusmill._run.data import Corpora, usual_validation_rows
+from corpusmill._run.folder import Run
+from corpusmill._run.pretrained import Pretrained, open_to_train
+from corpusmill._run.recipe import (
     Lora,
     Preference,
     Recipe,
@@ -31,8 +30,9 @@ from corpusmill._train.recipe import (
     absolute_if_local,
     model_digest,
 )
-from corpusmill._train.run import Run
-from corpusmill._train.settings import TrainOptions
+from corpusmill._run.settings import TrainOptions
+from corpusmill._tokenize.tokenizer import Tokenizer, vocabulary
+from corpusmill._train.objectives import OBJECTIVES, choose_objective, tokenizer_for
 
 _WEIGHT_DECAY = 0.1
 _MIN_STEPS = 100

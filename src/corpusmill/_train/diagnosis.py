@@ -4,9 +4,9 @@ import torch
 
 from corpusmill._base.console import Console
 from corpusmill._model.families import Batch
+from corpusmill._run.metrics import Line
 from corpusmill._train.defaults import useful_passes
 from corpusmill._train.evaluators import mean_per_target
-from corpusmill._train.metrics import Line
 from corpusmill._train.spec import RunSpec
 from corpusmill._train.step import Trainer
 

@@ -13,13 +13,13 @@ from corpusmill._base.units import format_duration, format_size, plural
 from corpusmill._inspect.summary import padding_warning
 from corpusmill._model.families import Batch
 from corpusmill._parallel.shards import count_parameters, full_numel
-from corpusmill._train.checkpoints import KEPT
+from corpusmill._run.checkpoints import KEPT
+from corpusmill._run.folder import Run
+from corpusmill._run.recipe import Recipe
+from corpusmill._run.schedules import Horizon, schedule_of
 from corpusmill._train.diagnosis import warn_of_many_passes
 from corpusmill._train.micro_batches import count_tokens
 from corpusmill._train.optimizers import total_state_bytes
-from corpusmill._train.recipe import Recipe
-from corpusmill._train.run import Run
-from corpusmill._train.schedules import Horizon, schedule_of
 from corpusmill._train.spec import RunSpec
 from corpusmill._train.step import Trainer
 

@@ -10,10 +10,10 @@ from typing import Any, Protocol
 
 import torch
 
+from corpusmill._device import accelerators
 from corpusmill._model.families import Batch
 from corpusmill._rows.masking import IGNORED
 from corpusmill._store.token_sizes import TokenSizes
-from corpusmill._train import accelerators
 from corpusmill._train.micro_batches import count_rows, take_rows
 from corpusmill._train.objectives import Sums, TokenPrediction, objective_of
 from corpusmill._train.spec import RunSpec

@@ -14,11 +14,9 @@ from corpusmill._base.files import write_bytes
 from corpusmill._base.heartbeat import Heartbeat
 from corpusmill._base.units import plural
 from corpusmill._model.families import Batch
-from corpusmill._train.background import has_room_for_copy
-from corpusmill._train.checkpoints import Checkpoints, Restored
-from corpusmill._train.dashboards import open_dashboards
-from corpusmill._train.evaluators import Evaluator
-from corpusmill._train.metrics import (
+from corpusmill._run.background import has_room_for_copy
+from corpusmill._run.checkpoints import Checkpoints, Restored
+from corpusmill._run.metrics import (
     INITIAL,
     Line,
     MetricsWriter,
@@ -28,9 +26,11 @@ from corpusmill._train.metrics import (
     title_of,
     tokens_trained,
 )
+from corpusmill._run.settings import CallSettings
+from corpusmill._train.dashboards import open_dashboards
+from corpusmill._train.evaluators import Evaluator
 from corpusmill._train.micro_batches import StepCancelledError
 from corpusmill._train.pacing import Pacer
-from corpusmill._train.settings import CallSettings
 from corpusmill._train.step import StepResult, Trainer, no_progress_error
 from corpusmill._train.stopping import Clock
 from corpusmill._train.training_state import collect_state

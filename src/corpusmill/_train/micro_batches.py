@@ -14,13 +14,13 @@ import torch
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
+from corpusmill._device import accelerators
+from corpusmill._device.devices import is_out_of_memory
 from corpusmill._model.families import Batch
 from corpusmill._model.kernels.switching import COMPILED
 from corpusmill._parallel.strategies import Strategy
 from corpusmill._rows.masking import IGNORED
-from corpusmill._train import accelerators
-from corpusmill._train.devices import is_out_of_memory
-from corpusmill._train.run import Execution
+from corpusmill._run.folder import Execution
 
 T = TypeVar("T")
 

@@ -23,11 +23,11 @@ from corpusmill._model.loss import cross_entropy_sum
 from corpusmill._rows.fim import Fim
 from corpusmill._rows.masking import IGNORED
 from corpusmill._rows.settings import DocumentSettings, ObjectiveName
+from corpusmill._run.data import Corpora
+from corpusmill._run.recipe import Recipe, look_up
 from corpusmill._store.documents import Documents
 from corpusmill._tokenize.tokenizer import Tokenizer
-from corpusmill._train.data import Corpora
 from corpusmill._train.preferences import Preferences
-from corpusmill._train.recipe import Recipe, look_up
 
 Sums = dict[str, Tensor]  # Each is a scalar on the device: a sum over one micro-batch.
 

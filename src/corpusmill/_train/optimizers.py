@@ -14,12 +14,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from corpusmill._device import accelerators
 from corpusmill._model.kernels.switching import BF16_MUON, kernels_of
 from corpusmill._parallel.shards import shard_of
 from corpusmill._parallel.strategies import Strategy
-from corpusmill._train import accelerators
+from corpusmill._run.recipe import Recipe, look_up
 from corpusmill._train.muon import Muon
-from corpusmill._train.recipe import Recipe, look_up
 
 MAX_GRAD_NORM = 1.0
 _TABLE = re.compile(r"embed|wte|wpe|lm_head\.weight|decoder\.weight")

@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import read_optional_json, write_json
-from corpusmill._train.metrics import read_metrics, seconds_trained
-from corpusmill._train.run import Budget, Run, RunState
-from corpusmill._train.settings import CallSettings
+from corpusmill._run.folder import Budget, Run, RunState
+from corpusmill._run.metrics import read_metrics, seconds_trained
+from corpusmill._run.settings import CallSettings
 from corpusmill._train.stopping import Clock
 
 _TOLERANCE = 0.015  # The end is moved once it would be off by this share of the budget.

@@ -21,8 +21,8 @@ from corpusmill._model.loss import target_losses
 from corpusmill._rows.dataset import SIDES
 from corpusmill._rows.masking import IGNORED
 from corpusmill._rows.settings import ObjectiveName
+from corpusmill._run.recipe import Recipe
 from corpusmill._store.documents import Documents
-from corpusmill._train.recipe import Recipe
 
 LogProbabilities = dict[
     str, tuple[float, float]

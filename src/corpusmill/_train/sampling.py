@@ -13,17 +13,17 @@ from torch import Tensor
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import first_line
+from corpusmill._device import accelerators
+from corpusmill._device.devices import autocast
 from corpusmill._model.families import Batch
 from corpusmill._model.kernels import switching
 from corpusmill._model.loss import target_logits
 from corpusmill._rows.masking import IGNORED
+from corpusmill._run.folder import Run
+from corpusmill._run.samples import Part, Samples, add_samples, read_samples, write_samples
+from corpusmill._run.saved_tokenizer import chat_stop_ids, chat_template_of
 from corpusmill._tokenize.texts import TokenTexts
-from corpusmill._train import accelerators
-from corpusmill._train.devices import autocast
 from corpusmill._train.micro_batches import count_rows, take_rows
-from corpusmill._train.run import Run
-from corpusmill._train.samples import Part, Samples, add_samples, read_samples, write_samples
-from corpusmill._train.saved_tokenizer import chat_stop_ids, chat_template_of
 from corpusmill._train.spec import RunSpec
 from corpusmill._train.step import Trainer
 

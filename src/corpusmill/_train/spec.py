@@ -7,25 +7,25 @@ from typing import Any
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
+from corpusmill._device.devices import (
+    check_precision,
+    choose_device,
+    free_memory,
+)
 from corpusmill._model import configs
 from corpusmill._model.families import Family, family_of
 from corpusmill._model.sizes import Size
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.strategies import DataParallel, FullySharded, Strategy
 from corpusmill._parallel.tensor_parallel import TensorParallel
+from corpusmill._run.data import BatchLoader, Corpora
+from corpusmill._run.folder import Run, RunState
+from corpusmill._run.held_out import settle_fraction
+from corpusmill._run.recipe import PackedAttention, Recipe
+from corpusmill._run.settings import CallSettings, TrainOptions
 from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train import branching, defaults
-from corpusmill._train.data import BatchLoader, Corpora
-from corpusmill._train.devices import (
-    check_precision,
-    choose_device,
-    free_memory,
-)
-from corpusmill._train.held_out import settle_fraction
 from corpusmill._train.objectives import check_corpora, choose_objective, tokenizer_for
-from corpusmill._train.recipe import PackedAttention, Recipe
-from corpusmill._train.run import Run, RunState
-from corpusmill._train.settings import CallSettings, TrainOptions
 
 STRATEGIES = {kind.name: kind for kind in (Strategy, DataParallel, FullySharded, TensorParallel)}
 

@@ -8,9 +8,9 @@ from corpusmill._base.console import Console, SilentConsole
 from corpusmill._model.building import copy_weights
 from corpusmill._model.initial_weights import set_initial_weights
 from corpusmill._parallel.shards import edit_in_full
-from corpusmill._train.adapting import adapted_model
+from corpusmill._run.adapting import adapted_model
+from corpusmill._run.pretrained import open_to_train
 from corpusmill._train.branching import restore_parent
-from corpusmill._train.pretrained import open_to_train
 from corpusmill._train.spec import RunSpec
 from corpusmill._train.step import Trainer
 from corpusmill._train.training_state import stored_shards

@@ -20,18 +20,18 @@ from torch import Tensor
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import seed_of
+from corpusmill._device import accelerators
+from corpusmill._device.devices import autocast, is_out_of_memory
 from corpusmill._model.families import Batch
 from corpusmill._model.kernels import switching
 from corpusmill._parallel.shards import to_local
 from corpusmill._parallel.strategies import Strategy
-from corpusmill._train import accelerators
-from corpusmill._train.checkpoint_files import not_finite_error
-from corpusmill._train.devices import autocast, is_out_of_memory
+from corpusmill._run.checkpoint_files import not_finite_error
+from corpusmill._run.recipe import Recipe
+from corpusmill._run.schedules import Horizon, schedule_of
 from corpusmill._train.micro_batches import MicroBatcher, count_tokens, never
 from corpusmill._train.objectives import Loss, Sums
 from corpusmill._train.optimizers import MAX_GRAD_NORM, build_optimizers
-from corpusmill._train.recipe import Recipe
-from corpusmill._train.schedules import Horizon, schedule_of
 
 # The scale starts at 65,536 and halves with each overflow. Down here it is not the cause.
 _LEAST_LOSS_SCALE = 1 / 16

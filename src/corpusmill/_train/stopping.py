@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from corpusmill._base.units import MB
-from corpusmill._train.settings import CallSettings
+from corpusmill._run.settings import CallSettings
 
 _SLOW_DRIVE = 20 * MB  # It writes this much a second.
 _STEPS_PER_EVALUATION = 3  # Until it has been timed, a measurement is taken to last so many steps.

@@ -16,18 +16,18 @@ from torch import Tensor, nn
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.hashing import digest
+from corpusmill._device import accelerators
 from corpusmill._model.lora import has_adapters
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import Shard, named_shards, shard_of, to_local
-from corpusmill._train import accelerators
-from corpusmill._train.checkpoint_files import (
+from corpusmill._run.checkpoint_files import (
     CheckpointReader,
     Number,
     TensorLayout,
     TrainingState,
     not_finite_error,
 )
-from corpusmill._train.run import Run
+from corpusmill._run.folder import Run
 from corpusmill._train.step import Trainer
 
 # The header leaves these out, because older checkpoints hold AdamW's state without listing it.

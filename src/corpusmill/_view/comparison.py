@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._train.recipe import Recipe
+from corpusmill._run.recipe import Recipe
 from corpusmill._view.curves import NO_CURVE, Curve
 from corpusmill._view.run import RunView
 from corpusmill._view.server import Query

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.files import read_bytes
-from corpusmill._train.metrics import INITIAL, Line, parse_metrics
-from corpusmill._train.run import Run
+from corpusmill._run.folder import Run
+from corpusmill._run.metrics import INITIAL, Line, parse_metrics
 
 Floats = NDArray[np.float64]
 MAX_POINTS = 1500

@@ -16,7 +16,7 @@ from corpusmill._base.files import display_path, read_bytes, stamp_of
 from corpusmill._base.units import plural
 from corpusmill._export.hdf5 import TOKENIZER_FOLDER
 from corpusmill._inspect.summary import MANY_UNKNOWN, MUCH_PADDING
-from corpusmill._modelzoo.tokenizer import load_gpt2
+from corpusmill._integrations.modelzoo.tokenizer import load_gpt2
 from corpusmill._tokenize.texts import TokenTexts
 from corpusmill._tokenize.tokenizer import load_tokenizer
 from corpusmill._view.figures import histogram, percentage, settings_table

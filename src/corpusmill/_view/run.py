@@ -8,10 +8,10 @@ import numpy as np
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path
-from corpusmill._train.metrics import is_extra, title_of
-from corpusmill._train.results import results_up_to
-from corpusmill._train.run import Run, RunState
-from corpusmill._train.samples import read_samples
+from corpusmill._run.folder import Run, RunState
+from corpusmill._run.metrics import is_extra, title_of
+from corpusmill._run.results import results_up_to
+from corpusmill._run.samples import read_samples
 from corpusmill._view.corpus import LAYOUT_SETTINGS
 from corpusmill._view.curves import NO_CURVE, Metrics
 from corpusmill._view.figures import settings_table

@@ -13,12 +13,12 @@ from corpusmill._corpus import open_documents
 from corpusmill._rows.dataset import RowDataset
 from corpusmill._rows.mixture import RowMixture
 from corpusmill._rows.source import PackedRow
+from corpusmill._run.data import mixed_rows, row_options
+from corpusmill._run.folder import Run, RunState
+from corpusmill._run.recipe import Recipe
 from corpusmill._store import inventory
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
-from corpusmill._train.data import mixed_rows, row_options
-from corpusmill._train.recipe import Recipe
-from corpusmill._train.run import Run, RunState
 from corpusmill._view.corpus import CorpusView, find_in_rows, marked_in
 from corpusmill._view.figures import percentage
 from corpusmill._view.search import Hit

@@ -4,9 +4,9 @@ import time
 from typing import Any
 
 from corpusmill._base.heartbeat import is_beating
-from corpusmill._train.metrics import Line
+from corpusmill._run.folder import Run, RunState
+from corpusmill._run.metrics import Line
 from corpusmill._train.pacing import seconds_of_calls
-from corpusmill._train.run import Run, RunState
 
 
 def status_of(run: Run, state: RunState, last: Line | None) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""What joins corpusmill to other systems. The core imports none of it."""

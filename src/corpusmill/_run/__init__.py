@@ -1,0 +1,1 @@
+"""A run on disk: its recipe, checkpoints, metrics and model. Nothing here trains."""

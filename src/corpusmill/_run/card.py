@@ -1,0 +1,276 @@
+"""The model card. It has a run's real settings and figures, and none of the machine's paths."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from corpusmill._base.console import printable
+from corpusmill._base.redaction import redacted
+from corpusmill._base.units import first_few, format_duration, plural
+from corpusmill._model.configs import config_from_dict
+from corpusmill._model.families import family_of
+from corpusmill._model.heads import pipeline_task
+from corpusmill._read.fields import match
+from corpusmill._run.folder import PromptTemplate, RunState
+from corpusmill._run.metrics import (
+    INITIAL,
+    Line,
+    is_extra,
+    last_lines,
+    seconds_trained,
+    title_of,
+    tokens_trained,
+)
+from corpusmill._run.recipe import Recipe, public_name
+from corpusmill._run.results import Result
+from corpusmill._shape.template import parse
+from corpusmill._store.selected import Curation
+from corpusmill._train.objectives import objective_of
+from corpusmill._train.optimizers import MAX_GRAD_NORM, optimizer_of
+
+_EXAMPLES = {
+    "fill-mask": 'f"Some text with a {model.tokenizer.mask_token}."',
+    "text-generation": '"Some text"',
+    "text-classification": '"Some text", truncation=True',
+    "token-classification": '"The words of a sentence .".split(), is_split_into_words=True',
+}
+_TWO_TEXTS = '{"text": "Some text", "text_pair": "Another"}, truncation=True'
+_CHAT = '[{"role": "user", "content": "Hello!"}]'
+_KINDS = {
+    "fill-mask": "A masked language model, {}",
+    "text-generation": "A causal language model, {}",
+    "text-classification": "A text classifier, fine-tuned",
+    "token-classification": "A tagger, fine-tuned",
+}
+_MOST_LABELS = 100
+# In a sentence these are set as code: what is quoted so, flags, and what would become a link.
+_CODE_IN_TEXT = re.compile(r"(`[^`]+`|(?<![\w-])--[a-z][a-z-]*|\S*(?:://|www\.|@)\S*)")
+
+
+def model_card(
+    repo: str, title: str, state: RunState, step: int, lines: list[Line], results: list[Result]
+) -> str:
+    """Write the README.md for the model of this step. `lines` are the metrics up to there."""
+    recipe = state.recipe
+    assert recipe
+    config = config_from_dict(recipe.config)
+    task = pipeline_task(config, recipe.head)
+    metadata = {
+        "library_name": "transformers",
+        "pipeline_tag": task,
+        "tags": ["corpusmill"],
+    }
+    if recipe.init and not os.path.isabs(recipe.init):
+        metadata["base_model"] = recipe.init
+    last = last_lines(lines)
+    facts = _settings(state, step, lines) | _scores(last, recipe)
+    table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
+    kind = _KINDS[task].format("trained further" if recipe.init else "pretrained")
+    template = state.corpus.template if state.corpus else None
+    is_best = state.finished and state.finished.step == step
+    is_finished = step == state.steps or is_best
+    unfinished = "" if is_finished else " **This is a checkpoint of an unfinished run.**"
+    if is_best and not step:
+        unfinished = " **Training made it worse, so these are the weights that it began with.**"
+    measures = "the figures above" if results or any(map(is_extra, last)) else "its loss"
+    card = f"""---
+{yaml.safe_dump(metadata, sort_keys=False)}---
+
+# {_plain(title)}
+
+{kind} with corpusmill.{unfinished}
+
+```python
+{_loading(repo, task, config)}
+model({_example(state, task)})
+```
+{_template(template) if template else ""}{_evaluation(results, step, state.steps)}
+## Training
+
+| | |
+| --- | --- |
+{table}
+
+![The loss during training](loss.svg)
+
+## Limits
+
+It has been measured only by {measures}. It reflects its training text, with that text's errors and
+biases, and may repeat passages from it.
+"""
+    return printable(card)
+
+
+def _loading(repo: str, task: str, config: Any) -> str:
+    """AutoTokenizer rebuilds the tokenizers of some architectures, but of none of our families."""
+    name = json.dumps(repo, ensure_ascii=False)
+    if not family_of(config).is_generic:
+        return f'from transformers import pipeline\n\nmodel = pipeline("{task}", model={name})'
+    return (
+        "from transformers import PreTrainedTokenizerFast, pipeline\n\n"
+        "# For this architecture, AutoTokenizer may give other ids than it was trained on.\n"
+        f"tokenizer = PreTrainedTokenizerFast.from_pretrained({name})\n"
+        f'model = pipeline("{task}", model={name}, tokenizer=tokenizer)'
+    )
+
+
+def _example(state: RunState, task: str) -> str:
+    """Return the arguments of a call of the pipeline, in the form that the model was trained on."""
+    recipe, corpus = state.recipe, state.corpus
+    assert recipe
+    if recipe.task and len(recipe.task.text_keys) == 2:
+        return _TWO_TEXTS
+    if task != "text-generation" or not corpus:
+        return _EXAMPLES[task]
+    if corpus.has_chats or not corpus.template:
+        return _CHAT if corpus.has_chats else _EXAMPLES[task]
+    texts, keys = parse(corpus.template.text)
+    trained = (n for n, key in enumerate(keys) if match(corpus.template.train_on, key))
+    count = next(trained, len(keys) - 1)
+    pairs = zip(texts[:count], keys, strict=False)
+    # In training, a space before a field was mostly part of its first token.
+    last = texts[count] if corpus.template.has_lone_space else texts[count].removesuffix(" ")
+    prompt = "".join(f"{text}Some {key}" for text, key in pairs) + last
+    return f"{prompt or 'Some text'!r}, return_full_text=False"
+
+
+def _template(template: PromptTemplate) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", template.text))])
+    fields = ", ".join(map(_code, template.train_on)) or "all of it"
+    return (
+        f"\n## Template\n\nIts documents had this form, with the loss on {fields}. "
+        f"`corpusmill sample --field NAME=TEXT` fills it in.\n\n"
+        f"{fence}text\n{template.text}\n{fence}\n"
+    )
+
+
+def _evaluation(results: list[Result], step: int, steps: int) -> str:
+    """List what `eval` or `finetune` has measured, and say so where that was of other weights."""
+    if not results:
+        return ""
+    rows = ["| Data | Measure | Score | Floor |", "| --- | --- | --- | --- |"]
+    for result in results:
+        data = f"{_file_name(result.data)}, {result.amount}"
+        if (result.step, result.steps) != (step, steps):
+            data += f"; measured at step {result.step:,} of {result.steps:,}"
+        for score in result.scores:
+            floor = f"{score.format(score.floor)} ({score.floor_name})"
+            rows.append(f"| {data} | {score.metric} | {score.with_error()} | {floor} |")
+    note = "± is one standard error."
+    if any("pseudo" in score.metric for result in results for score in result.scores):
+        note += " Pseudo bits per byte are not comparable with a causal model's bits per byte."
+    return "\n".join(["\n## Evaluation\n", *rows, f"\n{note}\n"]) + _caveats(results)
+
+
+def _caveats(results: list[Result]) -> str:
+    """Give each caveat once, with the files that it holds for."""
+    files: dict[str, list[str]] = {}
+    for result in results:
+        for caveat in result.caveats:
+            files.setdefault(caveat, []).append(_file_name(result.data))
+    items = [f"- {', '.join(names)}: {_sentence(caveat)}\n" for caveat, names in files.items()]
+    return "".join(["\nBear in mind:\n\n", *items]) if items else ""
+
+
+def _settings(state: RunState, step: int, lines: list[Line]) -> dict[str, str]:
+    recipe, corpus, execution = state.recipe, state.corpus, state.execution
+    assert recipe
+    assert corpus
+    assert execution
+    fingerprints = (
+        f"`{entry.fingerprint}` ({entry.weight:.1%})" if entry.weight else f"`{entry.fingerprint}`"
+        for entry in recipe.corpora
+    )
+    clipping = f"gradient norm clipped at {MAX_GRAD_NORM:g}"
+    hardware = f"{execution.device}, {execution.precision}"
+    if execution.parallel:
+        hardware += f", {execution.parallel} over {execution.ranks} ranks"
+    if execution.machine:
+        hardware += f" ({execution.machine})"
+    facts = {
+        "Architecture": f"{recipe.config['model_type']}, {state.parameters:,} parameters",
+        "Started from": _origin(recipe),
+        "Adapters": f"LoRA of rank {recipe.lora.rank}, merged" if recipe.lora else "",
+        "Objective": objective_of(recipe).describe(),
+        "Tokenizer": f"{corpus.tokenizer.kind}, {corpus.tokenizer.vocab_size:,} tokens",
+        "Sources": ", ".join(map(_file_name, corpus.sources)),
+        "Corpus": f"{corpus.documents:,} documents, {corpus.tokens:,} tokens",
+        "Corpus fingerprint": ", ".join(fingerprints),
+        "Curation": "; ".join(map(_curation, corpus.curation)),
+        "Steps": f"{step:,} of {state.steps:,}",
+        "Tokens seen": f"{tokens_trained(lines[-1], recipe):,}" if lines else "",
+        "Time": f"{format_duration(seconds_trained(lines, recipe))} of steps" if lines else "",
+        "Batch": f"{recipe.batch_size:,} rows of {recipe.seq_len:,} tokens",
+        "Packing": recipe.packing,
+        "Optimizer": f"{optimizer_of(recipe).describe()}, {clipping}",
+        "Learning rate": state.horizon.describe(),
+        "Seed": str(recipe.seed),
+        "Hardware": hardware,
+    }
+    if task := recipe.task:
+        del facts["Corpus"], facts["Corpus fingerprint"], facts["Packing"]
+        facts["Batch"] = f"{recipe.batch_size:,} rows of up to {task.max_length:,} tokens"
+        facts["Examples"] = f"{corpus.documents:,}, in {plural(task.epochs, 'epoch')}"
+        facts["Labels"] = first_few(list(map(_code, task.labels)), _MOST_LABELS)
+    return {name: value for name, value in facts.items() if value}
+
+
+def _curation(curation: Curation) -> str:
+    dropped = sum(curation.dropped.values())
+    reasons = ", ".join(f"{count:,} {_plain(why)}" for why, count in curation.dropped.items())
+    return (
+        f"{_code(curation.choices)} kept {curation.documents:,} of "
+        f"{plural(curation.documents + dropped, 'document')} (dropped: {reasons or 'none'})"
+    )
+
+
+def _origin(recipe: Recipe) -> str:
+    if recipe.branch:
+        checkpoint = Path(recipe.branch.checkpoint)
+        return f"{_code(checkpoint.name)} of {_code(checkpoint.parent.parent.name)}, as a branch"
+    if recipe.init:
+        return _code(re.sub(r"\s", "_", public_name(recipe.init)))
+    return "fresh weights, by the tuned recipe" if recipe.tuning else "fresh weights"
+
+
+def _scores(last: dict[str, Line], recipe: Recipe) -> dict[str, str]:
+    """Give the last value of each loss and extra metric."""
+    scores = {}
+    for name in ("loss", "val_loss", *filter(is_extra, last)):
+        line = last.get(name)
+        if line is None or line[name] is None:
+            continue
+        text = f"{line[name]:.4f} at step {0 if name.startswith(INITIAL) else line['step']:,}"
+        if name == "val_loss" and not recipe.task:
+            text += f", on rows of the {recipe.validation_fraction:.2%} of documents held out"
+        scores[_plain(title_of(name).capitalize())] = text
+    return scores
+
+
+def _file_name(name: str) -> str:
+    """A stored name may be all that followed a URL's last slash: its query, or the end of that."""
+    name = re.sub(r"\?(?!\.\w+$).*", "", name, flags=re.DOTALL)
+    is_secret = re.search(r"&[\w.-]+=|(=|%3D)$|:.*@", name, re.IGNORECASE)
+    return "a URL" if is_secret or not name else _code(name)
+
+
+def _sentence(text: str) -> str:
+    """Escape all that Markdown or HTML would act on, so that the text reads as it was written."""
+    parts = _CODE_IN_TEXT.split(" ".join(redacted(text).split()))
+    return "".join(
+        _code(part.strip("`")) if index % 2 else re.sub(r"[][\\`*_<>|~&$]", r"\\\g<0>", part)
+        for index, part in enumerate(parts)
+    )
+
+
+def _code(text: str) -> str:
+    """Put a user's text into a table's cell, where it can be neither Markdown nor HTML."""
+    return "`" + re.sub(r"[`|]", "_", " ".join(text.split())) + "`"
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[^\w .,-]", "_", text)

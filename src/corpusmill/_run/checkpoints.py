@@ -1,0 +1,295 @@
+"""A run's checkpoint folders: which to resume from, how one is committed, and which to keep.
+
+A kill at any moment must leave the older checkpoints whole. Without shards, a checkpoint is written
+under a temporary name and then renamed. With shards, each rank writes its file into the final
+folder, and the checkpoint counts once rank 0 has added `state.bin`, which lists those files.
+"""
+
+import math
+import os
+import re
+import shutil
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError, DamagedError
+from corpusmill._base.files import atomic_write, display_path, rename, retry, temporary_name
+from corpusmill._base.ownership import RUN_MARKER
+from corpusmill._parallel.ranks import Ranks
+from corpusmill._parallel.shards import Shard
+from corpusmill._run.background import Background, copy_to_host
+from corpusmill._run.checkpoint_files import (
+    STATE_FILE,
+    CheckpointReader,
+    Header,
+    TrainingState,
+    write_shard_file,
+    write_state_file,
+)
+from corpusmill._run.folder import Execution, Run, RunState
+from corpusmill._run.schedules import Decay, Horizon
+
+_LEAST_LENGTH_TO_DECAY = 1.25  # A decay takes at least the last fifth of a run.
+KEPT = 3  # A drive that uploads late may lose the newest two.
+_FOLDER_NAME = re.compile(r"step-(\d{8,})")
+
+
+class Restored(NamedTuple):
+    """Where a call starts: after this step, with these lines of metrics.jsonl."""
+
+    step: int = 0
+    metrics: bytes = b""
+
+
+def decay_start_of(header: Header, horizon: Horizon) -> int:
+    """Return where the decay started, or was going to, in the run that saved a checkpoint."""
+    if header.decay_start is None:
+        return horizon.schedule.decay_start(header.steps)
+    return header.decay_start
+
+
+def _lies_on_the_way(header: Header, horizon: Horizon) -> bool:
+    """A checkpoint does if it comes before any decay, or lies in the very decay that is to end."""
+    start = decay_start_of(header, horizon)
+    if header.step <= min(start, horizon.decay_start):
+        return True
+    is_same_end = header.steps == horizon.steps or horizon.decay is not None
+    return start == horizon.decay_start and is_same_end and header.step <= horizon.steps
+
+
+def _empty_files(folder: Path) -> None:
+    """Google Drive keeps a deleted file in its bin, where it counts against the quota."""
+    for path in folder.glob("*.bin"):
+        with suppress(OSError):
+            if path.lstat().st_nlink == 1 and not path.is_symlink():  # A user may have linked it.
+                os.truncate(path, 0)
+
+
+class Checkpoints:
+    """Restores and saves the checkpoints of a run. All ranks call its methods together."""
+
+    def __init__(self, run: Run, state: RunState, ranks: Ranks, console: Console) -> None:
+        assert state.recipe
+        self.run = run
+        self._state = state
+        self._recipe_key = state.recipe.key
+        self._ranks = ranks
+        self._console = console
+        self.background = Background()
+        self.room: int | None = None  # On a small disk, no more than so many are kept.
+        self._state_lock = threading.Lock()  # A save may write the state while the end is moved.
+        self._rejected: set[int] = set()  # These steps are damaged, or decayed for another length.
+
+    def restore(self, load: Callable[[CheckpointReader], None]) -> Restored:
+        """Load the newest checkpoint that is whole and lies on the way to the state's horizon."""
+        has_whole = False
+        for step in self._ranks.on_rank0(self.committed_steps):
+            try:
+                with self._ranks.independently():
+                    restored = self._try_step(step, load)
+                if restored:
+                    return restored
+                has_whole = True
+            except DamagedError as error:
+                self._console.warn(f"{error} That checkpoint is damaged; trying an older one.")
+            self._rejected.add(step)
+        if self._rejected or self._state.has_saved:
+            raise self._nothing_to_restore_error(has_whole)
+        return Restored()
+
+    def _try_step(self, step: int, load: Callable[[CheckpointReader], None]) -> Restored | None:
+        """Load a checkpoint, or return None if it lies in the decay of a shorter run."""
+        reader = CheckpointReader(self.run.checkpoint(step))
+        header = reader.header
+        if header.recipe_key != self._recipe_key or header.step != step:
+            raise DamagedError(f"{display_path(self.run.checkpoint(step))} belongs to another run.")
+        horizon = self._state.horizon
+        decay = horizon.decay
+        if not _lies_on_the_way(header, horizon):
+            if horizon.steps >= header.steps or decay or self._state.budget:
+                return None
+            # Going back to an older checkpoint would throw work away.
+            decay = self._late_decay(header, horizon)
+        load(reader)
+        self._state.decay = decay
+        return Restored(step, reader.read_metrics())
+
+    def _late_decay(self, header: Header, horizon: Horizon) -> Decay | None:
+        """Decay from a checkpoint on, for a run whose length was lowered too late for its own."""
+        step, least = header.step, header.steps
+        if step <= decay_start_of(header, horizon):
+            least = min(least, math.ceil(step * _LEAST_LENGTH_TO_DECAY))
+        if horizon.steps < least:
+            raise CorpusmillError(
+                f"The run {self.run} is at step {step:,}, past where --steps {horizon.steps} "
+                f"would start its decay. Give at least {least}, or --finish, or name another --out."
+            )
+        return Horizon(horizon.schedule, header.steps).moved(step, horizon.steps).decay
+
+    def _nothing_to_restore_error(self, has_whole: bool) -> CorpusmillError:
+        if self._state.finished and self.run.model.is_dir() and not self._started_steps():
+            return CorpusmillError(
+                f"{self.run} is finished and has no checkpoints, so it cannot train on. "
+                f"Start a new run from its model, with --init {self.run} and another --out."
+            )
+        execution = self._state.execution
+        which, remedy = "", "To start over, name another --out."
+        if has_whole:
+            which = " from before the decay"
+            remedy = f"Or finish it as planned, and start a new run with --branch {self.run}."
+        elif execution and max(execution.ranks, self._ranks.world_size) > 1:
+            remedy = f"Every machine needs the files that all ranks wrote. {remedy}"
+        return CorpusmillError(
+            f"No checkpoint{which} in {display_path(self.run.checkpoints)} is whole, so the run "
+            f"cannot go on. If a drive is still uploading, wait and try again. {remedy}"
+        )
+
+    def move_horizon(self, horizon: Horizon) -> None:
+        """Store a new end at once, so that no checkpoint is ever ahead of the run's state."""
+        with self._state_lock:
+            self._state.steps, self._state.decay = horizon.steps, horizon.decay
+        self._ranks.on_rank0(self._write_state)
+
+    def _write_state(self, folder: Path | None = None) -> None:
+        with self._state_lock:
+            self.run.write_state(self._state, folder)
+
+    def save(
+        self,
+        step: int,
+        training: TrainingState,
+        execution: Execution,
+        metrics: bytes,
+        steps_to_keep: Sequence[int],
+    ) -> None:
+        """Save a checkpoint and delete old ones. No rank needs to see another's files."""
+        ranks = self._ranks
+        self._state.execution = execution
+        header = self._header(step, training)
+        sharded = {name: shard for name, shard in training.tensors.items() if shard.spec}
+        replicated = {name: shard for name, shard in training.tensors.items() if not shard.spec}
+        if sharded:
+            header.shards = self._write_shards(step, sharded)
+        commit = self._commit_in_place if sharded else self._commit_by_rename
+        ranks.on_rank0(lambda: retry(lambda: commit(replicated, metrics, header)))
+        self._rejected.discard(step)
+
+        kept = ranks.on_rank0(lambda: self._delete_old(steps_to_keep))
+        with ranks.independently():
+            if ranks.is_local_rank0 and ranks.world_size > 1:  # A machine may have its own disk.
+                self._delete_leftovers(self._started_steps() - set(kept), header)
+
+    def start_saving(
+        self,
+        step: int,
+        training: TrainingState,
+        execution: Execution,
+        metrics: bytes,
+        steps_to_keep: Sequence[int],
+    ) -> None:
+        """Do as `save` does, in `background`. This is for rank 0 alone, and for whole weights."""
+        self._state.execution = execution
+        header, tensors = self._header(step, training), copy_to_host(training).tensors
+
+        def write() -> None:
+            retry(lambda: self._commit_by_rename(tensors, metrics, header))
+            tensors.clear()
+            self._rejected.discard(step)
+            self._delete_old(steps_to_keep)
+
+        self.background.start(write)
+
+    def _header(self, step: int, training: TrainingState) -> Header:
+        return Header(
+            recipe_key=self._recipe_key,
+            step=step,
+            steps=self._state.steps,
+            scaler=training.scaler,
+            optimizer_tensors=training.optimizer_tensors,
+            optimizer_numbers=training.optimizer_numbers,
+            decay_start=self._state.decay.start if self._state.decay else None,
+        )
+
+    def _commit_by_rename(self, tensors: dict[str, Shard], metrics: bytes, header: Header) -> None:
+        folder = self.run.checkpoint(header.step)
+        temporary = temporary_name(folder)
+        temporary.mkdir(parents=True)
+        try:
+            with (temporary / STATE_FILE).open("wb") as file:
+                write_state_file(file, tensors, metrics, header)
+            self._state.has_saved = True
+            self._write_state(temporary)
+            shutil.rmtree(folder, ignore_errors=True)
+            try:
+                rename(temporary, folder)
+            except PermissionError:  # A file that a scanner holds can still be read.
+                shutil.copytree(temporary, folder, dirs_exist_ok=True)
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
+        self._write_state()
+
+    def _write_shards(self, step: int, tensors: dict[str, Shard]) -> dict[str, str]:
+        """Write this rank's file, and return the names and checksums of all the ranks' files."""
+        ranks, folder = self._ranks, self.run.checkpoint(step)
+        # The name is random, so that an earlier save of the same step stays whole.
+        path = folder / f"shard-{ranks.rank:05d}-{os.urandom(4).hex()}.bin"
+        try:
+            with ranks.independently():
+                folder.mkdir(parents=True, exist_ok=True)
+                checksum = retry(lambda: write_shard_file(path, tensors, step))
+        except CorpusmillError:
+            with suppress(OSError):
+                path.unlink(missing_ok=True)
+                folder.rmdir()
+            raise
+        return dict(ranks.all_gather((path.name, checksum)))
+
+    def _commit_in_place(self, tensors: dict[str, Shard], metrics: bytes, header: Header) -> None:
+        folder = self.run.checkpoint(header.step)
+        with atomic_write(folder / STATE_FILE) as pending:
+            write_state_file(pending.file, tensors, metrics, header)
+        self._state.has_saved = True
+        self._write_state(folder)
+        self._write_state()
+
+    def _delete_old(self, steps_to_keep: Sequence[int]) -> list[int]:
+        """Keep the newest, these, and the next newest, as far as there is room. Return those."""
+        usable = [step for step in self.committed_steps() if step not in self._rejected]
+        wanted = dict.fromkeys([*usable[:1], *steps_to_keep, *usable[:KEPT]])
+        kept = set([step for step in wanted if step in usable][: self.room])
+        for step in self._started_steps() - kept:
+            # It is renamed first, because half deleted it would look damaged.
+            temporary = temporary_name(self.run.checkpoint(step))
+            with suppress(PermissionError):  # If it is held, the next save tries again.
+                self.run.checkpoint(step).rename(temporary)
+            _empty_files(temporary)
+            shutil.rmtree(temporary, ignore_errors=True)
+        return list(kept)
+
+    def _delete_leftovers(self, steps: Iterable[int], newest: Header) -> None:
+        """Delete these steps, and the shards of earlier tries at the newest.
+
+        Several machines may do this at once in one folder, so errors are ignored.
+        """
+        for step in steps:
+            shutil.rmtree(self.run.checkpoint(step), ignore_errors=True)
+        for path in self.run.checkpoint(newest.step).glob("*"):
+            if path.name not in (STATE_FILE, RUN_MARKER, *newest.shards):
+                with suppress(OSError):
+                    path.unlink()
+
+    def _started_steps(self) -> set[int]:
+        names = (_FOLDER_NAME.fullmatch(path.name) for path in self.run.checkpoints.glob("step-*"))
+        return {int(name[1]) for name in names if name}
+
+    def committed_steps(self) -> list[int]:
+        """List them, newest first. A folder with only shards is what a kill left, and no damage."""
+        return [
+            step
+            for step in sorted(self._started_steps(), reverse=True)
+            if any((self.run.checkpoint(step) / name).exists() for name in (STATE_FILE, RUN_MARKER))
+        ]

@@ -1,0 +1,220 @@
+"""The run folder: where its files lie, and the state that says what the run is."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.files import display_path, read_versioned, remove_abandoned, write_bytes
+from corpusmill._base.heartbeat import Heartbeat
+from corpusmill._base.ownership import RUN_MARKER, refuse_foreign, refuse_part_of_run
+from corpusmill._base.run_folders import state_files
+from corpusmill._run.recipe import Recipe
+from corpusmill._run.schedules import Decay, Horizon, schedule_of
+from corpusmill._store.folder import CorpusFolder
+from corpusmill._store.selected import Curation
+from corpusmill._tokenize.tokenizer import TokenizerInfo
+
+FORMAT = 1
+CARD = "README.md"
+TEMPLATE_KEY = "prompt_template"  # A saved model's config.json has its template under this.
+
+
+class Execution(msgspec.Struct, frozen=True):
+    """How a run is computed on its machine. A resumed run that uses the same stays bit for bit."""
+
+    device: str
+    precision: str
+    micro_batch_size: int
+    recompute: bool  # Activations are computed again in the backward pass, to save memory.
+    parallel: str | None = None
+    ranks: int = 1
+    kernels: tuple[str, ...] = ()
+    machine: str = ""  # The choices were made for this device, with these libraries.
+    kernels_chosen_for: int = 0  # The run had so many steps then. It is 0 if none were to be tried.
+    has_shrunk: bool = False  # The micro-batch is smaller than planned, because memory ran out.
+
+    def as_json(self) -> dict[str, Any]:
+        shown = ("device", "precision", "micro_batch_size", "recompute", "parallel", "ranks")
+        return {name: getattr(self, name) for name in shown} | {"kernels": list(self.kernels)}
+
+    def describe(self) -> str:
+        text = f"{self.precision} on {self.device}"
+        if self.parallel:
+            text += f", {self.parallel} over {self.ranks} ranks"
+        text += f", micro-batch {self.micro_batch_size}"
+        if self.recompute:
+            text += ", activations recomputed"
+        if self.kernels:
+            text += f", with {', '.join(self.kernels)}"
+        return text
+
+
+class FinishedModel(msgspec.Struct, omit_defaults=True):
+    """What model/ and adapter/ held when they were written."""
+
+    steps: int  # It is 0 from when adapter/ is written until model/ is.
+    files: dict[str, str]  # It maps each file's name to its checksum.
+    # If the best weights were kept in place of the last, they are this step's. 0 stands for --init.
+    step: int | None = None
+    adapter: dict[str, str] = {}  # These are the `files` of adapter/, where they are known.
+
+    @property
+    def step_of_weights(self) -> int:
+        return self.steps if self.step is None else self.step
+
+
+class PromptTemplate(msgspec.Struct, omit_defaults=True):
+    """The --template of a run's corpus, and what else its prompts must know of the training."""
+
+    text: str
+    train_on: list[str] = []
+    cut_field: list[str] = []
+    cut_side: str = "start"
+    # A space before the trained field is mostly a token of its own, which the model is given.
+    has_lone_space: bool = False
+
+
+class CorpusInfo(msgspec.Struct):
+    """The corpora that a run began on. The counts cover all of them."""
+
+    path: str
+    documents: int
+    tokens: int
+    tokenizer: TokenizerInfo
+    other_paths: list[str] = msgspec.field(default_factory=list, name="others")
+    has_chats: bool = False
+    curation: list[Curation] = []  # Each corpus that is a selection has an entry.
+    sources: list[str] = []  # These are the first few inputs' names, without their folders.
+    template: PromptTemplate | None = None
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.path, *self.other_paths]
+
+
+class Budget(msgspec.Struct):
+    """The seconds that --budget gives a run, and those that had gone when the state was written."""
+
+    seconds: float
+    spent: float = 0
+
+
+class RunState(msgspec.Struct, kw_only=True):
+    """The content of corpusmill-run.json."""
+
+    format: int = FORMAT
+    sources: dict[str, Any] | None = None  # `pretrain` made its tokenizer and corpus from these.
+    corpus: CorpusInfo | None = None
+    recipe: Recipe | None = None
+    steps: int = 0
+    parameters: int = 0
+    execution: Execution | None = msgspec.field(default=None, name="choices")
+    has_saved: bool = False  # With this, losing every checkpoint cannot pass for a fresh start.
+    finished: FinishedModel | None = None
+    decay: Decay | None = None
+    budget: Budget | None = None
+    init_digest: str = ""  # Under LoRA and DPO, the weights of --init are needed again later.
+    planned_device: str | None = None
+
+    @property
+    def device(self) -> str | None:
+        """The kind of device that the run was last on, or that its vocabulary was sized for."""
+        return self.execution.device if self.execution else self.planned_device
+
+    @property
+    def horizon(self) -> Horizon:
+        assert self.recipe
+        return Horizon(schedule_of(self.recipe), self.steps, self.decay)
+
+    def refuse_if_fine_tuned(self, run: "Run") -> None:
+        """Keep `train` and `pretrain` out of a folder that belongs to `finetune`."""
+        if self.recipe and self.recipe.task:
+            raise CorpusmillError(
+                f"The run {run} was made by `finetune`. Go on with that command, "
+                "or name another --out."
+            )
+
+
+class Run:
+    """A run folder, which need not exist yet."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.state_file = self.path / RUN_MARKER
+        self.checkpoints = self.path / "checkpoints"
+        self.metrics = self.path / "metrics.jsonl"
+        self.samples = self.path / "samples.jsonl"
+        self.plot = self.path / "loss.svg"
+        self.model = self.path / "model"
+        self.adapter = self.path / "adapter"
+        self.references = self.path / "references.jsonl"
+        self.spare_card = self.path / ".card.md"  # A stored run may have its card only here.
+        self.tokenizer = self.path / "tokenizer"
+        self.corpus = self.path / "corpus"
+        self.selection = self.path / "selection"
+        self.evaluations = self.path / "evaluations"
+        self.time = self.path / "time.json"
+        self.beat = self.path / "heartbeat.json"
+
+    def __str__(self) -> str:
+        return display_path(self.path)
+
+    def heartbeat(
+        self, console: Console, on_beat: Callable[[bool], None] | None = None
+    ) -> Heartbeat:
+        return Heartbeat(self.beat, f"the run {self}", console, on_beat)
+
+    def corpus_folder(self, path: str, fingerprint: str) -> CorpusFolder:
+        """Find a corpus that the run began on at `path`. One inside the run has moved with it."""
+        inside = map(CorpusFolder, (self.corpus, self.selection))
+        return next((f for f in inside if f.version(fingerprint).exists()), CorpusFolder(path))
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}"
+
+    def has_saved(self, state: RunState) -> bool:
+        """Return whether anything was saved under the state's recipe, which must then stay."""
+        return bool(state.recipe) and (state.has_saved or any(self.checkpoints.glob("step-*")))
+
+    def read_state(self) -> RunState:
+        paths = state_files(self.path)
+        if not paths:
+            what = "is not a run" if self.path.exists() else "does not exist"
+            raise CorpusmillError(f"{self} {what}. Name the --out folder of `train` or `pretrain`.")
+        for path in paths:
+            try:
+                return read_versioned(path, RunState, FORMAT, f"The run {self}")
+            except ValueError:
+                continue
+        raise CorpusmillError(
+            f"{display_path(self.state_file)} is damaged, and no checkpoint has a copy. If a drive "
+            "is still uploading it, wait; otherwise name another --out to start again."
+        )
+
+    def read_state_or_new(self) -> RunState:
+        """Return an empty state for a new run, unless the folder holds someone's other files."""
+        if state_files(self.path):
+            return self.read_state()
+        refuse_part_of_run(self.path)
+        refuse_foreign(self.path, RUN_MARKER, "a run")
+        return RunState()
+
+    def write_state(self, state: RunState, folder: Path | None = None) -> None:
+        """Write the state into the run, or a copy of it into a checkpoint's `folder`."""
+        data = msgspec.json.format(msgspec.json.encode(state)) + b"\n"
+        write_bytes((folder or self.path) / RUN_MARKER, data)
+
+    def create(self, state: RunState) -> None:
+        """Mark the folder as a run, if it is not one yet. That comes before any other file."""
+        if not self.state_file.exists():
+            self.write_state(state)
+
+    def remove_temporary_files(self) -> None:
+        """Clear away what killed calls left half written."""
+        for folder in (self.path, self.checkpoints, self.tokenizer):
+            remove_abandoned(folder.glob("*.tmp"))

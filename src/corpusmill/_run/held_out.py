@@ -1,0 +1,135 @@
+"""How much a new run holds out for validation, so that what it measures there is true.
+
+A document is held out if its draw, which is a hash of it, lies below the run's fraction. So moving
+the fraction is all that it takes to hold out one document more, or to stop short of another.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.run_folders import find_run
+from corpusmill._corpus import open_documents
+from corpusmill._rows.subset import draws_of, with_chance
+from corpusmill._run.folder import Run
+from corpusmill._run.recipe import Recipe
+from corpusmill._store.documents import Documents
+
+Hashes = NDArray[np.uint64]
+
+_DOCUMENTS_PER_READ = 1 << 16
+# A corpus of such a size can spare a document, and by chance may have none in the usual share.
+_FEW_DOCUMENTS = range(20, 2000)
+_MOST_FOR_ONE = 0.1
+_STEP = 1e-6  # A fraction is a multiple of this, so that it can be read and typed.
+
+
+class _Ancestor(NamedTuple):
+    """A run whose training is in the weights that the new run starts from."""
+
+    run: Run
+    recipe: Recipe
+    corpus_paths: list[str]
+
+
+def settle_fraction(
+    recipe: Recipe, corpora: list[Documents], is_given: bool, console: Console
+) -> None:
+    """Hold out at least one document if one can be spared, and none that the start has learnt."""
+    if not is_given and not recipe.branch:
+        recipe.validation_fraction = _fraction_with_a_document(recipe, corpora)
+    asked, recipe.asked_validation_fraction = recipe.validation_fraction, None
+    for ancestor in _ancestors(recipe):
+        unseen = _fraction_unseen_by(ancestor, recipe, corpora)
+        if unseen < recipe.validation_fraction:
+            console.say(
+                f"{unseen:.2%} of the documents are held out, and not "
+                f"{recipe.validation_fraction:.2%}, since {ancestor.run} may have trained on more."
+            )
+            recipe.validation_fraction = unseen
+            recipe.asked_validation_fraction = asked if is_given else None
+
+
+def _hashes(recipe: Recipe, corpora: list[Documents]) -> Iterator[tuple[Hashes, Hashes]]:
+    """Yield the documents' digests and their draws under a recipe, a table at a time."""
+    by_prompt = recipe.document_settings.split_by == "prompt"
+    for corpus in corpora:
+        for table in corpus.tables(_DOCUMENTS_PER_READ):
+            yield table.digests, draws_of(table, corpus, by_prompt)
+
+
+def _fraction_below(draw: int) -> float:
+    return round(draw / 2**64 // _STEP * _STEP, 6)
+
+
+def _fraction_with_a_document(recipe: Recipe, corpora: list[Documents]) -> float:
+    """Without one, nobody would see that a small corpus is being learnt by heart."""
+    usual = recipe.validation_fraction
+    is_text = not any(corpus.holds["examples"] for corpus in corpora)
+    if not is_text or sum(map(len, corpora)) not in _FEW_DOCUMENTS:
+        return usual
+    lowest = min(int(draws.min()) for _, draws in _hashes(recipe, corpora))
+    needed = round(_fraction_below(lowest) + _STEP, 6)
+    return needed if usual < needed <= _MOST_FOR_ONE else usual
+
+
+def parent_of(recipe: Recipe) -> Path | None:
+    """Return the run that --branch or --init leads to, if it is a run and is still there."""
+    start = recipe.branch.checkpoint if recipe.branch else recipe.init
+    if not start:
+        return None
+    path = Path(start)
+    # The checkpoint of a branch may be gone, while its run is still there.
+    path = path.parent.parent if recipe.branch else path.parent if path.name == "model" else path
+    folder = find_run(start) or find_run(str(path))
+    return folder.path if folder else None
+
+
+def _ancestors(recipe: Recipe) -> Iterator[_Ancestor]:
+    met = set()
+    while (path := parent_of(recipe)) and path not in met:
+        met.add(path)
+        run = Run(path)
+        state = run.read_state()
+        if not state.recipe or not state.corpus:
+            return
+        recipe = state.recipe
+        if not recipe.task:
+            yield _Ancestor(run, recipe, state.corpus.paths)
+
+
+def _fraction_unseen_by(ancestor: _Ancestor, recipe: Recipe, corpora: list[Documents]) -> float:
+    """Return the largest fraction, up to the recipe's, that holds out nothing that it learnt."""
+    old, fraction = ancestor.recipe, recipe.validation_fraction
+    splits_alike = old.document_settings.split_by == recipe.document_settings.split_by
+    if splits_alike and fraction <= old.validation_fraction:
+        return fraction
+    held_out: dict[int, int] = {}  # It maps a digest to its draw.
+    for digests, draws in _hashes(recipe, corpora):
+        is_held_out = with_chance(draws, fraction)
+        held_out.update(
+            zip(digests[is_held_out].tolist(), draws[is_held_out].tolist(), strict=True)
+        )
+    wanted = np.fromiter(held_out, np.uint64)
+    try:
+        old_corpora = [
+            open_documents(ancestor.run.corpus_folder(path, entry.fingerprint), entry.fingerprint)
+            for path, entry in zip(ancestor.corpus_paths, old.corpora, strict=True)
+        ]
+        learnt = [
+            held_out[digest]
+            for digests, draws in _hashes(old, old_corpora)
+            for digest in digests[
+                np.isin(digests, wanted) & ~with_chance(draws, old.validation_fraction)
+            ].tolist()
+        ]
+    except CorpusmillError:  # Without its corpus, only what it would have held out is safe.
+        return min(fraction, old.validation_fraction)
+    if not learnt:
+        return fraction
+    return max(_fraction_below(min(learnt)), old.validation_fraction if splits_alike else 0)

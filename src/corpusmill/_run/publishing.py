@@ -1,0 +1,154 @@
+"""Putting a run's model, tokenizer and card on the Hugging Face Hub, in one commit."""
+
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import yaml
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError, explain_os_errors, first_line
+from corpusmill._base.files import display_path, write_json
+from corpusmill._base.ownership import MODEL_MARKER
+from corpusmill._base.run_folders import find_run
+from corpusmill._base.units import first_few
+from corpusmill._model.building import silence_transformers
+from corpusmill._run.card_edits import stamp_of, without_stamp
+from corpusmill._run.card_files import card_of, read_card, split_card, write_card
+from corpusmill._run.exporting import ModelMarker, write_weights
+from corpusmill._run.folder import CARD, Run
+from corpusmill._run.model_folders import checksum
+from corpusmill._run.pretrained import RunModel, open_run
+from corpusmill._run.recipe import Recipe
+from corpusmill._run.repositories import Repository
+from corpusmill._run.settings import PublishSettings
+
+_LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write there."
+_LICENSE_KEYS = ("license", "license_name", "license_link")
+
+
+def publish(name: str, repo: str, settings: PublishSettings, console: Console) -> dict[str, Any]:
+    """Upload the finished model, or else the newest checkpoint's. Return what `--json` prints."""
+    try:
+        validate_repo_id(repo)
+    except HFValidationError:
+        raise CorpusmillError(
+            f"{repo} is no name for a Hub repository. Write owner/name."
+        ) from None
+    with (
+        explain_os_errors(tempfile.gettempdir()),
+        silence_transformers(),
+        tempfile.TemporaryDirectory() as staging,
+    ):
+        source, folder = open_run(name), Path(staging, "model")
+        if not huggingface_hub.get_token():
+            raise CorpusmillError(f"Publishing {repo} needs your Hugging Face account. {_LOG_IN}")
+        step = write_weights(folder, source, console)
+        try:
+            api = huggingface_hub.HfApi()
+            url = api.create_repo(repo, private=settings.private or None, exist_ok=True)
+            repository = Repository(api, url.repo_id, Path(staging, "downloads"))
+            # The Hub leaves a repository that exists as it is.
+            if settings.private and not repository.is_private:
+                raise CorpusmillError(
+                    f"{url.repo_id} exists and is public, so nothing was uploaded. Make it private "
+                    "in its settings, name another repository, or leave out --private."
+                )
+            files = _commit(api, repository, folder, source, step, settings, console)
+        except CorpusmillError:
+            raise
+        except Exception as error:  # The client's errors share no base class.
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            remedy = _LOG_IN if status in (401, 403) else "The same command tries again."
+            raise CorpusmillError(
+                f"{repo} could not be published ({first_line(error)}). {remedy}"
+            ) from error
+    console.say(f"Published the model of step {step:,} at {url}.")
+    return {"repo": url.repo_id, "url": str(url), "step": step, "files": files}
+
+
+def _commit(
+    api: Any,
+    repository: Repository,
+    folder: Path,
+    source: RunModel,
+    step: int,
+    settings: PublishSettings,
+    console: Console,
+) -> list[str]:
+    """Add the card to the folder's files, and put them in place of the run's earlier ones."""
+    run = source.run
+    card = without_stamp(card_of(run, source.state, step, repository.name))
+    split_card(card, display_path(run.model / CARD))  # A mistake is named where it was made.
+    write_card(folder, card, run, step)
+    files = {path.name: checksum(path) for path in sorted(folder.iterdir()) if path.name != CARD}
+    fresh = ModelMarker(source.recipe.key, files, stamp_of(card))
+    earlier = repository.claim(folder, fresh, card, source.edited_files)
+    changed = repository.changed_files(earlier, files)
+
+    metadata, text = repository.card_with_edits(card, earlier)
+    metadata = _completed(metadata, _inherited(api, source.recipe), settings)
+    head = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
+    write_card(folder, f"---\n{head}---\n{text}", run, step)
+    write_json(folder / MODEL_MARKER, fresh)
+
+    added = sorted({*files, CARD}.difference(changed))
+    stale = [name for name in repository.stale_files(earlier, files) if name not in changed]
+    operations = [
+        *(huggingface_hub.CommitOperationAdd(n, folder / n) for n in (*added, MODEL_MARKER)),
+        *map(huggingface_hub.CommitOperationDelete, stale),
+    ]
+    message = f"Add the model of step {step}"
+    api.create_commit(
+        repository.name, operations, commit_message=message, parent_commit=repository.commit
+    )
+    if changed:
+        console.say(
+            f"Kept {first_few(changed)} as edited on the Hub. For the run's version of a file, "
+            "delete it there and publish again."
+        )
+    return added
+
+
+def _completed(
+    metadata: dict[str, Any], inherited: dict[str, Any], settings: PublishSettings
+) -> dict[str, Any]:
+    """The options come first, then what the card says, and last what the model has inherited."""
+    if settings.license and settings.license != metadata.get("license"):
+        metadata = {key: value for key, value in metadata.items() if key not in _LICENSE_KEYS}
+        metadata["license"] = settings.license
+    if "license" in metadata:
+        inherited = {key: value for key, value in inherited.items() if key not in _LICENSE_KEYS}
+    if languages := (settings.language or "").replace(",", " ").split():
+        metadata = metadata | {"language": languages if languages[1:] else languages[0]}
+    return metadata | {key: value for key, value in inherited.items() if key not in metadata}
+
+
+def _inherited(api: Any, recipe: Recipe | None) -> dict[str, Any]:
+    """Return the published model that a run goes back to, and the nearest licence on the way."""
+    found: dict[str, Any] = {}
+    seen = set()
+    while recipe and (origin := recipe.branch.checkpoint if recipe.branch else recipe.init):
+        if origin in seen:
+            break
+        seen.add(origin)
+        metadata: dict[str, Any] = {}
+        recipe = None
+        if not os.path.isabs(origin):
+            found["base_model"] = origin
+            with suppress(RepositoryNotFoundError):
+                card_data = api.model_info(origin).card_data
+                metadata = card_data.to_dict() if card_data else {}
+        else:
+            path = Path(origin)
+            if folder := find_run(origin) or find_run(str(path.parent)):
+                path, recipe = Run(folder.path).model, Run(folder.path).read_state().recipe
+            metadata, _ = split_card(read_card(path / CARD) or "", display_path(path / CARD))
+        if "license" not in found:
+            found |= {key: metadata[key] for key in _LICENSE_KEYS if key in metadata}
+    return found

@@ -1,0 +1,199 @@
+"""A run's model as others use it: writing it as a Hugging Face folder."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from corpusmill._base.console import Console
+from corpusmill._base.errors import as_os_errors
+from corpusmill._device import accelerators
+from corpusmill._model import lora
+from corpusmill._model.families import family_of
+from corpusmill._model.kernels.switching import use_kernels
+from corpusmill._parallel.ranks import Ranks
+from corpusmill._parallel.shards import Shard, move_model, named_shards
+from corpusmill._run import adapting
+from corpusmill._run.folder import TEMPLATE_KEY, FinishedModel, Run, RunState
+from corpusmill._run.model_folders import Checksums, has_other_weights, is_whole, move_in, staging
+from corpusmill._run.recipe import public_name
+from corpusmill._run.saved_tokenizer import (
+    chat_stop_ids,
+    chat_template_of,
+    save_tokenizer,
+    tokenizer_for_users,
+)
+from corpusmill._tokenize.tokenizer import Tokenizer
+
+FILE_SIZE = 1 << 30  # Rank 0 collects about this many bytes of a sharded model at a time.
+
+
+def has_whole_model(run: Run, state: RunState) -> bool:
+    """Return whether model/ loads, and is the end of the run at its present length."""
+    finished = state.finished
+    return bool(finished and finished.steps == state.steps and is_whole(run.model, finished.files))
+
+
+def has_finished_model(run: Run, state: RunState) -> bool:
+    """Return whether model/ and adapter/ have nothing that the checkpoints must restore."""
+    if not has_whole_model(run, state):
+        return False
+    assert state.recipe
+    assert state.finished
+    if not any(run.checkpoints.glob("step-*")):
+        return True
+    if has_other_weights(run.model, state.finished.files):
+        return False
+    if not state.recipe.lora:
+        return True
+    written = state.finished.adapter
+    is_there = is_whole(run.adapter, written or lora.ADAPTER_FILES)
+    return is_there and not has_other_weights(run.adapter, written)
+
+
+def save_finished_model(
+    run: Run,
+    state: RunState,
+    model: Any,
+    tokenizer: Tokenizer,
+    ranks: Ranks,
+    console: Console,
+    best_step: int | None = None,
+) -> None:
+    """Replace the run's own files in model/ and adapter/, and note their checksums in its state."""
+    step = state.steps if best_step is None else best_step
+    if lora.has_adapters(model):
+        with ranks.independently():
+            if ranks.is_rank0:
+                model = _save_adapters(run, state, model, tokenizer, step, console)
+    earlier = state.finished or FinishedModel(0, {})
+
+    def store(files: Checksums) -> None:
+        state.finished = FinishedModel(state.steps, files, best_step, earlier.adapter)
+        run.write_state(state)
+
+    with staging(run.model) as new:
+        write_model(new, state, model, tokenizer, ranks, console)
+        ranks.on_rank0(lambda: move_in(new, run.model, earlier.files, store, step, console))
+
+
+def _save_adapters(
+    run: Run, state: RunState, model: Any, tokenizer: Tokenizer, step: int, console: Console
+) -> Any:
+    """Write adapter/, and return the model with the adapters merged into it."""
+    recipe, earlier = state.recipe, state.finished or FinishedModel(0, {})
+    assert recipe
+    assert recipe.init
+
+    def store(files: Checksums) -> None:
+        # Until model/ has followed, the two folders are the end of no run.
+        state.finished = msgspec.structs.replace(earlier, steps=0, adapter=files)
+        run.write_state(state)
+
+    use_kernels(model, ())
+    model = adapting.ready_to_merge(model, recipe)
+    with staging(run.adapter) as new:
+        with _writing_weights(new):
+            is_causal = not family_of(model.config).is_masked
+            lora.save_adapters(model, new, public_name(recipe.init), is_causal)
+        tokenizer_for_users(tokenizer, model.config, recipe).save(new)
+        move_in(new, run.adapter, earlier.adapter, store, step, console)
+    return adapting.merge(model)
+
+
+@contextmanager
+def _writing_weights(folder: Path) -> Iterator[None]:
+    """safetensors has an error of its own for a full disk, and ignores the umask."""
+    with as_os_errors(SafetensorError):
+        yield
+    mode = folder.stat().st_mode & 0o666
+    for path in folder.glob("*.safetensors"):
+        if path.stat().st_mode & 0o666 != mode:  # A drive without modes may refuse to set one.
+            path.chmod(mode)
+
+
+def write_model(
+    folder: Path, state: RunState, model: Any, tokenizer: Tokenizer, ranks: Ranks, console: Console
+) -> None:
+    """Write the weights, configuration and tokenizer. All ranks call this, and rank 0 writes."""
+    family, recipe = family_of(model.config), state.recipe
+    assert recipe
+    chat = chat_template_of(tokenizer) if state.corpus and state.corpus.has_chats else None
+    if chat and not family.is_masked:
+        model.generation_config.eos_token_id = chat_stop_ids(chat, tokenizer)
+    vars(model.config).pop(TEMPLATE_KEY, None)  # That of --init no longer holds.
+    if state.corpus and state.corpus.template:
+        setattr(model.config, TEMPLATE_KEY, msgspec.to_builtins(state.corpus.template))
+    use_kernels(model, ())
+    if not recipe.task:
+        family.prepare_for_saving(model, recipe.init_type)
+    if accelerators.needs_static_shapes(model.device):
+        move_model(model, torch.device("cpu"))
+    if any(shard.spec for _, shard in named_shards(model)):
+        _save_sharded(folder, model, ranks)
+    else:
+        ranks.on_rank0(lambda: _save_whole(folder, model))
+    ranks.on_rank0(lambda: save_tokenizer(folder, model.config, tokenizer, recipe, console))
+
+
+def _save_whole(folder: Path, model: Any) -> None:
+    with _writing_weights(folder):
+        model.save_pretrained(folder)
+
+
+@torch.no_grad()
+def _save_sharded(folder: Path, model: Any, ranks: Ranks) -> None:
+    """Write what `save_pretrained` would, of a model that no rank has in full.
+
+    Rank 0 collects one file's tensors at a time in the host's memory. It reads no rank's files.
+    """
+    files = _group_into_files(dict(named_shards(model)))
+    for file_name, shards in files.items():
+        tensors: dict[str, Any] = {name: s.gather_on_rank0(ranks) for name, s in shards.items()}
+        with ranks.independently():
+            if ranks.is_rank0:
+                folder.mkdir(exist_ok=True)
+                with _writing_weights(folder):
+                    save_file(tensors, folder / file_name, {"format": "pt"})
+        tensors.clear()
+    ranks.on_rank0(lambda: _save_config_and_index(folder, model, files))
+
+
+def _group_into_files(shards: dict[str, Shard]) -> dict[str, dict[str, Shard]]:
+    groups: list[dict[str, Shard]] = []
+    room = 0
+    for name, shard in shards.items():
+        if _full_bytes(shard) > room:
+            groups.append({})
+            room = FILE_SIZE
+        groups[-1][name] = shard
+        room -= _full_bytes(shard)
+    if len(groups) == 1:
+        return {"model.safetensors": groups[0]}
+    return {
+        f"model-{number:05d}-of-{len(groups):05d}.safetensors": group
+        for number, group in enumerate(groups, start=1)
+    }
+
+
+def _full_bytes(shard: Shard) -> int:
+    return math.prod(shard.full_shape) * shard.local.element_size()
+
+
+def _save_config_and_index(folder: Path, model: Any, files: dict[str, dict[str, Shard]]) -> None:
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+    if len(files) > 1:
+        total = sum(_full_bytes(shard) for shards in files.values() for shard in shards.values())
+        weight_map = {name: file_name for file_name, shards in files.items() for name in shards}
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")

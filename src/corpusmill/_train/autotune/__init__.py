@@ -1,0 +1,1 @@
+"""Fitting a trainer to its device: the precision, the kernels and the micro-batch."""
