@@ -7,7 +7,7 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from typing import TypeVar
@@ -18,10 +18,16 @@ T = TypeVar("T")
 
 
 class CorpusmillError(Exception):
-    """Raised for what the user can put right, such as bad input, a wrong setting or a full disk."""
+    """Raised for what the user can put right, such as bad input, a wrong setting or a full disk.
 
-    def __init__(self, message: str) -> None:
-        super().__init__(redacted(message))
+    `add_flags` are the words that would put the call right, if there is no doubt of them. They
+    follow `message` in the error's text, and the command line shows them in the whole command.
+    """
+
+    def __init__(self, message: str, add_flags: Sequence[str] = ()) -> None:
+        self.message, self.add_flags = redacted(message), tuple(add_flags)
+        advice = f"\n  Add: {shlex.join(add_flags)}" if add_flags else ""
+        super().__init__(self.message + advice)
 
 
 class DamagedError(CorpusmillError):

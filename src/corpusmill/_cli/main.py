@@ -259,18 +259,22 @@ def main() -> None:
         if isinstance(error.__cause__, OSError):
             _drop_unwritten_output()
         if isinstance(error, RankError) or not _is_reported_by_another_rank():
-            print(printable(f"Error: {_with_whole_command(str(error))}"), file=sys.stderr)
+            print(printable(f"Error: {_with_whole_command(error)}"), file=sys.stderr)
         sys.exit(1 if isinstance(error, RankError) else 2)
 
 
-def _with_whole_command(message: str) -> str:
-    """Put this command before the flags that a message advises, unless it holds a secret."""
+def _with_whole_command(error: corpusmill.CorpusmillError) -> str:
+    """Put this command before the flags that an error advises, unless it holds a secret."""
+    message, _, flags = str(error).partition(ADD)
+    error = error if error.add_flags else corpusmill.CorpusmillError(message, shlex.split(flags))
     arguments = sys.argv[1:]
-    if f"{ADD}--out " in message and "--out" in arguments:
+    if error.add_flags[:1] == ("--out",) and "--out" in arguments:
         at = arguments.index("--out")
         del arguments[at : at + 2]
     command = shlex.join(["corpusmill", *arguments])
-    return message.replace(ADD, f"\n  {command} ") if redacted(command) == command else message
+    if not error.add_flags or redacted(command) != command:
+        return str(error)
+    return f"{error.message}\n  {command} {shlex.join(error.add_flags)}"
 
 
 def _drop_unwritten_output() -> None:

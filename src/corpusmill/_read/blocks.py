@@ -107,6 +107,11 @@ class InputFile:
     def __post_init__(self) -> None:
         self.record_limit = self.settings.record_limit
 
+    @property
+    def name(self) -> str:
+        """The file as a message names it."""
+        return display_name(self.path, self.member)
+
     def note(self, note: str) -> None:
         """Tell the user, in the summary, of something that the reader has decided."""
         if note not in self.notes and len(self.notes) < _MAX_NOTES:
@@ -115,7 +120,7 @@ class InputFile:
     def error(self, message: str, line: int | None = None) -> CorpusmillError:
         """Return an error that names this file, and the line or row if one is given."""
         place = f", {self.unit} {line}" if line else ""
-        return CorpusmillError(f"{display_name(self.path, self.member)}{place}: {message}")
+        return CorpusmillError(f"{self.name}{place}: {message}")
 
     @property
     def too_large_message(self) -> str:

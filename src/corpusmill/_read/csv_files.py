@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from corpusmill._base.errors import ADD
+from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.units import plural
 from corpusmill._read import fields
 from corpusmill._read.blocks import BLOCK_SIZE, JSON, TEXT, BlockBuilder, InputFile, RecordBlock
@@ -80,12 +80,13 @@ def _find_text_column(layout: CsvLayout, names: list[str], file: InputFile) -> s
     if layout.header_looks_like_a_record(column) or (
         may_be_record and not isinstance(file.settings, FirstReading)
     ):
-        error = file.error(
-            f"the first row looks like text, not like a header ({key[:60]!r}). If it is the "
-            f"header, give --text-key {shlex.quote(key[:60])}. If it is a record:{ADD}--no-header"
-        )
         # A workbook's sheet with a few lines of text only explains the others.
-        raise UnclearTextError(str(error)) if len(layout.rows) > _MOST_EXPLAINING_ROWS else error
+        kind = UnclearTextError if len(layout.rows) > _MOST_EXPLAINING_ROWS else CorpusmillError
+        raise kind(
+            f"{file.name}: the first row looks like text, not like a header ({key[:60]!r}). If it "
+            f"is the header, give --text-key {shlex.quote(key[:60])}. If it is a record:",
+            add_flags=["--no-header"],
+        )
     return key
 
 
