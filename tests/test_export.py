@@ -31,7 +31,7 @@ from support import (
 import corpusmill
 from corpusmill._base.console import Console
 from corpusmill._export import command, streams
-from corpusmill._export.journal import Journal
+from corpusmill._export.folder import ExportFolder
 from corpusmill._export.outputs import SplitOutputs, SummaryFile
 from corpusmill._export.settings import ExportFormat
 from corpusmill._store.folder import CorpusFolder
@@ -392,10 +392,11 @@ def test_an_earlier_export_is_replaced_and_nothing_else_is_touched(corpus):
 
 KILLED = """
 import os, signal, sys, corpusmill
-from corpusmill._export import journal, streams
-streams._BLOCK_TOKENS, add, steps = 9000, journal.Journal.add, iter(range(int(sys.argv[2])))
+from corpusmill._base import journal
+from corpusmill._export import streams
+streams._BLOCK_TOKENS, add, steps = 9000, journal.Journal.append, iter(range(int(sys.argv[2])))
 die = lambda: os.kill(os.getpid(), signal.SIGKILL)
-journal.Journal.add = lambda *a: die() if next(steps, None) is None else add(*a)
+journal.Journal.append = lambda *a: die() if next(steps, None) is None else add(*a)
 corpusmill.export(sys.argv[3], sys.argv[1], "output", shuffle=True, shard_tokens=9000)
 """
 
@@ -441,7 +442,7 @@ def test_a_format_is_one_entry_in_a_table(corpus, monkeypatch):
 
 @pytest.mark.medium
 def test_a_second_export_into_a_folder_in_use_is_refused(corpus, monkeypatch):
-    real, said = Journal.__init__, []
+    real, said = ExportFolder.__init__, []
 
     def begin_and_meet_another(*args):
         real(*args)
@@ -449,7 +450,7 @@ def test_a_second_export_into_a_folder_in_use_is_refused(corpus, monkeypatch):
         said.append(cli(*other, "--out", "output", status=2).stderr)
 
     export(corpus, "megatron", "alone", shuffle=True, workers=1)
-    monkeypatch.setattr(Journal, "__init__", begin_and_meet_another)
+    monkeypatch.setattr(ExportFolder, "__init__", begin_and_meet_another)
     export(corpus, "megatron", shuffle=True, workers=1)
     assert "The folder output is in use by process" in said[0]
     journal = [".corpusmill-export.jsonl"]

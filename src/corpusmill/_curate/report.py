@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from corpusmill._base.files import display_path
+from corpusmill._base.text_tables import Row, aligned
 from corpusmill._base.units import first_few, plural
 from corpusmill._curate.attributes import Attributes
 from corpusmill._curate.clusters import slices
@@ -138,13 +139,14 @@ def text_of(report: dict[str, Any]) -> str:
     dropped = report["would_drop" if is_plain else "dropped"]
     title = "--rules and --near-duplicates would drop" if is_plain else "Dropped"
     lines += ["", f"{title}:" if dropped else f"{title}: nothing."]
+    rows: list[Row] = []
     for reason, count in sorted(dropped.items(), key=lambda item: -item[1]):
         meaning = RULES[reason].wording if reason in RULES else _REASONS[reason][1]
         if limits := report["thresholds"].get(reason):
             meaning += f"; the threshold is {' or '.join(f'{limit:g}' for limit in limits)}"
-        lines.append(f"{count / total:7.1%} {count:>{len(f'{total:,}')},}  {reason}: {meaning}")
-        lines += map(_example_line, report["examples"][reason][: 1 if is_plain else None])
-    lines += ["", *report["notes"]]
+        rows.append((f"{count / total:7.1%}", f"{count:,}", f"{reason}: {meaning}"))
+        rows += map(_example_line, report["examples"][reason][: 1 if is_plain else None])
+    lines += [*aligned(rows, ">><"), "", *report["notes"]]
     if not is_plain:
         lines.append(
             f"Kept: {plural(report['documents'], 'document')} ({report['documents'] / total:.1%}), "

@@ -7,6 +7,6 @@ describes its files, as `outputs`, and writes nothing yet:
     tables    Parquet and SageMaker's JSON hold rows, as Hugging Face lays them out.
     hdf5      Cerebras ModelZoo reads rows as the arrays that `samples` defines.
 
-`writing` then writes the files that are missing, and records each in the `journal`, from which a
-killed export resumes. `limits` refuses beforehand what a format cannot hold.
+`writing` then writes the files that are missing, and records each in the journal of the `folder`,
+from which a killed export resumes. `limits` refuses beforehand what a format cannot hold.
 """

@@ -13,7 +13,7 @@ from corpusmill._base.hashing import digest
 from corpusmill._base.settings import changed, non_defaults
 from corpusmill._base.units import format_size, plural
 from corpusmill._export import hdf5, limits, streams, tables
-from corpusmill._export.journal import Splits
+from corpusmill._export.folder import Splits
 from corpusmill._export.outputs import Output, SplitOutputs, SplitRequest
 from corpusmill._export.settings import ExportFormat, ExportOptions
 from corpusmill._export.writing import write_export

@@ -30,7 +30,7 @@ from corpusmill._base.files import (
 from corpusmill._base.heartbeat import Heartbeat
 from corpusmill._base.ownership import EXPORT_MARKER, refuse_foreign, refuse_part_of_run
 from corpusmill._base.units import plural
-from corpusmill._export.journal import Journal, JournalEntry, Splits, partial_path
+from corpusmill._export.folder import ExportFolder, FileState, Splits, partial_path
 from corpusmill._export.outputs import Counts, GrowingFile, Output, SummaryFile, WholeFile
 
 _READ_SIZE = 8 << 20
@@ -59,10 +59,10 @@ def write_export(
     files = [output for output in outputs if not isinstance(output, SummaryFile)]
     summaries = [output for output in outputs if isinstance(output, SummaryFile)]
     with explain_os_errors(out), _claiming(out, console):
-        journal = Journal(out, key, [output.name for output in (*files, *summaries)], splits)
-        if journal.files_removed:
-            console.say(f"Removed {plural(journal.files_removed, 'file')} of an earlier export.")
-        writer = _Writer(out, journal)
+        folder = ExportFolder(out, key, [output.name for output in (*files, *summaries)], splits)
+        if folder.files_removed:
+            console.say(f"Removed {plural(folder.files_removed, 'file')} of an earlier export.")
+        writer = _Writer(folder)
         missing = [file for file in files if not writer.is_finished(file.name)]
         if missing:  # A summary must not vouch for an incomplete export.
             for summary in summaries:
@@ -78,7 +78,7 @@ def write_export(
 
         counts_by_folder: dict[str, Counts] = defaultdict(Counter)
         for file in files:
-            counts_by_folder[os.path.dirname(file.name)].update(journal.entries[file.name].counts)
+            counts_by_folder[os.path.dirname(file.name)].update(folder.states[file.name].counts)
         for summary in summaries:
             counts = counts_by_folder[os.path.dirname(summary.name)]
             write_bytes(out / summary.name, summary.content(counts))
@@ -86,7 +86,7 @@ def write_export(
         "out": str(out),
         "files": [output.name for output in outputs if not output.name.startswith(".")],
         "files_written": len(missing),
-        "stored_bytes": sum(journal.entries[file.name].size for file in files),
+        "stored_bytes": sum(folder.states[file.name].size for file in files),
     }
 
 
@@ -101,22 +101,21 @@ def _hash_start(path: Path, size: int) -> xxhash.xxh3_128:
 class _Writer:
     """Writes data files into an export's folder, and records them in its journal."""
 
-    def __init__(self, out: Path, journal: Journal) -> None:
-        self._out = out
-        self._journal = journal
+    def __init__(self, folder: ExportFolder) -> None:
+        self._folder = folder
         self._stopping = threading.Event()
 
     def is_finished(self, name: str) -> bool:
         """Tell whether the file was written to its end, and has not been changed since."""
-        entry, path = self._journal.entries.get(name), self._out / name
-        if entry is None or entry.blocks is not None or not path.is_file():
+        state, path = self._folder.states.get(name), self._folder.path / name
+        if state is None or state.blocks is not None or not path.is_file():
             return False
         stat = retry(path.stat)
-        if stat.st_size != entry.size:
+        if stat.st_size != state.size:
             return False
-        if stamp_of(stat) == entry.stamp:
+        if stamp_of(stat) == state.stamp:
             return True
-        return _hash_start(path, entry.size).hexdigest() == entry.checksum
+        return _hash_start(path, state.size).hexdigest() == state.checksum
 
     def write_all(self, files: list[_DataFile], worker_count: int | None) -> Iterator[None]:
         """Write the files, and yield once for each when it is done."""
@@ -136,7 +135,7 @@ class _Writer:
     def _write(
         self, file: _DataFile, write_whole: Callable[[tuple[str, Path]], dict[str, int]]
     ) -> None:
-        path = self._out / file.name
+        path = self._folder.path / file.name
         path.parent.mkdir(parents=True, exist_ok=True)
         if isinstance(file, GrowingFile):
             self._write_growing(file, partial_path(path))
@@ -152,11 +151,11 @@ class _Writer:
     def _write_growing(self, file: GrowingFile, partial: Path) -> None:
         """Append the blocks that the partial file lacks, with a journal entry for each."""
         blocks, size, hasher = 0, 0, xxhash.xxh3_128()
-        entry = self._journal.entries.get(file.name)
-        if entry and entry.blocks and partial.is_file():
-            resumed = _hash_start(partial, entry.size)
-            if resumed.hexdigest() == entry.checksum:
-                blocks, size, hasher = entry.blocks, entry.size, resumed
+        state = self._folder.states.get(file.name)
+        if state and state.blocks and partial.is_file():
+            resumed = _hash_start(partial, state.size)
+            if resumed.hexdigest() == state.checksum:
+                blocks, size, hasher = state.blocks, state.size, resumed
         with partial.open("r+b" if blocks else "wb") as stream:
             stream.seek(size)
             stream.truncate()
@@ -165,18 +164,16 @@ class _Writer:
                 stream.flush()
                 hasher.update(data)
                 blocks += 1
-                self._journal.add(
-                    JournalEntry(file.name, stream.tell(), hasher.hexdigest(), blocks)
-                )
+                self._folder.record(FileState(file.name, stream.tell(), hasher.hexdigest(), blocks))
                 if self._stopping.is_set():
                     return
         self._commit(file.name, partial, hasher.hexdigest(), {})
 
     def _commit(self, name: str, written: Path, checksum: str, counts: Mapping[str, int]) -> None:
         """Give a written file its final name, and record it as finished."""
-        stat = written.replace(self._out / name).stat()
-        self._journal.add(
-            JournalEntry(name, stat.st_size, checksum, stamp=stamp_of(stat), counts=dict(counts))
+        stat = written.replace(self._folder.path / name).stat()
+        self._folder.record(
+            FileState(name, stat.st_size, checksum, stamp=stamp_of(stat), counts=dict(counts))
         )
 
 

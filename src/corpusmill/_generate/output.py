@@ -16,7 +16,8 @@ import xxhash
 
 from corpusmill._base.destinations import refuse_file_of_run
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import display_path, read_bytes, whole_lines, write_bytes
+from corpusmill._base.files import display_path, read_bytes, write_bytes
+from corpusmill._base.journal import Journal
 from corpusmill._read import fields
 
 # A spreadsheet would compute such a cell. A negative number is harmless.
@@ -47,32 +48,27 @@ class Output:
         if path.suffix.lower() not in (".csv", ".jsonl"):
             raise CorpusmillError(f"--out {display_path(path)} must end in .csv or .jsonl.")
         refuse_file_of_run(path)
-        self._path, self._journal = path, path.with_name(f".{path.name}.corpusmill")
+        self._path = path
+        self._journal = Journal(path.with_name(f".{path.name}.corpusmill"), _Entry)
         self._refuse_foreign()
-        entries = self._read_journal()
+        entries = self._journal.read()
         self.batches = {entry.key: entry.batch for entry in entries if entry.batch}
         self.has_replaced = False  # An earlier output with other content was there.
-        write_bytes(self._journal, msgspec.json.Encoder().encode_lines(entries))
-
-    def _read_journal(self) -> list[_Entry]:
-        if not self._journal.exists():
-            return []
-        return list(whole_lines(read_bytes(self._journal), _Entry))
+        self._journal.rewrite(entries)  # A folder that cannot be written shows before any work.
 
     def _refuse_foreign(self) -> None:
         """The journal is read anew, since another call may have written the file meanwhile."""
         if not self._path.exists():
             return
         key = xxhash.xxh3_128_hexdigest(read_bytes(self._path))
-        if _Entry(key) not in self._read_journal():
+        if _Entry(key) not in self._journal.read():
             raise CorpusmillError(
                 f"--out {display_path(self._path)} exists, and is not as `sample` wrote it. "
                 "Name another file, or delete that one."
             )
 
     def add(self, key: str, batch: list[Written] | None) -> None:
-        with self._journal.open("ab") as file:
-            file.write(msgspec.json.encode(_Entry(key, batch)) + b"\n")
+        self._journal.append(_Entry(key, batch))
         if batch:
             self.batches[key] = batch
 

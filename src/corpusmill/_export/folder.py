@@ -1,6 +1,6 @@
-"""The journal in an export's folder, which says what belongs there and how far the writing got.
+"""An export's folder, whose journal says what belongs there and how far the writing got.
 
-It is a file of JSON lines. The first holds the export's key and names its files. One more is
+The journal's first line holds the export's key and names its files. One more is
 appended for each finished file, and for each block of a growing one. This tiny Megatron-LM export
 was killed while it added the last line (some fields are left out):
 
@@ -16,14 +16,14 @@ Only the other side of the same split stays, so that `--split` can write one aft
 """
 
 import os
-import threading
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import msgspec
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import display_path, read_bytes, remove_abandoned, write_bytes
+from corpusmill._base.files import display_path, remove_abandoned
+from corpusmill._base.journal import Journal
 from corpusmill._base.ownership import EXPORT_MARKER
 
 
@@ -35,12 +35,24 @@ class Splits(msgspec.Struct):
     export_keys: dict[str, str]  # Each side was written by the export with this key.
 
 
+class FileState(msgspec.Struct):
+    """How far one file has been written."""
+
+    name: str
+    size: int
+    checksum: str
+    blocks: int | None = None  # It is None once the file is finished.
+    stamp: str = ""  # While a finished file has this stamp, it need not be hashed again.
+    counts: dict[str, int] = {}
+
+
 class _Header(msgspec.Struct, omit_defaults=True):
-    """The journal's first line."""
+    """The journal's first line. Every release must read it, to know which files are ours."""
 
     key: str
     files: list[str]
     splits: Splits | None = None
+    states: list[FileState] = []  # Earlier calls left these.
 
     def with_other_side(self, earlier: "_Header") -> tuple["_Header", set[str]]:
         """Take over the side that this export leaves alone. Return the files that stay, too."""
@@ -58,54 +70,32 @@ class _Header(msgspec.Struct, omit_defaults=True):
         return _Header(self.key, others + self.files, splits), staying
 
 
-class JournalEntry(msgspec.Struct):
-    """The state of one file. Its fields are stored, so they keep their names and order."""
-
-    name: str
-    size: int
-    checksum: str
-    blocks: int | None = None  # It is None once the file is finished.
-    stamp: str = ""  # While a finished file has this stamp, it need not be hashed again.
-    counts: dict[str, int] = {}
-
-
 def partial_path(path: Path) -> Path:
     """Return where a growing file lies until it is finished."""
     return path.with_name(f"{path.name}.partial")
 
 
-class Journal:
-    """The latest entry for each file of one export. Several threads may add to it."""
+class ExportFolder:
+    """The latest state of each file of one export. Several threads may record states."""
 
-    def __init__(self, out: Path, key: str, files: list[str], splits: Splits | None) -> None:
+    def __init__(self, path: Path, key: str, files: list[str], splits: Splits | None) -> None:
         """Remove what an export with another key has left in the folder, but for the other side."""
-        self._path = out / EXPORT_MARKER
-        self._lock = threading.Lock()
+        self.path = path
+        headers = Journal(path / EXPORT_MARKER, _Header)
+        self._journal = Journal(headers.path, FileState)
         header = _Header(key, files, splits)
-        earlier, entries = self._read()
-        earlier = earlier or header
-        _refuse_stray_files(out, files, earlier.files)
+        earlier = next(iter(headers.read()), header)
+        _refuse_stray_files(path, files, earlier.files)
         header, staying = header.with_other_side(earlier)
-        self.files_removed = _remove_export(out, [n for n in earlier.files if n not in staying])
-        self.entries = {name: entry for name, entry in entries.items() if name in staying}
-        # Writing the journal anew drops a torn last line, which would hide every line after it.
-        lines = [header, *self.entries.values()]
-        write_bytes(self._path, msgspec.json.Encoder().encode_lines(lines))
+        self.files_removed = _remove_export(path, [n for n in earlier.files if n not in staying])
+        states = (*earlier.states, *self._journal.read())
+        self.states = {state.name: state for state in states if state.name in staying}
+        header.states = list(self.states.values())
+        headers.rewrite([header])
 
-    def _read(self) -> tuple[_Header | None, dict[str, JournalEntry]]:
-        header, entries = None, {}
-        with suppress(FileNotFoundError, ValueError):  # A kill can tear the last line.
-            first, *lines = read_bytes(self._path).splitlines()
-            header = msgspec.json.decode(first, type=_Header)
-            for line in lines:
-                entry = msgspec.json.decode(line, type=JournalEntry)
-                entries[entry.name] = entry
-        return header, entries
-
-    def add(self, entry: JournalEntry) -> None:
-        with self._lock, self._path.open("ab") as file:
-            file.write(msgspec.json.encode(entry) + b"\n")
-            self.entries[entry.name] = entry
+    def record(self, state: FileState) -> None:
+        self._journal.append(state)
+        self.states[state.name] = state
 
 
 def _remove_export(out: Path, names: list[str]) -> int:
