@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import ADD, CorpusmillError, DamagedError
+from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.run_folders import find_run
 from corpusmill._base.units import plural
 from corpusmill._finetune import defaults
@@ -123,7 +123,8 @@ def _clean(
     if cleaned is None:
         raise CorpusmillError(
             f"The run {run} began on other examples: {files.data.name}, its columns or "
-            f"--validation have changed. To train on these:{ADD}--out {free_folder(run.path)}"
+            "--validation have changed. To train on these:",
+            add_flags=["--out", free_folder(run.path)],
         )
     if state.finished and files.test:
         tests = set(map(text_key, files.test.examples))
@@ -182,8 +183,8 @@ def _refuse_newer_model(
             has_changed = open_pretrained(model).version != recipe.model_digest
     if has_changed and state.finished and not options.examples.test:
         raise CorpusmillError(
-            f"{model} has trained on since {run} was made from it. To fine-tune the newer weights:"
-            f"{ADD}--out {free_folder(run.path)}"
+            f"{model} has trained on since {run} was made from it. To fine-tune the newer weights:",
+            add_flags=["--out", free_folder(run.path)],
         )
     if has_changed:
         console.say(f"{model} has trained on, and {run} stays on the weights that it began from.")

@@ -45,13 +45,14 @@ class _Status(msgspec.Struct, omit_defaults=True):
     error_type: str = ""
     message: str = ""
     host: str = ""
+    add_flags: tuple[str, ...] = ()
 
     @classmethod
     def of_error(cls, error: BaseException) -> "_Status":
         if not isinstance(error, CorpusmillError):
             return cls(False, "unexpected", f"{first_line(error)}.", platform.node())
         kind = DamagedError if isinstance(error, DamagedError) else CorpusmillError
-        return cls(False, kind.__name__, str(error), platform.node())
+        return cls(False, kind.__name__, error.message, platform.node(), error.add_flags)
 
 
 class Ranks:
@@ -161,7 +162,7 @@ class Ranks:
             if other.error_type:
                 where = f"On rank {rank} ({other.host}): " if rank else ""
                 kind = _SHARED_ERRORS.get(other.error_type, RankError)
-                raise kind(where + other.message) from failure
+                raise kind(where + other.message, other.add_flags) from failure
 
     def on_rank0(self, work: Callable[[], T], kind: Any = Any) -> T:
         """Do the work on rank 0, and return its result on every rank."""

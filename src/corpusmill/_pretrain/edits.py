@@ -5,7 +5,7 @@ from contextlib import suppress
 import msgspec
 
 from corpusmill._base.console import Console, SilentConsole
-from corpusmill._base.errors import ADD, CorpusmillError
+from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path
 from corpusmill._base.settings import changed
 from corpusmill._corpus import open_documents
@@ -62,7 +62,8 @@ def refuse_edited_input(
     raise CorpusmillError(
         f"{what}, and a run stays on its text.{doubt} Put the text back as it was to go on, or "
         f"give {display_path(run.corpus)} as the input. To train a new model on the text as it is "
-        f"now:{ADD}--out {free_folder(run.path)}"
+        "now:",
+        add_flags=["--out", free_folder(run.path)],
     )
 
 

@@ -1,7 +1,6 @@
 """Naming the folder for a new run, where an old one cannot take a call."""
 
 import re
-import shlex
 from itertools import count
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from corpusmill._base.files import display_path
 
 
 def free_folder(run: Path) -> str:
-    """Return bot-2 after bot, and bot-3 after that, as a word of a command."""
+    """Return bot-2 after bot, and bot-3 after that."""
     stem = re.sub(r"-\d$", "", run.name)
     paths = (run.with_name(f"{stem}-{number}") for number in count(2))
-    return shlex.quote(display_path(next(path for path in paths if not path.exists())))
+    return display_path(next(path for path in paths if not path.exists()))
