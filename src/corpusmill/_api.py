@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from corpusmill import _keywords
 from corpusmill._base.console import Console, printable
 from corpusmill._base.errors import CorpusmillError, require
-from corpusmill._base.run_folders import find_run
+from corpusmill._base.ownership import find_run
 from corpusmill._base.settings import flag, parse, show_options
 from corpusmill._curate.settings import CurateOptions
 from corpusmill._evaluate.settings import EvalOptions

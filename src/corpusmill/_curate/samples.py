@@ -17,14 +17,13 @@ from corpusmill._base.hashing import draws
 from corpusmill._base.units import first_few
 from corpusmill._curate.attributes import Attributes
 from corpusmill._curate.passages import Passage, passages_of
-from corpusmill._read import fields, formats
+from corpusmill._read import fields, formats, word_columns
 from corpusmill._read.blocks import display_name
 from corpusmill._read.csv_layout import is_column_name
+from corpusmill._read.records import without_surrogates
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Source, find_sources, inputs_of
-from corpusmill._shape import word_columns
-from corpusmill._shape.records import without_surrogates
-from corpusmill._shape.tables import Record, read_records
+from corpusmill._read.tables import Record, read_records
 from corpusmill._store.documents import Documents
 from corpusmill._store.table import DocumentTable
 

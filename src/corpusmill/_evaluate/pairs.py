@@ -11,16 +11,16 @@ import msgspec
 import numpy as np
 
 from corpusmill._base.console import Console
-from corpusmill._base.estimates import Estimate, Floats
 from corpusmill._base.settings import changed
 from corpusmill._base.units import first_few
 from corpusmill._curate.overlap import TestSet
 from corpusmill._curate.samples import Text
+from corpusmill._evaluate.estimates import Estimate, Floats
 from corpusmill._evaluate.scorers import CausalScorer, MaskedScorer, Progress, Scorer, part_of
 from corpusmill._read.blocks import display_name
 from corpusmill._read.csv_layout import is_column_name
 from corpusmill._read.settings import ReadSettings
-from corpusmill._shape.tables import Record, find_columns, read_table
+from corpusmill._read.tables import Record, find_columns, read_table
 from corpusmill._tokenize.engines import Reference, Words
 from corpusmill._tokenize.tokenizer import Tokenizer
 

@@ -9,14 +9,14 @@ import msgspec
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import as_words, changed, non_defaults
-from corpusmill._read import fields
+from corpusmill._read import fields, records
 from corpusmill._read.blocks import KIND, WantedFields
 from corpusmill._read.examples import find_examples
 from corpusmill._read.reader import SourceReader
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Source, find_sources, inputs_of
 from corpusmill._run.folder import PromptTemplate
-from corpusmill._shape import records, template
+from corpusmill._shape import template
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._store.documents import Documents
 

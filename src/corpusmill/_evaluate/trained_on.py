@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.run_folders import find_run
+from corpusmill._base.ownership import find_run
 from corpusmill._corpus import open_documents
 from corpusmill._curate.attributes import Attributes
 from corpusmill._curate.overlap import Overlaps, TestSet

@@ -9,7 +9,7 @@ import numpy as np
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import digest
-from corpusmill._base.run_folders import find_run
+from corpusmill._base.ownership import find_run
 from corpusmill._evaluate import caveats
 from corpusmill._evaluate.texts import VALIDATION, VALIDATION_TOKENS, Place, Text, TextReader
 from corpusmill._evaluate.trained_on import TrainingSplit, corpora_of, run_behind, training_splits

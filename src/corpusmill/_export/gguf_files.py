@@ -10,7 +10,6 @@ import torch
 import xxhash
 
 from corpusmill._base.console import Console
-from corpusmill._base.destinations import refuse_file_of_run
 from corpusmill._base.errors import CorpusmillError, explain_os_errors, require
 from corpusmill._base.files import (
     display_path,
@@ -19,6 +18,7 @@ from corpusmill._base.files import (
     rename,
     temporary_name,
 )
+from corpusmill._base.ownership import refuse_file_of_run
 from corpusmill._model.building import silence_transformers
 from corpusmill._run.pretrained import Pretrained, Published, RunModel, open_pretrained
 from corpusmill._run.saved_tokenizer import chat_stop_ids, chat_template_of

@@ -12,10 +12,10 @@ from corpusmill._base.redaction import redacted_url
 from corpusmill._base.units import plural
 from corpusmill._finetune.examples import Columns, Example, LabelledFile
 from corpusmill._finetune.scores import are_entity_tags
+from corpusmill._read import word_columns
 from corpusmill._read.settings import ReadSettings
-from corpusmill._shape import word_columns
-from corpusmill._shape.tables import read_table
-from corpusmill._shape.word_columns import Line
+from corpusmill._read.tables import read_table
+from corpusmill._read.word_columns import Line
 
 _CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 

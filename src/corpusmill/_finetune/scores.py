@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from corpusmill._base.estimates import Estimate
+from corpusmill._evaluate.estimates import Estimate
 from corpusmill._finetune.examples import Example, count_labels
 
 Labels = Sequence[str]  # An example has one, or one for each word.

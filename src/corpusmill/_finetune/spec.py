@@ -7,7 +7,7 @@ import msgspec
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError
-from corpusmill._base.run_folders import find_run
+from corpusmill._base.ownership import find_run
 from corpusmill._base.units import plural
 from corpusmill._finetune import defaults
 from corpusmill._finetune.cleaning import Cleaned, clean, clean_as_before, tested_on_training_error
@@ -18,12 +18,12 @@ from corpusmill._finetune.settings import FinetuneOptions
 from corpusmill._model.configs import config_from_dict
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.strategies import Strategy
+from corpusmill._read import word_columns
 from corpusmill._run.folder import Run, RunState
 from corpusmill._run.next_run import free_folder
 from corpusmill._run.pretrained import open_pretrained
 from corpusmill._run.recipe import Recipe, Task, absolute_if_local, changed_option_error
 from corpusmill._run.saved_tokenizer import takes_type_ids
-from corpusmill._shape import word_columns
 from corpusmill._tokenize.tokenizer import Tokenizer, load_stored
 from corpusmill._train.spec import TrainerSpec
 

@@ -14,9 +14,9 @@ from corpusmill._base.units import first_few, plural
 from corpusmill._finetune.examples import Columns, Example, LabelledFile
 from corpusmill._read import fields
 from corpusmill._read.csv_layout import is_column_name
+from corpusmill._read.records import without_surrogates
 from corpusmill._read.settings import ReadSettings
-from corpusmill._shape.records import without_surrogates
-from corpusmill._shape.tables import Record, find_columns, read_table
+from corpusmill._read.tables import Record, find_columns, read_table
 
 _SAMPLE_RECORDS = 200
 _LABEL_NAMES = (

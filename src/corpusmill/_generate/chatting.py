@@ -11,7 +11,7 @@ from corpusmill._generate.loaded import LoadedModel, encodable, using
 from corpusmill._generate.prompts import MOST_TOKENS, Prompt, written_field
 from corpusmill._generate.settings import WritingSettings
 from corpusmill._generate.writing import Draft
-from corpusmill._shape.conversations import Message
+from corpusmill._shape.chat_templates import Message
 from corpusmill._shape.template import parse
 
 _RESET = "/reset"

@@ -18,7 +18,7 @@ from corpusmill._model.building import silence_transformers
 from corpusmill._model.families import family_of
 from corpusmill._run.pretrained import RunModel, Weights, open_pretrained
 from corpusmill._run.saved_tokenizer import chat_template_of
-from corpusmill._shape.conversations import Message
+from corpusmill._shape.chat_templates import Message
 
 _LONGEST_CONTEXT = 4096  # This is used for a model that sets no limit.
 

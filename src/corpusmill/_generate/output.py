@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import msgspec
 import xxhash
 
-from corpusmill._base.destinations import refuse_file_of_run
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path, read_bytes, write_bytes
 from corpusmill._base.journal import Journal
+from corpusmill._base.ownership import refuse_file_of_run
 from corpusmill._read import fields
 
 # A spreadsheet would compute such a cell. A negative number is harmless.

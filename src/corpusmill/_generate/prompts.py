@@ -9,12 +9,12 @@ import tokenizers
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import suggestion
 from corpusmill._read import fields
+from corpusmill._read.records import BadRecordError
 from corpusmill._run.folder import PromptTemplate
 from corpusmill._run.saved_tokenizer import chat_stop_ids
 from corpusmill._shape.chat import ChatTemplate
+from corpusmill._shape.chat_templates import Message
 from corpusmill._shape.context import Markers
-from corpusmill._shape.conversations import Message
-from corpusmill._shape.records import BadRecordError
 from corpusmill._shape.template import parse
 from corpusmill._tokenize.encoder import Encoder
 from corpusmill._tokenize.spans import MarkedDocument, Span, SpanStyle

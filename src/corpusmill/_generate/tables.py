@@ -18,7 +18,7 @@ from corpusmill._generate.settings import SampleOptions
 from corpusmill._model.building import weights_digest
 from corpusmill._read import fields
 from corpusmill._read.examples import QUESTIONS
-from corpusmill._shape.tables import Record, find_columns, read_table
+from corpusmill._read.tables import Record, find_columns, read_table
 from corpusmill._shape.template import parse
 
 _PROMPT_NAMES = ("prompt", *QUESTIONS, "instruction", *fields.USUAL_TEXT_NAMES)

@@ -13,7 +13,7 @@ from corpusmill._prepare.chunking import ChunkInput
 from corpusmill._prepare.request import Request
 from corpusmill._prepare.scan import Progress
 from corpusmill._read.blocks import ResumePoint
-from corpusmill._shape.records import SKIP_ADVICE
+from corpusmill._read.records import SKIP_ADVICE
 from corpusmill._store.chunk import Chunk
 from corpusmill._store.manifest import ChunkEntry, FileGroup, Segment
 

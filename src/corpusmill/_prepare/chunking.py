@@ -31,10 +31,10 @@ from corpusmill._read.blocks import (
     WantedFields,
 )
 from corpusmill._read.reader import SourceReader
+from corpusmill._read.records import SKIP_ADVICE
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Source
 from corpusmill._shape.corrections import Corrections
-from corpusmill._shape.records import SKIP_ADVICE
 from corpusmill._store.manifest import REVISION, FileGroup, InputStamp, Segment
 
 MAX_SIZE_FACTOR = 3  # A chunk holds at most this many times its minimum size.

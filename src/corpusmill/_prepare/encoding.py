@@ -15,14 +15,14 @@ import numpy as np
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.units import format_size
 from corpusmill._base.workers import SharedWork
-from corpusmill._shape.context import Markers, ShapeContext
-from corpusmill._shape.images import MissingImageError
-from corpusmill._shape.records import (
+from corpusmill._read.records import (
     BadRecordError,
     GrownTooLargeError,
     kept_values,
     without_surrogates,
 )
+from corpusmill._shape.context import Markers, ShapeContext
+from corpusmill._shape.images import MissingImageError
 from corpusmill._shape.shaper import Shape
 from corpusmill._store.chunk import EMPTY, ChunkWriter, SkippedRecord
 from corpusmill._tokenize.checks import EngineMismatchError

@@ -13,7 +13,7 @@ import msgspec
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError, explain_os_errors
 from corpusmill._base.files import display_path
-from corpusmill._base.run_folders import find_run
+from corpusmill._base.ownership import find_run
 from corpusmill._base.settings import changed, flag
 from corpusmill._base.units import first_few
 from corpusmill._corpus import open_documents

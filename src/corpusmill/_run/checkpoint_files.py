@@ -17,7 +17,7 @@ from torch import Tensor
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path
-from corpusmill._base.run_folders import CHECKPOINT_MARKER
+from corpusmill._base.ownership import CHECKPOINT_MARKER
 from corpusmill._parallel.shards import Shard, ShardSpec
 from corpusmill._store.container import Container, ContainerWriter
 

@@ -11,8 +11,7 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path, read_versioned, remove_abandoned, write_bytes
 from corpusmill._base.heartbeat import Heartbeat
-from corpusmill._base.ownership import RUN_MARKER, refuse_foreign, refuse_part_of_run
-from corpusmill._base.run_folders import state_files
+from corpusmill._base.ownership import RUN_MARKER, refuse_foreign, refuse_part_of_run, state_files
 from corpusmill._run.recipe import Recipe
 from corpusmill._run.schedules import Decay, Horizon, schedule_of
 from corpusmill._store.folder import CorpusFolder

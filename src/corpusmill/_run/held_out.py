@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.run_folders import find_run
+from corpusmill._base.ownership import find_run
 from corpusmill._corpus import open_documents
 from corpusmill._rows.subset import draws_of, with_chance
 from corpusmill._run.folder import Run

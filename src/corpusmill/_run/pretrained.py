@@ -15,7 +15,7 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.files import display_path
 from corpusmill._base.hashing import digest
-from corpusmill._base.run_folders import RunFolder, find_run
+from corpusmill._base.ownership import RunFolder, find_run
 from corpusmill._base.units import first_few
 from corpusmill._corpus import open_documents
 from corpusmill._model.building import fresh_model, load_weights

@@ -14,8 +14,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, explain_os_errors, first_line
 from corpusmill._base.files import display_path, write_json
-from corpusmill._base.ownership import MODEL_MARKER
-from corpusmill._base.run_folders import find_run
+from corpusmill._base.ownership import MODEL_MARKER, find_run
 from corpusmill._base.units import first_few
 from corpusmill._model.building import silence_transformers
 from corpusmill._run.card_edits import stamp_of, without_stamp

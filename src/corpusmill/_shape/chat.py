@@ -32,11 +32,10 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from corpusmill._base.errors import first_line
-from corpusmill._shape.chat_templates import BUILT_IN
+from corpusmill._read.records import BadRecordError
+from corpusmill._shape.chat_templates import BUILT_IN, Message
 from corpusmill._shape.context import Markers
-from corpusmill._shape.conversations import Message
 from corpusmill._shape.jinja import GENERATION_END, GENERATION_START, compile_template
-from corpusmill._shape.records import BadRecordError
 from corpusmill._tokenize.spans import CONTENT, Span, SpanStyle
 
 # These four are noncharacters, which Unicode reserves for a program's internal use.

@@ -8,6 +8,9 @@ from corpusmill._base.files import read_bytes
 from corpusmill._base.settings import suggestion
 from corpusmill._tokenize.canonical import Json
 
+# A message always has "role" and "content". It may have more keys, such as "tool_calls".
+Message = dict[str, Any]
+
 # Each of these writes a message's content unchanged. `ChatTemplate` relies on that to skip Jinja.
 BUILT_IN = {
     "chatml": (

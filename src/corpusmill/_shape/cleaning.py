@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from corpusmill._base.units import format_size
-from corpusmill._shape.records import GrownTooLargeError
+from corpusmill._read.records import GrownTooLargeError
 from corpusmill._shape.settings import ShapeSettings
 
 Clean = Callable[[str], str]

@@ -8,20 +8,17 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._read import fields
-from corpusmill._shape import records, tool_calls
-from corpusmill._shape.chat_templates import templates_in, token_names
+from corpusmill._read import fields, records
+from corpusmill._read.records import BadRecordError
+from corpusmill._shape import tool_calls
+from corpusmill._shape.chat_templates import Message, templates_in, token_names
 from corpusmill._shape.cleaning import Clean
 from corpusmill._shape.context import ShapeContext
-from corpusmill._shape.records import BadRecordError
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._tokenize.spans import CHAT, VERBATIM, MarkedDocument, Span, SpanStyle
 
 if TYPE_CHECKING:
     from corpusmill._shape.chat import ChatTemplate
-
-# A message always has "role" and "content". It may have more keys, such as "tool_calls".
-Message = dict[str, Any]
 
 # These notices count the chats that the template shows only in part, and those with an odd role.
 NOT_IN_TEMPLATE = "not-in-template"

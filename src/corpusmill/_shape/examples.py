@@ -8,20 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from corpusmill._read import fields
+from corpusmill._read import fields, records
 from corpusmill._read.examples import IMAGES, LAYOUTS, ExampleLayout
-from corpusmill._shape import records
+from corpusmill._read.records import BadRecordError, LeftOutError
+from corpusmill._shape.chat_templates import Message
 from corpusmill._shape.cleaning import Clean
 from corpusmill._shape.context import ShapeContext
 from corpusmill._shape.conversations import (
     Conversations,
-    Message,
     images_in,
     invalid_chat,
     parse_if_messages,
 )
 from corpusmill._shape.images import Images, paths_in
-from corpusmill._shape.records import BadRecordError, LeftOutError
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._tokenize.spans import (
     CHAT,

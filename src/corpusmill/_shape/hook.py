@@ -14,11 +14,11 @@ import xxhash
 
 from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._base.files import read_bytes
+from corpusmill._read.records import BadRecordError, LeftOutError
 from corpusmill._shape.cleaning import Clean
 from corpusmill._shape.context import Markers
 from corpusmill._shape.examples import Examples
 from corpusmill._shape.images import Images
-from corpusmill._shape.records import BadRecordError, LeftOutError
 from corpusmill._tokenize.spans import Document, MarkedDocument, Note, Span, SpanStyle
 
 HOOK_FAILED = "hook-failed"

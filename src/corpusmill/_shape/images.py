@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from corpusmill._shape.records import BadRecordError
+from corpusmill._read.records import BadRecordError
 from corpusmill._tokenize.spans import CONTENT, IMAGE, Span, SpanStyle
 
 _IMAGE_STYLE = SpanStyle("image", weight=0, flags=IMAGE)

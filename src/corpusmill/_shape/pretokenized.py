@@ -7,7 +7,7 @@ import numpy as np
 
 from corpusmill._base.arrays import Ints
 from corpusmill._read import fields
-from corpusmill._shape.records import BadRecordError, field
+from corpusmill._read.records import BadRecordError, field
 from corpusmill._tokenize.spans import Ids
 from corpusmill._tokenize.tokenizer import TokenizerInfo
 

@@ -11,10 +11,11 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import digest
 from corpusmill._base.settings import changed, non_defaults
 from corpusmill._base.urls import is_url
+from corpusmill._read import records
 from corpusmill._read.blocks import JSON, RAW, WantedFields
 from corpusmill._read.examples import FoundExamples
 from corpusmill._read.sources import Inputs, absolute, paths_of
-from corpusmill._shape import records, template
+from corpusmill._shape import template
 from corpusmill._shape.chat_templates import MARKERS_OF, given_template
 from corpusmill._shape.cleaning import cleaner
 from corpusmill._shape.context import ShapeContext

@@ -6,8 +6,7 @@ from typing import Any
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import suggestion
 from corpusmill._base.units import first_few
-from corpusmill._read import fields
-from corpusmill._shape import records
+from corpusmill._read import fields, records
 from corpusmill._shape.cleaning import Clean
 from corpusmill._shape.context import ShapeContext
 from corpusmill._tokenize.spans import ENDED, Document, MarkedDocument, SpanStyle

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from corpusmill._shape import records
-from corpusmill._shape.records import BadRecordError
+from corpusmill._read import records
+from corpusmill._read.records import BadRecordError
 
 
 def _parsed(text: str) -> Any:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from corpusmill._base.errors import CorpusmillError, UnreachableError, first_line
-from corpusmill._base.run_folders import find_run
+from corpusmill._base.ownership import find_run
 from corpusmill._tokenize.converting import is_bare_vocabulary
 
 _SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")

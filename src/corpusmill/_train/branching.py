@@ -16,7 +16,7 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.files import display_path
 from corpusmill._base.hashing import seed_of
-from corpusmill._base.run_folders import find_run
+from corpusmill._base.ownership import find_run
 from corpusmill._base.settings import changed, flag, non_defaults
 from corpusmill._corpus import open_documents
 from corpusmill._model import configs

@@ -11,7 +11,7 @@ import numpy as np
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.run_folders import find_run
+from corpusmill._base.ownership import find_run
 from corpusmill._base.settings import non_defaults
 from corpusmill._model import configs, lora
 from corpusmill._model.experts import router_loss_weight

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.files import display_path, location, stamp_of
 from corpusmill._base.hashing import digest
-from corpusmill._base.ownership import CORPUS_MARKER
-from corpusmill._base.run_folders import state_files
+from corpusmill._base.ownership import CORPUS_MARKER, state_files
 from corpusmill._base.settings import flag, non_defaults
 from corpusmill._corpus import Corpus, documents_of, open_documents
 from corpusmill._store.documents import Documents

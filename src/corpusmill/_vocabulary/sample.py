@@ -23,11 +23,11 @@ from corpusmill._base.units import GB, MB
 from corpusmill._read.blocks import KIND, LENGTH, NUMBER, RecordBlock, WantedFields
 from corpusmill._read.formats import text_size
 from corpusmill._read.reader import SourceReader
+from corpusmill._read.records import SKIP_ADVICE, BadRecordError, without_surrogates
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Source, storable
 from corpusmill._read.text_field import TextFieldCheck
 from corpusmill._rows.subset import with_chance
-from corpusmill._shape.records import SKIP_ADVICE, BadRecordError, without_surrogates
 from corpusmill._shape.shaper import Shaper
 from corpusmill._tokenize.spans import texts_of
 

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from corpusmill._base.errors import CorpusmillError, first_line, require
 from corpusmill._integrations.modelzoo.hooks import SemanticDataArray
 from corpusmill._integrations.modelzoo.shape_settings import ModelZooSettings
+from corpusmill._read.records import BadRecordError, LeftOutError
 from corpusmill._shape.hook import HOOK_FAILED, load_object
-from corpusmill._shape.records import BadRecordError, LeftOutError
 from corpusmill._tokenize.spans import VERBATIM, MarkedDocument, Note, SpanStyle
 
 # An array is stored as its dtype, its shape, and its bytes or strings.

@@ -10,8 +10,8 @@ each with a type and a list of regions. A region maps a name to a text, or "imag
 from collections.abc import Callable
 from typing import Any
 
+from corpusmill._read.records import BadRecordError, LeftOutError
 from corpusmill._shape.conversations import ROLE_ALIASES
-from corpusmill._shape.records import BadRecordError, LeftOutError
 
 Record = dict[str, Any]
 SemanticDataArray = list[dict[str, Any]]

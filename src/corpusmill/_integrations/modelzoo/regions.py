@@ -15,12 +15,12 @@ import numpy as np
 
 from corpusmill._integrations.modelzoo.hooks import SemanticDataArray
 from corpusmill._integrations.modelzoo.shape_settings import ModelZooSettings
+from corpusmill._read.records import BadRecordError, LeftOutError, as_text
 from corpusmill._shape.chat import ChatTemplate
 from corpusmill._shape.chat_templates import BUILT_IN, templates_in, token_names
 from corpusmill._shape.cleaning import fix_text
 from corpusmill._shape.context import ShapeContext
 from corpusmill._shape.hook import HOOK_FAILED
-from corpusmill._shape.records import BadRecordError, LeftOutError, as_text
 from corpusmill._tokenize.spans import (
     BREAK,
     CHAT,

@@ -15,11 +15,12 @@ from corpusmill._integrations.modelzoo.regions import (
     hook_error,
 )
 from corpusmill._integrations.modelzoo.shape_settings import ModelZooSettings
+from corpusmill._read import records
 from corpusmill._read.blocks import JSON, WantedFields
-from corpusmill._shape import images, records
+from corpusmill._read.records import BadRecordError, LeftOutError
+from corpusmill._shape import images
 from corpusmill._shape.context import ShapeContext
 from corpusmill._shape.hook import hook_digest, load_hook
-from corpusmill._shape.records import BadRecordError, LeftOutError
 from corpusmill._tokenize.spans import CONTENT, Document, MarkedDocument, Note, SpanStyle
 from corpusmill._tokenize.tokenizer import Tokenizer
 

@@ -8,12 +8,11 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.redaction import redacted_url
 from corpusmill._base.units import MB, first_few, format_size
-from corpusmill._read import fields, formats
+from corpusmill._read import fields, formats, records
 from corpusmill._read.blocks import KIND, NUMBER, InputFile, WantedFields
 from corpusmill._read.reader import SourceReader
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Source, find_sources, inputs_of
-from corpusmill._shape import records
 
 MAX_TABLE_SIZE = 200 * MB  # Python's objects take several times as much.
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from corpusmill._base.settings import changed
 from corpusmill._read.blocks import InputFile
 from corpusmill._read.settings import ReadSettings
-from corpusmill._shape.tables import Record
+from corpusmill._read.tables import Record
 
 SUFFIX = re.compile(r"\.(conll\w*|iob2?|bio)(\.\w+)?$", re.IGNORECASE)
 
