@@ -428,9 +428,9 @@ def test_kills(corpus, format, monkeypatch):
 
 def test_a_format_is_one_entry_in_a_table(corpus, monkeypatch):
     def count_outputs(request):
-        account = streams.nanogpt_outputs(request).account
-        content = f"{account.rows} in shards of {request.shard_tokens}".encode()
-        return SplitOutputs([SummaryFile(f"{request.folder}n.txt", lambda _: content)], account)
+        plan = streams.nanogpt_outputs(request).plan
+        content = f"{len(plan)} in shards of {request.shard_tokens}".encode()
+        return SplitOutputs([SummaryFile(f"{request.folder}n.txt", lambda _: content)], plan)
 
     assert {*command.FORMATS, "hf", "gguf"} == set(get_args(ExportFormat))
     monkeypatch.setitem(

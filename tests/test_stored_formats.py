@@ -51,6 +51,13 @@ def stored_work():
     return found
 
 
+def assert_only_plans_are_new(before):
+    """Plans are a cache, which a release may fill again under other keys."""
+    now = stored_work()
+    assert before.items() <= now.items()
+    assert {path.suffix for path in now.keys() - before.keys()} <= {".plan"}
+
+
 def resume(name):
     return corpusmill.train(RUNS[name][0], out=name, precision="fp32", device="cpu", quiet=True)
 
@@ -62,7 +69,7 @@ def test_a_corpus_gives_the_same_ids_rows_and_order(expected, first_cuts, name, 
         shutil.rmtree(f"{name}/plans")
     before = stored_work()
     assert describe(corpusmill.open(name), LAYOUTS[name]) == expected[name]
-    assert (stored_work() == before) is has_plans
+    assert_only_plans_are_new(before)
 
 
 @pytest.mark.parametrize("name", PREPARED)
@@ -90,7 +97,7 @@ def test_tables_chats_and_pairs_give_the_same_ids_spans_and_rows(
         shutil.rmtree(f"{name}/plans")
     before = stored_work()
     assert describe_input(corpusmill.open(name), name) == expected[name]
-    assert (stored_work() == before) is has_plans
+    assert_only_plans_are_new(before)
 
 
 @pytest.mark.parametrize("name", INPUTS)
@@ -122,13 +129,16 @@ def arrays_in(folder):
     return {name: values.tolist() for name, values in read_hdf5(folder).items()}
 
 
-def test_an_export_is_written_again_only_if_its_examples_were_cut(expected):
-    """Otherwise a killed export would end with the rows of two rules of truncation."""
+@pytest.mark.parametrize("format", ["megatron", "hdf5"])
+def test_an_earlier_export_is_written_again_once_and_the_users_files_stay(expected, format):
+    Path(format, "notes.txt").write_text("mine")
+    names = files_in(format).keys()
+    assert export(format, format)["files_written"]
+    assert files_in(format).keys() == names
+    assert Path(format, "notes.txt").read_text() == "mine"
     before = stored_work()
-    assert export("megatron", "megatron")["files_written"] == 0
+    assert export(format, format)["files_written"] == 0
     assert stored_work() == before
-    assert export("hdf5", "hdf5")["files_written"]
-    assert export("hdf5", "hdf5")["files_written"] == 0
 
 
 def test_exports_come_out_the_same_afresh(expected, first_cuts):
@@ -150,11 +160,13 @@ def modelzoo_corpus(expected):
     return folder.rename(folder.with_name(name))
 
 
-def test_a_modelzoo_job_does_nothing_again(expected, modelzoo_corpus, forbid_tokenizing):
-    before, params = stored_work(), Path("modelzoo/output/data_params.json").read_text()
+def test_a_modelzoo_job_only_writes_its_files_again(expected, modelzoo_corpus, forbid_tokenizing):
+    params = Path("modelzoo/output/data_params.json").read_text()
     forbid_tokenizing()
     result = corpusmill.cerebras("modelzoo/config.yaml", quiet=True)
-    assert (result["documents_tokenized"], result["files_written"]) == (0, 0)
+    assert (result["documents_tokenized"], result["files_written"] > 0) == (0, True)
+    before = stored_work()
+    assert corpusmill.cerebras("modelzoo/config.yaml", quiet=True)["files_written"] == 0
     assert stored_work() == before
     assert Path("modelzoo/output/data_params.json").read_text() == params
     assert describe(corpusmill.open(modelzoo_corpus), []) == expected["modelzoo"]

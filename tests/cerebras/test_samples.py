@@ -13,8 +13,8 @@ from corpusmill._integrations.modelzoo.samples import (
     EncoderFormat,
     FixedFractionMasking,
     GeneratedFormat,
-    format_key,
 )
+from corpusmill._rows.plan import key_of
 from corpusmill._rows.source import PackedRow, Placement
 
 MASKING = FixedFractionMasking(0.15, 4, (0, 1), (2,), 600)
@@ -49,8 +49,8 @@ def variants(value):
 
 @pytest.mark.parametrize("format", FORMATS, ids=lambda format: type(format).__name__)
 def test_every_field_of_a_sample_format_is_in_its_key(format):
-    key = format_key(format)
-    assert [name for name, other in variants(format) if format_key(other) == key] == []
+    key = key_of(format)
+    assert [name for name, other in variants(format) if key_of(other) == key] == []
 
 
 def test_every_sample_format_is_tested_and_has_a_key_of_its_own():
@@ -61,7 +61,7 @@ def test_every_sample_format_is_tested_and_has_a_key_of_its_own():
         if name.endswith("Format") and dataclasses.is_dataclass(value)
     }
     assert classes - {BaseFormat} == {type(format) for format in FORMATS}
-    assert len({format_key(format) for format in FORMATS}) == len(FORMATS)
+    assert len({key_of(format) for format in FORMATS}) == len(FORMATS)
 
 
 def test_a_shifted_sample_with_two_documents():

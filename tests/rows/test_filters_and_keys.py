@@ -23,7 +23,7 @@ from corpusmill._rows.filters import Duplicates, Filter, Reason, TooShort
 from corpusmill._rows.fim import Fim
 from corpusmill._rows.layout import Framing, Layout
 from corpusmill._rows.packing import BestFitPacker, BinPacker, ConcatPacker
-from corpusmill._rows.plan import plan_key
+from corpusmill._rows.plan import key_of
 from corpusmill._rows.settings import DocumentSettings, RowSettings
 from corpusmill._rows.subset import Share, Subset
 from corpusmill._rows.truncation import PromptTruncator
@@ -106,15 +106,15 @@ def test_a_filter_is_not_asked_about_no_documents(documents):
     assert "left out: 5 too-short" in refusal(kept, documents, min_tokens=9, without_id=10)
 
 
-def test_a_field_added_to_a_filter_counts_unless_it_is_at_its_default():
+def test_the_fields_and_the_order_of_filters_count_in_the_key():
     @dataclass
     class TooShortWithFrame(TooShort):
         frame: int = 0
 
     def key(*rules):
-        return plan_key(replace(LAYOUT, subset=Subset(filters=rules)))
+        return key_of(replace(LAYOUT, subset=Subset(filters=rules)))
 
-    assert key(TooShortWithFrame(3)) == key(TooShort(3)) != key(TooShortWithFrame(3, frame=2))
+    assert key(TooShortWithFrame(3)) != key(TooShortWithFrame(3, frame=2)) != key(TooShort(3))
     assert key(Duplicates(True), TooShort(3)) != key(TooShort(3), Duplicates(True))
 
 
@@ -161,9 +161,9 @@ def variants(value, path):
 
 
 def test_every_field_of_a_layout_counts_in_the_key():
-    keys = {path: plan_key(layout) for path, layout in variants(LAYOUT, "layout")}
+    keys = {path: key_of(layout) for path, layout in variants(LAYOUT, "layout")}
     assert {"layout.framing.tail.0", "layout.subset.shares.0.seed", "layout.fim.rate"} < {*keys}
-    assert [path for path, key in keys.items() if key == plan_key(LAYOUT)] == []
+    assert [path for path, key in keys.items() if key == key_of(LAYOUT)] == []
 
 
 def subclasses(kind):
@@ -177,5 +177,4 @@ def test_every_packer_has_its_own_key():
             import_module(module.name)
     packers = [*subclasses(BinPacker), *subclasses(ConcatPacker)]
     assert len(packers) >= 8
-    assert [packer for packer in packers if "key" not in vars(packer)] == []
-    assert len({packer.key for packer in packers}) == len(packers)
+    assert len({key_of(replace(LAYOUT, packer=packer)) for packer in packers}) == len(packers)

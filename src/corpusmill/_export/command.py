@@ -18,10 +18,10 @@ from corpusmill._export.outputs import Output, SplitOutputs, SplitRequest
 from corpusmill._export.settings import ExportFormat, ExportOptions
 from corpusmill._export.writing import write_export
 from corpusmill._rows.account import Account
-from corpusmill._rows.subset import draws_of, usual_validation_fraction
+from corpusmill._rows.subset import lowest_draw, usual_validation_fraction
 from corpusmill._store.documents import Documents
 
-_VERSION = 1  # Raise this when the same settings would give other files.
+_VERSION = 2  # Raise this when the same settings would give other files.
 _LOOKED_AT = 4096  # Of more documents than this, the usual share is sure to hold some.
 _LARGEST_USUAL_FRACTION = 0.3
 
@@ -54,9 +54,10 @@ def export(documents: Documents, options: ExportOptions, console: Console) -> di
     outputs: list[Output] = []
     accounts: dict[str, Account] = {}
     names: dict[str, list[str]] = {}
+    plan_keys = []
     for request in _split_requests(documents, options, held_out):
         split = FORMATS[settings.format].outputs_of(request)
-        if not split.account.rows and request.rows.split == "validation":
+        if not split.plan.account.rows and request.rows.split == "validation":
             if "validation_fraction" in options.given or not accounts:
                 raise CorpusmillError(
                     f"No document of {documents.folder} is held out for validation. Raise "
@@ -67,18 +68,17 @@ def export(documents: Documents, options: ExportOptions, console: Console) -> di
                 "prepare its text in smaller ones, as with --document-per paragraph."
             )
             continue
-        if not split.account.rows:
+        if not split.plan.account.rows:
             raise CorpusmillError(
                 f"Nothing of {documents.folder} is left to export. Lower what is held or left out."
             )
         outputs += split.outputs
-        accounts[request.rows.split] = split.account
+        plan_keys.append(split.plan.key)
+        accounts[request.rows.split] = split.plan.account
         names[request.rows.split] = [output.name for output in split.outputs]
     tokenizer = documents.load_tokenizer().with_tokens(split.added_tokens)
     outputs += hdf5.tokenizer_outputs(tokenizer)
 
-    has_rule = documents.holds["pairs"] or not options.per_document.cut_field
-    # The key is stored in the journal. If it is computed otherwise, every export is written again.
     key = digest(
         _VERSION,
         documents.fingerprint,
@@ -86,9 +86,7 @@ def export(documents: Documents, options: ExportOptions, console: Console) -> di
         held_out,
         settings.shuffle,
         [output.name for output in outputs],
-        *split.key_parts,
-        # What is cut follows from the rest, but only while the rule that cuts stays the same.
-        *(account for account in accounts.values() if has_rule and account.lost_to_length()),
+        plan_keys,
     )
     splits_key = digest(
         documents.fingerprint, held_out, settings.format, options.per_document.split_by
@@ -111,9 +109,8 @@ def _validation_fraction(documents: Documents, options: ExportOptions) -> float 
     if not format.needs_validation:
         return None if rows.split == "all" else usual
     # Content decides which documents are held out, and in a small corpus 1% may hit none.
-    first = documents.table(0, min(len(documents), _LOOKED_AT))
-    draws = draws_of(first, documents, options.per_document.split_by == "prompt")
-    lowest = int(draws.min()) / 2**64 if len(first) == len(documents) else 0
+    by_prompt = options.per_document.split_by == "prompt"
+    lowest = lowest_draw([documents], by_prompt) / 2**64 if len(documents) <= _LOOKED_AT else 0
     fraction = usual
     while fraction <= lowest:
         fraction *= 2

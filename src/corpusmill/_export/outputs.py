@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from corpusmill._base.settings import changed
-from corpusmill._rows.account import Account
 from corpusmill._rows.layout import usual_objective
+from corpusmill._rows.plan import RowPlan
 from corpusmill._rows.settings import DocumentSettings, ObjectiveName, RowSettings
 from corpusmill._rows.source import RowSource
 from corpusmill._store.documents import Documents
@@ -77,17 +77,16 @@ class SplitRequest:
 
 
 class SplitOutputs(NamedTuple):
-    """The files of one split, their account, and the tokens that they add to the vocabulary."""
+    """The files of one split, their plan, and the tokens that they add to the vocabulary."""
 
     outputs: list[Output]
-    account: Account
+    plan: RowPlan
     added_tokens: tuple[str, ...] = ()
-    key_parts: tuple[str, ...] = ()  # These decide the files too, and do not show in the settings.
 
     @classmethod
     def of_rows(cls, outputs: list[Output], source: RowSource) -> "SplitOutputs":
         fim = source.layout.fim
-        return cls(outputs, source.plan.account, fim.added if fim else ())
+        return cls(outputs, source.plan, fim.added if fim else ())
 
 
 def even_shards(count: int, max_size: int) -> list[range]:

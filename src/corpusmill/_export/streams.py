@@ -100,7 +100,7 @@ def nanogpt_outputs(request: SplitRequest) -> SplitOutputs:
     """Describe one file of bare 16-bit ids."""
     stream = DocumentStream(request, _framing(request))
     output = GrowingFile(f"{_stem(request)}.bin", partial(stream.blocks, "<u2"))
-    return SplitOutputs([output], stream.plan.account)
+    return SplitOutputs([output], stream.plan)
 
 
 def megatron_outputs(request: SplitRequest) -> SplitOutputs:
@@ -111,7 +111,7 @@ def megatron_outputs(request: SplitRequest) -> SplitOutputs:
         GrowingFile(f"{_stem(request)}.bin", partial(stream.blocks, dtype)),
         WholeFile(f"{_stem(request)}.idx", partial(_write_megatron_index, stream, dtype)),
     ]
-    return SplitOutputs(outputs, stream.plan.account)
+    return SplitOutputs(outputs, stream.plan)
 
 
 def _write_megatron_index(stream: DocumentStream, dtype: str, path: Path) -> None:
@@ -144,7 +144,7 @@ def llmc_outputs(request: SplitRequest) -> SplitOutputs:
         WholeFile(f"{_stem(request)}_{number:06}.bin", partial(_write_llmc, stream, dtype, shard))
         for number, shard in enumerate(shards)
     ]
-    return SplitOutputs(outputs, stream.plan.account)
+    return SplitOutputs(outputs, stream.plan)
 
 
 def _write_llmc(stream: DocumentStream, dtype: str, positions: range, path: Path) -> None:

@@ -82,8 +82,7 @@ def parquet_outputs(request: SplitRequest) -> SplitOutputs:
         WholeFile(f"{stem}.parquet", partial(_write_parquet, rows, columns_of, shard))
         for stem, shard in rows.shards_by_stem.items()
     ]
-    described = SplitOutputs.of_rows(outputs, rows.dataset.source)
-    return described if has_mask else described._replace(key_parts=("no attention_mask",))
+    return SplitOutputs.of_rows(outputs, rows.dataset.source)
 
 
 def _write_parquet(rows: _ShardedRows, columns_of: _RowToColumns, shard: range, path: Path) -> None:

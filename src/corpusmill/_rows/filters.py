@@ -12,14 +12,14 @@ setting's name, and list the class in `FILTERS`:
             return table.lengths <= self.max_tokens
 
 The filter then runs whenever one of its settings is not at its default, under every command that
-takes `DocumentSettings`. Its fields enter the plan's key, and the account counts what it drops.
+takes `DocumentSettings`. The account counts what it drops. Its fields enter the plan's key, so they
+must hold all that decides what is kept: a file's digest, and not only its name.
 """
 
 from abc import abstractmethod
 from dataclasses import dataclass, fields
 from typing import ClassVar, NamedTuple, Protocol
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -35,7 +35,7 @@ _DOCUMENTS_PER_READ = 1 << 16
 class Reason(NamedTuple):
     """Why a filter leaves a document out."""
 
-    name: str  # The account counts under this name. Plans store it, so it must never change.
+    name: str  # The account counts under this name, and --json shows it.
     wording: str  # Users read this, as in "3 documents left out (too short)".
     advice: str = ""  # This sentence ends the error when no document is left.
 
@@ -45,20 +45,6 @@ class Filter(Protocol):
     """A rule that keeps some documents. It is a dataclass whose fields are its settings."""
 
     reason: ClassVar[Reason]
-
-    @property
-    def key(self) -> str:
-        """This text is part of `plan_key`, so it must cover all that decides what is kept.
-
-        A field at its default is not written, so that adding one orphans no stored plan. If a
-        field names a file, override this to add a digest of the file's content.
-        """
-        values = {
-            field.name: getattr(self, field.name)
-            for field in fields(self)
-            if getattr(self, field.name) != field.default
-        }
-        return self.reason.name + msgspec.json.encode(values, order="deterministic").decode()
 
     def scan(self, documents: Documents) -> None:
         """Look at the whole corpus before the first `keep`, and note the result on `self`.

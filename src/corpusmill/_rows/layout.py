@@ -62,10 +62,7 @@ class Framing(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """All that decides a plan, apart from the corpus.
-
-    Every field must count in `plan_key`, or the stored plan of another layout would be used.
-    """
+    """All that decides a plan, apart from the corpus. Its hash is the plan's key."""
 
     seq_len: int
     framing: Framing
@@ -159,7 +156,7 @@ def layout_of(
 
 
 def subset_of(rows: RowSettings, per_document: DocumentSettings) -> Subset:
-    """Select the split that `rows` names, less what the filters in `examples` leave out."""
+    """Select the split that `rows` names, less what the filters of `per_document` leave out."""
     held_out = rows.validation_fraction
     shares = {"all": (), "train": (Share(held_out, 1),), "validation": (Share(0, held_out),)}
     by_prompt = per_document.split_by == "prompt"

@@ -9,7 +9,7 @@ are packed like this:
 """
 
 from bisect import bisect_left, insort
-from typing import ClassVar, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -46,9 +46,6 @@ class Pieces(NamedTuple):
 class Packer(Protocol):
     """Packs one group after another. A packer serves one plan, so it may keep a row open."""
 
-    # This frozen name is part of `plan_key`. Every packer needs its own, even a subclass.
-    key: ClassVar[str]
-
     def __init__(self, seq_len: int) -> None: ...
     def pack(self, group: PackingInput, /) -> Pieces: ...
 
@@ -56,7 +53,6 @@ class Packer(Protocol):
 class ConcatPacker:
     """Puts units end to end, and splits one wherever a row is full. A row may span two groups."""
 
-    key: ClassVar[str] = "corpusmill._rows.packing.Concat"
     # The next row starts with this many of a full row's last tokens. A format that shifts the
     # labels can set it to 1, so that the first token of a row is predicted too, in the row before.
     OVERLAP = 0
@@ -144,8 +140,6 @@ class BinPacker:
     A subclass overrides `bins` to let pieces share rows.
     """
 
-    key: ClassVar[str] = "corpusmill._rows.packing.Binned"
-
     def __init__(self, seq_len: int) -> None:
         self._seq_len = seq_len
         self._next_row = 0
@@ -186,8 +180,6 @@ class BestFitPacker(BinPacker):
         4 fits only the second                               [7]    [6 4]  [5 5]
         3 fits only the first                                [7 3]  [6 4]  [5 5]
     """
-
-    key = "corpusmill._rows.packing.BestFit"
 
     def bins(self, costs: Ints) -> tuple[Ints, Ints]:
         # A bin has the number of the piece that opened it. For speed, an open bin is one integer,

@@ -2,12 +2,14 @@
 
 It is a container with two arrays. "pieces" has all the pieces in the order of their rows. "rows"
 has the index of each row's first piece, and then the number of pieces. The footer has the account.
+A plan is a cache: one that is missing, damaged or under another key is simply made again.
 """
 
 import tempfile
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import msgspec
@@ -19,16 +21,13 @@ from corpusmill._base.files import Location, atomic_write, cache_folder, tempora
 from corpusmill._base.hashing import digest
 from corpusmill._base.urls import Url
 from corpusmill._rows.account import Account
-from corpusmill._rows.filters import Duplicates, TooShort
-from corpusmill._rows.fim import Fim
-from corpusmill._rows.layout import Framing, Layout
+from corpusmill._rows.layout import Layout
 from corpusmill._rows.planning import FLAG_BITS, GROUP, PIECE, plan_rows
-from corpusmill._rows.subset import Subset
 from corpusmill._store.container import SMALL_PAGE, Container, ContainerWriter
 from corpusmill._store.documents import Documents
 from corpusmill._store.page_cache import DiskSlot, PageCache
 
-_PLAN_FORMAT = 2
+_PLAN_FORMAT = 3  # Raise this when the same layout would give another plan.
 _REMEDY = "Delete that file: it is planned again when needed."
 _WORDS_PER_PIECE = PIECE.itemsize // 8  # A container holds plain numbers, here of 64 bits.
 
@@ -37,7 +36,7 @@ class RowPlan:
     """Opens the stored plan of a layout, and makes it first if it is missing or damaged."""
 
     def __init__(self, documents: Documents, layout: Layout) -> None:
-        self.key = plan_key(layout)
+        self.key = key_of((_PLAN_FORMAT, layout))
         self._documents, self._layout = documents, layout
         with explain_os_errors(documents.folder):
             self._file = _open_or_write(documents, layout, self.key)
@@ -150,71 +149,15 @@ def _write(path: Location, documents: Documents, layout: Layout) -> None:
         out.finish(account)
 
 
-def plan_key(layout: Layout) -> str:
-    """Return the key under which a layout's plan is stored.
-
-    Version 0.1 hashed the layout's `repr`, and users' plans and exports are stored under those
-    hashes. So the names in these strings, and in the `key` of each packer and truncator, are
-    frozen: they stay as they are when a class or a field is renamed or moved. The numbers' types
-    count too, since 0 and 0.0 are written differently.
-
-    A new field of a layout must be added to the key, but only when it is not at its default. A
-    test fails until it is. A new filter needs no edit here.
-    """
-    fields = [
-        f"seq_len={layout.seq_len}",
-        f"framing={_framing_key(layout.framing)}",
-        f"packer=<class '{layout.packer.key}'>",
-        f"gap={layout.gap}",
-        f"selection={_subset_key(layout.subset)}",
-        f"too_long='{layout.too_long}'",
-        f"cutter={layout.truncator.key if layout.truncator else None}",
-        f"fim={_fim_key(layout.fim) if layout.fim else None}",
-        f"fim_seed={layout.fim_seed}",
-        f"shortest_piece={layout.shortest_piece}",
-        f"shortest_row={layout.shortest_row}",
-        f"needs_target={layout.needs_target}",
-        f"image_margin={layout.image_margin}",
-        f"most_images={layout.most_images}",
-    ]
-    if layout.drops_ties:
-        fields.append("drops_ties")
-    return digest(_PLAN_FORMAT, f"Layout({', '.join(fields)})")
+def key_of(value: object) -> str:
+    """Hash a dataclass by its class's name and its compared fields, and so all that it holds."""
+    return digest(_as_json(value))
 
 
-def _framing_key(framing: Framing) -> str:
-    head, tail = list(framing.head), list(framing.tail)
-    return f"Framing(head={head}, tail={tail}, each_piece={framing.each_piece})"
-
-
-def _subset_key(subset: Subset) -> str:
-    shares = ", ".join(
-        f"Share(low={share.low}, high={share.high}, seed={share.seed})" for share in subset.shares
-    )
-    if len(subset.shares) == 1:
-        shares += ","  # Python writes a tuple of one item in this way.
-    filters = subset.filters
-    min_tokens = next((rule.min_tokens for rule in filters if isinstance(rule, TooShort)), 0)
-    dedupe = any(isinstance(rule, Duplicates) for rule in filters)
-    text = (
-        f"shares=({shares}), min_tokens={min_tokens}, "
-        f"dedupe={dedupe}, needs_target={subset.needs_target}"
-    )
-    # Version 0.1 had only those two filters. If there are others, every filter's key is added.
-    keys, implied_keys = [rule.key for rule in filters], []
-    if dedupe:
-        implied_keys.append(Duplicates(dedupe).key)
-    if min_tokens:
-        implied_keys.append(TooShort(min_tokens).key)
-    if keys != implied_keys:
-        text += f", filters=[{', '.join(keys)}]"
-    if subset.by_prompt:
-        text += ", by_prompt"
-    return f"Selection({text})"
-
-
-def _fim_key(fim: Fim) -> str:
-    return (
-        f"Fim(rate={fim.rate}, spm_rate={fim.spm_rate}, "
-        f"markers={tuple(fim.markers)}, added={tuple(fim.added)})"
-    )
+def _as_json(value: object) -> object:
+    if isinstance(value, type):
+        return value.__name__
+    if is_dataclass(value):
+        compared = (field.name for field in fields(value) if field.compare)
+        return [type(value).__name__, {name: _as_json(getattr(value, name)) for name in compared}]
+    return list(map(_as_json, value)) if isinstance(value, list | tuple) else value

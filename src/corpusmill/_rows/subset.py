@@ -1,6 +1,6 @@
 """Which documents go into the rows: those in a share of the corpus that pass every filter."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import copy
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from corpusmill._store.documents import Documents
 from corpusmill._store.table import Bools, DocumentTable
 
 _MAX_VALIDATION_DOCUMENTS = 2000
+_DOCUMENTS_PER_READ = 1 << 16
 
 
 def usual_validation_fraction(documents: int) -> float:
@@ -57,6 +58,15 @@ def draws_of(table: DocumentTable, documents: Documents, by_prompt: bool) -> NDA
         if len(ids):
             digests[index] = xxhash.xxh3_64_intdigest(ids.astype("<u4").tobytes())
     return digests
+
+
+def lowest_draw(corpora: Iterable[Documents], by_prompt: bool) -> int:
+    """Return the draw of the document that is held out first, as the fraction rises from 0."""
+    return min(
+        int(draws_of(table, corpus, by_prompt).min())
+        for corpus in corpora
+        for table in corpus.tables(_DOCUMENTS_PER_READ)
+    )
 
 
 class Subset(NamedTuple):

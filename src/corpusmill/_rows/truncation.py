@@ -37,11 +37,10 @@ class KeptLengths:
 
 
 class Truncator(Protocol):
-    """Decides which tokens a document loses when it is longer than a row."""
+    """Decides which tokens a document loses when it is longer than a row.
 
-    @property
-    def key(self) -> str:
-        """This frozen text is part of `plan_key`. It holds every setting of the truncator."""
+    It is a dataclass, whose fields enter the plan's key.
+    """
 
     def __call__(
         self, sequences: list[NDArray[np.void]], room: int, tail: int
@@ -60,11 +59,6 @@ class PromptTruncator:
     side: Side
     names: tuple[int, ...]  # These hashes name the fields. With none, the prompt is shortened.
     keeps_quarter: bool = False  # Without this, a single answer may leave its prompt one token.
-
-    @property
-    def key(self) -> str:
-        quarter = ", keeps_quarter" if self.keeps_quarter else ""
-        return f"PromptCutter(side='{self.side}', names={tuple(self.names)}{quarter})"
 
     def __call__(
         self, sequences: list[NDArray[np.void]], room: int, tail: int

@@ -24,7 +24,6 @@ from corpusmill._export.writing import write_export
 from corpusmill._integrations.modelzoo.config import Config, read_config
 from corpusmill._integrations.modelzoo.inputs import Subset, subsets_of
 from corpusmill._integrations.modelzoo.modes import SampleSpec, check_mode, sample_spec
-from corpusmill._integrations.modelzoo.samples import format_key
 from corpusmill._integrations.modelzoo.settings import CerebrasOptions
 from corpusmill._integrations.modelzoo.shape_settings import (
     ModelZooSettings,
@@ -39,6 +38,7 @@ from corpusmill._prepare.pool import PoolFactory
 from corpusmill._prepare.request import CustomShape
 from corpusmill._prepare.settings import PrepareOptions
 from corpusmill._read.sources import paths_of
+from corpusmill._rows.plan import key_of
 from corpusmill._rows.planning import FLAG_BITS
 from corpusmill._rows.source import RowSource
 from corpusmill._shape.settings import ShapeSettings
@@ -95,7 +95,6 @@ def cerebras(options: CerebrasOptions, console: Console, pool: PoolFactory) -> d
 
     outputs = [output for folder in folders for output in folder.outputs]
     outputs += hdf5.tokenizer_outputs(job.tokenizer.tokenizer)
-    # The key is stored in the journal. If it is computed otherwise, every file is written again.
     key = digest(_VERSION, [folder.key for folder in folders], [output.name for output in outputs])
     result = write_export(out, key, outputs, config.setup.processes, console)
     _print_summary(result, list(by_name.values()), console)
@@ -163,7 +162,7 @@ class _Job:
         outputs.append(
             hdf5.data_params_output(name, sections, spec.format.features, seq_len, counts)
         )
-        rows_key = [source.documents.fingerprint, source.plan.key, format_key(spec.format)]
+        rows_key = [source.documents.fingerprint, source.plan.key, key_of(spec.format)]
         return _Folder(
             name,
             outputs,

@@ -1,7 +1,4 @@
-"""ModelZoo's own ways to pack rows and to truncate examples.
-
-Each `key` is part of a stored plan's key. It is frozen, and so still has an earlier name.
-"""
+"""ModelZoo's own ways to pack rows and to truncate examples."""
 
 from dataclasses import dataclass
 
@@ -24,7 +21,6 @@ class NextFitPacker(BinPacker):
     fit beside the 6, but a row that has been left is never taken up again.
     """
 
-    key = "corpusmill._cerebras.fitting.LongestFirst"
     RESERVED = 0  # Pieces that share a row leave this many of its positions free.
 
     def bins(self, costs: Ints) -> tuple[Ints, Ints]:
@@ -46,7 +42,6 @@ class ShiftedNextFitPacker(NextFitPacker):
     ModelZoo lets only a piece that is alone in its row use that position.
     """
 
-    key = "corpusmill._cerebras.fitting.LongestFirstShifted"
     RESERVED = 1
 
 
@@ -58,8 +53,6 @@ class BackwardMergePacker(BinPacker):
         [3] [6] [2] [4, 1]       The 1 joins the 4.
         [3] [6] [2, 4, 1]        Those two join the 2, and nothing else fits together.
     """
-
-    key = "corpusmill._cerebras.fitting.MergingBack"
 
     def bins(self, costs: Ints) -> tuple[Ints, Ints]:
         totals = costs.copy()
@@ -79,14 +72,11 @@ class BackwardMergePacker(BinPacker):
 class OverlappingPacker(ConcatPacker):
     """Documents end to end, where every row begins with the last token of the one before."""
 
-    key = "corpusmill._cerebras.fitting.Overlapping"
     OVERLAP = 1
 
 
 class PerDocumentOverlappingPacker(OverlappingPacker):
     """Overlapping rows that each hold one document: in rows of 3, abcdef gives abc, cde and ef."""
-
-    key = "corpusmill._cerebras.fitting.OverlappingAlone"
 
     def pack(self, group: PackingInput) -> Pieces:
         stride = self._seq_len - 1
@@ -108,10 +98,6 @@ def _lengths(marks: NDArray[np.void]) -> Ints:
 class KeepStartTruncator:
     """Keeps the start of each sequence, as MLM, BERT and the embedding modes do."""
 
-    @property
-    def key(self) -> str:
-        return "KeepStart()"
-
     def __call__(
         self, sequences: list[NDArray[np.void]], room: int, tail: int
     ) -> list[KeptLengths]:
@@ -132,10 +118,6 @@ class TurnTruncator:
 
     keeps_prompt_end: bool
     max_turn_length: int
-
-    @property
-    def key(self) -> str:
-        return f"Turns(keeps_end={self.keeps_prompt_end}, least={self.max_turn_length})"
 
     def __call__(
         self, sequences: list[NDArray[np.void]], room: int, tail: int
@@ -164,10 +146,6 @@ class PairTruncator:
     """DPO's truncation: the prompt keeps its last `max_prompt_length` tokens, then answers fit."""
 
     max_prompt_length: int
-
-    @property
-    def key(self) -> str:
-        return f"PromptThenAnswer(longest_prompt={self.max_prompt_length})"
 
     def __call__(
         self, sequences: list[NDArray[np.void]], room: int, tail: int

@@ -1,4 +1,4 @@
-"""The sample formats that only a ModelZoo configuration asks for, and every format's stored key."""
+"""The sample formats that only a ModelZoo configuration asks for."""
 
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -10,11 +10,7 @@ from corpusmill._base.hashing import draws
 from corpusmill._export.outputs import Counts
 from corpusmill._export.samples import (
     BaseFormat,
-    MaskedFormat,
-    PairFormat,
     Sample,
-    SampleFormat,
-    ShiftedFormat,
 )
 from corpusmill._integrations.modelzoo.generators import stored_arrays
 from corpusmill._rows.source import PackedRow
@@ -106,37 +102,3 @@ def _generator_result(documents: Documents, number: int) -> tuple[int, Sample, d
     """Return where a document starts among the corpus's tokens, its arrays and its counters."""
     note = documents.note(number)
     return int(documents.table(number, number + 1).starts[0]), stored_arrays(note), note.counts
-
-
-def format_key(format: SampleFormat) -> str:
-    """Return the format's part of the key in an output folder's journal.
-
-    Every field that is compared must count here, or files of another format would be kept.
-    Version 0.1 used the format's `repr`, so the names in these strings are frozen, even when a
-    class or a field is renamed. Add a new field only when it is not at its default.
-    """
-    if isinstance(format, GeneratedFormat):
-        return f"Generated(features={list(format.features)})"
-    assert isinstance(format, BaseFormat)
-    base = f"length={format.seq_len}, pad={format.pad_id}, eos={format.eos_id}"
-    match format:
-        case ShiftedFormat():
-            return (
-                f"Shifted({base}, head={format.bos_length}, has_spans={format.use_vsl}, "
-                f"is_inverted={format.inverted_mask}, short_chance={format.short_seq_prob}, "
-                f"images={format.max_num_img}, patches={format.num_patches}, "
-                f"keeps_placeholder={format.use_single_image_token})"
-            )
-        case MaskedFormat(masking=FixedFractionMasking() as masking):
-            return (
-                f"Masked({base}, masking=Masking(share={masking.fraction}, mask={masking.mask_id}, "
-                f"spared={tuple(masking.unmaskable_ids)}, excluded={tuple(masking.excluded_ids)}, "
-                f"vocab_size={masking.vocab_size}), mask={format.mask_id}, "
-                f"ignored={format.ignore_index}, gathered_share={format.gathered_fraction}, "
-                f"has_spans={format.use_vsl})"
-            )
-        case PairFormat():
-            return f"Paired({base})"
-        case EncoderFormat():
-            return f"Encoded({base}, has_id={format.has_id})"
-    raise AssertionError(f"{format} has no key.")
