@@ -4,8 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 EXTRAS := train,formats,http,hub,lora,gguf,ray,s3,tensorboard,wandb,dev
-# Tests are handed out one at a time, or the first worker would get all the long ones.
-PYTEST := pytest --numprocesses auto --maxprocesses 4 --maxschedchunk 1 --quiet
+# Each worker takes a run of neighbouring tests, so that few fixtures are built twice.
+PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist worksteal --quiet
 AREAS = $(foreach name,$(AREA),$(or $(wildcard tests/$(name) tests/test_$(name).py tests/*/test_$(name).py),\
     $(error There is no area $(name). Name a folder of tests/, or a file without test_ and .py)))
 TOKENIZERS ?= openai-community/gpt2 google-bert/bert-base-uncased HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -28,7 +28,7 @@ quick: $(VENV)/.dev
 
 # The quick and medium tiers, or some folders and files of them: make test AREA="read resume".
 test: bytecode
-	$(BIN)/$(PYTEST) -m "quick or medium" $(AREAS)
+	$(BIN)/$(PYTEST) -m "not slow and not thorough" $(AREAS)
 
 # The slow tier, or one group of it: make test-slow GROUP=ray.
 # A file's tests stay on one worker, so that only one starts its cluster or builds its inputs.

@@ -1,8 +1,11 @@
 import functools
+import gc
 import json
 import os
 import socket
+import sys
 
+import forks
 import pytest
 from hypothesis import HealthCheck, settings
 from support import SHARED, prose
@@ -12,6 +15,10 @@ pytest_plugins = ["tiers", "watchdog"]
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "AWS_EC2_METADATA_DISABLED": "true"}
 # The suite runs a process a core, and equal weights need equal threads.
 os.environ |= {"OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "2"}
+forks.SERVER_ENVIRONMENT |= os.environ
+# jsonschema, which notebooks and Ray import, can do without this and its seconds of start-up.
+sys.modules["rfc3987_syntax"] = None
+gc.set_threshold(100_000)
 
 settings.register_profile(
     "seeded",
@@ -22,6 +29,12 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_runtest_logstart():
+    """Hide the libraries' many objects from the collector, which would walk them in each test."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,6 +15,7 @@ from contextlib import ExitStack, redirect_stderr, suppress
 from pathlib import Path
 from unittest import mock
 
+import forks
 import pytest
 import tokenizers
 
@@ -23,6 +24,7 @@ import corpusmill
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "corpora"
 COMMAND = [sys.executable, "-m", "corpusmill"]
+_IMPORT_TORCH = {"train", "pretrain", "finetune", "eval", "sample", "chat", "doctor"}
 
 
 @functools.cache
@@ -81,8 +83,13 @@ def refusal(function, *args, **kwargs):
 
 
 def cli(*args, status=0, **kwargs):
-    command = [*COMMAND, *map(str, args)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **kwargs)
+    """Run the command in a process. One that needs torch is forked, unless it is given an `env`."""
+    args = [str(arg) for arg in args]
+    if args[0] in _IMPORT_TORCH and "env" not in kwargs:
+        done = forks.run_command(args, timeout=300, **kwargs)
+    else:
+        pipes = {"capture_output": True, "text": True}
+        done = subprocess.run([*COMMAND, *args], timeout=300, **pipes, **kwargs)
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done

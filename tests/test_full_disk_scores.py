@@ -13,9 +13,7 @@ import corpusmill
 
 
 def refused(limit, *arguments):
-    def set_limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
-
+    set_limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (limit, limit))
     said = cli(*arguments, status=2, preexec_fn=set_limit).stderr
     assert "File too large. Finished work is kept." in said
     return said

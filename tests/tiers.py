@@ -11,8 +11,7 @@ GROUPS = (
     *("ray", "s3", "sagemaker", "guides", "kills", "ranks"),
     *("learning", "compiling", "viewer", "gguf", "templates"),
 )
-# The tiers in the order in which they start, so that no long test is left to run alone at the end.
-TIERS = ("thorough", "slow", "medium", "quick")
+TIERS = ("thorough", "slow", "medium", "quick")  # A test with several markers is in the first.
 # CI can install anything else, so only a skip whose reason starts with this is allowed there.
 NO_HARDWARE = "No such hardware:"
 
@@ -31,16 +30,13 @@ def _tier(item):
     return next((tier for tier in TIERS if tier in names), "quick")
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The markers are added before `-m` selects by them, and the sort comes after pytest's own."""
+    """The markers are added before `-m` selects by them."""
     for item in items:
         item.add_marker(tier := _tier(item))
         if tier == "thorough" and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(3600))  # These may download gigabytes.
-    result = yield
-    items.sort(key=lambda item: TIERS.index(_tier(item)))
-    return result
 
 
 def _fail_if_skipped(report):

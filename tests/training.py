@@ -1,10 +1,10 @@
 """Helpers for the tests of training."""
 
 import json
-import multiprocessing
 import time
 from pathlib import Path
 
+from forks import in_a_process as in_a_process
 from support import wait_for
 
 import corpusmill
@@ -42,19 +42,6 @@ def steps_logged(run="run"):
         return Path(run, "metrics.jsonl").read_bytes().count(b"\n")
     except FileNotFoundError:
         return 0
-
-
-def in_a_process(function, *args, **kwargs):
-    """Start a real process that can be killed, forked from one that has paid for the imports."""
-    context = multiprocessing.get_context("forkserver")
-    models = ["gpt2", "llama", "bert", "longformer", "big_bird"]
-    context.set_forkserver_preload(
-        ["corpusmill._pretrain.command", "torch._dynamo", "torch.distributed.fsdp"]
-        + [f"transformers.models.{name}.modeling_{name}" for name in models]
-    )
-    process = context.Process(target=function, args=args, kwargs=kwargs, daemon=True)
-    process.start()
-    return process
 
 
 def pretrain_slowly():
