@@ -6,11 +6,11 @@ from unittest import mock
 import ranks
 import torch
 
-from corpusmill._model.kernels import switching
-from corpusmill._model.kernels.switching import PIECEWISE
-from corpusmill._parallel import overlap, strategies
+from corpusmill._model.kernels import attention
+from corpusmill._model.kernels.attention import PIECEWISE
+from corpusmill._parallel import distributed
 from corpusmill._train.autotune import trials
-from corpusmill._train.autotune.kernel_choice import Chooser
+from corpusmill._train.autotune.autotuner import Autotuner
 
 
 def winning(name, error, old, new, is_expected):
@@ -24,7 +24,7 @@ def trying(*kernels):
     def why_not(self, name, precision):
         return "" if name in kernels else "it is not this test's"
 
-    return mock.patch.multiple(Chooser, _why_not=why_not, has_trials=lambda self: True)
+    return mock.patch.multiple(Autotuner, _why_not=why_not, has_trials=lambda self: True)
 
 
 def with_kernels(kernels, call):
@@ -38,19 +38,19 @@ def raising(*args):
 
 def overlapping(call):
     with (
-        mock.patch.object(strategies.DataParallel, "_overlaps", True),
-        mock.patch.object(overlap, "_BUCKET_NUMEL", 2000),
+        mock.patch.object(distributed.DataParallel, "_overlaps", True),
+        mock.patch.object(distributed, "_OVERLAPPED_NUMEL", 2000),
     ):
         return call()
 
 
 def gathering_in_half(call):
     return ranks.patched(
-        call, "corpusmill._parallel.strategies.FullySharded._gather_dtype", torch.bfloat16
+        call, "corpusmill._parallel.distributed.FullySharded._gather_dtype", torch.bfloat16
     )
 
 
 def wrong_on_rank_1(call):
-    with mock.patch.dict(switching.ATTENTIONS, {PIECEWISE: raising} if ranks.rank() else {}):
+    with mock.patch.dict(attention.ATTENTIONS, {PIECEWISE: raising} if ranks.rank() else {}):
         os.environ["CORPUSMILL_CACHE"] = os.path.abspath(f"cache-{ranks.rank()}")
         return call()

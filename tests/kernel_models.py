@@ -3,13 +3,12 @@
 import torch
 from ranks import configuration
 
-from corpusmill._device.devices import autocast
 from corpusmill._model import configs
 from corpusmill._model.building import fresh_model
 from corpusmill._model.families import family_of
+from corpusmill._model.forward import autocast, cross_entropy_sum, to_device, torch_settings
 from corpusmill._model.kernels import switching
-from corpusmill._model.loss import cross_entropy_sum
-from corpusmill._train.autotune.trial_rows import trial_rows
+from corpusmill._train.autotune.trials import trial_rows
 
 # Each has heads that share their keys, and a window that is shorter than the rows.
 LLAMA_LIKE = {"num_key_value_heads": 1, "head_dim": 16, "sliding_window": 20}
@@ -52,9 +51,9 @@ def stock(model, batch):
 
 def ours(model, batch, *kernels, precision="fp32"):
     switching.use_kernels(model, kernels)
-    with switching.torch_settings(model, model.device):
+    with torch_settings(model, model.device):
         with autocast(model.device, precision):
-            loss = cross_entropy_sum(model, switching.to_device(model, batch, model.device), False)
+            loss = cross_entropy_sum(model, to_device(model, batch, model.device), False)
         return _with_gradients(model, loss / len(batch["targets"]))
 
 

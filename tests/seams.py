@@ -5,7 +5,7 @@ from unittest import mock
 import msgspec
 import torch
 
-from corpusmill._model.loss import target_logits
+from corpusmill._model.forward import target_logits
 from corpusmill._train import defaults, evaluators, optimizers
 
 

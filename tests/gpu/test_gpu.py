@@ -15,15 +15,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from training import FAMILIES, checkpoints, metrics, steps_logged, train
 
 from corpusmill._device import devices
-from corpusmill._model.kernels.switching import (
-    BLOCKWISE,
-    COMPILED,
-    EFFICIENT,
-    FLASH,
-    FUSED_LOSS,
-    PIECEWISE,
-)
-from corpusmill._train.autotune import kernel_choice, trials
+from corpusmill._model.kernels.attention import BLOCKWISE, EFFICIENT, FLASH, PIECEWISE
+from corpusmill._model.kernels.switching import COMPILED, FUSED_LOSS
+from corpusmill._train.autotune import autotuner, trials
 from corpusmill._train.step import Trainer
 
 pytestmark = pytest.mark.medium
@@ -69,7 +63,7 @@ def test_the_kernels_give_the_stock_gradient(family, precision):
 @pytest.fixture
 def every_kernel(monkeypatch):
     """Have a short run try what a long one would, and use all that is right."""
-    real = kernel_choice.Chooser._why_not
+    real = autotuner.Autotuner._why_not
 
     def why_not(self, name, precision):
         on_a_cpu = {FUSED_LOSS: "", COMPILED: "", PIECEWISE: "it does not compile"}
@@ -78,9 +72,9 @@ def every_kernel(monkeypatch):
     def race(name, error, old, new, is_expected):
         return trials.Verdict(name, "quicker" if is_expected else "no quicker", "", error, 1, 1)
 
-    monkeypatch.setattr(kernel_choice.Chooser, "_why_not", why_not)
-    monkeypatch.setattr(kernel_choice.Chooser, "has_trials", lambda self: True)
-    monkeypatch.setattr(kernel_choice, "_SECONDS_FOR_COMPILING", 0)
+    monkeypatch.setattr(autotuner.Autotuner, "_why_not", why_not)
+    monkeypatch.setattr(autotuner.Autotuner, "has_trials", lambda self: True)
+    monkeypatch.setattr(autotuner, "_SECONDS_FOR_COMPILING", 0)
     monkeypatch.setattr(trials, "_race", race)
 
 

@@ -26,8 +26,9 @@ from training import losses, metrics, weights
 
 from corpusmill._cli.main import app
 from corpusmill._model.kernels import attention, fused_loss, switching
-from corpusmill._model.kernels.switching import BLOCKWISE, COMPILED, FUSED_LOSS, PIECEWISE
-from corpusmill._train.autotune import doctor, kernel_choice, trials
+from corpusmill._model.kernels.attention import BLOCKWISE, PIECEWISE
+from corpusmill._model.kernels.switching import COMPILED, FUSED_LOSS
+from corpusmill._train.autotune import autotuner, doctor, trials
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ def test_a_faulty_kernel_is_caught_and_the_run_is_the_references(
 ):
     run = partial(run, precision=precision, steps=2)
     run("reference", kernels="reference")
-    monkeypatch.setitem(switching.ATTENTIONS, BLOCKWISE, kernel)
+    monkeypatch.setitem(attention.ATTENTIONS, BLOCKWISE, kernel)
     assert with_kernels([BLOCKWISE], partial(run, "run"))["kernels"] == []
     how = "failed on this machine (no kernel image" if kernel is raising else "is wrong on this"
     assert f"Warning: {BLOCKWISE} {how}" in capsys.readouterr().err
@@ -104,7 +105,7 @@ def test_a_slower_kernel_and_a_slower_precision_are_not_used(run, monkeypatch, c
 def test_verdicts_are_remembered_by_machine_and_a_resumed_run_needs_none(run):
     kernels, run = [BLOCKWISE, FUSED_LOSS], partial(run, dropout=0.1)
     assert with_kernels(kernels, partial(run, "unbroken"))["kernels"] == kernels
-    with mock.patch.object(trials.Bench, "take_pass", side_effect=KeyboardInterrupt):
+    with mock.patch.object(trials.Benchmark, "take_pass", side_effect=KeyboardInterrupt):
         with_kernels(kernels, partial(until, 3, partial(run, "run")))
         with mock.patch.object(torch, "__version__", "9.9"), pytest.raises(KeyboardInterrupt):
             with_kernels(kernels, partial(run, "other"))
@@ -118,7 +119,7 @@ def test_verdicts_are_remembered_by_machine_and_a_resumed_run_needs_none(run):
 @pytest.mark.medium
 def test_only_a_run_that_repays_the_trials_makes_them(corpus_path, monkeypatch):
     monkeypatch.setattr(trials, "_race", winning)
-    monkeypatch.setattr(kernel_choice, "_LEAST_STEP_OPERATIONS", 0)
+    monkeypatch.setattr(autotuner, "_LEAST_STEP_OPERATIONS", 0)
     model = configuration("bigbird", max_position_embeddings=4096)
     run = partial(exact, corpus_path, model, batch_size=1, validation_fraction=0)
     assert run("run", steps=5)["kernels"] == []
@@ -132,7 +133,7 @@ def test_a_machine_without_a_compiler_trains_and_so_does_one_that_has_lost_it(
     def no_compiler(graph, inputs):
         raise OSError("Failed to find C compiler")
 
-    monkeypatch.setattr(kernel_choice, "_SECONDS_FOR_COMPILING", 0)
+    monkeypatch.setattr(autotuner, "_SECONDS_FOR_COMPILING", 0)
     kernels = [BLOCKWISE, COMPILED]
     with mock.patch.object(switching, "compile_function", lambda function: function):
         with_kernels(kernels, partial(until, 3, partial(run, "begun")))
@@ -182,7 +183,7 @@ def test_several_ranks_with_kernels_give_the_run_of_one_without(corpus_path):
 def test_doctor_reports_each_check_and_the_speed(monkeypatch, capsys):
     monkeypatch.setattr(doctor, "_TIMED_SECONDS", 0.01)
     monkeypatch.setattr("corpusmill._device.devices.matrix_rate", lambda *args, **kwargs: 1e12)
-    monkeypatch.setitem(switching.ATTENTIONS, BLOCKWISE, leaking)
+    monkeypatch.setitem(attention.ATTENTIONS, BLOCKWISE, leaking)
     arguments = "doctor --model longformer --size tiny --precision fp32 --json"
     app.main(arguments.split(), standalone_mode=False)
     out, text = capsys.readouterr()

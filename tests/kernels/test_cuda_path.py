@@ -18,16 +18,17 @@ from training import FAMILIES
 from corpusmill._base.console import SilentConsole
 from corpusmill._model.families import family_of
 from corpusmill._model.kernels import switching
-from corpusmill._model.kernels.switching import BLOCKWISE, COMPILED, EFFICIENT, FLASH, FUSED_LOSS
+from corpusmill._model.kernels.attention import BLOCKWISE, EFFICIENT, FLASH
+from corpusmill._model.kernels.switching import COMPILED, FUSED_LOSS
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import move_model
-from corpusmill._parallel.strategies import Strategy
+from corpusmill._parallel.strategy import Strategy
 from corpusmill._run.folder import Execution
-from corpusmill._train.autotune.trial_rows import trial_rows
+from corpusmill._train.autotune.trials import trial_rows
 from corpusmill._train.defaults import recipe_without_corpus
-from corpusmill._train.micro_batches import MicroBatcher
 from corpusmill._train.objectives import objective_of
-from corpusmill._train.step import Trainer
+from corpusmill._train.optimizers import optimizer_of
+from corpusmill._train.step import MicroBatcher, Trainer
 
 LENGTH = 200  # No other size of the models comes near it.
 ON_A_T4 = dict.fromkeys(FAMILIES, EFFICIENT) | dict.fromkeys(("longformer", "bigbird"), BLOCKWISE)
@@ -72,7 +73,7 @@ def trainer_on(monkeypatch):
         recipe = msgspec.structs.replace(recipe_without_corpus(like, "tiny", LENGTH), batch_size=3)
         execution = Execution(device, precision, 2, recompute, kernels=kernels)
         batcher = MicroBatcher(model, execution, 3, strategy, SilentConsole())
-        return Trainer(model, objective_of(recipe), recipe, 100, strategy, batcher)
+        return Trainer(model, objective_of(recipe), optimizer_of(recipe), strategy, batcher)
 
     return build
 
@@ -82,7 +83,7 @@ def test_a_step_asks_for_no_value_and_builds_no_square_matrix(trainer_on, family
     """A tensor on `meta` has no values, so asking for one raises."""
     trainer = trainer_on("meta", family, (kernel, FUSED_LOSS))
     with Watch("meta") as watch:
-        results = trainer.start_step(trial_rows(trainer.model.config, 3, LENGTH, 0.3), 1)[2]
+        results = trainer.start_step(trial_rows(trainer.model.config, 3, LENGTH, 0.3), 1, 0.01)[1]
     assert results.is_meta
     assert not watch.squares
 
@@ -91,7 +92,7 @@ def test_a_step_asks_for_no_value_and_builds_no_square_matrix(trainer_on, family
 def test_the_plain_path_does_build_one(trainer_on, family):
     trainer = trainer_on("cpu", family, ())
     with Watch("cpu") as watch:
-        trainer.step(trial_rows(trainer.model.config, 1, LENGTH, 0.3), 1)
+        trainer.step(trial_rows(trainer.model.config, 1, LENGTH, 0.3), 1, 0.01)
     assert watch.squares
 
 
@@ -104,7 +105,7 @@ def test_fp16s_update_asks_for_no_value_and_is_skipped_after_an_overflow(trainer
         kept = [optimizer.state_dict()["state"] for optimizer in trainer.optimizers]
         return [tensor.clone() for tensor in tree_leaves([trainer.parameters, kept])]
 
-    trainer.step(batch, 1)
+    trainer.step(batch, 1, 0.01)
     before = state()
     for has_overflowed in (True, False):
         trainer.accumulate_gradients(batch, 2)

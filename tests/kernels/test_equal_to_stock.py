@@ -8,10 +8,11 @@ from kernel_models import LLAMA_LIKE, assert_equal, batch_for, distance, ours, s
 from torch.nn import functional
 from training import FAMILIES
 
-from corpusmill._model import llama_like, loss
+from corpusmill._model import forward, llama_like
 from corpusmill._model.families import family_of
 from corpusmill._model.kernels import attention, switching
-from corpusmill._model.kernels.switching import BLOCKWISE, FUSED_LOSS, PIECEWISE
+from corpusmill._model.kernels.attention import BLOCKWISE, PIECEWISE
+from corpusmill._model.kernels.switching import FUSED_LOSS
 
 
 def attention_for(family):
@@ -59,7 +60,7 @@ def test_a_token_sees_its_own_piece_as_far_as_it_may(rows, stretch, is_causal, r
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_in_fp32_and_in_half_precision(family, monkeypatch):
-    monkeypatch.setattr(loss, "_CPU_SLICE", 64)
+    monkeypatch.setattr(forward, "_CPU_SLICE", 64)
     model = small_model(family)
     batch = batch_for(model, 3, 301)  # Neither a window nor a block divides this length.
     expected = stock(model, batch)

@@ -72,7 +72,8 @@ def test_the_calls_to_gaudis_runtime(monkeypatch):
     assert device == torch.device("hpu")
     assert devices.likely_precision(device) == "bf16"
     assert devices.free_memory(device, None) == 900
-    accelerators.run_pending(device)
-    accelerators.seed(device, 2**64 - 1)
+    strategy = accelerators.CompilingDevice(Ranks(), device)
+    strategy.run_pending()
+    strategy.seed(2**64 - 1)
     core.mark_step.assert_called_once_with()
     seed.assert_called_once_with(2**32 - 1)

@@ -17,12 +17,12 @@ from training import checkpoints, in_a_process, losses, metrics, steps_logged, w
 import corpusmill
 from corpusmill._base.console import Console
 from corpusmill._model import lora
-from corpusmill._model.kernels import switching
+from corpusmill._model.kernels import attention, switching
 from corpusmill._run.adapting import adapted_model
 from corpusmill._run.data import BatchLoader, Corpora
 from corpusmill._run.folder import Run
 from corpusmill._run.pretrained import open_pretrained
-from corpusmill._train.autotune.kernel_choice import Chooser
+from corpusmill._train.autotune.autotuner import Autotuner
 from corpusmill._train.preferences import Preferences
 from corpusmill._view.run import RunView
 
@@ -77,12 +77,12 @@ def test_new_tokens_get_trained_embeddings(run_of, bpe):
 def test_kernels_are_checked_on_adapters_and_leave_them_as_they_were(
     corpus_path, run_of, monkeypatch
 ):
-    monkeypatch.setattr(Chooser, "has_trials", lambda self: True)
-    tried = (switching.PIECEWISE, switching.FUSED_LOSS)
-    monkeypatch.setattr(Chooser, "_why_not", lambda _, name, __: "" if name in tried else "no")
+    monkeypatch.setattr(Autotuner, "has_trials", lambda self: True)
+    tried = (attention.PIECEWISE, switching.FUSED_LOSS)
+    monkeypatch.setattr(Autotuner, "_why_not", lambda _, name, __: "" if name in tried else "no")
     verdicts = []
     monkeypatch.setattr(
-        "corpusmill._train.autotune.setup.tell", lambda c, _: verdicts.extend(c.verdicts)
+        "corpusmill._train.autotune.build.tell", lambda c, _: verdicts.extend(c.verdicts)
     )
     adapt(corpus_path, run_of("llama"), lora=2, steps=1)
     outcomes = [verdict.outcome for verdict in verdicts if verdict.name in tried]
@@ -151,7 +151,7 @@ def test_dpos_loss_and_gradient_are_trls(pairs, run_of, family, monkeypatch):
     import datasets
     import trl
 
-    monkeypatch.setattr("corpusmill._model.loss._CPU_SLICE", 16)
+    monkeypatch.setattr("corpusmill._model.forward._CPU_SLICE", 16)
     base = run_of(family) / "model"
     adapt(pairs, base, steps=3, lr=1e-3, validation_fraction=0)
     recipe, policy = Run("run").read_state().recipe, load("run/model")

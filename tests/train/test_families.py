@@ -16,13 +16,12 @@ from training import FAMILIES, metrics, options_for, train
 import corpusmill
 from corpusmill._base.console import Console
 from corpusmill._base.settings import parse
-from corpusmill._model import llama_like, loss
+from corpusmill._model import forward, llama_like
 from corpusmill._model.families import family_of
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._run.data import Corpora
 from corpusmill._run.folder import Run, RunState
 from corpusmill._run.settings import TrainOptions
-from corpusmill._train.autotune.setup import build_trainer
 from corpusmill._train.spec import resolve_spec
 
 CHANCE = math.log(600)  # This is the loss of a blind guess among the corpus's 600 tokens.
@@ -37,7 +36,7 @@ def trainer_for(corpus_path, model, **options):
     spec = resolve_spec(
         Corpora.open(corpus_path), Run("run"), RunState(), options, Ranks(), console
     )
-    return build_trainer(spec, None, options.call, console).trainer, spec
+    return spec.build_trainer(None, options.call, console).trainer, spec
 
 
 def gradients(model):
@@ -48,7 +47,7 @@ def gradients(model):
 def test_loss_and_gradient_equal_the_stock_forward_however_the_step_is_split(
     corpus_path, family, monkeypatch
 ):
-    monkeypatch.setattr(loss, "_CPU_SLICE", 7)
+    monkeypatch.setattr(forward, "_CPU_SLICE", 7)
     trainer, spec = trainer_for(corpus_path, family, packing="best-fit")
     model, batch = trainer.model, spec.loader.batch(1)
     batch["labels"][0, 10:] = -100  # Now the rows weigh differently.
@@ -123,7 +122,7 @@ def test_the_loss_falls_on_real_text_and_the_model_works_in_a_pipeline(corpus_pa
 def test_mixed_precision_gives_nearly_the_same_step(corpus_path, family, precision):
     def step(precision):
         trainer, spec = trainer_for(corpus_path, family, precision=precision, batch_size=1)
-        result = trainer.step(spec.loader.batch(1), 1)
+        result = trainer.step(spec.loader.batch(1), 1, 1e-3)
         return result.loss, result.grad_norm
 
     assert step(precision) == pytest.approx(step("fp32"), rel=0.03)
@@ -144,7 +143,7 @@ def test_a_batch_without_targets_gives_no_nan(corpus_path):
     trainer, spec = trainer_for(corpus_path, "bert")
     batch = spec.loader.batch(1)
     batch["labels"][:] = -100
-    result = trainer.step(batch, 1)
+    result = trainer.step(batch, 1, 1e-3)
     assert (result.loss, result.grad_norm) == (0, 0)
 
 

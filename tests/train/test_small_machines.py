@@ -8,8 +8,8 @@ from support import refusal, write_jsonl
 from training import losses, metrics, train
 
 from corpusmill._device import devices
-from corpusmill._train import micro_batches
-from corpusmill._train.autotune import memory, setup
+from corpusmill._train import step
+from corpusmill._train.autotune import build, memory
 from corpusmill._train.step import Trainer
 
 
@@ -17,13 +17,13 @@ def test_less_memory_means_smaller_micro_batches_then_recomputing_then_a_refusal
     options = {"seq_len": 512, "dry_run": True, "size": "small", "batch_size": 4}
     options["recipe"] = "classic"  # AdamW alone keeps the 8 bytes a weight that are counted below.
     needs = []
-    real = setup.estimate_memory
+    real = build.estimate_memory
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(setup, "estimate_memory", lambda *a: needs.append(real(*a)) or needs[0])
+        patch.setattr(build, "estimate_memory", lambda *a: needs.append(real(*a)) or needs[0])
         assert "Choose a smaller --size" in refusal(train, little, device_memory="100MB", **options)
     [found], cpu = needs, torch.device("cpu")
     assert found.fixed > 16 * 19_000_000
-    assert found.per_recomputed_row < found.per_row / 2
+    assert found.per_checkpointed_row < found.per_row / 2
     for free, choice in (
         (found.total(9, False), (4, False)),
         (found.total(3, False), (2, False)),
@@ -71,7 +71,7 @@ def test_a_passing_shortage_of_any_library_shrinks_the_micro_batch_for_a_while(
         return real(trainer, batch, *rest)
 
     monkeypatch.setattr(Trainer, "forward", short_once)
-    monkeypatch.setattr(micro_batches, "_STEPS_UNTIL_GROWING", 2)
+    monkeypatch.setattr(step, "_STEPS_UNTIL_GROWING", 2)
     train(little, steps=4, validation_fraction=0)
     assert sizes == [4, 4, 2, 2, 2, 2, 4]
 

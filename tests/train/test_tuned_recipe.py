@@ -19,9 +19,9 @@ from corpusmill._model.families import family_of
 from corpusmill._model.initial_weights import set_initial_weights
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import edit_in_full
-from corpusmill._parallel.strategies import Strategy
+from corpusmill._parallel.strategy import Strategy
 from corpusmill._run.folder import Run
-from corpusmill._train.muon import Muon, orthogonalize
+from corpusmill._train.optimizers import Muon, orthogonalize
 
 
 def recipe_of(run="run"):

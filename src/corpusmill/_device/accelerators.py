@@ -1,7 +1,6 @@
 """TPUs (`xla`) and Gaudi (`hpu`): devices that compile what they run, once for each shape.
 
-Their runtimes come from the vendors and are imported only when --device names them. `seed`,
-`run_pending`, `scalar` and `enable_recomputation` work on every device, so callers need not branch.
+Their runtimes come from the vendors and are imported only when --device names them.
 """
 
 import importlib
@@ -13,6 +12,8 @@ from typing import Any
 import torch
 
 from corpusmill._base.errors import CorpusmillError, first_line
+from corpusmill._parallel.ranks import Ranks
+from corpusmill._parallel.strategy import Strategy
 
 _RUNTIMES = {
     "xla": (
@@ -88,15 +89,6 @@ def free_memory(device: torch.device) -> int:
     return int(info["bytes_limit"] - info["bytes_used"])
 
 
-def seed(device: torch.device, number: int) -> None:
-    """Seed the generators of torch and of the device. `number` has 64 bits, and Gaudi takes 32."""
-    torch.manual_seed(number)
-    if device.type == "xla":
-        _runtime("xla").manual_seed(number)
-    elif device.type == "hpu":
-        _hpu().manual_seed_all(number >> 32)
-
-
 def run_pending(device: torch.device) -> None:
     """Start the operations that were recorded so far, without waiting for their results."""
     if device.type == "xla":
@@ -105,32 +97,38 @@ def run_pending(device: torch.device) -> None:
         _runtime("hpu").mark_step()
 
 
-def scalar(value: float, device: torch.device) -> torch.Tensor | float:
-    """Pass a number as data. As a constant of the graph, each new value would be compiled anew."""
-    return torch.tensor([float(value)]).to(device)[0] if needs_static_shapes(device) else value
+class CompilingDevice(Strategy):
+    """One process trains on a TPU or a Gaudi."""
 
+    needs_static_shapes = True
 
-def enable_recomputation(model: Any, device: torch.device) -> None:
-    """Turn on activation checkpointing, under whichever name this `transformers` has for it."""
-    enable = getattr(model, "activation_checkpointing_enable", None)
-    (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-    if device.type == "xla":
-        # XLA's compiler would see that torch's version does the work twice, and undo it.
-        checkpoint = importlib.import_module("torch_xla.utils.checkpoint").checkpoint
-        for module in model.modules():
-            if hasattr(module, "_gradient_checkpointing_func"):
-                module._gradient_checkpointing_func = checkpoint  # noqa: SLF001
+    def __init__(self, ranks: Ranks, device: torch.device) -> None:
+        super().__init__(ranks)
+        self._device = device
 
+    def seed(self, number: int) -> None:
+        """`number` has 64 bits, and Gaudi takes 32."""
+        super().seed(number)
+        if self._device.type == "xla":
+            _runtime("xla").manual_seed(number)
+        elif self._device.type == "hpu":
+            _hpu().manual_seed_all(number >> 32)
 
-def disable_recomputation(model: Any) -> None:
-    disable = getattr(model, "activation_checkpointing_disable", None)
-    (disable or model.gradient_checkpointing_disable)()
+    def scalar(self, value: float) -> torch.Tensor:
+        """Pass it as data. As a constant of the graph, each new value would be compiled anew."""
+        return torch.tensor([float(value)]).to(self._device)[0]
 
+    def run_pending(self) -> None:
+        run_pending(self._device)
 
-def wait(device: torch.device) -> None:
-    """Return once the device has done all that it was given."""
-    if device.type in ("cuda", "mps"):
-        torch.accelerator.synchronize(device)
+    def enable_activation_checkpointing(self, model: Any) -> None:
+        super().enable_activation_checkpointing(model)
+        if self._device.type == "xla":
+            # XLA's compiler would see that torch's version does the work twice, and undo it.
+            checkpoint = importlib.import_module("torch_xla.utils.checkpoint").checkpoint
+            for module in model.modules():
+                if hasattr(module, "_gradient_checkpointing_func"):
+                    module._gradient_checkpointing_func = checkpoint  # noqa: SLF001
 
 
 @contextmanager

@@ -7,7 +7,6 @@ import re
 import subprocess
 import time
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import psutil
 import torch
@@ -16,10 +15,9 @@ import transformers
 from corpusmill._base import machine
 from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._device import accelerators
+from corpusmill._model.forward import DTYPES
 from corpusmill._parallel.ranks import Ranks
-from corpusmill._run.settings import CallSettings
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LEAST_HALF_GAIN = 1.3  # Products must be this much quicker to pay for the casts around them.
 _OUT_OF_MEMORY = re.compile(
     r"(MPS backend|CUDA error:) out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC(ATION)?_FAILED"
@@ -144,9 +142,15 @@ def require_working(device: torch.device) -> None:
         ) from None
 
 
+def wait(device: torch.device) -> None:
+    """Return once the device has done all that it was given."""
+    if device.type in ("cuda", "mps"):
+        torch.accelerator.synchronize(device)
+
+
 def require_unspoilt(device: torch.device, kernel: str) -> None:
     try:
-        accelerators.wait(device)
+        wait(device)
     except RuntimeError as error:
         raise CorpusmillError(
             f"The trial of {kernel} has left {device} unusable ({first_line(error)}). Run the "
@@ -226,20 +230,16 @@ def matrix_rate(device: torch.device, precision: str, is_peak: bool = False) -> 
     return 2 * size**3 / seconds
 
 
-def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
-    return nullcontext() if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     """Only torch's own allocator raises `OutOfMemoryError`. MPS, cuBLAS and cuDNN do not."""
     is_worded_so = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
     return isinstance(error, torch.OutOfMemoryError) or bool(is_worded_so)
 
 
-def reusing_memory(settings: CallSettings) -> AbstractContextManager[None]:
+def reusing_memory(device_name: str, parallel: str | None = None) -> AbstractContextManager[None]:
     """Keep freed tensors' memory while a CPU trains, unless the weights are sharded to save it."""
-    is_cpu = _lands_on_cpu(settings.device)
-    is_sharded = settings.parallel in ("fsdp", "tensor")
+    is_cpu = _lands_on_cpu(device_name)
+    is_sharded = parallel in ("fsdp", "tensor")
     return machine.keeping_freed_memory() if is_cpu and not is_sharded else nullcontext()
 
 

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._device.devices import autocast
 from corpusmill._evaluate.estimates import Floats
 from corpusmill._evaluate.prefix_trees import PrefixTree, prefix_trees
 from corpusmill._evaluate.settings import ComputeSettings
 from corpusmill._model.families import family_of
+from corpusmill._model.forward import autocast, tokens_per_slice
 from corpusmill._model.inference import tune_for_inference
-from corpusmill._model.loss import tokens_per_slice
 from corpusmill._rows.collating import additive_mask
 from corpusmill._store.table import Bools
 from corpusmill._tokenize.tokenizer import TokenizerInfo

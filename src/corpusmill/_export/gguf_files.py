@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 import torch
 import xxhash
+from transformers.pytorch_utils import Conv1D
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, explain_os_errors, require
@@ -20,13 +21,13 @@ from corpusmill._base.files import (
 )
 from corpusmill._base.ownership import refuse_file_of_run
 from corpusmill._model.building import silence_transformers
+from corpusmill._model.families import family_of
 from corpusmill._run.pretrained import Pretrained, Published, RunModel, open_pretrained
 from corpusmill._run.saved_tokenizer import chat_stop_ids, chat_template_of
 from corpusmill._tokenize.adapting import splits_digits
 from corpusmill._tokenize.canonical import Json, steps_of
 from corpusmill._tokenize.tokenizer import Tokenizer, vocabulary
 
-_ACTIVATIONS = {"gpt2": ("gelu_new", "gelu_pytorch_tanh"), "llama": ("silu",)}
 # llama.cpp has no way to be told of these values of a configuration.
 _FIXED = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
 _CHECKSUM_KEY, _CHECKSUM_DIGITS = "corpusmill.checksum", 32
@@ -120,7 +121,7 @@ def _check_architecture(source: Pretrained) -> None:
     rope = getattr(config, "rope_parameters", None) or {}
     is_usual = all(getattr(config, name, value) == value for name, value in _FIXED.items())
     is_usual &= rope.get("rope_type", "default") == "default"
-    if activation not in _ACTIVATIONS.get(config.model_type, ()) or not is_usual:
+    if activation not in family_of(config).gguf_activations or not is_usual:
         raise CorpusmillError(
             f"--format gguf is for a plain GPT-2 or Llama, and {source.name} is another kind of "
             f"{config.model_type}. Try --format hf, and llama.cpp's converter on that."
@@ -135,17 +136,8 @@ def _add_architecture(writer: Any, source: Pretrained, gguf: Any) -> None:
     writer.add_block_count(config.num_hidden_layers)
     writer.add_embedding_length(config.hidden_size)
     writer.add_head_count(config.num_attention_heads)
-    if config.model_type == "gpt2":
-        writer.add_feed_forward_length(config.n_inner or 4 * config.n_embd)
-        writer.add_layer_norm_eps(config.layer_norm_epsilon)
-        return
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    writer.add_rope_dimension_count(config.head_dim)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    for name, value in family_of(config).gguf_values(config).items():
+        getattr(writer, f"add_{name}")(value)
 
 
 def _add_vocabulary(
@@ -221,12 +213,13 @@ def _add_special_ids(writer: Any, tokenizer: Tokenizer, is_chat: bool) -> None:
 
 
 def _tensors(model: Any, gguf: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    config, is_gpt2 = model.config, model.config.model_type == "gpt2"
-    architecture = gguf.MODEL_ARCH.GPT2 if is_gpt2 else gguf.MODEL_ARCH.LLAMA
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    config = model.config
+    architectures = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.get_tensor_name_map(architectures[config.model_type], config.num_hidden_layers)
+    transposed = {module.weight for module in model.modules() if isinstance(module, Conv1D)}
     for name, parameter in model.named_parameters():  # A tied head is left out, as it is there.
         tensor = parameter.detach().float()
-        if is_gpt2 and ".h." in name and tensor.dim() == 2:  # GPT-2 stores its matrices transposed.
+        if parameter in transposed:
             tensor = tensor.T
         elif "q_proj" in name or "k_proj" in name:
             # `transformers` rotates a head's two halves together, and llama.cpp its neighbours.

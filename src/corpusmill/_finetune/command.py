@@ -35,7 +35,6 @@ from corpusmill._run.results import Result, keep_result
 from corpusmill._run.saved_model import has_finished_model, save_finished_model
 from corpusmill._run.settings import CallSettings
 from corpusmill._train import estimate
-from corpusmill._train.autotune.setup import build_trainer
 from corpusmill._train.loop import Evaluation, TrainingLoop
 from corpusmill._train.step import Trainer
 from corpusmill._train.stopping import Clock
@@ -119,10 +118,10 @@ class _Call:
             console.say(f"The model in {run} is damaged, so it is trained again.")
             state.has_saved, state.finished = False, None
         run.create(state)
-        with run.heartbeat(console) as heartbeat, reusing_memory(self.settings):
+        with run.heartbeat(console) as heartbeat, reusing_memory(self.settings.device):
             run.remove_temporary_files()
             saved = state.execution if state.has_saved else None
-            trainer = build_trainer(spec, saved, self.settings, console).trainer
+            trainer = spec.build_trainer(saved, self.settings, console).trainer
             self._fill_in_state(trainer)
             checkpoints = Checkpoints(run, state, spec.strategy.ranks, console)
             restored = checkpoints.restore(partial(restore_state, trainer))
@@ -141,7 +140,9 @@ class _Call:
 
             held_out = HeldOutScores(spec)
             evaluation = Evaluation([held_out], spec.loader.steps_per_epoch, held_out.best_by)
-            loop = TrainingLoop(trainer, evaluation, checkpoints, self.clock, heartbeat, console)
+            loop = TrainingLoop(
+                trainer, state, evaluation, checkpoints, self.clock, heartbeat, console
+            )
             with self.clock.catch_signals(has_launcher=False):
                 step = loop.run(spec.loader.batches, restored, self.settings)
                 if step == spec.steps:

@@ -17,7 +17,7 @@ from corpusmill._finetune.rows import Collator, EpochLoader, RowEncoder, task_to
 from corpusmill._finetune.settings import FinetuneOptions
 from corpusmill._model.configs import config_from_dict
 from corpusmill._parallel.ranks import Ranks
-from corpusmill._parallel.strategies import Strategy
+from corpusmill._parallel.strategy import Strategy
 from corpusmill._read import word_columns
 from corpusmill._run.folder import Run, RunState
 from corpusmill._run.next_run import free_folder

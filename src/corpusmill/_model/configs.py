@@ -12,28 +12,13 @@ from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._base.files import cache_folder, write_bytes
 from corpusmill._base.hashing import digest
 from corpusmill._base.settings import suggestion
-from corpusmill._model.families import FAMILIES, BigBird, Longformer, family_of
+from corpusmill._model.families import FAMILIES, family_of
 from corpusmill._model.heads import auto_class
 from corpusmill._model.sizes import Size, nearest_size, size_named
 from corpusmill._tokenize.tokenizer import TokenizerInfo
 
 LoadConfig = Callable[[str, str], Any]  # It is like `load_config`, and also knows runs.
 
-# These model types can grow into a Longformer or BigBird, which inherits these values from them.
-_GROWABLE_TYPES = ("bert", "roberta", "xlm-roberta")
-_INHERITED = (
-    "vocab_size",
-    "hidden_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "intermediate_size",
-    "hidden_act",
-    "type_vocab_size",
-    "layer_norm_eps",
-    "hidden_dropout_prob",
-    "attention_probs_dropout_prob",
-    "tie_word_embeddings",
-)
 _DROPOUT_NAME = re.compile(r"(?!classifier|summary).*(dropout(_prob)?|pdrop)")
 _NO_POSITIONS_YET = 0  # `fit_to_corpus` raises it to the length of a row.
 
@@ -109,11 +94,8 @@ def _config_from_init(
     if not model:
         return source, size
     family = FAMILIES.get(model)
-    if isinstance(family, Longformer | BigBird) and source.model_type in _GROWABLE_TYPES:
-        inherited = {name: getattr(source, name) for name in _INHERITED}
-        config = transformers.AutoConfig.for_model(
-            family.model_type, **inherited, **family.sparse_attention_config(size)
-        )
+    if family and (grown := family.config_grown_from(source, size)):
+        config = transformers.AutoConfig.for_model(family.model_type, **grown)
         config.max_position_embeddings = _NO_POSITIONS_YET
         return config, size
     wanted_type = family.model_type if family else load(model, "--model").model_type
@@ -181,8 +163,7 @@ def fit_positions(config: Any, seq_len: int, init: str | None) -> None:
     positions = getattr(text, "max_position_embeddings", None)
     needed = family.positions_needed(config, seq_len)
     if positions is not None and 0 <= positions < needed:
-        can_extend = not family.is_generic and family.model_type != "gpt2"
-        if init and positions and not can_extend:
+        if init and positions and not family.can_add_positions:
             raise CorpusmillError(
                 f"--init {init} knows {positions} positions, too few for --seq-len {seq_len}. "
                 "Lower --seq-len."

@@ -13,14 +13,13 @@ from corpusmill._model.families import Batch, family_of
 
 _COUNT_NAMES = ("num_local_experts", "num_experts", "moe_num_experts", "n_routed_experts")
 _WEIGHT_NAMES = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
-_WITHOUT_AUX_LOSS = ("llama4_text",)  # Its configuration has a weight that its class never uses.
 
 
 def router_loss_weight(config: Any) -> float | None:
     """Return None for a dense model, and for experts that are balanced in some other way."""
-    text = config.get_text_config()
-    if text.model_type in _WITHOUT_AUX_LOSS:
+    if not family_of(config).returns_router_loss(config):
         return None
+    text = config.get_text_config()
     holder = getattr(text, "ffn_config", text)  # DBRX keeps these values apart.
 
     def first_of(names: tuple[str, ...]) -> Any:

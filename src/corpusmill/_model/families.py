@@ -2,6 +2,9 @@
 
 The models themselves are those of `transformers`. A family says how to configure one, how to call
 it so that the documents packed into a row cannot see each other, and where its matrices are.
+
+No other code asks which family it has. To add one, write a class here and list it in `FAMILIES`.
+If it has attention of its own, write that in `kernels`, and override the methods under "Attention".
 """
 
 import copy
@@ -11,11 +14,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._model.guards import guard_bigbird, guard_longformer
+from corpusmill._model.kernels import long_rows
+from corpusmill._model.kernels.attention import (
+    BLOCKWISE,
+    EFFICIENT,
+    FLASH,
+    PIECEWISE,
+    Attention,
+    Pieces,
+)
 from corpusmill._model.llama_like import is_llama_like
 from corpusmill._model.sizes import Size
 from corpusmill._rows.collating import additive_mask, same_piece
@@ -23,9 +34,8 @@ from corpusmill._rows.settings import ObjectiveName, Packing
 
 Batch = dict[str, Tensor]
 
-_SHORT_CONTEXT = (
-    512  # Unless it is told, a pipeline writes 256 tokens, even past the last position.
-)
+# Unless it is told, a pipeline writes 256 tokens, even past the last position.
+_SHORT_CONTEXT = 512
 
 
 class Sublayer(NamedTuple):
@@ -54,6 +64,11 @@ class Family:
     lr_factor = 1.0
     has_known_layers = False  # The fast kernels and fsdp need this.
     has_tensor_parallel = False  # A family that sets this implements `shard_sublayers`.
+    can_add_positions = False  # Trained weights can be given longer rows than they have seen.
+    takes_token_types = True  # Its tokenizer gives them, if its configuration has several.
+    has_two_separators = False  # They stand between the two texts of a pair.
+    stock_attention_is_fp32 = False  # It is so whatever the precision.
+    gguf_activations: tuple[str, ...] = ()  # A family that has any implements `gguf_values`.
 
     @property
     def is_generic(self) -> bool:
@@ -64,6 +79,8 @@ class Family:
     def default_objective(self) -> ObjectiveName:
         return "mlm" if self.is_masked else "causal"
 
+    # The configuration
+
     def config_for(self, size: Size) -> dict[str, Any]:
         """Return the configuration's values for a size."""
         return {
@@ -72,6 +89,10 @@ class Family:
             "num_attention_heads": size.heads,
             "intermediate_size": 4 * size.width,
         }
+
+    def config_grown_from(self, source: Any, size: Size) -> dict[str, Any] | None:
+        """Return the values for a model that starts from one of another family, if it can."""
+        return None
 
     def default_seq_len(self, size: Size) -> int:
         return min(size.seq_len, 512) if self.is_masked else size.seq_len
@@ -86,6 +107,8 @@ class Family:
 
     def check(self, config: Any, seq_len: int) -> None:
         """Refuse a row length at which training would go wrong silently."""
+
+    # The forward pass
 
     def gap(self, config: Any) -> int:
         """Return how much padding must lie between two pieces of a row."""
@@ -105,13 +128,62 @@ class Family:
         """Do as `inputs` does, for a compiled model, which must not branch on a tensor's values."""
         return self.inputs(batch, config)
 
+    def head_transform(self, model: Any) -> Callable[[Tensor], Tensor] | None:
+        """Return what lies between the last layer and the output matrix, if that is known."""
+        return None
+
+    def logit_cap(self, config: Any) -> float | None:
+        """Gemma 2 squeezes its logits into a range, as cap * tanh(logit / cap)."""
+        return getattr(config, "final_logit_softcapping", None)
+
+    def returns_router_loss(self, config: Any) -> bool:
+        """Llama 4's configuration has a weight for that loss, which its class never computes."""
+        return bool(config.get_text_config().model_type != "llama4_text")
+
     def shard_sublayers(self, model: Any, world_size: int) -> Iterator[Sublayer]:
         """Yield the sublayers, having set up each to compute with one rank's share of the heads."""
         return iter(())
 
-    def head_transform(self, model: Any) -> Callable[[Tensor], Tensor] | None:
-        """Return what lies between the last layer and the output matrix, if that is known."""
-        return None
+    # Attention
+
+    def attention_kernels(self, config: Any) -> tuple[str, ...]:
+        """Name the kernels that can compute its attention, on some device."""
+        return FLASH, EFFICIENT, PIECEWISE
+
+    def own_attention(self, model: Any) -> list[tuple[nn.Module, Callable[..., Any]]]:
+        """List the modules that get another `forward` under an attention kernel, each with that.
+
+        With none, the kernel is called through `transformers`' own interface for attention.
+        """
+        return []
+
+    def hidden_states(self, model: Any, inputs: Batch, attend: Attention, pieces: Pieces) -> Tensor:
+        """Run the model below its head, with an attention kernel."""
+        no_cache = {} if self.is_masked else {"use_cache": False}
+        output = model.base_model(**inputs, **no_cache, attend=attend, pieces=pieces)
+        hidden: Tensor = output.last_hidden_state
+        return hidden
+
+    def shortest_row(self, config: Any) -> int:
+        """Return the least length at which the model attends as it does in longer rows."""
+        return 0
+
+    def keys_per_query(self, config: Any, keys: float) -> float:
+        """Return how many of so many keys a query sees, on average over the layers."""
+        names = ("attention_window", "local_attention", "sliding_window")
+        window = next(filter(None, (getattr(config, name, None) for name in names)), keys)
+        near = min(keys, float(np.mean(window)))
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+        return sum(near if "sliding" in kind else keys for kind in kinds) / len(kinds)
+
+    def stock_attention_bytes(self, config: Any, seq_len: int) -> int:
+        """Return what a row needs without a kernel, beyond what is saved for the backward pass."""
+        return 0
+
+    def fit_attention(self, model: Any, length: int) -> None:
+        """Get ready for rows of this length with one text each, which may be very short."""
+
+    # Before and after training
 
     def prepare_for_training(self, model: Any) -> None:
         """Change a model that has just been built, in ways that its saved form does not show."""
@@ -122,11 +194,12 @@ class Family:
     def prepare_for_saving(self, model: Any, init_type: str | None) -> None:
         """Make a trained model ready for use. `init_type` is the model type of --init."""
 
-    def fit_attention(self, model: Any, length: int) -> None:
-        """Get ready for rows of this length with one text each, which may be very short."""
-
     def task_config(self) -> dict[str, Any]:
         """Return the values that change in the configuration of a classifier or tagger."""
+        return {}
+
+    def gguf_values(self, config: Any) -> dict[str, Any]:
+        """Return what llama.cpp must know beyond the usual sizes, by `GGUFWriter`'s names."""
         return {}
 
 
@@ -151,20 +224,11 @@ class GenericMasked(Family):
         return seq_len if padding_position is None else seq_len + int(padding_position) + 1
 
 
-class Gpt2(Family):
-    """GPT-2: causal, with learned positions."""
+class Decoder(Family):
+    """What the causal families share."""
 
-    name = model_type = "gpt2"
-    packing = "concat"
+    packing: Packing = "concat"
     keeps_documents_apart = has_known_layers = has_tensor_parallel = True
-
-    def config_for(self, size: Size) -> dict[str, Any]:
-        return {
-            "n_layer": size.layers,
-            "n_embd": size.width,
-            "n_head": size.heads,
-            "activation_function": "gelu_pytorch_tanh",  # This is GPT-2's GELU in one kernel.
-        }
 
     def inputs(
         self, batch: Batch, config: Any, dtype: torch.dtype = torch.float32
@@ -175,6 +239,24 @@ class Gpt2(Family):
     def static_inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
         mask = additive_mask(same_piece(batch["position_ids"]).tril())
         return self.inputs(batch, config) | {"attention_mask": mask}
+
+    def head_transform(self, model: Any) -> Callable[[Tensor], Tensor]:
+        return nn.Identity()
+
+
+class Gpt2(Decoder):
+    """GPT-2: causal, with learned positions."""
+
+    name = model_type = "gpt2"
+    gguf_activations = ("gelu_new", "gelu_pytorch_tanh")
+
+    def config_for(self, size: Size) -> dict[str, Any]:
+        return {
+            "n_layer": size.layers,
+            "n_embd": size.width,
+            "n_head": size.heads,
+            "activation_function": "gelu_pytorch_tanh",  # This is GPT-2's GELU in one kernel.
+        }
 
     def shard_sublayers(self, model: Any, world_size: int) -> Iterator[Sublayer]:
         dropout = model.config.attn_pdrop
@@ -187,24 +269,26 @@ class Gpt2(Family):
             yield Sublayer(mlp, [mlp.c_fc], mlp.c_proj)
 
     def prepare_for_saving(self, model: Any, init_type: str | None) -> None:
-        if self.is_rotary:
-            return
         positions = model.config.n_ctx = model.config.n_positions  # llama.cpp's converter reads it.
         if positions <= _SHORT_CONTEXT:
             model.generation_config.max_length = positions
 
-    def head_transform(self, model: Any) -> Callable[[Tensor], Tensor]:
-        return torch.nn.Identity()
+    def gguf_values(self, config: Any) -> dict[str, Any]:
+        return {
+            "feed_forward_length": config.n_inner or 4 * config.n_embd,
+            "layer_norm_eps": config.layer_norm_epsilon,
+        }
 
 
-class Llama(Gpt2):
+class Llama(Decoder):
     """Llama: causal, with rotary positions and a gated feed-forward network."""
 
     name = model_type = "llama"
-    is_rotary = True
+    is_rotary = can_add_positions = True
+    gguf_activations: tuple[str, ...] = ("silu",)
 
     def config_for(self, size: Size) -> dict[str, Any]:
-        return Family.config_for(self, size) | {
+        return super().config_for(size) | {
             "num_key_value_heads": size.heads,
             "intermediate_size": _round_up(size.width * 8 / 3, 64),
             "tie_word_embeddings": True,
@@ -218,12 +302,24 @@ class Llama(Gpt2):
             yield Sublayer(attention, projections, attention.o_proj, dropout=dropout)
             yield Sublayer(mlp, [mlp.gate_proj, mlp.up_proj], mlp.down_proj)
 
+    def gguf_values(self, config: Any) -> dict[str, Any]:
+        return {
+            "feed_forward_length": config.intermediate_size,
+            "head_count_kv": config.num_key_value_heads,
+            "key_length": config.head_dim,
+            "value_length": config.head_dim,
+            "rope_dimension_count": config.head_dim,
+            "rope_freq_base": config.rope_parameters["rope_theta"],
+            "layer_norm_rms_eps": config.rms_norm_eps,
+        }
+
 
 class LlamaLike(Llama):
     """Qwen, Mistral, Gemma and the others of `llama_like`. They have no class of their own."""
 
     name = model_type = ""
-    has_tensor_parallel = False
+    has_tensor_parallel = can_add_positions = False
+    gguf_activations = ()
 
     def static_inputs(self, batch: Batch, config: Any) -> dict[str, Any]:
         return self.inputs(batch, config)  # One mask of ours would override a sliding window.
@@ -233,7 +329,7 @@ class Bert(Family):
     """BERT: masked, with learned positions."""
 
     name = model_type = "bert"
-    is_masked = True
+    is_masked = can_add_positions = True
     packing: Packing = "concat"
     keeps_documents_apart = has_known_layers = has_tensor_parallel = True
     tokenizer_kind = "wordpiece"
@@ -275,7 +371,7 @@ class Roberta(Bert):
 
     def head_transform(self, model: Any) -> Callable[[Tensor], Tensor]:
         head = model.lm_head
-        return torch.nn.Sequential(head.dense, torch.nn.GELU(), head.layer_norm)
+        return nn.Sequential(head.dense, nn.GELU(), head.layer_norm)
 
 
 class XlmRoberta(Roberta):
@@ -289,8 +385,7 @@ class ModernBert(Family):
     """ModernBERT: masked, with rotary positions and a mix of local and global layers."""
 
     name = model_type = "modernbert"
-    is_masked = True
-    is_rotary = True
+    is_masked = is_rotary = can_add_positions = True
     packing = "concat"
     keeps_documents_apart = has_known_layers = True
 
@@ -321,21 +416,45 @@ class ModernBert(Family):
         return {"classifier_pooling": "mean"}
 
 
-class Longformer(Roberta):
+class LongEncoder(Bert):
+    """What the families with sparse attention share. A BERT or RoBERTa can grow into one."""
+
+    has_tensor_parallel = False
+    tokenizer_kind = "bpe"
+    _GROWS_FROM = ("bert", "roberta", "xlm-roberta")
+    _INHERITED = (
+        *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"),
+        *("intermediate_size", "hidden_act", "type_vocab_size", "layer_norm_eps"),
+        *("hidden_dropout_prob", "attention_probs_dropout_prob", "tie_word_embeddings"),
+    )
+
+    def attention_config(self, size: Size) -> dict[str, Any]:
+        """Return the configuration's values for its sparse attention."""
+        raise NotImplementedError
+
+    def config_for(self, size: Size) -> dict[str, Any]:
+        return super().config_for(size) | self.attention_config(size)
+
+    def config_grown_from(self, source: Any, size: Size) -> dict[str, Any] | None:
+        if source.model_type not in self._GROWS_FROM:
+            return None
+        inherited = {name: getattr(source, name) for name in self._INHERITED}
+        return inherited | self.attention_config(size)
+
+    def default_seq_len(self, size: Size) -> int:
+        return size.long_seq_len
+
+
+class Longformer(LongEncoder, Roberta):
     """Longformer: a RoBERTa for long rows, whose attention is a sliding window."""
 
     name = model_type = "longformer"
     packing = "best-fit"
-    has_tensor_parallel = False
+    takes_token_types = False
+    has_two_separators = True  # It finds the end of a question by them.
 
-    def sparse_attention_config(self, size: Size) -> dict[str, Any]:
+    def attention_config(self, size: Size) -> dict[str, Any]:
         return {"attention_window": min(size.long_seq_len // 8, 512)}
-
-    def config_for(self, size: Size) -> dict[str, Any]:
-        return super().config_for(size) | self.sparse_attention_config(size)
-
-    def default_seq_len(self, size: Size) -> int:
-        return size.long_seq_len
 
     def gap(self, config: Any) -> int:
         """Attention reaches half a window, so that much padding keeps documents apart."""
@@ -351,6 +470,16 @@ class Longformer(Roberta):
         positions = self.position_ids(batch, config)
         return Family.inputs(self, batch, config) | {"position_ids": positions}
 
+    def attention_kernels(self, config: Any) -> tuple[str, ...]:
+        return FLASH, BLOCKWISE
+
+    def own_attention(self, model: Any) -> list[tuple[nn.Module, Callable[..., Any]]]:
+        layers = model.base_model.encoder.layer
+        return [(layer.attention.self, long_rows.longformer_attention) for layer in layers]
+
+    def hidden_states(self, model: Any, inputs: Batch, attend: Attention, pieces: Pieces) -> Tensor:
+        return long_rows.longformer_hidden_states(model.base_model, inputs, attend, pieces)
+
     def _local_and_global_projections(self, model: Any) -> Iterator[tuple[Any, Any]]:
         for layer in model.longformer.encoder.layer:
             attention = layer.attention.self
@@ -365,7 +494,7 @@ class Longformer(Roberta):
 
     def prepare_for_task(self, model: Any) -> None:
         for layer in model.longformer.encoder.layer:
-            guard_longformer(layer.attention.self)
+            long_rows.guard_longformer(layer.attention.self)
 
     def prepare_for_saving(self, model: Any, init_type: str | None) -> None:
         """Untrained global projections take the weights that the local ones have learnt."""
@@ -382,40 +511,41 @@ class Longformer(Roberta):
             layer.attention.self.one_sided_attn_window_size = window // 2
 
 
-class BigBird(Bert):
+class BigBird(LongEncoder):
     """BigBird: a BERT for long rows, which attends to near, global and random blocks."""
 
     name = "bigbird"
     model_type = "big_bird"
     packing = "none"
-    has_tensor_parallel = False
     keeps_documents_apart = False  # Its global and random blocks reach across any border.
-    tokenizer_kind = "bpe"
+    stock_attention_is_fp32 = True
 
-    def sparse_attention_config(self, size: Size) -> dict[str, Any]:
+    def attention_config(self, size: Size) -> dict[str, Any]:
         block_size = min(size.long_seq_len // 32, 64)
         return {"attention_type": "block_sparse", "block_size": block_size, "num_random_blocks": 3}
 
     def config_for(self, size: Size) -> dict[str, Any]:
-        sparse = self.sparse_attention_config(size)
-        return super().config_for(size) | sparse | {"hidden_act": "gelu"}
-
-    def default_seq_len(self, size: Size) -> int:
-        return size.long_seq_len
+        return super().config_for(size) | {"hidden_act": "gelu"}
 
     def positions_needed(self, config: Any, seq_len: int) -> int:
         return _round_up(seq_len, config.block_size)
 
-    def dense_up_to(self, config: Any) -> int:
+    def _is_sparse(self, config: Any) -> bool:
+        return bool(config.attention_type == "block_sparse")
+
+    def _dense_up_to(self, config: Any) -> int:
         return int((5 + 2 * config.num_random_blocks) * config.block_size)
 
+    def shortest_row(self, config: Any) -> int:
+        return self._dense_up_to(config) + int(config.block_size)
+
     def check(self, config: Any, seq_len: int) -> None:
-        dense_up_to = self.dense_up_to(config)
-        if config.attention_type == "block_sparse" and seq_len <= dense_up_to:
+        dense_up_to = self._dense_up_to(config)
+        if self._is_sparse(config) and seq_len <= dense_up_to:
             raise CorpusmillError(
                 f"--seq-len {seq_len} is too short for this BigBird: up to {dense_up_to} tokens it "
                 "turns to full attention for good. "
-                f"Give at least {dense_up_to + config.block_size}, or use --model bert."
+                f"Give at least {self.shortest_row(config)}, or use --model bert."
             )
 
     def inputs(
@@ -423,11 +553,30 @@ class BigBird(Bert):
     ) -> dict[str, Any]:
         return {name: batch[name] for name in ("input_ids", "attention_mask", "position_ids")}
 
+    def attention_kernels(self, config: Any) -> tuple[str, ...]:
+        return (BLOCKWISE,) if self._is_sparse(config) else ()
+
+    def own_attention(self, model: Any) -> list[tuple[nn.Module, Callable[..., Any]]]:
+        layers = model.base_model.encoder.layer
+        return [(layer.attention.self, long_rows.bigbird_attention) for layer in layers]
+
+    def hidden_states(self, model: Any, inputs: Batch, attend: Attention, pieces: Pieces) -> Tensor:
+        return long_rows.bigbird_hidden_states(model.base_model, inputs)
+
+    def keys_per_query(self, config: Any, keys: float) -> float:
+        if not self._is_sparse(config):
+            return keys
+        return float(min(keys, (7 + config.num_random_blocks) * config.block_size))
+
+    def stock_attention_bytes(self, config: Any, seq_len: int) -> int:
+        """It fills in every head's full attention matrix, only to return it."""
+        return 4 * int(config.num_attention_heads) * seq_len**2
+
     def prepare_for_training(self, model: Any) -> None:
         if model.bert.pooler is not None:
             model.bert.pooler.requires_grad_(False)
         for layer in model.bert.encoder.layer:
-            guard_bigbird(layer.attention.self)
+            long_rows.guard_bigbird(layer.attention.self)
 
     def fit_attention(self, model: Any, length: int) -> None:
         """Sparse attention depends on a row's padding, and the first short row ends it for good."""
@@ -441,9 +590,11 @@ def _round_up(number: float, multiple: int) -> int:
     return math.ceil(number / multiple) * multiple
 
 
-_ALL = (Gpt2(), Llama(), Bert(), Roberta(), ModernBert(), Longformer(), BigBird(), XlmRoberta())
-_BY_MODEL_TYPE = {family.model_type: family for family in _ALL}
-FAMILIES = {family.name: family for family in _ALL if family.name}
+FAMILIES = {
+    family.name: family
+    for family in (Gpt2(), Llama(), Bert(), Roberta(), ModernBert(), Longformer(), BigBird())
+}
+_WITHOUT_A_NAME = (XlmRoberta(),)
 
 
 def family_of(config: Any) -> Family:
@@ -465,8 +616,9 @@ def family_of(config: Any) -> Family:
         )
     if is_masked and is_causal and getattr(config, "is_decoder", False):
         return Family()
-    if model_type in _BY_MODEL_TYPE:
-        return _BY_MODEL_TYPE[model_type]
+    for family in (*FAMILIES.values(), *_WITHOUT_A_NAME):
+        if family.model_type == model_type:
+            return family
     if is_llama_like(config):
         return LlamaLike()
     return GenericMasked() if is_masked else Family()

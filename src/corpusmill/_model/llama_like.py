@@ -27,11 +27,6 @@ _MINIATURE = {
 }
 
 
-def logit_cap(config: Any) -> float | None:
-    """Gemma 2 squeezes its logits into a range, as cap * tanh(logit / cap)."""
-    return getattr(config, "final_logit_softcapping", None)
-
-
 def is_llama_like(config: Any) -> bool:
     is_causal = not getattr(config, "use_bidirectional_attention", False)
     return config.model_type in MODEL_TYPES and is_causal and _passes_check(config.model_type)
@@ -52,6 +47,6 @@ def _passes_check(model_type: str) -> bool:
         logits = model.get_output_embeddings()(packed.last_hidden_state[:, 4:])
     except Exception:  # Another release may want another configuration, and fail in any way.
         return False
-    if cap := logit_cap(config):
+    if cap := getattr(config, "final_logit_softcapping", None):
         logits = cap * torch.tanh(logits / cap)
     return bool(torch.allclose(logits, alone, atol=1e-3))

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from corpusmill._model.configs import depth_and_width
-from corpusmill._model.families import Batch, BigBird, family_of
+from corpusmill._model.families import Batch, family_of
 
 
 def operations_per_token(model: Any, rows: Batch, target_share: float) -> float:
@@ -31,11 +30,4 @@ def _mean_keys(config: Any, rows: Batch) -> float:
     """Return about how many keys a query sees, on average over the tokens and the layers."""
     family = family_of(config)
     earlier = rows["position_ids"][rows["attention_mask"].bool()].to(torch.float32).mean().item()
-    keys: float = (2 if family.is_masked else 1) * earlier + 1
-    if isinstance(family, BigBird) and config.attention_type == "block_sparse":
-        return float(min(keys, (7 + config.num_random_blocks) * config.block_size))
-    window = getattr(config, "attention_window", None) or getattr(config, "local_attention", None)
-    windows = np.array(window or getattr(config, "sliding_window", None) or keys, float)
-    near = min(keys, float(windows.mean()))
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
-    return sum(near if "sliding" in kind else keys for kind in kinds) / len(kinds)
+    return family.keys_per_query(config, (2 if family.is_masked else 1) * earlier + 1)

@@ -82,7 +82,11 @@ class Ranks:
         return _process_group("gloo", self._timeout, "control")
 
     def all_gather(self, value: T, kind: Any = Any) -> list[T]:
-        """Return every rank's value, on every rank. `kind` is the type to decode them as."""
+        """Return every rank's value, on every rank. `kind` is the type to decode them as.
+
+        `dist.all_gather_object` would unpickle what comes from the network. It also takes two
+        exchanges for the smallest value, and every micro-batch waits for one.
+        """
         if self.world_size == 1:
             return [value]
         data = msgspec.json.encode(value)

@@ -20,16 +20,15 @@ from torch.nn import functional
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import seed_of
 from corpusmill._model.families import FAMILIES, Sublayer, family_of
-from corpusmill._model.loss import VocabShard
+from corpusmill._model.forward import VocabShard
+from corpusmill._parallel.distributed import Sharded
 from corpusmill._parallel.shards import ShardSpec, move_model
-from corpusmill._parallel.strategies import Strategy
 
 
-class TensorParallel(Strategy):
+class TensorParallel(Sharded):
     """Shards every large matrix, and gives all ranks the same rows."""
 
     name = "tensor"
-    shards_weights = True
 
     def check_model(self, config: Any) -> None:
         world_size = self.ranks.world_size

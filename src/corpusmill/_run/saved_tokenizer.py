@@ -8,7 +8,7 @@ import tokenizers
 import transformers
 
 from corpusmill._base.console import Console
-from corpusmill._model.families import Longformer, family_of
+from corpusmill._model.families import family_of
 from corpusmill._run.recipe import Recipe, Task
 from corpusmill._shape.chat import ChatTemplate
 from corpusmill._shape.chat_templates import templates_in, token_names
@@ -39,11 +39,11 @@ def tokenizer_for_users(tokenizer: Tokenizer, config: Any, recipe: Recipe) -> To
     else:
         if not family.is_masked:
             tokenizer = tokenizer.for_prompts()
-        elif isinstance(family, Longformer):
+        elif family.has_two_separators:
             tokenizer = _with_two_separators(tokenizer)
         settings = tokenizer.config | {"model_max_length": recipe.seq_len}
         has_types = family.is_masked and getattr(config, "type_vocab_size", 0) > 1
-        if has_types and not isinstance(family, Longformer):
+        if has_types and family.takes_token_types:
             settings["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
     return Tokenizer(tokenizer.info, tokenizer.json, settings)
 
@@ -62,7 +62,7 @@ def save_tokenizer(
 
 
 def _with_two_separators(tokenizer: Tokenizer) -> Tokenizer:
-    """Longformer finds the end of a question by the two separators that RoBERTa puts there."""
+    """Put two separators between the texts of a pair, as RoBERTa does."""
     info, backend = tokenizer.info, tokenizers.Tokenizer.from_buffer(tokenizer.json)
     if (
         len(info.prefix) != 1

@@ -23,11 +23,11 @@ from corpusmill._run.data import Corpora
 from corpusmill._run.folder import Run, RunState
 from corpusmill._run.metrics import read_metrics, seconds_trained
 from corpusmill._run.settings import TrainOptions
-from corpusmill._train.autotune.setup import build_trainer
+from corpusmill._train.autotune.build import build_trainer, time_a_step
+from corpusmill._train.autotune.workload import TrialBudget
 from corpusmill._train.defaults import useful_passes
-from corpusmill._train.estimate import time_a_step
 from corpusmill._train.pacing import BudgetSpentError, TimeLedger
-from corpusmill._train.spec import TrainerSpec, fresh_recipe, strategy_for
+from corpusmill._train.spec import device_options, fresh_recipe, strategy_for, workload_of
 
 # A given time buys the lowest loss at about this many tokens for each weight of the layers
 # (Hoffmann et al., 2022).
@@ -157,10 +157,10 @@ def _measure(
         recipe, tokenizer = fresh_recipe(corpora, options, ranks, quiet)
         strategy = strategy_for(recipe, options.call, ranks, quiet)
     # Kernels change the speed and so the size, but each size needs trials of its own. Compiling
-    # each would take too long, and a time limit of 1 second rules it out.
+    # each would take too long.
     steps = tokens // (recipe.batch_size * recipe.seq_len) if seconds >= _SECONDS_FOR_TRIALS else 1
-    call = changed(options.call, time_limit=1.0)
-    trainer = build_trainer(TrainerSpec(recipe, max(1, steps), strategy), None, call, quiet).trainer
+    asked, trials = device_options(options.call), TrialBudget(max(1, steps), may_compile=False)
+    trainer = build_trainer(workload_of(recipe), strategy, asked, trials, quiet).trainer
     row = trainer.objective.example_row(tokenizer.info.vocab_size // 2)
     rows = strategy.max_local_rows(recipe.batch_size)
     batch = {name: tensor.repeat(rows, 1) for name, tensor in row.items()}

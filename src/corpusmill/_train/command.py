@@ -35,7 +35,6 @@ from corpusmill._run.metrics import (
 from corpusmill._run.saved_model import has_finished_model, save_finished_model
 from corpusmill._run.settings import CallSettings, TrainOptions
 from corpusmill._train import best_model, budget, estimate
-from corpusmill._train.autotune.setup import build_trainer
 from corpusmill._train.diagnosis import Diagnosis
 from corpusmill._train.evaluators import EVALUATORS
 from corpusmill._train.loop import Callback, Evaluation, TrainingLoop
@@ -66,7 +65,7 @@ def train(
         accelerators.explain_out_of_memory(),
         silence_transformers(),
         torch.random.fork_rng(devices=[]),
-        devices.reusing_memory(settings),
+        devices.reusing_memory(settings.device, settings.parallel),
     ):
         console = ranks.console(console)
         state = ranks.on_rank0(run.read_state_or_new, RunState)
@@ -192,11 +191,11 @@ class _Call:
                 evaluation = evaluation._replace(on_best=best.save)
             pacer = Pacer(self.ledger, self.clock, spec.useful_steps) if self.ledger else None
             loop = TrainingLoop(
-                trainer, evaluation, checkpoints, self.clock, heartbeat, console, pacer
+                trainer, self.state, evaluation, checkpoints, self.clock, heartbeat, console, pacer
             )
             with self.clock.catch_signals(has_launcher=settings.parallel is not None):
                 step = loop.run(spec.loader.batches, restored, settings, callback)
-                steps = trainer.horizon.steps
+                steps = loop.horizon.steps
                 if step == steps:
                     self._finish(trainer, loop.best_step, best)
                     return self._result("finished", step)
@@ -263,7 +262,7 @@ class _Call:
         saved = state.execution if state.has_saved else None
         checkpoints = Checkpoints(self.run, state, self.ranks, console)
         done = max(self.ranks.on_rank0(checkpoints.committed_steps), default=0)
-        trainer, memory, _ = build_trainer(spec, saved, self.settings, console, done)
+        trainer, memory, _ = spec.build_trainer(saved, self.settings, console, done)
         if accelerators.is_emulated(trainer.device):
             console.warn(
                 "XLA runs on the CPU here. For a TPU, install libtpu and set PJRT_DEVICE=TPU."
@@ -280,10 +279,9 @@ class _Call:
         restored = checkpoints.restore(partial(restore_state, trainer))
         if not restored.step:
             start(trainer, spec, console)
-        trainer.horizon = state.horizon
         if self.settings.finish:
-            trainer.horizon = state.horizon.finishing(restored.step)
-            state.steps, state.decay = trainer.horizon.steps, trainer.horizon.decay
+            horizon = state.horizon.finishing(restored.step)
+            state.steps, state.decay = horizon.steps, horizon.decay
             spec.steps = state.steps
         state.parameters = count_parameters(trainer.model) - count_in_adapters(trainer.model)
         state.execution = trainer.micro_batcher.execution

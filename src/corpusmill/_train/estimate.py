@@ -2,33 +2,28 @@
 
 import shutil
 import sys
-import time
 from typing import Any
-
-import msgspec
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.units import format_duration, format_size, plural
 from corpusmill._inspect.summary import padding_warning
-from corpusmill._model.families import Batch
 from corpusmill._parallel.shards import count_parameters, full_numel
 from corpusmill._run.checkpoints import KEPT
 from corpusmill._run.folder import Run
 from corpusmill._run.recipe import Recipe
-from corpusmill._run.schedules import Horizon, schedule_of
+from corpusmill._train.autotune.build import time_a_step
 from corpusmill._train.diagnosis import warn_of_many_passes
-from corpusmill._train.micro_batches import count_tokens
-from corpusmill._train.optimizers import total_state_bytes
+from corpusmill._train.optimizers import optimizer_of, total_state_bytes
 from corpusmill._train.spec import RunSpec
-from corpusmill._train.step import Trainer
+from corpusmill._train.step import Trainer, count_tokens
 
 _TIMED_SECONDS = 1.5  # A dry run takes steps for this long, and as long again for passes alone.
 
 
 def checkpoint_bytes(model: Any, recipe: Recipe) -> int:
     weights = 4 * _count_trained(model) if recipe.lora else _weight_bytes(model)
-    return weights + total_state_bytes(model, recipe, full_numel)
+    return weights + total_state_bytes(model, optimizer_of(recipe), full_numel)
 
 
 def _count_trained(model: Any) -> int:
@@ -128,29 +123,3 @@ def dry_run(
         "seconds": steps_left * seconds,
         "tokens_per_second": speed,
     }
-
-
-def time_a_step(trainer: Trainer, batch: Batch, at_least: float) -> float:
-    """Return a step's seconds, from real steps on at most two micro-batches of this rank's rows.
-
-    The other micro-batches add only forward and backward passes, so those are also timed alone.
-    Steps are taken for `at_least` so many seconds. This spoils the trainer.
-    """
-    strategy = trainer.strategy
-    trainer.horizon = Horizon(schedule_of(msgspec.structs.replace(trainer.recipe, lr=0.0)), 1)
-    all_rows = strategy.max_local_rows(trainer.recipe.batch_size)
-    rows = min(all_rows, 2 * trainer.micro_batcher.execution.micro_batch_size)
-    sample = {name: tensor[:rows] for name, tensor in batch.items()}
-    trainer.step(sample, 1)  # The first step also allocates memory, so it is not timed.
-    pass_seconds = step_seconds = 0.0
-    repeats = 0
-    while strategy.ranks.any(step_seconds < at_least):
-        began = time.monotonic()
-        # Reading the loss waits for the device.
-        strategy.sum_on_device(trainer.accumulate_gradients(sample, 1)["loss"]).item()
-        between = time.monotonic()
-        trainer.step(sample, 1)
-        pass_seconds += between - began
-        step_seconds += time.monotonic() - between
-        repeats += 1
-    return (step_seconds + pass_seconds * (all_rows / rows - 1)) / repeats

@@ -10,14 +10,12 @@ from typing import Any, Protocol
 
 import torch
 
-from corpusmill._device import accelerators
 from corpusmill._model.families import Batch
 from corpusmill._rows.masking import IGNORED
 from corpusmill._store.token_sizes import TokenSizes
-from corpusmill._train.micro_batches import count_rows, take_rows
 from corpusmill._train.objectives import Sums, TokenPrediction, objective_of
 from corpusmill._train.spec import RunSpec
-from corpusmill._train.step import Trainer
+from corpusmill._train.step import Trainer, count_rows, take_rows
 
 
 class Evaluator(Protocol):
@@ -91,7 +89,7 @@ def mean_per_target(
         for rows, _ in trainer.micro_batcher.split(local_rows):
             for micro_batch in trainer.objective.make_inputs(rows):
                 all_sums.append(trainer.forward(micro_batch, measure))
-                accelerators.run_pending(trainer.device)
+                trainer.strategy.run_pending()
         return {
             name: float(sum(torch.stack([sums[name] for sums in all_sums]).tolist()))
             for name in all_sums[0]

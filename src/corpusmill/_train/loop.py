@@ -16,6 +16,7 @@ from corpusmill._base.units import plural
 from corpusmill._model.families import Batch
 from corpusmill._run.background import has_room_for_copy
 from corpusmill._run.checkpoints import Checkpoints, Restored
+from corpusmill._run.folder import RunState
 from corpusmill._run.metrics import (
     INITIAL,
     Line,
@@ -29,9 +30,8 @@ from corpusmill._run.metrics import (
 from corpusmill._run.settings import CallSettings
 from corpusmill._train.dashboards import open_dashboards
 from corpusmill._train.evaluators import Evaluator
-from corpusmill._train.micro_batches import StepCancelledError
 from corpusmill._train.pacing import Pacer
-from corpusmill._train.step import StepResult, Trainer, no_progress_error
+from corpusmill._train.step import StepCancelledError, StepResult, Trainer, no_progress_error
 from corpusmill._train.stopping import Clock
 from corpusmill._train.training_state import collect_state
 
@@ -63,6 +63,7 @@ class TrainingLoop:
     def __init__(
         self,
         trainer: Trainer,
+        state: RunState,
         evaluation: Evaluation,
         checkpoints: Checkpoints,
         clock: Clock,
@@ -71,6 +72,8 @@ class TrainingLoop:
         pacer: Pacer | None = None,
     ) -> None:
         """With a `pacer`, the run's end moves so that it comes when the budget is spent."""
+        assert state.recipe
+        self._recipe, self.horizon = state.recipe, state.horizon
         self._pacer = pacer
         self._ranks = trainer.strategy.ranks
         self._trainer = trainer
@@ -93,7 +96,7 @@ class TrainingLoop:
 
     def _steps_to_keep(self) -> list[int]:
         """List them by need. An extended run goes back to before the decay, and its best then."""
-        decay_start = self._trainer.horizon.decay_start
+        decay_start = self.horizon.decay_start
         earlier = [step for _, step in self._bests if step <= decay_start]
         return [self.best_step, decay_start, *earlier[-1:]]
 
@@ -111,21 +114,22 @@ class TrainingLoop:
         for line in parse_metrics(restored.metrics):
             self._note_measurement(line)
             self._skipped += count_skipped([line])
-        tokens = tokens_trained(line, trainer.recipe)
+        tokens = tokens_trained(line, self._recipe)
         with (
             self._writing_metrics(restored, settings),
             self._ending_with_the_save(),
-            closing(source(step, _ENDLESS if self._pacer else trainer.horizon.steps)) as batches,
+            closing(source(step, _ENDLESS if self._pacer else self.horizon.steps)) as batches,
             self._console.progress("Training", *self._progress(step)) as show_progress,
         ):
             initial = {} if step or ranks.any(clock.is_time_up()) else self._evaluate(0)
             is_stopped = False
-            while step < trainer.horizon.steps and not ranks.any(is_stopped or clock.is_time_up()):
+            while step < self.horizon.steps and not ranks.any(is_stopped or clock.is_time_up()):
                 # Train.
                 began = time.monotonic()
                 batch = self._next_batch(batches, step)
                 try:
-                    result = trainer.step(batch, step + 1, clock.is_stop_requested)
+                    lr = self.horizon.lr(step + 1)
+                    result = trainer.step(batch, step + 1, lr, clock.is_stop_requested)
                 except StepCancelledError:
                     break
                 step += 1
@@ -153,13 +157,13 @@ class TrainingLoop:
                         self._checkpoints.background.check()
                         self._metrics.add(line)
                         is_stopped = callback is not None and callback(dict(line)) is False
-                show_progress(self._progress(step)[1], _status(line, trainer.horizon.steps))
+                show_progress(self._progress(step)[1], _status(line, self.horizon.steps))
 
                 # Save. A run can be extended later only from where its decay starts.
                 self._keep_to_budget(step)
-                must_keep = step in (trainer.horizon.decay_start, self.best_step)
+                must_keep = step in (self.horizon.decay_start, self.best_step)
                 if ranks.any(clock.is_save_due(step)) or must_keep:
-                    self._save(step, may_go_on=step < trainer.horizon.steps)
+                    self._save(step, may_go_on=step < self.horizon.steps)
 
             # The save comes first, since the machine may be about to go.
             self._save(step)
@@ -175,7 +179,7 @@ class TrainingLoop:
         if not count_skipped([line]):
             return
         self._skipped += 1
-        if self._skipped == line["step"] == self._trainer.horizon.steps:
+        if self._skipped == line["step"] == self.horizon.steps:
             raise no_progress_error("in every step")
         if self._skipped == 1:
             self._console.say(
@@ -193,7 +197,7 @@ class TrainingLoop:
                 self._checkpoints.background.wait()
 
     def _is_evaluation_due(self, step: int) -> bool:
-        return step % self._evaluation.every == 0 or step == self._trainer.horizon.steps
+        return step % self._evaluation.every == 0 or step == self.horizon.steps
 
     def _note_measurement(self, line: Line) -> None:
         """A measurement at a stop does not count, or the result would depend on the stops."""
@@ -208,23 +212,23 @@ class TrainingLoop:
 
     def _progress(self, step: int) -> tuple[float, float]:
         """Return the whole and the part that is done: in steps, or in seconds of the budget."""
-        return self._pacer.progress() if self._pacer else (self._trainer.horizon.steps, step)
+        return self._pacer.progress() if self._pacer else (self.horizon.steps, step)
 
     def _keep_to_budget(self, step: int) -> None:
         if not self._pacer:
             return
-        horizon = self._trainer.horizon
+        horizon = self.horizon
         steps = self._ranks.all_gather(self._pacer.last_step(step, horizon.steps))[0]
         if steps != horizon.steps:
-            self._trainer.horizon = horizon.moved(step, steps)
-            self._checkpoints.move_horizon(self._trainer.horizon)
+            self.horizon = horizon.moved(step, steps)
+            self._checkpoints.move_horizon(self.horizon)
 
     @contextmanager
     def _writing_metrics(self, restored: Restored, settings: CallSettings) -> Iterator[None]:
         try:
             with self._ranks.independently():
                 if self._ranks.is_rank0:
-                    run, recipe = self._checkpoints.run, self._trainer.recipe
+                    run, recipe = self._checkpoints.run, self._recipe
                     dashboards = open_dashboards(run, recipe, settings, restored.step + 1)
                     self._metrics = MetricsWriter(run, restored.metrics, dashboards)
             yield
@@ -249,7 +253,7 @@ class TrainingLoop:
         scores: dict[str, float] = {}
         for evaluator in self._evaluation.evaluators:
             scores |= evaluator.evaluate(self._trainer)
-        self._evaluation.sample(step, is_stopping or step == self._trainer.horizon.steps)
+        self._evaluation.sample(step, is_stopping or step == self.horizon.steps)
         self._clock.record_evaluation(time.monotonic() - began)
         if scores:
             listed = [f"{title_of(name)} {score:.3f}" for name, score in scores.items()]

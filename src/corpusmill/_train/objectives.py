@@ -18,8 +18,8 @@ from torch.nn import functional
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._model.experts import losses_with_router, with_router_loss
 from corpusmill._model.families import Batch, family_of
+from corpusmill._model.forward import cross_entropy_sum
 from corpusmill._model.heads import label_logits
-from corpusmill._model.loss import cross_entropy_sum
 from corpusmill._rows.fim import Fim
 from corpusmill._rows.masking import IGNORED
 from corpusmill._rows.settings import DocumentSettings, ObjectiveName

@@ -1,28 +1,33 @@
 """Optimizers: which `torch.optim` classes update which parameters, and what their state costs.
 
 To add one, write a class here and enter it in `OPTIMIZERS`. `defaults` names the one that a new run
-gets, and its recipe keeps that name. Checkpoints hold whatever state it
-keeps (see `training_state`). The estimates of memory and disk and the model card follow from its
-methods.
+gets, and its recipe keeps that name. Checkpoints hold whatever state it keeps (see
+`training_state`). The estimates of memory and disk and the model card follow from its methods.
 """
 
+import math
 import re
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from corpusmill._device import accelerators
-from corpusmill._model.kernels.switching import BF16_MUON, kernels_of
+from corpusmill._model.forward import kernels_of
+from corpusmill._model.kernels.switching import BF16_MUON
 from corpusmill._parallel.shards import shard_of
-from corpusmill._parallel.strategies import Strategy
+from corpusmill._parallel.strategy import Strategy
 from corpusmill._run.recipe import Recipe, look_up
-from corpusmill._train.muon import Muon
 
 MAX_GRAD_NORM = 1.0
 _TABLE = re.compile(r"embed|wte|wpe|lm_head\.weight|decoder\.weight")
+
+_MOMENTUM = 0.9
+_ADAMW_RMS = 0.2  # This is the root mean square of a typical AdamW update at lr 1.
+_ITERATIONS = 5
+_QUINTIC = (3.4445, -4.7750, 2.0315)  # Repeated, it takes 0.003 to 1 into 0.7 to 1.2.
+_STACK_NUMEL = 1 << 24  # Matrices of one shape are done together, up to so many numbers.
 
 
 class Optimizer(Protocol):
@@ -35,8 +40,8 @@ class Optimizer(Protocol):
     ) -> list[torch.optim.Optimizer]:
         """Put each trainable parameter into exactly one group of one torch optimizer.
 
-        Before each step, a group's "lr" is set to the schedule's rate times its "lr_scale", if it
-        has one. An update that needs a whole matrix must mind `strategy.shards_weights`.
+        Before each step, a group's "lr" is set to the learning rate times its "lr_scale", if it
+        has one. An update that needs a whole matrix gets it from `strategy.stack_in_full`.
         """
 
     def state_bytes(self, name: str, parameter: nn.Parameter) -> float:
@@ -60,7 +65,7 @@ class AdamW(Optimizer):
     ) -> list[torch.optim.Optimizer]:
         groups = self._groups(parameters)
         options: dict[str, Any] = {"fused": True}
-        if accelerators.needs_static_shapes(next(iter(parameters.values())).device):
+        if strategy.needs_static_shapes:
             # The step count must be data, since a constant would be compiled into the graph.
             options = {"capturable": True, "foreach": False}
         return [torch.optim.AdamW(groups, self._recipe.lr, self._BETAS, self._EPSILON, **options)]
@@ -81,7 +86,7 @@ class AdamW(Optimizer):
 
 
 class FastHeadAdamW(AdamW):
-    """AdamW for `finetune`. The last layer starts from nothing, so it gets a higher rate."""
+    """AdamW for `finetune`. The last layer starts from nothing, so it learns faster."""
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
@@ -100,7 +105,7 @@ class FastHeadAdamW(AdamW):
 
 
 class MuonWithAdamW(AdamW):
-    """Muon on the matrices of the layers, and AdamW on the rest, with a higher rate for tables."""
+    """Muon on the matrices of the layers, and AdamW on the rest, where embeddings learn faster."""
 
     _BETAS = (0.8, 0.99)
     # The gradient of a key's bias is only rounding error, which a lower value would blow up.
@@ -161,22 +166,109 @@ def optimizer_of(recipe: Recipe) -> Optimizer:
     return look_up(OPTIMIZERS, recipe.optimizer)(recipe)
 
 
-def build_optimizers(model: Any, recipe: Recipe, strategy: Strategy) -> list[torch.optim.Optimizer]:
+def build_optimizers(
+    model: Any, kind: Optimizer, strategy: Strategy
+) -> list[torch.optim.Optimizer]:
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    optimizers = optimizer_of(recipe).build(trainable, strategy)
+    optimizers = kind.build(trainable, strategy)
     for optimizer in optimizers:
-        if isinstance(optimizer, Muon) and BF16_MUON in kernels_of(model):
+        if isinstance(optimizer, Muon) and BF16_MUON in kernels_of(model).names:
             optimizer.dtype = torch.bfloat16
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     uses = Counter(parameter for group in groups for parameter in group["params"])
     for name, parameter in trainable.items():
         if uses[parameter] != 1:
-            raise ValueError(f"{recipe.optimizer} puts {name} in {uses[parameter]} groups, not 1.")
+            raise ValueError(
+                f"{type(kind).__name__} puts {name} in {uses[parameter]} groups, not 1."
+            )
     return optimizers
 
 
-def total_state_bytes(model: Any, recipe: Recipe, numel: Callable[[Tensor], int]) -> int:
+def total_state_bytes(model: Any, optimizer: Optimizer, numel: Callable[[Tensor], int]) -> int:
     """Estimate the size of the optimizer's state. `numel` counts on one rank, or over all."""
-    optimizer = optimizer_of(recipe)
     trainable = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
     return round(sum(optimizer.state_bytes(name, p) * numel(p) for name, p in trainable))
+
+
+class Muon(torch.optim.Optimizer):
+    """Momentum whose singular values are all brought near 1 before it is applied.
+
+    A layer's gradient is ruled by a few directions, and this gives the others their turn (Jordan et
+    al., 2024). The update is scaled to the usual size of AdamW's, so that a learning rate means the
+    same for both (Liu et al., 2025). In a group with "fused": 3, each matrix is three that lie side
+    by side on its longer side.
+
+    `torch.optim.Muon` would not do. It knows neither sharded nor fused matrices, and it computes in
+    bf16, which a T4 and most CPUs only emulate.
+    """
+
+    # fp16's scaler then hands over `found_inf`, instead of waiting for the device to read it.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self, groups: list[dict[str, Any]], lr: float, weight_decay: float, strategy: Strategy
+    ) -> None:
+        super().__init__(groups, {"lr": lr, "weight_decay": weight_decay, "fused": 1})
+        self._strategy = strategy
+        self._shapes = {p: shard_of(p).full_shape for g in self.param_groups for p in g["params"]}
+        self.dtype: torch.dtype | None = None  # This overrides the precision of `orthogonalize`.
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        """Under fp16 the gradients must have been unscaled."""
+        found_inf = getattr(self, "found_inf", None)
+        is_skipped = found_inf.reshape(()) > 0 if isinstance(found_inf, Tensor) else None
+        for group in self.param_groups:
+            lr = group["lr"] if is_skipped is None else torch.where(is_skipped, 0.0, group["lr"])
+            for parameters in self._alike(group["params"]):
+                directions = self._directions(parameters, is_skipped)
+                updates = _updates(directions, group["fused"], self.dtype) * lr
+                kept = 1 - lr * group["weight_decay"]
+                for parameter, update in zip(parameters, updates, strict=True):
+                    local_update = self._strategy.local_part(update, like=parameter)
+                    self._strategy.local(parameter).mul_(kept).sub_(local_update)
+
+    def _alike(self, parameters: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
+        """Group the parameters that have a gradient by shape. Every rank finds the same groups."""
+        by_shape = defaultdict(list)
+        for parameter in parameters:
+            if parameter.grad is not None:
+                by_shape[self._shapes[parameter]].append(parameter)
+        for shape, members in by_shape.items():
+            count = max(1, _STACK_NUMEL // math.prod(shape))
+            for start in range(0, len(members), count):
+                yield members[start : start + count]
+
+    def _directions(self, parameters: list[nn.Parameter], is_skipped: Tensor | None) -> Tensor:
+        """Advance the momenta, and return Nesterov's directions as a stack of full matrices."""
+        local, directions = self._strategy.local, []
+        for parameter in parameters:
+            state = self.state[parameter]
+            if not state:
+                state["momentum"] = torch.zeros_like(parameter)
+            gradient, momentum = local(parameter.grad), local(state["momentum"])
+            if is_skipped is not None:
+                gradient = torch.where(is_skipped, momentum, gradient)
+            momentum.lerp_(gradient, 1 - _MOMENTUM)
+            directions.append(gradient.lerp(momentum, _MOMENTUM))
+        return self._strategy.stack_in_full(directions, like=parameters)
+
+
+def _updates(directions: Tensor, fused: int, dtype: torch.dtype | None) -> Tensor:
+    longer = 1 if directions.shape[1] > directions.shape[2] else 2
+    parts = torch.cat(directions.chunk(fused, longer))
+    updates = orthogonalize(parts, dtype) * (_ADAMW_RMS * math.sqrt(max(parts.shape[1:])))
+    return torch.cat(updates.chunk(fused), longer)
+
+
+def orthogonalize(matrices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Bring the singular values of each matrix of a stack near 1, by Newton-Schulz iteration."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalize(matrices.mT, dtype).mT
+    x: Tensor = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-12)
+    x = x.to(dtype or (torch.float16 if x.is_cuda else x.dtype))
+    a, b, c = _QUINTIC
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.to(matrices.dtype)

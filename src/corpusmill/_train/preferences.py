@@ -17,7 +17,7 @@ from torch.nn import functional
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._model.experts import losses_with_router, with_router_loss
 from corpusmill._model.families import Batch
-from corpusmill._model.loss import target_losses
+from corpusmill._model.forward import target_losses
 from corpusmill._rows.dataset import SIDES
 from corpusmill._rows.masking import IGNORED
 from corpusmill._rows.settings import ObjectiveName

@@ -17,11 +17,10 @@ from corpusmill._model.building import weights_digest
 from corpusmill._model.families import Batch
 from corpusmill._run.adapting import require_same_init
 from corpusmill._run.folder import Run, RunState
-from corpusmill._train.micro_batches import count_rows, take_rows
 from corpusmill._train.preferences import LogProbabilities, Preferences
 from corpusmill._train.spec import RunSpec
 from corpusmill._train.starting import start
-from corpusmill._train.step import Trainer
+from corpusmill._train.step import Trainer, count_rows, take_rows
 from corpusmill._train.stopping import Clock
 
 

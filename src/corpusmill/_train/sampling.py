@@ -13,19 +13,16 @@ from torch import Tensor
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import first_line
-from corpusmill._device import accelerators
-from corpusmill._device.devices import autocast
 from corpusmill._model.families import Batch
+from corpusmill._model.forward import autocast, target_logits
 from corpusmill._model.kernels import switching
-from corpusmill._model.loss import target_logits
 from corpusmill._rows.masking import IGNORED
 from corpusmill._run.folder import Run
 from corpusmill._run.samples import Part, Samples, add_samples, read_samples, write_samples
 from corpusmill._run.saved_tokenizer import chat_stop_ids, chat_template_of
 from corpusmill._tokenize.texts import TokenTexts
-from corpusmill._train.micro_batches import count_rows, take_rows
 from corpusmill._train.spec import RunSpec
-from corpusmill._train.step import Trainer
+from corpusmill._train.step import Trainer, count_rows, take_rows
 
 _PROMPTS = 3
 _SHORTEST_PROMPT = 8
@@ -36,7 +33,7 @@ _TIME_SHARE = 0.01  # Between its start and its stop, a call spends at most this
 
 def can_sample(trainer: Trainer) -> bool:
     """Sharded weights would be gathered for each token, and XLA would compile for each."""
-    return not (trainer.strategy.shards_weights or accelerators.needs_static_shapes(trainer.device))
+    return not (trainer.strategy.shards_weights or trainer.strategy.needs_static_shapes)
 
 
 class Sampler:
@@ -102,7 +99,7 @@ class Sampler:
         has_chats = any(corpus.holds["chats"] for corpus in self._spec.corpora.members)
         chat = chat_template_of(tokenizer) if has_chats else None
         stop_ids = chat_stop_ids(chat, tokenizer) if chat else [tokenizer.info.eos or 0]
-        accelerators.seed(trainer.device, 0)
+        trainer.strategy.seed(0)
         with switching.stock_attention(trainer.model), autocast(trainer.device, trainer.precision):
             written = trainer.model.generate(
                 ids.to(trainer.device),

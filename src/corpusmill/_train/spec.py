@@ -3,7 +3,10 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from typing import Any
+
+import torch
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
@@ -13,19 +16,33 @@ from corpusmill._device.devices import (
     free_memory,
 )
 from corpusmill._model import configs
+from corpusmill._model.building import fresh_model
 from corpusmill._model.families import Family, family_of
+from corpusmill._model.kernels.switching import COMPILED, FUSED_LOSS
 from corpusmill._model.sizes import Size
+from corpusmill._parallel.distributed import DataParallel, FullySharded
 from corpusmill._parallel.ranks import Ranks
-from corpusmill._parallel.strategies import DataParallel, FullySharded, Strategy
+from corpusmill._parallel.shards import move_model
+from corpusmill._parallel.strategy import Strategy
 from corpusmill._parallel.tensor_parallel import TensorParallel
+from corpusmill._run.adapting import adapted_model
 from corpusmill._run.data import BatchLoader, Corpora
-from corpusmill._run.folder import Run, RunState
+from corpusmill._run.folder import Execution, Run, RunState
 from corpusmill._run.held_out import settle_fraction
 from corpusmill._run.recipe import PackedAttention, Recipe
 from corpusmill._run.settings import CallSettings, TrainOptions
 from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train import branching, defaults
-from corpusmill._train.objectives import check_corpora, choose_objective, tokenizer_for
+from corpusmill._train.autotune.build import Built, build_trainer
+from corpusmill._train.autotune.workload import DeviceOptions, TrialBudget, Workload
+from corpusmill._train.objectives import (
+    TokenPrediction,
+    check_corpora,
+    choose_objective,
+    objective_of,
+    tokenizer_for,
+)
+from corpusmill._train.optimizers import optimizer_of
 
 STRATEGIES = {kind.name: kind for kind in (Strategy, DataParallel, FullySharded, TensorParallel)}
 
@@ -37,6 +54,52 @@ class TrainerSpec:
     recipe: Recipe
     steps: int
     strategy: Strategy
+
+    def build_trainer(
+        self, saved: Execution | None, call: CallSettings, console: Console, steps_done: int = 0
+    ) -> Built:
+        """All ranks call this. `saved` is how the run was computed so far."""
+        seconds = min(call.time_limit or math.inf, call.budget or math.inf)
+        budget = TrialBudget(self.steps, steps_done, seconds)
+        workload, options = workload_of(self.recipe), device_options(call)
+        return build_trainer(workload, self.strategy, options, budget, console, saved)
+
+
+def device_options(call: CallSettings) -> DeviceOptions:
+    return DeviceOptions(
+        call.device, call.precision, call.kernels, call.micro_batch_size, call.device_memory
+    )
+
+
+def workload_of(recipe: Recipe) -> Workload:
+    objective = objective_of(recipe)
+    share = objective.target_share() if isinstance(objective, TokenPrediction) else 1.0
+    build = _build_task_model if recipe.task else adapted_model if recipe.lora else None
+    unsuited = (FUSED_LOSS, COMPILED) if recipe.preference else ()
+    return Workload(
+        config=recipe.config,
+        objective=partial(objective_of, recipe),
+        optimizer=optimizer_of(recipe),
+        batch_size=recipe.batch_size,
+        seq_len=recipe.seq_len,
+        mean_length=recipe.mean_length,
+        target_share=None if recipe.task else share,
+        build_model=partial(build, recipe) if build else None,
+        has_frozen_matrices=bool(recipe.lora),
+        unsuited_kernels=dict.fromkeys(unsuited, "it does not know preference pairs"),
+        seed=recipe.seed,
+        earlier_steps=recipe.earlier_steps,
+    )
+
+
+def _build_task_model(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Any:
+    assert recipe.task
+    config = configs.config_from_dict(recipe.config)
+    model = fresh_model(config, recipe.seed, recipe.head)
+    family_of(config).prepare_for_task(model)
+    model.get_input_embeddings().requires_grad_(not recipe.task.freezes_embeddings)
+    move_model(model, device)
+    return model.train()
 
 
 @dataclass

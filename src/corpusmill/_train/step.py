@@ -1,7 +1,7 @@
 """One training step, from a batch of rows to new weights.
 
-A step depends only on the weights, the optimizer's state, its rows and its number. That is why a
-resumed run ends with the same weights as an unbroken one, bit for bit.
+A step depends only on the weights, the optimizer's state, its rows, its number and its learning
+rate. That is why a resumed run ends with the same weights as an unbroken one, bit for bit.
 
 The loss is the mean over all the step's targets, however the rows are divided among ranks and
 micro-batches. Say that two micro-batches have 30 and 10 targets, whose losses add up to 60 and 50.
@@ -11,37 +11,43 @@ would be 3.5.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeVar
 
+import msgspec
 import torch
 from torch import Tensor
 
+from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import seed_of
-from corpusmill._device import accelerators
-from corpusmill._device.devices import autocast, is_out_of_memory
+from corpusmill._device.devices import is_out_of_memory
 from corpusmill._model.families import Batch
-from corpusmill._model.kernels import switching
-from corpusmill._parallel.shards import to_local
-from corpusmill._parallel.strategies import Strategy
+from corpusmill._model.forward import autocast, to_device, torch_settings
+from corpusmill._model.kernels.switching import COMPILED
+from corpusmill._parallel.strategy import Strategy
+from corpusmill._rows.masking import IGNORED
 from corpusmill._run.checkpoint_files import not_finite_error
-from corpusmill._run.recipe import Recipe
-from corpusmill._run.schedules import Horizon, schedule_of
-from corpusmill._train.micro_batches import MicroBatcher, count_tokens, never
+from corpusmill._run.folder import Execution
 from corpusmill._train.objectives import Loss, Sums
-from corpusmill._train.optimizers import MAX_GRAD_NORM, build_optimizers
+from corpusmill._train.optimizers import MAX_GRAD_NORM, Optimizer, build_optimizers
+
+T = TypeVar("T")
 
 # The scale starts at 65,536 and halves with each overflow. Down here it is not the cause.
 _LEAST_LOSS_SCALE = 1 / 16
+_STEPS_UNTIL_GROWING = 200  # The wait doubles each time that memory runs out again.
 
 
-def no_progress_error(when: str) -> CorpusmillError:
-    return CorpusmillError(
-        f"The gradient has overflowed fp16 {when}, so the model does not learn. The same command "
-        "with --precision fp32, or bf16 where the device has it, goes on from the last checkpoint."
-    )
+class StepCancelledError(Exception):
+    """Raised on every rank when any rank is asked to stop, before the step has changed anything."""
+
+
+def never() -> bool:
+    """Serve as `should_stop` for work that is not to be interrupted."""
+    return False
 
 
 class StepResult(NamedTuple):
@@ -64,11 +70,13 @@ class Trainer:
         self,
         model: Any,
         objective: Loss,
-        recipe: Recipe,
-        steps: int,
+        optimizer: Optimizer,
         strategy: Strategy,
-        micro_batcher: MicroBatcher,
+        micro_batcher: "MicroBatcher",
+        seed: int = 0,
+        earlier_steps: int = 0,
     ) -> None:
+        """Dropout follows from `seed`. A branch counts on from its parent's `earlier_steps`."""
         self.model = model
         self.objective = objective
         self.strategy = strategy
@@ -76,22 +84,23 @@ class Trainer:
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         self.device = self.parameters[0].device
         self.precision = micro_batcher.execution.precision
-        self.optimizers = build_optimizers(model, recipe, strategy)
+        self.optimizers = build_optimizers(model, optimizer, strategy)
         # A checkpoint stores whatever an optimizer changes in its groups after this point.
         self.groups_as_built = [dict(group) for o in self.optimizers for group in o.param_groups]
-        self.horizon = Horizon(schedule_of(recipe), steps)
         # fp16 needs its loss scaled up, or small gradients vanish. Otherwise this does nothing.
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
-        self.recipe = recipe
+        self._seed, self._earlier_steps = seed, earlier_steps
 
-    def step(self, batch: Batch, step: int, should_stop: Callable[[], bool] = never) -> StepResult:
+    def step(
+        self, batch: Batch, step: int, lr: float, should_stop: Callable[[], bool] = never
+    ) -> StepResult:
         """Train on a batch. `step` counts from 1.
 
         If `should_stop` says so between two micro-batches, `StepCancelledError` is raised, and
         neither the weights nor the optimizer's state have changed.
         """
         # Only here does a step wait for the device.
-        lr, names, results = self.start_step(batch, step, should_stop)
+        names, results = self.start_step(batch, step, lr, should_stop)
         *values, norm = results.tolist()
         metrics = dict(zip(names, values, strict=True))
         loss = metrics.pop("loss")
@@ -107,12 +116,11 @@ class Trainer:
         return StepResult(loss, lr, norm, self.strategy.sum_on_host(count_tokens(batch)), metrics)
 
     def start_step(
-        self, batch: Batch, step: int, should_stop: Callable[[], bool] = never
-    ) -> tuple[float, list[str], Tensor]:
+        self, batch: Batch, step: int, lr: float, should_stop: Callable[[], bool] = never
+    ) -> tuple[list[str], Tensor]:
         """Give the device all of a step's work, without waiting for any of it.
 
-        Return the rate, the names of the loss and the metrics, and their values followed by the
-        gradient's norm.
+        Return the names of the loss and the metrics, and their values and then the gradient's norm.
         """
         # 1. Run the forward and backward passes on this rank's rows.
         local_means = self.micro_batcher.retry_if_out_of_memory(
@@ -126,13 +134,12 @@ class Trainer:
         # 3. Clip the gradient.
         grad_norm = self.clip_gradients()
 
-        # 4. Update the weights, at the rate that the schedule gives.
-        lr = self.horizon.lr(step)
+        # 4. Update the weights.
         self.update_weights(lr)
 
         results = torch.cat([means, grad_norm.reshape(1)])
-        accelerators.run_pending(self.device)
-        return lr, list(local_means), results
+        self.strategy.run_pending()
+        return list(local_means), results
 
     def accumulate_gradients(
         self, batch: Batch, step: int, should_stop: Callable[[], bool] = never
@@ -141,28 +148,27 @@ class Trainer:
         strategy, device = self.strategy, self.device
         self.model.train()
         self.zero_grad()
-        targets = accelerators.scalar(self.count_targets(batch), device)
+        targets = strategy.scalar(self.count_targets(batch))
         means: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
 
         for index, (rows, is_last) in enumerate(self.micro_batcher.split(batch, should_stop)):
             # Dropout follows from the step, so a checkpoint needs no state of a random generator.
             global_index = index * strategy.data_parallel_size + strategy.data_parallel_rank
-            number = self.recipe.earlier_steps + step
-            dropout_seed = seed_of("dropout", self.recipe.seed, number, global_index)
+            dropout_seed = seed_of("dropout", self._seed, self._earlier_steps + step, global_index)
             micro_batches = list(self.objective.make_inputs(rows))
             for micro_batch in micro_batches:
-                accelerators.seed(device, dropout_seed)
+                strategy.seed(dropout_seed)
                 is_final = is_last and micro_batch is micro_batches[-1]
                 with strategy.final_pass(self.parameters) if is_final else nullcontext():
                     sums = self.forward(micro_batch)
                     self._backward(sums["loss"] / targets)
                 for name, value in sums.items():
                     means[name] += value.detach() / targets
-                accelerators.run_pending(device)
+                strategy.run_pending()
         return means
 
     def _backward(self, loss: Tensor) -> None:
-        with switching.torch_settings(self.model, self.device):
+        with torch_settings(self.model, self.device):
             self.scaler.scale(loss * self.strategy.backward_scale).backward()  # type: ignore[no-untyped-call]
 
     def count_targets(self, batch: Batch) -> int:
@@ -175,31 +181,27 @@ class Trainer:
         """Run the model, and return the objective's sums, or those of `measure` if it is given."""
         measure = measure or self.objective.loss
         model, device = self.model, self.device
-        on_device = switching.to_device(model, micro_batch, device)
-        with switching.torch_settings(model, device), autocast(device, self.precision):
+        on_device = to_device(model, micro_batch, device)
+        with torch_settings(model, device), autocast(device, self.precision):
             return self.strategy.forward(lambda: measure(model, on_device))
 
     def clip_gradients(self) -> Tensor:
         """Undo fp16's loss scale and limit the gradient's norm. Return the norm that it had."""
-        gradients = [to_local(p.grad) for p in self.parameters if p.grad is not None]
+        strategy = self.strategy
         # The scaler checks each rank's and each optimizer's gradients on their own, but if any of
         # them has overflowed, all must skip the step.
-        if self.scaler.is_enabled() and (self.strategy.shards_weights or len(self.optimizers) > 1):
-            is_finite = self.strategy.grad_norm(self.parameters).isfinite()
+        if self.scaler.is_enabled() and (strategy.shards_weights or len(self.optimizers) > 1):
+            gradients = [strategy.local(p.grad) for p in self.parameters if p.grad is not None]
+            is_finite = strategy.grad_norm(self.parameters).isfinite()
             torch._foreach_mul_(gradients, torch.where(is_finite, 1.0, math.nan))
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
-
-        if not self.strategy.shards_weights:
-            return torch.nn.utils.clip_grad_norm_(self.parameters, MAX_GRAD_NORM)
-        norm = self.strategy.grad_norm(self.parameters)
-        torch._foreach_mul_(gradients, (MAX_GRAD_NORM / (norm + 1e-6)).clamp(max=1.0))
-        return norm
+        return strategy.clip_gradients(self.parameters, MAX_GRAD_NORM)
 
     def update_weights(self, lr: float) -> None:
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = accelerators.scalar(lr * group.get("lr_scale", 1), self.device)
+                group["lr"] = self.strategy.scalar(lr * group.get("lr_scale", 1))
             try:
                 self.scaler.step(optimizer)
             except RuntimeError as error:  # An optimizer allocates its state in its first step.
@@ -214,3 +216,160 @@ class Trainer:
     def zero_grad(self) -> None:
         for optimizer in self.optimizers:
             optimizer.zero_grad()
+
+
+def no_progress_error(when: str) -> CorpusmillError:
+    return CorpusmillError(
+        f"The gradient has overflowed fp16 {when}, so the model does not learn. The same command "
+        "with --precision fp32, or bf16 where the device has it, goes on from the last checkpoint."
+    )
+
+
+class _AnyRankOutOfMemoryError(Exception):
+    """Raised on every rank when any rank runs out of memory."""
+
+
+class _Status(IntEnum):
+    """What a rank tells the others before each micro-batch, and after the last."""
+
+    OK = 0
+    OUT_OF_MEMORY = 1
+    STOPPING = 2
+
+
+class MicroBatcher:
+    """Splits a rank's rows into micro-batches, and makes those smaller when memory runs out.
+
+    A forward pass may need every rank. So all ranks take the same number of micro-batches, and
+    before each they tell one another whether any has run out of memory or has been asked to stop.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        execution: Execution,
+        batch_size: int,
+        strategy: Strategy,
+        console: Console,
+    ) -> None:
+        self._model = model
+        self._device = next(model.parameters()).device
+        self.max_rows = strategy.max_local_rows(batch_size)
+        self._strategy = strategy
+        self._console = console
+        self.execution = self._planned = execution
+        self._steps_to_wait = _STEPS_UNTIL_GROWING // 2
+        self._steps_since_shrinking = 0
+        if execution.recompute:
+            strategy.enable_activation_checkpointing(model)
+
+    def split(
+        self, batch: Batch, should_stop: Callable[[], bool] = never
+    ) -> Iterator[tuple[Batch, bool]]:
+        """Yield each micro-batch, and whether it is the last.
+
+        A rank that has run out of rows gets one without targets.
+        """
+        size = self.execution.micro_batch_size
+        is_compiled = COMPILED in self.execution.kernels
+        at_least = size if is_compiled or self._strategy.needs_static_shapes else 1
+        most_rows = self._strategy.max_on_host(count_rows(batch))
+        for start in range(0, most_rows, size):
+            self._exchange(_Status.STOPPING if should_stop() else _Status.OK)
+            yield take_rows(batch, range(start, start + size), at_least), start + size >= most_rows
+
+    def retry_if_out_of_memory(self, work: Callable[[], T]) -> T:
+        """Do work that calls `split`, and start it again with less memory until it fits.
+
+        The estimate of memory can be wrong, and another program can take some.
+        """
+        while True:
+            try:
+                result = self._attempt(work)
+                self._exchange(_Status.OUT_OF_MEMORY if result is None else _Status.OK)
+                assert result is not None
+                return result
+            except _AnyRankOutOfMemoryError:
+                self._use_less_memory()
+
+    def count_step(self) -> None:
+        """Return to the planned micro-batch after a while, since memory may have been freed."""
+        self._steps_since_shrinking += 1
+        if self.execution.has_shrunk and self._steps_since_shrinking >= self._steps_to_wait:
+            if self.execution.recompute and not self._planned.recompute:
+                self._strategy.disable_activation_checkpointing(self._model)
+            self.execution = self._planned
+            self._console.say(f"Trying {self.execution.describe()} again.")
+
+    def _exchange(self, status: _Status) -> None:
+        worst = self._strategy.max_on_host(status)
+        if worst == _Status.STOPPING:
+            raise StepCancelledError
+        if worst == _Status.OUT_OF_MEMORY:
+            raise _AnyRankOutOfMemoryError
+
+    def _attempt(self, work: Callable[[], T]) -> T | None:
+        """Return None if memory runs out. The error must go, as it holds the pass's tensors."""
+        try:
+            return work()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            if not self._strategy.shards_weights:
+                return None
+        # The other ranks are inside the pass, waiting for this one, so they cannot be told.
+        size = self.execution.micro_batch_size
+        remedy = f"--micro-batch-size {size // 2}" if size > 1 else "more ranks"
+        raise self._strategy.ranks.local_error(
+            f"{self._device} ran out of memory with a micro-batch of {size}. "
+            f"The same command with {remedy} goes on from the last checkpoint."
+        )
+
+    def _use_less_memory(self) -> None:
+        if not self.execution.has_shrunk:
+            self._steps_to_wait *= 2
+        self._steps_since_shrinking = 0
+        self.execution = msgspec.structs.replace(self.execution, has_shrunk=True)
+        size = self.execution.micro_batch_size
+        if size > 1:
+            smaller = even_micro_batch_size(self.max_rows, size * 3 // 4)
+            self.execution = msgspec.structs.replace(self.execution, micro_batch_size=smaller)
+        elif self._model.supports_gradient_checkpointing and not self.execution.recompute:
+            self.execution = msgspec.structs.replace(self.execution, recompute=True)
+            self._strategy.enable_activation_checkpointing(self._model)
+        else:
+            raise CorpusmillError(
+                f"{self._device} ran out of memory with one row at a time. "
+                "Close other programs that use it, or choose a smaller --size or --seq-len."
+            )
+        self._console.say(f"Out of memory; going on with {self.execution.describe()}.")
+
+
+def count_rows(batch: Batch) -> int:
+    return len(next(iter(batch.values())))
+
+
+def count_tokens(batch: Batch) -> int:
+    """Count the tokens that are not padding, on both sides if the rows are preference pairs."""
+    return sum(int(mask.sum()) for name, mask in batch.items() if name.endswith("attention_mask"))
+
+
+def take_rows(batch: Batch, rows: range, at_least: int = 1) -> Batch:
+    """Take those of the rows that exist, and fill up to `at_least` with rows without targets."""
+    taken = {name: tensor[rows.start : rows.stop] for name, tensor in batch.items()}
+    missing = at_least - count_rows(taken)
+    if missing > 0:
+        for name, tensor in batch.items():
+            filler = tensor[:1].expand(missing, *tensor.shape[1:])
+            if name.endswith("labels"):  # A pair has `chosen_labels` and `rejected_labels`.
+                filler = torch.full_like(filler, IGNORED)
+            taken[name] = torch.cat([taken[name], filler])
+    return taken
+
+
+def even_micro_batch_size(rows: int, limit: int) -> int:
+    """Return the smallest size that needs no more micro-batches than `limit` does.
+
+    With a limit of 8, 10 rows need two micro-batches, and 5 + 5 takes less memory than 8 + 2.
+    """
+    return math.ceil(rows / math.ceil(rows / limit))

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.hashing import digest
-from corpusmill._device import accelerators
 from corpusmill._model.lora import has_adapters
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import Shard, named_shards, shard_of, to_local
@@ -78,7 +77,7 @@ def restore_state(trainer: Trainer, reader: CheckpointReader) -> None:
     _restore_optimizers(trainer, reader)
     if reader.header.scaler:
         trainer.scaler.load_state_dict(reader.header.scaler)
-    accelerators.run_pending(trainer.device)
+    trainer.strategy.run_pending()
 
 
 def restore_weights(model: Any, reader: CheckpointReader) -> None:

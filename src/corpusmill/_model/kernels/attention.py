@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from corpusmill._model.kernels.efficient import efficient_attention
+FLASH, EFFICIENT = "flash-attention", "efficient-attention"
+PIECEWISE, BLOCKWISE = "piecewise-attention", "blockwise-attention"
 
+_LOG_SUM_ALIGNMENT = 32
 _LEAST_BLOCK, _QUERY_BLOCK = 32, 256
 _KEY_STEP = 128  # A CPU generates code for every new size, so there are to be few sizes.
 _MOST_KEPT_SCORES = 1024  # With more keys than this for a query, memory matters more than speed.
@@ -79,7 +81,7 @@ def efficient(
     if pattern.reach is not None:
         return blockwise(query, key, value, pieces, pattern)
     assert not pattern.dropout
-    attended: Tensor = efficient_attention(
+    attended: Tensor = _efficient_operator(
         *(query[None], key[None], value[None], pieces.offsets, pieces.longest),
         *(pattern.is_causal, pattern.scale),
     )[0]
@@ -143,6 +145,14 @@ def blockwise(
     return attended.transpose(1, 2).flatten(0, 1)[: len(query)]
 
 
+ATTENTIONS: dict[str, Attention] = {
+    FLASH: flash,
+    EFFICIENT: efficient,
+    PIECEWISE: piecewise,
+    BLOCKWISE: blockwise,
+}
+
+
 def attend_in_blocks(
     query: Tensor,
     key: Tensor,
@@ -199,3 +209,70 @@ class _WithNeighbours(torch.autograd.Function):
             elif shift > 0:
                 total[shift:] += part[:-shift]
         return total, None, None
+
+
+# torch's memory-efficient operator cannot be compiled: the function that gives the shapes of its
+# backward pass has the wrong signature. Ours calls the same kernels, and gives the shapes itself.
+@torch.library.custom_op("corpusmill::efficient_attention", mutates_args=())
+def _efficient_operator(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: Tensor,
+    longest: int,
+    is_causal: bool,
+    scale: float | None,
+) -> tuple[Tensor, Tensor]:
+    """Take (1, token, head, channel). Also return the log of each softmax's sum."""
+    attended, log_sums, *_ = torch.ops.aten._efficient_attention_forward(  # noqa: SLF001
+        *(query, key, value, None, offsets, offsets, longest, longest),
+        dropout_p=0.0,
+        custom_mask_type=int(is_causal),
+        compute_log_sumexp=True,
+        scale=scale,
+    )
+    return attended, log_sums
+
+
+@_efficient_operator.register_fake
+def _shapes(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, *_: Any
+) -> tuple[Tensor, Tensor]:
+    shape = offsets.shape[0] - 1, query.shape[2], longest + -longest % _LOG_SUM_ALIGNMENT
+    return query.new_empty(query.shape), query.new_empty(shape, dtype=torch.float32)
+
+
+@torch.library.custom_op("corpusmill::efficient_attention_backward", mutates_args=())
+def _gradients(
+    grad: Tensor, saved: list[Tensor], longest: int, is_causal: bool, scale: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    query, key, value, offsets, attended, log_sums = saved
+    no_seed = offsets.new_empty((), dtype=torch.long)  # Only dropout reads it.
+    grad_query, grad_key, grad_value, _ = torch.ops.aten._efficient_attention_backward(  # noqa: SLF001
+        *(grad, query, key, value, None, attended, offsets, offsets, longest, longest, log_sums),
+        dropout_p=0.0,
+        philox_seed=no_seed,
+        philox_offset=no_seed,
+        custom_mask_type=int(is_causal),
+        bias_requires_grad=False,
+        scale=scale,
+    )
+    return grad_query, grad_key, grad_value
+
+
+@_gradients.register_fake
+def _shapes_of_gradients(grad: Tensor, saved: list[Tensor], *_: Any) -> tuple[Tensor, ...]:
+    return tuple(tensor.new_empty(tensor.shape) for tensor in saved[:3])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.options = inputs[4:]
+    ctx.mark_non_differentiable(output[1])
+
+
+def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gradients(grad, list(ctx.saved_tensors), *ctx.options), None, None, None, None
+
+
+_efficient_operator.register_autograd(_backward, setup_context=_save)

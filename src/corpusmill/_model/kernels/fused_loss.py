@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from corpusmill._model.forward import LossWithGradients
+
 # Tensor cores want sizes that this divides, and a CPU generates code for every new size.
 ALIGNMENT = 64
 
@@ -48,19 +50,6 @@ def compiled_softmax_gradient(compile: Callable[[Softmax], Softmax]) -> Softmax:
         return compiled(logits, targets)
 
     return for_any_number_of_rows
-
-
-class LossWithGradients(torch.autograd.Function):
-    """A loss that finds its gradients in the forward pass, so that no logits are kept.
-
-    Its `forward` has seven inputs, and leaves the gradients of the first three in `ctx.gradients`.
-    """
-
-    @staticmethod
-    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        scaled = [None if grad is None else grad.mul_(grad_loss) for grad in gradients]
-        return (*scaled, None, None, None, None)
 
 
 class FusedCrossEntropy(LossWithGradients):

@@ -3,8 +3,12 @@
 Their `transformers` classes take no attention function from outside, and build masks that grow with
 the square of the length. So their embeddings and layers are called from here. The results differ
 from theirs only at padding, which nothing reads.
+
+Their stock attention fails in half precision, so the guards at the end are put around it.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +16,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from corpusmill._model.guards import preserve_numpy_rng
 from corpusmill._model.kernels.attention import Attention, Pattern, Pieces, attend_in_blocks
 
 _MASKED_SCORE = -10000.0  # `transformers` adds this to the scores of BigBird's padding.
@@ -69,7 +72,7 @@ def _key_blocks(module: Any, length: int) -> Tensor:
     """
     size, heads, count = module.block_size, module.num_attention_heads, module.num_random_blocks
     last = length // size - 1
-    with preserve_numpy_rng():
+    with _preserve_numpy_rng():
         np.random.seed(module.seed)
         if length in _LENGTHS_OF_THE_PAPER:
             draw, most = module._bigbird_block_rand_mask, module.max_seqlen  # noqa: SLF001
@@ -131,3 +134,43 @@ def _embed(model: Any, inputs: dict[str, Any]) -> Tensor:
 def _first(output: Tensor | tuple[Tensor, ...]) -> Tensor:
     """Some releases of `transformers` have a layer return a tuple."""
     return output[0] if isinstance(output, tuple) else output
+
+
+def guard_longformer(attention: Any) -> None:
+    """Zero the queries of padding in fp16, which changes no result.
+
+    Their keys are all masked by adding fp16's lowest number, which a score of -16 turns into minus
+    infinity. A softmax over nothing else gives NaN gradients, whatever the loss scale.
+    """
+    forward = attention.forward
+
+    def guarded(hidden: Tensor, *args: Any, is_index_masked: Tensor, **kwargs: Any) -> Any:
+        def zero_padding(module: Any, inputs: Any, query: Tensor) -> Tensor:
+            if query.dtype != torch.float16:
+                return query
+            return query.masked_fill(is_index_masked.T[:, :, None], 0)
+
+        with attention.query.register_forward_hook(zero_padding):
+            return forward(hidden, *args, is_index_masked=is_index_masked, **kwargs)
+
+    attention.forward = guarded
+
+
+def guard_bigbird(attention: Any) -> None:
+    """Its sparse attention crashes under autocast, and reseeds NumPy's global generator."""
+    forward = attention.forward
+
+    def guarded(hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with _preserve_numpy_rng(), torch.autocast(hidden.device.type, enabled=False):
+            return forward(hidden.float(), *args, **kwargs)
+
+    attention.forward = guarded
+
+
+@contextmanager
+def _preserve_numpy_rng() -> Iterator[None]:
+    state = np.random.get_state()
+    try:
+        yield
+    finally:
+        np.random.set_state(state)

@@ -12,81 +12,121 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from corpusmill._model.families import Batch, BigBird, Longformer, family_of
-from corpusmill._model.kernels import attention, long_rows
-from corpusmill._model.kernels.attention import Attention, Pattern, Pieces
+from corpusmill._model.families import Batch, family_of
+from corpusmill._model.forward import (
+    KERNELS_ATTRIBUTE,
+    ReferenceKernels,
+    dtype_of_products,
+    kernels_of,
+    target_hidden_states,
+    tokens_per_slice,
+    without_autocast,
+)
+from corpusmill._model.kernels import fused_loss
+from corpusmill._model.kernels.attention import ATTENTIONS, Attention, Pattern, Pieces, find_pieces
 
-Kernels = tuple[str, ...]
-
-FLASH, EFFICIENT = "flash-attention", "efficient-attention"
-PIECEWISE, BLOCKWISE = "piecewise-attention", "blockwise-attention"
 FUSED_LOSS, TF32, BF16_MUON, COMPILED = "fused-loss", "tf32", "bf16-muon", "compiled"
-ATTENTIONS: dict[str, Attention] = {
-    FLASH: attention.flash,
-    EFFICIENT: attention.efficient,
-    PIECEWISE: attention.piecewise,
-    BLOCKWISE: attention.blockwise,
-}
 
 _IMPLEMENTATION = "corpusmill"  # `transformers` builds no mask for a name that it has none for.
 # All layers of all models in a process share one limit on recompiling, which is 8 by default.
 _MOST_COMPILATIONS = 256
 
 
-class _InUse:
+class FastKernels(ReferenceKernels):
     """The kernels that a model uses now, and the way to undo that."""
 
-    def __init__(self, names: Kernels) -> None:
+    def __init__(self, names: tuple[str, ...]) -> None:
         self.names = names
         self.attend = next((ATTENTIONS[name] for name in names if name in ATTENTIONS), None)
         self.undo = ExitStack()
         self.stock_implementation: str | None = None  # This is set if a kernel has replaced it.
 
+    def prepare(self, batch: Batch) -> Batch:
+        if not self.attend:
+            return batch
+        numbers, offsets = find_pieces(batch["position_ids"], batch["attention_mask"])
+        return batch | {"piece_numbers": numbers, "piece_offsets": offsets}
 
-_NONE = _InUse(())
+    @contextmanager
+    def torch_settings(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            if TF32 in self.names:
+                before = torch.get_float32_matmul_precision()
+                undo.callback(torch.set_float32_matmul_precision, before)
+                torch.set_float32_matmul_precision("high")
+            if COMPILED in self.names:
+                undo.enter_context(torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS))  # noqa: SLF001
+            yield
 
+    def hidden_states(self, model: Any, batch: Batch, static_shapes: bool) -> Tensor:
+        if not self.attend:
+            return super().hidden_states(model, batch, static_shapes)
+        family, offsets = family_of(model.config), batch["piece_offsets"]
+        if COMPILED in self.names:  # Of all shapes, only the number of pieces varies.
+            torch._dynamo.maybe_mark_dynamic(offsets, 0)  # noqa: SLF001
+        pieces = Pieces(batch["piece_numbers"], offsets, batch["input_ids"].shape[1])
+        inputs = {
+            "input_ids": batch["input_ids"],
+            "position_ids": family.position_ids(batch, model.config),
+            # Given no mask, GPT-2 would wait for the device, to look for padding among the ids.
+            "attention_mask": batch["attention_mask"],
+        }
+        return family.hidden_states(model, inputs, self.attend, pieces)
 
-def _in_use(model: Any) -> _InUse:
-    in_use: _InUse = vars(model).get("kernels_in_use", _NONE)
-    return in_use
-
-
-def kernels_of(model: Any) -> Kernels:
-    return _in_use(model).names
+    def cross_entropy_sum(
+        self, model: Any, batch: Batch, transform: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        if FUSED_LOSS not in self.names or not torch.is_grad_enabled():
+            return super().cross_entropy_sum(model, batch, transform)
+        indices, output = batch["target_indices"], model.get_output_embeddings()
+        padding = (0, -len(indices) % fused_loss.ALIGNMENT)
+        padded = batch | {"target_indices": functional.pad(indices, padding)}
+        hidden = transform(target_hidden_states(model, padded, False))
+        softmax: fused_loss.Softmax = fused_loss.softmax_gradient
+        if COMPILED in self.names:
+            softmax = fused_loss.compiled_softmax_gradient(compile_function)
+        dtype = dtype_of_products(output.weight)
+        # bf16 logits leave room for twice the tokens. In fp16 their summed gradient might overflow.
+        size = tokens_per_slice(hidden.device) * (2 if dtype == torch.bfloat16 else 1)
+        with without_autocast(hidden.device):
+            total: Tensor = fused_loss.FusedCrossEntropy.apply(  # type: ignore[no-untyped-call]
+                hidden.float(), output.weight, output.bias, batch["targets"], dtype, size, softmax
+            )
+        return total
 
 
 def layers_of(model: Any) -> nn.ModuleList:
     return next(module for module in model.modules() if isinstance(module, nn.ModuleList))
 
 
-def use_kernels(model: Any, names: Kernels) -> None:
+def use_kernels(model: Any, names: tuple[str, ...]) -> None:
     """Have the model compute with these kernels, and no others. With none it is stock again."""
-    _in_use(model).undo.close()
-    in_use = vars(model)["kernels_in_use"] = _InUse(names)
-    if in_use.attend:
-        _replace_attention(model, in_use)
+    if earlier := vars(model).pop(KERNELS_ATTRIBUTE, None):
+        earlier.undo.close()
+    if not names:
+        return
+    kernels = vars(model)[KERNELS_ATTRIBUTE] = FastKernels(names)
+    if kernels.attend:
+        _replace_attention(model, kernels)
     if COMPILED in names:
         for layer in layers_of(model):
-            _replace_forward(layer, _compiled_in_training(layer), in_use.undo)
+            _replace_forward(layer, _compiled_in_training(layer), kernels.undo)
 
 
-def _replace_attention(model: Any, in_use: _InUse) -> None:
-    family, config, undo = family_of(model.config), model.config, in_use.undo
-    if isinstance(family, Longformer | BigBird):
-        forward: Callable[..., Any] = long_rows.bigbird_attention
-        if isinstance(family, Longformer):
-            forward = long_rows.longformer_attention
-        for layer in layers_of(model):
+def _replace_attention(model: Any, kernels: FastKernels) -> None:
+    config = model.config
+    if replacements := family_of(config).own_attention(model):
+        for module, forward in replacements:
             # With a bound method all layers share one compiled graph. With a partial they do not.
-            module = layer.get_submodule("attention.self")
-            _replace_forward(module, MethodType(forward, module), undo)
+            _replace_forward(module, MethodType(forward, module), kernels.undo)
     else:
         transformers.AttentionInterface.register(_IMPLEMENTATION, _attention_forward)
-        in_use.stock_implementation = config._attn_implementation  # noqa: SLF001
-        _switch_attention(config, _IMPLEMENTATION, undo)
+        kernels.stock_implementation = config._attn_implementation  # noqa: SLF001
+        _switch_attention(config, _IMPLEMENTATION, kernels.undo)
 
 
 def _switch_attention(config: Any, implementation: str, undo: ExitStack) -> None:
@@ -97,9 +137,10 @@ def _switch_attention(config: Any, implementation: str, undo: ExitStack) -> None
 @contextmanager
 def stock_attention(model: Any) -> Iterator[None]:
     """Let a causal model generate for a while. The kernels know no cache of keys and values."""
+    kernels = kernels_of(model)
     with ExitStack() as undo:
-        if stock := _in_use(model).stock_implementation:
-            _switch_attention(model.config, stock, undo)
+        if isinstance(kernels, FastKernels) and kernels.stock_implementation:
+            _switch_attention(model.config, kernels.stock_implementation, undo)
         yield
 
 
@@ -162,56 +203,3 @@ def _compiled_in_training(layer: Any) -> Callable[..., Any]:
         return compiled(*args, **kwargs)
 
     return forward
-
-
-@contextmanager
-def torch_settings(model: Any, device: torch.device) -> Iterator[None]:
-    """Set what is global in torch, around the model's forward and backward passes."""
-    with ExitStack() as undo:
-        if device.type == "cuda":
-            # With a mask, cuDNN gives NaN gradients at some lengths (pytorch#196678).
-            cuda: Any = torch.backends.cuda
-            undo.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
-            cuda.enable_cudnn_sdp(False)
-        if TF32 in kernels_of(model):
-            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("high")
-        if COMPILED in kernels_of(model):
-            undo.enter_context(torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS))  # noqa: SLF001
-        yield
-
-
-def to_device(model: Any, batch: Batch, device: torch.device) -> Batch:
-    """Add what the kernels need, and start the copies without waiting for earlier work to end."""
-    if _in_use(model).attend:
-        numbers, offsets = attention.find_pieces(batch["position_ids"], batch["attention_mask"])
-        batch = batch | {"piece_numbers": numbers, "piece_offsets": offsets}
-    if device.type == "cuda":
-        return {name: x.pin_memory().to(device, non_blocking=True) for name, x in batch.items()}
-    return {name: x.to(device) for name, x in batch.items()}
-
-
-def hidden_states(model: Any, batch: Batch) -> Tensor | None:
-    """Run the model below its head with an attention kernel. Return None if it uses none."""
-    attend, family = _in_use(model).attend, family_of(model.config)
-    if not attend:
-        return None
-    offsets = batch["piece_offsets"]
-    if COMPILED in kernels_of(model):  # Of all shapes, only the number of pieces varies.
-        torch._dynamo.maybe_mark_dynamic(offsets, 0)  # noqa: SLF001
-    pieces = Pieces(batch["piece_numbers"], offsets, batch["input_ids"].shape[1])
-    inputs = {
-        "input_ids": batch["input_ids"],
-        "position_ids": family.position_ids(batch, model.config),
-        # Given no mask, GPT-2 would wait for the device, to look for padding among the ids.
-        "attention_mask": batch["attention_mask"],
-    }
-    if isinstance(family, Longformer):
-        return long_rows.longformer_hidden_states(model.base_model, inputs, attend, pieces)
-    if isinstance(family, BigBird):
-        return long_rows.bigbird_hidden_states(model.base_model, inputs)
-    no_cache = {} if family.is_masked else {"use_cache": False}
-    hidden: Tensor = model.base_model(
-        **inputs, **no_cache, attend=attend, pieces=pieces
-    ).last_hidden_state
-    return hidden

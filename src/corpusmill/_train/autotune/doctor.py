@@ -9,6 +9,7 @@ import transformers
 
 from corpusmill._base import machine
 from corpusmill._base.console import Console, SilentConsole
+from corpusmill._base.text_tables import aligned
 from corpusmill._base.units import format_size
 from corpusmill._device import devices
 from corpusmill._model import configs
@@ -17,18 +18,15 @@ from corpusmill._model.families import FAMILIES, family_of
 from corpusmill._model.operations import operations_per_token
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import count_parameters
-from corpusmill._parallel.strategies import Strategy
-from corpusmill._run.settings import CallSettings, DoctorSettings
+from corpusmill._parallel.strategy import Strategy
+from corpusmill._run.settings import DoctorSettings
 from corpusmill._train import defaults
-from corpusmill._train.autotune.setup import build_trainer
-from corpusmill._train.autotune.trial_rows import trial_rows
-from corpusmill._train.autotune.trials import Verdict
-from corpusmill._train.estimate import time_a_step
-from corpusmill._train.micro_batches import count_tokens
-from corpusmill._train.objectives import TokenPrediction
-from corpusmill._train.spec import TrainerSpec
+from corpusmill._train.autotune.build import build_trainer, time_a_step
+from corpusmill._train.autotune.trials import Verdict, trial_rows
+from corpusmill._train.autotune.workload import DeviceOptions, TrialBudget
+from corpusmill._train.spec import workload_of
+from corpusmill._train.step import count_tokens
 
-_STEPS = 10**9  # So long a run repays every trial.
 _TIMED_SECONDS = 3
 
 
@@ -40,21 +38,31 @@ def doctor(settings: DoctorSettings, console: Console, version: str) -> tuple[di
     size = settings.size
     if not size and settings.model in FAMILIES:
         size = "4x256" if device.type == "cpu" else "small"
-    call = CallSettings(out="", device=settings.device, precision=settings.precision)
-    with silence_transformers(), torch.random.fork_rng(devices=[]), devices.reusing_memory(call):
-        recipe = defaults.recipe_without_corpus(settings.model, size, settings.seq_len)
+    options, endless = (
+        DeviceOptions(settings.device, settings.precision),
+        TrialBudget(reuses_verdicts=False),
+    )
+    with (
+        silence_transformers(),
+        torch.random.fork_rng(devices=[]),
+        devices.reusing_memory(settings.device),
+    ):
+        workload = workload_of(
+            defaults.recipe_without_corpus(settings.model, size, settings.seq_len)
+        )
         console.say(f"Trying the kernels on {devices.name_of(device)}. That may take minutes.")
-        spec = TrainerSpec(recipe, _STEPS, Strategy(Ranks()))
-        trainer, memory, verdicts = build_trainer(spec, None, call, SilentConsole(), 0, False)
+        trainer, memory, verdicts = build_trainer(
+            workload, Strategy(Ranks()), options, endless, SilentConsole()
+        )
         model, execution = trainer.model, trainer.micro_batcher.execution
-        assert isinstance(trainer.objective, TokenPrediction)
-        share = trainer.objective.target_share()
-        batch = trial_rows(model.config, recipe.batch_size, recipe.seq_len, share)
+        share = workload.target_share
+        assert share
+        batch = trial_rows(model.config, workload.batch_size, workload.seq_len, share)
         speed = count_tokens(batch) / time_a_step(trainer, batch, _TIMED_SECONDS)
         operations = speed * operations_per_token(model, batch, share)
         rate = devices.matrix_rate(device, execution.precision, is_peak=True)
 
-    config = configs.config_from_dict(recipe.config)
+    config = configs.config_from_dict(workload.config)
     result = {
         "versions": _versions(version),
         "device_name": devices.name_of(device),
@@ -62,8 +70,8 @@ def doctor(settings: DoctorSettings, console: Console, version: str) -> tuple[di
         "model": family_of(config).name or config.model_type,
         "size": "{}x{}".format(*configs.depth_and_width(config)),
         "parameters": count_parameters(model),
-        "seq_len": recipe.seq_len,
-        "batch_size": recipe.batch_size,
+        "seq_len": workload.seq_len,
+        "batch_size": workload.batch_size,
         **execution.as_json(),
         "memory": memory,
         "checks": msgspec.to_builtins(verdicts),
@@ -99,5 +107,4 @@ def _as_text(result: dict[str, Any], verdicts: list[Verdict], chosen: str) -> st
         f"{result['share_of_matrix_rate']:.0%} of the {result['matrix_rate'] / 1e9:,.0f} GFLOP/s "
         f"measured for a product of matrices in {result['precision']}",
     }
-    width = max(map(len, rows)) + 2
-    return "\n".join(f"{title:{width}}{text}" for title, text in rows.items() if text)
+    return "\n".join(aligned([row for row in rows.items() if row[1]], "<", gap=2))

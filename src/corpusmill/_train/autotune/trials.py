@@ -1,7 +1,8 @@
 """Trying one way to compute a model against another: is it right, and is it quicker?
 
-A trial takes forward and backward passes on made-up rows, and changes no weight. Its verdict is
-stored in the cache folder, under the device, the libraries, the model and the rows' shape.
+A trial takes forward and backward passes on made-up rows, and changes no weight. So its verdict
+holds for any corpus. It is stored in the cache folder, under the device, the libraries, the model
+and the rows' shape.
 """
 
 import math
@@ -20,12 +21,13 @@ from torch import Tensor, nn
 from corpusmill._base.errors import first_line
 from corpusmill._base.files import cache_folder, read_optional_json, write_json
 from corpusmill._base.hashing import digest
-from corpusmill._device import accelerators, devices
+from corpusmill._device import devices
 from corpusmill._model.configs import depth_and_width
-from corpusmill._model.families import Batch
+from corpusmill._model.families import Batch, family_of
+from corpusmill._model.forward import autocast, kernels_of, to_device, torch_settings
 from corpusmill._model.kernels import switching
-from corpusmill._model.kernels.switching import Kernels
-from corpusmill._train.muon import orthogonalize
+from corpusmill._rows.masking import IGNORED
+from corpusmill._train.optimizers import orthogonalize
 
 # A gradient may be this far from the plain one's in fp32, as a share of its norm.
 _FP32_TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.08
@@ -37,15 +39,17 @@ _LEAST_ROUNDS, _MOST_ROUNDS = 2, 8
 _CLEAR_LEAD, _LEAD_OF_A_SURPRISE = 1.1, 1.05
 OUT_OF_MEMORY = "the trial ran out of memory"
 _QUERY_OR_KEY = re.compile(r"(query|key|[qk]_proj|c_attn|qkv|qkv_proj|query_key_value)\.weight$")
+# The rows take turns at these: each number is a piece's share of the row, and the rest is padding.
+_LAYOUTS = ((0.59, 0.07, 0.31), (1.0,), (0.23, 0.77), (0.02, 0.5, 0.19, 0.28))
 
 
-class Setting(NamedTuple):
-    """One way to compute a model."""
+class KernelConfig(NamedTuple):
+    """One way to compute a model: a precision, and the kernels that are used in it."""
 
     precision: str
-    kernels: Kernels = ()
+    kernels: tuple[str, ...] = ()
 
-    def plus(self, kernel: str) -> "Setting":
+    def plus(self, kernel: str) -> "KernelConfig":
         return self._replace(kernels=(*self.kernels, kernel))
 
 
@@ -57,7 +61,7 @@ class Verdict(msgspec.Struct, frozen=True):
     reason: str = ""
     error: float | None = None  # The worst gradient is this far off, as a share of its norm.
     speedup: float | None = None
-    seconds: float | None = None  # A pass took so long, in the setting that has won.
+    seconds: float | None = None  # A pass took so long, in the config that has won.
 
     @property
     def is_faulty(self) -> bool:
@@ -69,20 +73,45 @@ class Verdict(msgspec.Struct, frozen=True):
         return f"{self.outcome}: {self.speedup:.2f} times the speed, error {self.error:.1e}"
 
 
+def trial_rows(config: Any, rows: int, length: int, target_share: float) -> Batch:
+    """Return rows of random tokens, in uneven pieces and with padding, as a corpus gives them."""
+    family, generator = family_of(config), torch.Generator().manual_seed(0)
+    positions, mask = torch.zeros(2, rows, length, dtype=torch.long)
+    for row in range(rows):
+        shares = _LAYOUTS[row % len(_LAYOUTS)]
+        if not family.keeps_documents_apart:
+            shares = (sum(shares),)
+        start = 0
+        for share in shares:
+            stop = min(length, start + max(2, int(share * length)))
+            if start < stop:
+                positions[row, start:stop], mask[row, start:stop] = torch.arange(stop - start), 1
+            start = stop + family.gap(config)
+
+    ids = torch.randint(config.get_text_config().vocab_size, (rows, length), generator=generator)
+    ids[mask == 0] = getattr(config, "pad_token_id", None) or 0
+    is_target = positions > 0
+    if family.is_masked:
+        is_target &= torch.rand(ids.shape, generator=generator) < target_share
+        is_target[:, 1] = True
+    labels = torch.where(is_target, ids, IGNORED)
+    return {"input_ids": ids, "labels": labels, "position_ids": positions, "attention_mask": mask}
+
+
 class _Outcome(NamedTuple):
     loss: Tensor
     gradients: dict[str, Tensor]
 
 
-class Bench:
-    """A model and a micro-batch, on which settings are tried."""
+class Benchmark:
+    """A model and a micro-batch, on which kernel configs are tried."""
 
     def __init__(
         self,
         model: Any,
         loss: Callable[[Batch], Tensor],
         batch: Batch,
-        truth: Setting,
+        truth: KernelConfig,
         remembers: bool = True,
     ) -> None:
         """All is compared with the results of `truth`. Without `remembers`, it is tried anew."""
@@ -90,8 +119,8 @@ class Bench:
         self._device = next(model.parameters()).device
         self.tokens = batch["input_ids"].numel()
         self._true_outcome: _Outcome | None = None
-        self._errors: dict[Setting, dict[str, float]] = {}
-        self._timers: dict[Setting, _Timer] = {}
+        self._errors: dict[KernelConfig, dict[str, float]] = {}
+        self._timers: dict[KernelConfig, _Timer] = {}
         key = digest(
             *(devices.identity_of(self._device), torch.get_num_threads(), _source_digest()),
             *(model.config.to_json_string(), [list(x.shape) for x in batch.values()], truth),
@@ -101,16 +130,18 @@ class Bench:
         stored = read_optional_json(self._file, dict[str, Verdict]) if remembers else None
         self._verdicts = stored or {}
 
-    def try_setting(self, name: str, new: Setting, old: Setting, is_expected: bool) -> Verdict:
+    def try_config(
+        self, name: str, new: KernelConfig, old: KernelConfig, is_expected: bool
+    ) -> Verdict:
         """Check `new`, and time it against `old`. `is_expected` says if it is likely to win."""
 
         def trial() -> Verdict:
             error, fault = self._check(new)
             if fault:
                 return Verdict(name, "wrong", fault, error if math.isfinite(error) else None)
-            for setting in (old, new):
-                timer = _Timer(partial(self.take_pass, setting), partial(self._switch_to, setting))
-                self._timers.setdefault(setting, timer)
+            for config in (old, new):
+                timer = _Timer(partial(self.take_pass, config), partial(self._switch_to, config))
+                self._timers.setdefault(config, timer)
             return _race(name, error, self._timers[old], self._timers[new], is_expected)
 
         return self._remembered(name, f"{new} {old}", trial)
@@ -119,42 +150,42 @@ class Bench:
         """Check the plain computation in this precision, without timing it."""
 
         def trial() -> Verdict:
-            _, fault = self._check(Setting(precision))
+            _, fault = self._check(KernelConfig(precision))
             return Verdict(precision, "wrong" if fault else "not tried", fault)
 
         return self._remembered(precision, precision, trial)
 
-    def rehearse(self, name: str, setting: Setting) -> Verdict | None:
-        """Return a verdict if a setting that was right earlier now fails, as a compiler may."""
+    def rehearse(self, name: str, config: KernelConfig) -> Verdict | None:
+        """Return a verdict if a config that was right earlier now fails, as a compiler may."""
         try:
-            self.take_pass(setting)
+            self.take_pass(config)
         except Exception as error:  # A compiler raises anything.
             # The run itself knows what to do about a lack of memory.
             if not devices.is_out_of_memory(error):
                 return Verdict(name, "failed", first_line(error))
         return None
 
-    def take_pass(self, setting: Setting) -> Tensor:
+    def take_pass(self, config: KernelConfig) -> Tensor:
         """Compute the loss and the gradients. Return the loss once the device is done."""
         model, device = self._model, self._device
-        self._switch_to(setting)
-        with torch.enable_grad(), switching.torch_settings(model, device):
-            with devices.autocast(device, setting.precision):
-                loss = self._loss(switching.to_device(model, self._batch, device))
+        self._switch_to(config)
+        with torch.enable_grad(), torch_settings(model, device):
+            with autocast(device, config.precision):
+                loss = self._loss(to_device(model, self._batch, device))
             (loss * _LOSS_SCALE).backward()  # type: ignore[no-untyped-call]
-        accelerators.wait(device)
+        devices.wait(device)
         return loss.detach()
 
-    def _switch_to(self, setting: Setting) -> None:
+    def _switch_to(self, config: KernelConfig) -> None:
         self._model.zero_grad()
-        if switching.kernels_of(self._model) != setting.kernels:
-            switching.use_kernels(self._model, setting.kernels)
+        if kernels_of(self._model).names != config.kernels:
+            switching.use_kernels(self._model, config.kernels)
 
     def close(self) -> None:
         """Leave the model as it came."""
         self._true_outcome = None
         self._timers.clear()
-        self._switch_to(Setting(self._truth.precision))
+        self._switch_to(KernelConfig(self._truth.precision))
 
     def _remembered(self, name: str, key: str, trial: Callable[[], Verdict]) -> Verdict:
         if key in self._verdicts:
@@ -173,17 +204,17 @@ class Bench:
             write_json(self._file, self._verdicts)
         return verdict
 
-    def _check(self, setting: Setting) -> tuple[float, str]:
+    def _check(self, config: KernelConfig) -> tuple[float, str]:
         """Return the worst error, and what is wrong if it is too large."""
-        is_exact = setting.precision == "fp32" and switching.TF32 not in setting.kernels
+        is_exact = config.precision == "fp32" and switching.TF32 not in config.kernels
         tolerance = _FP32_TOLERANCE if is_exact else _HALF_TOLERANCE
-        errors = self._errors_of(setting)
-        if not setting.kernels:  # A layer or a router may round badly, and the model still learn.
+        errors = self._errors_of(config)
+        if not config.kernels:  # A layer or a router may round badly, and the model still learn.
             tolerance = _PRECISION_TOLERANCE
             errors = {name: errors[name] for name in ("the loss", "the gradient")}
         rounding: dict[str, float] = {}
-        if setting.kernels and setting.precision != self._truth.precision:
-            rounding = self._errors_of(Setting(setting.precision))
+        if config.kernels and config.precision != self._truth.precision:
+            rounding = self._errors_of(KernelConfig(config.precision))
         for name, error in errors.items():
             if not math.isfinite(error):
                 return error, f"{name} is not finite"
@@ -192,30 +223,30 @@ class Bench:
                 return error, f"{name} is {error:.1%} off"
         return max(errors.values()), ""
 
-    def _errors_of(self, setting: Setting) -> dict[str, float]:
-        if setting in self._errors:
-            return self._errors[setting]
+    def _errors_of(self, config: KernelConfig) -> dict[str, float]:
+        if config in self._errors:
+            return self._errors[config]
         if not self._true_outcome:
             self._true_outcome = self._outcome(self._truth)
         true = self._true_outcome
-        found = true if setting == self._truth else self._outcome(setting)
+        found = true if config == self._truth else self._outcome(config)
         names = list(true.gradients)
         norms = torch.stack([true.gradients[name].norm() for name in names])
         # An expert that got a token in one precision may get none in the other.
         gaps = torch.stack([(true.gradients[n] - found.gradients.get(n, 0)).norm() for n in names])
         shares = gaps / norms.clamp(min=_NEGLIGIBLE_SHARE * norms.median())
-        self._errors[setting] = {
+        self._errors[config] = {
             "the loss": float((found.loss / true.loss - 1).abs()),
             "the gradient": float(gaps.norm() / norms.norm()),
             **{f"the gradient of {n}": x for n, x in zip(names, shares.tolist(), strict=True)},
         }
-        return self._errors[setting]
+        return self._errors[config]
 
-    def _outcome(self, setting: Setting) -> _Outcome:
+    def _outcome(self, config: KernelConfig) -> _Outcome:
         # Each kernel draws its own dropout. What an unknown model still draws is at least seeded.
-        accelerators.seed(self._device, 0)
+        torch.manual_seed(0)
         with _without_dropout(self._model), _with_sharp_attention(self._model):
-            loss = self.take_pass(setting)
+            loss = self.take_pass(config)
         parameters = self._model.named_parameters()
         return _Outcome(loss, {name: p.grad for name, p in parameters if p.grad is not None})
 
@@ -293,7 +324,7 @@ def _with_sharp_attention(model: Any) -> Iterator[None]:
 
 @contextmanager
 def _without_dropout(model: nn.Module) -> Iterator[None]:
-    """`eval` would also turn off recomputation, and BigBird's random blocks."""
+    """`eval` would also turn off activation checkpointing, and BigBird's random blocks."""
     with ExitStack() as undo:
         for module in model.modules():
             for name, rate in list(vars(module).items()):

@@ -1,14 +1,15 @@
-"""The cross-entropy of a language model, computed only where there is a target, and in slices.
+"""The forward pass of a language model, from a batch on the host to its cross-entropy.
 
-With a vocabulary of 50,000, the logits of a batch are larger than all the other activations of a
-small model together. Here they exist for a few hundred tokens at a time.
+That is computed only where there is a target, and in slices. With a vocabulary of 50,000, the
+logits of a batch are larger than all the other activations of a small model together. Here they
+exist for a few hundred tokens at a time.
 
 Besides the model's inputs, a batch has `target_indices`, which point into its flattened rows, and
 `targets`, the ids to predict there. Both were found on the host, so nothing waits for the device.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -18,11 +19,75 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from corpusmill._model.families import Batch, family_of
-from corpusmill._model.kernels import fused_loss, switching
-from corpusmill._model.llama_like import logit_cap
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+KERNELS_ATTRIBUTE = "kernels_in_use"
 _CPU_SLICE = 256
 _GPU_SLICE = 2048
+
+
+class ReferenceKernels:
+    """Computes a model as `transformers` does. `kernels.switching` puts fast ones in its place."""
+
+    names: tuple[str, ...] = ()
+
+    def prepare(self, batch: Batch) -> Batch:
+        """Add what the kernels must know of the rows' values. This runs on the host."""
+        return batch
+
+    def torch_settings(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def hidden_states(self, model: Any, batch: Batch, static_shapes: bool) -> Tensor:
+        """Run the model below its head."""
+        inputs = _model_inputs(model, batch, static_shapes)
+        hidden: Tensor = model.base_model(**inputs).last_hidden_state
+        return hidden
+
+    def cross_entropy_sum(
+        self, model: Any, batch: Batch, transform: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """Run the model, and sum its losses. `transform` is its head, up to the output matrix."""
+        hidden = transform(target_hidden_states(model, batch, False)).float()
+        output, cap = model.get_output_embeddings(), family_of(model.config).logit_cap(model.config)
+        loss: Tensor = _SlicedCrossEntropy.apply(  # type: ignore[no-untyped-call]
+            *(hidden, output.weight, output.bias, batch["targets"]),
+            *(getattr(output, "vocab_shard", None), cap, torch.is_grad_enabled()),
+        )
+        return loss
+
+
+_REFERENCE = ReferenceKernels()
+
+
+def kernels_of(model: Any) -> ReferenceKernels:
+    kernels: ReferenceKernels = vars(model).get(KERNELS_ATTRIBUTE, _REFERENCE)
+    return kernels
+
+
+def to_device(model: Any, batch: Batch, device: torch.device) -> Batch:
+    """Add what the kernels need, and start the copies without waiting for earlier work to end."""
+    batch = kernels_of(model).prepare(batch)
+    if device.type == "cuda":
+        return {name: x.pin_memory().to(device, non_blocking=True) for name, x in batch.items()}
+    return {name: x.to(device) for name, x in batch.items()}
+
+
+@contextmanager
+def torch_settings(model: Any, device: torch.device) -> Iterator[None]:
+    """Set what is global in torch, around the model's forward and backward passes."""
+    with ExitStack() as undo:
+        if device.type == "cuda":
+            # With a mask, cuDNN gives NaN gradients at some lengths (pytorch#196678).
+            cuda: Any = torch.backends.cuda
+            undo.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+            cuda.enable_cudnn_sdp(False)
+        undo.enter_context(kernels_of(model).torch_settings())
+        yield
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    return nullcontext() if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
 
 
 def tokens_per_slice(device: torch.device) -> int:
@@ -37,46 +102,19 @@ def cross_entropy_sum(model: Any, batch: Batch, static_shapes: bool) -> Tensor:
     if static_shapes or transform is None:
         logits = target_logits(model, batch, static_shapes)
         return functional.cross_entropy(logits, batch["targets"], reduction="sum")
-    if switching.FUSED_LOSS in switching.kernels_of(model) and torch.is_grad_enabled():
-        return _fused_cross_entropy_sum(model, batch, transform)
-    hidden = transform(_target_hidden_states(model, batch, static_shapes)).float()
-    output = model.get_output_embeddings()
-    loss: Tensor = _SlicedCrossEntropy.apply(  # type: ignore[no-untyped-call]
-        *(hidden, output.weight, output.bias, batch["targets"]),
-        *(getattr(output, "vocab_shard", None), logit_cap(model.config), torch.is_grad_enabled()),
-    )
-    return loss
-
-
-def _fused_cross_entropy_sum(
-    model: Any, batch: Batch, transform: Callable[[Tensor], Tensor]
-) -> Tensor:
-    indices, output = batch["target_indices"], model.get_output_embeddings()
-    padded = functional.pad(indices, (0, -len(indices) % fused_loss.ALIGNMENT))
-    hidden = transform(_target_hidden_states(model, batch | {"target_indices": padded}, False))
-    softmax: fused_loss.Softmax = fused_loss.softmax_gradient
-    if switching.COMPILED in switching.kernels_of(model):
-        softmax = fused_loss.compiled_softmax_gradient(switching.compile_function)
-    dtype = _dtype_of_products(output.weight)
-    # bf16 logits leave room for twice the tokens. In fp16 their summed gradient might overflow.
-    size = tokens_per_slice(hidden.device) * (2 if dtype == torch.bfloat16 else 1)
-    with _without_autocast(hidden.device):
-        loss: Tensor = fused_loss.FusedCrossEntropy.apply(  # type: ignore[no-untyped-call]
-            hidden.float(), output.weight, output.bias, batch["targets"], dtype, size, softmax
-        )
-    return loss
+    return kernels_of(model).cross_entropy_sum(model, batch, transform)
 
 
 def _is_autocast(device: torch.device) -> bool:
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
-def _dtype_of_products(weight: Tensor) -> torch.dtype:
+def dtype_of_products(weight: Tensor) -> torch.dtype:
     is_autocast = _is_autocast(weight.device)
     return torch.get_autocast_dtype(weight.device.type) if is_autocast else weight.dtype
 
 
-def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if _is_autocast(device) else nullcontext()
 
 
@@ -89,7 +127,7 @@ def target_logits(model: Any, batch: Batch, static_shapes: bool) -> Tensor:
     output = model.get_output_embeddings()
     if hasattr(output, "vocab_shard"):
         raise NotImplementedError("Under tensor parallelism no rank has all the logits.")
-    return _logits(model, transform(_target_hidden_states(model, batch, static_shapes)))
+    return _logits(model, transform(target_hidden_states(model, batch, static_shapes)))
 
 
 def target_losses(model: Any, batch: Batch) -> Tensor:
@@ -106,7 +144,7 @@ def target_losses(model: Any, batch: Batch) -> Tensor:
     def losses(hidden: Tensor, targets: Tensor) -> Tensor:
         return functional.cross_entropy(_logits(model, hidden), targets, reduction="none")
 
-    hidden = transform(_target_hidden_states(model, batch, False))
+    hidden = transform(target_hidden_states(model, batch, False))
     size = tokens_per_slice(hidden.device)
     *slices, last = zip(hidden.split(size), targets.split(size), strict=True)  # type: ignore[no-untyped-call]
     recomputed = [checkpoint(losses, *each, use_reentrant=False) for each in slices]
@@ -115,7 +153,7 @@ def target_losses(model: Any, batch: Batch) -> Tensor:
 
 def _logits(model: Any, hidden: Tensor) -> Tensor:
     logits: Tensor = model.get_output_embeddings()(hidden).float()
-    cap = logit_cap(model.config)
+    cap = family_of(model.config).logit_cap(model.config)
     return cap * torch.tanh(logits / cap) if cap else logits
 
 
@@ -126,10 +164,8 @@ def _model_inputs(model: Any, batch: Batch, static_shapes: bool) -> dict[str, An
     return family.inputs(batch, model.config)
 
 
-def _target_hidden_states(model: Any, batch: Batch, static_shapes: bool) -> Tensor:
-    hidden = switching.hidden_states(model, batch)
-    if hidden is None:
-        hidden = model.base_model(**_model_inputs(model, batch, static_shapes)).last_hidden_state
+def target_hidden_states(model: Any, batch: Batch, static_shapes: bool) -> Tensor:
+    hidden = kernels_of(model).hidden_states(model, batch, static_shapes)
     return hidden.flatten(0, 1).index_select(0, batch["target_indices"])
 
 
@@ -152,7 +188,20 @@ def _all_reduce(shard: VocabShard | None, tensor: Tensor, op: Any = dist.ReduceO
     return tensor
 
 
-class _SlicedCrossEntropy(fused_loss.LossWithGradients):
+class LossWithGradients(torch.autograd.Function):
+    """A loss that finds its gradients in the forward pass, so that no logits are kept.
+
+    Its `forward` has seven inputs, and leaves the gradients of the first three in `ctx.gradients`.
+    """
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        scaled = [None if grad is None else grad.mul_(grad_loss) for grad in gradients]
+        return (*scaled, None, None, None, None)
+
+
+class _SlicedCrossEntropy(LossWithGradients):
     """The plain loss, in fp32.
 
     The gradient of a token's loss by its logits is the softmax, less 1 at the target:
@@ -173,8 +222,8 @@ class _SlicedCrossEntropy(fused_loss.LossWithGradients):
         cap: float | None,
         needs_grad: bool,
     ) -> Tensor:
-        dtype = _dtype_of_products(weight)
-        with _without_autocast(hidden.device):
+        dtype = dtype_of_products(weight)
+        with without_autocast(hidden.device):
             inputs, matrix = hidden.to(dtype), weight.to(dtype)
             loss = hidden.new_zeros((), dtype=torch.float32)
             grad_hidden = torch.empty_like(hidden)

@@ -1,11 +1,10 @@
-"""How the ranks share a step: not at all, by rows (ddp), or by rows and weights (fsdp).
+"""How several ranks share a step: by rows (ddp), or by rows and weights (fsdp).
 
-`tensor_parallel` has the fourth way. The training step knows only the methods of `Strategy`.
+`tensor_parallel` has the third way.
 """
 
-import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -15,37 +14,23 @@ from torch import Tensor, nn
 from corpusmill._base import machine
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.units import plural
-from corpusmill._model.building import fresh_model
 from corpusmill._model.families import FAMILIES, family_of
 from corpusmill._model.kernels.switching import layers_of
-from corpusmill._parallel.overlap import OverlappedExchange, buckets
-from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.sharded_init import init_sharded_weights, meta_model
-from corpusmill._parallel.shards import Shard, ShardSpec, move_model, shard_of, to_local
+from corpusmill._parallel.shards import ShardSpec, move_model, shard_of, to_local
+from corpusmill._parallel.strategy import Strategy
 
 T = TypeVar("T")
+TensorT = TypeVar("TensorT", bound=Tensor)
 
 _BUCKET_NUMEL = 1 << 24  # One all-reduce carries about this many numbers.
+_OVERLAPPED_NUMEL = 1 << 22  # A smaller bucket starts earlier, and a larger one travels faster.
 
 
-class Strategy:
-    """The base class, in which one process does everything."""
+class Distributed(Strategy):
+    """What the strategies for several ranks share."""
 
-    name: str | None = None
-    shards_rows = False
-    shards_weights = False
-    backward_scale = 1  # The loss is multiplied by this before the backward pass.
-
-    def __init__(self, ranks: Ranks) -> None:
-        self.ranks = ranks
-        self.data_parallel_rank = ranks.rank if self.shards_rows else 0
-        self.data_parallel_size = ranks.world_size if self.shards_rows else 1
-        self._group: Any = None
-
-    # Before training
-
-    def check_model(self, config: Any) -> None:
-        """Refuse a model that cannot be shared in this way."""
+    _group: Any = None
 
     def check_batch_size(self, batch_size: int) -> None:
         size = self.data_parallel_size
@@ -56,85 +41,72 @@ class Strategy:
                 f"with --batch-size {size} or more."
             )
 
-    def use_fast_exchange(self, half_dtype: torch.dtype | None) -> None:
-        """Turn on what saves time between GPUs. For sharded weights, do so before `build_model`."""
-
     def connect(self, device: torch.device) -> None:
-        """Set up the process group through which tensors travel."""
-        if self.ranks.world_size > 1:
-            self._group = self.ranks.model_group(device)
+        self._group = self.ranks.model_group(device)
+
+    def max_on_host(self, value: int) -> int:
+        return max(self.ranks.all_gather(value))
+
+    def sum_on_host(self, value: float) -> float:
+        if not self.shards_rows:
+            return value
+        return sum(map(float, self.ranks.all_gather(repr(value))))  # JSON itself has no NaN.
+
+    def sum_on_device(self, values: Tensor) -> Tensor:
+        if self.shards_rows:
+            dist.all_reduce(values, group=self._group)
+        return values
+
+    def _all_reduce(self, tensors: list[Tensor]) -> None:
+        """Sum tensors over the ranks, in place and in few exchanges."""
+        for bucket in _buckets(tensors, _BUCKET_NUMEL):
+            flat = torch.cat([tensor.flatten() for tensor in bucket])
+            dist.all_reduce(flat, group=self._group)
+            sums = flat.split([tensor.numel() for tensor in bucket])  # type: ignore[no-untyped-call]
+            for tensor, values in zip(bucket, sums, strict=True):
+                tensor.copy_(values.view_as(tensor))
+
+
+class Sharded(Distributed):
+    """Each rank holds a part of the weights, of their gradients and of the optimizer's state."""
+
+    shards_weights = True
 
     def build_model(self, config: Any, seed: int, device: torch.device) -> Any:
-        """Build the model. Sharded weights are zero until they are loaded or initialised."""
-        model = meta_model(config) if self.shards_weights else fresh_model(config, seed)
+        """The weights are zero until they are loaded or initialised."""
+        model = meta_model(config)
         family_of(config).prepare_for_training(model)
         self._distribute(model, device)
         return model.train()
 
     def _distribute(self, model: Any, device: torch.device) -> None:
         """Put this rank's part of the model on the device."""
-        move_model(model, device)
+        raise NotImplementedError
 
     def init_weights(self, model: Any, seed: int) -> None:
-        """Give fresh weights to a model that `build_model` has left without any."""
-        if self.shards_weights:
-            init_sharded_weights(model, seed)
-
-    def exchange_bytes(self, weight_bytes: int) -> int:
-        """Return the memory that a step needs for what the ranks exchange."""
-        return 0
-
-    # Dividing a batch
-
-    def local_rows(self, batch_size: int) -> range:
-        """Return this rank's rows of a batch. Of 5 rows, two ranks get 0 to 1, and 2 to 4."""
-        rank, size = self.data_parallel_rank, self.data_parallel_size
-        return range(batch_size * rank // size, batch_size * (rank + 1) // size)
-
-    def max_local_rows(self, batch_size: int) -> int:
-        """Return the most rows that any rank gets of a batch."""
-        return math.ceil(batch_size / self.data_parallel_size)
-
-    def sum_on_host(self, value: float) -> float:
-        """Add up a number that each rank has measured on its rows, without using the device."""
-        if self.data_parallel_size == 1:
-            return value
-        return sum(map(float, self.ranks.all_gather(repr(value))))  # JSON itself has no NaN.
-
-    def sum_on_device(self, values: Tensor) -> Tensor:
-        """Add up, in place, a tensor that each rank has measured on its rows."""
-        if self.data_parallel_size > 1:
-            dist.all_reduce(values, group=self._group)
-        return values
-
-    # During a step
-
-    def forward(self, compute: Callable[[], T]) -> T:
-        """Call a function that computes with the model, with its weights made ready."""
-        return compute()
-
-    def final_pass(self, parameters: list[nn.Parameter]) -> AbstractContextManager[None]:
-        """Wrap the forward and backward pass that completes this rank's gradients."""
-        return nullcontext()
-
-    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
-        """Make the gradients those of the whole batch, once all its micro-batches are done."""
+        init_sharded_weights(model, seed)
 
     def grad_norm(self, parameters: list[nn.Parameter]) -> Tensor:
-        """Return the norm of the whole model's gradient."""
         shards = [shard_of(p.grad, like=p) for p in parameters if p.grad is not None]
-        if not self.shards_weights:
-            return nn.utils.get_total_norm([shard.local for shard in shards])
         # A gradient that every rank holds in full must count only once.
         counted = [shard.local for shard in shards if shard.spec or self.ranks.is_rank0]
         square = nn.utils.get_total_norm(counted).square()
         dist.all_reduce(square, group=self._group)
         return square.sqrt()
 
-    def stack_in_full(self, shards: list[Shard]) -> Tensor:
-        """Give every rank a stack of these tensors, whose full shapes are the same."""
+    def clip_gradients(self, parameters: list[nn.Parameter], max_norm: float) -> Tensor:
+        norm = self.grad_norm(parameters)
+        gradients = [to_local(p.grad) for p in parameters if p.grad is not None]
+        torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+        return norm
+
+    def local(self, tensor: Any) -> Tensor:
+        return to_local(tensor)
+
+    def stack_in_full(self, tensors: list[Tensor], like: list[nn.Parameter]) -> Tensor:
+        shards = [shard_of(tensor, like=p) for tensor, p in zip(tensors, like, strict=True)]
         if not any(shard.spec for shard in shards):
-            return torch.stack([shard.local for shard in shards])
+            return torch.stack(tensors)
         # Each number is 0 on all ranks but one, so the sum is exact.
         stack = shards[0].local.new_zeros(len(shards), *shards[0].full_shape)
         for shard, full in zip(shards, stack, strict=True):
@@ -143,17 +115,12 @@ class Strategy:
         dist.all_reduce(stack, group=self._group)
         return stack
 
-    def _all_reduce(self, tensors: list[Tensor]) -> None:
-        """Sum tensors over the ranks, in place and in few exchanges."""
-        for bucket in buckets(tensors, _BUCKET_NUMEL):
-            flat = torch.cat([tensor.flatten() for tensor in bucket])
-            dist.all_reduce(flat, group=self._group)
-            sums = flat.split([tensor.numel() for tensor in bucket])  # type: ignore[no-untyped-call]
-            for tensor, values in zip(bucket, sums, strict=True):
-                tensor.copy_(values.view_as(tensor))
+    def local_part(self, full: Tensor, like: nn.Parameter) -> Tensor:
+        spec = shard_of(like).spec
+        return spec.extract(full) if spec else full
 
 
-class DataParallel(Strategy):
+class DataParallel(Distributed):
     """Every rank has the whole model. Gradients are summed once a step, in a fixed order.
 
     torch's `DistributedDataParallel` regroups them after a process's first step, so that with three
@@ -163,7 +130,7 @@ class DataParallel(Strategy):
     name = "ddp"
     shards_rows = True
     _overlaps = False
-    _exchange: OverlappedExchange | None = None
+    _exchange: "_OverlappedExchange | None" = None
 
     def use_fast_exchange(self, half_dtype: torch.dtype | None) -> None:
         self._overlaps = True
@@ -175,7 +142,7 @@ class DataParallel(Strategy):
         if not self._overlaps:
             return nullcontext()
         if self._exchange is None:
-            self._exchange = OverlappedExchange(parameters, self._group)
+            self._exchange = _OverlappedExchange(parameters, self._group)
         return self._exchange.during_backward()
 
     def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
@@ -188,6 +155,79 @@ class DataParallel(Strategy):
             self._exchange.collect()
         else:
             self._all_reduce([p.grad for p in parameters if p.grad is not None])
+
+
+def _buckets(tensors: Sequence[TensorT], most_numel: int) -> Iterator[list[TensorT]]:
+    bucket: list[TensorT] = []
+    numel = 0
+    for tensor in tensors:
+        if bucket and numel + tensor.numel() > most_numel:
+            yield bucket
+            bucket, numel = [], 0
+        bucket.append(tensor)
+        numel += tensor.numel()
+    if bucket:
+        yield bucket
+
+
+class _OverlappedExchange:
+    """Sends each bucket of gradients as soon as the backward pass has completed it.
+
+    Every rank sends every bucket once, in the same order, even if its pass runs out of memory. So
+    the ranks stay in step, and can take the step again. That is why the buffers exist beforehand.
+    """
+
+    def __init__(self, parameters: list[nn.Parameter], group: Any) -> None:
+        self._group = group
+        self._buckets = list(_buckets(parameters[::-1], _OVERLAPPED_NUMEL))
+        self._buffers = [b[0].new_empty(sum(p.numel() for p in b)) for b in self._buckets]
+        self._sent: list[Any] = []
+        self._complete: set[Tensor] = set()
+
+    @contextmanager
+    def during_backward(self) -> Iterator[None]:
+        self._sent.clear()
+        self._complete.clear()
+        try:
+            with ExitStack() as hooks:
+                for bucket in self._buckets:
+                    for p in bucket:
+                        hooks.enter_context(p.register_post_accumulate_grad_hook(self._on_gradient))  # type: ignore[no-untyped-call]
+                yield
+        finally:
+            while len(self._sent) < len(self._buckets):
+                self._send_next()
+            for exchange in self._sent:  # On a GPU this orders the streams, and the host goes on.
+                exchange.wait()
+
+    def collect(self) -> None:
+        """Replace each gradient by the sum over the ranks."""
+        for index in range(len(self._buckets)):
+            for parameter, part in self._parts(index):
+                if parameter.grad is not None:
+                    parameter.grad.copy_(part)
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        self._complete.add(parameter)
+        for bucket in self._buckets[len(self._sent) :]:
+            if not self._complete.issuperset(bucket):
+                return
+            self._send_next()
+
+    @torch.no_grad()
+    def _send_next(self) -> None:
+        index = len(self._sent)
+        for parameter, part in self._parts(index):
+            if parameter.grad is None:
+                part.zero_()
+            else:
+                part.copy_(parameter.grad)
+        self._sent.append(dist.all_reduce(self._buffers[index], group=self._group, async_op=True))
+
+    def _parts(self, index: int) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        bucket = self._buckets[index]
+        parts = torch.split(self._buffers[index], [p.numel() for p in bucket])
+        return ((p, part.view_as(p)) for p, part in zip(bucket, parts, strict=True))
 
 
 class _FsdpRoot(nn.Module):
@@ -204,12 +244,11 @@ class _FsdpRoot(nn.Module):
         return compute()
 
 
-class FullySharded(Strategy):
+class FullySharded(Sharded):
     """A layer is gathered only while it computes, and the rest of the model during a pass."""
 
     name = "fsdp"
     shards_rows = True
-    shards_weights = True
     _gather_dtype: torch.dtype | None = None
 
     def use_fast_exchange(self, half_dtype: torch.dtype | None) -> None:
