@@ -250,7 +250,8 @@ def expectation(kind: Any, error: msgspec.ValidationError) -> str:
         if get_origin(option) is Literal:
             return "Choose one of " + ", ".join(get_args(option))
     words = [_IN_WORDS[option] for option in _plain_types(kind) if option in _IN_WORDS]
-    if words and ", got " in str(error):  # It is of the wrong type, and not just out of range.
+    # Only the words of msgspec tell a value of the wrong type from one that is out of range.
+    if words and ", got " in str(error):
         return "Give " + " or ".join(words)
     return str(error).replace("`", "")
 

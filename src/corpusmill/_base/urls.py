@@ -160,7 +160,7 @@ class Url:
             try:
                 return bytes(system.cat_file(path, start=start, end=end))
             except OSError as error:
-                if "InvalidRange" in str(error.__cause__):  # S3 says this of a read past the end.
+                if _s3_code(error) == "InvalidRange":  # The read starts past the end.
                     return b""
                 raise
 
@@ -205,3 +205,9 @@ def _cause(number: int, error: Exception) -> str:
         return "It changed while it was read"
     message = first_line(error)
     return message if " " in message else os.strerror(number)  # Some clients give only the path.
+
+
+def _s3_code(error: OSError) -> str:
+    """s3fs raises an OSError from botocore's error, which has the server's response."""
+    response = getattr(error.__cause__, "response", None)
+    return response.get("Error", {}).get("Code", "") if isinstance(response, dict) else ""

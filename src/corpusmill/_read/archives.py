@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from corpusmill._read import formats
-from corpusmill._read.settings import ReadSettings
+from corpusmill._read.blocks import InputFile
 from corpusmill._read.streams import Stream, random_access
 
 _MAX_PADDING = 1 << 20
@@ -35,7 +35,7 @@ class _StrictHeader(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from None
 
 
-def tar_members(stream: Stream, settings: ReadSettings) -> Iterator[Member]:
+def tar_members(stream: Stream, file: InputFile) -> Iterator[Member]:
     """Yield the members as they are stored, since a compressed tar has no other order."""
     file_like: Any = stream
     with tarfile.open(
@@ -52,7 +52,7 @@ def tar_members(stream: Stream, settings: ReadSettings) -> Iterator[Member]:
             elif not header.isfile():
                 yield Member(name, reason="a link")
             # The later members are not known yet, so a README is taken to lie among data.
-            elif reasons := formats.passed_over([name], settings, among_data=True):
+            elif reasons := formats.passed_over([name], file.settings, among_data=True):
                 yield Member(name, reason=reasons[name])
             elif content := tar.extractfile(header):
                 yield Member(name, Stream(content))
@@ -68,13 +68,13 @@ def _check_end(tar: tarfile.TarFile) -> None:
             raise tarfile.ReadError("more follows its end, as when two archives are joined")
 
 
-def zip_members(stream: Stream, settings: ReadSettings) -> Iterator[Member]:
+def zip_members(stream: Stream, file: InputFile) -> Iterator[Member]:
     """Yield the members in the order of their names, as those of a folder come."""
-    with random_access(stream) as file, zipfile.ZipFile(file) as archive:
+    with random_access(stream) as seekable, zipfile.ZipFile(seekable) as archive:
         headers = [header for header in archive.infolist() if not header.is_dir()]
         headers.sort(key=lambda header: header.filename)
         visible = [h.filename for h in headers if not formats.is_hidden(h.filename)]
-        reasons = formats.passed_over(visible, settings)
+        reasons = formats.passed_over(visible, file.settings)
         for header in headers:
             name = header.filename
             if formats.is_hidden(name):
@@ -82,7 +82,7 @@ def zip_members(stream: Stream, settings: ReadSettings) -> Iterator[Member]:
             elif name in reasons:
                 yield Member(name, reason=reasons[name])
             elif header.flag_bits & _ZIP_ENCRYPTED:
-                raise zipfile.BadZipFile(f"{name} has a password; unpack the archive first")
+                raise file.error(f"{name} has a password; unpack the archive first.")
             else:
                 with archive.open(header) as content:
                     yield Member(name, Stream(content))

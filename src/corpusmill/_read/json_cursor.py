@@ -71,6 +71,7 @@ class JsonCursor:
                 raise self._file.error(f"{TOO_DEEP}.", self.line) from None
             except json.JSONDecodeError as error:
                 is_near_end = error.pos > len(self._text) - 16
+                # Only the words of `json` tell that a string was still open.
                 may_go_on = is_near_end or error.msg.startswith("Unterminated")
                 if self._has_ended or not may_go_on:
                     line = self.line + self._text.count("\n", self._position, error.pos)

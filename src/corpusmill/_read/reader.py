@@ -165,7 +165,7 @@ class SourceReader:
         from corpusmill._read.archives import tar_members, zip_members
 
         members = tar_members if kind == "tar" else zip_members
-        for member in members(stream, self._settings):
+        for member in members(stream, archive):
             name = member.name.encode(errors="replace").decode()
             if archive.member:
                 name = f"{archive.member}/{name}"
@@ -176,9 +176,7 @@ class SourceReader:
                 self._file = archive
 
     def _damage_error(self, error: Exception) -> CorpusmillError:
-        if "has a password" in str(error):
-            return self._file.error(f"{error}.")
-        if "too much memory" in str(error):
+        if "too much memory" in str(error):  # Zstandard's error has no code, only these words.
             return self._file.error(
                 "it was compressed with a window above the limit of 128 MB. "
                 "Unpack it first with `zstd -d --long=31`."

@@ -91,7 +91,7 @@ def pdf_text(content: bytes, limit: int) -> Fields:
                 if (size := size + len(pages[-1])) > limit:
                     raise _too_large(limit)
     except pdfium.PdfiumError as error:
-        if "password" in str(error):
+        if "password" in str(error):  # The error has a code only from pypdfium2 5 on.
             raise NoTextError("password", "the PDF has a password. Save it without") from None
         detail = f"the PDF is damaged ({first_line(error)}). Download or save it again"
         raise NoTextError("invalid-document", detail) from None
