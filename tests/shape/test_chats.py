@@ -295,7 +295,7 @@ def test_the_worked_example_of_finding_the_answers(content, shown):
     messages = chat("Hi", "Hello")["messages"]
     fixed_texts = ["user: ", "<|end|>assistant: ", "<|end|>"]
     assert template.split(messages) == (fixed_texts, list(enumerate(shown)))
-    assert (template._split_by_skeleton(messages) is None) == ("upper" in content)
+    assert (template.split_by_skeleton(messages) is None) == ("upper" in content)
     styles = [SpanStyle.of("user", False), SpanStyle.of("assistant", True)]
     spans, _ = template.spans(messages, styles, {})
     answer, ending = (span for span, style in spans if style.weight)

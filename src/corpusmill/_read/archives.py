@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from corpusmill._read import formats
 from corpusmill._read.blocks import InputFile
+from corpusmill._read.passed_over import HIDDEN, reasons_to_pass_over
 from corpusmill._read.streams import Stream, random_access
 
 _MAX_PADDING = 1 << 20
@@ -48,11 +49,11 @@ def tar_members(stream: Stream, file: InputFile) -> Iterator[Member]:
                 continue
             name = header.name.removeprefix("./")
             if formats.is_hidden(name):
-                yield Member(name, reason=formats.HIDDEN)
+                yield Member(name, reason=HIDDEN)
             elif not header.isfile():
                 yield Member(name, reason="a link")
             # The later members are not known yet, so a README is taken to lie among data.
-            elif reasons := formats.passed_over([name], file.settings, among_data=True):
+            elif reasons := reasons_to_pass_over([name], file.settings, among_data=True):
                 yield Member(name, reason=reasons[name])
             elif content := tar.extractfile(header):
                 yield Member(name, Stream(content))
@@ -74,11 +75,11 @@ def zip_members(stream: Stream, file: InputFile) -> Iterator[Member]:
         headers = [header for header in archive.infolist() if not header.is_dir()]
         headers.sort(key=lambda header: header.filename)
         visible = [h.filename for h in headers if not formats.is_hidden(h.filename)]
-        reasons = formats.passed_over(visible, file.settings)
+        reasons = reasons_to_pass_over(visible, file.settings)
         for header in headers:
             name = header.filename
             if formats.is_hidden(name):
-                yield Member(name, reason=formats.HIDDEN)
+                yield Member(name, reason=HIDDEN)
             elif name in reasons:
                 yield Member(name, reason=reasons[name])
             elif header.flag_bits & _ZIP_ENCRYPTED:

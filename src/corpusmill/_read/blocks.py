@@ -29,7 +29,7 @@ TEXT = 0  # The bytes are the text.
 LINE = 1  # The bytes are the text and a line feed.
 JSON = 2  # The bytes are a JSON value.
 BAD = 3  # The record could not be read, and the bytes are "reason<TAB>detail".
-RAW = 4  # The text is still to be extracted from the bytes: see `raw.records`.
+RAW = 4  # The text is still to be extracted from the bytes: see `raw.extraction`.
 
 # These are the columns of a block's table. NUMBER is the record's line or row in its file.
 LENGTH, NUMBER, KIND = range(3)

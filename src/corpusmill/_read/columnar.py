@@ -14,13 +14,18 @@ import pyarrow as pa
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._read import fields
-from corpusmill._read.arrow_values import restorer
 from corpusmill._read.blocks import BLOCK_SIZE, JSON, TEXT, BlockBuilder, InputFile, RecordBlock
 from corpusmill._read.streams import Stream, random_access
 from corpusmill._read.text_field import find_text_field, may_rival_text
 
 _SAMPLE_ROWS = 32  # So many rows are looked at to find the text.
 _MAX_BLOCK_ROWS = 4096
+
+_Restore = Callable[[Any], Any]
+
+# A struct has the fields of all rows, and null where a row lacks one. Elsewhere that does no harm,
+# and hooks rely on it, but a chat template would write these nulls into the text.
+_WRITTEN_AS_JSON = ("tools", "tool_calls", "function_call")
 
 
 def read_parquet(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
@@ -205,7 +210,7 @@ def _to_blocks(batches: Iterable[Any], file: InputFile) -> Iterator[RecordBlock]
 
 def _json_block(batch: Any, first_row: int, file: InputFile) -> RecordBlock:
     builder = BlockBuilder(file)
-    restore = restorer(pa.struct(list(batch.schema)))
+    restore = _restorer(pa.struct(list(batch.schema)))
     for number, record in enumerate(batch.to_pylist(), start=first_row):
         record = restore(record) if restore else record
         try:
@@ -241,3 +246,37 @@ def _text_block(column: Any, first_row: int, file: InputFile) -> RecordBlock:
         return builder.take()
     table = np.column_stack([lengths, numbers, np.full(len(column), TEXT)])
     return RecordBlock(file, data[offsets[0] : offsets[-1]].to_pybytes() if data else b"", table)
+
+
+def _restorer(kind: Any, drops_nulls: bool = False) -> _Restore | None:
+    """Return a function that makes an Arrow type's values what they would be in JSON.
+
+    The result is None if they are right as they are.
+    """
+    if getattr(kind, "extension_name", "") == "arrow.json":
+        return _parse
+    if pa.types.is_map(kind) and drops_nulls:
+        value_of = _restorer(kind.item_type, True) or (lambda value: value)
+        return lambda pairs: pairs and {key: value_of(value) for key, value in pairs}
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        item = _restorer(kind.value_type, drops_nulls)
+        return item and (lambda items: items and list(map(item, items)))
+    if not pa.types.is_struct(kind):
+        return None
+    found = {f.name: _restorer(f.type, drops_nulls or f.name in _WRITTEN_AS_JSON) for f in kind}
+    restorers = {name: restore for name, restore in found.items() if restore}
+
+    def restore_struct(values: dict[str, Any] | None) -> dict[str, Any] | None:
+        return values and {
+            name: restorers[name](value) if name in restorers else value
+            for name, value in values.items()
+            if value is not None or not drops_nulls
+        }
+
+    return restore_struct if restorers or drops_nulls else None
+
+
+def _parse(text: str | None) -> Any:
+    with suppress(ValueError):
+        return text and msgspec.json.decode(text)
+    return text

@@ -5,16 +5,10 @@ a row in `FORMATS`, and run `make keywords`. `--help` imports this module, so it
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from corpusmill._base.units import MB
-
-if TYPE_CHECKING:
-    from corpusmill._read.blocks import InputFile, RecordBlock
-    from corpusmill._read.settings import ReadSettings
-    from corpusmill._read.streams import Stream
 
 
 class InputFormat(NamedTuple):
@@ -31,12 +25,6 @@ class InputFormat(NamedTuple):
     memory: int = 0  # The libraries of the reader's module need this much.
     is_raw: bool = False  # Its text has to be extracted, by a library of the `formats` extra.
     names: str = ""  # This pattern is for the files that a suffix does not tell.
-
-    def read(self, stream: "Stream", file: "InputFile") -> "Iterator[RecordBlock]":
-        module, _, function = self.reader.rpartition(".")
-        reader = getattr(import_module(f"{__package__}.{module}"), function)
-        blocks: Iterator[RecordBlock] = reader(stream, file)
-        return blocks
 
 
 def _raw(name: str, reader: str, *suffixes: str, **others: Any) -> InputFormat:
@@ -98,18 +86,12 @@ FORMATS = {format.name: format for format in _TABLE}
 
 # An archive holds files, not records, so it is no format.
 ARCHIVE_SUFFIXES = {"tar": "tar", "tgz": "tar", "tbz2": "tar", "txz": "tar", "zip": "zip"}
-# These are reasons for which a file is passed over.
-HIDDEN = "hidden"
-UNKNOWN_FORMAT = "not a known format; see --format"
-ABOUT_A_DUMP = "a dump's index or checksums, and no text"
 
 _BY_SUFFIX = {
     suffix: format for format in _TABLE for suffix in (*format.suffixes, *format.rare_suffixes)
 }
 _UNREAD_DOCUMENTS = ("doc", "odt", "rtf", "pages", "epub", "mobi", "djvu", "xls", "xlsb", "ods")
 _COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
-_DATASETS_CACHE = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow$")
-_DESCRIPTION = re.compile(r"(readme|licen[cs]e)\.(md|txt)|(dataset_(infos?|dict)|state)\.json")
 
 _ABOUT_A_DUMP = re.compile(
     r".*multistream-index\d*\.txt(-p\d+p\d+)?|\w*wik\w*-(\d{8}|latest)-(md5|sha1)sums\.txt"
@@ -126,20 +108,20 @@ def known_formats_message() -> str:
     )
 
 
-def _file_name(path: str) -> str:
+def file_name(path: str) -> str:
     return path.replace("\\", "/").rpartition("/")[2].lower()
 
 
 def _suffix(path: str) -> str:
     """Return the suffix that comes before any of compression: `csv` for `a.CSV.gz`."""
-    _, dot, suffix = _COMPRESSION_SUFFIX.sub("", _file_name(path)).rpartition(".")
+    _, dot, suffix = _COMPRESSION_SUFFIX.sub("", file_name(path)).rpartition(".")
     return suffix if dot else ""
 
 
 def format_by_name(path: str) -> InputFormat | None:
     if format := _BY_SUFFIX.get(_suffix(path)):
         return format
-    name = _COMPRESSION_SUFFIX.sub("", _file_name(path))
+    name = _COMPRESSION_SUFFIX.sub("", file_name(path))
     return next((x for x in FORMATS.values() if x.names and re.fullmatch(x.names, name)), None)
 
 
@@ -158,7 +140,7 @@ def has_known_suffix(path: str) -> bool:
 
 def known_suffix(path: str) -> str:
     """Return a format's or an archive's suffix, with any of compression, such as `.csv.gz`."""
-    suffix, compression = _suffix(path), _COMPRESSION_SUFFIX.search(_file_name(path))
+    suffix, compression = _suffix(path), _COMPRESSION_SUFFIX.search(file_name(path))
     is_known = suffix in _BY_SUFFIX or suffix in ARCHIVE_SUFFIXES
     return f".{suffix}{compression[0] if compression else ''}" if is_known else ""
 
@@ -176,7 +158,7 @@ def is_raw(path: str) -> bool:
 def is_compressed(path: str) -> bool:
     """Tell whether the name is that of a compressed file, an archive or a compressed format."""
     suffix = _suffix(path)
-    if suffix in ARCHIVE_SUFFIXES or _COMPRESSION_SUFFIX.search(_file_name(path)):
+    if suffix in ARCHIVE_SUFFIXES or _COMPRESSION_SUFFIX.search(file_name(path)):
         return True
     return suffix in _BY_SUFFIX and _BY_SUFFIX[suffix].is_compressed
 
@@ -204,51 +186,14 @@ def is_hidden(path: str) -> bool:
     return any(part.startswith((".", "~$")) or part == "__MACOSX" for part in parts)
 
 
-def _describes_data(path: str) -> bool:
-    return bool(_DESCRIPTION.fullmatch(_file_name(path)))
-
-
-def _is_data(path: str) -> bool:
-    """Tell whether a file is data of another kind than a README could be."""
-    is_plain_text = format_by_name(path) is FORMATS["txt"] or is_raw(path)
-    return not is_plain_text and has_known_suffix(path) and not _describes_data(path)
-
-
 def about_dumps(paths: Sequence[str]) -> list[str]:
     """Return the files that only describe a Wikipedia dump, though their suffix is a text's."""
     found, doubtful = [], []
     for path in paths:
-        name = _file_name(path)
+        name = file_name(path)
         if _ABOUT_A_DUMP.fullmatch(_COMPRESSION_SUFFIX.sub("", name)):
             found.append(path)
         elif _ABOUT_A_DUMP_BESIDE_IT.fullmatch(name):
             doubtful.append(path)
     has_dump = doubtful and FORMATS["wikipedia"] in map(format_by_name, paths)
     return found + doubtful if has_dump else found
-
-
-def passed_over(
-    paths: Sequence[str], settings: "ReadSettings", among_data: bool = False
-) -> dict[str, str]:
-    """Return those files of a folder or an archive that are not read, each with the reason.
-
-    A README is passed over only among data. In a folder of plain texts it is one more text.
-    """
-    indices = set(about_dumps(paths) if settings.passes_over_indices else ())
-    among_data = among_data or any(map(_is_data, paths))
-    saved_data_sets = {
-        path.removesuffix("state.json") for path in paths if path.endswith("state.json")
-    }
-    reasons = {}
-    for path in paths:
-        if path in indices:
-            reasons[path] = ABOUT_A_DUMP
-        elif among_data and _describes_data(path):
-            reasons[path] = "describes the data; name it to have it read"
-        elif saved_data_sets and _DATASETS_CACHE.sub("", path) in saved_data_sets:
-            reasons[path] = "left in a saved data set by a later `map`, and no part of it"
-        elif settings.format == "auto" and not has_known_suffix(path):
-            reasons[path] = UNKNOWN_FORMAT
-        elif settings.format == "auto" and not settings.reads_raw and is_raw(path):
-            reasons[path] = "the run began without it"
-    return reasons

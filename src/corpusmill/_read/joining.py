@@ -22,13 +22,13 @@ _REACH = 16_000  # If no paragraph ends within so many bytes, the document ends 
 _HUGE = 64_000  # A line that would make a document longer than this begins the next.
 _CHANCE_PER_BYTE = 2**64 // _MEAN_WAIT
 # Nothing further from a document's start than this has a say in where it ends.
-_HORIZON = _HUGE + _REACH
+_LOOKAHEAD = _HUGE + _REACH
 
 
 def document_ranges(text: bytes, is_last: bool) -> Iterator[tuple[int, int]]:
     """Yield where each document starts and stops, as far as no later text could change that."""
     start = 0
-    while start < len(text) and (is_last or len(text) - start > _HORIZON):
+    while start < len(text) and (is_last or len(text) - start > _LOOKAHEAD):
         stop = _end_of_document(text, start)
         if stop == len(text) and not is_last:  # A huge line may go on.
             return

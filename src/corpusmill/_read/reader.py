@@ -3,8 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from importlib import import_module
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Contents, PassedOver, Source
 from corpusmill._read.streams import RetryingFile, Stream, decompressed
 from corpusmill._read.text_field import find_text_field
+
+_Reader = Callable[[Stream, InputFile], Iterator[RecordBlock]]
 
 _MAX_ARCHIVE_DEPTH = 3
 _SAMPLE_RECORDS = 100  # So many JSON records are looked at to find the text.
@@ -150,7 +153,7 @@ class SourceReader:
             return
         if self._is_skimming and not format.has_user_fields:
             return
-        for block in format.read(as_utf8(stream, file) if format.is_text else stream, file):
+        for block in _reader_of(format)(as_utf8(stream, file) if format.is_text else stream, file):
             yield block
             if self._has_shown_enough(block):
                 return
@@ -200,6 +203,12 @@ class SourceReader:
                 )
             if is_touched:
                 self._source.stamp = ""
+
+
+def _reader_of(format: InputFormat) -> _Reader:
+    module, _, function = format.reader.rpartition(".")
+    reader: _Reader = getattr(import_module(f"{__package__}.{module}"), function)
+    return reader
 
 
 def _detect_format(stream: Stream, file: InputFile) -> InputFormat | str:

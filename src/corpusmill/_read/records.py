@@ -91,7 +91,7 @@ def kept_values(data: bytes, kind: int, keys: tuple[str, ...]) -> list[Any]:
 
 @lru_cache(1)  # With --keep-field, each record is asked for twice.
 def _extract(data: bytes) -> dict[str, str]:
-    from corpusmill._read.raw.records import NoTextError, extract
+    from corpusmill._read.raw.extraction import NoTextError, extract
 
     try:
         return extract(data)

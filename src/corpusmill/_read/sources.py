@@ -3,20 +3,17 @@
 import errno
 import glob
 import os
-import re
 import shlex
 import stat
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from corpusmill._base.errors import CorpusmillError, UnreachableError, require
+from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path, has_reliable_stamp, retry, stamp_of
-from corpusmill._base.hashing import digest
 from corpusmill._base.ownership import (
     CORPUS_MARKER,
     EXPORT_MARKER,
@@ -29,16 +26,13 @@ from corpusmill._base.redaction import redacted_url
 from corpusmill._base.settings import changed, suggestion
 from corpusmill._base.units import first_few
 from corpusmill._base.urls import (
-    filesystem_of,
     is_url,
     query_key,
-    quoted_error,
-    retry_request,
-    server_failure_behind,
 )
-from corpusmill._read import formats
+from corpusmill._read import formats, remote
 from corpusmill._read.blocks import TextField
 from corpusmill._read.objects import PythonRecords, records_or_paths
+from corpusmill._read.passed_over import ABOUT_A_DUMP, HIDDEN, reasons_to_pass_over
 from corpusmill._read.settings import FirstReading, ReadSettings
 
 Inputs = Sequence[str] | PythonRecords
@@ -55,9 +49,6 @@ _MARKERS = {
 }
 _OUR_OUTPUT = "made by corpusmill"
 _OUTPUT_DEPTH = 4  # No file of ours lies more folders below its marker.
-# Each store has its own name for what changes with a file's content.
-_VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "LastModified", "mtime", "updated")
-_HUB_BATCH_ROWS = 64
 
 
 class FileContents(NamedTuple):
@@ -154,9 +145,9 @@ def find_sources(inputs: Inputs, settings: ReadSettings) -> SourceList:
             usable = [listing]
         else:
             paths = [source.path for source in listing]
-            reasons = formats.passed_over(paths, settings)
+            reasons = reasons_to_pass_over(paths, settings)
             if isinstance(settings, FirstReading) and len(reasons) == len(paths):
-                reasons = formats.passed_over(paths, changed(settings, raw_formats=True))
+                reasons = reasons_to_pass_over(paths, changed(settings, raw_formats=True))
             found.passed_over += reasons.items()
             usable = [source for source in listing if source.path not in reasons]
             if usable and not isinstance(settings, FirstReading):
@@ -200,7 +191,7 @@ def _refuse_mostly_unread(argument: str, usable: list[Source], unread: list[str]
 def _pass_over_indices(found: SourceList) -> None:
     """A shell's pattern names a dump's index outright, so it is left out even then."""
     paths = [source.path for source in found.sources]
-    if indices := dict.fromkeys(formats.about_dumps(paths), formats.ABOUT_A_DUMP):
+    if indices := dict.fromkeys(formats.about_dumps(paths), ABOUT_A_DUMP):
         found.sources = [source for source in found.sources if source.path not in indices]
         found.passed_over += indices.items()
     if not found.sources:
@@ -299,7 +290,7 @@ def _list_folder(folder: str, passed_over: PassedOver, ancestors: set[str]) -> l
     for name in names:
         path = os.path.join(folder, name)
         if formats.is_hidden(name):
-            passed_over.append((path, formats.HIDDEN))
+            passed_over.append((path, HIDDEN))
         else:
             sources += _list_entry(path, passed_over, ancestors)
     return sorted(sources, key=lambda source: source.path.replace(os.sep, "/"))
@@ -332,86 +323,15 @@ def _open_local(path: str) -> BinaryIO:
 
 def _list_remote(url: str, settings: ReadSettings) -> Source | list[Source]:
     """Return the file or data set that a URL names, or the files of its folder or pattern."""
-    # hf://owner/name is a data set, but hf://datasets/owner/name/file is fsspec's name for a file.
-    is_data_set = url.startswith("hf://") and not url.startswith("hf://datasets/")
-    with _explain_remote_errors(url):
-        if is_data_set:
-            return _hub_data_set(url, settings)
-        return retry_request(url, partial(_list_remote_files, url))
+    if remote.is_data_set(url):
+        data_set = remote.open_data_set(url, settings)
+        return Source(redacted_url(url), 0, data_set.stamp, tables=data_set.tables)
 
+    def source_of(file: remote.RemoteFile) -> Source:
+        return Source(file.address, file.size, file.stamp, file.open, query_key=query_key(url))
 
-@contextmanager
-def _explain_remote_errors(url: str) -> Iterator[None]:
-    try:
-        yield
-    except CorpusmillError:
-        raise
-    except Exception as error:  # Each client has its own family of errors.
-        cause, name = server_failure_behind(error), redacted_url(url)
-        # The client's error quotes the whole URL, so no traceback may show it.
-        if not cause and isinstance(error, FileNotFoundError | PermissionError | ValueError):
-            raise CorpusmillError(
-                f"{name} cannot be read ({type(error).__name__}: {quoted_error(error, url)}). "
-                "Check the name, the options and your credentials."
-            ) from None
-        raise UnreachableError(
-            f"{name} could not be reached ({quoted_error(cause or error, url)}). "
-            "Check the connection and your credentials, then run the same command."
-        ) from None
-
-
-def _list_remote_files(url: str) -> Source | list[Source]:
-    filesystem, path = filesystem_of(url)
-    filesystem.invalidate_cache()  # A listing from an earlier call in this process may be stale.
-
-    def source_of(name: str, info: dict[str, Any]) -> Source:
-        stamp = ":".join(str(info[key]) for key in _VERSION_FIELDS if info.get(key))
-        opener, size = partial(_open_remote, url, name), info.get("size") or 0
-        address = redacted_url(filesystem.unstrip_protocol(name))
-        return Source(address, size, stamp, opener, query_key=query_key(url))
-
-    if glob.has_magic(path) and not url.startswith("http"):
-        listing = filesystem.glob(path, detail=True)
-    else:
-        info = filesystem.info(path)
-        if info["type"] != "directory":
-            return source_of(path, info)
-        listing = filesystem.find(path, detail=True)
-    # A hidden folder that the user has spelt out, before any wildcard, does not hide its files.
-    spelt_out = re.split(r"/[^/]*[*?\[]", path)[0]
-    return [
-        source_of(name, info)
-        for name, info in sorted(listing.items())
-        if info["type"] == "file" and not formats.is_hidden(name.removeprefix(spelt_out))
-    ]
-
-
-def _open_remote(url: str, name: str) -> Any:
-    """The file system is looked up anew, so that a node of a cluster uses its own credentials."""
-    return filesystem_of(url)[0].open(name, "rb", block_size=16 << 20)
-
-
-def _hub_data_set(url: str, settings: ReadSettings) -> Source:
-    datasets = require("datasets", "hub", f"Reading {redacted_url(url)}")
-    name = os.path.expanduser(url.removeprefix("hf://"))
-    builder = datasets.load_dataset_builder(name, settings.hf_config, revision=settings.hf_revision)
-    splits = builder.config.data_files or {}
-    if settings.hf_split not in splits:
-        raise CorpusmillError(
-            f"{url} has no split {settings.hf_split}. "
-            f"Choose one of {', '.join(map(str, splits))} with --hf-split."
-        )
-    # On the Hub each file's address holds the commit. A data set in a folder needs stamps too.
-    files = [str(file) for file in splits[settings.hf_split]]
-    card = os.path.join(name, "README.md")
-    stamps = [stamp_of(os.stat(file)) for file in [*files, card] if os.path.isfile(file)]
-
-    def tables() -> Iterator[Any]:
-        with _explain_remote_errors(url):
-            stream = builder.as_streaming_dataset(settings.hf_split)
-            yield from stream.with_format("arrow").iter(batch_size=_HUB_BATCH_ROWS)
-
-    return Source(redacted_url(url), 0, digest(files, stamps), tables=tables)
+    found = remote.list_files(url)
+    return list(map(source_of, found)) if isinstance(found, list) else source_of(found)
 
 
 def unreachable_source(

@@ -23,7 +23,7 @@ class Readable(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
 
-class _Stretch:
+class _ByteRange:
     """Consecutive bytes that were read from a file, known by their hash."""
 
     def __init__(self, start: int) -> None:
@@ -44,7 +44,7 @@ class RetryingFile(io.RawIOBase):
         self._file: BinaryIO | None = None
         self._is_remote = url is not None
         self._position = 0
-        self._stretches: list[_Stretch] = []
+        self._ranges: list[_ByteRange] = []
         self.bytes_read = 0
 
     def readable(self) -> bool:
@@ -61,9 +61,9 @@ class RetryingFile(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         data = self._retry(lambda: self._read_once(size))
         if not self._is_remote:
-            if not self._stretches or self._stretches[-1].stop != self._position:
-                self._stretches.append(_Stretch(self._position))
-            self._stretches[-1].add(data)
+            if not self._ranges or self._ranges[-1].stop != self._position:
+                self._ranges.append(_ByteRange(self._position))
+            self._ranges[-1].add(data)
         self._position += len(data)
         self.bytes_read += len(data)
         return data
@@ -71,11 +71,11 @@ class RetryingFile(io.RawIOBase):
     def is_as_it_was_read(self) -> bool:
         """Read a local file's bytes again, and tell whether they are still the same."""
         with RetryingFile(self._opener, self._size, None) as file:
-            for stretch in self._stretches:
-                again = _Stretch(file.seek(stretch.start))
-                while data := file.read(min(BLOCK_SIZE, stretch.stop - again.stop)):
+            for part in self._ranges:
+                again = _ByteRange(file.seek(part.start))
+                while data := file.read(min(BLOCK_SIZE, part.stop - again.stop)):
                     again.add(data)
-                if again.hash.digest() != stretch.hash.digest():
+                if again.hash.digest() != part.hash.digest():
                     return False
         return True
 

@@ -1,6 +1,7 @@
 """Reading a conversation's messages from any of the usual layouts, and making them a document."""
 
 import ast
+import json
 import re
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Literal
@@ -10,7 +11,6 @@ import msgspec
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._read import fields, records
 from corpusmill._read.records import BadRecordError
-from corpusmill._shape import tool_calls
 from corpusmill._shape.chat_templates import Message, templates_in, token_names
 from corpusmill._shape.cleaning import Clean
 from corpusmill._shape.context import ShapeContext
@@ -276,12 +276,47 @@ def _fit_calls(message: Message, template: "ChatTemplate") -> None:
     """Give a message's tool calls, in place, the form that the template wants."""
     knows_calls = "tool_calls" in template.identifiers
     is_call = message.pop(_IS_CALL, False)
-    if is_call and knows_calls and (calls := tool_calls.calls_in(message["content"])):
+    if is_call and knows_calls and (calls := _calls_in(message["content"])):
         message |= {"content": "", "tool_calls": calls}
     if knows_calls and (calls := message.get("tool_calls")):
-        message["tool_calls"] = tool_calls.with_arguments_as(
-            calls, template.wants_arguments_as_text
-        )
+        message["tool_calls"] = _with_arguments_as(calls, template.wants_arguments_as_text)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return records.parse(text.encode(errors="surrogatepass"))
+    except BadRecordError:
+        return None
+
+
+def _calls_in(text: str) -> list[dict[str, Any]] | None:
+    """Read ShareGPT's `function_call` turn, which is the JSON of one call or of a list of them."""
+    parsed = _parsed(text)
+    calls = parsed if isinstance(parsed, list) else [parsed]
+    if not calls or not all(isinstance(call, dict) and "name" in call for call in calls):
+        return None
+    return [{"type": "function", "function": {"arguments": {}} | call} for call in calls]
+
+
+def _with_arguments_as(calls: Any, wants_text: bool) -> Any:
+    """OpenAI's files hold the arguments as a string of JSON, and most templates want an object."""
+    if not isinstance(calls, list):
+        return calls
+    return [_converted_call(call, wants_text) for call in calls]
+
+
+def _converted_call(call: Any, wants_text: bool) -> Any:
+    if not isinstance(call, dict):
+        return call
+    if isinstance(call.get("function"), dict):
+        return call | {"function": _converted_call(call["function"], wants_text)}
+    arguments = call.get("arguments")
+    if wants_text and isinstance(arguments, dict):
+        return call | {"arguments": json.dumps(arguments, ensure_ascii=False)}
+    if not wants_text and isinstance(arguments, str):
+        parsed = _parsed(arguments or "{}")
+        return call | {"arguments": parsed} if isinstance(parsed, dict) else call
+    return call
 
 
 def _lacks_reasoning(messages: list[Message], spans: list[Span]) -> bool:

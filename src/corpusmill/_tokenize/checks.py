@@ -2,7 +2,7 @@ r"""Running a fast engine while checking its ids against the reference's, in thr
 
 1. Before its first use with a tokenizer, the engine encodes a test text for each ASCII character,
    and some 300 hard strings. If it gets a hard string wrong, it is never used for that tokenizer.
-   The verdict is stored, so this happens once.
+   The result is stored, so this happens once.
 2. Every other character is checked when it is first met, because the engines know newer Unicode
    tables than the reference. For example, gigatoken knows that U+088F is a letter and the reference
    does not, so under GPT-2 they split "a\u088f's" differently. Every text with that character then
@@ -60,7 +60,7 @@ class EngineMismatchError(Exception):
     """A fast engine passed the hard strings, and then failed or gave wrong ids."""
 
 
-class _Verdict(msgspec.Struct):
+class _EngineCheck(msgspec.Struct):
     """The stored result of checking one build of an engine with one tokenizer."""
 
     problem: str = ""  # If the engine must not be used, this says why.
@@ -84,7 +84,7 @@ class CheckedEngine:
         tokenizer_digest: str,
         parse_special: bool,
     ) -> None:
-        """Raise `UnsupportedTokenizerError` if the engine does not load or has a bad verdict."""
+        """Raise `UnsupportedTokenizerError` if the engine does not load or has failed a check."""
         self.name = engine_type.name
         self._reference = reference
         self._splits_digits = splits_digits(spec)
@@ -94,18 +94,18 @@ class CheckedEngine:
 
         builds = map(_build_of, (engine_type.__module__, engine_type.library, "tokenizers"))
         key = digest(tokenizer_digest, parse_special, *builds)
-        self._verdict_file = cache_folder() / "verdicts" / f"{key}.json"
-        verdict = read_optional_json(self._verdict_file, _Verdict)
-        if verdict is None:
+        self._check_file = cache_folder() / "verdicts" / f"{key}.json"
+        check = read_optional_json(self._check_file, _EngineCheck)
+        if check is None:
             try:
-                verdict = self._check_hard_strings([t["content"] for t in spec["added_tokens"]])
+                check = self._check_hard_strings([t["content"] for t in spec["added_tokens"]])
             except EngineMismatchError as error:
-                verdict = _Verdict(str(error))
-            self._store_verdict(verdict)
-        if verdict.problem:
-            raise UnsupportedTokenizerError(verdict.problem)
+                check = _EngineCheck(str(error))
+            self._store_check(check)
+        if check.problem:
+            raise UnsupportedTokenizerError(check.problem)
 
-        self._wrong_ascii = [bytes([code]) for code in verdict.wrong_characters]
+        self._wrong_ascii = [bytes([code]) for code in check.wrong_characters]
         self._status = np.zeros(0x110000, np.uint8)  # Every code point starts as `_UNCHECKED`.
         # Characters with a lower first byte are not looked for. At first that means only ASCII.
         self._min_first_byte = 0xC2
@@ -144,18 +144,18 @@ class CheckedEngine:
         pairs = zip(actual.split(), expected.split(), strict=True)
         return [i for i, pair in enumerate(pairs) if not np.array_equal(*pair)]
 
-    def _check_hard_strings(self, added_tokens: list[str]) -> _Verdict:
+    def _check_hard_strings(self, added_tokens: list[str]) -> _EngineCheck:
         """Do the first check, leaving out the texts that would go to the reference anyway."""
         wrong = self._mismatches(list(map(self._engine.test_text, range(0x80))))
         if len(wrong) > _MAX_WRONG_ASCII:
-            return _Verdict(f"it differs from the reference on {len(wrong)} ASCII characters")
+            return _EngineCheck(f"it differs from the reference on {len(wrong)} ASCII characters")
         unsupported = self._engine.unsupported_strings + [bytes([code]) for code in wrong]
         texts = [t for t in hard_strings(added_tokens) if not any(s in t for s in unsupported)]
         if self._splits_digits:
             texts = list(map(_without_non_ascii_numerals, texts))
         if mismatches := self._mismatches(texts):
-            return _Verdict(_describe_mismatch(texts[mismatches[0]]))
-        return _Verdict(wrong_characters=wrong)
+            return _EngineCheck(_describe_mismatch(texts[mismatches[0]]))
+        return _EngineCheck(wrong_characters=wrong)
 
     def _texts_for_reference(self, texts: Sequence[bytes]) -> list[int]:
         """Return the indices of the texts that hold something that the engine gets wrong."""
@@ -220,12 +220,12 @@ class CheckedEngine:
             actual = encoded.ids[ends[i] - encoded.lengths[i] : ends[i]]
             if not np.array_equal(actual, self._reference.encode([texts[i]]).ids):
                 problem = _describe_mismatch(texts[i])
-                self._store_verdict(_Verdict(problem))
+                self._store_check(_EngineCheck(problem))
                 raise EngineMismatchError(problem)
 
-    def _store_verdict(self, verdict: _Verdict) -> None:
+    def _store_check(self, check: _EngineCheck) -> None:
         with suppress(OSError):  # Without a writable cache, the next process just checks again.
-            write_json(self._verdict_file, verdict)
+            write_json(self._check_file, check)
 
     def _limit_cache(self) -> None:
         """Reset the engine if the process has grown too much, which is all that can be measured."""

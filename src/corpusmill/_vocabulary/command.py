@@ -27,7 +27,7 @@ from corpusmill._shape.settings import ShapeSettings
 from corpusmill._shape.shaper import RecordShape, Shaper, for_examples, special_tokens_for
 from corpusmill._tokenize.tokenizer import Tokenizer, load_tokenizer, tokenizer_from
 from corpusmill._vocabulary import kinds
-from corpusmill._vocabulary.sample import Filler, TextSample, share_to_look_at
+from corpusmill._vocabulary.sample import Sampler, TextSample, share_to_look_at
 from corpusmill._vocabulary.settings import Kind, TokenizerOptions, VocabularySettings
 
 _MAX_HELD_OUT = 1 * MB
@@ -94,22 +94,22 @@ def train_tokenizer(
             _refuse_edited(out, earlier)
         work_memory = _work_memory(options, sources)
         try:
-            filler = _draw_sample(inputs, sources, options, shape, work_memory, console)
+            sampler = _draw_sample(inputs, sources, options, shape, work_memory, console)
         except NoTextFieldError as error:
             if not error.examples:
                 raise
             # The examples lay where the probe does not look, such as deep inside a large archive.
             options = msgspec.structs.replace(options, shape=for_examples(shape, error.examples))
             return train_tokenizer(inputs, options, console, keep)
-        texts = filler.sample.take()
+        texts = sampler.sample.take()
         if not texts:
             raise CorpusmillError(
                 f"{first_few(paths_of(inputs))} holds no text. Check the files and the field."
             )
         tokenizer, report, is_cut = _train(texts, options, work_memory * 3 // 4, console)
-        asked = min(filler.text_bytes, parse_size(options.vocabulary.sample_size, "--sample-size"))
+        asked = min(sampler.text_bytes, parse_size(options.vocabulary.sample_size, "--sample-size"))
         is_cut |= work_memory // 4 < asked
-        report |= {"text_bytes": filler.text_bytes, "skipped": dict(filler.sample.skipped)}
+        report |= {"text_bytes": sampler.text_bytes, "skipped": dict(sampler.sample.skipped)}
         # If the call is killed while it saves, the folder is marked as ours but as out of date.
         write_json(out / TOKENIZER_MARKER, _Provenance())
         tokenizer.save(out)
@@ -226,7 +226,7 @@ def _draw_sample(
     settings: ShapeSettings,
     work_memory: int,
     console: Console,
-) -> Filler:
+) -> Sampler:
     size = parse_size(options.vocabulary.sample_size, "--sample-size")
     if size < 10 * KB:
         raise CorpusmillError(f"--sample-size {size} is in bytes, and too few. Write it like 50MB.")
@@ -234,11 +234,11 @@ def _draw_sample(
     shape = RecordShape.of(settings, inputs)
     stops_at_bad_record = options.job.on_error == "stop"
     share, shaper = share_to_look_at(sources, size), _shaper(shape, options)
-    filler = Filler(sample, options.read, shape.wanted(), shaper, stops_at_bad_record, share)
+    sampler = Sampler(sample, options.read, shape.wanted(), shaper, stops_at_bad_record, share)
     # Further readers use the memory that the trainer needs only later.
     fitting = 1 + work_memory // 2 // reader_memory(sources, options.read)
-    filler.fill(sources, min(fitting, machine.cores(), _MOST_READERS) if share < 1 else 1, console)
-    return filler
+    sampler.fill(sources, min(fitting, machine.cores(), _MOST_READERS) if share < 1 else 1, console)
+    return sampler
 
 
 def _shaper(shape: RecordShape, options: TokenizerOptions) -> Shaper:

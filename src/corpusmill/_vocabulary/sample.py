@@ -97,7 +97,7 @@ def share_to_look_at(sources: list[Source], sample_size: int) -> float:
 
 
 @dataclass
-class Filler:
+class Sampler:
     """Reads sources, and gives the sample the text of their documents."""
 
     sample: TextSample

@@ -9,8 +9,8 @@ from typing import Any
 from corpusmill._base.errors import first_line
 from corpusmill._base.units import format_size
 from corpusmill._read.blocks import InputFile, RecordBlock
-from corpusmill._read.raw import records
-from corpusmill._read.raw.records import Fields, Header, NoTextError
+from corpusmill._read.raw import extraction
+from corpusmill._read.raw.extraction import Fields, NoTextError, RawHeader
 from corpusmill._read.streams import Stream
 
 _WORD = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
@@ -22,19 +22,19 @@ _MOST_UNPACKED = 8  # With its pictures, a document may unpack to so many times 
 
 
 def read_word(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
-    records.library("docx", "Word files")
+    extraction.library("docx", "Word files")
     return _read_whole(stream, file, "documents.word_text")
 
 
 def read_pdf(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
-    records.library("pypdfium2", "PDF files")
+    extraction.library("pypdfium2", "PDF files")
     return _read_whole(stream, file, "documents.pdf_text")
 
 
 def _read_whole(stream: Stream, file: InputFile, extractor: str) -> Iterator[RecordBlock]:
-    builder = records.begin(file, "document")
-    header = Header(extractor, options={"limit": file.record_limit})
-    records.add(builder, 1, header, stream.read(file.record_limit + 1))
+    builder = extraction.begin(file, "document")
+    header = RawHeader(extractor, options={"limit": file.record_limit})
+    extraction.add(builder, 1, header, stream.read(file.record_limit + 1))
     yield builder.take()
 
 
@@ -45,7 +45,7 @@ def _too_large(limit: int) -> NoTextError:
 
 def word_text(content: bytes, limit: int) -> Fields:
     """Return the body as it reads with all changes accepted, a line for each paragraph."""
-    docx = records.library("docx", "Word files")
+    docx = extraction.library("docx", "Word files")
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             sizes = {part.filename: part.file_size for part in archive.infolist()}
@@ -80,7 +80,7 @@ def _word_texts(element: Any) -> Iterator[str]:
 
 def pdf_text(content: bytes, limit: int) -> Fields:
     """Return the text layer, with a blank line between pages."""
-    pdfium = records.library("pypdfium2", "PDF files")
+    pdfium = extraction.library("pypdfium2", "PDF files")
     pages, size = [], 0
     try:
         with closing(pdfium.PdfDocument(content)) as document:

@@ -16,7 +16,7 @@ from corpusmill._base.units import format_size, plural
 from corpusmill._read.blocks import JSON, TEXT, BlockBuilder, InputFile, RecordBlock
 from corpusmill._read.csv_files import wanted_columns
 from corpusmill._read.csv_layout import SAMPLE_ROWS, CsvRow, Dialect, find_header
-from corpusmill._read.raw import records
+from corpusmill._read.raw import extraction
 from corpusmill._read.settings import FirstReading
 from corpusmill._read.streams import Stream, random_access
 from corpusmill._read.text_field import NoTextFieldError, UnclearTextError
@@ -54,7 +54,7 @@ def read_excel(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
 
 
 def _open(seekable: Any, file: InputFile) -> Any:
-    openpyxl = records.library("openpyxl", "Excel files")
+    openpyxl = extraction.library("openpyxl", "Excel files")
     with zipfile.ZipFile(seekable) as archive:
         sizes = [x.file_size for x in archive.infolist() if "sharedStrings" in x.filename]
     if sum(sizes) > (limit := _MOST_SHARED * file.record_limit):

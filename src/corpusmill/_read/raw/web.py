@@ -10,8 +10,8 @@ import msgspec
 
 from corpusmill._read.blocks import JSON, BlockBuilder, InputFile, RecordBlock
 from corpusmill._read.encodings import NAME_THE_ENCODING, codec_name
-from corpusmill._read.raw import records
-from corpusmill._read.raw.records import Fields, Header, NoTextError
+from corpusmill._read.raw import extraction
+from corpusmill._read.raw.extraction import Fields, NoTextError, RawHeader
 from corpusmill._read.streams import Stream
 
 _PAGE_TYPES = ("text/html", "application/xhtml+xml")
@@ -26,19 +26,19 @@ _MORE_MENUS = [".navheader", ".navfooter"]  # Resiliparse misses those of DocBoo
 
 
 def read_html(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
-    records.library("resiliparse", "web pages")
-    builder = records.begin(file, "page")
+    extraction.library("resiliparse", "web pages")
+    builder = extraction.begin(file, "page")
     given = codec_name(file.settings.encoding)
-    header = Header("web.main_text", options={"encoding": given} if given else {})
-    records.add(builder, 1, header, stream.read(file.record_limit + 1))
+    header = RawHeader("web.main_text", options={"encoding": given} if given else {})
+    extraction.add(builder, 1, header, stream.read(file.record_limit + 1))
     yield builder.take()
 
 
 def read_crawl(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
     """Read WARC's responses and WET's texts. Requests and the crawler's notes are no records."""
-    records.library("resiliparse", "crawls")
-    warcio = records.library("warcio", "crawls")
-    builder = records.begin(file, "record")
+    extraction.library("resiliparse", "crawls")
+    warcio = extraction.library("warcio", "crawls")
+    builder = extraction.begin(file, "record")
     number = 0
     try:
         for number, record in enumerate(warcio.ArchiveIterator(_Tellable(stream)), start=1):
@@ -73,7 +73,7 @@ def _add_from_crawl(builder: BlockBuilder, number: int, record: Any, file: Input
     elif http and http.get_statuscode() != "200":
         left_out = "http-error"
     if left_out:
-        records.add(builder, number, Header("", fields, left_out=left_out))
+        extraction.add(builder, number, RawHeader("", fields, left_out=left_out))
         return
 
     content = record.content_stream().read(file.record_limit + 1)
@@ -85,15 +85,15 @@ def _add_from_crawl(builder: BlockBuilder, number: int, record: Any, file: Input
     else:
         charset = parameters.lower().partition("charset=")[2].split(";")[0].strip("\"' ")
         options = {"is_crawled": True, "label": charset}
-        records.add(builder, number, Header("web.main_text", fields, options), content)
+        extraction.add(builder, number, RawHeader("web.main_text", fields, options), content)
 
 
 def main_text(
     content: bytes, encoding: str = "", label: str = "", is_crawled: bool = False
 ) -> Fields:
     """`encoding` is the user's, and `label` the server's. A crawl's bad pages stop no job."""
-    html = records.library("resiliparse.parse.html", "web pages")
-    html2text = records.library("resiliparse.extract.html2text", "web pages")
+    html = extraction.library("resiliparse.parse.html", "web pages")
+    html2text = extraction.library("resiliparse.extract.html2text", "web pages")
     if content.count(b"<") > _MOST_TAGS:
         detail = f"the page has over {_MOST_TAGS:,} tags. Split it"
         raise NoTextError("too-large", detail, not is_crawled)

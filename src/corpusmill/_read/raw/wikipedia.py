@@ -9,8 +9,8 @@ from xml.parsers import expat
 import msgspec
 
 from corpusmill._read.blocks import JSON, BlockBuilder, InputFile, RecordBlock
-from corpusmill._read.raw import records
-from corpusmill._read.raw.records import Fields, Header
+from corpusmill._read.raw import extraction
+from corpusmill._read.raw.extraction import Fields, RawHeader
 from corpusmill._read.splitting import read_separated
 from corpusmill._read.streams import Stream
 
@@ -33,8 +33,8 @@ _HEADING = "\ufdd0"  # This noncharacter marks a heading's line.
 
 
 def read_dump(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
-    records.library("mwparserfromhell", "Wikipedia")
-    pages = _Pages(records.begin(file, "line"), file)
+    extraction.library("mwparserfromhell", "Wikipedia")
+    pages = _Pages(extraction.begin(file, "line"), file)
     while data := stream.read():
         pages.feed(data)
         yield pages.builder.take()
@@ -98,17 +98,19 @@ class _Pages:
         title = values.get("title", "")
         if values.get("ns", _ARTICLES) != _ARTICLES or "redirect" in values:
             reason = "redirect" if "redirect" in values else "not-an-article"
-            records.add(self.builder, self._line, Header("", {"title": title}, left_out=reason))
+            extraction.add(
+                self.builder, self._line, RawHeader("", {"title": title}, left_out=reason)
+            )
             return
         url = self._site and f"{self._site}/{title.replace(' ', '_')}"
         options = {"not_text": self._not_text}
-        header = Header("wikipedia.article_text", {"title": title, "url": url}, options)
-        records.add(self.builder, self._line, header, values.get("text", "").encode())
+        header = RawHeader("wikipedia.article_text", {"title": title, "url": url}, options)
+        extraction.add(self.builder, self._line, header, values.get("text", "").encode())
 
 
 def article_text(content: bytes, not_text: list[str]) -> Fields:
     """Drop templates, tables, footnotes, pictures and categories, and the markup of the rest."""
-    parser = records.library("mwparserfromhell", "Wikipedia")
+    parser = extraction.library("mwparserfromhell", "Wikipedia")
     # Most of an article's markup is in parts that are dropped whole, and the parser is slow.
     source = _without_braces(_without_unseen_tags(_COMMENT.sub("", content.decode())))
     text = _LITTER.sub("", _plain(parser.parse(source, skip_style_tags=True), not_text))
@@ -179,7 +181,7 @@ def read_extracted(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
         from corpusmill._read.json_files import read_json_lines
 
         return read_json_lines(stream, file)
-    records.begin(file, "line")
+    extraction.begin(file, "line")
     return read_separated(stream, file, re.compile(rb"\n</doc>"), _add_doc)
 
 

@@ -12,7 +12,7 @@ from corpusmill._read.blocks import RAW, BlockBuilder, InputFile
 Fields = dict[str, str]
 
 
-class Header(msgspec.Struct, omit_defaults=True):
+class RawHeader(msgspec.Struct, omit_defaults=True):
     """All that the extraction may depend on, since a chunk's key covers only the records."""
 
     extractor: str  # This is "module.function" in this package.
@@ -40,14 +40,14 @@ def begin(file: InputFile, unit: str) -> BlockBuilder:
     return BlockBuilder(file)
 
 
-def add(builder: BlockBuilder, number: int, header: Header, content: bytes = b"") -> None:
+def add(builder: BlockBuilder, number: int, header: RawHeader, content: bytes = b"") -> None:
     builder.add(msgspec.json.encode(header) + b"\n" + content, number, RAW)
 
 
 def extract(record: bytes) -> Fields:
     """Return the record's `text`, `title` and `url`, each of which may be empty."""
     line, _, content = record.partition(b"\n")
-    header = msgspec.json.decode(line, type=Header)
+    header = msgspec.json.decode(line, type=RawHeader)
     if header.left_out:
         name = header.fields.get("url") or header.fields.get("title", "")
         raise NoTextError(header.left_out, name[:200], is_fault=False)
