@@ -4,7 +4,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +17,11 @@ from corpusmill._base.units import first_few
 from corpusmill._curate.attributes import Attributes
 from corpusmill._curate.passages import Passage, passages_of
 from corpusmill._read import fields, formats, word_columns
-from corpusmill._read.blocks import display_name
-from corpusmill._read.csv_layout import is_column_name
+from corpusmill._read.passed_over import reasons_to_pass_over
 from corpusmill._read.records import without_surrogates
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Source, find_sources, inputs_of
-from corpusmill._read.tables import Record, read_records
+from corpusmill._read.tables import Table, read_records
 from corpusmill._store.documents import Documents
 from corpusmill._store.table import DocumentTable
 
@@ -42,7 +40,7 @@ def read_texts(argument: str, settings: ReadSettings, console: Console) -> list[
     # Listed as plain text, no file of a folder is passed over for its suffix.
     sources = find_sources(inputs_of(argument), word_columns.by_lines(settings)).sources
     paths = [source.path for source in sources if not word_columns.SUFFIX.search(source.path)]
-    unread = formats.passed_over(paths, settings) if sources[1:] else {}
+    unread = reasons_to_pass_over(paths, settings) if sources[1:] else {}
     if unread:
         console.say(f"{argument}: {first_few([os.path.basename(p) for p in unread])} not read.")
     texts = [
@@ -65,11 +63,11 @@ def _texts_in(source: Source, settings: ReadSettings, argument: str) -> Iterator
         sentences = word_columns.sentences_of(lines)
         if is_conll or word_columns.look_like_columns(sentences):
             for text, first in word_columns.running_texts(sentences):
-                yield Text(text, display_name(first.file.path, first.file.member), first.number)
+                yield Text(text, first.file.name, first.number)
             if is_conll or name == "tsv":  # Plain text can look like columns by chance.
                 return
-    for _, records in groupby(read_records([source], settings, argument), lambda r: r.file):
-        yield from _prose_of(list(records), has_own_lines=name == "txt")
+    for table in Table(read_records([source], settings, argument)).by_file():
+        yield from _prose_of(table, has_own_lines=name == "txt")
 
 
 def _strings(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
@@ -86,11 +84,11 @@ def _strings(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
             yield from _strings(item, path)
 
 
-def _prose_of(records: list[Record], has_own_lines: bool) -> Iterator[Text]:
+def _prose_of(table: Table, has_own_lines: bool) -> Iterator[Text]:
     """Labels, ids and addresses are left out, unless a file has nothing else."""
     by_field = defaultdict(list)
-    file = display_name(records[0].file.path, records[0].file.member)
-    for record in records:
+    file = table.file.name
+    for record in table.records:
         for path, text in _strings(record.values):
             by_field[path].append(
                 Text(without_surrogates(text), file, record.number, has_own_lines)
@@ -98,7 +96,7 @@ def _prose_of(records: list[Record], has_own_lines: bool) -> Iterator[Text]:
     prose = [path for path, found in by_field.items() if _is_prose([x.text for x in found])]
     for path in prose or by_field:
         yield from by_field[path]
-        if not is_column_name(path[1:]):  # The table has no header, so this was its first row.
+        if table.lacks_header([path[1:]]):  # So the name is the text of the first row.
             yield by_field[path][0]._replace(text=path[1:], line=1)
 
 

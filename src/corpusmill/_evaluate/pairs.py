@@ -4,7 +4,6 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import groupby
 from typing import NamedTuple
 
 import msgspec
@@ -12,30 +11,15 @@ import numpy as np
 
 from corpusmill._base.console import Console
 from corpusmill._base.settings import changed
-from corpusmill._base.units import first_few
 from corpusmill._curate.overlap import TestSet
 from corpusmill._curate.samples import Text
 from corpusmill._evaluate.estimates import Estimate, Floats
 from corpusmill._evaluate.scorers import CausalScorer, MaskedScorer, Progress, Scorer, part_of
-from corpusmill._read.blocks import display_name
-from corpusmill._read.csv_layout import is_column_name
 from corpusmill._read.settings import ReadSettings
-from corpusmill._read.tables import Record, find_columns, read_table
+from corpusmill._read.tables import GOOD_AND_BAD, PARADIGM, PHENOMENON, Table, read_table
 from corpusmill._tokenize.engines import Reference, Words
 from corpusmill._tokenize.tokenizer import Tokenizer
 
-_SENTENCE_COLUMNS = (
-    ("sentence_good", "sentence_bad"),  # BLiMP has these,
-    ("good_sentence", "bad_sentence"),  # and TurBLiMP these.
-    ("good", "bad"),
-    ("grammatical", "ungrammatical"),
-    ("acceptable", "unacceptable"),
-    ("correct", "incorrect"),
-    ("correct", "wrong"),
-    ("right", "wrong"),
-    ("doğru", "yanlış"),
-)
-_PHENOMENON_COLUMNS = (("phenomenon",), ("linguistics_term",), ("UID",))
 _GROUP_SENTENCES = 4096  # A masked model needs a copy of a sentence for each of its tokens.
 
 
@@ -53,11 +37,10 @@ def read_pairs(
 ) -> list[Pair]:
     """Read a file or a folder. Without a column for it, the phenomenon is the file's name."""
     table = read_table(argument, settings, console)
-    names = table[0].names
-    if len(names) == 2 and not any(map(is_column_name, names)) and not settings.no_header:
+    if len(table.names) == 2 and table.lacks_header(table.names) and not settings.no_header:
         console.say(f"{argument}: the first row has two sentences, so it is read as a pair.")
         table = read_table(argument, changed(settings, no_header=True), console)
-    files = [_pairs_of(list(records), console) for _, records in groupby(table, lambda r: r.file)]
+    files = [_pairs_of(of_file, console) for of_file in table.by_file()]
     paradigms = [{pair.paradigm for pair in in_file} for in_file in files]
     pairs = []
     counts: Counter[str] = Counter()
@@ -76,15 +59,12 @@ def pairs_test_set(pairs: list[Pair]) -> TestSet:
     return TestSet([Text(text, pair.file, pair.line) for pair in pairs for text in pair[:2]])
 
 
-def _pairs_of(records: list[Record], console: Console) -> list[Pair]:
+def _pairs_of(table: Table, console: Console) -> list[Pair]:
     """Read the records of one file."""
-    first = records[0]
-    columns = _sentence_columns(first, console)
-    place = display_name(first.file.path, first.file.member)
-    phenomenon_column = find_columns(first.names, _PHENOMENON_COLUMNS) or []
-    paradigm_column = find_columns(first.names, [["UID"]]) or []
+    columns, place = _sentence_columns(table, console), table.file.name
+    phenomenon_column, paradigm_column = table.find(PHENOMENON), table.find(PARADIGM)
     pairs = []
-    for record in records:
+    for record in table.records:
         good, bad = (record.text(column).strip() for column in columns)
         if not good or not bad:
             raise record.error("a pair needs two sentences. Fill in the other, or delete it.")
@@ -98,18 +78,16 @@ def _stem(path: str) -> str:
     return os.path.basename(path).partition(".")[0]
 
 
-def _sentence_columns(record: Record, console: Console) -> list[str]:
-    names = record.names
-    if found := find_columns(names, _SENTENCE_COLUMNS):
+def _sentence_columns(table: Table, console: Console) -> list[str]:
+    if found := table.find(GOOD_AND_BAD):
         return found
-    if len(names) == 2:
-        place = display_name(record.file.path, record.file.member)
-        console.say(f"{place}: the column {names[0]} is taken as good, and {names[1]} as bad.")
-        return names
-    found_names = first_few([name[:60] for name in names], 20) or "none"
-    raise record.file.error(
+    if len(table.names) == 2:
+        good, bad = table.names
+        console.say(f"{table.file.name}: the column {good} is taken as good, and {bad} as bad.")
+        return table.names
+    raise table.file.error(
         "minimal pairs need the columns sentence_good and sentence_bad, or just two columns with "
-        f"the good sentence first. This has {found_names}. "
+        f"the good sentence first. This has {table.listed_names}. "
         "Rename the two; for text with tabs, give --format tsv."
     )
 

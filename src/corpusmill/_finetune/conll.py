@@ -24,7 +24,7 @@ def read_sentences(
     argument: str, given: Columns, settings: ReadSettings, console: Console
 ) -> LabelledFile:
     found = word_columns.sentences_of(
-        read_table(argument, word_columns.by_lines(settings), console)
+        read_table(argument, word_columns.by_lines(settings), console).records
     )
     width = word_columns.usual_width(found)
     if width < 2:

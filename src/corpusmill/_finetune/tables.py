@@ -3,9 +3,7 @@
 import json
 import math
 import os
-from collections import defaultdict
 from contextlib import suppress
-from typing import Any
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
@@ -13,48 +11,23 @@ from corpusmill._base.redaction import redacted_url
 from corpusmill._base.units import first_few, plural
 from corpusmill._finetune.examples import Columns, Example, LabelledFile
 from corpusmill._read import fields
-from corpusmill._read.csv_layout import is_column_name
 from corpusmill._read.records import without_surrogates
 from corpusmill._read.settings import ReadSettings
-from corpusmill._read.tables import Record, find_columns, read_table
+from corpusmill._read.tables import LABEL, TWO_TEXTS, Record, Table, read_table
 
 _SAMPLE_RECORDS = 200
-_LABEL_NAMES = (
-    "label_text",  # A table that has this has numbers under `label`.
-    "label",
-    "labels",
-    "gold_label",
-    "category",
-    "class",
-    "intent",
-    "sentiment",
-    "topic",
-    "target",
-    "etiket",
-    "kategori",
-    "sınıf",
-)
-_TWO_TEXTS = (
-    ("text", "text_pair"),
-    ("text1", "text2"),
-    ("text_a", "text_b"),
-    ("sentence1", "sentence2"),
-    ("question1", "question2"),
-    ("premise", "hypothesis"),
-    ("question", "sentence"),
-)
 
 
 def read_examples(
     argument: str, given: Columns, settings: ReadSettings, console: Console
 ) -> LabelledFile:
     """Read a table. A row that lacks its text or its label is counted and left out."""
-    table = read_table(argument, settings, console)
-    columns = _choose_columns(table[:_SAMPLE_RECORDS], given, settings)
-    paths = {record.file.path for record in table}
+    table = read_table(argument, settings, console, _SAMPLE_RECORDS)
+    columns = _choose_columns(table, given, settings)
+    paths = {record.file.path for record in table.records}
     class_names = {path: _class_names(path, columns.label_key) for path in paths}
     examples, incomplete = [], []
-    for record in table:
+    for record in table.records:
         texts = tuple(record.text(key) for key in columns.text_keys)
         label = _label_of(record, columns.label_key)
         label = class_names[record.file.path].get(label, label)
@@ -76,59 +49,42 @@ def read_examples(
     return LabelledFile(redacted_url(argument), examples, columns, len(incomplete))
 
 
-def _choose_columns(sample: list[Record], given: Columns, settings: ReadSettings) -> Columns:
-    values: dict[str, list[Any]] = defaultdict(list)
-    for record in sample:
-        for name, value in fields.leaves(record.values):
-            values[name].append(value)
-    file, names = sample[0].file, list(values)
-
-    def column(key: str, option: str) -> str:
-        if (name := fields.match(names, key)) is not None:
-            return name
-        if key.isdecimal() and int(key) < len(names):
-            return names[int(key)]
-        raise file.error(f"{fields.missing_field_message(key, names)}, with {option}.")
-
-    def not_obvious(what: str, option: str) -> CorpusmillError:
-        return file.error(
-            f"it is not obvious which column holds {what}. The columns are "
-            f"{first_few([name[:60] for name in names], 20) or 'none'}. Name one with {option}."
-        )
-
+def _choose_columns(table: Table, given: Columns, settings: ReadSettings) -> Columns:
+    file, names = table.file, table.names
     if len(names) < 2:
         raise file.error(
             f"a classifier needs a column of texts and one of labels, and this has only "
             f"{first_few([name[:60] for name in names]) or 'empty rows'}. Add the other. If it is "
             "there, give --delimiter or --format; for tagged words, give --task tag."
         )
-    texts = [column(key, "--text-key") for key in given.text_keys]
-    label = column(given.label_key, "--label-key") if given.label_key else None
-    if label is None:
-        others = [name for name in names if name not in texts]
-        usual = find_columns(others, [[name] for name in _LABEL_NAMES])
-        label = usual[0] if usual else None
-    if not texts:
-        rest = {name: found for name, found in values.items() if name != label}
-        texts = find_columns(list(rest), _TWO_TEXTS) or fields.text_candidates(rest)
-        # Two columns of prose are the two texts only if nothing else could be meant.
-        is_pair = len(texts) == 2 and (len(rest) == 2 or find_columns(texts, _TWO_TEXTS))
-        if len(texts) != 1 and not (is_pair and label is not None):
-            raise not_obvious("the text", "--text-key, or two")
-    if label is None:
-        others = [name for name in names if name not in texts and fields.normalize(name) != "id"]
-        if len(others) != 1:
-            raise not_obvious("the label", "--label-key")
-        label = others[0]
+    texts = [table.named(key, "--text-key") for key in given.text_keys]
+    if given.label_key:
+        labels = [table.named(given.label_key, LABEL.option)]
+    else:
+        labels = table.find(LABEL, without=texts)
+    texts = texts or _find_texts(table, labels)
+    ids = [name for name in names if fields.normalize(name) == "id"]
+    label = labels[0] if labels else table.column(LABEL, without=texts + ids)
     if label in texts:
         raise file.error(f"the column {label} cannot be both the text and the label. Name another.")
-    is_record = not is_column_name(texts[0]) or label in values[label]
-    if is_record and not (settings.no_header or given.text_keys or given.label_key):
+    is_guess = not (settings.no_header or given.text_keys or given.label_key)
+    if is_guess and table.lacks_header(texts[:1], [label]):
         raise file.error(
             f"the first row looks like an example, not like a header ({texts[0][:60]!r}). "
             "If it is one, add --no-header; if it is the header, name the text with --text-key."
         )
     return Columns(texts, label)
+
+
+def _find_texts(table: Table, labels: list[str]) -> list[str]:
+    rest = {name: values for name, values in table.sample.items() if name not in labels}
+    usual = table.find(TWO_TEXTS, without=labels)
+    texts = usual or fields.text_candidates(rest)
+    # Two columns of prose are the two texts only if nothing else could be meant.
+    is_pair = len(texts) == 2 and labels and (usual or len(rest) == 2)
+    if len(texts) != 1 and not is_pair:
+        raise table.not_obvious(TWO_TEXTS)
+    return texts
 
 
 def _label_of(record: Record, key: str) -> str:

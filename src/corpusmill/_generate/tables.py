@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError, explain_os_errors
+from corpusmill._base.errors import explain_os_errors
 from corpusmill._base.files import display_path
 from corpusmill._base.hashing import digest
 from corpusmill._base.units import first_few, plural
@@ -17,11 +17,8 @@ from corpusmill._generate.prompts import Prompt, written_field
 from corpusmill._generate.settings import SampleOptions
 from corpusmill._model.building import weights_digest
 from corpusmill._read import fields
-from corpusmill._read.examples import QUESTIONS
-from corpusmill._read.tables import Record, find_columns, read_table
+from corpusmill._read.tables import PROMPT, Record, Table, read_table
 from corpusmill._shape.template import parse
-
-_PROMPT_NAMES = ("prompt", *QUESTIONS, "instruction", *fields.USUAL_TEXT_NAMES)
 
 
 class _Job(NamedTuple):
@@ -38,8 +35,8 @@ def sample_table(model: LoadedModel, options: SampleOptions, console: Console) -
     assert settings.out
     out = Path(settings.out).expanduser().absolute()
     table = read_table(settings.input, options.read, console)
-    job = _job_for(model, table, settings.text_key)
-    inputs = [[record.text(key) for key in job.read] for record in table]
+    job, records = _job_for(model, table, settings.text_key), table.records
+    inputs = [[record.text(key) for key in job.read] for record in records]
     with explain_os_errors(out):
         output = Output(out)
         source = model.source
@@ -50,8 +47,8 @@ def sample_table(model: LoadedModel, options: SampleOptions, console: Console) -
         )
         results: list[Written] = []
         count = 0
-        with console.progress("Writing", len(table)) as show_progress:
-            for start in range(0, len(table), settings.batch_size):
+        with console.progress("Writing", len(records)) as show_progress:
+            for start in range(0, len(records), settings.batch_size):
                 batch = inputs[start : start + settings.batch_size]
                 batch_key = digest(key, start, batch)
                 if batch_key not in output.batches:
@@ -59,24 +56,31 @@ def sample_table(model: LoadedModel, options: SampleOptions, console: Console) -
                     output.add(batch_key, job.work(batch))
                     count += len(batch)
                 results += output.batches[batch_key]
-                show_progress(len(results), f"{len(results):,} of {plural(len(table), 'record')}")
-        column = output.write([record.values for record in table], job.written, results)
-    _tell(table, results, console)
+                show_progress(len(results), f"{len(results):,} of {plural(len(records), 'record')}")
+        column = output.write([record.values for record in records], job.written, results)
+    _tell(records, results, console)
     if output.has_replaced:
         console.say(f"Replaced an earlier output of `sample` in {display_path(out)}.")
-    console.say(f"{plural(len(table), 'record')} in {display_path(out)}, with the column {column}.")
+    console.say(
+        f"{plural(len(records), 'record')} in {display_path(out)}, with the column {column}."
+    )
     cut, unfinished = sum(r.is_cut for r in results), sum(r.is_unfinished for r in results)
-    counts = {"records": len(table), "records_written": count, "cut": cut, "unfinished": unfinished}
+    counts = {
+        "records": len(records),
+        "records_written": count,
+        "cut": cut,
+        "unfinished": unfinished,
+    }
     return {"out": str(out), "field": column} | counts
 
 
-def _job_for(model: LoadedModel, table: list[Record], text_key: str | None) -> _Job:
-    names = table[0].names
+def _job_for(model: LoadedModel, table: Table, text_key: str | None) -> _Job:
+    first = table.records[0]
     if model.template and not text_key:
         template, keys = model.template, parse(model.template.text)[1]
-        there = [key for key in keys if fields.lookup(table[0].values, key) is not fields.MISSING]
+        there = [key for key in keys if fields.lookup(first.values, key) is not fields.MISSING]
         # A column that is there but empty is waiting to be written.
-        is_empty = {key: not any(record.text(key) for record in table) for key in there}
+        is_empty = {key: not any(record.text(key) for record in table.records) for key in there}
         given = [k for k in there if not (is_empty[k] and fields.match(template.train_on, k))]
         written = written_field(template, given)
         read = list(dict.fromkeys(keys[: keys.index(written)]))
@@ -90,26 +94,15 @@ def _job_for(model: LoadedModel, table: list[Record], text_key: str | None) -> _
 
     if model.is_fine_tuned:
         keys = model.labeller.text_keys
-        if len(keys) == 1 and (text_key or not find_columns(names, [keys])):
-            keys = [_prompt_column(table[0], text_key)]
+        if len(keys) == 1 and (text_key or fields.match(table.names, keys[0]) is None):
+            keys = [text_key or table.column(PROMPT)]
         return _Job(keys, "label", lambda b: [Written(model.labeller.label(x)["text"]) for x in b])
-    read = [_prompt_column(table[0], text_key)]
+    read = [text_key or table.column(PROMPT)]
     if not model.is_causal:
         fill_masks = model.mask_filler.fill
         return _Job(read, "filled", lambda b: [Written(fill_masks(x)["text"]) for (x,) in b])
     written = "answer" if model.chat else "completion"
     return _Job(read, written, lambda b: _write(model, [model.prompt_for(x) for (x,) in b]))
-
-
-def _prompt_column(record: Record, text_key: str | None) -> str:
-    names = record.names
-    found = [text_key] if text_key else find_columns(names, [[name] for name in _PROMPT_NAMES])
-    if not found and len(names) != 1:
-        raise CorpusmillError(
-            f"It is not obvious which column of --input holds the prompt. The columns are "
-            f"{first_few(names, 20)}. Name one with --text-key."
-        )
-    return (found or names)[0]
 
 
 def _write(model: LoadedModel, prompts: list[Prompt]) -> list[Written]:
@@ -119,8 +112,8 @@ def _write(model: LoadedModel, prompts: list[Prompt]) -> list[Written]:
     ]
 
 
-def _tell(table: list[Record], results: list[Written], console: Console) -> None:
-    pairs = list(zip(table, results, strict=True))
+def _tell(records: list[Record], results: list[Written], console: Console) -> None:
+    pairs = list(zip(records, results, strict=True))
     if cut := [f"{r.file.unit} {r.number}" for r, result in pairs if result.is_cut]:
         console.warn(f"{plural(len(cut), 'prompt')} had to be cut to fit: {first_few(cut)}.")
     if long := [f"{r.file.unit} {r.number}" for r, result in pairs if result.is_unfinished]:

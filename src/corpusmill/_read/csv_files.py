@@ -75,10 +75,9 @@ def wanted_columns(layout: CsvLayout, file: InputFile) -> dict[str, int]:
 def _find_text_column(layout: CsvLayout, names: list[str], file: InputFile) -> str:
     samples = [dict(zip(names, row.cells, strict=False)) for row in layout.rows]
     key = find_text_field(samples, file, names)
-    column = names.index(key)
-    may_be_record = layout.header_may_be_a_record(column)
-    if layout.header_looks_like_a_record(column) or (
-        may_be_record and not isinstance(file.settings, FirstReading)
+    first_row = layout.first_row(names.index(key))
+    if first_row.is_like_a_record() or (
+        first_row.may_be_a_record() and not isinstance(file.settings, FirstReading)
     ):
         # A workbook's sheet with a few lines of text only explains the others.
         kind = UnclearTextError if len(layout.rows) > _MOST_EXPLAINING_ROWS else CorpusmillError

@@ -23,23 +23,12 @@ from typing import Literal, NamedTuple
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._read import fields
 from corpusmill._read.blocks import InputFile
+from corpusmill._read.headers import Column, FirstRow, are_numbers, is_column_name
 
 SAMPLE_ROWS = 200
 _MAX_TITLE_ROWS = 30
-_EXCEL_HINT = re.compile(rb'"?sep=(.)"?[,;]*\r?\n', re.IGNORECASE)
-# A first row with one of these words is a header.
-_COLUMN_WORD = re.compile(
-    r"(?<![^_])(text|content|body|review|comment|title|label|name|id|date|metin|metni|yorum|etiket)"
-    r"s?(?![^_])"
-)
-_RARER_COLUMN_WORD = re.compile(
-    r"(?<![^_])(description|message|post|tweet|summary|feedback|opinion|story|sentence|article|note"
-    r"|question|answer|category|author|user|product|customer|a[cç]iklama|ba[sş]li[kğg]|i[cç]eri[kğg]"
-    r"|mesaj|haber|yorum|c[uü]mle|soru|ceva[pb]|kategori|yazar|[uü]r[uü]n|tarih)"
-    r"(s|[iuü]|s[iu]|l[ae]ri?)?(?![^_])"
-)
 _COMMENT = "#"
-_NUMBER_OR_DATE = re.compile(r"[-+]?\d[\d.,:/ T-]*")
+_EXCEL_HINT = re.compile(rb'"?sep=(.)"?[,;]*\r?\n', re.IGNORECASE)
 
 # The patterns are possessive (*+, ++, ?>), so that no long cell can make them backtrack.
 _NEVER = b"(?!)"
@@ -64,7 +53,7 @@ class CsvRow(NamedTuple):
         return max((i + 1 for i, cell in enumerate(self.cells) if cell.strip()), default=0)
 
 
-class FirstRows(NamedTuple):
+class RowSample(NamedTuple):
     """The first rows of a file that are not blank."""
 
     rows: list[CsvRow]
@@ -146,7 +135,7 @@ class Dialect:
             position = row.end()
         return position
 
-    def sample(self, head: bytes, position: int) -> FirstRows:
+    def sample(self, head: bytes, position: int) -> RowSample:
         cell_and_end = re.compile(rb"(%s)(?:%s|\n)" % (self.cell_pattern, self.delimiter_pattern))
         rows: list[CsvRow] = []
         misquoted = 0
@@ -165,7 +154,7 @@ class Dialect:
             else:
                 misquoted += 1
                 position = head.index(b"\n", position) + 1
-        return FirstRows(rows, misquoted)
+        return RowSample(rows, misquoted)
 
     def _has_stray_quote(self, cell: bytes) -> bool:
         return cell.startswith(b'"') and not self._quoted_cell.fullmatch(cell)
@@ -181,56 +170,11 @@ class CsvLayout(NamedTuple):
     def column(self, index: int) -> list[str]:
         return [row.cells[index] for row in self.rows if index < len(row.cells)]
 
-    def header_looks_like_a_record(self, text_column: int) -> bool:
-        name = self.header.cells[text_column].strip()
-        if name and not name.isdecimal() and not is_column_name(name):
-            return True
-        # A few words could be a name or a short text, so the other cells decide.
-        if " " not in name:
-            return False
-        others = {i: cell for i, cell in enumerate(self.header.cells) if cell and i != text_column}
-        if any(not is_column_name(cell) or cell in self.column(i) for i, cell in others.items()):
-            return True
-        if _COLUMN_WORD.search(fields.normalize(" ".join(self.header.cells))) or not self.rows:
-            return False
-        if not others:  # A name is shorter than the texts below it.
-            lengths = sorted(len(cell.split()) for cell in self.column(text_column))
-            return len(name.split()) >= lengths[len(lengths) // 2]
-        return all(_is_like_its_column(cell, self.column(i)) for i, cell in others.items())
-
-    def header_may_be_a_record(self, text_column: int) -> bool:
-        """Tell whether nothing in the first row shows it to be a header, as in `eggs,buy today`."""
-        cells, name = self.header.cells, self.header.cells[text_column].strip()
-        words = fields.normalize(" ".join(cells))
-        if not self.rows or not name or name.isdecimal() or fields.has_usual_name(name):
-            return False
-        if _COLUMN_WORD.search(words) or _RARER_COLUMN_WORD.search(words):
-            return False
-        others = [
-            (cell, self.column(i)) for i, cell in enumerate(cells) if cell and i != text_column
-        ]
-        if " " in name:
-            return all(_could_be_in(cell, column) for cell, column in others)
-        # One word is likely a name, unless a cell beside it is plainly a value, as in `ham,Ok`.
-        return any(cell in column or _are_numbers([cell, *column]) for cell, column in others)
-
-
-def _are_numbers(cells: list[str]) -> bool:
-    return all(map(_NUMBER_OR_DATE.fullmatch, cells))
-
-
-def _could_be_in(cell: str, column: list[str]) -> bool:
-    """A word is no value of a column of numbers, nor of one in which a few other labels repeat."""
-    values = list(filter(None, column))
-    has_few_labels = len(values) >= 10 and len(set(values)) * 3 <= len(values)
-    return cell in values or not (has_few_labels or _are_numbers(values))
-
-
-def _is_like_its_column(cell: str, column: list[str]) -> bool:
-    """Tell whether a cell could be one more of these labels: a word of their case and length."""
-    labels = [label for label in column if label.isalpha() and label.islower() == cell.islower()]
-    is_as_long = any(len(label) == len(cell) for label in labels)
-    return cell.isalpha() and is_as_long and len(labels) == len(column)
+    def first_row(self, text_column: int) -> FirstRow:
+        columns = [Column(cell, self.column(i)) for i, cell in enumerate(self.header.cells)]
+        text = columns.pop(text_column)
+        words = fields.normalize(" ".join(self.header.cells))
+        return FirstRow(text, [column for column in columns if column.name], words, bool(self.rows))
 
 
 def sniff(head: bytes, file: InputFile, usual_delimiter: bytes) -> CsvLayout | None:
@@ -263,7 +207,7 @@ def _parse_delimiter(given: str) -> bytes:
     return delimiter
 
 
-def _best_quoting(delimiter: bytes, head: bytes, start: int) -> tuple[Dialect, FirstRows]:
+def _best_quoting(delimiter: bytes, head: bytes, start: int) -> tuple[Dialect, RowSample]:
     """Take quotes to be doubled, as the standard has it, unless another way fits better."""
     standard = Dialect(delimiter, "doubled")
     sample = standard.sample(head, start)
@@ -320,14 +264,6 @@ def _is_full(row: CsvRow, width: int) -> bool:
     return len(row.cells) >= width and named >= min(width, max(2, width - 1))
 
 
-def is_column_name(cell: str) -> bool:
-    """Tell whether a cell could be a name: it is short, and neither a sentence nor a number."""
-    cell = cell.strip()
-    is_short = len(cell) <= 60 and len(cell.split()) <= 4
-    is_sentence = cell.endswith(("!", "…")) or (cell.endswith(".") and " " in cell)
-    return is_short and not is_sentence and not _NUMBER_OR_DATE.fullmatch(cell)
-
-
 def _expected_column(row: CsvRow, file: InputFile) -> int | None:
     """Find the first cell with a name that the user gave or, if there is none, a usual name."""
     keys = {fields.normalize(key) for key in file.wanted.keys or fields.USUAL_TEXT_NAMES}
@@ -343,7 +279,7 @@ def _is_second_header(layout: CsvLayout) -> bool:
     if len(layout.rows) < 2 or not all(name.isidentifier() for name in names):
         return False
     columns = [layout.column(index) for index in range(len(names))]
-    has_numbers = any(all(map(_NUMBER_OR_DATE.fullmatch, column)) for column in columns)
+    has_numbers = any(map(are_numbers, columns))
     return has_numbers and any(map(fields.is_prose, columns))
 
 

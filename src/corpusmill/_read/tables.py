@@ -1,7 +1,15 @@
-"""Reading a small table into memory, as minimal pairs and labelled examples are read."""
+"""Reading a small table into memory, and finding its columns by their roles.
 
+Every command that takes a table reads it here: prompts, minimal pairs, labelled examples, and the
+samples and test sets of `curate`. To let one know another name for a column, add it to its role.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from corpusmill._base.console import Console
@@ -10,11 +18,69 @@ from corpusmill._base.redaction import redacted_url
 from corpusmill._base.units import MB, first_few, format_size
 from corpusmill._read import fields, formats, records
 from corpusmill._read.blocks import KIND, NUMBER, InputFile, WantedFields
+from corpusmill._read.examples import QUESTIONS
+from corpusmill._read.headers import Column, holds_values
 from corpusmill._read.reader import SourceReader
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Source, find_sources, inputs_of
 
 MAX_TABLE_SIZE = 200 * MB  # Python's objects take several times as much.
+
+
+class Role(NamedTuple):
+    """What one column, or two together, hold."""
+
+    what: str
+    option: str  # The user names the column with this.
+    usual_names: Sequence[Sequence[str]]  # Each choice has a name for each column. The first wins.
+
+
+def _each(*names: str) -> list[tuple[str]]:
+    return [(name,) for name in names]
+
+
+PROMPT = Role(
+    "the prompt", "--text-key", _each("prompt", *QUESTIONS, "instruction", *fields.USUAL_TEXT_NAMES)
+)
+LABEL = Role(
+    "the label",
+    "--label-key",
+    _each(
+        "label_text",  # A table that has this has numbers under `label`.
+        *("label", "labels", "gold_label", "category", "class", "intent", "sentiment", "topic"),
+        *("target", "etiket", "kategori", "sınıf"),
+    ),
+)
+TWO_TEXTS = Role(
+    "the text",
+    "--text-key, or two",
+    (
+        ("text", "text_pair"),
+        ("text1", "text2"),
+        ("text_a", "text_b"),
+        ("sentence1", "sentence2"),
+        ("question1", "question2"),
+        ("premise", "hypothesis"),
+        ("question", "sentence"),
+    ),
+)
+GOOD_AND_BAD = Role(
+    "a minimal pair",
+    "",
+    (
+        ("sentence_good", "sentence_bad"),  # BLiMP has these,
+        ("good_sentence", "bad_sentence"),  # and TurBLiMP these.
+        ("good", "bad"),
+        ("grammatical", "ungrammatical"),
+        ("acceptable", "unacceptable"),
+        ("correct", "incorrect"),
+        ("correct", "wrong"),
+        ("right", "wrong"),
+        ("doğru", "yanlış"),
+    ),
+)
+PHENOMENON = Role("the phenomenon", "", _each("phenomenon", "linguistics_term", "UID"))
+PARADIGM = Role("the paradigm", "", _each("UID"))
 
 
 class Record(NamedTuple):
@@ -23,10 +89,6 @@ class Record(NamedTuple):
     values: Any
     file: InputFile
     number: int
-
-    @property
-    def names(self) -> list[str]:
-        return [name for name, _ in fields.leaves(self.values)]
 
     def error(self, message: str) -> CorpusmillError:
         return self.file.error(message, self.number)
@@ -48,7 +110,76 @@ def _at(file: InputFile, number: int) -> Iterator[None]:
         raise file.error(f"{bad.detail}.", number) from None
 
 
-def read_table(argument: str, settings: ReadSettings, console: Console) -> list[Record]:
+@dataclass(frozen=True)
+class Table:
+    """Records in memory. The columns are the fields that any of the first `sample_size` has."""
+
+    records: list[Record]
+    sample_size: int = 1
+
+    @property
+    def file(self) -> InputFile:
+        return self.records[0].file
+
+    @cached_property
+    def sample(self) -> dict[str, list[Any]]:
+        """The first values of each column."""
+        values = defaultdict(list)
+        for record in self.records[: self.sample_size]:
+            for name, value in fields.leaves(record.values):
+                values[name].append(value)
+        return dict(values)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.sample)
+
+    @property
+    def listed_names(self) -> str:
+        return first_few([name[:60] for name in self.names], 20) or "none"
+
+    def by_file(self) -> list["Table"]:
+        groups = groupby(self.records, lambda record: record.file)
+        return [Table(list(group), self.sample_size) for _, group in groups]
+
+    def named(self, key: str, option: str) -> str:
+        """Return the column that the user has named, or has given the number of."""
+        if (name := fields.match(self.names, key)) is not None:
+            return name
+        if key.isdecimal() and int(key) < len(self.names):
+            return self.names[int(key)]
+        raise self.file.error(f"{fields.missing_field_message(key, self.names)}, with {option}.")
+
+    def find(self, role: Role, without: Sequence[str] = ()) -> list[str]:
+        """Return the columns with the role's usual names, as the table spells them, or none."""
+        names = [name for name in self.names if name not in without]
+        for choice in role.usual_names:
+            found = [name for key in choice if (name := fields.match(names, key)) is not None]
+            if len(found) == len(choice):
+                return found
+        return []
+
+    def column(self, role: Role, without: Sequence[str] = ()) -> str:
+        """Return the column with a usual name for the role, or else the only one that is left."""
+        found = self.find(role, without) or [name for name in self.names if name not in without]
+        if len(found) != 1:
+            raise self.not_obvious(role)
+        return found[0]
+
+    def not_obvious(self, role: Role) -> CorpusmillError:
+        return self.file.error(
+            f"it is not obvious which column holds {role.what}. The columns are "
+            f"{self.listed_names}. Name one with {role.option}."
+        )
+
+    def lacks_header(self, texts: Sequence[str], labels: Sequence[str] = ()) -> bool:
+        """Tell whether the names of these columns are really the first record's values."""
+        return holds_values(texts, [Column(name, self.sample[name]) for name in labels])
+
+
+def read_table(
+    argument: str, settings: ReadSettings, console: Console, sample_size: int = 1
+) -> Table:
     """Read all the records of a file, a folder, a pattern or a URL. A bad one is an error."""
     found = find_sources(inputs_of(argument), settings)
     argument = redacted_url(argument)
@@ -64,7 +195,7 @@ def read_table(argument: str, settings: ReadSettings, console: Console) -> list[
             f"{argument} holds no record. Check that it is the right file. If its only row is no "
             "header, give --no-header."
         )
-    return table
+    return Table(table, sample_size)
 
 
 def _is_document(source: Source, settings: ReadSettings) -> bool:
@@ -87,12 +218,3 @@ def read_records(sources: list[Source], settings: ReadSettings, argument: str) -
                 with _at(block.file, number), suppress(records.LeftOutError):
                     table.append(Record(records.parse_record(data, kind), block.file, number))
     return table
-
-
-def find_columns(names: Sequence[str], choices: Sequence[Sequence[str]]) -> list[str] | None:
-    """Return the first of these sets of usual names that a table has, as the table spells them."""
-    for choice in choices:
-        found = [name for key in choice if (name := fields.match(names, key)) is not None]
-        if len(found) == len(choice):
-            return found
-    return None
