@@ -50,8 +50,8 @@ from corpusmill._train.command import train
 from corpusmill._train.loop import Callback
 from corpusmill._train.pacing import open_ledger, refunding_mistakes
 from corpusmill._train.spec import check_without_corpus
-from corpusmill._vocabulary.command import train_tokenizer
-from corpusmill._vocabulary.settings import TokenizerOptions, TokenizerSettings, VocabularySettings
+from corpusmill._vocabulary.command import TokenizerSpec, ensure_tokenizer
+from corpusmill._vocabulary.settings import VocabularySettings
 
 _BYTES_PER_TOKEN = 4
 
@@ -242,15 +242,19 @@ class _CorpusBuilder:
 
     def _train_tokenizer(self, inputs: Inputs, vocabulary: VocabularySettings) -> None:
         first_language = vocabulary.language and vocabulary.language.partition(",")[0]
-        options = TokenizerOptions(
+        options = self.options
+        spec = TokenizerSpec(
+            inputs=inputs,
+            out=str(self.run.tokenizer),
             vocabulary=changed(vocabulary, language=first_language),
-            tokenizer=TokenizerSettings(out=str(self.run.tokenizer), seed=self.options.rows.seed),
-            tokenize=self.options.tokenize,
-            job=self.options.job,
-            shape=self.options.shape,
-            read=self.options.read,
+            added_tokens=options.tokenize.add_token,
+            seed=options.rows.seed,
+            read=options.read,
+            shape=options.shape,
+            memory=options.job.memory,
+            stops_at_bad_record=options.job.on_error == "stop",
         )
-        train_tokenizer(inputs, options, self.console, keep=True)
+        ensure_tokenizer(spec, self.console, in_run=True)
 
     def _prepare(
         self, inputs: Inputs, source: PretrainOptions | SourceOptions, tokenizer: str

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from corpusmill._base.units import KB, MB, first_few, format_size, parse_size
 from corpusmill._read.passed_over import tell_of_passed_over
 from corpusmill._read.probe import probe
 from corpusmill._read.reader import reader_memory
+from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Inputs, Source, find_sources, names_of, paths_of
 from corpusmill._read.text_field import NoTextFieldError
 from corpusmill._shape.chat_templates import given_template
@@ -41,6 +43,49 @@ _WORD_COST = {"bpe": 150, "wordpiece": 150, "unigram": 200}
 _WORD_OVERHEAD = 3  # Each word costs as much as if it were so many bytes longer.
 
 
+@dataclass(frozen=True, kw_only=True)
+class TokenizerSpec:
+    """A tokenizer to train: from which text, how, and into which folder."""
+
+    inputs: Inputs
+    out: str
+    vocabulary: VocabularySettings
+    added_tokens: tuple[str, ...]
+    seed: int
+    read: ReadSettings
+    shape: ShapeSettings
+    memory: int | None  # By default it is a quarter of the machine's.
+    stops_at_bad_record: bool
+
+    def __post_init__(self) -> None:
+        if self.shape.ids_key:
+            raise CorpusmillError(
+                "--ids-key gives no text to train a tokenizer on. Give --tokenizer."
+            )
+        least = kinds.min_vocab_size(self.kind, len(self.added_tokens))
+        if self.vocab_size < least:
+            raise CorpusmillError(
+                f"--vocab-size {self.vocab_size} is too small for {self.kind}. "
+                f"Give at least {least}."
+            )
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.out).expanduser().absolute()
+
+    @property
+    def kind(self) -> Kind:
+        return self.vocabulary.kind or "bpe"
+
+    @property
+    def vocab_size(self) -> int:
+        return self.vocabulary.vocab_size or 32000
+
+    @property
+    def sample_size(self) -> int:
+        return parse_size(self.vocabulary.sample_size, "--sample-size")
+
+
 class _Provenance(msgspec.Struct):
     """What a tokenizer was trained from. The marker file in its folder holds this."""
 
@@ -52,62 +97,74 @@ class _Provenance(msgspec.Struct):
     report: dict[str, Any] = {}
 
 
-def train_tokenizer(
-    inputs: Inputs, options: TokenizerOptions, console: Console, keep: bool = False
-) -> dict[str, Any]:
-    """Train a tokenizer unless it is up to date, and return what `--json` prints.
+def train_tokenizer(inputs: Inputs, options: TokenizerOptions, console: Console) -> dict[str, Any]:
+    """Do the command, and return what `--json` prints."""
+    spec = TokenizerSpec(
+        inputs=inputs,
+        out=options.tokenizer.out,
+        vocabulary=options.vocabulary,
+        added_tokens=options.tokenize.add_token,
+        seed=options.tokenizer.seed,
+        read=options.read,
+        shape=options.shape,
+        memory=options.job.memory,
+        stops_at_bad_record=options.job.on_error == "stop",
+    )
+    return ensure_tokenizer(spec, console)
 
-    With `keep`, one that was trained with these options is up to date even if the input has been
-    remounted or edited since, as long as it has the same names and about the same size.
+
+def ensure_tokenizer(spec: TokenizerSpec, console: Console, in_run: bool = False) -> dict[str, Any]:
+    """Train a tokenizer unless it is up to date, and return its report.
+
+    One that lies `in_run` is up to date even if the input has been remounted or edited since, as
+    long as it has the same names and about the same size.
     """
-    _check(options)
-    out = Path(options.tokenizer.out).expanduser().absolute()
+    inputs, out = spec.inputs, spec.folder
     with explain_os_errors(out):
-        if "out" in options.given:  # A run names its tokenizer's folder itself.
+        if not in_run:
             refuse_part_of_run(out)
         refuse_foreign(out, TOKENIZER_MARKER, "a tokenizer that corpusmill trained")
-        found = find_sources(inputs, options.read)
+        found = find_sources(inputs, spec.read)
         sources = found.sources
         now = _Provenance(
-            key=_key(options, options.shape),
+            key=_key(spec),
             stamps=digest([(s.path + s.query_key, s.size, s.stamp) for s in sources]),
             names=names_of(inputs),
             size=sum(source.size for source in sources),
         )
         earlier = read_optional_json(out / TOKENIZER_MARKER, _Provenance) or _Provenance()
-        if keep:
+        if in_run:
             is_same_text = (
                 earlier.names == now.names and earlier.size / 2 <= now.size <= earlier.size * 2
             )
         else:
             is_same_text = earlier.stamps == now.stamps and all(s.stamp for s in sources)
         is_usable = is_same_text and _is_intact(out, earlier)
-        shape = options.shape
         # A tokenizer that is up to date for the options as they were given spares the probe.
         if not (is_usable and earlier.key == now.key):
-            shape = _probed_shape(inputs, sources, options)
-            now.key = _key(options, shape)
+            spec = replace(spec, shape=_probed_shape(spec, sources))
+            now.key = _key(spec)
         if is_usable and earlier.key == now.key:
             console.say(f"The tokenizer in {display_path(out)} is up to date.")
             return earlier.report | {"tokenizer": str(out), "up_to_date": True}
-        if "out" in options.given:
+        if not in_run:
             _refuse_edited(out, earlier)
-        work_memory = _work_memory(options, sources)
+        work_memory = _work_memory(spec, sources)
         try:
-            sampler = _draw_sample(inputs, sources, options, shape, work_memory, console)
+            sampler = _draw_sample(spec, sources, work_memory, console)
         except NoTextFieldError as error:
             if not error.examples:
                 raise
             # The examples lay where the probe does not look, such as deep inside a large archive.
-            options = msgspec.structs.replace(options, shape=for_examples(shape, error.examples))
-            return train_tokenizer(inputs, options, console, keep)
+            spec = replace(spec, shape=for_examples(spec.shape, error.examples))
+            return ensure_tokenizer(spec, console, in_run)
         texts = sampler.sample.take()
         if not texts:
             raise CorpusmillError(
                 f"{first_few(paths_of(inputs))} holds no text. Check the files and the field."
             )
-        tokenizer, report, is_cut = _train(texts, options, work_memory * 3 // 4, console)
-        asked = min(sampler.text_bytes, parse_size(options.vocabulary.sample_size, "--sample-size"))
+        tokenizer, report, is_cut = _train(texts, spec, work_memory * 3 // 4, console)
+        asked = min(sampler.text_bytes, spec.sample_size)
         is_cut |= work_memory // 4 < asked
         report |= {"text_bytes": sampler.text_bytes, "skipped": dict(sampler.sample.skipped)}
         # If the call is killed while it saves, the folder is marked as ours but as out of date.
@@ -115,45 +172,26 @@ def train_tokenizer(
         tokenizer.save(out)
         now.identity, now.report = tokenizer.info.identity, report
         write_json(out / TOKENIZER_MARKER, now)
-    _print_summary(report, out, _vocab_size(options), console)
+    _print_summary(report, out, spec.vocab_size, console)
     if is_cut:
         share = report["sample_bytes"] / report["text_bytes"]
         console.say(
             f"  To fit --memory, it learnt from {share:.1%} of the text. Give more for more."
         )
-    if not keep:  # `pretrain` goes on to prepare the text, and says it then.
+    if not in_run:  # `pretrain` goes on to prepare the text, and says it then.
         tell_of_passed_over(dict(found.passed_over), len(sources), console)
     return report | {"tokenizer": str(out), "up_to_date": False}
 
 
-def _kind(options: TokenizerOptions) -> Kind:
-    return options.vocabulary.kind or "bpe"
-
-
-def _vocab_size(options: TokenizerOptions) -> int:
-    return options.vocabulary.vocab_size or 32000
-
-
-def _check(options: TokenizerOptions) -> None:
-    if options.shape.ids_key:
-        raise CorpusmillError("--ids-key gives no text to train a tokenizer on. Give --tokenizer.")
-    kind, size = _kind(options), _vocab_size(options)
-    min_size = kinds.min_vocab_size(kind, len(options.tokenize.add_token))
-    if size < min_size:
-        raise CorpusmillError(
-            f"--vocab-size {size} is too small for {kind}. Give at least {min_size}."
-        )
-
-
-def _key(options: TokenizerOptions, shape: ShapeSettings) -> str:
+def _key(spec: TokenizerSpec) -> str:
     """Hash the options that decide the tokenizer. Stored tokenizers hold this, so it is frozen."""
     return digest(
-        _settings_key(options.vocabulary),
-        options.tokenize.add_token,
-        options.tokenizer.seed,
-        non_defaults(options.read),
-        non_defaults(shape),
-        shape.hook and hook_digest(shape.hook),
+        _settings_key(spec.vocabulary),
+        spec.added_tokens,
+        spec.seed,
+        non_defaults(spec.read),
+        non_defaults(spec.shape),
+        spec.shape.hook and hook_digest(spec.shape.hook),
     )
 
 
@@ -196,19 +234,17 @@ def _refuse_edited(out: Path, earlier: _Provenance) -> None:
         )
 
 
-def _probed_shape(
-    inputs: Inputs, sources: list[Source], options: TokenizerOptions
-) -> ShapeSettings:
+def _probed_shape(spec: TokenizerSpec, sources: list[Source]) -> ShapeSettings:
     """If the options do not tell what the records are, look whether they are examples."""
-    if not RecordShape.of(options.shape, inputs).wanted().leaves_text_to_be_found:
-        return options.shape
-    examples = probe(sources, options.read, stops_at_bad_record=options.job.on_error == "stop")
-    return for_examples(options.shape, examples) if examples else options.shape
+    if not RecordShape.of(spec.shape, spec.inputs).wanted().leaves_text_to_be_found:
+        return spec.shape
+    examples = probe(sources, spec.read, stops_at_bad_record=spec.stops_at_bad_record)
+    return for_examples(spec.shape, examples) if examples else spec.shape
 
 
-def _work_memory(options: TokenizerOptions, sources: list[Source]) -> int:
+def _work_memory(spec: TokenizerSpec, sources: list[Source]) -> int:
     """Return what is left of --memory for the sample and the trainer."""
-    fixed, total = _PROCESS_MEMORY + reader_memory(sources, options.read), options.job.memory
+    fixed, total = _PROCESS_MEMORY + reader_memory(sources, spec.read), spec.memory
     if total is None:
         return max(machine.memory() // 4 - fixed, _MIN_WORK_MEMORY)
     if total < fixed + _MIN_WORK_MEMORY:
@@ -220,46 +256,40 @@ def _work_memory(options: TokenizerOptions, sources: list[Source]) -> int:
 
 
 def _draw_sample(
-    inputs: Inputs,
-    sources: list[Source],
-    options: TokenizerOptions,
-    settings: ShapeSettings,
-    work_memory: int,
-    console: Console,
+    spec: TokenizerSpec, sources: list[Source], work_memory: int, console: Console
 ) -> Sampler:
-    size = parse_size(options.vocabulary.sample_size, "--sample-size")
+    size = spec.sample_size
     if size < 10 * KB:
         raise CorpusmillError(f"--sample-size {size} is in bytes, and too few. Write it like 50MB.")
-    sample = TextSample(min(size, work_memory // 4), options.tokenizer.seed)
-    shape = RecordShape.of(settings, inputs)
-    stops_at_bad_record = options.job.on_error == "stop"
-    share, shaper = share_to_look_at(sources, size), _shaper(shape, options)
-    sampler = Sampler(sample, options.read, shape.wanted(), shaper, stops_at_bad_record, share)
+    sample = TextSample(min(size, work_memory // 4), spec.seed)
+    shape = RecordShape.of(spec.shape, spec.inputs)
+    share, shaper = share_to_look_at(sources, size), _shaper(shape, spec)
+    sampler = Sampler(sample, spec.read, shape.wanted(), shaper, spec.stops_at_bad_record, share)
     # Further readers use the memory that the trainer needs only later.
-    fitting = 1 + work_memory // 2 // reader_memory(sources, options.read)
+    fitting = 1 + work_memory // 2 // reader_memory(sources, spec.read)
     sampler.fill(sources, min(fitting, machine.cores(), _MOST_READERS) if share < 1 else 1, console)
     return sampler
 
 
-def _shaper(shape: RecordShape, options: TokenizerOptions) -> Shaper:
+def _shaper(shape: RecordShape, spec: TokenizerSpec) -> Shaper:
     """There is no tokenizer yet, so a chat without a template gets one that adds little text."""
     special = (
-        *kinds.special_tokens_of(_kind(options)),
-        *options.tokenize.add_token,
+        *kinds.special_tokens_of(spec.kind),
+        *spec.added_tokens,
         *special_tokens_for(shape.settings),
     )
     markers = Markers([{"id": 0, "content": token, "special": True} for token in special])
     chat_template = given_template(shape.settings.chat_template or "plain")
     config = {"chat_template": chat_template, "bos_token": "", "eos_token": ""}
-    image_dir, limit = shape.image_dir or "", options.read.record_limit
+    image_dir, limit = shape.image_dir or "", spec.read.record_limit
     return shape.shaper(ShapeContext(None, config, markers, False, image_dir, limit))
 
 
 def _train(
-    texts: list[bytes], options: TokenizerOptions, memory: int, console: Console
+    texts: list[bytes], spec: TokenizerSpec, memory: int, console: Console
 ) -> tuple[Tokenizer, dict[str, Any], bool]:
     """Return the tokenizer, its report, and whether `texts` was shortened to fit the memory."""
-    kind = _kind(options)
+    kind = spec.kind
     held_out = _hold_out(texts)
     count = len(texts)
     characters = _shorten_to_fit(texts, memory // _WORD_COST[kind])
@@ -267,12 +297,12 @@ def _train(
     sample_bytes = sum(map(len, texts))
     console.say(f"Training a {kind} tokenizer on {format_size(sample_bytes)} of text.")
     training = kinds.Training(
-        _vocab_size(options), options.tokenize.add_token, map(bytes.decode, texts), characters
+        spec.vocab_size, spec.added_tokens, map(bytes.decode, texts), characters
     )
-    trained = kinds.train(kind, options.vocabulary, training)
+    trained = kinds.train(kind, spec.vocabulary, training)
     roles = kinds.special_tokens_of(kind)._asdict()
     config = {f"{role}_token": token for role, token in roles.items()}
-    tokenizer = tokenizer_from(options.tokenizer.out, msgspec.json.decode(trained.to_str()), config)
+    tokenizer = tokenizer_from(spec.out, msgspec.json.decode(trained.to_str()), config)
     tokens = unknown = 0
     for text in held_out:
         ids = trained.encode(text.decode(), add_special_tokens=False).ids
