@@ -9,12 +9,12 @@ import tokenizers
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import suggestion
 from corpusmill._read import fields
-from corpusmill._read.records import BadRecordError
 from corpusmill._run.folder import PromptTemplate
 from corpusmill._run.saved_tokenizer import chat_stop_ids
 from corpusmill._shape.chat import ChatTemplate
 from corpusmill._shape.chat_templates import Message
 from corpusmill._shape.context import Markers
+from corpusmill._shape.rendering import TemplateFailedError
 from corpusmill._shape.template import parse
 from corpusmill._tokenize.encoder import Encoder
 from corpusmill._tokenize.spans import MarkedDocument, Span, SpanStyle
@@ -90,9 +90,9 @@ class Prompter:
         for start in range(first, len(messages), 2):
             try:
                 ids = self._encode_spans(chat.prompt(messages[:first] + messages[start:], _TEXT))
-            except BadRecordError as error:
-                cause = error.detail.removesuffix(" Mend the record or the template")
-                raise CorpusmillError(f"No prompt can be made: {cause} Try --no-chat.") from None
+            except TemplateFailedError as error:
+                message = f"No prompt can be made: {error.cause}. Try --no-chat."
+                raise CorpusmillError(message) from None
             if len(ids) <= self._room:
                 break
         cut = self._cut_note(ids)
