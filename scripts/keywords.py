@@ -1,4 +1,4 @@
-"""Write src/corpusmill/_keywords.py, through which editors and type checkers see the options.
+"""Write src/corpusmill/_keywords.pyi, through which editors and type checkers see the options.
 
 They cannot run the code that collects a command's settings, so they get a `TypedDict` for each
 function. `make keywords` runs this, and a test fails when the file is out of date.
@@ -17,7 +17,7 @@ from corpusmill import _api
 from corpusmill._base.settings import BYTES, SECONDS, Options, Setting, settings_of
 from corpusmill._rows.settings import RowOptions
 
-TARGET = Path(corpusmill.__file__).with_name("_keywords.py")
+TARGET = Path(corpusmill.__file__).with_name("_keywords.pyi")
 HEADER = '''"""The keyword options of the public functions, for editors and type checkers.
 
 scripts/keywords.py writes this file from the settings. Change those, and run `make keywords`.
@@ -90,7 +90,7 @@ def source() -> str:
             body = "".join(f"    {n}: {accepted_type(s)}\n" for s in members for n in s.names)
             base = "_" + group.__name__.removesuffix("Settings")
             own.append(bases.setdefault(body, base + f"Of{name}" * (base in bases.values())))
-        classes.append(f"class {name}Keywords({', '.join(own)}):\n    pass\n")
+        classes.append(f"class {name}Keywords({', '.join(own)}): ...\n")
     shared = [f"class {name}(TypedDict, total=False):\n{body}" for body, name in bases.items()]
     return subprocess.run(
         [sys.executable, "-m", "ruff", "format", "--stdin-filename", str(TARGET)],

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
-from corpusmill import _keywords
 from corpusmill._base.console import Console, printable
 from corpusmill._base.errors import CorpusmillError, require
 from corpusmill._base.ownership import find_run
@@ -33,6 +32,7 @@ from corpusmill._view.settings import ViewOptions
 from corpusmill._vocabulary.settings import TokenizerOptions
 
 if TYPE_CHECKING:
+    from corpusmill import _keywords
     from corpusmill._base.workers import Process
     from corpusmill._corpus import Corpus, Mixture, Rows
     from corpusmill._curate.command import Cluster

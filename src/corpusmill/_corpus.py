@@ -7,7 +7,7 @@ the objects behind them.
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from corpusmill._base.errors import explain_os_errors
 from corpusmill._base.settings import parse, show_options
 from corpusmill._base.urls import Url
-from corpusmill._keywords import RowsKeywords
 from corpusmill._rows.collating import stack_all
 from corpusmill._rows.dataset import Row, RowDataset, ShuffledRows, checked_index
 from corpusmill._rows.mixture import MixedRows, RowMixture
@@ -26,6 +25,9 @@ from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.manifest import Manifest
 from corpusmill._store.selected import SelectedDocuments, SelectionManifest, read_selection
 from corpusmill._tokenize.spans import IMAGE
+
+if TYPE_CHECKING:
+    from corpusmill._keywords import RowsKeywords
 
 
 class Corpus:
@@ -101,7 +103,7 @@ class Corpus:
         objective: ObjectiveName | None = None,
         packing: Packing | None = None,
         seed: int = 0,
-        **options: Unpack[RowsKeywords],
+        **options: "Unpack[RowsKeywords]",
     ) -> "Rows":
         """Lay the documents out as rows of `seq_len` tokens. This never tokenizes anything.
 

@@ -7,12 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypedDict
 
-
 class _Tokenize(TypedDict, total=False):
     add_token: Sequence[str] | None
     special_tokens: Literal["text", "parse"] | None
     engine: Literal["auto", "reference"] | None
-
 
 class _Job(TypedDict, total=False):
     on_error: Literal["stop", "skip"] | None
@@ -21,7 +19,6 @@ class _Job(TypedDict, total=False):
     ray: str | None
     trust_sizes: bool | None
     chunk_size: str | int | None
-
 
 class _Shape(TypedDict, total=False):
     text_key: str | None
@@ -47,7 +44,6 @@ class _Shape(TypedDict, total=False):
     normalize: Literal["none", "NFC", "NFKC", "NFD", "NFKD"] | None
     ftfy: bool | None
     wikitext_detokenize: bool | None
-
 
 class _Read(TypedDict, total=False):
     format: (
@@ -82,7 +78,6 @@ class _Read(TypedDict, total=False):
     hf_revision: str | None
     max_record_size: str | int | None
 
-
 class _Vocabulary(TypedDict, total=False):
     kind: Literal["bpe", "wordpiece", "unigram"] | None
     vocab_size: int | None
@@ -91,19 +86,15 @@ class _Vocabulary(TypedDict, total=False):
     language: str | None
     sample_size: str | int | None
 
-
 class _Tokenizer(TypedDict, total=False):
     seed: int | None
-
 
 class _TokenizeOfTokenizer(TypedDict, total=False):
     add_token: Sequence[str] | None
 
-
 class _JobOfTokenizer(TypedDict, total=False):
     on_error: Literal["stop", "skip"] | None
     memory: str | int | None
-
 
 class _ShapeOfTokenizer(TypedDict, total=False):
     text_key: str | None
@@ -129,7 +120,6 @@ class _ShapeOfTokenizer(TypedDict, total=False):
     ftfy: bool | None
     wikitext_detokenize: bool | None
 
-
 class _Row(TypedDict, total=False):
     split: Literal["all", "train", "validation"] | None
     validation_fraction: float | None
@@ -137,7 +127,6 @@ class _Row(TypedDict, total=False):
     whole_word: bool | None
     whole_word_masking: bool | None
     gap: int | None
-
 
 class _Document(TypedDict, total=False):
     too_long: Literal["auto", "cut", "drop", "split"] | None
@@ -149,7 +138,6 @@ class _Document(TypedDict, total=False):
     fim_rate: float | None
     fim_spm_rate: float | None
     fim_token: Sequence[str] | None
-
 
 class _Curate(TypedDict, total=False):
     near_duplicates: bool | None
@@ -165,18 +153,15 @@ class _Curate(TypedDict, total=False):
     exclude_words: int | None
     where: Sequence[str | Callable[[Any], object]] | Callable[[Any], object] | None
 
-
 class _JobOfCurate(TypedDict, total=False):
     workers: int | None
     memory: str | int | None
     ray: str | None
 
-
 class _Show(TypedDict, total=False):
     row: int | None
     rows: int | None
     color: Literal["auto", "always", "never"] | None
-
 
 class _RowOfShow(TypedDict, total=False):
     seq_len: int | None
@@ -190,7 +175,6 @@ class _RowOfShow(TypedDict, total=False):
     whole_word_masking: bool | None
     gap: int | None
 
-
 class _View(TypedDict, total=False):
     port: int | None
     host: str | None
@@ -202,26 +186,21 @@ class _View(TypedDict, total=False):
     tokenizer: str | PathLike[str] | None
     data_params: str | PathLike[str] | None
 
-
 class _Export(TypedDict, total=False):
     shuffle: bool | None
     shard_tokens: int | None
     workers: int | None
 
-
 class _TokenizeOfCerebras(TypedDict, total=False):
     special_tokens: Literal["text", "parse"] | None
-
 
 class _JobOfCerebras(TypedDict, total=False):
     memory: str | int | None
     ray: str | None
 
-
 class _ReadOfCerebras(TypedDict, total=False):
     encoding: str | None
     max_record_size: str | int | None
-
 
 class _Recipe(TypedDict, total=False):
     size: str | None
@@ -236,7 +215,6 @@ class _Recipe(TypedDict, total=False):
     weight_decay: float | None
     dropout: float | None
 
-
 class _RowOfTrain(TypedDict, total=False):
     seq_len: int | None
     objective: Literal["causal", "mlm", "fim", "dpo"] | None
@@ -246,7 +224,6 @@ class _RowOfTrain(TypedDict, total=False):
     mask_probability: float | None
     whole_word: bool | None
     whole_word_masking: bool | None
-
 
 class _Call(TypedDict, total=False):
     steps: int | None
@@ -268,13 +245,11 @@ class _Call(TypedDict, total=False):
     wandb: bool | None
     dry_run: bool | None
 
-
 class _TokenizeOfPretrain(TypedDict, total=False):
     tokenizer: str | PathLike[str] | None
     add_token: Sequence[str] | None
     special_tokens: Literal["text", "parse"] | None
     engine: Literal["auto", "reference"] | None
-
 
 class _CurateOfPretrain(TypedDict, total=False):
     near_duplicates: bool | None
@@ -289,11 +264,9 @@ class _CurateOfPretrain(TypedDict, total=False):
     exclude_words: int | None
     where: Sequence[str | Callable[[Any], object]] | Callable[[Any], object] | None
 
-
 class _Scoring(TypedDict, total=False):
     text: Sequence[str | PathLike[str]] | PathLike[str] | None
     pairs: Sequence[str | PathLike[str]] | PathLike[str] | None
-
 
 class _Eval(TypedDict, total=False):
     text: Sequence[str | PathLike[str]] | PathLike[str] | None
@@ -304,12 +277,10 @@ class _Eval(TypedDict, total=False):
     seq_len: int | None
     details: str | PathLike[str] | None
 
-
 class _Compute(TypedDict, total=False):
     device: str | None
     precision: Literal["fp32", "bf16", "fp16"] | None
     batch_size: int | None
-
 
 class _ShapeOfEval(TypedDict, total=False):
     text_key: str | None
@@ -328,17 +299,14 @@ class _ShapeOfEval(TypedDict, total=False):
     ftfy: bool | None
     wikitext_detokenize: bool | None
 
-
 class _JobOfEval(TypedDict, total=False):
     on_error: Literal["stop", "skip"] | None
-
 
 class _Example(TypedDict, total=False):
     test: str | PathLike[str] | None
     validation: str | PathLike[str] | None
     text_key: Sequence[str] | None
     label_key: str | None
-
 
 class _Tuning(TypedDict, total=False):
     epochs: int | None
@@ -348,7 +316,6 @@ class _Tuning(TypedDict, total=False):
     seq_len: int | None
     validation_fraction: float | None
     seed: int | None
-
 
 class _CallOfFinetune(TypedDict, total=False):
     checkpoint_every: str | int | None
@@ -360,7 +327,6 @@ class _CallOfFinetune(TypedDict, total=False):
     device_memory: str | int | None
     tensorboard: bool | None
     wandb: bool | None
-
 
 class _ReadOfFinetune(TypedDict, total=False):
     format: (
@@ -389,14 +355,12 @@ class _ReadOfFinetune(TypedDict, total=False):
     quoting: Literal["auto", "doubled", "backslash", "none"] | None
     no_header: bool | None
 
-
 class _Doctor(TypedDict, total=False):
     model: str | PathLike[str] | None
     size: str | None
     seq_len: int | None
     device: str | None
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None
-
 
 class _Writing(TypedDict, total=False):
     tokens: int | None
@@ -409,7 +373,6 @@ class _Writing(TypedDict, total=False):
     system: str | None
     device: str | None
 
-
 class _Record(TypedDict, total=False):
     field: Sequence[str] | Mapping[str, str] | None
     input: str | PathLike[str] | None
@@ -417,51 +380,22 @@ class _Record(TypedDict, total=False):
     text_key: str | None
     batch_size: int | None
 
-
 class _Publish(TypedDict, total=False):
     private: bool | None
     language: str | None
     license: str | None
 
-
-class PrepareKeywords(_Tokenize, _Job, _Shape, _Read):
-    pass
-
-
+class PrepareKeywords(_Tokenize, _Job, _Shape, _Read): ...
 class TokenizerKeywords(
     _Vocabulary, _Tokenizer, _TokenizeOfTokenizer, _JobOfTokenizer, _ShapeOfTokenizer, _Read
-):
-    pass
-
-
-class RowsKeywords(_Row, _Document):
-    pass
-
-
-class CurateKeywords(_Curate, _JobOfCurate, _Read):
-    pass
-
-
-class ShowKeywords(_Show, _RowOfShow, _Document):
-    pass
-
-
-class ViewKeywords(_View, _RowOfShow, _Document):
-    pass
-
-
-class ExportKeywords(_Export, _RowOfShow, _Document):
-    pass
-
-
-class CerebrasKeywords(_TokenizeOfCerebras, _JobOfCerebras, _ReadOfCerebras):
-    pass
-
-
-class TrainKeywords(_Recipe, _RowOfTrain, _Call, _Document):
-    pass
-
-
+): ...
+class RowsKeywords(_Row, _Document): ...
+class CurateKeywords(_Curate, _JobOfCurate, _Read): ...
+class ShowKeywords(_Show, _RowOfShow, _Document): ...
+class ViewKeywords(_View, _RowOfShow, _Document): ...
+class ExportKeywords(_Export, _RowOfShow, _Document): ...
+class CerebrasKeywords(_TokenizeOfCerebras, _JobOfCerebras, _ReadOfCerebras): ...
+class TrainKeywords(_Recipe, _RowOfTrain, _Call, _Document): ...
 class PretrainKeywords(
     _Recipe,
     _RowOfTrain,
@@ -474,29 +408,10 @@ class PretrainKeywords(
     _Read,
     _CurateOfPretrain,
     _Scoring,
-):
-    pass
-
-
-class EvalKeywords(_Eval, _Compute, _ShapeOfEval, _Read, _JobOfEval):
-    pass
-
-
-class FinetuneKeywords(_Example, _Tuning, _CallOfFinetune, _ReadOfFinetune):
-    pass
-
-
-class DoctorKeywords(_Doctor):
-    pass
-
-
-class SampleKeywords(_Writing, _Record, _ReadOfFinetune):
-    pass
-
-
-class ChatKeywords(_Writing):
-    pass
-
-
-class PublishKeywords(_Publish):
-    pass
+): ...
+class EvalKeywords(_Eval, _Compute, _ShapeOfEval, _Read, _JobOfEval): ...
+class FinetuneKeywords(_Example, _Tuning, _CallOfFinetune, _ReadOfFinetune): ...
+class DoctorKeywords(_Doctor): ...
+class SampleKeywords(_Writing, _Record, _ReadOfFinetune): ...
+class ChatKeywords(_Writing): ...
+class PublishKeywords(_Publish): ...
