@@ -1,6 +1,7 @@
 """The public surface: commands, flags, functions, attributes, routes and the keys of results.
 
-Users' scripts rely on all of it. A feature adds to these lists, and nothing leaves them.
+Users' scripts rely on all of it. So a change to these lists is a decision, and one that takes
+something away needs a row in CHANGELOG.md.
 """
 
 import http.client

@@ -10,7 +10,7 @@ import pytest
 from support import refusal
 
 import corpusmill
-from corpusmill._base.settings import parse, settings_of
+from corpusmill._base.settings import flag, parse, settings_of
 from corpusmill._run.settings import TrainOptions
 
 
@@ -65,11 +65,12 @@ def test_a_whole_float_counts_as_a_number_of_steps():
     )
 
 
-def test_what_a_shell_script_passes_for_nothing_is_the_default():
-    options = parse(
-        TrainOptions, {"out": "null", "lr": "null", "seed": "null", "device_memory": ""}
-    )
+def test_what_a_script_passes_for_nothing_never_counts_as_a_value():
+    options = parse(TrainOptions, {"out": "null", "lr": "null", "seed": None})
     assert (options.given, options.call.out) == ({"out"}, "null")
+    for name, value in (("seed", "null"), ("device_memory", "")):
+        message = refusal(parse, TrainOptions, {"out": "run", name: value})
+        assert message.startswith(f"{flag(name)} cannot be ")
 
 
 def test_a_setting_that_the_command_leaves_out_is_refused():

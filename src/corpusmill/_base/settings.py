@@ -166,8 +166,9 @@ def parse(kind: type[OptionsT], keywords: Mapping[str, Any]) -> OptionsT:
     }
     for name, value in keywords.items():
         setting = known[name]
-        if not _means_default(setting, value):
-            values[setting.group][setting.name] = _convert(setting, flag(name), value)
+        value = None if value is None else _convert(setting, flag(name), value)
+        if value is not None:
+            values[setting.group][setting.name] = value
     for group, given in values.items():
         for field in _fields(group):
             if field.required and field.name not in given:
@@ -200,16 +201,6 @@ def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
         if name not in known:
             hint = suggestion(name, known) or f" The options are {', '.join(known)}."
             raise CorpusmillError(f"There is no option {name}.{hint}")
-
-
-def _means_default(setting: Setting, value: Any) -> bool:
-    """A shell script passes an unset variable as "", and JSON's null as "null"."""
-    if not isinstance(value, str):
-        return value is None
-    if setting.traits.quantity:
-        return value == ""
-    bare = get_args(setting.type)[0]
-    return value.lower() == "null" and str not in (bare, *get_args(bare))
 
 
 def _convert(setting: Setting, option: str, value: Any) -> Any:
