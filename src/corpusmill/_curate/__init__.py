@@ -8,10 +8,12 @@
     likeness               --like
     phrases, overlap       --exclude
     conditions             --where
-    verdicts               which documents those keep
+    verdicts               the call's choices, and what they need measured
+    filters                the choices that judge each document by itself
+    judge                  which documents all the choices keep
     dropped                why each of the others is dropped
-    preview                what other thresholds would keep, for the viewer
+    preview                what the viewer holds, so that `judge` can follow a slider
     survey, report         what the user is told
 
-Start with `command`, and then `verdicts`.
+Start with `command`, and then `judge`.
 """

@@ -10,7 +10,7 @@ The signatures wait in a temporary file, and only one band is in memory at a tim
 import math
 import tempfile
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,13 +31,18 @@ _PAIRS_AT_ONCE = 1 << 22
 _LOW = np.uint64(2**32 - 1)  # A pair is one number, with a document in each half.
 
 
-def first_of_clusters(
-    attributes: Attributes, similarity: float, unreadable: Unreadable | None, console: Console
-) -> Numbers:
-    """Return, for each document, the first of its cluster. That is itself if it has no copy.
+class Clusters(NamedTuple):
+    """The documents that have a near-copy. Those of one cluster come in the corpus's order."""
 
-    The documents that `unreadable` marks have none.
-    """
+    members: Numbers
+    numbers: Numbers  # Each member is in this cluster. They are numbered by their first members.
+    size: int  # There are so many clusters.
+
+
+def find_clusters(
+    attributes: Attributes, similarity: float, unreadable: Unreadable | None, console: Console
+) -> Clusters:
+    """The documents that `unreadable` marks are in no cluster."""
     least_agreeing = math.ceil(round(similarity * BINS, 6))
 
     def find() -> bytes:
@@ -52,9 +57,13 @@ def first_of_clusters(
     key = ["clusters", least_agreeing, *([unreadable.key] if unreadable else [])]
     stored = attributes.remembered(key, find)
     copies, their_firsts = np.frombuffer(stored, "<i4").reshape(2, -1)
-    firsts = np.arange(len(attributes.corpus), dtype=np.int32)
-    firsts[copies] = their_firsts
-    return firsts
+    has_copy = np.zeros(len(attributes.corpus), bool)
+    has_copy[their_firsts] = True
+    firsts = np.flatnonzero(has_copy).astype(np.int32)
+    members, number_of = np.append(firsts, copies), np.empty(len(has_copy), np.int32)
+    number_of[firsts] = np.arange(len(firsts), dtype=np.int32)
+    number_of[copies] = number_of[their_firsts]
+    return Clusters(members, number_of[members], len(firsts))
 
 
 def slices(count: int) -> Iterator[slice]:
@@ -69,6 +78,7 @@ class _Clustering:
         self._band = np.empty(self._count, np.uint64)
 
     def run(self, is_alone: Bools, console: Console) -> Numbers:
+        """Return, for each document, the first of its cluster. That may be itself."""
         with console.progress("Finding near-duplicates", BANDS + 1) as update:
             self._write_bands(is_alone)
             pending = np.empty(0, np.uint64)

@@ -11,14 +11,16 @@ from corpusmill._base.ownership import SELECTION_MARKER, refuse_foreign, refuse_
 from corpusmill._base.units import first_few
 from corpusmill._curate import conditions, report, survey
 from corpusmill._curate.attributes import Attributes, Measurer, Task
-from corpusmill._curate.clusters import first_of_clusters
-from corpusmill._curate.dropped import Entries
+from corpusmill._curate.clusters import find_clusters
+from corpusmill._curate.dropped import Drops, Entries
+from corpusmill._curate.filters import OVERLAP
+from corpusmill._curate.judge import Columns, judge
 from corpusmill._curate.language import Languages
 from corpusmill._curate.overlap import TestSet, check_size
 from corpusmill._curate.rules import parse_thresholds, thresholds_in
 from corpusmill._curate.samples import read_texts
 from corpusmill._curate.settings import CurateOptions, CurateSettings
-from corpusmill._curate.verdicts import OVERLAP, Choices, RunNeeds, judge
+from corpusmill._curate.verdicts import Choices, RunNeeds
 from corpusmill._curate.workers import fitting_workers, run_here
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import names_of
@@ -60,11 +62,11 @@ def curate(
         tried = _SURVEYED if is_plain else settings
         choices = Choices(tried, functions, options.read, attributes, console, needs or RunNeeds())
         workers = fitting_workers(attributes, options.job, choices.memory)
-        attributes.measure(choices.measures, partial(cluster or run_here, workers), console)
+        attributes.measure(choices.to_measure, partial(cluster or run_here, workers), console)
         result = _select(attributes, choices, is_plain, out, console)
         if is_plain:
-            firsts = first_of_clusters(attributes, settings.similarity, choices.unreadable, console)
-            result["validation"] = survey.validation_leak(corpus, firsts)
+            clusters = find_clusters(attributes, settings.similarity, choices.unreadable, console)
+            result["validation"] = survey.validation_leak(corpus, clusters)
             result |= survey.survey_sample(attributes)
     seconds = round(time.monotonic() - began, 3)
     return result | {"documents_measured": attributes.documents_measured, "seconds": seconds}
@@ -94,14 +96,19 @@ def _select(
     out: CorpusFolder | None,
     console: Console,
 ) -> dict[str, Any]:
-    corpus, verdicts = attributes.corpus, judge(choices, attributes, console)
-    documents, tokens = report.counts(attributes, verdicts)
+    corpus, columns = attributes.corpus, Columns(attributes, choices.measures, console)
+    drops = Drops(len(corpus))
+    is_kept, least_score = judge(columns, choices.settings, choices.functions, drops.record)
+    if columns.scores is not None:
+        drops.blame_scores_for_orphans(columns.scores)
+    languages = columns.count_languages()
+    del columns
+    documents, tokens = drops.count(attributes.lengths)
     reasons = {
-        reason: code for code, reason in enumerate(verdicts.reasons) if code and documents[code]
+        reason: code for code, reason in enumerate(drops.reasons) if code and documents[code]
     }
     dropped = {reason: documents[code] for reason, code in reasons.items()}
-    languages = dict(sorted(verdicts.languages.items(), key=lambda item: (-item[1], item[0])))
-    entries = Entries(attributes, choices, verdicts)
+    entries = Entries(attributes, choices, drops)
     result: dict[str, Any] = {
         "corpus": str(corpus.folder.path),
         "out": str(out.path) if out else None,
@@ -111,15 +118,17 @@ def _select(
         "tokens": tokens[0],
         "dropped": dropped,
         "dropped_tokens": {reason: tokens[code] for reason, code in reasons.items()},
-        "examples": {r: report.examples_of(r, attributes, verdicts, entries) for r in reasons},
-        "thresholds": choices.rules.limits_for(languages) if choices.rules else {},
-        "least_score": verdicts.least_score,
+        "examples": {r: report.examples_of(r, attributes, drops, entries) for r in reasons},
+        "thresholds": choices.rules.limits_for(choices.settings, languages)
+        if choices.rules
+        else {},
+        "least_score": least_score,
         "languages": languages,
-        "notes": list(report.notes_of(choices, verdicts)),
-        "warnings": [] if is_plain else list(report.warnings_of(choices, verdicts, dropped)),
+        "notes": list(report.notes_of(choices, drops)),
+        "warnings": [] if is_plain else list(report.warnings_of(choices, drops, dropped)),
     }
     if is_plain:
-        verdicts.codes[:] = 0
+        drops.codes[:], is_kept[:] = 0, True
         result |= {"documents": len(corpus), "tokens": corpus.tokens, "would_drop": dropped}
         result |= {"dropped": {}, "dropped_tokens": {}}
     for warning in result["warnings"]:
@@ -144,7 +153,7 @@ def _select(
         written = selected.write_selection(
             out,
             corpus,
-            verdicts.codes == 0,
+            is_kept,
             result["tokens"],
             curation,
             choices.as_request(is_plain),

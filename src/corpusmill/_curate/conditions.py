@@ -104,6 +104,10 @@ def parse_conditions(given: tuple[str, ...], kept: list[str]) -> list[Condition]
     return [*(Condition(name, "=", tuple(values)) for name, values in equal.items()), *conditions]
 
 
+def conditions_on(corpus: Documents, given: tuple[str, ...]) -> list[Condition]:
+    return parse_conditions(given, list(corpus.manifest.counted("fields"))) if given else []
+
+
 def fields_of(corpus: Documents, span: ChunkSpan, names: list[str]) -> dict[str, list[Any]]:
     if not names:
         return {}

@@ -1,27 +1,77 @@
-"""The entries that say why each document was dropped, and dropped.jsonl, which lists them all."""
+"""Why each document was dropped, and dropped.jsonl, which says so for all of them."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from corpusmill._base.arrays import Ints, offsets
 from corpusmill._base.files import Location, atomic_write
 from corpusmill._curate import conditions
 from corpusmill._curate.attributes import Attributes
-from corpusmill._curate.verdicts import (
+from corpusmill._curate.clusters import slices
+from corpusmill._curate.filters import (
     FUNCTION,
     LANGUAGE,
     NEAR_DUPLICATE,
     OVERLAP,
+    UNLIKE,
     WHERE,
-    Choices,
-    Verdicts,
+    Objection,
 )
+from corpusmill._curate.judge import Values
+from corpusmill._curate.verdicts import Choices
 from corpusmill._store.documents import open_chunk
 
 _LINES_AT_ONCE = 1 << 15
+
+
+class Drops:
+    """For each document, the first objection to it: the reason, the value and the detail."""
+
+    def __init__(self, count: int) -> None:
+        self.reasons = [""]  # `codes` index this list, so 0 means that a document is kept.
+        # Zeros take no memory until they are written, so none while the clusters are found.
+        self.codes = np.zeros(count, np.uint8)
+        self.values = np.zeros(count, np.float32)
+        self.details = np.zeros(count, np.int32)
+        # This counts what each choice objects to, even if an earlier one has dropped it.
+        self.objections: Counter[str] = Counter()
+
+    def code_of(self, reason: str) -> int:
+        if reason not in self.reasons:
+            self.reasons.append(reason)
+        return self.reasons.index(reason)
+
+    def record(self, objection: Objection) -> None:
+        reason, documents, is_bad, values, details = objection
+        self.objections[reason] += int(np.count_nonzero(is_bad))
+        new = np.flatnonzero(is_bad & (self.codes[documents] == 0))
+        numbers = documents.start + new if isinstance(documents, slice) else documents[new]
+        self.codes[numbers] = self.code_of(reason)
+        self.values[numbers] = values[new] if np.ndim(values) else values
+        self.details[numbers] = details[new] if np.ndim(details) else details
+
+    def blame_scores_for_orphans(self, scores: Values) -> None:
+        """The copies of a document that --like drops score no higher, and have no kept one."""
+        if NEAR_DUPLICATE in self.reasons:
+            copy, unlike = map(self.code_of, (NEAR_DUPLICATE, UNLIKE))
+            for part in slices(len(scores)):
+                copies = part.start + np.flatnonzero(self.codes[part] == copy)
+                orphans = copies[self.codes[self.details[copies]] != 0]
+                self.codes[orphans], self.values[orphans] = unlike, scores[orphans]
+
+    def count(self, lengths: NDArray[np.int32]) -> tuple[list[int], list[int]]:
+        """Return the documents and the tokens under each code."""
+        codes, size = self.codes, len(self.reasons)
+        documents, tokens = np.zeros((2, size), np.int64)
+        for part in slices(len(codes)):
+            documents += np.bincount(codes[part], minlength=size)
+            tokens += np.bincount(codes[part], lengths[part], size).astype(np.int64)
+        return documents.tolist(), tokens.tolist()
 
 
 class Entry(msgspec.Struct, omit_defaults=True, gc=False):
@@ -44,8 +94,8 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
 class Entries:
     """Makes the entries of any dropped documents. It holds every document's line in memory."""
 
-    def __init__(self, attributes: Attributes, choices: Choices, verdicts: Verdicts) -> None:
-        self._choices, self._verdicts = choices, verdicts
+    def __init__(self, attributes: Attributes, choices: Choices, drops: Drops) -> None:
+        self._choices, self._drops = choices, drops
         self._lines = np.empty(len(attributes.corpus), np.uint32)  # They count within a segment.
         files: list[str] = []
         first_lines, first_documents = [], []
@@ -66,17 +116,17 @@ class Entries:
         return self._files[segments].tolist(), lines.tolist()
 
     def of(self, numbers: Ints) -> list[Entry]:
-        verdicts = self._verdicts
-        codes, values = verdicts.codes[numbers], verdicts.values[numbers].astype(float).round(4)
-        reasons = np.array(verdicts.reasons, object)[codes].tolist()
+        drops = self._drops
+        codes, values = drops.codes[numbers], drops.values[numbers].astype(float).round(4)
+        reasons = np.array(drops.reasons, object)[codes].tolist()
         known: Any = np.where(np.isnan(values), np.array(None), values)
         entries = list(
             map(Entry, numbers.tolist(), reasons, *self._places(numbers), known.tolist())
         )
         for code in np.flatnonzero(np.bincount(codes)).tolist():
             places = np.flatnonzero(codes == code)
-            details = verdicts.details[numbers[places]].astype(np.int64)
-            for name, column in self._details(verdicts.reasons[code], details):
+            details = drops.details[numbers[places]].astype(np.int64)
+            for name, column in self._details(drops.reasons[code], details):
                 for place, value in zip(places.tolist(), column, strict=True):
                     setattr(entries[place], name, value)
         return entries
@@ -99,7 +149,7 @@ class Entries:
             yield "condition", np.array(names)[details].tolist()
 
     def write_all(self, path: Location) -> None:
-        codes, encode = self._verdicts.codes, msgspec.json.Encoder().encode_lines
+        codes, encode = self._drops.codes, msgspec.json.Encoder().encode_lines
         with atomic_write(path) as pending:
             for first in range(0, len(codes), _LINES_AT_ONCE):
                 numbers = first + np.flatnonzero(codes[first : first + _LINES_AT_ONCE])

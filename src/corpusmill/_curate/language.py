@@ -1,5 +1,6 @@
 """A document's languages, judged by eldc on short windows from its start, middle and end."""
 
+from functools import reduce
 from itertools import pairwise
 from types import ModuleType
 from typing import Any
@@ -80,7 +81,7 @@ def main_languages(measured: NDArray[Any]) -> NDArray[np.uint8]:
     """Return the language of most windows of each document, not counting those without any."""
     windows = measured["windows"]
     main = windows[:, 0].copy()
-    mixed = np.flatnonzero((windows != windows[:, :1]).any(axis=1))
+    mixed = np.flatnonzero(reduce(np.logical_or, (column != main for column in windows.T[1:])))
     votes = (windows[mixed, :, None] == windows[mixed, None, :]).sum(axis=2) * (windows[mixed] > 0)
     main[mixed] = windows[mixed, votes.argmax(axis=1)]
     return np.asarray(main)

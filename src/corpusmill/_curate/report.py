@@ -10,51 +10,23 @@ from corpusmill._base.files import display_path
 from corpusmill._base.text_tables import Row, aligned
 from corpusmill._base.units import first_few, plural
 from corpusmill._curate.attributes import Attributes
-from corpusmill._curate.clusters import slices
-from corpusmill._curate.dropped import Entries
+from corpusmill._curate.dropped import Drops, Entries
+from corpusmill._curate.filters import DROP_REASONS, OVERLAP
 from corpusmill._curate.phrases import FEWEST_WORDS
 from corpusmill._curate.rules import RULES
-from corpusmill._curate.verdicts import (
-    FUNCTION,
-    LANGUAGE,
-    NEAR_DUPLICATE,
-    OVERLAP,
-    UNLIKE,
-    WHERE,
-    Choices,
-    Verdicts,
-)
+from corpusmill._curate.verdicts import Choices
 
 _EXAMPLES, _EXCERPT_TOKENS, _EXCERPT_CHARACTERS = 3, 120, 70
 _LISTED_LANGUAGES = 8
 _WEAK_CLASSIFIER = 0.6
 _NO_OVERLAP = "No document overlaps a test set."
-# Each reason has its flag, what it means, and what to do if it takes most of the corpus.
-_REASONS = {
-    WHERE: ("--where", "a condition is false", "Check the value's spelling."),
-    LANGUAGE: ("--language", "in another language", "Check the code against the languages found."),
-    OVERLAP: ("--exclude", "overlaps a test set", "Check the files, or raise --exclude-words."),
-    FUNCTION: ("`where`", "the function refused it", "It must return True for what is kept."),
-    NEAR_DUPLICATE: ("--near-duplicates", "a near-copy is kept", "Look at the examples."),
-    UNLIKE: ("--like", "least like the sample", ""),
-}
-
-
-def counts(attributes: Attributes, verdicts: Verdicts) -> tuple[list[int], list[int]]:
-    """Return the documents and the tokens under each of the verdicts' codes."""
-    codes, size = verdicts.codes, len(verdicts.reasons)
-    documents, tokens = np.zeros((2, size), np.int64)
-    for part in slices(len(codes)):
-        documents += np.bincount(codes[part], minlength=size)
-        tokens += np.bincount(codes[part], attributes.lengths[part], size).astype(np.int64)
-    return documents.tolist(), tokens.tolist()
 
 
 def examples_of(
-    reason: str, attributes: Attributes, verdicts: Verdicts, entries: Entries
+    reason: str, attributes: Attributes, drops: Drops, entries: Entries
 ) -> list[dict[str, Any]]:
     """Pick a few documents from all over the corpus, each with its first words."""
-    numbers = np.flatnonzero(verdicts.codes == verdicts.code_of(reason))
+    numbers = np.flatnonzero(drops.codes == drops.code_of(reason))
     picked = np.unique(numbers[(2 * np.arange(_EXAMPLES) + 1) * len(numbers) // (2 * _EXAMPLES)])
     examples = []
     for entry in entries.of(picked):
@@ -65,10 +37,10 @@ def examples_of(
     return examples
 
 
-def warnings_of(choices: Choices, verdicts: Verdicts, dropped: dict[str, int]) -> Iterator[str]:
+def warnings_of(choices: Choices, drops: Drops, dropped: dict[str, int]) -> Iterator[str]:
     """Warn of each choice that takes most of the corpus or that cannot do its work."""
-    total = len(verdicts.codes)
-    for reason, (option, _, advice) in _REASONS.items():
+    total = len(drops.codes)
+    for reason, (option, _, advice) in DROP_REASONS.items():
         if advice and dropped.get(reason, 0) > total / 2:
             yield f"{option} drops most of the corpus: {dropped[reason] / total:.0%}. {advice}"
     if rules := choices.rules:
@@ -80,7 +52,7 @@ def warnings_of(choices: Choices, verdicts: Verdicts, dropped: dict[str, int]) -
                 f"{worst} alone {by_rules[worst] / total:.0%}. They are made for web pages. "
                 f"If its examples are good text, give --threshold {worst}=off."
             )
-        for name in rules.given.keys() & set(rules.unmeasurable):
+        for name in choices.given_limits.keys() & set(rules.unmeasurable):
             yield f"--threshold {name} has no effect, since this tokenizer drops line breaks."
     accuracy = choices.likeness and choices.likeness.accuracy
     if accuracy and accuracy < _WEAK_CLASSIFIER:
@@ -90,9 +62,9 @@ def warnings_of(choices: Choices, verdicts: Verdicts, dropped: dict[str, int]) -
         )
 
 
-def notes_of(choices: Choices, verdicts: Verdicts) -> Iterator[str]:
-    objections = verdicts.objections
-    for reason, (option, _, _) in _REASONS.items():
+def notes_of(choices: Choices, drops: Drops) -> Iterator[str]:
+    objections = drops.objections
+    for reason, (option, _, _) in DROP_REASONS.items():
         if reason in objections and not objections[reason]:
             yield _NO_OVERLAP if reason == OVERLAP else f"{option} drops nothing."
     if choices.rules and choices.rules.unmeasurable:
@@ -141,7 +113,7 @@ def text_of(report: dict[str, Any]) -> str:
     lines += ["", f"{title}:" if dropped else f"{title}: nothing."]
     rows: list[Row] = []
     for reason, count in sorted(dropped.items(), key=lambda item: -item[1]):
-        meaning = RULES[reason].wording if reason in RULES else _REASONS[reason][1]
+        meaning = (RULES.get(reason) or DROP_REASONS[reason]).wording
         if limits := report["thresholds"].get(reason):
             meaning += f"; the threshold is {' or '.join(f'{limit:g}' for limit in limits)}"
         rows.append((f"{count / total:7.1%}", f"{count:,}", f"{reason}: {meaning}"))

@@ -6,7 +6,6 @@ As published they drop over a third of clean laws, manuals and books, so some ar
 """
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import read_yaml, suggestion
-from corpusmill._curate.attributes import Attributes
+from corpusmill._curate.attributes import Attributes, Measure
 from corpusmill._curate.language import Languages
 from corpusmill._curate.settings import CurateSettings
 from corpusmill._curate.signals import (
@@ -174,69 +173,64 @@ def breaks(name: str, values: NDArray[Any], limit: Any) -> Bools:
 
 
 class Rules:
-    """The thresholds that one call applies. With --threshold alone, only the named rules do."""
+    """The rules' signals, and their usual thresholds: the built-in ones, or those of a file."""
 
     def __init__(
-        self, settings: CurateSettings, attributes: Attributes, as_published: bool = False
+        self, file: str | None, attributes: Attributes, as_published: bool = False
     ) -> None:
-        self.given = parse_thresholds(settings.threshold)
-        file = settings.rules_file
         tables = {"": thresholds_in(file)} if file else _built_in(as_published)
         corpus = attributes.corpus
         fit = {"min-bytes-per-token": round(_LEAST_FIT * corpus.text_bytes / corpus.tokens, 2)}
-        has_defaults = settings.rules or settings.rules_file
-        defaults = fit if has_defaults else dict.fromkeys(RULES, OFF)
-        self.tables = {
-            code: table._replace(limits=table.limits | defaults | self.given)
-            for code, table in tables.items()
-        }
+        self._tables = {code: t._replace(limits=t.limits | fit) for code, t in tables.items()}
         stop_words = dict.fromkeys(word for table in tables.values() for word in table.stop_words)
         self.signals = QualitySignals(list(stop_words), attributes.keeps_lines)
         self.languages = Languages()
+        self.measures: list[Measure] = [self.languages, self.signals]
+        # These arrays have an entry for each language.
+        own = list(map(self._table_of, self.languages.codes))
+        self._limits = {name: np.array([t.limits[name] for t in own], np.float32) for name in RULES}
+        bits = {word: 1 << number for number, word in enumerate(self.signals.stop_words)}
+        self._stop_words = np.array([sum({bits[w] for w in t.stop_words}) for t in own], np.uint64)
+
+    def _table_of(self, language: str) -> Thresholds:
+        return self._tables.get(language, self._tables[""])
 
     @property
     def unmeasurable(self) -> list[str]:
         """The rules that the corpus's ids cannot answer."""
         return [] if self.signals.keeps_lines else [n for n in RULES if n[4:] in OF_LINES]
 
-    def limits_for(self, languages: dict[str, int]) -> dict[str, list[float]]:
-        """Return each rule's thresholds for the commonest of these languages, if it is on there."""
-        common = [
-            code for code, count in languages.items() if 10 * count >= max(languages.values())
-        ]
-        tables = [self.tables.get(code, self.tables[""]) for code in common]
-        limits = {
-            name: [*dict.fromkeys(t.limits[name] for t in tables if not math.isnan(t.limits[name]))]
-            for name in RULES
-            if name not in self.unmeasurable
-        }
-        return {name: found for name, found in limits.items() if found}
+    def asked_for(self, settings: CurateSettings) -> dict[str, float | None]:
+        """Map the rules that are on to their given limits, or to None for the usual ones.
 
-    def judge(
-        self, signals: NDArray[Any], languages: NDArray[np.uint8]
-    ) -> Iterator[tuple[str, Bools, NDArray[Any]]]:
-        """Yield each rule that is on, with the documents that break it and their signal."""
-        tables, table_of = list(self.tables.values()), self._table_of(languages)
-        for name in RULES:
-            limits = np.array([table.limits[name] for table in tables], np.float32)
-            if not np.isnan(limits).all():
-                values = self._signal(name[4:], signals, table_of)
-                yield name, breaks(name, values, limits[table_of]), values
+        With --threshold alone, only the named rules are on.
+        """
+        given = parse_thresholds(settings.threshold)
+        usual = RULES if settings.rules or settings.rules_file else ()
+        limits = {name: given.get(name) for name in RULES if name in given or name in usual}
+        return {name: x for name, x in limits.items() if x is None or not math.isnan(x)}
+
+    def limits_for(
+        self, settings: CurateSettings, languages: dict[str, int]
+    ) -> dict[str, list[float]]:
+        """Return each rule's thresholds for the commonest of these languages, if it is on there."""
+        most = max(languages.values())
+        tables = [self._table_of(code) for code, count in languages.items() if 10 * count >= most]
+        limits = {}
+        for name, given in self.asked_for(settings).items():
+            found = [t.limits[name] for t in tables] if given is None else [given]
+            limits[name] = [*dict.fromkeys(limit for limit in found if not math.isnan(limit))]
+        return {name: x for name, x in limits.items() if x and name not in self.unmeasurable}
+
+    def usual_limits(self, name: str, languages: NDArray[np.uint8]) -> NDArray[np.float32]:
+        return self._limits[name].take(languages)
 
     def values(
         self, name: str, signals: NDArray[Any], languages: NDArray[np.uint8]
     ) -> NDArray[Any]:
-        """Return what a rule compares with its threshold, whether or not it is on."""
-        return self._signal(name[4:], signals, self._table_of(languages))
-
-    def _table_of(self, languages: NDArray[np.uint8]) -> NDArray[Any]:
-        numbers = {code: number for number, code in enumerate(self.tables)}
-        return np.array([numbers.get(code, 0) for code in self.languages.codes])[languages]
-
-    def _signal(self, name: str, signals: NDArray[Any], table_of: NDArray[Any]) -> NDArray[Any]:
-        if name != "stop-words":
-            return np.asarray(signals[name])
-        bits = {word: 1 << number for number, word in enumerate(self.signals.stop_words)}
-        masks = [sum({bits[word] for word in table.stop_words}) for table in self.tables.values()]
-        own = np.array(masks, np.uint64)[table_of]
-        return np.where(own > 0, np.bitwise_count(signals[name] & own), np.nan)
+        """Return what a rule compares with its threshold."""
+        signal = np.asarray(signals[name[4:]])
+        if name != "min-stop-words":
+            return signal
+        own = self._stop_words.take(languages)
+        return np.where(own > 0, np.bitwise_count(signal & own), np.nan)

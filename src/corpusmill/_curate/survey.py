@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from corpusmill._curate.attributes import Attributes
-from corpusmill._curate.clusters import Numbers
+from corpusmill._curate.clusters import Clusters
 from corpusmill._curate.samples import draw_documents
 from corpusmill._rows.subset import Share, usual_validation_fraction
 from corpusmill._store.documents import Documents
@@ -64,13 +64,12 @@ def survey_sample(attributes: Attributes) -> dict[str, Any]:
     }
 
 
-def validation_leak(corpus: Documents, firsts: Numbers) -> dict[str, int]:
+def validation_leak(corpus: Documents, clusters: Clusters) -> dict[str, int]:
     """Count the documents that a run would hold out, and those with a near-copy in training."""
     held_out = Share(0, usual_validation_fraction(len(corpus)))
-    is_trained, clusters = np.zeros(len(corpus), bool), []
-    for table in corpus.tables(_DOCUMENTS_PER_READ):
-        is_held_out, own = held_out.holds(table.digests), firsts[table.numbers]
-        is_trained[own[~is_held_out]] = True
-        clusters.append(own[is_held_out])
-    leaks = is_trained[np.concatenate(clusters)]
-    return {"documents": len(leaks), "with_near_copy": int(leaks.sum())}
+    tables = corpus.tables(_DOCUMENTS_PER_READ)
+    is_held_out = np.concatenate([held_out.holds(table.digests) for table in tables])
+    are_held_out, is_trained = is_held_out[clusters.members], np.zeros(clusters.size, bool)
+    is_trained[clusters.numbers[~are_held_out]] = True
+    leaks = is_trained[clusters.numbers[are_held_out]]
+    return {"documents": int(is_held_out.sum()), "with_near_copy": int(leaks.sum())}

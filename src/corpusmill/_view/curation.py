@@ -15,7 +15,9 @@ import numpy as np
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import as_words, changed, non_defaults, parse
 from corpusmill._curate.attributes import StoredAttributes
-from corpusmill._curate.preview import Outcome, Preview, Values
+from corpusmill._curate.filters import GivenRule, OtherLanguage, UsualRule
+from corpusmill._curate.judge import Judgement, Values, judge
+from corpusmill._curate.preview import Preview
 from corpusmill._curate.rules import RULES, parse_thresholds
 from corpusmill._curate.settings import CurateOptions, CurateSettings
 from corpusmill._store.documents import Documents
@@ -66,11 +68,11 @@ class CurationView:
             values["keep"] = limits.pop(KEEP, values.get("keep")) if "like" in values else None
             values["language_share"] = limits.pop(SHARE, None)
             values["threshold"] = [f"{name}={limit}" for name, limit in limits.items()]
-        if not preview.rules:
+        if not preview.measures.rules:
             values |= {"rules": False, "threshold": None, "rules_file": None}
-        if not (preview.languages and values.get("language")):
+        if not (preview.measures.languages and values.get("language")):
             values |= {"language": None, "language_share": None}
-        if not (preview.clusters and values.get("near_duplicates")):
+        if not (preview.stored_clusters and values.get("near_duplicates")):
             values |= {"near_duplicates": False, "similarity": None}
         return parse(CurateOptions, values).curate
 
@@ -78,28 +80,31 @@ class CurationView:
         """Describe all that has been measured, with the choices that hold."""
         preview = self._current(looks_again=True)
         settings = self._settings(query, preview)
-        usual = preview.rules.limits_for(preview.language_counts) if preview.rules else {}
+        rules, clusters = preview.measures.rules, preview.stored_clusters
+        usual = (
+            rules.limits_for(CurateSettings(rules=True), preview.language_counts) if rules else {}
+        )
         attributes = []
         for name in self._names(preview, settings):
             own = {SHARE: [CurateSettings().language_share], KEEP: []}.get(
                 name, usual.get(name, [])
             )
             attributes.append(_histogram(name, self._sample(preview, name, settings), own))
-        if (opened := query.get("attribute")) in preview.samples:
-            preview.column(opened)  # The first move of its threshold need not wait then.
+        if rules and (opened := query.get("attribute", "")) in preview.signals:
+            preview.values(GivenRule(0, rules, opened))  # Its slider's first move need not wait.
         given = parse_thresholds(settings.threshold).items()
         limits = {name: "off" if math.isnan(limit) else f"{limit:.12g}" for name, limit in given}
         limits |= {SHARE: str(settings.language_share)} if settings.language else {}
         limits |= {KEEP: str(settings.keep)} if settings.like else {}
         return {
-            "documents": preview.count,
+            "documents": len(self._corpus),
             "tokens": self._corpus.tokens,
             "sampled": len(preview.sampled),
             "attributes": attributes,
             "languages": list(preview.language_counts.items()),
-            "has_rules": bool(preview.rules),
+            "has_rules": bool(rules),
             "has_rules_file": bool(settings.rules_file),
-            "clusters": len(preview.clusters.largest_first) if preview.clusters else None,
+            "clusters": clusters.size if clusters else None,
             "choices": {
                 "rules": bool(settings.rules or settings.rules_file),
                 "near_duplicates": settings.near_duplicates,
@@ -111,8 +116,12 @@ class CurationView:
 
     def _notes(self, preview: Preview) -> list[str]:
         notes, corpus = [], self._corpus
-        if not (preview.rules and preview.clusters):
-            what = "Not everything" if preview.languages or preview.clusters else "Nothing"
+        if not (preview.measures.rules and preview.stored_clusters):
+            what = (
+                "Not everything"
+                if preview.measures.languages or preview.stored_clusters
+                else "Nothing"
+            )
             command = shlex.join(["corpusmill", "curate", str(corpus.folder.path)])
             notes.append(f"{what} has been measured yet. Run `{command}`, then reload this page.")
         if self._selection and not self._selection.selection.request:
@@ -127,25 +136,32 @@ class CurationView:
 
     def _names(self, preview: Preview, settings: CurateSettings) -> list[str]:
         others = {KEEP: settings.like, SHARE: settings.language}
-        return [*(name for name, is_on in others.items() if is_on), *preview.samples]
+        return [*(name for name, is_on in others.items() if is_on), *preview.signals]
 
     def _sample(self, preview: Preview, name: str, settings: CurateSettings) -> Values:
-        if name in preview.samples:
-            return preview.samples[name]
-        values = preview.scores if name == KEEP else preview.shares(settings.language)
-        assert values is not None
-        return values[preview.sampled]
+        if name in preview.signals:
+            return preview.signals[name]
+        if name == KEEP:
+            assert preview.scores is not None
+            return preview.scores[preview.sampled]
+        (language,) = (
+            each for each in preview.filters(settings) if isinstance(each, OtherLanguage)
+        )
+        return preview.sampled_values(language)
 
     def kept(self, query: Query) -> dict[str, Any]:
         """Say what the choices keep, and show the documents beside the threshold of `attribute`."""
         preview = self._current()
         settings = self._settings(query, preview)
-        outcome, names = preview.outcome(settings), self._names(preview, settings)
-        is_dropped = {name: self._dropped(preview, name, settings, outcome) for name in names}
+        judgement, names = judge(preview, settings), self._names(preview, settings)
+        least_score = _least_score(preview, judgement)
+        is_dropped = self._dropped(preview, settings, least_score)
         found: dict[str, Any] = {
-            "documents": outcome.documents,
-            "tokens": outcome.tokens,
-            "least_score": _least_score(preview, outcome),
+            "documents": int(np.count_nonzero(judgement.is_kept)),
+            "tokens": int(
+                np.einsum("i,i", self._attributes.lengths, judgement.is_kept, dtype=np.int64)
+            ),
+            "least_score": least_score,
             "shares": {name: int(np.count_nonzero(x)) / len(x) for name, x in is_dropped.items()},
             "command": self._command(settings),
         }
@@ -165,13 +181,18 @@ class CurationView:
         return found
 
     def _dropped(
-        self, preview: Preview, name: str, settings: CurateSettings, outcome: Outcome
-    ) -> Bools:
-        """Tell which sampled documents one threshold objects to, whatever the others say."""
-        if name in RULES:
-            return preview.sampled_breaking(name, settings)
-        least = _least_score(preview, outcome) if name == KEEP else settings.language_share
-        return self._sample(preview, name, settings) < np.float32(least or 0)
+        self, preview: Preview, settings: CurateSettings, least_score: float | None
+    ) -> dict[str, Bools]:
+        """Tell which sampled documents each threshold objects to, whatever the others say."""
+        found = dict.fromkeys(self._names(preview, settings), np.zeros(len(preview.sampled), bool))
+        if KEEP in found:
+            found[KEEP] = self._sample(preview, KEEP, settings) < np.float32(least_score or 0)
+        for each in preview.filters(settings):
+            if isinstance(each, OtherLanguage):
+                found[SHARE] = preview.sampled_objections(each)
+            elif isinstance(each, GivenRule | UsualRule) and each.name in found:
+                found[each.name] = preview.sampled_objections(each)
+        return found
 
     def _command(self, settings: CurateSettings) -> str:
         reading = parse(CurateOptions, self._request.options).read
@@ -185,14 +206,16 @@ class CurationView:
     def cluster(self, query: Query) -> dict[str, Any]:
         """Show the cluster of this rank in size: its best document, and others from `copy` on."""
         preview = self._current()
-        if not preview.clusters:
+        if not (clusters := preview.stored_clusters):
             raise CorpusmillError(
                 "Near-duplicates have not been looked for. Run `corpusmill curate`."
             )
-        members, _, borders, largest_first = preview.clusters
-        rank = query.number("cluster", len(largest_first), first=1)
-        members = members[borders[largest_first[rank - 1]] : borders[largest_first[rank - 1] + 1]]
-        is_sound = preview.outcome(self._settings(query, preview)).is_sound[members]
+        rank = query.number("cluster", clusters.size, first=1)
+        members = clusters.members[clusters.numbers == preview.largest_clusters[rank - 1]]
+        if preview.scores is not None:
+            members = members[np.argsort(-preview.scores[members], kind="stable")]
+        filtering = changed(self._settings(query, preview), near_duplicates=False, keep=None)
+        is_sound = judge(preview, filtering).is_kept[members]
         best = int(is_sound.argmax())
         first, others = (
             self._excerpt(int(members[best]), _COMPARED_TOKENS),
@@ -221,10 +244,12 @@ class CurationView:
         }
 
 
-def _least_score(preview: Preview, outcome: Outcome) -> float | None:
-    if outcome.last is None or preview.scores is None:
-        return None
-    return float(preview.scores[outcome.last])
+def _least_score(preview: Preview, judgement: Judgement) -> float | None:
+    """Return the score of the worst document that is kept."""
+    is_kept, least = judgement
+    if least is None and preview.scores is not None and is_kept.any():
+        return float(preview.scores.min(where=is_kept, initial=np.inf))
+    return least
 
 
 def _least(values: Values, among: Bools, count: int) -> list[int]:
