@@ -12,7 +12,6 @@ from corpusmill._read import fields
 from corpusmill._read.blocks import BLOCK_SIZE, JSON, TEXT, BlockBuilder, InputFile, RecordBlock
 from corpusmill._read.csv_layout import CsvLayout, Dialect, sniff
 from corpusmill._read.encodings import NAME_THE_ENCODING
-from corpusmill._read.settings import FirstReading
 from corpusmill._read.splitting import TakenRecords, split_stream
 from corpusmill._read.streams import Stream
 from corpusmill._read.text_field import UnclearTextError, find_text_field
@@ -77,7 +76,7 @@ def _find_text_column(layout: CsvLayout, names: list[str], file: InputFile) -> s
     key = find_text_field(samples, file, names)
     first_row = layout.first_row(names.index(key))
     if first_row.is_like_a_record() or (
-        first_row.may_be_a_record() and not isinstance(file.settings, FirstReading)
+        first_row.may_be_a_record() and file.settings.refuses_doubt
     ):
         # A workbook's sheet with a few lines of text only explains the others.
         kind = UnclearTextError if len(layout.rows) > _MOST_EXPLAINING_ROWS else CorpusmillError

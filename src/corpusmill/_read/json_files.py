@@ -23,7 +23,6 @@ from corpusmill._read.blocks import BLOCK_SIZE, JSON, BlockBuilder, InputFile, R
 from corpusmill._read.examples import MESSAGES, is_a_chat
 from corpusmill._read.json_cursor import JsonCursor
 from corpusmill._read.questions import are_questions, find_questions_and_answers
-from corpusmill._read.settings import FirstReading
 from corpusmill._read.splitting import read_lines
 from corpusmill._read.streams import Stream
 from corpusmill._read.text_field import find_text_field
@@ -210,7 +209,7 @@ def _find_layout(head: bytes, file: InputFile) -> _Layout:
         or _layout_by_names(members, file.wanted.keys)
         or _layout_by_content(members, file)
     )
-    if file.wanted.leaves_text_to_be_found and not isinstance(file.settings, FirstReading):
+    if file.wanted.leaves_text_to_be_found and file.settings.refuses_doubt:
         _refuse_answers_alone(layout, members, file)
     return layout
 

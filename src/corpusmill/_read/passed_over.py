@@ -22,6 +22,7 @@ from corpusmill._read.settings import ReadSettings
 HIDDEN = "hidden"
 UNKNOWN_FORMAT = "not a known format; see --format"
 ABOUT_A_DUMP = "a dump's index or checksums, and no text"
+NOT_IN_THE_RUN = "the run began without it"
 
 _DATASETS_CACHE = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow$")
 _DESCRIPTION = re.compile(r"(readme|licen[cs]e)\.(md|txt)|(dataset_(infos?|dict)|state)\.json")
@@ -51,7 +52,7 @@ def reasons_to_pass_over(
         elif settings.format == "auto" and not has_known_suffix(path):
             reasons[path] = UNKNOWN_FORMAT
         elif settings.format == "auto" and not settings.reads_raw and is_raw(path):
-            reasons[path] = "the run began without it"
+            reasons[path] = NOT_IN_THE_RUN
     return reasons
 
 

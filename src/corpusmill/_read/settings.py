@@ -66,9 +66,23 @@ class ReadSettings(Settings, frozen=True, kw_only=True):
         """Whether a dump's index is left out. With --format txt it is read."""
         return self.format != "txt"
 
+    @property
+    def refuses_doubt(self) -> bool:
+        """Whether an input is refused where a guess might leave some of its text out."""
+        return True
+
+    @property
+    def joins_long_text(self) -> bool:
+        """Whether the paragraphs or lines of a long text are joined into documents."""
+        return True
+
 
 class UnjoinedReading(ReadSettings, frozen=True, kw_only=True):
     """Reading for a corpus in which each paragraph or line of a long text is a document."""
+
+    @property
+    def joins_long_text(self) -> bool:
+        return False
 
 
 class FirstReading(UnjoinedReading, frozen=True, kw_only=True):
@@ -85,6 +99,10 @@ class FirstReading(UnjoinedReading, frozen=True, kw_only=True):
 
     @property
     def passes_over_indices(self) -> bool:
+        return False
+
+    @property
+    def refuses_doubt(self) -> bool:
         return False
 
     @classmethod

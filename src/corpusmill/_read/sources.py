@@ -23,7 +23,7 @@ from corpusmill._base.ownership import (
     TOKENIZER_MARKER,
 )
 from corpusmill._base.redaction import redacted_url
-from corpusmill._base.settings import changed, suggestion
+from corpusmill._base.settings import suggestion
 from corpusmill._base.units import first_few
 from corpusmill._base.urls import (
     is_url,
@@ -32,8 +32,8 @@ from corpusmill._base.urls import (
 from corpusmill._read import formats, remote
 from corpusmill._read.blocks import TextField
 from corpusmill._read.objects import PythonRecords, records_or_paths
-from corpusmill._read.passed_over import ABOUT_A_DUMP, HIDDEN, reasons_to_pass_over
-from corpusmill._read.settings import FirstReading, ReadSettings
+from corpusmill._read.passed_over import ABOUT_A_DUMP, HIDDEN, NOT_IN_THE_RUN, reasons_to_pass_over
+from corpusmill._read.settings import ReadSettings
 
 Inputs = Sequence[str] | PythonRecords
 PassedOver = list[tuple[str, str]]  # It has the path of each file that is not read, and the reason.
@@ -146,11 +146,11 @@ def find_sources(inputs: Inputs, settings: ReadSettings) -> SourceList:
         else:
             paths = [source.path for source in listing]
             reasons = reasons_to_pass_over(paths, settings)
-            if isinstance(settings, FirstReading) and len(reasons) == len(paths):
-                reasons = reasons_to_pass_over(paths, changed(settings, raw_formats=True))
+            if len(reasons) == len(paths):  # Documents that are all there is were always read.
+                reasons = {path: why for path, why in reasons.items() if why != NOT_IN_THE_RUN}
             found.passed_over += reasons.items()
             usable = [source for source in listing if source.path not in reasons]
-            if usable and not isinstance(settings, FirstReading):
+            if usable and settings.refuses_doubt:
                 _refuse_mostly_unread(argument, usable, list(reasons))
         if not usable:
             raise CorpusmillError(

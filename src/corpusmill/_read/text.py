@@ -9,7 +9,6 @@ from functools import partial
 from corpusmill._base.units import MB
 from corpusmill._read.blocks import LINE, TEXT, BlockBuilder, InputFile, RecordBlock
 from corpusmill._read.joining import PARAGRAPH_BREAK, document_ranges
-from corpusmill._read.settings import UnjoinedReading
 from corpusmill._read.splitting import (
     LINE_FEED,
     TakenRecords,
@@ -61,7 +60,7 @@ def _choose_unit(head: bytes, file: InputFile) -> str:
     if file.wanted.whole:  # A template, a hook or a table of prompts takes them one by one.
         file.note(f"each {unit} is a record (see --document-per and --separator)")
         return unit
-    if isinstance(file.settings, UnjoinedReading):
+    if not file.settings.joins_long_text:
         file.note(UNJOINED_NOTES[unit])
         return unit
     file.note(f"its {unit}s are joined into documents of about 12 kB (see --document-per)")

@@ -17,7 +17,6 @@ from corpusmill._read.blocks import JSON, TEXT, BlockBuilder, InputFile, RecordB
 from corpusmill._read.csv_files import wanted_columns
 from corpusmill._read.csv_layout import SAMPLE_ROWS, CsvRow, Dialect, find_header
 from corpusmill._read.raw import extraction
-from corpusmill._read.settings import FirstReading
 from corpusmill._read.streams import Stream, random_access
 from corpusmill._read.text_field import NoTextFieldError, UnclearTextError
 
@@ -39,9 +38,7 @@ def read_excel(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
             except NoTextFieldError:
                 raise
             except CorpusmillError as error:
-                if isinstance(error, UnclearTextError) and not isinstance(
-                    file.settings, FirstReading
-                ):
+                if isinstance(error, UnclearTextError) and file.settings.refuses_doubt:
                     raise
                 first_error = first_error or error
                 file.note(f"the sheet {sheet.title} is not read, as it lacks the text's column")

@@ -35,7 +35,11 @@ def read_html(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
 
 
 def read_crawl(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
-    """Read WARC's responses and WET's texts. Requests and the crawler's notes are no records."""
+    """Read WARC's responses and WET's texts. Requests and the crawler's notes are no records.
+
+    Resiliparse brings FastWARC, but that fails on a page whose headers name an encoding or chunks
+    that its body lacks, and keeps the brackets of a <URL>. warcio reads such pages.
+    """
     extraction.library("resiliparse", "crawls")
     warcio = extraction.library("warcio", "crawls")
     builder = extraction.begin(file, "record")
