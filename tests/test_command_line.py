@@ -1,6 +1,8 @@
 import json
 import os
+import pickle
 import pty
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -162,3 +164,16 @@ def test_json_to_a_full_disk(corpus_path):
     assert done.returncode == 2
     assert "Error: " in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.medium
+def test_advised_flags_are_values_and_are_shown_in_the_whole_command(bpe):
+    Path("my notes.csv").write_text("The tide comes in twice a day.\nThe boats wait for it.\n")
+    with pytest.raises(corpusmill.CorpusmillError) as raised:
+        corpusmill.prepare("my notes.csv", bpe, quiet=True)
+    for error in (raised.value, pickle.loads(pickle.dumps(raised.value))):
+        assert error.add_flags == ("--no-header",)
+        assert str(error) == f"{error.message}\n  Add: --no-header"
+    command = ["prepare", "my notes.csv", "--tokenizer", str(bpe)]
+    advised = cli(*command, status=2).stderr.splitlines()[-1]
+    assert shlex.split(advised) == ["corpusmill", *command, "--no-header"]

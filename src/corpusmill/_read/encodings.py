@@ -39,7 +39,8 @@ _ERROR_HANDLER = "corpusmill"
 
 def _mark_undecodable(error: UnicodeError) -> tuple[str, int]:
     assert isinstance(error, UnicodeDecodeError)
-    # Half of a UTF-16 pair stays a lone surrogate, which the workers replace and count.
+    # Half of a UTF-16 pair stays a lone surrogate, which the workers replace and count. Only the
+    # codec's words tell it from a file that is cut short.
     is_half_pair = error.encoding.startswith("utf-16") and error.reason.startswith("illegal")
     return "\ud800" if is_half_pair else _UNDECODABLE, error.end
 
