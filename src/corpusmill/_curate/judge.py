@@ -135,16 +135,18 @@ def _copies(clusters: Clusters, is_kept: Bools, scores: Values | None) -> Iterat
     if scores is not None:
         best = np.full(clusters.size, -np.inf, np.float32)
         for members, numbers in parts:
-            np.maximum.at(best, numbers, np.where(is_kept[members], scores[members], -np.inf))
+            np.maximum.at(
+                best, numbers, np.where(is_kept.take(members), scores.take(members), -np.inf)
+            )
     keepers = np.full(clusters.size, _NONE, np.int32)
     for members, numbers in parts:
-        may_stay = is_kept[members]
+        may_stay = is_kept.take(members)
         if scores is not None:
-            may_stay &= scores[members] == best[numbers]
+            may_stay &= scores.take(members) == best.take(numbers)
         np.minimum.at(keepers, numbers, np.where(may_stay, members, _NONE))
     # Without any cluster, one empty objection still shows that the choice was applied.
     for members, numbers in parts or [(clusters.members, clusters.numbers)]:
-        kept = keepers[numbers]
+        kept = keepers.take(numbers)
         yield Objection(NEAR_DUPLICATE, members, (kept != members) & (kept != _NONE), details=kept)
 
 

@@ -35,7 +35,7 @@ class DocumentStream:
     """A split's documents, each with its frame, in corpus order or shuffled.
 
     A position counts documents in that order. The stream uses a plan whose rows are so long that
-    each holds one whole document, and so it selects, frames and shuffles just as training does.
+    each holds one whole document, and so it filters, frames and shuffles just as training does.
     """
 
     def __init__(self, request: SplitRequest, framing: Framing) -> None:

@@ -13,6 +13,7 @@ from corpusmill._rows.source import RowSource
 from corpusmill._store.documents import Documents
 from corpusmill._store.selected import SelectedDocuments
 from corpusmill._store.table import Bools
+from corpusmill._store.unknown_tokens import unknown_share
 
 # A warning is given above these shares of unknown tokens and of padding.
 MANY_UNKNOWN = 0.01
@@ -86,7 +87,7 @@ def _sample_pieces(source: RowSource) -> list[_SampledPiece]:
 
 
 def _token_warnings(rows: RowDataset) -> dict[str, str]:
-    """Warn of what only the ids can show. These warnings are based on a sample of the rows."""
+    """Warn of what only the ids can show. These warnings are based on samples."""
     info, pieces = rows.documents.tokenizer, _sample_pieces(rows.source)
     warnings = {}
 
@@ -107,19 +108,13 @@ def _token_warnings(rows: RowDataset) -> dict[str, str]:
                 "End each with {{ eos_token }} in the template, or --add-token its closing marker."
             )
 
-    unknown = info.roles.get("unk")
-    stored = [piece.ids[piece.is_stored] for piece in pieces]
-    unknown_count = sum(np.count_nonzero(ids == unknown) for ids in stored)
-    share = unknown_count / max(sum(map(len, stored)), 1)
-    if (
-        unknown not in (info.eos, bos) and share > MANY_UNKNOWN
-    ):  # GPT-2 has one token for all three.
+    if (share := unknown_share(rows.documents)) > MANY_UNKNOWN:
         warnings["unknown-tokens"] = (
             f"{share:.1%} of the tokens are the unknown token, and their text is lost. "
             "Use a tokenizer for this language, or train one with `corpusmill tokenizer`."
         )
 
-    text = _text_of(rows.documents, stored)
+    text = _text_of(rows.documents, [piece.ids[piece.is_stored] for piece in pieces])
     share = sum(map(len, _MARKUP.findall(text))) / max(len(text), 1)
     if share > _MUCH_MARKUP:
         warnings["markup"] = (

@@ -156,7 +156,7 @@ def layout_of(
 
 
 def subset_of(rows: RowSettings, per_document: DocumentSettings) -> Subset:
-    """Select the split that `rows` names, less what the filters of `per_document` leave out."""
+    """Take the split that `rows` names, less what the filters of `per_document` leave out."""
     held_out = rows.validation_fraction
     shares = {"all": (), "train": (Share(held_out, 1),), "validation": (Share(0, held_out),)}
     by_prompt = per_document.split_by == "prompt"

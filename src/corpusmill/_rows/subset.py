@@ -82,9 +82,9 @@ class Subset(NamedTuple):
     by_prompt: bool = False  # A document's prompt decides its share.
 
     def groups(self, documents: Documents, size: int, account: Account) -> Iterator[DocumentTable]:
-        """Yield the selected documents in corpus order, in full groups of `size` and a last one."""
+        """Yield the subset's documents in corpus order, in full groups of `size` and a last one."""
         waiting: list[DocumentTable] = []
-        for table in self._selected(documents, size, account):
+        for table in self._passing(documents, size, account):
             waiting.append(table)
             if sum(map(len, waiting)) >= size:
                 joined = DocumentTable.joined(waiting)
@@ -99,10 +99,10 @@ class Subset(NamedTuple):
             table = table.pick(share.holds(draws_of(table, documents, self.by_prompt)))
         return table
 
-    def _selected(
+    def _passing(
         self, documents: Documents, size: int, account: Account
     ) -> Iterator[DocumentTable]:
-        """Read the corpus `size` documents at a time, and yield those that are selected."""
+        """Read the corpus `size` documents at a time, and yield those of the subset."""
         # What a scan notes can be large, and a layout is sent to every worker of a DataLoader.
         filters = [copy(rule) for rule in self.filters]
         if self.needs_target:

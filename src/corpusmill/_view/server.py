@@ -10,11 +10,12 @@ import secrets
 import socket
 import socketserver
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
@@ -22,9 +23,6 @@ import msgspec
 from corpusmill._base.errors import CorpusmillError, explain_os_errors, first_line
 from corpusmill._base.files import read_bytes
 from corpusmill._view.settings import ViewSettings
-
-if TYPE_CHECKING:
-    from corpusmill._view.target import Target
 
 _PORTS = range(8600, 8700)
 # Each route calls the view's method of that name, if it has one.
@@ -87,13 +85,21 @@ class Query(dict[str, str]):
         return int(given)
 
 
+class Current(NamedTuple):
+    """The view, or else why there is none for now."""
+
+    version: str  # When this changes, the page draws everything again.
+    view: object | None
+    problem: str = ""
+
+
 class Server(ThreadingHTTPServer):
     """Listens on the port that is given, or else on the first free one of `_PORTS`."""
 
     allow_reuse_address = sys.platform != "win32"  # On Windows, this would share a busy port.
 
-    def __init__(self, target: "Target", settings: ViewSettings) -> None:
-        self.target = target
+    def __init__(self, current: Callable[[], Current], settings: ViewSettings) -> None:
+        self.current = current
         # A proxy brings others to a page on loopback as well.
         is_shared = not _is_loopback(settings.host) or not all(
             map(_is_loopback, settings.allow_host)
@@ -187,7 +193,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif self.headers.get("Sec-Fetch-Site") == "cross-site":
             self._refuse(403, "Only the page itself may ask this.")
         else:
-            self._version, view, problem = self.server.target.current()
+            self._version, view, problem = self.server.current()
             if route == "version":
                 self._send(200, "application/json", msgspec.json.encode({"version": self._version}))
             elif view is None:

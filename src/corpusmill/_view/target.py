@@ -17,24 +17,16 @@ from corpusmill._corpus import Corpus, documents_of, open_documents
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._view.corpus import CorpusView
+from corpusmill._view.server import Current
 from corpusmill._view.settings import ViewOptions
 
-_TIME_SHARE = (
-    0.05  # A bucket or a huge folder is looked at for no more than this share of the time.
-)
+# A bucket or a huge folder is looked at for no more than this share of the time.
+_TIME_SHARE = 0.05
 
 
 class _Found(NamedTuple):
     stamp: object  # This JSON value changes with all that the view keeps in memory.
     make_view: Callable[[], object]
-
-
-class Current(NamedTuple):
-    """The view, or else why there is none for now."""
-
-    version: str  # When this changes, the page draws everything again.
-    view: object | None
-    problem: str = ""
 
 
 class Target:

@@ -20,7 +20,7 @@ class Viewer:
 
     def __init__(self, targets: Sequence[Any], options: ViewOptions, console: Console) -> None:
         settings = options.view
-        self._server = Server(Target(targets, options), settings)
+        self._server = Server(Target(targets, options).current, settings)
         self._thread = threading.Thread(target=self._server.serve_forever, args=(0.1,), daemon=True)
         self._thread.start()
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)

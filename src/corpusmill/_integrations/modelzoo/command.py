@@ -22,7 +22,7 @@ from corpusmill._export import hdf5
 from corpusmill._export.outputs import Counts, Output, slices
 from corpusmill._export.writing import write_export
 from corpusmill._integrations.modelzoo.config import Config, read_config
-from corpusmill._integrations.modelzoo.inputs import Subset, subsets_of
+from corpusmill._integrations.modelzoo.inputs import InputSubset, subsets_of
 from corpusmill._integrations.modelzoo.modes import SampleSpec, check_mode, sample_spec
 from corpusmill._integrations.modelzoo.settings import CerebrasOptions
 from corpusmill._integrations.modelzoo.shape_settings import (
@@ -132,7 +132,7 @@ class _Job:
         self.tokenizer = configured_tokenizer(config)
         check_mode(config, self.tokenizer)
 
-    def describe_folder(self, subset: Subset, split: OutputSplit) -> _Folder:
+    def describe_folder(self, subset: InputSubset, split: OutputSplit) -> _Folder:
         processing, seq_len = self._config.processing, split.seq_len
         name = f"{subset.name}/{split.folder}" if subset.name else split.folder
         settings = shape_settings_of(self._config, self.tokenizer, seq_len)
@@ -172,7 +172,7 @@ class _Job:
         )
 
     def _lay_out(
-        self, subset: Subset, split: OutputSplit, settings: ModelZooSettings
+        self, subset: InputSubset, split: OutputSplit, settings: ModelZooSettings
     ) -> tuple[SampleSpec, RowSource, int]:
         """Return a split's spec and rows, and how many samples lie within `token_limit`.
 
@@ -195,7 +195,7 @@ class _Job:
             tokens_wanted = 2 * documents.tokens
 
     def _prepare(
-        self, subset: Subset, settings: ModelZooSettings, tokens_wanted: int | None
+        self, subset: InputSubset, settings: ModelZooSettings, tokens_wanted: int | None
     ) -> Documents:
         key = digest(subset.name, settings, tokens_wanted)
         if key not in self._corpora:
@@ -207,7 +207,7 @@ class _Job:
             self._corpora[key] = Documents(folder, manifest)
         return self._corpora[key]
 
-    def _prepare_options(self, subset: Subset) -> PrepareOptions:
+    def _prepare_options(self, subset: InputSubset) -> PrepareOptions:
         """Combine the flags with the configuration's keys. A flag wins."""
         flags, ram_fraction = self._options, self._config.processing.fraction_of_RAM_alloted
         memory = flags.job.memory
@@ -222,7 +222,7 @@ class _Job:
         read = changed(flags.read, document_per="line")
         return PrepareOptions(tokenize=flags.tokenize, job=job, shape=ShapeSettings(), read=read)
 
-    def _corpus_folder(self, subset: Subset) -> Path:
+    def _corpus_folder(self, subset: InputSubset) -> Path:
         """Name the folder after where the inputs lie, so that a later call finds it again."""
         setup = self._config.setup
         source = str(setup.data.get("source") or "listed")

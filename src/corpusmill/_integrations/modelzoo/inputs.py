@@ -21,14 +21,14 @@ _DATA_KEYS = ("type", "source", "split", "cache_dir", "top_level_as_subsets", "s
 _NOT_FOR_LOAD_DATASET = ("type", "source", "top_level_as_subsets", "subsets")
 
 
-class Subset(NamedTuple):
+class InputSubset(NamedTuple):
     """Records that become a corpus and an output folder of their own."""
 
     name: str  # It is empty if the configuration has no subsets.
     inputs: Inputs
 
 
-def subsets_of(config: Config, console: Console) -> Iterator[Subset]:
+def subsets_of(config: Config, console: Console) -> Iterator[InputSubset]:
     """Yield the subsets. Each is listed or loaded only when its turn comes."""
     data = config.setup.data
     kind, source = data.get("type"), str(data.get("source") or "")
@@ -42,13 +42,15 @@ def subsets_of(config: Config, console: Console) -> Iterator[Subset]:
         raise config.error("setup.data.source", "this key is needed. Add it")
     for name in _subset_names(config, source):
         if kind == "huggingface":
-            yield Subset(name, inputs_of(_load_data_set(config, source, name)))
+            yield InputSubset(name, inputs_of(_load_data_set(config, source, name)))
         elif config.setup.metadata_files:
             paths = _listed_files(config)
-            yield Subset(name, _supported_files(config, "setup.metadata_files", paths, console))
+            yield InputSubset(
+                name, _supported_files(config, "setup.metadata_files", paths, console)
+            )
         else:
             paths = _files_under(config, Path(source, name).expanduser())
-            yield Subset(name, _supported_files(config, "setup.data.source", paths, console))
+            yield InputSubset(name, _supported_files(config, "setup.data.source", paths, console))
 
 
 def is_subfolder_name(name: str) -> bool:
