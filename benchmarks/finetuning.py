@@ -51,7 +51,7 @@ def compare(data: Path, case: str) -> None:
     ours = run(*CORPUSMILL, "finetune", model, train, *flags)
     result, state = json.loads(ours.out), json.loads(Path("out/corpusmill-run.json").read_text())
     recipe, precision = state["recipe"], state["choices"]["precision"]
-    chosen = (result["epochs"], recipe["batch_size"], recipe["lr"], precision)
+    chosen = (result["epochs"], recipe["data"]["batch_size"], recipe["schedule"]["lr"], precision)
     peer = run(sys.executable, HERE / "trainer_finetuning.py", model, train, test, task, *chosen)
     floors = json.loads((data / "reference/baselines.json").read_text())[case]
     row(

@@ -25,7 +25,7 @@ from corpusmill._model.configs import config_from_dict
 from corpusmill._model.operations import operations_per_token
 from corpusmill._run.data import BatchLoader, Corpora
 from corpusmill._run.folder import Run
-from corpusmill._train.objectives import objective_of
+from corpusmill._train.objectives import loss_of
 
 PART_SECONDS = 530
 TESTS = ("bf16", "t4", "survival")  # Each is a word in the names of some of tests/gpu.
@@ -85,13 +85,17 @@ def speed(device, model):
     recipe, execution = state.recipe, state.execution
     way, theirs = peers_speed(device, execution.precision)
     with torch.device("meta"):
-        built = fresh_model(config_from_dict(recipe.config), 0)
-    rows = BatchLoader(recipe, Corpora.open("corpus").members, range(recipe.batch_size)).batch(1)
-    operations = ours * operations_per_token(built, rows, objective_of(recipe).target_share())
+        built = fresh_model(config_from_dict(recipe.model.config), 0)
+    rows = BatchLoader(recipe, Corpora.open("corpus").members, range(recipe.data.batch_size)).batch(
+        1
+    )
+    operations = ours * operations_per_token(
+        built, rows, loss_of(recipe.objective, recipe.data).target_share()
+    )
     share = operations / matrix_rate(torch.device(device), execution.precision, is_peak=True)
     table("Model", "Computed as", "Tokens/s", "`Trainer`", "Times", "Target", "Of the matrix rate")
     row(
-        *(f"{model}, {recipe.size}", execution.describe(), f"{ours:,.0f}"),
+        *(f"{model}, {recipe.model.size}", execution.describe(), f"{ours:,.0f}"),
         *(f"{theirs:,.0f} ({way})", f"{ours / theirs:.2f}", TARGETS[model], f"{share:.0%}"),
     )
 

@@ -113,7 +113,7 @@ def finetuned(trained: dict, task: str, train: Path, test: Path) -> list[str]:
     out = Path(f"{trained['run']}-{task}")
     ours = corpusmill.finetune(trained["run"], train, task=task, test=test, out=out, quiet=True)
     recipe = json.loads((out / "corpusmill-run.json").read_text())["recipe"]
-    chosen = (ours["epochs"], recipe["batch_size"], recipe["lr"], "fp32")
+    chosen = (ours["epochs"], recipe["data"]["batch_size"], recipe["schedule"]["lr"], "fp32")
     script = (sys.executable, HERE / "trainer_finetuning.py", trained["model"])
     with chdir(out):
         peer = run(*script, train, test, task, *chosen)

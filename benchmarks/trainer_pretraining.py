@@ -17,7 +17,7 @@ import transformers
 import corpusmill
 from corpusmill._run.data import BatchLoader, Corpora
 from corpusmill._run.folder import Run
-from corpusmill._train.objectives import objective_of
+from corpusmill._train.objectives import loss_of
 
 BATCH_SIZE = 16
 
@@ -43,7 +43,7 @@ class Timer(transformers.TrainerCallback):
 
 def validation_loss(model, recipe, corpus):
     rows = BatchLoader(recipe, Corpora.open(corpus).members, range(1)).validation_batch
-    objective = objective_of(recipe)
+    objective = loss_of(recipe.objective, recipe.data)
     with torch.no_grad():
         total = objective.loss(model.eval(), next(objective.make_inputs(rows)))["loss"]
     return total.item() / objective.count(rows)
@@ -52,11 +52,11 @@ def validation_loss(model, recipe, corpus):
 def main(corpus, run, lr, seconds):
     state = Run(run).read_state()
     recipe = state.recipe
-    is_masked = recipe.objective == "mlm"
+    is_masked = recipe.objective.name == "mlm"
     auto = transformers.AutoModelForMaskedLM if is_masked else transformers.AutoModelForCausalLM
     transformers.set_seed(0)
     model = auto.from_config(transformers.AutoConfig.from_pretrained(f"{run}/model"))
-    rows = corpusmill.open(corpus).rows(recipe.seq_len, recipe.objective, split="train")
+    rows = corpusmill.open(corpus).rows(recipe.data.seq_len, recipe.objective.name, split="train")
     dataset = [{k: row[k] for k in ("input_ids", "labels")} for row in rows.shuffled(50_000)]
 
     timer = Timer(float(seconds))
@@ -75,7 +75,7 @@ def main(corpus, run, lr, seconds):
     trainer = transformers.Trainer(
         model, arguments, train_dataset=dataset, optimizers=optimizers, callbacks=[timer]
     )
-    tokens = trainer.train().global_step * BATCH_SIZE * recipe.seq_len
+    tokens = trainer.train().global_step * BATCH_SIZE * recipe.data.seq_len
     print(json.dumps({"loss": validation_loss(model, recipe, corpus), "tokens": tokens}))
 
 

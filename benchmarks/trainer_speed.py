@@ -24,8 +24,8 @@ UNTIMED_STEPS = 4
 
 
 def measure(corpus, recipe, device, precision, way, steps, micro_batch_size):
-    passes, ends = math.ceil(recipe.batch_size / micro_batch_size), []
-    rows = corpusmill.open(corpus).rows(recipe.seq_len, recipe.objective)
+    passes, ends = math.ceil(recipe.data.batch_size / micro_batch_size), []
+    rows = corpusmill.open(corpus).rows(recipe.data.seq_len, recipe.objective.name)
     order = rows.shuffled(steps * passes * micro_batch_size)
     dataset = [{k: torch.from_numpy(row[k]) for k in ("input_ids", "labels")} for row in order]
 
@@ -52,10 +52,10 @@ def measure(corpus, recipe, device, precision, way, steps, micro_batch_size):
         report_to=[],
         disable_tqdm=True,
     )
-    model = fresh_model(config_from_dict(recipe.config | {"use_cache": False}), 0)
+    model = fresh_model(config_from_dict(recipe.model.config | {"use_cache": False}), 0)
     transformers.Trainer(model, arguments, train_dataset=dataset, callbacks=[Timer()]).train()
     seconds = statistics.median(b - a for a, b in pairwise(ends[UNTIMED_STEPS - 1 :]))
-    return passes * micro_batch_size * recipe.seq_len / seconds
+    return passes * micro_batch_size * recipe.data.seq_len / seconds
 
 
 def main(corpus, run, device, precision, way, steps):

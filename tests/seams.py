@@ -2,25 +2,22 @@
 
 from unittest import mock
 
-import msgspec
 import torch
+from msgspec.structs import replace
 
 from corpusmill._model.forward import target_logits
 from corpusmill._train import defaults, evaluators, optimizers
 
 
 class Momentum:
-    def __init__(self, recipe):
-        self.lr = recipe.lr
+    def __init__(self, spec):
+        self.lr = 0  # Each step sets it.
 
     def build(self, parameters, strategy):
         return [torch.optim.SGD(parameters.values(), self.lr, momentum=0.9)]
 
     def state_bytes(self, name, parameter):
         return 4
-
-    def describe(self):
-        return "SGD with momentum"
 
 
 class _OddState(torch.optim.Optimizer):
@@ -48,9 +45,6 @@ class TwoOptimizers(Momentum):
         defaults = {"lr": self.lr, "lr_scale": 10, "calls": 0}
         return [_OddState(matrices, defaults), torch.optim.AdamW(others, self.lr)]
 
-    def describe(self):
-        return "two optimizers"
-
 
 def new_runs_with(**names):
     """Have new runs' recipes name another optimizer or schedule."""
@@ -58,7 +52,8 @@ def new_runs_with(**names):
 
     def new_recipe(*args):
         recipe, tokenizer = usual(*args)
-        return msgspec.structs.replace(recipe, **names), tokenizer
+        parts = {part: replace(getattr(recipe, part), name=name) for part, name in names.items()}
+        return replace(recipe, **parts), tokenizer
 
     return mock.patch.object(defaults, "new_recipe", new_recipe)
 
@@ -72,8 +67,8 @@ def with_optimizer(optimizer, call, for_new_runs=True):
 
 
 class Accuracy:
-    def __init__(self, spec):
-        self.rows = spec.loader.validation_batch
+    def __init__(self, data):
+        self.rows = data.loader.validation_batch
 
     def evaluate(self, trainer):
         def count_right(model, batch):

@@ -12,7 +12,7 @@ from support import COMMAND, cli, refusal, refused_command, sentences, write_jso
 
 import corpusmill
 from corpusmill._base.settings import parse
-from corpusmill._run.settings import TrainOptions
+from corpusmill._train.settings import TrainOptions
 
 
 @pytest.mark.medium

@@ -11,7 +11,7 @@ from support import refusal
 
 import corpusmill
 from corpusmill._base.settings import flag, parse, settings_of
-from corpusmill._run.settings import TrainOptions
+from corpusmill._train.settings import TrainOptions
 
 
 @pytest.mark.medium

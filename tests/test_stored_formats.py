@@ -203,15 +203,15 @@ def test_a_run_goes_on_as_it_would_have(expected, name, go_on, forbid_tokenizing
     before, work = metrics(name), stored_work()
     forbid_tokenizing()
     assert go_on()["step"] == STEPS
-    assert stored_work() == work
+    assert_only_plans_are_new(work)
     assert metrics(name)[:STOPPED_AT] == before  # their speeds too, so they were not done again
     assert [line["loss"] for line in metrics(name)] == pytest.approx(expected[name], abs=1e-4)
 
 
-def raise_format(path):
+def raise_format(path, newer=2):
     path = Path(path)
     if path.suffix == ".json":
-        path.write_text(json.dumps({"format": 2, "all else": "may differ"}))
+        path.write_text(json.dumps({"format": newer, "all else": "may differ"}))
     else:
         path.write_bytes(path.read_bytes()[:-1] + b"2")
 
@@ -234,10 +234,11 @@ def test_a_newer_chunk_is_refused_and_not_mended(expected):
 
 
 def test_a_newer_run_is_refused(expected):
-    raise_format("gpt2/corpusmill-run.json")
+    raise_format("gpt2/corpusmill-run.json", 3)
+    message = "The run gpt2 has format 3, and this corpusmill reads up to 2. Upgrade corpusmill."
     before = files_in("gpt2")
-    assert refusal(resume, "gpt2") == f"The run gpt2 {UPGRADE}"
-    assert refusal(corpusmill.sample, "gpt2") == f"The run gpt2 {UPGRADE}"
+    assert refusal(resume, "gpt2") == message
+    assert refusal(corpusmill.sample, "gpt2") == message
     assert files_in("gpt2") == before
 
 

@@ -48,7 +48,7 @@ def pretrain_slowly():
     """Once the corpus is made, train only while there is a file `go`."""
     from corpusmill._pretrain import command
 
-    def train_later(*args, real=command.train):
+    def train_later(*args, real=command.train_in):
         Path("prepared").touch()
         wait_for(Path("go").exists)
         return real(*args)
@@ -57,7 +57,7 @@ def pretrain_slowly():
         time.sleep(0.1)
         wait_for(Path("go").exists)
 
-    command.train = train_later
+    command.train_in = train_later
     options = options_for("gpt2", vocab_size=300, budget="10m", checkpoint_every=2, workers=1)
     options |= {"kernels": "reference", "precision": "fp32"}
     corpusmill.pretrain("in.jsonl", "gpt2", "run", callback=pause, **options)

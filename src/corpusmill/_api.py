@@ -20,14 +20,14 @@ from corpusmill._base.ownership import find_run
 from corpusmill._base.settings import flag, parse, show_options
 from corpusmill._curate.settings import CurateOptions
 from corpusmill._evaluate.settings import EvalOptions
-from corpusmill._export.settings import ExportOptions
+from corpusmill._export.settings import ExportOptions, PublishOptions
 from corpusmill._finetune.settings import FinetuneOptions
 from corpusmill._generate.settings import ChatOptions, SampleOptions
 from corpusmill._inspect.settings import ShowOptions
 from corpusmill._integrations.modelzoo.settings import CerebrasOptions
 from corpusmill._prepare.settings import JobSettings, PrepareOptions
 from corpusmill._pretrain.settings import PretrainOptions
-from corpusmill._run.settings import CallSettings, DoctorOptions, PublishOptions, TrainOptions
+from corpusmill._train.settings import CallSettings, DoctorOptions, TrainOptions
 from corpusmill._view.settings import ViewOptions
 from corpusmill._vocabulary.settings import TokenizerOptions
 
@@ -321,7 +321,7 @@ def doctor(*, quiet: bool = False, **options: Unpack[_keywords.DoctorKeywords]) 
     """
     parsed = parse(DoctorOptions, options)
     require_training("Trying the kernels")
-    from corpusmill._train.autotune import doctor
+    from corpusmill._train import doctor
 
     result, text = doctor.doctor(
         parsed.doctor, Console(quiet), sys.modules["corpusmill"].__version__
@@ -385,7 +385,7 @@ def publish(
     """Upload a run's model, its tokenizer and a model card to the Hugging Face Hub."""
     parsed = parse(PublishOptions, options)
     require_training("Publishing")
-    from corpusmill._run import publishing
+    from corpusmill._export import publishing
 
     return publishing.publish(_name_of(run, "RUN"), repo, parsed.publish, Console(quiet))
 
@@ -441,7 +441,7 @@ def _export_model(
         from corpusmill._export.gguf_files import export_gguf
 
         return export_gguf(_name_of(run, "RUN"), options.export.out, console)
-    from corpusmill._run.exporting import export_model
+    from corpusmill._export.hf import export_model
 
     return export_model(_name_of(run, "RUN"), options.export.out, console)
 

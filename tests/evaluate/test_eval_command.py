@@ -10,6 +10,7 @@ from support import cli, files_in, prepare, prose, refusal, refused_command, wri
 from training import train
 
 import corpusmill
+from corpusmill._run.folder import Run
 
 GOOD, BAD = "It is, we say.", "It are, we say."
 
@@ -98,9 +99,7 @@ def test_the_notes_tell_a_difference_from_noise(corpus_path, gpt2, run_of):
 
 def test_by_default_a_run_is_scored_on_what_it_held_out(run_of, corpus_path, wordpiece, prose_file):
     shutil.copytree(run_of("gpt2"), "run")
-    fraction = json.loads(Path("run/corpusmill-run.json").read_text())["recipe"][
-        "validation_fraction"
-    ]
+    fraction = Run("run").read_state().recipe.validation.fraction
     rows = corpusmill.open(corpus_path).rows(48, split="validation", validation_fraction=fraction)
     train(prepare(prose_file, wordpiece).path, "bert", "bert", steps=1)
     ours, other = (m["text"][0] for m in evaluate("run", "bert/model", sample=20)["models"])

@@ -141,7 +141,7 @@ def test_a_finished_run_is_only_scored_and_never_changed(run_of, table, corpus_p
     assert finetune(model, epochs=None, test="test.csv")["count"] == 40
     assert "`test.csv`, 40" in Path("run/model/README.md").read_text()
     assert "--epochs" in refusal(finetune, model, epochs=2)
-    assert "began from" in refusal(finetune, run_of("gpt2"), epochs=1)
+    assert "began with the model" in refusal(finetune, run_of("gpt2"), epochs=1)
     assert "began on other examples" in refusal(finetune, model, "test.csv", epochs=1)
     assert "finetune" in refusal(corpusmill.train, corpus_path, out="run", steps=1)
     assert "--test FILE" in refusal(corpusmill.eval, "run", text="test.csv")

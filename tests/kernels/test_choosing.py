@@ -28,7 +28,8 @@ from corpusmill._cli.main import app
 from corpusmill._model.kernels import attention, fused_loss, switching
 from corpusmill._model.kernels.attention import BLOCKWISE, PIECEWISE
 from corpusmill._model.kernels.switching import COMPILED, FUSED_LOSS
-from corpusmill._train.autotune import autotuner, doctor, trials
+from corpusmill._train import doctor
+from corpusmill._train.autotune import autotuner, trials
 
 
 @pytest.fixture

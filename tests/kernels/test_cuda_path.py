@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
 
-import msgspec
 import pytest
 import torch
 from kernel_models import LLAMA_LIKE, assert_equal, batch_for, ours, small_model, stock
@@ -25,8 +24,8 @@ from corpusmill._parallel.shards import move_model
 from corpusmill._parallel.strategy import Strategy
 from corpusmill._run.folder import Execution
 from corpusmill._train.autotune.trials import trial_rows
-from corpusmill._train.defaults import recipe_without_corpus
-from corpusmill._train.objectives import objective_of
+from corpusmill._train.defaults import usual_parts
+from corpusmill._train.objectives import loss_of
 from corpusmill._train.optimizers import optimizer_of
 from corpusmill._train.step import MicroBatcher, Trainer
 
@@ -70,10 +69,10 @@ def trainer_on(monkeypatch):
         move_model(model, torch.device(device))
         switching.use_kernels(model, kernels)
         like = "bert" if family_of(model.config).is_masked else "gpt2"
-        recipe = msgspec.structs.replace(recipe_without_corpus(like, "tiny", LENGTH), batch_size=3)
+        _, objective, data, optimizer = usual_parts(like, "tiny", LENGTH)
         execution = Execution(device, precision, 2, recompute, kernels=kernels)
         batcher = MicroBatcher(model, execution, 3, strategy, SilentConsole())
-        return Trainer(model, objective_of(recipe), optimizer_of(recipe), strategy, batcher)
+        return Trainer(model, loss_of(objective, data), optimizer_of(optimizer), strategy, batcher)
 
     return build
 

@@ -21,9 +21,9 @@ from corpusmill._model.kernels import attention, switching
 from corpusmill._run.adapting import adapted_model
 from corpusmill._run.data import BatchLoader, Corpora
 from corpusmill._run.folder import Run
-from corpusmill._run.pretrained import open_pretrained
+from corpusmill._run.pretrained import load_to_adapt, open_pretrained
 from corpusmill._train.autotune.autotuner import Autotuner
-from corpusmill._train.preferences import Preferences
+from corpusmill._train.dpo import DpoLoss
 from corpusmill._view.run import RunView
 
 PAIRS = [
@@ -93,7 +93,8 @@ def test_kernels_are_checked_on_adapters_and_leave_them_as_they_were(
 
 def test_frozen_matrices_are_built_in_half_precision(corpus_path, run_of):
     adapt(corpus_path, run_of("llama"), lora=2, steps=1)
-    model = adapted_model(Run("run").read_state().recipe, torch.device("cpu"), torch.bfloat16)
+    recipe = Run("run").read_state().recipe
+    model = adapted_model(recipe, load_to_adapt(recipe), torch.device("cpu"), torch.bfloat16)
     half = {name for name, p in model.named_parameters() if p.dtype == torch.bfloat16}
     assert len(half) == 14
     assert all(name.endswith("base_layer.weight") for name in half)
@@ -156,7 +157,7 @@ def test_dpos_loss_and_gradient_are_trls(pairs, run_of, family, monkeypatch):
     adapt(pairs, base, steps=3, lr=1e-3, validation_fraction=0)
     recipe, policy = Run("run").read_state().recipe, load("run/model")
     rows = BatchLoader(recipe, Corpora.open(pairs).members, range(6)).batch(2)
-    objective = Preferences(recipe)
+    objective = DpoLoss(recipe.objective, recipe.data)
     lines = map(json.loads, Path("run/references.jsonl").read_text().splitlines())
     objective.references = {key: x for line in lines for key, x in line["pairs"].items()}
     ours = objective.loss(policy, next(objective.make_inputs(rows)))["loss"] / 6

@@ -63,14 +63,14 @@ def test_under_another_mixture_no_row_comes_again(corpus_path, bpe, monkeypatch)
     branch({other: 1, corpus_path: 1}, "parent", steps=10)
     branch(other, "branch", "third", steps=5)
     assert len(seen) == len(set(seen)) == 25 * 5
-    assert [entry.weight for entry in Run("branch").read_state().recipe.mixture] == [0.5, 0.5]
+    assert [entry.weight for entry in Run("branch").read_state().recipe.data.corpora] == [0.5, 0.5]
 
 
 def test_a_rotary_model_takes_longer_rows_at_the_same_tokens_a_step(corpus_path):
     exact(corpus_path, configuration("llama"), "parent", batch_size=4, steps=4)
     result = branch(corpus_path, "parent", seq_len=64, steps=3)
     assert result["tokens"] == 3 * 4 * 32
-    assert Run("branch").read_state().recipe.config["max_position_embeddings"] == 64
+    assert Run("branch").read_state().recipe.model.config["max_position_embeddings"] == 64
 
 
 def test_what_a_branch_cannot_do_is_refused(parent, corpus_path, wordpiece):

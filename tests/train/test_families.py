@@ -20,9 +20,11 @@ from corpusmill._model import forward, llama_like
 from corpusmill._model.families import family_of
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._run.data import Corpora
-from corpusmill._run.folder import Run, RunState
-from corpusmill._run.settings import TrainOptions
-from corpusmill._train.spec import resolve_spec
+from corpusmill._train import resolving
+from corpusmill._train.autotune.workload import TrialBudget
+from corpusmill._train.call import Call
+from corpusmill._train.defaults import Sizing
+from corpusmill._train.settings import TrainOptions
 
 CHANCE = math.log(600)  # This is the loss of a blind guess among the corpus's 600 tokens.
 
@@ -33,10 +35,12 @@ def trainer_for(corpus_path, model, **options):
     console = Console(quiet=True)
     del options["quiet"]
     options = parse(TrainOptions, options | {"steps": 10})
-    spec = resolve_spec(
-        Corpora.open(corpus_path), Run("run"), RunState(), options, Ranks(), console
+    call = Call(options.call, Ranks(), console, began=0)
+    data, strategy, steps = resolving.resolve(
+        call, Corpora.open(corpus_path), options, Sizing.given(options)
     )
-    return spec.build_trainer(None, options.call, console).trainer, spec
+    built = resolving.trainer_for(data.recipe, strategy, options.call, TrialBudget(steps), console)
+    return built.trainer, data
 
 
 def gradients(model):
@@ -48,8 +52,8 @@ def test_loss_and_gradient_equal_the_stock_forward_however_the_step_is_split(
     corpus_path, family, monkeypatch
 ):
     monkeypatch.setattr(forward, "_CPU_SLICE", 7)
-    trainer, spec = trainer_for(corpus_path, family, packing="best-fit")
-    model, batch = trainer.model, spec.loader.batch(1)
+    trainer, data = trainer_for(corpus_path, family, packing="best-fit")
+    model, batch = trainer.model, data.loader.batch(1)
     batch["labels"][0, 10:] = -100  # Now the rows weigh differently.
     stock = model(
         **family_of(model.config).inputs(batch, model.config), labels=batch["labels"]
@@ -68,14 +72,14 @@ def test_loss_and_gradient_equal_the_stock_forward_however_the_step_is_split(
 @pytest.mark.medium
 @pytest.mark.parametrize("family", FAMILIES)
 def test_packed_documents_stay_apart_wherever_that_is_claimed(corpus_path, family):
-    trainer, spec = trainer_for(corpus_path, family, packing="best-fit", seq_len=384)
+    trainer, data = trainer_for(corpus_path, family, packing="best-fit", seq_len=384)
     model = trainer.model.eval()
     kind = family_of(model.config)
 
     def starts(row):
         return np.flatnonzero((row["position_ids"] == 0) & (row["attention_mask"] == 1))
 
-    row = next(row for row in spec.loader.rows.shuffled() if len(starts(row)) >= 3)
+    row = next(row for row in data.loader.rows.shuffled() if len(starts(row)) >= 3)
     first, second, third = starts(row)[:3]
     length = int(row["attention_mask"][second:third].sum())
     batch = {name: torch.from_numpy(array)[None] for name, array in row.items()}
@@ -121,8 +125,8 @@ def test_the_loss_falls_on_real_text_and_the_model_works_in_a_pipeline(corpus_pa
 @pytest.mark.parametrize("family", FAMILIES)
 def test_mixed_precision_gives_nearly_the_same_step(corpus_path, family, precision):
     def step(precision):
-        trainer, spec = trainer_for(corpus_path, family, precision=precision, batch_size=1)
-        result = trainer.step(spec.loader.batch(1), 1, 1e-3)
+        trainer, data = trainer_for(corpus_path, family, precision=precision, batch_size=1)
+        result = trainer.step(data.loader.batch(1), 1, 1e-3)
         return result.loss, result.grad_norm
 
     assert step(precision) == pytest.approx(step("fp32"), rel=0.03)
@@ -131,17 +135,17 @@ def test_mixed_precision_gives_nearly_the_same_step(corpus_path, family, precisi
 @pytest.mark.medium
 @pytest.mark.parametrize("family", FAMILIES)
 def test_recomputing_activations_changes_no_gradient(corpus_path, family):
-    trainer, spec = trainer_for(corpus_path, family, dropout=0.1)
-    trainer.accumulate_gradients(spec.loader.batch(1), 1)
+    trainer, data = trainer_for(corpus_path, family, dropout=0.1)
+    trainer.accumulate_gradients(data.loader.batch(1), 1)
     expected = gradients(trainer.model)
     trainer.micro_batcher.enable_recomputation()
-    trainer.accumulate_gradients(spec.loader.batch(1), 1)
+    trainer.accumulate_gradients(data.loader.batch(1), 1)
     torch.testing.assert_close(gradients(trainer.model), expected)
 
 
 def test_a_batch_without_targets_gives_no_nan(corpus_path):
-    trainer, spec = trainer_for(corpus_path, "bert")
-    batch = spec.loader.batch(1)
+    trainer, data = trainer_for(corpus_path, "bert")
+    batch = data.loader.batch(1)
     batch["labels"][:] = -100
     result = trainer.step(batch, 1, 1e-3)
     assert (result.loss, result.grad_norm) == (0, 0)

@@ -5,7 +5,6 @@ import time
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -16,7 +15,8 @@ from training import checkpoints, in_a_process, losses, metrics, train, weights
 
 import corpusmill
 from corpusmill._run.folder import Run
-from corpusmill._run.schedules import Horizon, LongDecay
+from corpusmill._run.recipe import ScheduleSpec
+from corpusmill._run.schedules import LongDecay, Scheduler
 from corpusmill._train import budget
 from corpusmill._train.step import Trainer
 
@@ -92,15 +92,15 @@ def test_finish_decays_at_once_survives_a_kill_and_can_be_undone(run, recipe):
 @settings(max_examples=200, deadline=None, derandomize=True)
 @given(st.integers(8, 60), st.lists(st.tuples(st.integers(1, 20), st.integers(1, 80)), max_size=5))
 def test_however_the_end_moves_the_rate_never_rises_after_its_warm_up(steps, moves):
-    recipe = SimpleNamespace(lr=1.0, warmup_steps=1, earlier_steps=0)
-    horizon, taken = Horizon(LongDecay(recipe), steps), []
+    spec = ScheduleSpec(name="long-decay", lr=1.0, warmup_steps=1)
+    scheduler, taken = Scheduler(LongDecay(spec), steps), []
     for more, left in moves:
-        for _ in range(min(more, horizon.steps - len(taken) - 1)):
-            taken.append(horizon.lr(len(taken) + 1))
-        horizon = horizon.moved(len(taken), len(taken) + left)
+        for _ in range(min(more, scheduler.steps - len(taken) - 1)):
+            taken.append(scheduler.lr(len(taken) + 1))
+        scheduler = scheduler.moved(len(taken), len(taken) + left)
         if taken:
-            assert horizon.lr(len(taken)) == pytest.approx(taken[-1])
-    taken += [horizon.lr(step) for step in range(len(taken) + 1, horizon.steps + 1)]
+            assert scheduler.lr(len(taken)) == pytest.approx(taken[-1])
+    taken += [scheduler.lr(step) for step in range(len(taken) + 1, scheduler.steps + 1)]
     assert all(before + 1e-12 >= after > 0 for before, after in pairwise(taken))
     assert taken[-1] <= 0.5
 

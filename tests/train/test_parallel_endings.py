@@ -27,11 +27,11 @@ def test_a_killed_rank_ends_the_job_and_the_same_command_finishes_it(odd, strate
     saving = "write_state_file" if strategy == "ddp" else "write_shard_file"
     # A rank dies in the first save of all, in the middle of a pass, and before a save counts.
     for victim, function, times in (
-        (int(strategy != "ddp"), f"checkpoints.{saving}", 1),
-        (1, "step.Trainer.forward", 12),
-        (0, "checkpoints.write_state_file", 2),
+        (int(strategy != "ddp"), f"_run.checkpoints.{saving}", 1),
+        (1, "_train.step.Trainer.forward", 12),
+        (0, "_run.checkpoints.write_state_file", 2),
     ):
-        fate = (f"corpusmill._train.{function}", times, victim, signal.SIGKILL)
+        fate = (f"corpusmill.{function}", times, victim, signal.SIGKILL)
         with Job(partial(ranks.signalled, partial(run, "run"), *fate)) as job:
             assert (job.status(victim), job.status(1 - victim)) == (-signal.SIGKILL, 1)
             assert "stops, because another rank has ended" in job.said(1 - victim)

@@ -210,8 +210,8 @@ def test_a_run_of_the_first_releases_is_mended_by_their_rules_from_the_files_tha
     pretrain(rules=True, threshold="min-letter-words=0.8", callback=lambda line: False)
     assert list(dropped("run/selection")) == [0]
     state = json.loads(Path("run/corpusmill-run.json").read_text())
-    del state["sources"]["revision"], state["sources"]["threshold"]
-    state["sources"]["raw_formats"] = False
+    del state["source_options"]["threshold"]
+    state["source_options"] |= {"revision": 0, "raw_formats": False}
     Path("run/corpusmill-run.json").write_text(json.dumps(state))
     Path("run/inputs.json").unlink()
     Path("text/page.html").write_text(f"<html><body><p>{LONG[0]}</p></body></html>")

@@ -17,9 +17,8 @@ from training import checkpoints, in_a_process, losses, metrics, steps_logged, t
 
 import corpusmill
 from corpusmill._base import heartbeat
+from corpusmill._base.journal import Journal
 from corpusmill._rows.dataset import ShuffledRows
-from corpusmill._run.metrics import MetricsWriter
-from corpusmill._run.recipe import PackedAttention, Recipe
 from corpusmill._store.container import ContainerWriter
 from corpusmill._store.prune import PruneSettings, prune
 from corpusmill._train.step import Trainer
@@ -326,14 +325,14 @@ def test_a_run_is_known_by_its_checkpoints_if_its_record_and_metrics_are_gone(li
 
 
 def test_a_failed_write_of_the_metrics_does_not_stop_the_run(little, monkeypatch):
-    real = MetricsWriter._append
+    real = Journal.append
 
-    def flaky(self, text):
-        if b'"step":3,' in text or b'"step":6,' in text:
+    def flaky(self, line):
+        if self.path.name == "metrics.jsonl" and line["step"] in (3, 6):
             raise OSError(errno.EIO, os.strerror(errno.EIO))
-        real(self, text)
+        real(self, line)
 
-    monkeypatch.setattr(MetricsWriter, "_append", flaky)
+    monkeypatch.setattr(Journal, "append", flaky)
     train(little, steps=6)
     assert [line["step"] for line in metrics()] == list(range(1, 7))
 
@@ -344,31 +343,16 @@ def test_an_old_beat_that_a_drive_shows_late_is_no_rival(little, monkeypatch):
     assert train(little, steps=3, checkpoint_every=1)["status"] == "finished"
 
 
-def test_fields_added_to_the_recipe_leave_earlier_checkpoints_valid():
-    recipe = Recipe(
-        fingerprint="f",
-        tokenizer="t",
-        model="gpt2",
-        model_digest="gpt2",
-        size="tiny",
-        init=None,
-        init_type=None,
-        config={},
-        objective="causal",
-        seq_len=8,
-        batch_size=2,
-        lr=0.1,
-        warmup_steps=1,
-        weight_decay=0.1,
-        dropout=None,
-        seed=0,
-        packing="concat",
-        mask_probability=0.15,
-        whole_word_masking=False,
-        validation_fraction=0.01,
-    )
-    recipe.attention = PackedAttention(True, 0)
-    assert recipe.key == "d540b5a00c03a211ed162a001886796b"
+def test_fields_added_to_the_recipe_leave_earlier_checkpoints_valid(little):
+    """The key is stored, so it stays when a field that the state lacks gets its default."""
+    train(little, steps=4, callback=lambda line: line["step"] < 2)
+    path = Path("run/corpusmill-run.json")
+    state = json.loads(path.read_text())
+    assert state["recipe"]["data"].pop("useful_passes")
+    path.write_text(json.dumps(state))
+    before = metrics()
+    assert train(little, steps=4)["status"] == "finished"
+    assert metrics()[:2] == before
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """With no options, a model is trained on what was meant, and measured on what it has not seen."""
 
-import json
 import shutil
 from functools import partial
 from pathlib import Path
@@ -16,13 +15,14 @@ from support import prepare, prose, reference, refusal, sentences, write_jsonl
 from training import metrics, train
 
 import corpusmill
+from corpusmill._run.folder import Run
 
 EXPERTS = {"num_key_value_heads": 6, "num_local_experts": 4, "router_aux_loss_coef": 0.5}
 EXPERTS |= {"intermediate_size": 48}
 
 
 def recipe_of(run="run"):
-    return json.loads(Path(run, "corpusmill-run.json").read_text())["recipe"]
+    return Run(run).read_state().recipe.options()
 
 
 def test_a_tokenizer_that_cannot_write_the_text_stops_the_command(wordpiece, prose_file):

@@ -1,13 +1,12 @@
 """A new optimizer, schedule, objective or evaluator needs only a class and a row in its table."""
 
-import json
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
-import msgspec
 import pytest
 import seams
 import torch
@@ -18,7 +17,7 @@ from training import checkpoints, losses, metrics, weights
 from corpusmill._run import schedules
 from corpusmill._run.card import model_card
 from corpusmill._run.folder import Run
-from corpusmill._store.container import Container
+from corpusmill._run.recipe import OPTIMIZER_TITLES, FillInTheMiddle
 from corpusmill._train import evaluators, objectives
 from corpusmill._train.step import Trainer
 from corpusmill._view.run import RunView
@@ -42,7 +41,9 @@ def test_two_optimizers_with_state_of_any_kind_resume_exactly(run):
     assert (weights(), losses()) == (weights("unbroken"), losses("unbroken"))
     run("adamw")
     assert weights() != weights("adamw")
-    assert "two optimizers, gradient norm" in seams.with_optimizer(seams.TwoOptimizers, card)
+    assert "| Optimizer | other, gradient norm" in card()
+    with mock.patch.dict(OPTIMIZER_TITLES, other="two optimizers"):
+        assert "two optimizers, gradient norm" in card()
     assert ("optimizer", "other") in RunView(Path("run"), ()).curves(None)["settings"]
 
 
@@ -101,17 +102,6 @@ def test_the_estimates_follow_the_optimizer(run, monkeypatch):
     assert momentum["memory"] < run("run", dry_run=True)["memory"] < adamw["memory"]
 
 
-def test_the_classic_defaults_leave_no_trace_in_a_run(run):
-    run("run", recipe="classic")
-    stored = json.loads(Path("run/corpusmill-run.json").read_text())["recipe"]
-    assert not stored.keys() & {"optimizer", "schedule", "rows_like", "tuning", "branch"}
-    recipe = Run("run").read_state().recipe
-    spelt_out = json.dumps(stored | {"optimizer": "adamw", "schedule": "wsd"})
-    assert msgspec.json.decode(spelt_out, type=type(recipe)).key == recipe.key
-    header = json.loads(Container(checkpoints()[-1] / "state.bin").about)
-    assert header.keys() == {"recipe", "step", "steps", "scaler"}
-
-
 def test_a_schedule_gives_the_rates_and_the_checkpoint_to_extend_from(run, monkeypatch):
     class Halving(schedules.WarmupStableDecay):
         def lr(self, step, steps):
@@ -135,25 +125,23 @@ def test_a_schedule_gives_the_rates_and_the_checkpoint_to_extend_from(run, monke
 
 
 def test_an_objective_gives_the_loss_and_more_metrics(run, monkeypatch):
-    class Doubled(objectives.NextToken):
+    class Doubled(objectives.NextTokenLoss):
         def loss(self, model, batch):
             plain = super().loss(model, batch)["loss"]
             return {"loss": 2 * plain, "plain": plain}
 
-        def describe(self):
-            return "doubled"
-
-    monkeypatch.setitem(objectives.OBJECTIVES, "causal", Doubled)
+    monkeypatch.setitem(objectives.CORPUS_LOSSES, "causal", Doubled)
     result = run("run")
     assert [line["loss"] for line in metrics()] == [2 * line["plain"] for line in metrics()]
     assert result["val_loss"] == 2 * result["val_plain"]
-    assert "| Objective | doubled |" in card()
 
 
 def test_an_objective_can_train_on_pairs(bpe, monkeypatch):
     """It takes the place of fim, and the rows are those of causal."""
 
-    class ChosenOnly(objectives.NextToken):
+    class ChosenOnly(objectives.NextTokenLoss):
+        objective = FillInTheMiddle
+
         @classmethod
         def check_corpus(cls, documents):
             assert documents.holds["pairs"]
@@ -170,7 +158,8 @@ def test_an_objective_can_train_on_pairs(bpe, monkeypatch):
     records = [{"prompt": f"is {n} a", "chosen": " class", "rejected": " name"} for n in range(20)]
     run = partial(exact, prepare(records, bpe), configuration("gpt2"), "run", packing="none")
     assert "holds preference pairs" in refusal(run)
-    monkeypatch.setitem(objectives.OBJECTIVES, "fim", ChosenOnly)
+    monkeypatch.setitem(objectives.CORPUS_LOSSES, "fim", ChosenOnly)
+    monkeypatch.setattr(FillInTheMiddle, "rows_like", "causal")
     run(objective="fim", steps=6, warmup_steps=1)
     assert metrics()[-1]["loss"] < metrics()[0]["loss"]
     assert RunView(Path("run"), ()).about(None)["layout"]["objective"] == "causal"

@@ -71,8 +71,12 @@ def test_publish_refuses_the_repository_of_another_model(run_of, hub):
     assert hub.files == before
 
 
-@pytest.mark.parametrize("has_marker", [True, False])
-def test_publishing_again_removes_our_stale_files_and_keeps_the_users(little, hub, has_marker):
+@pytest.mark.parametrize(
+    ("has_marker", "words"), [(True, b""), (False, b""), (True, b"Ada.\n"), (False, b"Ada.\n")]
+)
+def test_publishing_again_removes_our_stale_files_and_keeps_the_users(
+    little, hub, has_marker, words
+):
     train(little, steps=2)
     publish(hub, "run", "me/model", "--license", "mit")
     # So it would be if the weights had been written in shards.
@@ -82,7 +86,7 @@ def test_publishing_again_removes_our_stale_files_and_keeps_the_users(little, hu
     if has_marker:
         hub.files[".corpusmill-model.json"] = marker.replace(b"model.safetensors", shard.encode())
     mine = {"generation_config.json": b'{"top_k": 3}', "q4.gguf": b"GGUF", "onnx/a.json": b"{}"}
-    hub.files |= mine | {"README.md": hub.files["README.md"] + b"Thanks to Ada.\n"}
+    hub.files |= mine | {"README.md": hub.files["README.md"] + words}
 
     train(little, steps=4)
     for commits in (2, 3):
@@ -91,7 +95,9 @@ def test_publishing_again_removes_our_stale_files_and_keeps_the_users(little, hu
         assert (mine | {"model.safetensors": weights()}).items() <= hub.files.items()
         card = ModelCard(hub.files["README.md"].decode())
         assert card.data.license == "mit"
-        for text in ("| Steps |", "| Steps | 4 of 4 |", "Thanks to Ada."):
+        # A card that was edited on the Hub is left alone.
+        expected = ("| Steps | 2 of 2 |", "Ada.") if words else ("| Steps | 4 of 4 |",)
+        for text in ("| Steps |", *expected):
             assert card.text.count(text) == 1
 
     hub.files["model.safetensors"] = b"my own"

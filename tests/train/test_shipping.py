@@ -17,7 +17,7 @@ from support import ROOT, cli, prepare, prose, refusal, sentences, write_jsonl
 from training import FAMILIES, metrics, options_for, train, weights
 
 import corpusmill
-from corpusmill._run.card_edits import updated, without_stamp
+from corpusmill._run.card_files import is_users_card, stamped
 
 TURKISH = [
     "İstanbul'da IŞIK yağmuru: öğrenciler 2024'te %15,5 daha çok çalıştı!",
@@ -62,7 +62,7 @@ def test_the_snippet_prompts_as_the_model_was_trained(bpe, shape, expected):
     assert run_snippet("run")[0]["generated_text"]
 
 
-def test_the_card_has_the_data_and_keeps_the_users_words(bpe):
+def test_the_card_has_the_data_and_is_left_alone_once_it_is_edited(bpe, capsys):
     corpus = prepare(write_jsonl(Path("private/news.jsonl").absolute(), prose()[:60]), bpe)
     train(corpus, steps=2)
     assert "| Sources | `news.jsonl` |" in card()
@@ -71,42 +71,46 @@ def test_the_card_has_the_data_and_keeps_the_users_words(bpe):
     assert "private" not in card()
     assert str(Path.cwd()) not in card()
 
+    # An editor's line ends are no edit.
+    Path("run/model/README.md").write_text(card(), "utf-8-sig", newline="\r\n")
+    train(corpus, steps=3)
+    assert "| Steps | 3 of 3 |" in card()
+    corpusmill.export("run", "hf", "copy", quiet=True)
+
     edited = card().replace("tags:", "license: mit\ntags:").replace("## Limits", "## Sınırlar")
     edited = edited.replace("corpusmill.\n", "corpusmill.\n\nMy own words.\n") + "\nThanks.\n"
     Path("run/model/README.md").write_text(edited, "utf-8-sig", newline="\r\n")
-    before = weights()
-    assert train(corpus, steps=2)["status"] == "finished"
+    before, mine = weights(), Path("run/model/README.md").read_bytes()
+    assert train(corpus, steps=3)["status"] == "finished"
     assert weights() == before
-    train(corpus, steps=4)
+    train(corpus, steps=5, quiet=False)
+    assert "README.md has been edited, so its figures are not updated" in capsys.readouterr().err
     corpusmill.eval("run", text="private/news.jsonl", quiet=True)
+    assert Path("run/model/README.md").read_bytes() == mine
+
     corpusmill.export("run", "hf", "copy", quiet=True)
+    assert yaml.safe_load(card("copy").split("---\n")[1])["license"] == "mit"
+    assert re.search("own words.*Sınırlar.*Thanks", card("copy"), re.DOTALL)
     Path("copy/README.md").write_text(card("copy").replace("Thanks.", "Thanks.\nMore."))
     corpusmill.export("run", "hf", "copy", quiet=True)
     assert "More." in card("copy")
-    for text in (card(), card("copy")):
-        assert yaml.safe_load(text.split("---\n")[1])["license"] == "mit"
-        assert re.search(
-            "own words.*## Evaluation.*Steps . 4 of 4.*Sınırlar.*Thanks", text, re.DOTALL
-        )
-        assert ("## Limits" in text, text.count("| Steps |")) == (False, 1)
-    assert not Path("run/.card.md").exists()
+
+    Path("run/model/README.md").unlink()
+    train(corpus, steps=5)
+    assert re.search("## Evaluation.*Steps . 5 of 5.*## Limits", card(), re.DOTALL)
 
 
 LINES = st.lists(st.sampled_from(["", "a", "b", "| c |", "| d |", "e"]), max_size=8)
 
 
-@given(LINES, LINES, st.lists(st.integers(0, 9), max_size=4))
-def test_added_lines_survive_any_new_card(old, new, places):
-    old, new = ("\n".join(["first", *lines, "last"]) for lines in (old, new))
-    lines = updated(None, old).split("\n")
-    for number, place in enumerate(places):
-        lines.insert(place, f"mine {number}")
-    result = updated("\n".join(lines), new)
-    assert re.findall("mine .", result) == re.findall("mine .", "\n".join(lines))
-    kept = [line for line in without_stamp(result).split("\n") if line and "mine" not in line]
-    assert kept == list(filter(None, new.split("\n")))
-    assert updated(result, new) == result
-    assert updated("All my own.", new) == "All my own."
+@given(LINES, st.integers(0, 11))
+def test_any_added_line_makes_a_card_the_users(lines, place):
+    ours = stamped("\n".join(["first", *lines, "last", ""]))
+    assert not is_users_card(ours)
+    edited = ours.split("\n")
+    edited.insert(place, "mine")
+    assert is_users_card("\n".join(edited))
+    assert is_users_card("All my own.")
 
 
 @pytest.mark.medium

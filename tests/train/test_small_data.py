@@ -31,9 +31,9 @@ def test_the_defaults_are_sized_to_the_data(run_of, stories, capsys):
     result = corpusmill.train(stories, out="run", init=run_of("gpt2"), seq_len=48)
     said, recipe = capsys.readouterr().err, Run("run").read_state().recipe
     rows = len(corpusmill.open(stories).rows(48, split="train", validation_fraction=0.1))
-    assert result["steps"] == -(-3 * rows // recipe.batch_size)
-    assert recipe.batch_size == 16
-    assert recipe.warmup_steps <= result["steps"] / 5
+    assert result["steps"] == -(-3 * rows // recipe.data.batch_size)
+    assert recipe.data.batch_size == 16
+    assert recipe.schedule.warmup_steps <= result["steps"] / 5
     assert sum("val_loss" in line for line in metrics()) >= 10
     assert "Warning" not in said
 

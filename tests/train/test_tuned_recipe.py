@@ -120,8 +120,8 @@ def test_the_validation_loss_is_the_same_measure_under_both_recipes(corpus_path)
     train(corpus_path, "bert", tokens="3k", **usual)
     train(corpus_path, None, "classic", init="run", recipe="classic", steps=1, **usual)
     tuned, classic = recipe_of(), recipe_of("classic")
-    assert (tuned.mask_probability, classic.mask_probability) == (0.3, 0.15)
-    assert tuned.batch_size != classic.batch_size
+    assert (tuned.objective.mask_probability, classic.objective.mask_probability) == (0.3, 0.15)
+    assert tuned.data.batch_size != classic.data.batch_size
     assert metrics("classic")[0]["initial_val_loss"] == pytest.approx(metrics()[-1]["val_loss"])
 
 
@@ -129,8 +129,8 @@ def test_flags_that_are_given_hold(corpus_path):
     flags = {"lr": 1e-3, "warmup_steps": 2, "batch_size": 3, "weight_decay": 0.0}
     train(corpus_path, "bert", steps=4, mask_probability=0.2, **flags)
     recipe = recipe_of()
-    assert {name: getattr(recipe, name) for name in flags} == flags
-    assert recipe.mask_probability == recipe.tuning.validation_mask_probability == 0.2
+    assert {name: recipe.options()[name] for name in flags} == flags
+    assert recipe.objective.mask_probability == recipe.objective.validation_probability == 0.2
     assert max(line["lr"] for line in metrics()) == 1e-3
     assert "began with --recipe tuned" in refusal(
         corpusmill.train, corpus_path, out="run", recipe="classic"
@@ -142,7 +142,11 @@ def test_the_rules_follow_from_the_shape_and_the_tokens(corpus_path):
         shutil.rmtree("run", ignore_errors=True)
         corpusmill.train(corpus_path, model, "run", time_limit="1s", quiet=True, **options)
         recipe = recipe_of()
-        return recipe.lr, recipe.batch_size * recipe.seq_len, recipe.warmup_steps
+        return (
+            recipe.schedule.lr,
+            recipe.data.batch_size * recipe.data.seq_len,
+            recipe.schedule.warmup_steps,
+        )
 
     assert chosen("gpt2", size="tiny", tokens="2M") == (4e-3, 2048, 20)
     assert chosen("gpt2", size="tiny", tokens="32M") == (4e-3, 8192, 20)
@@ -158,7 +162,7 @@ def test_another_architecture_gets_muon_and_keeps_its_own_initial_weights(corpus
         train(corpus_path, path, recipe, size=None, seq_len=32, steps=2, recipe=recipe)
     tuned, classic = metrics("tuned"), metrics("classic")
     assert tuned[0]["loss"] == classic[0]["loss"]
-    assert (recipe_of("tuned").optimizer, recipe_of("classic").optimizer) == ("muon", "adamw")
+    assert [recipe_of(name).optimizer.name for name in ("tuned", "classic")] == ["muon", "adamw"]
 
 
 @pytest.mark.parametrize("size", ["4x100", "0x64", "huge", "999x64", "4x"])

@@ -17,9 +17,13 @@ from support import prepare, prose, refusal, write_jsonl
 from training import checkpoints, metrics, train, weights
 
 import corpusmill
+from corpusmill._base.console import SilentConsole
+from corpusmill._base.settings import parse
 from corpusmill._model.sizes import size_named
+from corpusmill._parallel.ranks import Ranks
 from corpusmill._run.data import Corpora
 from corpusmill._train import budget
+from corpusmill._train.settings import TrainOptions
 
 PASSES = 4
 STATE = Path("run/corpusmill-run.json")
@@ -29,17 +33,10 @@ def stop_after(step):
     return lambda line: line["step"] < step
 
 
-class PlannedError(Exception):
-    """Ends a call once its size is chosen."""
-
-
 @pytest.fixture
 def size_on_a_t4(little, monkeypatch):
     """Plans four hours on a modelled T4, where a small model's step takes the host's time."""
     rng = random.Random(0)
-
-    def stop(options, size, tokens):
-        raise PlannedError(size)
 
     def plan(corpus_tokens, guess, noise):
         def measure(corpora, options, size, seconds, ranks):
@@ -50,12 +47,11 @@ def size_on_a_t4(little, monkeypatch):
             return budget.Candidate(size.name, layer_weights, speed, int(speed * seconds))
 
         monkeypatch.setattr(budget, "_measure", measure)
-        monkeypatch.setattr(budget, "with_plan", stop)
         monkeypatch.setattr(budget, "rough_size", lambda *_: size_named(guess))
         monkeypatch.setattr(Corpora, "tokens", corpus_tokens)
-        with pytest.raises(PlannedError) as planned:
-            train(little, size=None, budget="4h")
-        return str(planned.value)
+        options = parse(TrainOptions, {"model": "gpt2", "out": "run", "budget": "4h"})
+        seconds, corpora = options.call.budget, Corpora.open(little)
+        return budget.plan_size(corpora, options, seconds, Ranks(), SilentConsole()).chosen.size
 
     return plan
 
@@ -90,7 +86,7 @@ def test_a_budget_ends_after_the_passes_that_help_and_says_why(little, capsys):
 def test_a_small_text_gets_a_small_vocabulary_under_a_long_budget():
     file = write_jsonl("text.jsonl", prose()[:60])
     corpusmill.pretrain(file, "gpt2", "run", budget="4000h", callback=stop_after(1), quiet=True)
-    assert json.loads(STATE.read_text())["sources"]["vocab_size"] == 8192
+    assert json.loads(STATE.read_text())["source_options"]["vocab_size"] == 8192
 
 
 def test_a_mistake_before_the_first_step_costs_no_budget():

@@ -85,14 +85,6 @@ def read_optional_json(path: Location, kind: type[T]) -> T | None:
         return None
 
 
-def whole_lines(data: bytes, kind: type[T]) -> Iterator[T]:
-    """Parse JSON Lines, leaving out a line that a kill has torn."""
-    decoder = msgspec.json.Decoder(kind)
-    for line in data.splitlines():
-        with suppress(ValueError):
-            yield decoder.decode(line)
-
-
 class _Versioned(msgspec.Struct):
     format: int
 

@@ -22,7 +22,7 @@ from corpusmill._cli import cache
 from corpusmill._cli.options import Keywords, command
 from corpusmill._curate.settings import CurateOptions
 from corpusmill._evaluate.settings import EvalOptions
-from corpusmill._export.settings import ExportOptions
+from corpusmill._export.settings import ExportOptions, PublishOptions
 from corpusmill._finetune.settings import FinetuneOptions
 from corpusmill._generate.settings import ChatOptions, SampleOptions
 from corpusmill._inspect.settings import ShowOptions
@@ -30,7 +30,7 @@ from corpusmill._integrations.modelzoo.settings import CerebrasOptions
 from corpusmill._parallel.launch import RankError, launch
 from corpusmill._prepare.settings import PrepareOptions
 from corpusmill._pretrain.settings import PretrainOptions
-from corpusmill._run.settings import DoctorOptions, PublishOptions, TrainOptions
+from corpusmill._train.settings import DoctorOptions, TrainOptions
 from corpusmill._view.settings import ViewOptions
 from corpusmill._vocabulary.settings import TokenizerOptions
 

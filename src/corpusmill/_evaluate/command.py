@@ -247,7 +247,7 @@ class _ModelCall:
         result = Result(names_of([file])[0], amount, step, source.state.steps, scores, found)
         try:
             keep_result(source.run, result, key)
-            refresh_card(source.run, source.state)
+            refresh_card(source.run, source.state, self._console)
         except OSError as error:
             self._console.warn(f"the result cannot be kept in {source.run} ({error.strerror}).")
 

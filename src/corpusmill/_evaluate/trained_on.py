@@ -17,7 +17,7 @@ from corpusmill._curate.verdicts import TEST_SETS
 from corpusmill._curate.workers import fitting_workers, run_here
 from corpusmill._prepare.settings import JobSettings
 from corpusmill._rows.subset import Share, Subset
-from corpusmill._run.held_out import parent_of
+from corpusmill._run.folder import parent_of
 from corpusmill._run.pretrained import Pretrained, RunModel, open_run
 from corpusmill._store.documents import Documents
 from corpusmill._store.selected import SelectedDocuments
@@ -52,7 +52,7 @@ def corpora_of(model: RunModel) -> list[Documents]:
     """Open the versions that a run began on."""
     return [
         open_documents(model.run.corpus_folder(path, entry.fingerprint), entry.fingerprint)
-        for path, entry in zip(model.corpus.paths, model.recipe.corpora, strict=True)
+        for path, entry in zip(model.corpus.paths, model.recipe.data.corpora, strict=True)
     ]
 
 
@@ -68,8 +68,8 @@ def training_splits(model: RunModel) -> list[TrainingSplit]:
 
 
 def _own_splits(model: RunModel) -> list[TrainingSplit]:
-    by_prompt = model.recipe.document_settings.split_by == "prompt"
-    subset = Subset((Share(model.recipe.validation_fraction, 1),), by_prompt=by_prompt)
+    by_prompt = model.recipe.data.per_document.split_by == "prompt"
+    subset = Subset((Share(model.recipe.validation.fraction, 1),), by_prompt=by_prompt)
     return [TrainingSplit(corpus, subset) for corpus in corpora_of(model)]
 
 

@@ -72,7 +72,7 @@ def _lent(texts: list[Text], run: RunModel, model: Pretrained, reader: TextReade
 
 def _held_out(model: RunModel) -> list[_Part]:
     recipe = model.recipe
-    if recipe.preference:
+    if recipe.objective.has_pairs:
         raise CorpusmillError(
             f"The run {model.run} held out preference pairs, whose scores are in its metrics. "
             "Give --text FILE or --pairs FILE."
@@ -84,8 +84,8 @@ def _held_out(model: RunModel) -> list[_Part]:
             f"The {VALIDATION} of {model.run} are in its corpus, which does not open. {error} "
             "Or give --text FILE."
         ) from None
-    by_prompt = recipe.document_settings.split_by == "prompt"
-    subset = Subset((Share(0, recipe.validation_fraction),), by_prompt=by_prompt)
+    by_prompt = recipe.data.per_document.split_by == "prompt"
+    subset = Subset((Share(0, recipe.validation.fraction),), by_prompt=by_prompt)
     parts = []
     for corpus in corpora:
         tables = subset.groups(corpus, _TABLE_SIZE, Account())

@@ -22,7 +22,7 @@ from corpusmill._base.files import (
 from corpusmill._base.ownership import refuse_file_of_run
 from corpusmill._model.building import silence_transformers
 from corpusmill._model.families import family_of
-from corpusmill._run.pretrained import Pretrained, Published, RunModel, open_pretrained
+from corpusmill._run.pretrained import HfModel, Pretrained, RunModel, open_pretrained
 from corpusmill._run.saved_tokenizer import chat_stop_ids, chat_template_of
 from corpusmill._tokenize.adapting import splits_digits
 from corpusmill._tokenize.canonical import Json, steps_of
@@ -54,7 +54,7 @@ def export_gguf(name: str, out: str, console: Console) -> dict[str, Any]:
         is_chat = not isinstance(source, RunModel) or source.corpus.has_chats
         origin = source
         if isinstance(source, RunModel) and source.edited_files:
-            source = Published(name, "The model", source.run.model)
+            source = HfModel(name, "The model", source.run.model)
         _check_architecture(source)
         config, partial = source.config, temporary_name(path)
         writer = gguf.GGUFWriter(partial, config.model_type)

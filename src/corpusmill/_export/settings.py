@@ -32,3 +32,20 @@ class ExportOptions(Options, frozen=True, kw_only=True):
     export: ExportSettings
     rows: Annotated[RowSettings, Part(own_default=("validation_fraction",))]
     per_document: DocumentSettings
+
+
+class PublishSettings(Settings, frozen=True, kw_only=True):
+    private: Annotated[bool, about("Create the repository as a private one.")] = False
+    language: Annotated[
+        str | None, about("The model's languages for its card, such as tr or tr,en.")
+    ] = None
+    license: Annotated[
+        str | None,
+        about("Its licence for the card, such as apache-2.0. By default its base model's."),
+    ] = None
+
+
+class PublishOptions(Options, frozen=True, kw_only=True):
+    """All the options of `publish`."""
+
+    publish: PublishSettings

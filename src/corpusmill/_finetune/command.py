@@ -1,20 +1,17 @@
 """One call of `finetune`: train on from where the run stands, keep the best epoch, and score it."""
 
 import shutil
-import signal
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Generator
 from typing import Any
 
 import torch
 
 from corpusmill._base.console import Console, printable
-from corpusmill._base.errors import CorpusmillError, explain_os_errors
+from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path
 from corpusmill._base.hashing import digest
 from corpusmill._device.devices import (
     choose_eager_device,
-    refuse_unasked_cpu,
     reusing_memory,
 )
 from corpusmill._finetune import report
@@ -22,52 +19,50 @@ from corpusmill._finetune.predicting import HeldOutScores
 from corpusmill._finetune.report import Report
 from corpusmill._finetune.settings import FinetuneOptions
 from corpusmill._finetune.spec import TaskSpec, resolve_spec
-from corpusmill._model.building import fresh_model, silence_transformers
+from corpusmill._model.building import fresh_model
 from corpusmill._model.configs import config_from_dict
-from corpusmill._parallel.shards import count_parameters
+from corpusmill._model.families import Batch
+from corpusmill._parallel.strategy import Strategy
 from corpusmill._read.sources import absolute, names_of, storable
 from corpusmill._run.card_files import refresh_card
-from corpusmill._run.checkpoints import Checkpoints
 from corpusmill._run.folder import CorpusInfo, Run, RunState
 from corpusmill._run.model_folders import is_weights, is_whole
-from corpusmill._run.pretrained import open_pretrained, open_run
+from corpusmill._run.pretrained import open_run
 from corpusmill._run.results import Result, keep_result
 from corpusmill._run.saved_model import has_finished_model, save_finished_model
-from corpusmill._run.settings import CallSettings
-from corpusmill._train import estimate
-from corpusmill._train.loop import Evaluation, TrainingLoop
+from corpusmill._train.call import Call, open_call
+from corpusmill._train.evaluators import Validator
+from corpusmill._train.fit import Job, fit
+from corpusmill._train.starts import NewHeadStarter
 from corpusmill._train.step import Trainer
-from corpusmill._train.stopping import Clock
-from corpusmill._train.training_state import restore_best, restore_state
+from corpusmill._train.training_state import restore_best
 
 
 def finetune(
     model: str, file: str, options: FinetuneOptions, console: Console, began: float
 ) -> tuple[dict[str, Any], str]:
     """Return what `--json` prints, and the same for people. The time limit counts from `began`."""
-    settings = options.call
-    run, clock = Run(settings.out), Clock(settings, began)
-    device = choose_eager_device(settings.device, "finetune")
-    with explain_os_errors(run), silence_transformers(), torch.random.fork_rng(devices=[]):
-        state = run.read_state_or_new()
+    device = choose_eager_device(options.call.device, "finetune")
+    with open_call(options.call, console, began, is_alone=True) as call:
+        run, state = call.run, call.state
         spec = resolve_spec(model, file, run, state, options, console)
         if has_finished_model(run, state):
             console.say(f"{run} is finished, so its model is only scored.")
             step = spec.steps
         else:
-            refuse_unasked_cpu(settings.device, state.device)
-            step = _Call(run, state, spec, settings, clock, console).train()
-        result = {"run": str(run.path), "task": spec.recipe.objective, "step": step}
+            if state.finished and not any(run.checkpoints.glob("step-*")):
+                _refuse_to_replace_edits(run, state)
+                console.say(f"The model in {run} is damaged, so it is trained again.")
+                state.has_saved, state.finished = False, None
+            with reusing_memory(call.settings.device):
+                step = fit(call, _TaskJob(call, spec))
+        result = {"run": str(run.path), "task": spec.task.name, "step": step}
         result |= {"steps": spec.steps, "epochs": spec.task.epochs}
-        if step == spec.steps:
-            scores, text = _score(run, spec, device, console)
-            return result | {"status": "finished", "model": str(run.model)} | scores, text
-    console.say(
-        f"Stopped after step {step:,} of {spec.steps:,}. The same command goes on from there."
-    )
-    if clock.signal:
-        signal.raise_signal(clock.signal)  # Now that the run is safe, end as was asked.
-    return result | {"status": "stopped"} | dict.fromkeys(("model", "accuracy", "f1", "floor")), ""
+        if step < spec.steps:
+            missing = dict.fromkeys(("model", "accuracy", "f1", "floor"))
+            return result | {"status": "stopped"} | missing, ""
+        scores, text = _score(run, spec, device, console)
+        return result | {"status": "finished", "model": str(run.model)} | scores, text
 
 
 def _score(
@@ -81,7 +76,7 @@ def _score(
     name, caveats = names_of([found.data])[0], list(found.caveats())
     result = Result(name, found.amount, step, spec.steps, found.figures(), caveats)
     keep_result(run, result, digest(found.examples))
-    refresh_card(run, source.state)
+    refresh_card(run, source.state, console)
     epoch = step // spec.loader.steps_per_epoch
     where = f"The model of epoch {epoch} of {spec.task.epochs} is in {display_path(run.model)}."
     return found.as_json() | {"best_epoch": epoch}, f"{found.text()}\n{printable(where)}"
@@ -99,77 +94,47 @@ def _refuse_to_replace_edits(run: Run, state: RunState) -> None:
         )
 
 
-@dataclass
-class _Call:
-    """The training of one call."""
+class _TaskJob(Job):
+    """A new head on a trained model, for some epochs over the examples."""
 
-    run: Run
-    state: RunState
-    spec: TaskSpec
-    settings: CallSettings
-    clock: Clock
-    console: Console
+    def __init__(self, call: Call, spec: TaskSpec) -> None:
+        self._call, self._spec = call, spec
+        self.recipe, self.tokenizer, self.asked_steps = spec.recipe, spec.tokenizer, spec.steps
+        self.strategy = Strategy(call.ranks)
 
-    def train(self) -> int:
-        """Train as far as time allows, and return the step. At the last, write the model."""
-        run, state, spec, console = self.run, self.state, self.spec, self.console
-        if state.finished and not any(run.checkpoints.glob("step-*")):
-            _refuse_to_replace_edits(run, state)
-            console.say(f"The model in {run} is damaged, so it is trained again.")
-            state.has_saved, state.finished = False, None
-        run.create(state)
-        with run.heartbeat(console) as heartbeat, reusing_memory(self.settings.device):
-            run.remove_temporary_files()
-            saved = state.execution if state.has_saved else None
-            trainer = spec.build_trainer(saved, self.settings, console).trainer
-            self._fill_in_state(trainer)
-            checkpoints = Checkpoints(run, state, spec.strategy.ranks, console)
-            restored = checkpoints.restore(partial(restore_state, trainer))
-            report.announce(spec, trainer, console)
-            checkpoints.room = estimate.room_for_checkpoints(
-                run, trainer.model, spec.recipe, console
-            )
-            if restored.step:
-                console.say(f"Going on from the checkpoint of step {restored.step:,}.")
-            else:
-                self._load_body(trainer.model)
-            spec.tokenizer.save(run.tokenizer)
-            spec.cleaned.save(run)
-            run.write_state(state)
-            self.clock.expect_save(estimate.checkpoint_bytes(trainer.model, spec.recipe))
+    def corpus_info(self) -> CorpusInfo:
+        spec, name = self._spec, self._spec.files.data.name
+        return CorpusInfo(
+            path=storable(absolute(name)),
+            documents=len(spec.train),
+            tokens=sum(len(row.ids) for row in spec.loader.rows),
+            tokenizer=spec.tokenizer.info,
+            sources=[storable(names_of([name])[0])],
+        )
 
-            held_out = HeldOutScores(spec)
-            evaluation = Evaluation([held_out], spec.loader.steps_per_epoch, held_out.best_by)
-            loop = TrainingLoop(
-                trainer, state, evaluation, checkpoints, self.clock, heartbeat, console
-            )
-            with self.clock.catch_signals(has_launcher=False):
-                step = loop.run(spec.loader.batches, restored, self.settings)
-                if step == spec.steps:
-                    self._finish(loop.best_step or step)
-        return step
+    def start(self, trainer: Trainer) -> None:
+        NewHeadStarter(self.recipe).load_body(trainer.model, self._call.console)
 
-    def _fill_in_state(self, trainer: Trainer) -> None:
-        state, spec = self.state, self.spec
-        tokens = sum(len(row.ids) for row in spec.loader.rows)
-        path = storable(absolute(spec.files.data.name))
-        state.recipe, state.steps = spec.recipe, spec.steps
-        state.corpus = CorpusInfo(path, len(spec.train), tokens, spec.tokenizer.info)
-        state.corpus.sources = [storable(names_of([spec.files.data.name])[0])]
-        state.parameters = count_parameters(trainer.model)
-        state.execution = trainer.micro_batcher.execution
+    def announce(self, trainer: Trainer) -> None:
+        report.announce(self._spec, trainer, self._call.console)
 
-    def _load_body(self, model: Any) -> None:
-        """Take over all the pretrained weights below the head. A pooler may have none to take."""
-        assert self.spec.recipe.init
-        trained, _, _ = open_pretrained(self.spec.recipe.init).load(self.console, "none")
-        model.base_model.load_state_dict(trained.base_model.state_dict(), strict=False)
+    def store(self) -> None:
+        self._spec.cleaned.save(self._call.run)
 
-    def _finish(self, best_step: int) -> None:
+    def batches(self, after: int, last: int) -> Generator[Batch, None, None]:
+        return self._spec.loader.batches(after, last)
+
+    def validator(self) -> Validator:
+        held_out = HeldOutScores(self._spec)
+        return Validator([held_out], self._spec.loader.steps_per_epoch, held_out.best_by)
+
+    def deliver(self, trainer: Trainer, best_step: int) -> None:
         """Write the best epoch's model. No checkpoint is of use after that, and they are large."""
-        run, spec = self.run, self.spec
-        model = fresh_model(config_from_dict(spec.recipe.config), 0, spec.recipe.head)
-        ranks = spec.strategy.ranks
-        best_step = restore_best(model, run, best_step, spec.steps, ranks, self.console)
-        save_finished_model(run, self.state, model, spec.tokenizer, ranks, self.console, best_step)
+        call = self._call
+        run, state, ranks, console = call.run, call.state, call.ranks, call.console
+        model = fresh_model(
+            config_from_dict(self.recipe.model.config), 0, self.recipe.objective.head
+        )
+        step = restore_best(model, run, best_step or state.steps, state.steps, ranks, console)
+        save_finished_model(run, state, model, self.tokenizer, ranks, console, step)
         shutil.rmtree(run.checkpoints, ignore_errors=True)

@@ -13,9 +13,21 @@ from corpusmill._model.families import family_of
 from corpusmill._model.heads import has_head
 from corpusmill._model.sizes import nearest_size
 from corpusmill._run.pretrained import Pretrained
-from corpusmill._run.recipe import Recipe, Task, absolute_if_local
-from corpusmill._run.settings import TaskName
+from corpusmill._run.recipe import (
+    Classify,
+    CorpusEntry,
+    DataSpec,
+    ModelSpec,
+    NewHead,
+    OptimizerSpec,
+    Recipe,
+    ScheduleSpec,
+    Tag,
+    ValidationSpec,
+    absolute_if_local,
+)
 from corpusmill._tokenize.tokenizer import Tokenizer
+from corpusmill._train.settings import TaskName
 
 _BASE_WIDTH, _BASE_LR = 768, 5e-5
 _HEAD_LR_SCALE = 10.0
@@ -71,40 +83,45 @@ def new_recipe(
     batch_size = tuning.batch_size or (32 if len(rows) >= _MANY_ROWS else 16)
     steps_per_epoch = math.ceil(len(rows) / batch_size)
     epochs = tuning.epochs or usual_epochs(width, steps_per_epoch)
-    task = Task(
+    task = (Tag if is_tagging else Classify)(
         labels=files.labels,
         text_keys=list(files.data.columns.text_keys),
         label_key=files.data.columns.label_key,
         epochs=epochs,
         max_length=max_length(source, tuning),
-        mean_length=math.ceil(sum(lengths) / len(lengths)),
-        head_lr_scale=_HEAD_LR_SCALE,
-        freezes_embeddings=config.vocab_size * width > _LARGE_EMBEDDINGS,
     )
     return Recipe(
-        fingerprint=fingerprint,
-        tokenizer=tokenizer.info.identity,
-        model=source.name,
-        model_digest=source.version,
-        size=nearest_size(width).name,
-        init=absolute_if_local(source.name),
-        init_type=config.model_type,
-        config=configs.config_to_dict(config),
-        objective=name,
-        task=task,
-        seq_len=max(lengths),
-        batch_size=batch_size,
-        optimizer="adamw-fast-head",
-        schedule="linear",
-        lr=tuning.lr or usual_lr(width),
-        warmup_steps=math.ceil(_WARMUP_SHARE * epochs * steps_per_epoch),
-        weight_decay=_WEIGHT_DECAY,
-        dropout=tuning.dropout,
+        name="classic",
         seed=tuning.seed,
-        validation_fraction=validation_fraction(files, tuning),
-        packing="none",
-        mask_probability=0.0,
-        whole_word_masking=False,
+        model=ModelSpec(
+            name=source.name,
+            digest=source.version,
+            size=nearest_size(width).name,
+            config=configs.config_to_dict(config),
+            dropout=tuning.dropout,
+        ),
+        start=NewHead(
+            init=absolute_if_local(source.name),
+            init_type=config.model_type,
+            freezes_embeddings=config.vocab_size * width > _LARGE_EMBEDDINGS,
+        ),
+        data=DataSpec(
+            corpora=[CorpusEntry(fingerprint)],
+            tokenizer=tokenizer.info.identity,
+            seq_len=max(lengths),
+            batch_size=batch_size,
+            unpadded_length=math.ceil(sum(lengths) / len(lengths)),
+        ),
+        objective=task,
+        optimizer=OptimizerSpec(
+            name="adamw-fast-head", weight_decay=_WEIGHT_DECAY, lr_scale=_HEAD_LR_SCALE
+        ),
+        schedule=ScheduleSpec(
+            name="linear",
+            lr=tuning.lr or usual_lr(width),
+            warmup_steps=math.ceil(_WARMUP_SHARE * epochs * steps_per_epoch),
+        ),
+        validation=ValidationSpec(fraction=validation_fraction(files, tuning)),
     )
 
 

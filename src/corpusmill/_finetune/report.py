@@ -25,10 +25,10 @@ def announce(spec: TaskSpec, trainer: Trainer, console: Console) -> None:
         f"{data.name}: {plural(len(spec.train), noun)} to train on and {len(spec.validation):,} "
         f"held out. Column {' and '.join(task.text_keys)} is read, and column {task.label_key} "
         f"has the {len(task.labels):,} labels.\n"
-        f"{recipe.model}: {count_parameters(trainer.model):,} parameters, "
+        f"{recipe.model.name}: {count_parameters(trainer.model):,} parameters, "
         f"{trainer.micro_batcher.execution.describe()}.\n"
         f"{plural(task.epochs, 'epoch')} of {plural(spec.loader.steps_per_epoch, 'step')} of "
-        f"{plural(recipe.batch_size, noun)}, at a rate of {recipe.lr:g}."
+        f"{plural(recipe.data.batch_size, noun)}, at a rate of {recipe.schedule.lr:g}."
     )
     spec.cleaned.announce(console)
     if too_long := spec.encoder.too_long:

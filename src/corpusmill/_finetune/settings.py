@@ -7,7 +7,7 @@ from msgspec import Meta
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import Options, Part, PositiveInt, Settings, about
 from corpusmill._read.settings import ReadSettings
-from corpusmill._run.settings import BelowOne, CallSettings, TaskName
+from corpusmill._train.settings import BelowOne, CallSettings, TaskName
 
 _CALL_SETTINGS = (
     "out",

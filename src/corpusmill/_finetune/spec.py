@@ -3,8 +3,6 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-import msgspec
-
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.ownership import find_run
@@ -16,24 +14,23 @@ from corpusmill._finetune.files import TaskFiles, check_labels, read_files
 from corpusmill._finetune.rows import Collator, EpochLoader, RowEncoder, task_tokenizer
 from corpusmill._finetune.settings import FinetuneOptions
 from corpusmill._model.configs import config_from_dict
-from corpusmill._parallel.ranks import Ranks
-from corpusmill._parallel.strategy import Strategy
 from corpusmill._read import word_columns
+from corpusmill._run.changes import changes, free_folder, refuse_changes
 from corpusmill._run.folder import Run, RunState
-from corpusmill._run.next_run import free_folder
 from corpusmill._run.pretrained import open_pretrained
-from corpusmill._run.recipe import Recipe, Task, absolute_if_local, changed_option_error
+from corpusmill._run.recipe import Recipe, Tag, Task, absolute_if_local
 from corpusmill._run.saved_tokenizer import takes_type_ids
 from corpusmill._tokenize.tokenizer import Tokenizer, load_stored
-from corpusmill._train.spec import TrainerSpec
 
 _MOST_UNKNOWN = 0.2
 
 
 @dataclass
-class TaskSpec(TrainerSpec):
+class TaskSpec:
     """What is trained, with the examples that it is trained and measured on."""
 
+    recipe: Recipe
+    steps: int
     tokenizer: Tokenizer
     task: Task
     cleaned: Cleaned
@@ -48,7 +45,7 @@ class TaskSpec(TrainerSpec):
 
     @property
     def is_tagging(self) -> bool:
-        return self.recipe.objective == "tag"
+        return isinstance(self.task, Tag)
 
 
 def resolve_spec(
@@ -56,25 +53,25 @@ def resolve_spec(
 ) -> TaskSpec:
     """Keep the run's recipe if anything has been saved under it, and otherwise make a new one."""
     kept, tuning = state.recipe if state.has_saved else None, options.tuning
-    if state.sources is not None or (state.recipe and not state.recipe.task):
+    is_language_model = state.recipe and not isinstance(state.recipe.objective, Task)
+    if state.source_options is not None or is_language_model:
         raise CorpusmillError(f"{run} is the run of a language model. Name another --out.")
     if kept:
         _refuse_changes(kept, model, run, options)
         _refuse_newer_model(kept, model, run, state, options, console)
-    name = options.examples.task or (kept and kept.objective)
+    name = options.examples.task or (kept and kept.objective.name)
     is_tagging = name == "tag" if name else bool(word_columns.SUFFIX.search(file))
-    files = read_files(file, is_tagging, kept.task if kept else None, options, console)
+    files = read_files(file, is_tagging, _task_of(kept) if kept else None, options, console)
     cleaned = _clean(files, is_tagging, run, state, kept)
     files = cleaned.files
     check_labels(files, options.examples.validation, is_tagging, console)
     is_pair = len(files.data.columns.text_keys) == 2
 
     if kept:
-        assert kept.task
         tokenizer = _stored_tokenizer(run, state) or task_tokenizer(
             open_pretrained(model).tokenizer, is_tagging, is_pair
         )
-        max_length, fraction, seed = kept.task.max_length, kept.validation_fraction, kept.seed
+        max_length, fraction, seed = kept.max_length, kept.validation.fraction, kept.seed
     else:
         source = open_pretrained(model)
         tokenizer = task_tokenizer(source.tokenizer, is_tagging, is_pair)
@@ -95,17 +92,16 @@ def resolve_spec(
     recipe = kept or defaults.new_recipe(
         source, tokenizer, files, cleaned.fingerprint, rows, is_tagging, tuning
     )
-    assert recipe.task
-    has_type_ids = takes_type_ids(config_from_dict(recipe.config), recipe.task)
+    task = _task_of(recipe)
+    has_type_ids = takes_type_ids(config_from_dict(recipe.model.config), task)
     collate = Collator(tokenizer.info.pad, is_tagging, has_type_ids)
-    loader = EpochLoader(rows, collate, recipe.batch_size, seed)
-    steps = recipe.task.epochs * loader.steps_per_epoch
+    loader = EpochLoader(rows, collate, recipe.data.batch_size, seed)
+    steps = task.epochs * loader.steps_per_epoch
     return TaskSpec(
         recipe,
         steps,
-        Strategy(Ranks()),
         tokenizer,
-        recipe.task,
+        task,
         cleaned,
         train,
         validation,
@@ -119,7 +115,7 @@ def _clean(
 ) -> Cleaned:
     if not kept:
         return clean(files, is_tagging)
-    cleaned = clean_as_before(files, is_tagging, run, kept.fingerprint)
+    cleaned = clean_as_before(files, is_tagging, run, kept.data.corpora[0].fingerprint)
     if cleaned is None:
         raise CorpusmillError(
             f"The run {run} began on other examples: {files.data.name}, its columns or "
@@ -151,21 +147,18 @@ def _stored_tokenizer(run: Run, state: RunState) -> Tokenizer | None:
         return None
 
 
+def _task_of(recipe: Recipe) -> Task:
+    assert isinstance(recipe.objective, Task)
+    return recipe.objective
+
+
 def _refuse_changes(recipe: Recipe, model: str, run: Run, options: FinetuneOptions) -> None:
-    assert recipe.task
-    if model != recipe.model and absolute_if_local(model) != recipe.init:
-        raise CorpusmillError(
-            f"The run {run} began from {recipe.model}, and this call names {model}. "
-            "Give the same to go on, or name another --out for a new run."
-        )
-    kept = msgspec.structs.asdict(recipe) | {
-        "task": recipe.objective,
-        "epochs": recipe.task.epochs,
-        "seq_len": recipe.task.max_length,
-    }
-    for name, given in (options.given_in(options.tuning) | {"task": options.examples.task}).items():
-        if given is not None and given != kept[name]:
-            raise changed_option_error(run, name, kept[name], given)
+    def is_same_model(name: str) -> bool:
+        return name == recipe.model.name or absolute_if_local(name) == recipe.start.init
+
+    kept = recipe.options() | {"the model": recipe.model.name}
+    given = {"the model": model, "task": options.examples.task} | options.given_in(options.tuning)
+    refuse_changes(run, changes(kept, given, {"the model": is_same_model}))
 
 
 def _refuse_newer_model(
@@ -180,7 +173,7 @@ def _refuse_newer_model(
     folder, has_changed = find_run(model), False
     with suppress(CorpusmillError):  # The first model is no longer needed, and may be gone.
         if folder and any(folder.path.glob("checkpoints/step-*")):
-            has_changed = open_pretrained(model).version != recipe.model_digest
+            has_changed = open_pretrained(model).version != recipe.model.digest
     if has_changed and state.finished and not options.examples.test:
         raise CorpusmillError(
             f"{model} has trained on since {run} was made from it. To fine-tune the newer weights:",

@@ -11,6 +11,7 @@ import transformers
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._model.heads import pipeline_task
 from corpusmill._run.pretrained import RunModel
+from corpusmill._run.recipe import Task
 from corpusmill._run.saved_tokenizer import task_tokenizer_config
 from corpusmill._tokenize.tokenizer import Tokenizer
 
@@ -21,8 +22,8 @@ class Labeller:
     """Runs a classifier or tagger as its users will, in a pipeline."""
 
     def __init__(self, source: RunModel, model: Any) -> None:
-        task, self._head = source.recipe.task, source.recipe.head
-        assert task
+        task, self._head = source.recipe.objective, source.recipe.objective.head
+        assert isinstance(task, Task)
         self.text_keys, self._described = task.text_keys, source.described
         tokenizer = transformers.PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
             tokenizer_object=tokenizers.Tokenizer.from_buffer(source.tokenizer.json),

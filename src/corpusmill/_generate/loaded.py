@@ -17,6 +17,7 @@ from corpusmill._generate.writing import Writer
 from corpusmill._model.building import silence_transformers
 from corpusmill._model.families import family_of
 from corpusmill._run.pretrained import RunModel, Weights, open_pretrained
+from corpusmill._run.recipe import Task
 from corpusmill._run.saved_tokenizer import chat_template_of
 from corpusmill._shape.chat_templates import Message
 
@@ -35,7 +36,9 @@ class LoadedModel:
         self.settings, self._console = settings, console
         self._device = choose_eager_device(settings.device, "sample")
         self.source = source = open_pretrained(name)
-        self.is_fine_tuned = isinstance(source, RunModel) and bool(source.recipe.task)
+        self.is_fine_tuned = isinstance(source, RunModel) and isinstance(
+            source.recipe.objective, Task
+        )
         self.is_causal = not self.is_fine_tuned and not family_of(source.config).is_masked
         self.template = source.prompt_template if self.is_causal else None
         # A run is known to have seen chats or not. Of another model, only its template tells.

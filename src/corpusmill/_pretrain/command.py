@@ -3,7 +3,6 @@
 import math
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError, DamagedError, explain_os_errors
+from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.files import display_path
 from corpusmill._base.ownership import find_run
 from corpusmill._base.settings import changed, flag
@@ -23,8 +22,7 @@ from corpusmill._curate.report import text_of
 from corpusmill._curate.settings import CurateOptions, SelectionSettings
 from corpusmill._curate.verdicts import RunNeeds
 from corpusmill._device.devices import choose_device, refuse_unasked_cpu
-from corpusmill._model.building import silence_transformers
-from corpusmill._parallel.ranks import Ranks, join_ranks
+from corpusmill._parallel.ranks import Ranks
 from corpusmill._prepare.command import prepare
 from corpusmill._prepare.pool import PoolFactory
 from corpusmill._pretrain import input_files, scoring, stored_options
@@ -38,18 +36,17 @@ from corpusmill._pretrain.settings import (
 from corpusmill._read.formats import text_size
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Inputs, Source, absolute, find_sources, paths_of
-from corpusmill._run.folder import Run, RunState
-from corpusmill._run.settings import TrainOptions
+from corpusmill._run.folder import RunState
 from corpusmill._store import inventory
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._tokenize.tokenizer import load_tokenizer
 from corpusmill._train import budget
 from corpusmill._train.branching import open_parent
-from corpusmill._train.command import train
-from corpusmill._train.loop import Callback
-from corpusmill._train.pacing import open_ledger, refunding_mistakes
-from corpusmill._train.spec import check_without_corpus
+from corpusmill._train.call import Call, open_call
+from corpusmill._train.callbacks import UserFunction
+from corpusmill._train.command import train_in
+from corpusmill._train.resolving import check_without_corpus
 from corpusmill._vocabulary.command import TokenizerSpec, ensure_tokenizer
 from corpusmill._vocabulary.settings import VocabularySettings
 
@@ -62,7 +59,7 @@ class Helpers(NamedTuple):
     pool: PoolFactory
     cluster: Cluster | None = None
     functions: Sequence[Function] = ()  # These were given as `where`.
-    callback: Callback | None = None
+    callback: UserFunction | None = None
 
 
 def pretrain(
@@ -77,14 +74,10 @@ def pretrain(
 
     `send_corpus` copies it to machines that have no disk in common with rank 0.
     """
-    call, test_sets = options.call, scoring.eval_options(options)
-    with (
-        refunding_mistakes(Run(call.out), began),
-        join_ranks(call.parallel, call.rank_timeout, call.out) as ranks,
-        ExitStack() as claims,
-    ):
-        console = ranks.console(console)
-        builder = _CorpusBuilder(inputs, options, Run(call.out), helpers, console, began, claims)
+    test_sets = scoring.eval_options(options)
+    with open_call(options.call, console, began) as call:
+        ranks, console = call.ranks, call.console
+        builder = _CorpusBuilder(inputs, options, call, helpers)
 
         def train_on_all_ranks() -> dict[str, Any]:
             folders = [builder.corpus]
@@ -93,8 +86,9 @@ def pretrain(
             for folder in folders:
                 send_corpus(ranks, folder)
                 _require_on_all_ranks(folder, ranks)
-            result = train(folders[-1].path, options, console, began, helpers.callback)
-            claims.close()  # While it is scored, the run is finished and must look so.
+            call.read_state()
+            result = train_in(call, folders[-1].path, options, helpers.callback)
+            call.release()  # While it is scored, the run is finished and must look so.
             if test_sets and result["status"] == "finished":
                 result |= ranks.on_rank0(lambda: scoring.score(builder.run, test_sets, console))
             return result
@@ -126,11 +120,11 @@ class _CorpusBuilder:
 
     inputs: Inputs
     options: PretrainOptions
-    run: Run
+    call: Call
     helpers: Helpers
-    console: Console
-    began: float
-    claims: ExitStack  # What is entered here lasts until the call ends.
+
+    def __post_init__(self) -> None:
+        self.run, self.console = self.call.run, self.call.console
 
     @property
     def corpus(self) -> CorpusFolder:
@@ -156,13 +150,12 @@ class _CorpusBuilder:
 
         Return whether the corpus is there.
         """
-        with explain_os_errors(self.run):
-            state = self.run.read_state_or_new()
-            state.refuse_if_fine_tuned(self.run)
-            if state.recipe and state.has_saved:
-                self._check(state)
-            else:
-                self._build(state, ranks)
+        state = self.call.state
+        state.refuse_if_fine_tuned(self.run)
+        if state.recipe and state.has_saved:
+            self._check(state)
+        else:
+            self._build(state, ranks)
         folders = [self.corpus, self.selection] if self.is_curated() else [self.corpus]
         return all(folder.manifest.exists() for folder in folders)
 
@@ -171,8 +164,7 @@ class _CorpusBuilder:
         # Whatever can be wrong with the options is found before hours of tokenizing.
         sources = find_sources(self.inputs, options.read).sources
         refuse_unasked_cpu(options.call.device, state.device)
-        with silence_transformers():
-            family, size = check_without_corpus(self._with_likely_size(sources, ranks), ranks)
+        family, size = check_without_corpus(options, self._likely_size(sources, ranks), ranks)
         state.planned_device = choose_device(options.call.device, ranks).type
         reading = ReadSettings(encoding=options.read.encoding)
         vocabulary, scored = options.vocabulary, options.scoring.files
@@ -184,22 +176,17 @@ class _CorpusBuilder:
             vocab_size = size.vocab_size
             # A measurement can come out otherwise after a kill, and no work must be lost to that.
             is_same_budget = state.budget and state.budget.seconds == options.call.budget
-            if is_same_budget and state.sources and budget.chooses_size(options):
-                vocab_size = int(state.sources.get("vocab_size", vocab_size))
+            if is_same_budget and state.source_options and budget.chooses_size(options):
+                vocab_size = int(state.source_options.get("vocab_size", vocab_size))
             values: dict[str, Any] = {"kind": family.tokenizer_kind, "vocab_size": vocab_size}
-            # A run that began without the space keeps the tokenizer and the chunks that it has.
-            may_have_space = state.sources is None or "prefix_space" in state.sources
-            is_bpe = (vocabulary.kind or family.tokenizer_kind) == "bpe"
-            if family.is_masked and is_bpe and may_have_space:
-                values["prefix_space"] = True
+            if family.is_masked and (vocabulary.kind or family.tokenizer_kind) == "bpe":
+                # A run that began without the space keeps the tokenizer and the chunks that it has.
+                values["prefix_space"] = (state.source_options or {}).get("prefix_space", True)
             options = _with_vocabulary_defaults(options, values)
 
-        run.create(state)
-        ledger = open_ledger(run, state, options.call, self.began)
-        # The beat goes on while the rows are planned, or the run would look stopped then.
-        self.claims.enter_context(run.heartbeat(self.console, ledger.write if ledger else None))
-        state.budget = ledger.budget if ledger else None
-        state.sources = stored_options.stored_sources(self.inputs, options)
+        self.call.claim()
+        state.budget = self.call.ledger.budget if self.call.ledger else None
+        state.source_options = stored_options.stored_sources(self.inputs, options)
         run.write_state(state)
         input_files.note_files(run, sources, tests)
         if left_out := [file.path for file in input_files.noted_files(run) if file.is_test]:
@@ -211,13 +198,12 @@ class _CorpusBuilder:
         if self.is_curated():
             self._curate(corpus, options, is_first_revision=False)
 
-    def _with_likely_size(self, sources: Sequence[Source], ranks: Ranks) -> TrainOptions:
+    def _likely_size(self, sources: Sequence[Source], ranks: Ranks) -> str | None:
         if not budget.chooses_size(self.options):
-            return self.options
+            return self.options.recipe.size
         # A data set or a stream may not tell its size.
         text = sum(text_size(source.path, source.size) or math.inf for source in sources)
-        size = budget.rough_size(self.options, ranks, text / _BYTES_PER_TOKEN)
-        return budget.with_plan(self.options, size.name, 1)
+        return budget.rough_size(self.options, ranks, text / _BYTES_PER_TOKEN).name
 
     def _given_tokenizer(self) -> str | None:
         """Return that of --tokenizer, --branch or --init, or None if one is to be trained."""
@@ -227,7 +213,7 @@ class _CorpusBuilder:
             tokenizer = str(open_parent(options.recipe.branch).run.path)
         if not tokenizer and options.recipe.init:
             tokenizer = options.recipe.init
-            # A finished model's copy frames texts as its users do, and older runs began on that.
+            # A finished model's copy frames texts as its users do.
             run = find_run(tokenizer)
             if run and not run.checkpoint and (run.path / "model").is_dir():
                 tokenizer = str(run.path / "model")
@@ -282,7 +268,7 @@ class _CorpusBuilder:
 
     def _check(self, state: RunState) -> None:
         """Refuse a call that asks for another corpus than the one that the run has."""
-        run, stored = self.run, state.sources
+        run, stored = self.run, state.source_options
         if stored is None:
             raise CorpusmillError(f"The run {run} was made by `train`. Go on with that command.")
         inputs = None if self._is_given_own_corpus else self.inputs
@@ -313,7 +299,7 @@ class _CorpusBuilder:
         if state.corpus:
             copies.append(corpus.local_tokenizer(state.corpus.tokenizer))
         tokenizer = next(filter(_holds_tokenizer, copies), self.run.tokenizer)
-        stored, noted = state.sources or {}, input_files.noted_files(self.run)
+        stored, noted = state.source_options or {}, input_files.noted_files(self.run)
         original = stored_options.original_options(stored, self.options)
         if not noted and (documents := trained_documents(self.run, state)):
             noted = input_files.files_of(documents.manifest)

@@ -14,8 +14,8 @@ from corpusmill._pretrain import input_files, stored_options
 from corpusmill._pretrain.settings import PretrainOptions, SourceOptions, prepare_options
 from corpusmill._read.objects import PythonRecords
 from corpusmill._read.sources import Inputs, paths_of
+from corpusmill._run.changes import free_folder
 from corpusmill._run.folder import Run, RunState
-from corpusmill._run.next_run import free_folder
 from corpusmill._store import inventory
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
@@ -26,16 +26,15 @@ def trained_documents(run: Run, state: RunState) -> Documents | None:
     assert state.recipe
     with suppress(CorpusmillError):
         folder = run.selection if state.corpus and state.corpus.curation else run.corpus
-        return open_documents(CorpusFolder(folder), state.recipe.fingerprint)
+        return open_documents(CorpusFolder(folder), state.recipe.data.corpora[0].fingerprint)
     return None
 
 
 def refuse_edited_input(
     run: Run, state: RunState, inputs: Inputs, options: PretrainOptions, console: Console
 ) -> None:
-    assert state.sources is not None
-    original = stored_options.original_options(state.sources, options)
-    is_finished = bool(state.finished and state.finished.steps == state.steps)
+    assert state.source_options is not None
+    original = stored_options.original_options(state.source_options, options)
     files = noted = input_files.noted_files(run)
     if not noted and (documents := trained_documents(run, state)):
         files = input_files.files_of(documents.manifest)
@@ -46,7 +45,7 @@ def refuse_edited_input(
     # Records in memory have no digest, and neither have the files of a run without notes.
     is_small = sum(file.size for file in files) <= input_files.CHECKED_BYTES
     has_no_digest = isinstance(inputs, PythonRecords) or not noted
-    is_in_doubt = edits.touched or (is_finished and has_no_digest)
+    is_in_doubt = edits.touched or (state.has_ended and has_no_digest)
     if is_small and is_in_doubt and not edits.are_certain:
         is_other = _gives_other_corpus(run, inputs, options, original)
         if is_other is not None:
@@ -55,7 +54,7 @@ def refuse_edited_input(
     if not any(edits):
         return
     what = f"{edits.describe()} since the run {run} began"
-    if stored_options.is_first_revision(state.sources) and not is_finished:
+    if stored_options.is_first_revision(state.source_options) and not state.has_ended:
         console.warn(f"{what}. The run goes on with the text that it began with.")
         return
     doubt = "" if edits.are_certain else " If only the time is new, add --trust-sizes."

@@ -7,9 +7,9 @@ from corpusmill._base.settings import Options, Part, Settings, about, changed
 from corpusmill._curate.settings import CurateSettings
 from corpusmill._prepare.settings import JobSettings, PrepareOptions
 from corpusmill._read.settings import ReadSettings
-from corpusmill._run.settings import TrainOptions
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._tokenize.settings import TokenizeSettings
+from corpusmill._train.settings import TrainOptions
 from corpusmill._vocabulary.settings import VocabularySettings
 
 # The vocabulary's --language serves for both.

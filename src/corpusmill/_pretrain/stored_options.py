@@ -1,17 +1,18 @@
-"""The inputs and options that a run began with, as `RunState.sources` stores them."""
+"""The inputs and options that a run began with, as `RunState.source_options` stores them."""
 
 import os
+from functools import partial
 from typing import Any
 
 import msgspec
 
-from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.redaction import redacted_url
-from corpusmill._base.settings import Settings, flag, parse
+from corpusmill._base.settings import Settings, parse
 from corpusmill._curate.settings import FILE_SETTINGS
 from corpusmill._pretrain.settings import PretrainOptions, SourceOptions
 from corpusmill._read.settings import FirstReading
 from corpusmill._read.sources import Inputs, absolute, names_of, storable
+from corpusmill._run.changes import changes, refuse_changes
 from corpusmill._run.folder import Run
 from corpusmill._store.manifest import REVISION
 
@@ -36,7 +37,7 @@ def stored_sources(inputs: Inputs, options: PretrainOptions) -> Sources:
 
 def is_first_revision(sources: Sources) -> bool:
     """Tell whether a run read and curated its text as the first releases did."""
-    return "revision" not in sources
+    return not sources["revision"]
 
 
 def original_options(sources: Sources, options: PretrainOptions) -> SourceOptions:
@@ -63,23 +64,21 @@ def refuse_other_options(
 ) -> None:
     """Without `inputs`, only the options are compared."""
     # A default that the first call left out may be spelt out in this one.
-    original = {"inputs": sources.get("inputs")}
+    original: Sources = {}
     for group in _groups(original_options(sources, options)):
         original |= _as_stored(group)
-    given = stored_sources(inputs or [], options)
-    for name in ("revision", *_TEST_SETTINGS):
+    given = stored_sources([], options)
+    for name in _TEST_SETTINGS:
         given.pop(name, None)
-    if inputs is None or _are_named_alike(inputs, original["inputs"]):
-        del given["inputs"]
-    for name, value in given.items():
-        if _comparable(name, value) != _comparable(name, original[name]):
-            option = "the input" if name == "inputs" else flag(name)
-            kept = sources.get(name)
-            was = f"no {option}" if kept is None else f"{option} {kept}"
-            raise CorpusmillError(
-                f"The run {run} began with {was}, and this call has {option} {value}. "
-                "Give the same as before, or name another --out for a new run."
-            )
+
+    def is_same(name: str, value: Any) -> bool:
+        return _comparable(name, value) == _comparable(name, original[name])
+
+    kept = {name: sources.get(name) for name in original}
+    comparisons = {name: partial(is_same, name) for name in original}
+    if inputs is not None and not _are_named_alike(inputs, sources.get("inputs")):
+        kept["the input"], given["the input"] = sources.get("inputs"), names_of(inputs)
+    refuse_changes(run, changes(kept, given, comparisons))
 
 
 def late_exclusions(sources: Sources, options: PretrainOptions) -> list[str]:

@@ -3,13 +3,12 @@
 Checkpoints hold only the adapters, so such a run needs its --init for as long as it trains.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import psutil
 import torch
 
-from corpusmill._base.console import SilentConsole
-from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import seed_of
 from corpusmill._model import lora
 from corpusmill._model.building import copy_weights, weights_digest
@@ -17,25 +16,17 @@ from corpusmill._model.configs import config_from_dict
 from corpusmill._model.families import family_of
 from corpusmill._parallel.sharded_init import meta_model
 from corpusmill._parallel.shards import count_parameters, edit_in_full, move_model
-from corpusmill._run.recipe import Recipe
+from corpusmill._run.folder import RunState
+from corpusmill._run.recipe import Lora, Recipe
 
 _DIGEST = "digest_of_init"
 
 
-def adapted_model(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Any:
+def adapted_model(recipe: Recipe, trained: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """Build the model with new adapters. The frozen matrices never exist but in `dtype`."""
-    from corpusmill._run.pretrained import open_to_train  # That module builds such models too.
-
-    assert recipe.init
-    assert recipe.lora
-    source = open_to_train(recipe.init)
-    trained, _, missing = source.load(SilentConsole(), keep_dtype=True)
-    if missing:
-        raise CorpusmillError(
-            f"{source.described} has no language-model head, which --lora would leave untrained. "
-            "Leave out --lora."
-        )
-    config = config_from_dict(recipe.config)
+    start = recipe.start.origin
+    assert isinstance(start, Lora)
+    config = config_from_dict(recipe.model.config)
     model = meta_model(config)
     family_of(config).prepare_for_training(model)
     for layer in lora.adapted_layers(model).values():
@@ -44,30 +35,22 @@ def adapted_model(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> A
     copy_weights(trained, model, edit_in_full)
     vars(model)[_DIGEST] = weights_digest(trained)
     torch.manual_seed(seed_of("adapters", recipe.seed))
-    lora.add_adapters(model, recipe.lora.rank, recipe.lora.alpha, recipe.lora.trains_embeddings)
+    lora.add_adapters(model, start.rank, start.alpha, start.trains_embeddings)
     return model.train()
 
 
-def checked_init(model: Any, recipe: Recipe, expected: str) -> str:
-    """Return the digest of the frozen weights, which must be the `expected` one if there is any."""
-    return require_same_init(vars(model)[_DIGEST], recipe, expected)
+def init_digest(model: Any) -> str:
+    """Identify the weights of --init. A model without adapters must not have trained yet."""
+    return str(vars(model).get(_DIGEST) or weights_digest(model))
 
 
-def require_same_init(found: str, recipe: Recipe, expected: str) -> str:
-    if expected and found != expected:
-        raise CorpusmillError(
-            f"The weights of --init {recipe.init} have changed since this run began, and it still "
-            "needs them. Put them back, or name another --out for a new run."
-        )
-    return found
-
-
-def model_to_merge(recipe: Recipe, init_digest: str) -> Any:
+def model_to_merge(state: RunState, trained: Any) -> Any:
     """Build it on the CPU: in fp32, where merging loses nothing, if there is room for that."""
-    fp32_bytes = 4 * count_parameters(meta_model(config_from_dict(recipe.config)))
-    has_room = 1.25 * fp32_bytes < psutil.virtual_memory().available
-    model = adapted_model(recipe, torch.device("cpu"), torch.float32 if has_room else torch.float16)
-    checked_init(model, recipe, init_digest)
+    assert state.recipe
+    has_room = 1.25 * 4 * count_parameters(trained) < psutil.virtual_memory().available
+    dtype = torch.float32 if has_room else torch.float16
+    model = adapted_model(state.recipe, trained, torch.device("cpu"), dtype)
+    state.require_same_init(init_digest(model))
     return model
 
 
@@ -79,11 +62,11 @@ def merge(model: Any) -> Any:
 
 
 @torch.no_grad()
-def ready_to_merge(model: Any, recipe: Recipe) -> Any:
+def ready_to_merge(model: Any, state: RunState, load_trained: Callable[[], Any]) -> Any:
     """Put a trained model's adapters on the weights of --init as those were before rounding."""
     if all(parameter.dtype == torch.float32 for parameter in model.parameters()):
         return model
-    exact = model_to_merge(recipe, vars(model)[_DIGEST])
+    exact = model_to_merge(state, load_trained())
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             exact.get_parameter(name).copy_(parameter)

@@ -3,14 +3,13 @@
 import json
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from corpusmill._base.console import printable
 from corpusmill._base.redaction import redacted
-from corpusmill._base.units import first_few, format_duration, plural
+from corpusmill._base.units import format_duration, plural
 from corpusmill._model.configs import config_from_dict
 from corpusmill._model.families import family_of
 from corpusmill._model.heads import pipeline_task
@@ -25,12 +24,10 @@ from corpusmill._run.metrics import (
     title_of,
     tokens_trained,
 )
-from corpusmill._run.recipe import Recipe, public_name
+from corpusmill._run.recipe import Recipe, Task
 from corpusmill._run.results import Result
 from corpusmill._shape.template import parse
 from corpusmill._store.selected import Curation
-from corpusmill._train.objectives import objective_of
-from corpusmill._train.optimizers import MAX_GRAD_NORM, optimizer_of
 
 _EXAMPLES = {
     "fill-mask": 'f"Some text with a {model.tokenizer.mask_token}."',
@@ -46,7 +43,6 @@ _KINDS = {
     "text-classification": "A text classifier, fine-tuned",
     "token-classification": "A tagger, fine-tuned",
 }
-_MOST_LABELS = 100
 # In a sentence these are set as code: what is quoted so, flags, and what would become a link.
 _CODE_IN_TEXT = re.compile(r"(`[^`]+`|(?<![\w-])--[a-z][a-z-]*|\S*(?:://|www\.|@)\S*)")
 
@@ -57,19 +53,19 @@ def model_card(
     """Write the README.md for the model of this step. `lines` are the metrics up to there."""
     recipe = state.recipe
     assert recipe
-    config = config_from_dict(recipe.config)
-    task = pipeline_task(config, recipe.head)
+    config = config_from_dict(recipe.model.config)
+    task = pipeline_task(config, recipe.objective.head)
     metadata = {
         "library_name": "transformers",
         "pipeline_tag": task,
         "tags": ["corpusmill"],
     }
-    if recipe.init and not os.path.isabs(recipe.init):
-        metadata["base_model"] = recipe.init
+    if recipe.start.init and not os.path.isabs(recipe.start.init):
+        metadata["base_model"] = recipe.start.init
     last = last_lines(lines)
     facts = _settings(state, step, lines) | _scores(last, recipe)
     table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
-    kind = _KINDS[task].format("trained further" if recipe.init else "pretrained")
+    kind = _KINDS[task].format("trained further" if recipe.start.init else "pretrained")
     template = state.corpus.template if state.corpus else None
     is_best = state.finished and state.finished.step == step
     is_finished = step == state.steps or is_best
@@ -122,7 +118,7 @@ def _example(state: RunState, task: str) -> str:
     """Return the arguments of a call of the pipeline, in the form that the model was trained on."""
     recipe, corpus = state.recipe, state.corpus
     assert recipe
-    if recipe.task and len(recipe.task.text_keys) == 2:
+    if isinstance(recipe.objective, Task) and len(recipe.objective.text_keys) == 2:
         return _TWO_TEXTS
     if task != "text-generation" or not corpus:
         return _EXAMPLES[task]
@@ -183,19 +179,17 @@ def _settings(state: RunState, step: int, lines: list[Line]) -> dict[str, str]:
     assert execution
     fingerprints = (
         f"`{entry.fingerprint}` ({entry.weight:.1%})" if entry.weight else f"`{entry.fingerprint}`"
-        for entry in recipe.corpora
+        for entry in recipe.data.corpora
     )
-    clipping = f"gradient norm clipped at {MAX_GRAD_NORM:g}"
     hardware = f"{execution.device}, {execution.precision}"
     if execution.parallel:
         hardware += f", {execution.parallel} over {execution.ranks} ranks"
     if execution.machine:
         hardware += f" ({execution.machine})"
     facts = {
-        "Architecture": f"{recipe.config['model_type']}, {state.parameters:,} parameters",
-        "Started from": _origin(recipe),
-        "Adapters": f"LoRA of rank {recipe.lora.rank}, merged" if recipe.lora else "",
-        "Objective": objective_of(recipe).describe(),
+        "Architecture": f"{recipe.model.config['model_type']}, {state.parameters:,} parameters",
+        **recipe.start.facts(_code),
+        **recipe.objective.facts(_code),
         "Tokenizer": f"{corpus.tokenizer.kind}, {corpus.tokenizer.vocab_size:,} tokens",
         "Sources": ", ".join(map(_file_name, corpus.sources)),
         "Corpus": f"{corpus.documents:,} documents, {corpus.tokens:,} tokens",
@@ -204,18 +198,17 @@ def _settings(state: RunState, step: int, lines: list[Line]) -> dict[str, str]:
         "Steps": f"{step:,} of {state.steps:,}",
         "Tokens seen": f"{tokens_trained(lines[-1], recipe):,}" if lines else "",
         "Time": f"{format_duration(seconds_trained(lines, recipe))} of steps" if lines else "",
-        "Batch": f"{recipe.batch_size:,} rows of {recipe.seq_len:,} tokens",
-        "Packing": recipe.packing,
-        "Optimizer": f"{optimizer_of(recipe).describe()}, {clipping}",
-        "Learning rate": state.horizon.describe(),
+        "Batch": f"{recipe.data.batch_size:,} rows of {recipe.data.seq_len:,} tokens",
+        "Packing": recipe.data.packing,
+        "Optimizer": recipe.optimizer.describe(),
+        "Learning rate": state.scheduler.describe(),
         "Seed": str(recipe.seed),
         "Hardware": hardware,
     }
-    if task := recipe.task:
+    if isinstance(task := recipe.objective, Task):
         del facts["Corpus"], facts["Corpus fingerprint"], facts["Packing"]
-        facts["Batch"] = f"{recipe.batch_size:,} rows of up to {task.max_length:,} tokens"
+        facts["Batch"] = f"{recipe.data.batch_size:,} rows of up to {task.max_length:,} tokens"
         facts["Examples"] = f"{corpus.documents:,}, in {plural(task.epochs, 'epoch')}"
-        facts["Labels"] = first_few(list(map(_code, task.labels)), _MOST_LABELS)
     return {name: value for name, value in facts.items() if value}
 
 
@@ -228,15 +221,6 @@ def _curation(curation: Curation) -> str:
     )
 
 
-def _origin(recipe: Recipe) -> str:
-    if recipe.branch:
-        checkpoint = Path(recipe.branch.checkpoint)
-        return f"{_code(checkpoint.name)} of {_code(checkpoint.parent.parent.name)}, as a branch"
-    if recipe.init:
-        return _code(re.sub(r"\s", "_", public_name(recipe.init)))
-    return "fresh weights, by the tuned recipe" if recipe.tuning else "fresh weights"
-
-
 def _scores(last: dict[str, Line], recipe: Recipe) -> dict[str, str]:
     """Give the last value of each loss and extra metric."""
     scores = {}
@@ -245,8 +229,8 @@ def _scores(last: dict[str, Line], recipe: Recipe) -> dict[str, str]:
         if line is None or line[name] is None:
             continue
         text = f"{line[name]:.4f} at step {0 if name.startswith(INITIAL) else line['step']:,}"
-        if name == "val_loss" and not recipe.task:
-            text += f", on rows of the {recipe.validation_fraction:.2%} of documents held out"
+        if name == "val_loss" and recipe.objective.head == "language":
+            text += f", on rows of the {recipe.validation.fraction:.2%} of documents held out"
         scores[_plain(title_of(name).capitalize())] = text
     return scores
 

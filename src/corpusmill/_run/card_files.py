@@ -1,4 +1,8 @@
-"""Writing a run's card and its curves: into run/model, and beside a copy of the model."""
+"""Writing a run's card and its plot: into run/model, and beside a copy of the model.
+
+Each ends with a comment that holds its hash. A file without the right one has been edited, or is
+the user's own, and is left alone.
+"""
 
 import re
 from pathlib import Path
@@ -7,32 +11,59 @@ from typing import Any
 import xxhash
 import yaml
 
+from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import read_bytes, write_bytes
+from corpusmill._base.files import display_path, read_bytes, write_bytes
+from corpusmill._run import migrations
 from corpusmill._run.card import model_card
-from corpusmill._run.card_edits import updated, without_stamp
 from corpusmill._run.folder import CARD, Run, RunState
-from corpusmill._run.metrics import lines_up_to, plot_metrics, read_metrics
+from corpusmill._run.metrics import lines_up_to, read_metrics
+from corpusmill._run.plot import plot_metrics
 from corpusmill._run.results import results_up_to
 
-_PLOT = "loss.svg"
-CARD_FILES = (CARD, _PLOT)
-_PLOT_STAMP = re.compile(rb"<!-- corpusmill (\w+) -->\n")
-_PLOT_WITHOUT_STAMP = re.compile(rb'<svg [^>]* font-size="13" fill="#374151">.*</svg>\n')
+PLOT = "loss.svg"
+CARD_FILES = (CARD, PLOT)
+_STAMP = re.compile(r"<!-- corpusmill \w+ -->\n")
 
 
-def read_card(path: Path) -> str | None:
+def read_text(path: Path) -> str:
+    """Return nothing for a missing file. An editor's choice of line ends is no edit."""
     if not path.is_file():
-        return None
+        return ""
     return read_bytes(path).decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
 
 
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="surrogateescape"))
+
+
+def stamped(text: str) -> str:
+    digest = xxhash.xxh3_64_hexdigest(text.encode(errors="surrogateescape"))
+    return f"{text}<!-- corpusmill {digest} -->\n"
+
+
+def without_stamp(text: str) -> str:
+    return migrations.without_card_stamp(_STAMP.sub("", text))
+
+
+def is_users_card(card: str) -> bool:
+    is_ours = card == stamped(without_stamp(card)) or migrations.is_untouched_card(card)
+    return bool(card.strip()) and not is_ours
+
+
+def _is_users_plot(plot: str) -> bool:
+    is_ours = plot == stamped(without_stamp(plot)) or migrations.is_untouched_plot(plot)
+    return "</svg>" in plot and not is_ours
+
+
 def card_of(run: Run, state: RunState, step: int, name: str) -> str:
-    """Return the card of this step, with the user's edits. `name` is the model's in `pipeline`."""
+    """Return the user's card, or else that of this step. `name` is the model's in `pipeline`."""
+    card = read_text(run.model / CARD) or read_text(migrations.spare_card(run.path))
+    if is_users_card(card):
+        return card
     lines = lines_up_to(read_metrics(run), step)
     title = run.path.name if name == _own_name(run) else name.rpartition("/")[2]
-    fresh = model_card(name, title, state, step, lines, results_up_to(run, step))
-    return updated(read_card(run.model / CARD) or read_card(run.spare_card), fresh)
+    return stamped(model_card(name, title, state, step, lines, results_up_to(run, step)))
 
 
 def _own_name(run: Run) -> str:
@@ -50,32 +81,32 @@ def split_card(card: str, place: str) -> tuple[dict[str, Any], str]:
         ) from None
 
 
-def write_card(folder: Path, card: str, run: Run, step: int) -> None:
-    if not _is_users_plot(folder / _PLOT):
+def write_plot(folder: Path, run: Run, step: int) -> None:
+    if not _is_users_plot(read_text(folder / PLOT)):
         plot = plot_metrics(line for line in read_metrics(run) if line["step"] <= step or not step)
-        write_bytes(folder / _PLOT, _stamped(plot))
-    write_bytes(folder / CARD, card.encode(errors="surrogateescape"))
+        write_text(folder / PLOT, stamped(plot.decode()))
 
 
-def _stamped(plot: bytes) -> bytes:
-    return plot + f"<!-- corpusmill {xxhash.xxh3_64_hexdigest(plot)} -->\n".encode()
+def write_card(folder: Path, card: str, run: Run, step: int) -> bool:
+    """Write the card and the plot, unless they are the user's. Return False if the card is."""
+    write_plot(folder, run, step)
+    if is_users_card(read_text(folder / CARD)):
+        return False
+    write_text(folder / CARD, card)
+    return True
 
 
-def _is_users_plot(path: Path) -> bool:
-    plot = read_bytes(path) if path.is_file() else b""
-    is_ours = plot == _stamped(_PLOT_STAMP.sub(b"", plot)) or _PLOT_WITHOUT_STAMP.fullmatch(plot)
-    return b"</svg>" in plot and not is_ours
-
-
-def copied_card(card: str, earlier_copy: Path) -> str:
-    """A copy of a card may have edits of its own."""
-    return updated(read_card(earlier_copy), without_stamp(card))
-
-
-def refresh_card(run: Run, state: RunState) -> None:
+def refresh_card(run: Run, state: RunState, console: Console) -> None:
     """Bring the card in run/model up to date, if that is the model of the run as it stands."""
-    if state.finished and state.finished.steps == state.steps and run.model.is_dir():
+    if state.finished and state.has_ended and run.model.is_dir():
         step = state.finished.step_of_weights
-        card = card_of(run, state, step, _own_name(run))
-        write_card(run.model, card, run, step)
-        run.spare_card.unlink(missing_ok=True)
+        if not write_card(run.model, card_of(run, state, step, _own_name(run)), run, step):
+            tell_of_users_card(run.model, console)
+        migrations.spare_card(run.path).unlink(missing_ok=True)
+
+
+def tell_of_users_card(folder: Path, console: Console) -> None:
+    console.say(
+        f"{display_path(folder / CARD)} has been edited, so its figures are not updated. "
+        "Delete it to get a new card."
+    )

@@ -6,19 +6,23 @@ memory than starting, and works on a mounted drive. A rank reads only what overl
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import msgspec
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
-from corpusmill._base.errors import CorpusmillError
+from corpusmill._base import machine
+from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.files import display_path
 from corpusmill._base.ownership import CHECKPOINT_MARKER
-from corpusmill._parallel.shards import Shard, ShardSpec
+from corpusmill._model.lora import has_adapters
+from corpusmill._parallel.shards import Shard, ShardSpec, named_shards, shard_of
+from corpusmill._run import migrations
 from corpusmill._store.container import Container, ContainerWriter
 
 STATE_FILE = CHECKPOINT_MARKER
@@ -38,14 +42,14 @@ class TensorLayout(msgspec.Struct, frozen=True, array_like=True):
 class Header(msgspec.Struct, omit_defaults=True):
     """The JSON part of `state.bin`."""
 
-    recipe_key: str = msgspec.field(name="recipe")
+    run_key: str = msgspec.field(name="recipe")
     step: int
     steps: int  # It was trained under a schedule of this length.
     scaler: dict[str, Any]
     shards: dict[str, str] = {}  # It maps the name of each shard file to its checksum.
     optimizer_tensors: dict[str, TensorLayout] = {}  # `training_state` explains these two.
     optimizer_numbers: dict[str, Number] = {}
-    decay_start: int | None = None  # It is set if the run's end had been moved: see `Horizon`.
+    decay_start: int | None = None  # It is set if the run's end had been moved: see `Scheduler`.
 
 
 class TrainingState(NamedTuple):
@@ -55,6 +59,11 @@ class TrainingState(NamedTuple):
     scaler: dict[str, Any]
     optimizer_tensors: dict[str, TensorLayout]
     optimizer_numbers: dict[str, Number]
+
+    def has_room_for_copy(self) -> bool:
+        needed = 2 * sum(shard.local.nbytes for shard in self.tensors.values())
+        unused = machine.memory() - machine.resident()
+        return needed < min(psutil.virtual_memory().available, unused)
 
 
 def not_finite_error(what: str) -> CorpusmillError:
@@ -106,17 +115,23 @@ class CheckpointReader:
 
     def __init__(self, folder: Path) -> None:
         self._state_file = Container(folder / STATE_FILE)
-        self.header = msgspec.json.decode(self._state_file.about, type=Header)
+        header = msgspec.json.decode(self._state_file.about)
         self._shard_files: list[tuple[Container, dict[str, ShardSpec]]] = []
-        for name, checksum in self.header.shards.items():
+        for name, checksum in header.get("shards", {}).items():
             file = Container(folder / name)
             if file.checksum != checksum:
                 raise file.damaged("belongs to another save")
             specs = msgspec.json.decode(file.about, type=dict[str, ShardSpec])
             self._shard_files.append((file, specs))
+        arrays = [*self._state_file, *(name for _, specs in self._shard_files for name in specs)]
+        self.header = msgspec.convert(migrations.upgraded_header(header, arrays), Header)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._state_file or any(name in specs for _, specs in self._shard_files)
+    def require_of_run(self, key: str) -> Self:
+        if self.header.run_key != key:
+            raise DamagedError(
+                f"{display_path(self._state_file.path.parent)} belongs to another run."
+            )
+        return self
 
     def read_metrics(self) -> bytes:
         return self._state_file.read(_METRICS).tobytes()
@@ -176,3 +191,15 @@ def _read_overlap(
 def _local_slices(box: list[range], offsets: list[int]) -> tuple[slice, ...]:
     pairs = zip(box, offsets, strict=True)
     return tuple(slice(indices.start - offset, indices.stop - offset) for indices, offset in pairs)
+
+
+def stored_shards(model: Any) -> Iterator[tuple[str, Shard]]:
+    """Yield the weights that a checkpoint holds, which under --lora are only those that change."""
+    if not has_adapters(model):
+        return named_shards(model)
+    return ((name, shard_of(p)) for name, p in model.named_parameters() if p.requires_grad)
+
+
+def restore_weights(model: Any, reader: CheckpointReader) -> None:
+    for name, shard in stored_shards(model):
+        reader.read_into(name, shard)

@@ -11,6 +11,7 @@ import re
 import shutil
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +22,6 @@ from corpusmill._base.files import atomic_write, display_path, rename, retry, te
 from corpusmill._base.ownership import RUN_MARKER
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import Shard
-from corpusmill._run.background import Background, copy_to_host
 from corpusmill._run.checkpoint_files import (
     STATE_FILE,
     CheckpointReader,
@@ -30,8 +30,8 @@ from corpusmill._run.checkpoint_files import (
     write_shard_file,
     write_state_file,
 )
-from corpusmill._run.folder import Execution, Run, RunState
-from corpusmill._run.schedules import Decay, Horizon
+from corpusmill._run.folder import Run, RunState
+from corpusmill._run.schedules import Decay, Scheduler
 
 _LEAST_LENGTH_TO_DECAY = 1.25  # A decay takes at least the last fifth of a run.
 KEPT = 3  # A drive that uploads late may lose the newest two.
@@ -41,24 +41,25 @@ _FOLDER_NAME = re.compile(r"step-(\d{8,})")
 class Restored(NamedTuple):
     """Where a call starts: after this step, with these lines of metrics.jsonl."""
 
+    scheduler: Scheduler  # It has the length that was asked for, with a decay that can reach it.
     step: int = 0
     metrics: bytes = b""
 
 
-def decay_start_of(header: Header, horizon: Horizon) -> int:
+def decay_start_of(header: Header, scheduler: Scheduler) -> int:
     """Return where the decay started, or was going to, in the run that saved a checkpoint."""
     if header.decay_start is None:
-        return horizon.schedule.decay_start(header.steps)
+        return scheduler.schedule.decay_start(header.steps)
     return header.decay_start
 
 
-def _lies_on_the_way(header: Header, horizon: Horizon) -> bool:
-    """A checkpoint does if it comes before any decay, or lies in the very decay that is to end."""
-    start = decay_start_of(header, horizon)
-    if header.step <= min(start, horizon.decay_start):
+def _can_resume_from(header: Header, scheduler: Scheduler) -> bool:
+    """The checkpoint must come before any decay, or lie in the very decay that is to end."""
+    start = decay_start_of(header, scheduler)
+    if header.step <= min(start, scheduler.decay_start):
         return True
-    is_same_end = header.steps == horizon.steps or horizon.decay is not None
-    return start == horizon.decay_start and is_same_end and header.step <= horizon.steps
+    is_same_end = header.steps == scheduler.steps or scheduler.decay is not None
+    return start == scheduler.decay_start and is_same_end and header.step <= scheduler.steps
 
 
 def _empty_files(folder: Path) -> None:
@@ -73,24 +74,22 @@ class Checkpoints:
     """Restores and saves the checkpoints of a run. All ranks call its methods together."""
 
     def __init__(self, run: Run, state: RunState, ranks: Ranks, console: Console) -> None:
-        assert state.recipe
         self.run = run
         self._state = state
-        self._recipe_key = state.recipe.key
         self._ranks = ranks
         self._console = console
-        self.background = Background()
+        self._background_save: Future[list[int]] | None = None
         self.room: int | None = None  # On a small disk, no more than so many are kept.
         self._state_lock = threading.Lock()  # A save may write the state while the end is moved.
         self._rejected: set[int] = set()  # These steps are damaged, or decayed for another length.
 
-    def restore(self, load: Callable[[CheckpointReader], None]) -> Restored:
-        """Load the newest checkpoint that is whole and lies on the way to the state's horizon."""
+    def restore(self, load: Callable[[CheckpointReader], None], scheduler: Scheduler) -> Restored:
+        """Load the newest checkpoint that is whole, and from which this length can be reached."""
         has_whole = False
         for step in self._ranks.on_rank0(self.committed_steps):
             try:
                 with self._ranks.independently():
-                    restored = self._try_step(step, load)
+                    restored = self._try_step(step, load, scheduler)
                 if restored:
                     return restored
                 has_whole = True
@@ -99,36 +98,35 @@ class Checkpoints:
             self._rejected.add(step)
         if self._rejected or self._state.has_saved:
             raise self._nothing_to_restore_error(has_whole)
-        return Restored()
+        return Restored(scheduler)
 
-    def _try_step(self, step: int, load: Callable[[CheckpointReader], None]) -> Restored | None:
+    def _try_step(
+        self, step: int, load: Callable[[CheckpointReader], None], scheduler: Scheduler
+    ) -> Restored | None:
         """Load a checkpoint, or return None if it lies in the decay of a shorter run."""
-        reader = CheckpointReader(self.run.checkpoint(step))
+        reader = CheckpointReader(self.run.checkpoint(step)).require_of_run(self._state.key)
         header = reader.header
-        if header.recipe_key != self._recipe_key or header.step != step:
+        if header.step != step:
             raise DamagedError(f"{display_path(self.run.checkpoint(step))} belongs to another run.")
-        horizon = self._state.horizon
-        decay = horizon.decay
-        if not _lies_on_the_way(header, horizon):
-            if horizon.steps >= header.steps or decay or self._state.budget:
+        if not _can_resume_from(header, scheduler):
+            if scheduler.steps >= header.steps or scheduler.decay or self._state.budget:
                 return None
             # Going back to an older checkpoint would throw work away.
-            decay = self._late_decay(header, horizon)
+            scheduler = scheduler._replace(decay=self._late_decay(header, scheduler))
         load(reader)
-        self._state.decay = decay
-        return Restored(step, reader.read_metrics())
+        return Restored(scheduler, step, reader.read_metrics())
 
-    def _late_decay(self, header: Header, horizon: Horizon) -> Decay | None:
+    def _late_decay(self, header: Header, scheduler: Scheduler) -> Decay | None:
         """Decay from a checkpoint on, for a run whose length was lowered too late for its own."""
         step, least = header.step, header.steps
-        if step <= decay_start_of(header, horizon):
+        if step <= decay_start_of(header, scheduler):
             least = min(least, math.ceil(step * _LEAST_LENGTH_TO_DECAY))
-        if horizon.steps < least:
+        if scheduler.steps < least:
             raise CorpusmillError(
-                f"The run {self.run} is at step {step:,}, past where --steps {horizon.steps} "
+                f"The run {self.run} is at step {step:,}, past where --steps {scheduler.steps} "
                 f"would start its decay. Give at least {least}, or --finish, or name another --out."
             )
-        return Horizon(horizon.schedule, header.steps).moved(step, horizon.steps).decay
+        return Scheduler(scheduler.schedule, header.steps).moved(step, scheduler.steps).decay
 
     def _nothing_to_restore_error(self, has_whole: bool) -> CorpusmillError:
         if self._state.finished and self.run.model.is_dir() and not self._started_steps():
@@ -148,10 +146,10 @@ class Checkpoints:
             f"cannot go on. If a drive is still uploading, wait and try again. {remedy}"
         )
 
-    def move_horizon(self, horizon: Horizon) -> None:
+    def move_end(self, scheduler: Scheduler) -> None:
         """Store a new end at once, so that no checkpoint is ever ahead of the run's state."""
         with self._state_lock:
-            self._state.steps, self._state.decay = horizon.steps, horizon.decay
+            self._state.scheduler = scheduler
         self._ranks.on_rank0(self._write_state)
 
     def _write_state(self, folder: Path | None = None) -> None:
@@ -162,50 +160,55 @@ class Checkpoints:
         self,
         step: int,
         training: TrainingState,
-        execution: Execution,
         metrics: bytes,
         steps_to_keep: Sequence[int],
+        in_background: bool = False,
     ) -> None:
-        """Save a checkpoint and delete old ones. No rank needs to see another's files."""
-        ranks = self._ranks
-        self._state.execution = execution
-        header = self._header(step, training)
+        """Save a checkpoint and delete old ones. No rank needs to see another's files.
+
+        `in_background` is for whole weights, since only one thread may talk to the other ranks.
+        """
+        ranks, header = self._ranks, self._header(step, training)
         sharded = {name: shard for name, shard in training.tensors.items() if shard.spec}
         replicated = {name: shard for name, shard in training.tensors.items() if not shard.spec}
         if sharded:
             header.shards = self._write_shards(step, sharded)
         commit = self._commit_in_place if sharded else self._commit_by_rename
-        ranks.on_rank0(lambda: retry(lambda: commit(replicated, metrics, header)))
-        self._rejected.discard(step)
 
-        kept = ranks.on_rank0(lambda: self._delete_old(steps_to_keep))
+        def write() -> list[int]:
+            retry(lambda: commit(replicated, metrics, header))
+            replicated.clear()
+            self._rejected.discard(step)
+            return self._delete_old(steps_to_keep)
+
+        def start_writing() -> None:
+            for name, shard in replicated.items():  # The next step is going to change them.
+                replicated[name] = Shard(shard.local.to("cpu", copy=True), None)
+            thread = ThreadPoolExecutor(1)
+            self._background_save = thread.submit(write)
+            thread.shutdown(wait=False)
+
+        if in_background:
+            ranks.on_rank0(start_writing)
+            return
+        kept = ranks.on_rank0(write)
         with ranks.independently():
             if ranks.is_local_rank0 and ranks.world_size > 1:  # A machine may have its own disk.
                 self._delete_leftovers(self._started_steps() - set(kept), header)
 
-    def start_saving(
-        self,
-        step: int,
-        training: TrainingState,
-        execution: Execution,
-        metrics: bytes,
-        steps_to_keep: Sequence[int],
-    ) -> None:
-        """Do as `save` does, in `background`. This is for rank 0 alone, and for whole weights."""
-        self._state.execution = execution
-        header, tensors = self._header(step, training), copy_to_host(training).tensors
+    def check(self) -> None:
+        """Raise the error of a save in the background that has ended with one."""
+        if self._background_save and self._background_save.done():
+            self.wait()
 
-        def write() -> None:
-            retry(lambda: self._commit_by_rename(tensors, metrics, header))
-            tensors.clear()
-            self._rejected.discard(step)
-            self._delete_old(steps_to_keep)
-
-        self.background.start(write)
+    def wait(self) -> None:
+        save, self._background_save = self._background_save, None
+        if save:
+            save.result()
 
     def _header(self, step: int, training: TrainingState) -> Header:
         return Header(
-            recipe_key=self._recipe_key,
+            run_key=self._state.key,
             step=step,
             steps=self._state.steps,
             scaler=training.scaler,

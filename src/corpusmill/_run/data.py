@@ -32,7 +32,7 @@ from corpusmill._rows.dataset import Row, RowDataset
 from corpusmill._rows.mixture import RowMixture, check_mixable
 from corpusmill._rows.settings import RowOptions, RowSettings, Split
 from corpusmill._run.folder import CorpusInfo, PromptTemplate, Run
-from corpusmill._run.recipe import MixtureEntry, Recipe
+from corpusmill._run.recipe import CorpusEntry, Recipe
 from corpusmill._shape.chat_templates import templates_in
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
@@ -116,9 +116,9 @@ class Corpora:
             return self.tokens
         return max(c.tokens / weight for c, weight in zip(self.members, self.weights, strict=True))
 
-    def entries(self) -> list[MixtureEntry]:
+    def entries(self) -> list[CorpusEntry]:
         pairs = zip_longest(self.members, self.weights or ())
-        return [MixtureEntry(corpus.fingerprint, weight) for corpus, weight in pairs]
+        return [CorpusEntry(corpus.fingerprint, weight) for corpus, weight in pairs]
 
     def short_names(self) -> list[str]:
         """Name each corpus by its folder, and by its place in the mixture if names repeat."""
@@ -171,7 +171,7 @@ class Corpora:
 
     def _template(self, recipe: Recipe, tokenizer: Tokenizer) -> PromptTemplate | None:
         """Return that of the first corpus that has one."""
-        cutting = recipe.document_settings
+        cutting = recipe.data.per_document
         for corpus in self.members:
             if text := corpus.manifest.shaping.get("template"):
                 train_on = list(corpus.manifest.shaping.get("train_on", ()))
@@ -183,7 +183,7 @@ class Corpora:
         self, run: Run, recipe: Recipe, original: CorpusInfo, console: Console
     ) -> Corpora:
         """Return the versions that a run began on, or refuse these as other corpora."""
-        weights = [entry.weight for entry in recipe.corpora]
+        weights = [entry.weight for entry in recipe.data.corpora]
         if weights != [entry.weight for entry in self.entries()]:
             pairs = zip(original.paths, weights, strict=True)
             was = " ".join(f"{path}:{weight:g}" if weight else path for path, weight in pairs)
@@ -192,7 +192,9 @@ class Corpora:
                 f"or start a new run in another --out; --branch {run} goes on from this one."
             )
         members = []
-        for corpus, entry, path in zip(self.members, recipe.corpora, original.paths, strict=True):
+        for corpus, entry, path in zip(
+            self.members, recipe.data.corpora, original.paths, strict=True
+        ):
             if corpus.fingerprint != entry.fingerprint:
                 folder = corpus.folder
                 if not folder.version(entry.fingerprint).exists():
@@ -247,8 +249,8 @@ def _parse_weight(corpus: object, given: Any) -> float:
 
 def order_of(recipe: Recipe, index: int) -> tuple[int, int]:
     """Return the seed of one corpus's training order, and the position at which the run starts."""
-    if recipe.branch:
-        return recipe.branch.orders[index]
+    if recipe.data.orders:
+        return recipe.data.orders[index]
     return seed_of("part", recipe.seed, index) >> 1 if index else recipe.seed, 0
 
 
@@ -258,34 +260,29 @@ def usual_validation_rows(batch_size: int, seq_len: int) -> int:
 
 def row_options(recipe: Recipe, corpora: list[Documents], index: int, split: Split) -> RowOptions:
     """Return the options that lay out one of a run's corpora."""
-    assert recipe.attention
-    mask_probability = recipe.mask_probability
-    if recipe.tuning and split == "validation":
-        mask_probability = recipe.tuning.validation_mask_probability
     seed = order_of(recipe, index)[0]
-    if split == "validation" and recipe.validation_seed is not None:
-        seed = recipe.validation_seed
+    if split == "validation" and recipe.validation.seed is not None:
+        seed = recipe.validation.seed
     rows = RowSettings(
-        seq_len=recipe.seq_len,
-        objective=recipe.row_objective,
-        packing=recipe.packing,
+        seq_len=recipe.data.seq_len,
+        objective=recipe.objective.rows_like,
+        packing=recipe.data.packing,
         seed=seed,
         split=split,
-        validation_fraction=recipe.validation_fraction,
-        mask_probability=mask_probability,
-        whole_word=recipe.whole_word_masking,
-        gap=recipe.attention.gap,
+        validation_fraction=recipe.validation.fraction,
+        gap=recipe.data.attention.gap,
+        **recipe.objective.row_settings(split == "validation"),
     )
     # A --cut-field may be missing from some corpora of a mixture. If all lack it, it is kept, so
     # that the layout refuses it.
     fields = [list(corpus.names.values()) for corpus in corpora]
     cut_field = tuple(
         name
-        for name in recipe.examples.get("cut_field", ())
+        for name in recipe.data.per_document.cut_field
         if match(fields[index], name) or not any(match(names, name) for names in fields)
     )
     return RowOptions(
-        rows=rows, per_document=changed(recipe.document_settings, cut_field=cut_field)
+        rows=rows, per_document=changed(recipe.data.per_document, cut_field=cut_field)
     )
 
 
@@ -293,15 +290,15 @@ def mixed_rows(recipe: Recipe, corpora: list[Documents], split: Split) -> RowMix
     datasets = []
     for index, corpus in enumerate(corpora):
         options = row_options(recipe, corpora, index, split)
-        rules = recipe.needs_target, recipe.careful_cuts
-        dataset = RowDataset(corpus, options.rows, options.per_document, *rules)
+        rules = {"needs_target": True, "careful_cuts": recipe.data.careful_cuts}
+        dataset = RowDataset(corpus, options.rows, options.per_document, **rules)
         if split == "train" and not len(dataset):
             raise CorpusmillError(
                 f"All of {_location(corpus)} is held out for validation. "
                 "Give --validation-fraction 0."
             )
         datasets.append(dataset)
-    weights = [entry.weight for entry in recipe.mixture if entry.weight]
+    weights = [entry.weight for entry in recipe.data.corpora if entry.weight]
     starts = [order_of(recipe, index)[1] for index in range(len(corpora))]
     return RowMixture(datasets, weights or None, starts if split == "train" else None)
 
@@ -311,14 +308,13 @@ class BatchLoader:
 
     def __init__(self, recipe: Recipe, corpora: list[Documents], local_rows: range) -> None:
         """`local_rows` says which rows of every batch this rank trains on."""
-        self._batch_size = recipe.batch_size
-        self._seq_len = recipe.seq_len
+        self._batch_size = recipe.data.batch_size
+        self._seq_len = recipe.data.seq_len
         self._local_rows = local_rows
         self.rows = mixed_rows(recipe, corpora, "train")
         self._held_out = mixed_rows(recipe, corpora, "validation")
-        self._validation_rows = usual_validation_rows(recipe.batch_size, recipe.seq_len)
-        if recipe.tuning:
-            self._validation_rows = recipe.tuning.validation_rows
+        usual = usual_validation_rows(self._batch_size, self._seq_len)
+        self._validation_rows = recipe.validation.rows or usual
         # Every evaluation gets the same rows and masks, so that the losses can be compared.
         self.validation_batch = _first_rows(self._held_out, self._validation_rows)
 
@@ -364,6 +360,34 @@ class BatchLoader:
                 yield pending.popleft().result()
         finally:
             reader.shutdown(cancel_futures=True)
+
+
+@dataclass
+class RunData:
+    """All that a language model is trained and measured on."""
+
+    recipe: Recipe
+    corpora: Corpora
+    tokenizer: Tokenizer
+    loader: BatchLoader
+
+    def steps_of_passes(self, passes: int) -> list[int]:
+        """Return, for each corpus, the step with which it has had so many passes."""
+        rows = self.loader.rows
+        return [
+            math.ceil((passes * len(part) - start) / rate / self.recipe.data.batch_size)
+            for part, rate, start in zip(rows.parts, rows.rates, rows.starts, strict=True)
+        ]
+
+    @property
+    def useful_steps(self) -> int | None:
+        """After these steps, every corpus has had as many passes as help."""
+        data = self.recipe.data
+        if data.useful_passes is None:
+            return None
+        # A branch may start with those passes behind it, and still gets one.
+        one_pass = math.ceil(len(self.loader.rows) / data.batch_size)
+        return max(one_pass, *self.steps_of_passes(data.useful_passes))
 
 
 def _first_rows(rows: RowDataset | RowMixture, most: int) -> Batch | None:

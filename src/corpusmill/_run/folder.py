@@ -9,16 +9,30 @@ import msgspec
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import display_path, read_versioned, remove_abandoned, write_bytes
+from corpusmill._base.files import (
+    display_path,
+    read_bytes,
+    refuse_newer,
+    remove_abandoned,
+    write_bytes,
+)
+from corpusmill._base.hashing import digest
 from corpusmill._base.heartbeat import Heartbeat
-from corpusmill._base.ownership import RUN_MARKER, refuse_foreign, refuse_part_of_run, state_files
-from corpusmill._run.recipe import Recipe
-from corpusmill._run.schedules import Decay, Horizon, schedule_of
+from corpusmill._base.ownership import (
+    RUN_MARKER,
+    find_run,
+    refuse_foreign,
+    refuse_part_of_run,
+    state_files,
+)
+from corpusmill._run import migrations
+from corpusmill._run.recipe import Recipe, Task
+from corpusmill._run.schedules import Decay, Scheduler, schedule_of
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.selected import Curation
 from corpusmill._tokenize.tokenizer import TokenizerInfo
 
-FORMAT = 1
+FORMAT = 2
 CARD = "README.md"
 TEMPLATE_KEY = "prompt_template"  # A saved model's config.json has its template under this.
 
@@ -85,7 +99,7 @@ class CorpusInfo(msgspec.Struct):
     documents: int
     tokens: int
     tokenizer: TokenizerInfo
-    other_paths: list[str] = msgspec.field(default_factory=list, name="others")
+    other_paths: list[str] = []
     has_chats: bool = False
     curation: list[Curation] = []  # Each corpus that is a selection has an entry.
     sources: list[str] = []  # These are the first few inputs' names, without their folders.
@@ -96,7 +110,7 @@ class CorpusInfo(msgspec.Struct):
         return [self.path, *self.other_paths]
 
 
-class Budget(msgspec.Struct):
+class TimeBudget(msgspec.Struct):
     """The seconds that --budget gives a run, and those that had gone when the state was written."""
 
     seconds: float
@@ -107,16 +121,17 @@ class RunState(msgspec.Struct, kw_only=True):
     """The content of corpusmill-run.json."""
 
     format: int = FORMAT
-    sources: dict[str, Any] | None = None  # `pretrain` made its tokenizer and corpus from these.
+    source_options: dict[str, Any] | None = None  # `pretrain` made its corpus from these.
     corpus: CorpusInfo | None = None
     recipe: Recipe | None = None
+    key: str = ""  # A checkpoint, an export or a repository is known to be this run's by this.
     steps: int = 0
     parameters: int = 0
     execution: Execution | None = msgspec.field(default=None, name="choices")
     has_saved: bool = False  # With this, losing every checkpoint cannot pass for a fresh start.
     finished: FinishedModel | None = None
     decay: Decay | None = None
-    budget: Budget | None = None
+    budget: TimeBudget | None = None
     init_digest: str = ""  # Under LoRA and DPO, the weights of --init are needed again later.
     planned_device: str | None = None
 
@@ -126,13 +141,38 @@ class RunState(msgspec.Struct, kw_only=True):
         return self.execution.device if self.execution else self.planned_device
 
     @property
-    def horizon(self) -> Horizon:
+    def scheduler(self) -> Scheduler:
+        """The run's length, of which the state is the one owner, and its learning rates."""
         assert self.recipe
-        return Horizon(schedule_of(self.recipe), self.steps, self.decay)
+        return Scheduler(schedule_of(self.recipe.schedule), self.steps, self.decay)
+
+    @scheduler.setter
+    def scheduler(self, scheduler: Scheduler) -> None:
+        self.steps, self.decay = scheduler.steps, scheduler.decay
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether model/ was written at the run's present length."""
+        return bool(self.finished and self.finished.steps == self.steps)
+
+    def adopt(self, recipe: Recipe) -> None:
+        if recipe is not self.recipe:
+            self.recipe, self.key = recipe, digest(recipe)
+
+    def require_same_init(self, found: str) -> None:
+        """Note the digest of the weights of --init. Once the run has saved, they must stay."""
+        if self.has_saved and self.init_digest not in ("", found):
+            assert self.recipe
+            raise CorpusmillError(
+                f"The weights of --init {self.recipe.start.init} have changed since this run "
+                "began, and it still needs them. Put them back, or name another --out for a new "
+                "run."
+            )
+        self.init_digest = found
 
     def refuse_if_fine_tuned(self, run: "Run") -> None:
         """Keep `train` and `pretrain` out of a folder that belongs to `finetune`."""
-        if self.recipe and self.recipe.task:
+        if self.recipe and isinstance(self.recipe.objective, Task):
             raise CorpusmillError(
                 f"The run {run} was made by `finetune`. Go on with that command, "
                 "or name another --out."
@@ -152,7 +192,6 @@ class Run:
         self.model = self.path / "model"
         self.adapter = self.path / "adapter"
         self.references = self.path / "references.jsonl"
-        self.spare_card = self.path / ".card.md"  # A stored run may have its card only here.
         self.tokenizer = self.path / "tokenizer"
         self.corpus = self.path / "corpus"
         self.selection = self.path / "selection"
@@ -187,8 +226,10 @@ class Run:
             raise CorpusmillError(f"{self} {what}. Name the --out folder of `train` or `pretrain`.")
         for path in paths:
             try:
-                return read_versioned(path, RunState, FORMAT, f"The run {self}")
-            except ValueError:
+                values = msgspec.json.decode(read_bytes(path), type=dict[str, Any])
+                refuse_newer(values["format"], FORMAT, f"The run {self}")
+                return msgspec.convert(migrations.upgraded_state(values), RunState)
+            except (ValueError, LookupError, TypeError):
                 continue
         raise CorpusmillError(
             f"{display_path(self.state_file)} is damaged, and no checkpoint has a copy. If a drive "
@@ -217,3 +258,17 @@ class Run:
         """Clear away what killed calls left half written."""
         for folder in (self.path, self.checkpoints, self.tokenizer):
             remove_abandoned(folder.glob("*.tmp"))
+
+
+def parent_of(recipe: Recipe) -> Path | None:
+    """Return the run that the start leads to, if that is a run and is still there."""
+    if not recipe.start.source:
+        return None
+    path = Path(recipe.start.source)
+    # A checkpoint or a model may be gone, while its run is still there.
+    if path.parent.name == "checkpoints":
+        path = path.parent.parent
+    elif path.name == "model":
+        path = path.parent
+    folder = find_run(recipe.start.source) or find_run(str(path))
+    return folder.path if folder else None

@@ -5,19 +5,18 @@ the fraction is all that it takes to hold out one document more, or to stop shor
 """
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.ownership import find_run
 from corpusmill._corpus import open_documents
 from corpusmill._rows.subset import draws_of, with_chance
-from corpusmill._run.folder import Run
-from corpusmill._run.recipe import Recipe
+from corpusmill._run.folder import Run, parent_of
+from corpusmill._run.recipe import Recipe, Task
 from corpusmill._store.documents import Documents
 
 Hashes = NDArray[np.uint64]
@@ -37,27 +36,29 @@ class _Ancestor(NamedTuple):
     corpus_paths: list[str]
 
 
-def settle_fraction(
-    recipe: Recipe, corpora: list[Documents], is_given: bool, console: Console
-) -> None:
-    """Hold out at least one document if one can be spared, and none that the start has learnt."""
-    if not is_given and not recipe.branch:
-        recipe.validation_fraction = _fraction_with_a_document(recipe, corpora)
-    asked, recipe.asked_validation_fraction = recipe.validation_fraction, None
+def with_true_validation(
+    recipe: Recipe, corpora: list[Documents], is_given: bool, may_grow: bool, console: Console
+) -> Recipe:
+    """Hold out nothing that the start has learnt, and with `may_grow` a document if none is."""
+    asked = _fraction_with_a_document(recipe, corpora) if may_grow else recipe.validation.fraction
+    fraction = asked
     for ancestor in _ancestors(recipe):
-        unseen = _fraction_unseen_by(ancestor, recipe, corpora)
-        if unseen < recipe.validation_fraction:
+        unseen = _fraction_unseen_by(ancestor, recipe, fraction, corpora)
+        if unseen < fraction:
             console.say(
-                f"{unseen:.2%} of the documents are held out, and not "
-                f"{recipe.validation_fraction:.2%}, since {ancestor.run} may have trained on more."
+                f"{unseen:.2%} of the documents are held out, and not {fraction:.2%}, since "
+                f"{ancestor.run} may have trained on more."
             )
-            recipe.validation_fraction = unseen
-            recipe.asked_validation_fraction = asked if is_given else None
+            fraction = unseen
+    noted = asked if is_given and fraction < asked else None
+    return replace(
+        recipe, validation=replace(recipe.validation, fraction=fraction, asked_fraction=noted)
+    )
 
 
 def _hashes(recipe: Recipe, corpora: list[Documents]) -> Iterator[tuple[Hashes, Hashes]]:
     """Yield the documents' digests and their draws under a recipe, a table at a time."""
-    by_prompt = recipe.document_settings.split_by == "prompt"
+    by_prompt = recipe.data.per_document.split_by == "prompt"
     for corpus in corpora:
         for table in corpus.tables(_DOCUMENTS_PER_READ):
             yield table.digests, draws_of(table, corpus, by_prompt)
@@ -69,25 +70,13 @@ def _fraction_below(draw: int) -> float:
 
 def _fraction_with_a_document(recipe: Recipe, corpora: list[Documents]) -> float:
     """Without one, nobody would see that a small corpus is being learnt by heart."""
-    usual = recipe.validation_fraction
+    usual = recipe.validation.fraction
     is_text = not any(corpus.holds["examples"] for corpus in corpora)
     if not is_text or sum(map(len, corpora)) not in _FEW_DOCUMENTS:
         return usual
     lowest = min(int(draws.min()) for _, draws in _hashes(recipe, corpora))
     needed = round(_fraction_below(lowest) + _STEP, 6)
     return needed if usual < needed <= _MOST_FOR_ONE else usual
-
-
-def parent_of(recipe: Recipe) -> Path | None:
-    """Return the run that --branch or --init leads to, if it is a run and is still there."""
-    start = recipe.branch.checkpoint if recipe.branch else recipe.init
-    if not start:
-        return None
-    path = Path(start)
-    # The checkpoint of a branch may be gone, while its run is still there.
-    path = path.parent.parent if recipe.branch else path.parent if path.name == "model" else path
-    folder = find_run(start) or find_run(str(path))
-    return folder.path if folder else None
 
 
 def _ancestors(recipe: Recipe) -> Iterator[_Ancestor]:
@@ -99,15 +88,17 @@ def _ancestors(recipe: Recipe) -> Iterator[_Ancestor]:
         if not state.recipe or not state.corpus:
             return
         recipe = state.recipe
-        if not recipe.task:
+        if not isinstance(recipe.objective, Task):
             yield _Ancestor(run, recipe, state.corpus.paths)
 
 
-def _fraction_unseen_by(ancestor: _Ancestor, recipe: Recipe, corpora: list[Documents]) -> float:
-    """Return the largest fraction, up to the recipe's, that holds out nothing that it learnt."""
-    old, fraction = ancestor.recipe, recipe.validation_fraction
-    splits_alike = old.document_settings.split_by == recipe.document_settings.split_by
-    if splits_alike and fraction <= old.validation_fraction:
+def _fraction_unseen_by(
+    ancestor: _Ancestor, recipe: Recipe, fraction: float, corpora: list[Documents]
+) -> float:
+    """Return the largest fraction, up to this one, that holds out nothing that it learnt."""
+    old = ancestor.recipe
+    splits_alike = old.data.per_document.split_by == recipe.data.per_document.split_by
+    if splits_alike and fraction <= old.validation.fraction:
         return fraction
     held_out: dict[int, int] = {}  # It maps a digest to its draw.
     for digests, draws in _hashes(recipe, corpora):
@@ -119,17 +110,17 @@ def _fraction_unseen_by(ancestor: _Ancestor, recipe: Recipe, corpora: list[Docum
     try:
         old_corpora = [
             open_documents(ancestor.run.corpus_folder(path, entry.fingerprint), entry.fingerprint)
-            for path, entry in zip(ancestor.corpus_paths, old.corpora, strict=True)
+            for path, entry in zip(ancestor.corpus_paths, old.data.corpora, strict=True)
         ]
         learnt = [
             held_out[digest]
             for digests, draws in _hashes(old, old_corpora)
             for digest in digests[
-                np.isin(digests, wanted) & ~with_chance(draws, old.validation_fraction)
+                np.isin(digests, wanted) & ~with_chance(draws, old.validation.fraction)
             ].tolist()
         ]
     except CorpusmillError:  # Without its corpus, only what it would have held out is safe.
-        return min(fraction, old.validation_fraction)
+        return min(fraction, old.validation.fraction)
     if not learnt:
         return fraction
-    return max(_fraction_below(min(learnt)), old.validation_fraction if splits_alike else 0)
+    return max(_fraction_below(min(learnt)), old.validation.fraction if splits_alike else 0)

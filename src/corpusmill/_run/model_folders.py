@@ -26,6 +26,7 @@ from corpusmill._base.files import (
     temporary_name,
 )
 from corpusmill._base.units import first_few
+from corpusmill._run.folder import Run, RunState
 
 Checksums = dict[str, str]  # It maps each file's name to its checksum.
 
@@ -54,6 +55,12 @@ def checksum(path: Path) -> str:
 def is_whole(folder: Path, names: Iterable[str]) -> bool:
     """Tell whether these files are there and parse. They may have been edited."""
     return all((folder / name).is_file() and _parses(folder / name) for name in names)
+
+
+def has_whole_model(run: Run, state: RunState) -> bool:
+    """Return whether model/ loads, and is the end of the run at its present length."""
+    finished = state.finished
+    return bool(finished and state.has_ended and is_whole(run.model, finished.files))
 
 
 def edited_files(folder: Path, written: Checksums) -> list[str]:

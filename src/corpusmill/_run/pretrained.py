@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from corpusmill._base.console import Console
+from corpusmill._base.console import Console, SilentConsole
 from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.files import display_path
 from corpusmill._base.hashing import digest
@@ -24,14 +24,13 @@ from corpusmill._model.families import family_of
 from corpusmill._model.heads import Head
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._run import adapting
-from corpusmill._run.checkpoint_files import CheckpointReader
+from corpusmill._run.checkpoint_files import CheckpointReader, restore_weights
 from corpusmill._run.checkpoints import Checkpoints
 from corpusmill._run.folder import TEMPLATE_KEY, PromptTemplate, Run
-from corpusmill._run.model_folders import edited_files
-from corpusmill._run.saved_model import has_whole_model
+from corpusmill._run.model_folders import edited_files, has_whole_model
+from corpusmill._run.recipe import Lora, Recipe, Task
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._tokenize.tokenizer import Tokenizer, load_stored, load_tokenizer
-from corpusmill._train.training_state import restore_weights
 
 MODEL_FORMS = "Name a run, a checkpoint, a Hugging Face folder or a model on the Hub."
 
@@ -94,7 +93,7 @@ class Pretrained(ABC):
         return weights
 
 
-class Published(Pretrained):
+class HfModel(Pretrained):
     """A Hugging Face folder, or a model on the Hub."""
 
     def __init__(self, name: str, option: str, folder: Path | None = None) -> None:
@@ -120,7 +119,7 @@ class RunModel(Pretrained):
             raise CorpusmillError(
                 f"The run {self.run} has saved nothing yet. Let it train for longer."
             )
-        super().__init__(name, option, config_from_dict(state.recipe.config))
+        super().__init__(name, option, config_from_dict(state.recipe.model.config))
         self.recipe = state.recipe
         self.corpus = state.corpus
         self.checkpoint = folder.checkpoint
@@ -151,7 +150,7 @@ class RunModel(Pretrained):
 
     @property
     def seq_len(self) -> int:
-        return self.recipe.task.max_length if self.recipe.task else self.recipe.seq_len
+        return self.recipe.max_length
 
     @property
     def prompt_template(self) -> PromptTemplate | None:
@@ -161,7 +160,7 @@ class RunModel(Pretrained):
     def version(self) -> str:
         names = (path.name for path in self.run.checkpoints.glob("step-*[0-9]"))
         newest = self.checkpoint.name if self.checkpoint else max(names, default="")
-        return digest(self.recipe.key, newest)
+        return digest(self.state.key, newest)
 
     @cached_property
     def is_finished(self) -> bool:
@@ -175,7 +174,7 @@ class RunModel(Pretrained):
         return edited_files(self.run.model, finished.files) if finished and self.is_finished else []
 
     def load(self, console: Console, head: Head = "language", keep_dtype: bool = False) -> Weights:
-        state, head = self.state, self.recipe.head
+        state, head = self.state, self.recipe.objective.head
         has_only_model = self.run.model.is_dir() and not any(self.run.checkpoints.glob("step-*"))
         if self.is_finished or (has_only_model and not self.checkpoint):
             if self.edited_files:
@@ -185,27 +184,25 @@ class RunModel(Pretrained):
             model, _ = load_weights(path, self.described, self.config, head, keep_dtype)
             finished = state.finished
             return Weights(model, finished.step_of_weights if finished else state.steps)
-        if self.recipe.lora:
-            model = adapting.model_to_merge(self.recipe, state.init_digest)
+        if is_adapted := isinstance(self.recipe.start.origin, Lora):
+            model = adapting.model_to_merge(state, load_to_adapt(self.recipe))
         else:
             model = fresh_model(self.config, self.recipe.seed, head)
         if self.checkpoint:
             step = self._restore(model, self.checkpoint)
         else:
             checkpoints = Checkpoints(self.run, state, Ranks(), console)
-            step = checkpoints.restore(partial(restore_weights, model)).step
+            step = checkpoints.restore(partial(restore_weights, model), state.scheduler).step
             console.say(f"{self.run}: using the checkpoint of step {step:,} of {state.steps:,}.")
-        if self.recipe.lora:
+        if is_adapted:
             model = adapting.merge(model)
-        if not self.recipe.task:
-            family_of(self.config).prepare_for_saving(model, self.recipe.init_type)
+        if head == "language":
+            family_of(self.config).prepare_for_saving(model, self.recipe.start.init_type)
         return Weights(model.eval(), step)
 
     def _restore(self, model: Any, checkpoint: Path) -> int:
         try:
-            reader = CheckpointReader(checkpoint)
-            if reader.header.recipe_key != self.recipe.key:
-                raise DamagedError(f"{self.name} belongs to another run.")
+            reader = CheckpointReader(checkpoint).require_of_run(self.state.key)
             restore_weights(model, reader)
         except DamagedError as error:
             raise CorpusmillError(
@@ -214,10 +211,10 @@ class RunModel(Pretrained):
         return reader.header.step
 
     def require_language_model(self) -> None:
-        if self.recipe.task:
+        if isinstance(self.recipe.objective, Task):
             raise CorpusmillError(
-                f"{self.described} was fine-tuned to {self.recipe.objective}, so it predicts no "
-                "tokens. To score it on a file, give --test FILE to its `finetune` command."
+                f"{self.described} was fine-tuned to {self.recipe.objective.name}, so it predicts "
+                "no tokens. To score it on a file, give --test FILE to its `finetune` command."
             )
 
 
@@ -228,15 +225,33 @@ def open_pretrained(name: str, option: str = "The model") -> Pretrained:
     path = os.path.expanduser(name)
     if os.path.isfile(path):
         raise CorpusmillError(f"{option} {name} is a file. {MODEL_FORMS}")
-    return Published(name, option)
+    return HfModel(name, option)
 
 
 def open_to_train(name: str, option: str = "--init") -> Pretrained:
     """A finished run stands for its model folder here, with any changes that were made to it."""
     found = open_pretrained(name, option)
     if isinstance(found, RunModel) and found.is_finished:
-        return Published(name, option, found.run.model)
+        return HfModel(name, option, found.run.model)
     return found
+
+
+def config_of(name: str, option: str) -> Any:
+    """Load the configuration of a run, a folder, a config.json or a Hub model."""
+    return open_to_train(name, option).config if find_run(name) else load_config(name, option)
+
+
+def load_to_adapt(recipe: Recipe) -> Any:
+    """Load the model that a run with --lora keeps frozen."""
+    assert recipe.start.init
+    source = open_to_train(recipe.start.init)
+    trained, _, missing = source.load(SilentConsole(), keep_dtype=True)
+    if missing:
+        raise CorpusmillError(
+            f"{source.described} has no language-model head, which --lora would leave untrained. "
+            "Leave out --lora."
+        )
+    return trained
 
 
 def open_run(name: str) -> RunModel:

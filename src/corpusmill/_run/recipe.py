@@ -1,236 +1,375 @@
 """A run's recipe: all that decides its result, except the number of steps.
 
-It is chosen in the run's first call and then kept. Every checkpoint carries its digest, so the
-stored names, order and defaults of these structs must never change. A new field needs a default,
-which is left out of the digest.
+It is chosen in the run's first call and then kept. These structs say what a run is, for the viewer
+and the card too, so they need no torch. What a start and an objective do in training is in
+`_train/starts.py` and `_train/objectives.py`.
 """
 
 import os
 import re
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import read_bytes
-from corpusmill._base.hashing import digest
-from corpusmill._base.settings import flag
-from corpusmill._model.sizes import size_named
+from corpusmill._base.units import first_few
 from corpusmill._rows.settings import DocumentSettings, ObjectiveName, Packing
-from corpusmill._run.settings import RecipeName, TaskName, TrainOptions
-
-if TYPE_CHECKING:
-    from corpusmill._model.heads import Head
 
 T = TypeVar("T")
+RecipeName = Literal["tuned", "classic"]
+Facts = dict[str, str]  # These are rows of the model card.
+Quote = Callable[[str], str]  # It makes a user's text safe for the card.
+
+MAX_GRAD_NORM = 1.0
+OPTIMIZER_TITLES = {
+    "adamw": "AdamW, weight decay {weight_decay:g}",
+    "adamw-fast-head": "AdamW, weight decay {weight_decay:g}, "
+    "{lr_scale:g} times the learning rate for the last layer",
+    "muon": "Muon for the layers' matrices, and for the rest AdamW, weight decay {weight_decay:g}, "
+    "{lr_scale:g} times the learning rate for embeddings",
+}
+_MOST_LABELS_SHOWN = 100
 
 
-class MixtureEntry(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One corpus of a mixture. Without weights, the corpora are mixed by their sizes."""
+class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """The architecture."""
+
+    name: str  # This is --model as it was given.
+    digest: str = ""  # It tells whether that name still stands for the same thing.
+    size: str
+    config: dict[str, Any]
+    dropout: float | None = None  # This is --dropout, which `config` holds too.
+
+
+class _Start(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
+    """Where the weights come from. Each kind also has these three:
+
+    init       the trained model that the weights go back to, if there is one
+    init_type  its model type
+    source     the model or checkpoint that the first step begins from, if there is one
+    """
+
+    @property
+    def origin(self) -> "_Start":
+        """The start that decides how the model is built. A branch has its parent's."""
+        return self
+
+    def options(self) -> dict[str, Any]:
+        return {}
+
+
+class Fresh(_Start, frozen=True, kw_only=True, tag="fresh"):
+    """Random weights: the tuned recipe's, or those of `transformers`."""
+
+    is_tuned: bool
+    init: ClassVar[None] = None
+    init_type: ClassVar[None] = None
+    source: ClassVar[None] = None
+
+    def facts(self, quote: Quote) -> Facts:
+        return {"Started from": "fresh weights" + ", by the tuned recipe" * self.is_tuned}
+
+
+class Init(_Start, frozen=True, kw_only=True, tag="init"):
+    """The weights of a trained model."""
+
+    init: str
+    init_type: str
+
+    @property
+    def source(self) -> str:
+        return self.init
+
+    def options(self) -> dict[str, Any]:
+        return {"init": self.init}
+
+    def facts(self, quote: Quote) -> Facts:
+        return {"Started from": quote(re.sub(r"\s", "_", public_name(self.init)))}
+
+
+class Lora(Init, frozen=True, kw_only=True, tag="lora"):
+    """A trained model that stays frozen, with new adapters."""
+
+    rank: int
+    alpha: float
+    trains_embeddings: bool  # The corpus has tokens that the model has not learnt.
+
+    def options(self) -> dict[str, Any]:
+        return {"init": self.init, "lora": self.rank}
+
+    def facts(self, quote: Quote) -> Facts:
+        return super().facts(quote) | {"Adapters": f"LoRA of rank {self.rank}, merged"}
+
+
+class NewHead(Init, frozen=True, kw_only=True, tag="new-head"):
+    """A trained model below a new head, for `finetune`."""
+
+    freezes_embeddings: bool
+
+
+class Branch(_Start, frozen=True, kw_only=True, tag="branch"):
+    """A checkpoint of another run, its parent, with the optimizer's state."""
+
+    given: str  # This is --branch, made absolute.
+    source: str
+    parent_key: str
+    parent_start: "Start"
+    steps_left: int  # The parent had so many to go, at this run's batch size.
+
+    @property
+    def origin(self) -> _Start:
+        return self.parent_start.origin
+
+    @property
+    def init(self) -> str | None:
+        return self.parent_start.init
+
+    @property
+    def init_type(self) -> str | None:
+        return self.parent_start.init_type
+
+    def options(self) -> dict[str, Any]:
+        return self.parent_start.options() | {"branch": self.given}
+
+    def facts(self, quote: Quote) -> Facts:
+        checkpoint = Path(self.source)
+        place = f"{quote(checkpoint.name)} of {quote(checkpoint.parent.parent.name)}, as a branch"
+        return self.parent_start.facts(quote) | {"Started from": place}
+
+
+Start = Fresh | Init | Lora | NewHead | Branch
+
+
+class CorpusEntry(msgspec.Struct, frozen=True):
+    """One of a run's corpora. Without weights, they are mixed by their sizes."""
 
     fingerprint: str
-    weight: float | None
+    weight: float | None = None
 
 
 class PackedAttention(msgspec.Struct, frozen=True):
-    """How the model's family attends in a packed row."""
+    """How the model attends in a packed row."""
 
-    keeps_documents_apart: bool = msgspec.field(name="keeps_apart")
-    gap: int
+    keeps_documents_apart: bool = False
+    gap: int = 0
 
 
-class Task(msgspec.Struct, frozen=True, kw_only=True):
-    """What only a run of `finetune` has."""
+class DataSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """The corpora, and how they become rows and batches."""
+
+    corpora: list[CorpusEntry] = []
+    tokenizer: str = ""  # This is the tokenizer's identity.
+    seq_len: int
+    batch_size: int
+    packing: Packing = "none"
+    attention: PackedAttention = PackedAttention()
+    per_document: DocumentSettings = DocumentSettings()
+    # Truncation leaves a prompt a quarter of its row, and leaves out a pair that it makes a tie.
+    careful_cuts: bool = True
+    unpadded_length: int | None = None  # If padding is not computed, a row has this on average.
+    useful_passes: int | None = None  # A budget ends after so many passes over the text.
+    orders: list[tuple[int, int]] = []  # Each corpus may go on with this seed, from this position.
+
+    @property
+    def mean_length(self) -> int:
+        """The tokens that are computed for a row."""
+        return self.unpadded_length or self.seq_len
+
+
+class _Objective(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
+    """What the model learns to predict."""
+
+    head: ClassVar[Literal["language", "classify", "tag"]] = "language"
+    # The rows of a corpus are laid out and labelled as for this objective. "mlm" needs a masked
+    # model, and the others need a causal one.
+    rows_like: ClassVar[ObjectiveName] = "causal"
+    has_pairs: ClassVar[bool] = False  # A row is a chosen and a rejected answer.
+
+    router_loss_weight: float | None = None  # Experts add so much of their load-balancing loss.
+
+    @property
+    def name(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    def options(self) -> dict[str, Any]:
+        return {"objective": self.name}
+
+    def row_settings(self, is_validation: bool) -> dict[str, Any]:
+        """Return the `RowSettings` that only this objective has."""
+        return {}
+
+
+class NextToken(_Objective, frozen=True, kw_only=True, tag="causal"):
+    def facts(self, quote: Quote) -> Facts:
+        return {"Objective": "next token"}
+
+
+class FillInTheMiddle(_Objective, frozen=True, kw_only=True, tag="fim"):
+    rows_like = "fim"
+
+    def facts(self, quote: Quote) -> Facts:
+        return {"Objective": "fill-in-the-middle"}
+
+
+class Masked(_Objective, frozen=True, kw_only=True, tag="mlm"):
+    rows_like = "mlm"
+
+    mask_probability: float = 0.15
+    whole_word: bool = False
+    validation_probability: float | None = None  # Without it, those rows are masked like the rest.
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | self.row_settings(is_validation=False)
+
+    def row_settings(self, is_validation: bool) -> dict[str, Any]:
+        probability = (is_validation and self.validation_probability) or self.mask_probability
+        return {"mask_probability": probability, "whole_word": self.whole_word}
+
+    def facts(self, quote: Quote) -> Facts:
+        unit = ", in whole words" * self.whole_word
+        return {"Objective": f"masked, {self.mask_probability:.0%} of tokens{unit}"}
+
+
+class Dpo(_Objective, frozen=True, kw_only=True, tag="dpo"):
+    has_pairs = True
+
+    beta: float = 0.1
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"beta": self.beta}
+
+    def facts(self, quote: Quote) -> Facts:
+        return {"Objective": f"preferences (DPO), beta {self.beta:g}"}
+
+
+class Task(_Objective, frozen=True, kw_only=True):
+    """An objective of `finetune`, which trains on a file of examples and not on a corpus."""
+
+    unit: ClassVar[str] = "text"  # Each of these has a label.
 
     labels: list[str]  # A label's id is its index here.
     text_keys: list[str]  # These two name the columns that were read.
     label_key: str
     epochs: int
     max_length: int  # A longer text is truncated, and a longer sentence of tagged words is split.
-    mean_length: int
-    head_lr_scale: float
-    freezes_embeddings: bool
+
+    def options(self) -> dict[str, Any]:
+        return {"task": self.name, "epochs": self.epochs, "seq_len": self.max_length}
+
+    def facts(self, quote: Quote) -> Facts:
+        return {
+            "Objective": f"one of {len(self.labels)} labels for each {self.unit}",
+            "Labels": first_few(list(map(quote, self.labels)), _MOST_LABELS_SHOWN),
+        }
 
 
-class Tuning(msgspec.Struct, frozen=True, kw_only=True):
-    """What only the tuned recipe has."""
-
-    embedding_lr_scale: float  # Under Muon, the embeddings' rate is this many times `lr`.
-    validation_mask_probability: float
-    validation_rows: int
-    eval_every: int | None = None  # A small corpus has this in place of --eval-every's default.
-    keeps_best: bool = False  # The finished model is the one with the lowest validation loss.
+class Classify(Task, frozen=True, kw_only=True, tag="classify"):
+    head = "classify"
 
 
-class Lora(msgspec.Struct, frozen=True, kw_only=True):
-    """What only a run with --lora has."""
-
-    rank: int
-    alpha: float
-    trains_embeddings: bool  # The corpus has tokens that --init has not learnt.
+class Tag(Task, frozen=True, kw_only=True, tag="tag"):
+    head = "tag"
+    unit = "word"
 
 
-class Preference(msgspec.Struct, frozen=True, kw_only=True):
-    """What only a run on preference pairs has."""
-
-    beta: float
-    mean_length: int  # A pair has so many tokens, over both its sequences.
+Objective = NextToken | FillInTheMiddle | Masked | Dpo | Classify | Tag
 
 
-class Branch(msgspec.Struct, frozen=True, kw_only=True):
-    """Where a run of --branch has left the run that it came from, its parent."""
+class OptimizerSpec(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    weight_decay: float
+    lr_scale: float = 1  # Muon's embeddings, or a new head, get so many times the learning rate.
 
-    source: str  # This is --branch as it was given, made absolute.
-    checkpoint: str
-    parent_key: str
-    # The schedule counts on from so many steps. With 0 it warms up again.
-    earlier_steps: int
-    steps_left: int  # The parent had so many to go, at this run's batch.
-    orders: list[tuple[int, int]]  # Each corpus goes on with this seed, from this position.
+    def describe(self) -> str:
+        title = OPTIMIZER_TITLES.get(self.name, self.name).format(**asdict(self))
+        return f"{title}, gradient norm clipped at {MAX_GRAD_NORM:g}"
 
 
-class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """The options of a run, with every default filled in."""
-
-    fingerprint: str  # It names the first corpus.
-    tokenizer: str  # This is the tokenizer's identity.
-    model: str
-    model_digest: str
-    size: str
-    init: str | None
-    init_type: str | None  # This is the model type of --init.
-    config: dict[str, Any]
-    objective: ObjectiveName | TaskName
-    seq_len: int
-    batch_size: int
+class ScheduleSpec(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
     lr: float
     warmup_steps: int
-    weight_decay: float
-    dropout: float | None
-    seed: int
-    packing: Packing
-    mask_probability: float
-    whole_word_masking: bool
-    validation_fraction: float
-    examples: dict[str, Any] = {}  # It holds the `DocumentSettings` that are not defaults.
-    mixture: list[MixtureEntry] = []  # It is empty if there is one corpus.
-    needs_target: bool = False  # Documents without a target are left out of the rows.
-    # This follows from `config`, and is stored for the viewer, which cannot import the families.
-    attention: PackedAttention | None = msgspec.field(default=None, name="reach")
-    optimizer: str = "adamw"
-    schedule: str = "wsd"
-    # An objective that uses another's rows, such as those of causal, names it here for the viewer.
-    rows_like: ObjectiveName | None = None
-    task: Task | None = None
-    tuning: Tuning | None = None  # Without it, this is the classic recipe.
-    branch: Branch | None = None
-    lora: Lora | None = None
-    preference: Preference | None = None
-    # Truncation leaves a prompt a quarter of its row, and leaves out a pair that it makes a tie.
-    careful_cuts: bool = False
-    validation_seed: int | None = None  # Without it, the seed of training also picks those rows.
+    earlier_steps: int = 0  # The schedule and the seeds of dropout count on from so many steps.
+
+
+class ValidationSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """What is held out, how it is measured, and which model the run delivers."""
+
+    fraction: float = 0
     # This is --validation-fraction, where that would have held out what an earlier run has learnt.
-    asked_validation_fraction: float | None = None
+    asked_fraction: float | None = None
+    seed: int | None = 0  # With None, the seed of training also picks the rows.
+    rows: int | None = None  # By default there are as many as suit the batch size.
+    every: int | None = None  # This takes the place of --eval-every's default, if it is lower.
     # The model with the lowest validation loss is delivered, if the last one's is higher by more
-    # than this share. Under --init, the model that the run began with competes too.
+    # than this share. With None, the last is always delivered.
     best_margin: float | None = None
-    useful_passes: int | None = None  # A budget ends after so many passes over the text.
-    router_loss_weight: float | None = None  # Experts add so much of their load-balancing loss.
+    start_competes: bool = False  # The model that the run began with may be the one delivered.
 
-    def __post_init__(self) -> None:
-        # msgspec omits a string only if it is the very object that the default is.
-        self.optimizer = sys.intern(self.optimizer)
-        self.schedule = sys.intern(self.schedule)
 
-    @property
-    def key(self) -> str:
-        """The digest by which a checkpoint is known to belong to this run."""
-        return digest(msgspec.structs.replace(self, attention=None))
+class Recipe(msgspec.Struct, frozen=True, kw_only=True):
+    """The options of a run, with every default filled in."""
 
-    @property
-    def name(self) -> RecipeName:
-        return "tuned" if self.tuning else "classic"
-
-    @property
-    def keeps_best(self) -> bool:
-        return self.best_margin is not None or bool(self.tuning and self.tuning.keeps_best)
+    name: RecipeName  # These defaults were used.
+    seed: int
+    model: ModelSpec
+    start: Start
+    data: DataSpec
+    objective: Objective
+    optimizer: OptimizerSpec
+    schedule: ScheduleSpec
+    validation: ValidationSpec
 
     @property
-    def earlier_steps(self) -> int:
-        return self.branch.earlier_steps if self.branch else 0
+    def max_length(self) -> int:
+        """The longest text that the model is made for."""
+        return int(self.options()["seq_len"])
 
-    @property
-    def row_objective(self) -> ObjectiveName:
-        """The objective that lays out and labels the rows."""
-        assert not self.task
-        return self.rows_like or cast(ObjectiveName, self.objective)
+    def options(self) -> dict[str, Any]:
+        """Return the values of the options that a later call must not change, by their names."""
+        model, data, validation = self.model, self.data, self.validation
+        return {
+            "model": model.name,
+            "size": model.size,
+            "recipe": self.name,
+            **dict.fromkeys(("init", "branch", "lora", "beta")),
+            **self.start.options(),
+            "seq_len": data.seq_len,
+            **self.objective.options(),
+            "batch_size": data.batch_size,
+            "lr": self.schedule.lr,
+            "warmup_steps": self.schedule.warmup_steps,
+            "weight_decay": self.optimizer.weight_decay,
+            "dropout": model.dropout,
+            "seed": self.seed,
+            "packing": data.packing,
+            "validation_fraction": validation.asked_fraction or validation.fraction,
+            **asdict(data.per_document),
+        }
 
-    @property
-    def mean_length(self) -> int:
-        """The tokens that are computed for a row, where its padding is not."""
-        unpadded = self.task or self.preference
-        return unpadded.mean_length if unpadded else self.seq_len
+    def with_options(self, values: Mapping[str, Any]) -> Self:
+        """Put in those values that are one field of one part, and ignore the others."""
 
-    @property
-    def head(self) -> "Head":
-        return cast(TaskName, self.objective) if self.task else "language"
+        def filled(part: T, *names: str) -> T:
+            own = {name: values[name] for name in names if name in values}
+            return replace(part, **own)  # type: ignore[type-var]
 
-    @property
-    def corpora(self) -> list[MixtureEntry]:
-        """An entry for each corpus, even if there is only one."""
-        return self.mixture or [MixtureEntry(self.fingerprint, None)]
-
-    @property
-    def document_settings(self) -> DocumentSettings:
-        return msgspec.convert(self.examples, DocumentSettings)
-
-    def changes(self, options: TrainOptions) -> Iterator[tuple[str, Any, Any]]:
-        """Yield each option that a call gives another value: its name, ours and the call's."""
-        recorded = msgspec.structs.asdict(self) | msgspec.structs.asdict(self.document_settings)
-        recorded |= {"recipe": self.name, "branch": self.branch and self.branch.source}
-        recorded |= {"lora": self.lora and self.lora.rank}
-        recorded |= {"beta": self.preference and self.preference.beta}
-        if self.asked_validation_fraction:
-            recorded["validation_fraction"] = self.asked_validation_fraction
-        asked = options.given_in(options.recipe) | options.given_in(options.rows)
-        if "whole_word" in asked:
-            asked["whole_word_masking"] = asked.pop("whole_word")
-        asked |= options.given_in(options.per_document)
-        for name, given in asked.items():
-            kept = recorded[name]
-            if name == "model":
-                is_same = model_digest(given) == self.model_digest
-                if given == kept:
-                    given = f"{given} (whose content changed)"
-            elif name == "init":
-                is_same = absolute_if_local(given) == kept
-            elif name == "branch":
-                is_same = os.path.abspath(os.path.expanduser(given)) == kept
-            elif name == "size":
-                is_same = size_named(given).name == kept
-            else:
-                is_same = given == kept
-            if not is_same:
-                yield name, kept, given
-
-    def refuse_changes(self, options: TrainOptions, run: object) -> None:
-        for change in self.changes(options):
-            raise changed_option_error(run, *change)
-
-
-def changed_option_error(run: object, name: str, kept: object, given: object) -> CorpusmillError:
-    was = f"no {flag(name)}" if kept is None else f"{flag(name)} {kept}"
-    return CorpusmillError(
-        f"The run {run} began with {was}, and this call has {flag(name)} {given}. "
-        "Leave that out to go on, or name another --out for a new run."
-    )
+        fraction = values.get("validation_fraction", self.validation.fraction)
+        return replace(
+            self,
+            data=filled(self.data, "seq_len", "batch_size", "packing"),
+            objective=filled(self.objective, *self.objective.__struct_fields__),
+            optimizer=filled(self.optimizer, "weight_decay"),
+            schedule=filled(self.schedule, "lr", "warmup_steps"),
+            validation=replace(self.validation, fraction=fraction),
+        )
 
 
 def look_up(table: Mapping[str, T], name: str) -> T:
-    """Find what a recipe names in the table of objectives, optimizers or schedules."""
+    """Find what a recipe names in the table of optimizers or schedules."""
     if name not in table:
         raise CorpusmillError(
             f"This run uses {name}, which this version of corpusmill does not have. "
@@ -249,14 +388,3 @@ def public_name(name: str) -> str:
     """Give a Hub name in full, and of a path only the last part."""
     is_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not os.path.exists(name)
     return name if is_hub_name else os.path.basename(name.rstrip("/"))
-
-
-def model_digest(model: str) -> str:
-    """Identify a configuration on disk by its content, and a family or Hub model by its name."""
-    from corpusmill._model.families import FAMILIES
-
-    given = Path(model).expanduser()
-    for path in (given, given / "config.json"):
-        if path.is_file() and model not in FAMILIES:
-            return digest(read_bytes(path).split())
-    return model

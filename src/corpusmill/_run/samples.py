@@ -1,10 +1,8 @@
 """A run's samples.jsonl: what its model made of the same few prompts, at some of its steps."""
 
-from collections.abc import Iterable
-
 import msgspec
 
-from corpusmill._base.files import read_bytes, whole_lines, write_bytes
+from corpusmill._base.journal import Journal
 from corpusmill._run.folder import Run
 
 
@@ -23,14 +21,5 @@ class Samples(msgspec.Struct):
     samples: list[list[Part]]
 
 
-def read_samples(run: Run) -> list[Samples]:
-    return list(whole_lines(read_bytes(run.samples) if run.samples.exists() else b"", Samples))
-
-
-def write_samples(run: Run, lines: Iterable[Samples]) -> None:
-    write_bytes(run.samples, msgspec.json.Encoder().encode_lines(lines))
-
-
-def add_samples(run: Run, line: Samples) -> None:
-    with run.samples.open("ab") as file:
-        file.write(msgspec.json.encode(line) + b"\n")
+def samples_of(run: Run) -> Journal[Samples]:
+    return Journal(run.samples, Samples)

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
@@ -19,11 +20,19 @@ from corpusmill._model import lora
 from corpusmill._model.families import family_of
 from corpusmill._model.kernels.switching import use_kernels
 from corpusmill._parallel.ranks import Ranks
-from corpusmill._parallel.shards import Shard, move_model, named_shards
+from corpusmill._parallel.shards import move_model, named_shards
 from corpusmill._run import adapting
 from corpusmill._run.folder import TEMPLATE_KEY, FinishedModel, Run, RunState
-from corpusmill._run.model_folders import Checksums, has_other_weights, is_whole, move_in, staging
-from corpusmill._run.recipe import public_name
+from corpusmill._run.model_folders import (
+    Checksums,
+    has_other_weights,
+    has_whole_model,
+    is_whole,
+    move_in,
+    staging,
+)
+from corpusmill._run.pretrained import load_to_adapt
+from corpusmill._run.recipe import Lora, public_name
 from corpusmill._run.saved_tokenizer import (
     chat_stop_ids,
     chat_template_of,
@@ -33,12 +42,6 @@ from corpusmill._run.saved_tokenizer import (
 from corpusmill._tokenize.tokenizer import Tokenizer
 
 FILE_SIZE = 1 << 30  # Rank 0 collects about this many bytes of a sharded model at a time.
-
-
-def has_whole_model(run: Run, state: RunState) -> bool:
-    """Return whether model/ loads, and is the end of the run at its present length."""
-    finished = state.finished
-    return bool(finished and finished.steps == state.steps and is_whole(run.model, finished.files))
 
 
 def has_finished_model(run: Run, state: RunState) -> bool:
@@ -51,7 +54,7 @@ def has_finished_model(run: Run, state: RunState) -> bool:
         return True
     if has_other_weights(run.model, state.finished.files):
         return False
-    if not state.recipe.lora:
+    if not isinstance(state.recipe.start.origin, Lora):
         return True
     written = state.finished.adapter
     is_there = is_whole(run.adapter, written or lora.ADAPTER_FILES)
@@ -90,7 +93,7 @@ def _save_adapters(
     """Write adapter/, and return the model with the adapters merged into it."""
     recipe, earlier = state.recipe, state.finished or FinishedModel(0, {})
     assert recipe
-    assert recipe.init
+    assert recipe.start.init
 
     def store(files: Checksums) -> None:
         # Until model/ has followed, the two folders are the end of no run.
@@ -98,11 +101,11 @@ def _save_adapters(
         run.write_state(state)
 
     use_kernels(model, ())
-    model = adapting.ready_to_merge(model, recipe)
+    model = adapting.ready_to_merge(model, state, lambda: load_to_adapt(recipe))
     with staging(run.adapter) as new:
         with _writing_weights(new):
             is_causal = not family_of(model.config).is_masked
-            lora.save_adapters(model, new, public_name(recipe.init), is_causal)
+            lora.save_adapters(model, new, public_name(recipe.start.init), is_causal)
         tokenizer_for_users(tokenizer, model.config, recipe).save(new)
         move_in(new, run.adapter, earlier.adapter, store, step, console)
     return adapting.merge(model)
@@ -132,8 +135,8 @@ def write_model(
     if state.corpus and state.corpus.template:
         setattr(model.config, TEMPLATE_KEY, msgspec.to_builtins(state.corpus.template))
     use_kernels(model, ())
-    if not recipe.task:
-        family.prepare_for_saving(model, recipe.init_type)
+    if recipe.objective.head == "language":
+        family.prepare_for_saving(model, recipe.start.init_type)
     if accelerators.needs_static_shapes(model.device):
         move_model(model, torch.device("cpu"))
     if any(shard.spec for _, shard in named_shards(model)):
@@ -154,46 +157,29 @@ def _save_sharded(folder: Path, model: Any, ranks: Ranks) -> None:
 
     Rank 0 collects one file's tensors at a time in the host's memory. It reads no rank's files.
     """
-    files = _group_into_files(dict(named_shards(model)))
-    for file_name, shards in files.items():
-        tensors: dict[str, Any] = {name: s.gather_on_rank0(ranks) for name, s in shards.items()}
+    shards = dict(named_shards(model))
+    split = split_state_dict_into_shards_factory(
+        shards,
+        get_storage_size=lambda shard: math.prod(shard.full_shape) * shard.local.element_size(),
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=FILE_SIZE,
+    )
+    for file_name, names in split.filename_to_tensors.items():
+        tensors: dict[str, Any] = {name: shards[name].gather_on_rank0(ranks) for name in names}
         with ranks.independently():
             if ranks.is_rank0:
                 folder.mkdir(exist_ok=True)
                 with _writing_weights(folder):
                     save_file(tensors, folder / file_name, {"format": "pt"})
         tensors.clear()
-    ranks.on_rank0(lambda: _save_config_and_index(folder, model, files))
+    ranks.on_rank0(lambda: _save_config_and_index(folder, model, split))
 
 
-def _group_into_files(shards: dict[str, Shard]) -> dict[str, dict[str, Shard]]:
-    groups: list[dict[str, Shard]] = []
-    room = 0
-    for name, shard in shards.items():
-        if _full_bytes(shard) > room:
-            groups.append({})
-            room = FILE_SIZE
-        groups[-1][name] = shard
-        room -= _full_bytes(shard)
-    if len(groups) == 1:
-        return {"model.safetensors": groups[0]}
-    return {
-        f"model-{number:05d}-of-{len(groups):05d}.safetensors": group
-        for number, group in enumerate(groups, start=1)
-    }
-
-
-def _full_bytes(shard: Shard) -> int:
-    return math.prod(shard.full_shape) * shard.local.element_size()
-
-
-def _save_config_and_index(folder: Path, model: Any, files: dict[str, dict[str, Shard]]) -> None:
+def _save_config_and_index(folder: Path, model: Any, split: Any) -> None:
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)
-    if len(files) > 1:
-        total = sum(_full_bytes(shard) for shards in files.values() for shard in shards.values())
-        weight_map = {name: file_name for file_name, shards in files.items() for name in shards}
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")

@@ -34,14 +34,14 @@ def chat_stop_ids(chat: ChatTemplate, tokenizer: Tokenizer) -> list[int]:
 def tokenizer_for_users(tokenizer: Tokenizer, config: Any, recipe: Recipe) -> Tokenizer:
     """Return the tokenizer as it is saved beside the model."""
     family = family_of(config)
-    if recipe.task:
-        settings = task_tokenizer_config(tokenizer, config, recipe.task)
+    if isinstance(recipe.objective, Task):
+        settings = task_tokenizer_config(tokenizer, config, recipe.objective)
     else:
         if not family.is_masked:
             tokenizer = tokenizer.for_prompts()
         elif family.has_two_separators:
             tokenizer = _with_two_separators(tokenizer)
-        settings = tokenizer.config | {"model_max_length": recipe.seq_len}
+        settings = tokenizer.config | {"model_max_length": recipe.data.seq_len}
         has_types = family.is_masked and getattr(config, "type_vocab_size", 0) > 1
         if has_types and family.takes_token_types:
             settings["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]

@@ -10,13 +10,13 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from corpusmill._run.recipe import Recipe, look_up
+from corpusmill._run.recipe import ScheduleSpec, look_up
 
 
 class Schedule(Protocol):
-    """Gives each step its rate. `step` counts from 1, and `steps` is the length of the run."""
+    """Gives each step its learning rate. `step` counts from 1, and `steps` is the run's length."""
 
-    def __init__(self, recipe: Recipe) -> None: ...
+    def __init__(self, spec: ScheduleSpec) -> None: ...
 
     def lr(self, step: int, steps: int) -> float: ...
 
@@ -44,10 +44,10 @@ class WarmupStableDecay(Schedule):
 
     _DECAY_SHARE = 0.2
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._peak = recipe.lr
-        self._warmup_steps = recipe.warmup_steps
-        self._earlier = recipe.earlier_steps
+    def __init__(self, spec: ScheduleSpec) -> None:
+        self._peak = spec.lr
+        self._warmup_steps = spec.warmup_steps
+        self._earlier = spec.earlier_steps
 
     def lr(self, step: int, steps: int) -> float:
         warmup = (self._earlier + step) / self._warmup_steps
@@ -76,9 +76,9 @@ class LongDecay(WarmupStableDecay):
 class LinearDecay(Schedule):
     """Rises in a line, and falls in a line until the end. Such a run cannot be extended."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._peak = recipe.lr
-        self._warmup_steps = recipe.warmup_steps
+    def __init__(self, spec: ScheduleSpec) -> None:
+        self._peak = spec.lr
+        self._warmup_steps = spec.warmup_steps
 
     def lr(self, step: int, steps: int) -> float:
         decay = (steps + 1 - step) / max(1, steps + 1 - self._warmup_steps)
@@ -101,8 +101,8 @@ SCHEDULES: dict[str, type[Schedule]] = {
 }
 
 
-def schedule_of(recipe: Recipe) -> Schedule:
-    return look_up(SCHEDULES, recipe.schedule)(recipe)
+def schedule_of(spec: ScheduleSpec) -> Schedule:
+    return look_up(SCHEDULES, spec.name)(spec)
 
 
 class Decay(msgspec.Struct, frozen=True):
@@ -113,11 +113,11 @@ class Decay(msgspec.Struct, frozen=True):
     lr: float
 
 
-class Horizon(NamedTuple):
-    """Where a run ends, and the rates that lead there.
+class Scheduler(NamedTuple):
+    """Where a run ends, and the learning rates that lead there.
 
-    Moving the end never makes the rate jump. Say that a run of 10 steps decays over the last 5, and
-    after step 7 its end is moved to step 8. These are the shares of the peak rate:
+    Moving the end never makes the learning rate jump. Say that a run of 10 steps decays over the
+    last 5, and after step 7 its end is moved to step 8. These are the shares of the peak:
 
         step      5     6     7     8     9    10
         before    1   5/6   4/6   3/6   2/6   1/6
@@ -146,17 +146,17 @@ class Horizon(NamedTuple):
             decay.step - decay.start
         )
 
-    def moved(self, step: int, steps: int) -> "Horizon":
-        """Return the horizon of a run that has taken `step` steps, and is now to end at `steps`."""
+    def moved(self, step: int, steps: int) -> "Scheduler":
+        """Return that of a run that has taken `step` steps, and is now to end at `steps`."""
         if steps == self.steps:
             return self
-        plain = Horizon(self.schedule, steps)
+        plain = Scheduler(self.schedule, steps)
         if not step or step <= min(self.decay_start, plain.decay_start):
             return plain
         return plain._replace(decay=Decay(min(step, self.decay_start), step, self.lr(step)))
 
-    def finishing(self, step: int) -> "Horizon":
-        """Return the horizon of a run that decays from `step` on, for a fifth as long again."""
+    def finishing(self, step: int) -> "Scheduler":
+        """Return the scheduler of a run that decays from `step` on, for a fifth as long again."""
         return self.moved(step, min(self.steps, step + max(1, step // 5)))
 
     def describe(self) -> str:

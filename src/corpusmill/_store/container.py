@@ -18,6 +18,7 @@ The footer comes last, so that a writer can stream arrays whose lengths it does 
 """
 
 import struct
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
 
@@ -125,6 +126,9 @@ class Container:
 
     def __contains__(self, name: str) -> bool:
         return name in self._arrays
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
 
     def count(self, name: str) -> int:
         """Return an array's length."""

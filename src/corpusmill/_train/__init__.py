@@ -1,8 +1,6 @@
-"""Training a model on rows.
+"""Training a model.
 
-Start with `step`, which shows one whole training step, and `loop`, which repeats it. What they
-compute comes from four tables: `objectives`, `optimizers`, `schedules` and `evaluators`. `command`
-is one call of `train`, from its options to its result.
-
-The viewer imports `run`, `recipe`, `data` and `metrics`, so those must not import torch.
+Start with `step`, which shows one whole training step, `loop`, which repeats it, and `fit`, which
+drives a run. What they compute comes from tables: `starts`, `objectives`, `optimizers` and
+`evaluators`. `command` is `train`, from its options to its result.
 """

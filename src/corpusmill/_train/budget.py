@@ -1,18 +1,17 @@
 """Planning for --budget: the size and the length that suit the time, as measured on this device.
 
-The plan need not be exact. `pacing` moves the last step as the run goes on.
+The plan need not be exact. `KeepToBudget` moves the last step as the run goes on.
 """
 
 import gc
 import math
 from typing import Any, NamedTuple
 
-import msgspec
 import torch
 
 from corpusmill._base.console import Console, SilentConsole
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.settings import changed
+from corpusmill._base.text_tables import aligned
 from corpusmill._base.units import format_count, format_duration
 from corpusmill._device.devices import choose_device, likely_precision, matrix_rate
 from corpusmill._model.families import FAMILIES
@@ -21,13 +20,13 @@ from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import count_parameters
 from corpusmill._run.data import Corpora
 from corpusmill._run.folder import Run, RunState
+from corpusmill._run.ledger import BudgetSpentError, TimeLedger
 from corpusmill._run.metrics import read_metrics, seconds_trained
-from corpusmill._run.settings import TrainOptions
-from corpusmill._train.autotune.build import build_trainer, time_a_step
+from corpusmill._train.autotune.build import time_a_step
 from corpusmill._train.autotune.workload import TrialBudget
-from corpusmill._train.defaults import useful_passes
-from corpusmill._train.pacing import BudgetSpentError, TimeLedger
-from corpusmill._train.spec import device_options, fresh_recipe, strategy_for, workload_of
+from corpusmill._train.defaults import Sizing, useful_passes
+from corpusmill._train.resolving import fresh_recipe, strategy_for, trainer_for
+from corpusmill._train.settings import TrainOptions
 
 # A given time buys the lowest loss at about this many tokens for each weight of the layers
 # (Hoffmann et al., 2022).
@@ -49,21 +48,19 @@ class Candidate(NamedTuple):
     tokens: int
 
 
-class Plan(NamedTuple):
+class SizePlan(NamedTuple):
     """The chosen model, and those measured on either side of it."""
 
     chosen: Candidate
     candidates: list[Candidate]
 
     def describe(self, corpus_tokens: int) -> str:
-        lines = [f"  {'Size':8}{'Parameters':>12}{'Tokens/s':>12}{'Tokens':>9}{'Passes':>9}"]
+        rows = [("", "Size", "Parameters", "Tokens/s", "Tokens", "Passes", "")]
         for each in self.candidates:
-            lines.append(
-                f"  {each.size:8}{each.parameters:12,}{each.tokens_per_second:12,.0f}"
-                f"{format_count(each.tokens):>9}{each.tokens / corpus_tokens:9.3g}"
-                + ("  chosen" if each is self.chosen else "")
-            )
-        return "\n".join(lines)
+            figures = f"{each.parameters:,}", f"{each.tokens_per_second:,.0f}"
+            amounts = format_count(each.tokens), f"{each.tokens / corpus_tokens:.3g}"
+            rows.append(("", each.size, *figures, *amounts, "chosen" * (each is self.chosen)))
+        return "\n".join(aligned(rows, "<<>>>><"))
 
     def as_json(self) -> list[dict[str, Any]]:
         return [each._asdict() | {"chosen": each is self.chosen} for each in self.candidates]
@@ -73,13 +70,6 @@ def chooses_size(options: TrainOptions) -> bool:
     given = options.recipe
     is_open = given.model in FAMILIES and not (given.size or given.init or given.branch)
     return is_open and options.call.budget is not None
-
-
-def with_plan(options: TrainOptions, size: str | None, tokens: int) -> TrainOptions:
-    """Return the options of a call that asks for this size, if there is one, and these tokens."""
-    recipe = changed(options.recipe, size=size) if size else options.recipe
-    call = changed(options.call, budget=None, tokens=max(1, tokens))
-    return msgspec.structs.replace(options, recipe=recipe, call=call)
 
 
 def _weights(size: Size) -> int:
@@ -93,9 +83,9 @@ def _wanted_tokens(size: Size, corpora: Corpora, options: TrainOptions) -> int:
     return int(min(_TOKENS_PER_WEIGHT * _weights(size), passes * corpora.tokens_of_a_pass))
 
 
-def make_plan(
+def plan_size(
     corpora: Corpora, options: TrainOptions, seconds: float, ranks: Ranks, console: Console
-) -> Plan:
+) -> SizePlan:
     """Find the size that the time and the text suit, and its tokens. All ranks call this."""
     whole = options.call.budget or 0
     if seconds <= 0:
@@ -109,7 +99,7 @@ def make_plan(
     console.say(f"Measuring the device, to plan for {format_duration(seconds)}{gone}.")
     if not chooses_size(options):
         only = _measure(corpora, options, None, seconds, ranks)
-        return Plan(only, [only])
+        return SizePlan(only, [only])
 
     measured: dict[int, Candidate] = {}  # The keys are rungs of the ladder.
     errors: dict[int, CorpusmillError] = {}
@@ -143,7 +133,7 @@ def make_plan(
     if options.call.dry_run:
         for rung in around:
             fit(rung)
-    return Plan(measured[chosen], [measured[rung] for rung in around if rung in measured])
+    return SizePlan(measured[chosen], [measured[rung] for rung in around if rung in measured])
 
 
 def _measure(
@@ -152,17 +142,21 @@ def _measure(
     """Take real steps, at the batch that the size would have, on rows that need no plan."""
     quiet = SilentConsole()
     tokens = _wanted_tokens(size, corpora, options) if size else corpora.tokens
-    options = with_plan(options, size and size.name, tokens)
+    sizing = Sizing(size.name if size else options.recipe.size, max(1, tokens))
     with ranks.independently():
-        recipe, tokenizer = fresh_recipe(corpora, options, ranks, quiet)
+        recipe, tokenizer = fresh_recipe(corpora, options, sizing, ranks, quiet)
         strategy = strategy_for(recipe, options.call, ranks, quiet)
     # Kernels change the speed and so the size, but each size needs trials of its own. Compiling
     # each would take too long.
-    steps = tokens // (recipe.batch_size * recipe.seq_len) if seconds >= _SECONDS_FOR_TRIALS else 1
-    asked, trials = device_options(options.call), TrialBudget(max(1, steps), may_compile=False)
-    trainer = build_trainer(workload_of(recipe), strategy, asked, trials, quiet).trainer
+    steps = (
+        tokens // (recipe.data.batch_size * recipe.data.seq_len)
+        if seconds >= _SECONDS_FOR_TRIALS
+        else 1
+    )
+    trials = TrialBudget(max(1, steps), may_compile=False)
+    trainer = trainer_for(recipe, strategy, options.call, trials, quiet).trainer
     row = trainer.objective.example_row(tokenizer.info.vocab_size // 2)
-    rows = strategy.max_local_rows(recipe.batch_size)
+    rows = strategy.max_local_rows(recipe.data.batch_size)
     batch = {name: tensor.repeat(rows, 1) for name, tensor in row.items()}
     at_least = min(_MOST_TIMED_SECONDS, max(0.01, _TIMED_SHARE * seconds))
     step_seconds = max(ranks.all_gather(time_a_step(trainer, batch, at_least)))
@@ -170,10 +164,10 @@ def _measure(
     del trainer
     gc.collect()
     torch.cuda.empty_cache()
-    speed = recipe.batch_size * recipe.seq_len / step_seconds
-    useful = (recipe.useful_passes or math.inf) * corpora.tokens_of_a_pass
+    speed = recipe.data.batch_size * recipe.data.seq_len / step_seconds
+    useful = (recipe.data.useful_passes or math.inf) * corpora.tokens_of_a_pass
     tokens = int(min(speed * _TRAINING_SHARE * seconds, useful))
-    return Candidate(recipe.size, parameters, speed, tokens)
+    return Candidate(recipe.model.size, parameters, speed, tokens)
 
 
 def rough_size(options: TrainOptions, ranks: Ranks, corpus_tokens: float) -> Size:
@@ -194,12 +188,12 @@ def steps_of_kept_run(run: Run, state: RunState, ledger: TimeLedger, most: int |
     assert state.recipe
     if state.budget and ledger.budget.seconds <= state.budget.seconds:
         return state.steps
-    horizon, lines = state.horizon, list(read_metrics(run))
-    if not lines or lines[-1]["step"] <= horizon.decay_start:
+    scheduler, lines = state.scheduler, read_metrics(run)
+    if not lines or lines[-1]["step"] <= scheduler.decay_start:
         return state.steps
     seconds_per_step = seconds_trained(lines, state.recipe) / len(lines)
-    steps = horizon.decay_start + int(_TRAINING_SHARE * ledger.left() / seconds_per_step)
+    steps = scheduler.decay_start + int(_TRAINING_SHARE * ledger.left() / seconds_per_step)
     steps = min(steps, most or steps)
-    least = horizon.schedule.steps_to_decay_from(horizon.decay_start + 1)
+    least = scheduler.schedule.steps_to_decay_from(scheduler.decay_start + 1)
     is_worth_it = steps >= max(least, _WORTH_EXTENDING * state.steps)
-    return steps if is_worth_it and run.checkpoint(horizon.decay_start).is_dir() else state.steps
+    return steps if is_worth_it and run.checkpoint(scheduler.decay_start).is_dir() else state.steps

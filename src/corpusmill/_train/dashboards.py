@@ -3,17 +3,17 @@
 import os
 import secrets
 import time
-from typing import Any, Protocol
-
-import msgspec
+from typing import Any
 
 from corpusmill._base.errors import CorpusmillError, first_line, require
 from corpusmill._base.files import read_optional_json, write_json
 from corpusmill._base.hashing import digest
 from corpusmill._parallel.launch import launch
-from corpusmill._run.folder import Run
-from corpusmill._run.recipe import Recipe
-from corpusmill._run.settings import CallSettings
+from corpusmill._run.checkpoints import Restored
+from corpusmill._run.folder import Run, RunState
+from corpusmill._run.metrics import COUNTERS, INITIAL, Line
+from corpusmill._train.callbacks import Callback
+from corpusmill._train.settings import CallSettings
 
 _FLUSH_SECONDS = 10
 # By default the client sends the host's name, the command, git's state, the packages and more.
@@ -31,28 +31,43 @@ _ONLY_METRICS = {
 }
 
 
-class Dashboard(Protocol):
-    def add(self, values: dict[str, float], step: int) -> None: ...
+class _Dashboard(Callback):
+    """Only rank 0 has any."""
 
-    def close(self) -> None: ...
+    def __init__(self, run: Run, state: RunState) -> None:
+        self._run, self._state = run, state
+
+    def add(self, values: dict[str, float], step: int) -> None:
+        raise NotImplementedError
+
+    def on_log(self, line: Line) -> bool:
+        scores = {name: value for name, value in line.items() if name not in COUNTERS}
+        if initial := [name for name in scores if name.startswith(INITIAL)]:
+            self.add({name.removeprefix(INITIAL): scores.pop(name) for name in initial}, 0)
+        self.add(scores, line["step"])
+        return False
+
+    def on_stop(self, step: int, scores: Line) -> None:
+        if scores:
+            self.add(scores, step)
 
 
 def _tensorboard(module: str) -> Any:
     return require(f"tensorboard.{module}", "tensorboard", "--tensorboard")
 
 
-class _TensorBoard(Dashboard):
+class _TensorBoard(_Dashboard):
     """`SummaryWriter` writes in a thread, which would die of a full disk with a traceback."""
 
-    def __init__(self, run: Run, next_step: int) -> None:
+    def on_start(self, restored: Restored) -> None:
         self._event = _tensorboard("compat.proto.event_pb2").Event
-        path = run.path / "tensorboard" / f"events.out.tfevents.{time.time():.6f}.corpusmill"
+        path = self._run.path / "tensorboard" / f"events.out.tfevents.{time.time():.6f}.corpusmill"
         path.parent.mkdir(exist_ok=True)
         self._writer = _tensorboard("summary.writer.record_writer").RecordWriter(path.open("wb"))
         self._flushed = time.monotonic()
         self._write(file_version="brain.Event:2")
         # This hides the steps that an earlier call logged after its last checkpoint.
-        self._write(step=next_step, session_log={"status": "START"})
+        self._write(step=restored.step + 1, session_log={"status": "START"})
 
     def _write(self, **fields: Any) -> None:
         self._writer.write(self._event(wall_time=time.time(), **fields).SerializeToString())
@@ -68,18 +83,19 @@ class _TensorBoard(Dashboard):
         self._writer.close()
 
 
-class _WeightsAndBiases(Dashboard):
+class _WeightsAndBiases(_Dashboard):
     """All calls on a run go into one run there."""
 
-    def __init__(self, run: Run, recipe: Recipe, next_step: int) -> None:
-        wandb = _wandb()
+    def on_start(self, restored: Restored) -> None:
+        wandb, run, recipe = _wandb(), self._run, self._state.recipe
+        assert recipe
         try:
-            self._run = wandb.init(
+            self._remote = wandb.init(
                 project=os.environ.get("WANDB_PROJECT", "corpusmill"),
-                id=_wandb_id(run, recipe, next_step),
+                id=_wandb_id(run, self._state.key, restored.step + 1),
                 name=os.environ.get("WANDB_NAME", run.path.name),
                 dir=run.path,
-                config=_without_paths(msgspec.to_builtins(recipe)),
+                config=_without_paths(recipe.options() | {"config": recipe.model.config}),
                 resume="allow",
                 reinit="create_new",
                 settings=wandb.Settings(**_ONLY_METRICS),
@@ -87,13 +103,13 @@ class _WeightsAndBiases(Dashboard):
         except wandb.Error as error:
             raise _wandb_error(error) from None
         # Its own step may only rise, and ours goes back to the checkpoint after a kill.
-        self._run.define_metric("*", step_metric="step")
+        self._remote.define_metric("*", step_metric="step")
 
     def add(self, values: dict[str, float], step: int) -> None:
-        self._run.log(values | {"step": step})
+        self._remote.log(values | {"step": step})
 
     def close(self) -> None:
-        self._run.finish()
+        self._remote.finish()
 
 
 def _wandb() -> Any:
@@ -108,11 +124,11 @@ def _wandb_error(error: Exception) -> CorpusmillError:
     )
 
 
-def _wandb_id(run: Run, recipe: Recipe, next_step: int) -> str:
+def _wandb_id(run: Run, key: str, next_step: int) -> str:
     """A run that starts from its first step gets a new id, which its later calls find."""
     path = run.path / "wandb" / "id.json"
     id = read_optional_json(path, str)
-    derived = digest(recipe.key, run.path.name)  # A stored run may have been logged under this.
+    derived = digest(key, run.path.name)  # A stored run may have been logged under this.
     if not id and any(path.parent.glob(f"*-{derived}")):
         id = derived
     if not id or next_step == 1:
@@ -148,10 +164,6 @@ def check_dashboards(settings: CallSettings) -> None:
             raise _wandb_error(error) from None
 
 
-def open_dashboards(
-    run: Run, recipe: Recipe, settings: CallSettings, next_step: int
-) -> list[Dashboard]:
-    dashboards: list[Dashboard] = [_TensorBoard(run, next_step)] if settings.tensorboard else []
-    if settings.wandb:
-        dashboards.append(_WeightsAndBiases(run, recipe, next_step))
-    return dashboards
+def dashboards_for(run: Run, state: RunState, settings: CallSettings) -> list[Callback]:
+    kinds = {_TensorBoard: settings.tensorboard, _WeightsAndBiases: settings.wandb}
+    return [kind(run, state) for kind, is_wanted in kinds.items() if is_wanted]

@@ -6,33 +6,39 @@ docs/recipes.md states the rules, and benchmarks/README.md has the measurements.
 import math
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.ownership import find_run
-from corpusmill._base.settings import non_defaults
-from corpusmill._model import configs, lora
+from corpusmill._model import configs
 from corpusmill._model.experts import router_loss_weight
 from corpusmill._model.families import FAMILIES, Family, family_of
 from corpusmill._model.sizes import Size
 from corpusmill._rows.settings import DocumentSettings, Packing
 from corpusmill._rows.subset import usual_validation_fraction
+from corpusmill._run.changes import model_digest
 from corpusmill._run.data import Corpora, usual_validation_rows
 from corpusmill._run.folder import Run
-from corpusmill._run.pretrained import Pretrained, open_to_train
+from corpusmill._run.pretrained import config_of
 from corpusmill._run.recipe import (
-    Lora,
-    Preference,
+    Branch,
+    DataSpec,
+    Fresh,
+    Masked,
+    ModelSpec,
+    NextToken,
+    Objective,
+    OptimizerSpec,
+    PackedAttention,
     Recipe,
-    Tuning,
-    absolute_if_local,
-    model_digest,
+    ScheduleSpec,
+    ValidationSpec,
 )
-from corpusmill._run.settings import TrainOptions
-from corpusmill._tokenize.tokenizer import Tokenizer, vocabulary
-from corpusmill._train.objectives import OBJECTIVES, choose_objective, tokenizer_for
+from corpusmill._tokenize.tokenizer import Tokenizer
+from corpusmill._train.objectives import CORPUS_LOSSES, choose_objective, tokenizer_for
+from corpusmill._train.settings import TrainOptions
+from corpusmill._train.starts import asked_starter
 
 _WEIGHT_DECAY = 0.1
 _MIN_STEPS = 100
@@ -44,13 +50,13 @@ _LONGEST_GROWN_ROW, _MOST_EXAMPLES_CUT, _EXAMPLES_LOOKED_AT = 2048, 0.05, 1 << 1
 
 # The tuned recipe.
 _LR = 4e-3  # This is for 2 layers of width 128.
-_EMBEDDING_LR_SCALE = 2.5
+_MUON = OptimizerSpec(name="muon", weight_decay=_WEIGHT_DECAY, lr_scale=2.5)
 _MASK_PROBABILITY = 0.3
 _BATCH_PER_ROOT_OF_TOKENS = 1.45
 _MIN_BATCH_TOKENS_PER_WIDTH = 8  # With fewer, Muon's own arithmetic would take over the step.
 _WARMUP_STEPS_PER_LAYER = 10
 
-# Trained weights want a gentler rate, and need little time to reach it.
+# Trained weights want a gentler learning rate, and need little time to reach it.
 _INIT_LR_FACTOR = 0.2
 _INIT_MAX_WARMUP_STEPS = 50
 # A small corpus gets more passes, is measured more often, and has more of it held out.
@@ -59,107 +65,177 @@ _INIT_MIN_BATCH_TOKENS = 1024
 _INIT_MEASUREMENTS = 12
 _INIT_HELD_OUT_DOCUMENTS, _INIT_MAX_HELD_OUT = 50, 0.1
 
-# With the same alpha at every rank, one rate suits them all.
-_LORA_ALPHA, _LORA_LR_FACTOR = 32.0, 5
-_DPO_BETA, _DPO_LR_FACTOR, _DPO_BATCH = 0.1, 0.05, 16
-_DPO_HELD_OUT_PAIRS, _DPO_MEASUREMENTS = 256, 4
+
+class Sizing(NamedTuple):
+    """The model's size and the tokens to train on, as they were given or as --budget has chosen."""
+
+    size: str | None
+    tokens: int | None
+
+    @classmethod
+    def given(cls, options: TrainOptions) -> "Sizing":
+        return cls(options.recipe.size, options.call.tokens)
+
+
+class _Facts(NamedTuple):
+    """What the defaults follow from."""
+
+    options: TrainOptions
+    corpora: Corpora
+    config: Any
+    size: Size
+    seq_len: int
+    tokens: int | None
+    ranks: int  # So many share out the rows of each step.
+
+    @property
+    def usual_batch_size(self) -> int:
+        return max(1, self.size.tokens_per_step // self.seq_len)
+
+    @property
+    def usual_fraction(self) -> float:
+        return usual_validation_fraction(max(map(len, self.corpora.members)))
 
 
 class _Defaults(NamedTuple):
     """What the two recipes choose differently."""
 
     batch_size: int
-    lr: float
-    warmup_steps: int
-    mask_probability: float
-    validation_fraction: float
-    optimizer: str = "adamw"
-    schedule: str = "wsd"
-    tuning: Tuning | None = None
-
-
-def load_config(name: str, option: str) -> Any:
-    """Load the configuration of a run, a folder or a Hub model."""
-    if find_run(name):
-        return open_to_train(name, option).config
-    return configs.load_config(name, option)
+    optimizer: OptimizerSpec
+    schedule: ScheduleSpec
+    validation: ValidationSpec
+    masking: dict[str, float]  # These are fields of `Masked`.
 
 
 def new_recipe(
-    corpora: Corpora, options: TrainOptions, ranks: int, console: Console
+    corpora: Corpora, options: TrainOptions, sizing: Sizing, ranks: int, console: Console
 ) -> tuple[Recipe, Tokenizer]:
     """Fill in what suits the model and the corpus. `ranks` share out the rows of each step."""
-    given, rows = options.recipe, options.rows
-    config, size = configs.choose_config(given.model, given.size, given.init, load_config)
+    given = options.recipe
+    config, size = configs.choose_config(given.model, sizing.size, given.init, config_of)
     family = family_of(config)
     has_pairs = all(corpus.holds["pairs"] for corpus in corpora.members)
     suits_dpo = has_pairs and given.init and not family.is_masked
-    objective = choose_objective(config, rows.objective or ("dpo" if suits_dpo else None))
-    check_adapting(options, config, objective)
-    row_objective = OBJECTIVES[objective].row_objective
+    objective = choose_objective(config, options.rows.objective or ("dpo" if suits_dpo else None))
+    starter, loss = asked_starter(options), CORPUS_LOSSES[objective]
+    starter.check_options(options, config)
+    loss.check_options(options, config)
     tokenizer = tokenizer_for(corpora, objective, options.per_document)
     seq_len = options.seq_len or _row_length(corpora, config, size, options)
-    # Under dpo, dropout would be noise in the margin.
-    dropout = 0.0 if objective == "dpo" and given.dropout is None else given.dropout
-    configs.fit_to_corpus(config, tokenizer.info, seq_len, given.init, dropout)
-    has_new_tokens = bool(given.init and _new_tokens(open_to_train(given.init), tokenizer, console))
+    configs.fit_to_corpus(config, tokenizer.info, seq_len, given.init, given.dropout)
 
-    defaults = _classic(corpora, options, family, size, seq_len)
-    if given.recipe != "classic":
-        defaults = _tuned(defaults, corpora, options, config, seq_len, ranks)
-    examples, preference, adapters = non_defaults(options.per_document), None, None
-    if objective == "dpo":
-        defaults = _for_pairs(defaults, corpora, options, ranks)
-        mean_length = corpora.tokens // sum(map(len, corpora.members))
-        preference = Preference(beta=given.beta or _DPO_BETA, mean_length=mean_length)
-        if "split_by" not in options.given:
-            examples["split_by"] = "prompt"
-    if given.lora:
-        defaults = defaults._replace(lr=round(defaults.lr * _LORA_LR_FACTOR, 10))
-        adapters = Lora(rank=given.lora, alpha=_LORA_ALPHA, trains_embeddings=has_new_tokens)
-        if has_new_tokens:
-            console.say(
-                "The corpus has new tokens, so the embeddings are trained beside the adapters."
-            )
-    of_rows = defaults._asdict() | options.given_in(rows)
-    model = given.model or family.name or config.model_type
+    name, model = given.recipe or "tuned", given.model or family.name or config.model_type
+    defaults = _RECIPES[name](_Facts(options, corpora, config, size, seq_len, sizing.tokens, ranks))
     recipe = Recipe(
-        fingerprint=corpora.members[0].fingerprint,
-        mixture=corpora.entries() if len(corpora.members) > 1 else [],
-        tokenizer=tokenizer.info.identity,
-        model=model,
-        model_digest=model_digest(model),
-        size=size.name,
-        init=given.init and absolute_if_local(given.init),
-        init_type=given.init and load_config(given.init, "--init").model_type,
-        config=configs.config_to_dict(config),
-        dropout=given.dropout,
-        objective=objective,
-        rows_like=row_objective if row_objective != objective else None,
-        seq_len=seq_len,
-        packing=rows.packing or default_packing(family, corpora, options.per_document),
-        mask_probability=of_rows["mask_probability"],
-        whole_word_masking=rows.whole_word,
-        examples=examples,
-        needs_target=True,
-        validation_fraction=of_rows["validation_fraction"],
-        seed=rows.seed,
-        batch_size=given.batch_size or defaults.batch_size,
+        name=name,
+        seed=options.rows.seed,
+        model=ModelSpec(
+            name=model,
+            digest=model_digest(model),
+            size=size.name,
+            config=configs.config_to_dict(config),
+            dropout=given.dropout,
+        ),
+        start=Fresh(is_tuned=name == "tuned"),
+        data=DataSpec(
+            corpora=corpora.entries(),
+            tokenizer=tokenizer.info.identity,
+            seq_len=seq_len,
+            batch_size=defaults.batch_size,
+            packing=default_packing(family, corpora, options.per_document),
+            attention=PackedAttention(family.keeps_documents_apart, family.gap(config)),
+            per_document=options.per_document,
+            useful_passes=useful_passes(loss.objective.rows_like),
+        ),
+        objective=loss.objective(router_loss_weight=router_loss_weight(config)),  # type: ignore[call-arg]
         optimizer=defaults.optimizer,
-        weight_decay=_WEIGHT_DECAY if given.weight_decay is None else given.weight_decay,
         schedule=defaults.schedule,
-        lr=given.lr or defaults.lr,
-        warmup_steps=given.warmup_steps or defaults.warmup_steps,
-        tuning=defaults.tuning,
-        lora=adapters,
-        preference=preference,
-        careful_cuts=True,
-        validation_seed=0,
-        best_margin=0.0 if given.init else _BEST_MARGIN,
-        useful_passes=useful_passes(row_objective),
-        router_loss_weight=router_loss_weight(config),
+        validation=replace(
+            defaults.validation,
+            best_margin=0.0 if given.init else _BEST_MARGIN,
+            start_competes=bool(given.init),
+        ),
     )
-    return recipe, tokenizer
+    recipe = loss.adjust(recipe.with_options(defaults.masking), corpora, options, ranks)
+    recipe = starter.begin(recipe, options, tokenizer, console)
+    return recipe.with_options(options.given_for_recipe()), tokenizer
+
+
+def _classic(facts: _Facts) -> _Defaults:
+    """Plain AdamW, with the batch, the learning rate and the warm-up of the model's size."""
+    lr, warmup_steps = _adamw_lr_and_warmup(facts)
+    return _Defaults(
+        batch_size=facts.usual_batch_size,
+        optimizer=OptimizerSpec(name="adamw", weight_decay=_WEIGHT_DECAY),
+        schedule=ScheduleSpec(name="wsd", lr=lr, warmup_steps=warmup_steps),
+        validation=ValidationSpec(fraction=facts.usual_fraction),
+        masking={},
+    )
+
+
+def _tuned(facts: _Facts) -> _Defaults:
+    """Nothing follows from the number of --steps, so that an extended run equals a longer one."""
+    given, call, seq_len = facts.options.recipe, facts.options.call, facts.seq_len
+    if given.init:
+        return _tuned_from_init(facts, given.init)
+    layers, width = configs.depth_and_width(facts.config)
+    batch_size, warmup_steps = facts.usual_batch_size, _WARMUP_STEPS_PER_LAYER * layers
+    if not call.steps:
+        tokens = facts.tokens or (call.epochs or 1) * facts.corpora.tokens
+        suited = _batch_size(tokens, seq_len, _MIN_BATCH_TOKENS_PER_WIDTH * width)
+        batch_size = given.batch_size or max(facts.ranks, suited)
+        warmup_steps = max(1, min(warmup_steps, int(tokens / (batch_size * seq_len) / 10)))
+    lr = _LR * family_of(facts.config).lr_factor * (128 / width) ** 0.5 * (2 / layers) ** 0.25
+    return _Defaults(
+        batch_size=batch_size,
+        optimizer=_MUON,
+        schedule=ScheduleSpec(name="long-decay", lr=float(f"{lr:.2g}"), warmup_steps=warmup_steps),
+        validation=ValidationSpec(fraction=facts.usual_fraction, rows=_validation_rows(facts)),
+        # The validation rows keep the usual share, so that the losses of all runs can be compared.
+        masking={
+            "mask_probability": _MASK_PROBABILITY,
+            "validation_probability": facts.options.rows.mask_probability,
+        },
+    )
+
+
+def _tuned_from_init(facts: _Facts, init: str) -> _Defaults:
+    """The weights are not ours to choose, and most were trained with AdamW, so that stays."""
+    corpora, seq_len = facts.corpora, facts.seq_len
+    passes = facts.options.call.epochs or _passes_from_init(corpora)
+    tokens = facts.tokens or passes * corpora.tokens
+    suited = min(facts.usual_batch_size, _batch_size(tokens, seq_len, _INIT_MIN_BATCH_TOKENS))
+    batch_size = facts.options.recipe.batch_size or max(facts.ranks, suited)
+    steps = math.ceil(tokens / (batch_size * seq_len))
+    lr, warmup_steps = _adamw_lr_and_warmup(facts)
+    warmup_steps = max(1, min(warmup_steps, steps // 10))
+    return _Defaults(
+        batch_size=batch_size,
+        optimizer=OptimizerSpec(name="adamw", weight_decay=_WEIGHT_DECAY),
+        schedule=ScheduleSpec(name="long-decay", lr=lr, warmup_steps=warmup_steps),
+        validation=ValidationSpec(
+            fraction=_held_out_from_init(init, corpora),
+            rows=_validation_rows(facts),
+            every=max(1, steps // _INIT_MEASUREMENTS),
+        ),
+        masking={"validation_probability": facts.options.rows.mask_probability},
+    )
+
+
+_RECIPES = {"classic": _classic, "tuned": _tuned}
+
+
+def _adamw_lr_and_warmup(facts: _Facts) -> tuple[float, int]:
+    lr, warmup_steps = facts.size.lr * family_of(facts.config).lr_factor, facts.size.warmup_steps
+    if facts.options.recipe.init:
+        lr, warmup_steps = lr * _INIT_LR_FACTOR, min(warmup_steps, _INIT_MAX_WARMUP_STEPS)
+    return round(lr, 10), warmup_steps
+
+
+def _validation_rows(facts: _Facts) -> int:
+    """They do not follow from the run's length, as its batch does, so that runs can be compared."""
+    batch_size = facts.options.recipe.batch_size or facts.usual_batch_size
+    return usual_validation_rows(batch_size, facts.seq_len)
 
 
 def useful_passes(row_objective: str) -> int:
@@ -182,154 +258,38 @@ def _row_length(corpora: Corpora, config: Any, size: Size, options: TrainOptions
     return length
 
 
-def check_adapting(options: TrainOptions, config: Any, objective: str) -> None:
-    """Refuse what --lora and dpo cannot go with, as far as that needs no corpus."""
-    given = options.recipe
-    for what in filter(None, (given.lora and "--lora", objective == "dpo" and "--objective dpo")):
-        if not given.init or load_config(given.init, "--init").model_type != config.model_type:
-            raise CorpusmillError(
-                f"{what} adapts a trained model. Name one with --init, and leave out --model."
-            )
-    if given.lora:
-        lora.require_peft()
-    if given.beta and objective != "dpo":
-        raise CorpusmillError("--beta is for --objective dpo. Leave it out.")
-
-
-def _for_pairs(
-    defaults: _Defaults, corpora: Corpora, options: TrainOptions, ranks: int
-) -> _Defaults:
-    """A row is one pair, however short, and there is one pass over them."""
-    batch_size = options.recipe.batch_size or max(ranks, _DPO_BATCH)
-    pairs, tuning = sum(map(len, corpora.members)), defaults.tuning
-    steps = math.ceil((options.call.epochs or 1) * pairs / batch_size)
-    if tuning:
-        every = math.ceil(steps / _DPO_MEASUREMENTS)
-        tuning = msgspec.structs.replace(
-            tuning, validation_rows=_DPO_HELD_OUT_PAIRS, eval_every=every
-        )
-    return defaults._replace(
-        batch_size=batch_size,
-        lr=round(defaults.lr * _DPO_LR_FACTOR, 10),
-        warmup_steps=max(1, min(_INIT_MAX_WARMUP_STEPS, steps // 10)),
-        validation_fraction=min(_INIT_MAX_HELD_OUT, _DPO_HELD_OUT_PAIRS / pairs),
-        tuning=tuning,
-    )
-
-
-def recipe_without_corpus(model: str, size_name: str | None, seq_len: int | None) -> Recipe:
-    """Make a recipe whose steps take as long as a real run's. It is not fit to train by."""
-    config, size = configs.choose_config(model, size_name, None, load_config)
+def usual_parts(
+    model: str, size_name: str | None, seq_len: int | None
+) -> tuple[dict[str, Any], Objective, DataSpec, OptimizerSpec]:
+    """Return what decides the speed of a tuned run, where there is no corpus to go by."""
+    config, size = configs.choose_config(model, size_name, None, config_of)
     family = family_of(config)
     seq_len = seq_len or configs.default_seq_len(config, size)
     if model in FAMILIES:
         config.vocab_size, config.pad_token_id = size.vocab_size, 1
     configs.fit_positions(config, seq_len, None)
-    return Recipe(
-        fingerprint="",
-        tokenizer="",
-        model=model,
-        model_digest="",
-        size=size.name,
-        init=None,
-        init_type=None,
-        config=configs.config_to_dict(config),
-        dropout=None,
-        objective=family.default_objective,
+    objective = Masked(mask_probability=_MASK_PROBABILITY) if family.is_masked else NextToken()
+    data = DataSpec(
         seq_len=seq_len,
-        packing=family.packing,
-        mask_probability=_MASK_PROBABILITY,
-        whole_word_masking=False,
-        validation_fraction=0,
-        seed=0,
         batch_size=max(1, size.tokens_per_step // seq_len),
-        optimizer="muon",
-        weight_decay=_WEIGHT_DECAY,
-        lr=_LR,
-        warmup_steps=1,
-        tuning=Tuning(embedding_lr_scale=1, validation_mask_probability=0, validation_rows=0),
+        attention=PackedAttention(family.keeps_documents_apart, family.gap(config)),
     )
+    return configs.config_to_dict(config), objective, data, _MUON
 
 
 def default_steps(recipe: Recipe, corpora: Corpora, rows: int) -> int:
     """Return the length of a new run that was given none. `rows` make one pass."""
-    if recipe.branch and recipe.branch.steps_left:
-        return recipe.branch.steps_left
-    if recipe.preference:
-        return math.ceil(rows / recipe.batch_size)
-    if recipe.init and recipe.tuning:
-        return math.ceil(_passes_from_init(corpora) * rows / recipe.batch_size)
-    return max(math.ceil(rows / recipe.batch_size), _MIN_STEPS)
+    if isinstance(recipe.start, Branch) and recipe.start.steps_left:
+        return recipe.start.steps_left
+    passes: float | None = CORPUS_LOSSES[recipe.objective.name].passes
+    if not passes and recipe.start.init and recipe.name == "tuned":
+        passes = _passes_from_init(corpora)
+    steps = math.ceil((passes or 1) * rows / recipe.data.batch_size)
+    return steps if passes else max(steps, _MIN_STEPS)
 
 
 def _passes_from_init(corpora: Corpora) -> float:
     return max(1, min(_INIT_MAX_PASSES, _INIT_ENOUGH_TOKENS / corpora.tokens))
-
-
-def _classic(
-    corpora: Corpora, options: TrainOptions, family: Family, size: Size, seq_len: int
-) -> _Defaults:
-    lr, warmup_steps = size.lr * family.lr_factor, size.warmup_steps
-    if options.recipe.init:
-        lr, warmup_steps = lr * _INIT_LR_FACTOR, min(warmup_steps, _INIT_MAX_WARMUP_STEPS)
-    return _Defaults(
-        batch_size=max(1, size.tokens_per_step // seq_len),
-        lr=round(lr, 10),
-        warmup_steps=warmup_steps,
-        mask_probability=options.rows.mask_probability,
-        validation_fraction=usual_validation_fraction(max(map(len, corpora.members))),
-    )
-
-
-def _tuned(
-    classic: _Defaults,
-    corpora: Corpora,
-    options: TrainOptions,
-    config: Any,
-    seq_len: int,
-    ranks: int,
-) -> _Defaults:
-    """Nothing follows from the number of --steps, so that an extended run equals a longer one."""
-    given, call, family = options.recipe, options.call, family_of(config)
-    layers, width = configs.depth_and_width(config)
-    passes = call.epochs or (_passes_from_init(corpora) if given.init else 1)
-    tokens = call.tokens or passes * corpora.tokens
-    tuning = Tuning(
-        embedding_lr_scale=_EMBEDDING_LR_SCALE,
-        # The rows and masks are the classic recipe's, so that the two losses can be compared.
-        validation_mask_probability=classic.mask_probability,
-        validation_rows=usual_validation_rows(given.batch_size or classic.batch_size, seq_len),
-    )
-    if given.init:
-        batch_size = min(classic.batch_size, _batch_size(tokens, seq_len, _INIT_MIN_BATCH_TOKENS))
-        batch_size = given.batch_size or max(ranks, batch_size)
-        steps = math.ceil(tokens / (batch_size * seq_len))
-        # The weights are not ours to choose, and most were trained with AdamW, so that stays.
-        return classic._replace(
-            batch_size=batch_size,
-            warmup_steps=max(1, min(classic.warmup_steps, steps // 10)),
-            validation_fraction=_held_out_from_init(given.init, corpora),
-            schedule="long-decay",
-            tuning=msgspec.structs.replace(
-                tuning, eval_every=max(1, steps // _INIT_MEASUREMENTS), keeps_best=True
-            ),
-        )
-
-    batch_size, warmup_steps = classic.batch_size, _WARMUP_STEPS_PER_LAYER * layers
-    if not call.steps:
-        suited = _batch_size(tokens, seq_len, _MIN_BATCH_TOKENS_PER_WIDTH * width)
-        batch_size = given.batch_size or max(ranks, suited)
-        warmup_steps = max(1, min(warmup_steps, int(tokens / (batch_size * seq_len) / 10)))
-    lr = _LR * family.lr_factor * (128 / width) ** 0.5 * (2 / layers) ** 0.25
-    return classic._replace(
-        batch_size=batch_size,
-        lr=float(f"{lr:.2g}"),
-        warmup_steps=warmup_steps,
-        mask_probability=_MASK_PROBABILITY if family.is_masked else classic.mask_probability,
-        optimizer="muon",
-        schedule="long-decay",
-        tuning=tuning,
-    )
 
 
 def _batch_size(tokens: float, seq_len: int, least_tokens: int) -> int:
@@ -342,36 +302,13 @@ def _held_out_from_init(init: str, corpora: Corpora) -> float:
     """Hold out enough documents to choose the best model by. `held_out` may make them fewer."""
     folder = find_run(init)
     source = Run(folder.path).read_state().recipe if folder else None
-    if source and source.fingerprint == corpora.members[0].fingerprint:
-        return source.validation_fraction
+    if source and source.data.corpora[0].fingerprint == corpora.members[0].fingerprint:
+        return source.validation.fraction
     documents = max(map(len, corpora.members))
     usual = usual_validation_fraction(documents)
     if documents * _INIT_MAX_HELD_OUT < 1:
         return usual
     return max(usual, min(_INIT_MAX_HELD_OUT, _INIT_HELD_OUT_DOCUMENTS / documents))
-
-
-def _new_tokens(init: Pretrained, tokenizer: Tokenizer, console: Console) -> int:
-    """Count the tokens that --init lacks. Refuse one that was trained under another vocabulary."""
-    try:
-        old = vocabulary(msgspec.json.decode(init.tokenizer.json))
-    except CorpusmillError:
-        size, info = int(init.config.get_text_config().vocab_size), tokenizer.info
-        if not info.vocab_size - len(info.added) <= size <= info.vocab_size:
-            raise CorpusmillError(
-                f"{init.described} has no tokenizer, and its {size:,} tokens cannot be the "
-                f"corpus's {info.vocab_size:,} ({info.name}). Copy its tokenizer's files into "
-                "its folder, and prepare the corpus with that as --tokenizer."
-            ) from None
-        console.warn(f"{init.described} has no tokenizer to compare with the corpus's tokenizer.")
-        return info.vocab_size - size
-    new = vocabulary(msgspec.json.decode(tokenizer.json))
-    if any(new.get(token) != id for token, id in old.items()):
-        raise CorpusmillError(
-            f"{init.described} was trained with another tokenizer than the corpus's "
-            f"({tokenizer.info.name}). Prepare the corpus with --tokenizer {init.name}."
-        )
-    return len(new) - len(old)
 
 
 def default_packing(family: Family, corpora: Corpora, per_document: DocumentSettings) -> Packing:

@@ -4,10 +4,11 @@ import torch
 
 from corpusmill._base.console import Console
 from corpusmill._model.families import Batch
+from corpusmill._run.data import RunData
 from corpusmill._run.metrics import Line
+from corpusmill._train.callbacks import Callback
 from corpusmill._train.defaults import useful_passes
-from corpusmill._train.evaluators import mean_per_target
-from corpusmill._train.spec import RunSpec
+from corpusmill._train.evaluators import Validator, mean_per_target
 from corpusmill._train.step import Trainer
 
 _RISE = 0.02  # A validation loss has risen once it is twice running this share above its lowest.
@@ -15,11 +16,11 @@ _PLATEAU_STEPS = 300  # So long after its warm-up, a masked model should use the
 _LEAST_USE_OF_ORDER = 0.05  # Its loss should then be so many nats higher on shuffled text.
 
 
-def warn_of_many_passes(spec: RunSpec, console: Console) -> None:
-    recipe, mixture = spec.recipe, spec.loader.rows
-    useful = useful_passes(recipe.row_objective)
+def warn_of_many_passes(data: RunData, steps: int, console: Console) -> None:
+    recipe, mixture = data.recipe, data.loader.rows
+    useful = useful_passes(recipe.objective.rows_like)
     for rows, rate in zip(mixture.parts, mixture.rates, strict=True):
-        passes = spec.steps * recipe.batch_size * float(rate) / len(rows)
+        passes = steps * recipe.data.batch_size * float(rate) / len(rows)
         if round(passes) > useful:
             remedy = "lower its weight" if len(mixture.parts) > 1 else f"give --epochs {useful}"
             console.warn(
@@ -29,21 +30,22 @@ def warn_of_many_passes(spec: RunSpec, console: Console) -> None:
             )
 
 
-class Diagnosis:
-    """Looks at each regular measurement, and gives each warning once. All ranks call it."""
+class Diagnosis(Callback):
+    """Looks at each regular measurement, and gives each warning once."""
 
-    def __init__(self, spec: RunSpec, trainer: Trainer, console: Console) -> None:
-        self._spec = spec
-        self._trainer = trainer
+    def __init__(
+        self, data: RunData, trainer: Trainer, validator: Validator, console: Console
+    ) -> None:
+        self._data, self._trainer, self._validator = data, trainer, validator
         self._console = console
         self._has_risen = False
-        self._may_be_on_plateau = spec.recipe.row_objective == "mlm"
+        self._may_be_on_plateau = data.recipe.objective.rows_like == "mlm"
 
-    def __call__(self, lines: list[Line]) -> None:
-        measured = [line for line in lines if line.get("val_loss") is not None]
-        if measured:
-            self._check_rise(measured)
-            self._check_plateau(measured[-1])
+    def after_step(self, line: Line) -> None:
+        if line.get("val_loss") is not None:
+            lines = self._validator.measurements
+            self._check_rise([line for line in lines if line.get("val_loss") is not None])
+            self._check_plateau(line)
 
     def _check_rise(self, lines: list[Line]) -> None:
         best = min(lines, key=lambda line: line["val_loss"])
@@ -52,7 +54,7 @@ class Diagnosis:
             return
         self._has_risen = True
         remedy = "Stop it and add --finish, or start again with more text or fewer passes."
-        if self._spec.recipe.keeps_best:
+        if self._validator.best_by:
             remedy = "The best model is kept, so the run can be stopped and ended with --finish."
         self._console.warn(
             f"the validation loss has risen from {best['val_loss']:.3f} at step {best['step']:,} "
@@ -61,9 +63,13 @@ class Diagnosis:
         )
 
     def _check_plateau(self, line: Line) -> None:
-        recipe, rows = self._spec.recipe, self._spec.loader.validation_batch
-        steps = recipe.earlier_steps + line["step"]
-        if not self._may_be_on_plateau or not rows or steps < recipe.warmup_steps + _PLATEAU_STEPS:
+        recipe, rows = self._data.recipe, self._data.loader.validation_batch
+        steps = recipe.schedule.earlier_steps + line["step"]
+        if (
+            not self._may_be_on_plateau
+            or not rows
+            or steps < recipe.schedule.warmup_steps + _PLATEAU_STEPS
+        ):
             return
         self._may_be_on_plateau = False
         self._trainer.model.eval()
@@ -71,7 +77,7 @@ class Diagnosis:
             shuffled = mean_per_target(self._trainer, _shuffle_within_pieces(rows))["loss"]
         if shuffled - line["val_loss"] < _LEAST_USE_OF_ORDER:
             remedy = "A new run without --recipe classic starts beyond this plateau."
-            if recipe.tuning:
+            if recipe.name == "tuned":
                 remedy = "If the loss does not fall soon, start again with a lower --lr."
             self._console.warn(
                 f"after {steps:,} steps the model makes no use of word order: its loss is "

@@ -5,17 +5,19 @@ reach metrics.jsonl, TensorBoard, the plot, the card, the result and the viewer.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 
 from corpusmill._model.families import Batch
 from corpusmill._rows.masking import IGNORED
+from corpusmill._run.data import RunData
+from corpusmill._run.metrics import Line
 from corpusmill._store.token_sizes import TokenSizes
-from corpusmill._train.objectives import Sums, TokenPrediction, objective_of
-from corpusmill._train.spec import RunSpec
-from corpusmill._train.step import Trainer, count_rows, take_rows
+from corpusmill._train.objectives import TokenPrediction, loss_of
+from corpusmill._train.step import Sums, Trainer, count_rows, take_rows
 
 
 class Evaluator(Protocol):
@@ -34,13 +36,13 @@ class ValidationLoss(Evaluator):
     `val_bits_per_byte` is the same loss, spread over the bytes that the targets stand for.
     """
 
-    def __init__(self, spec: RunSpec) -> None:
-        self._rows = rows = spec.loader.validation_batch
+    def __init__(self, data: RunData) -> None:
+        self._rows = rows = data.loader.validation_batch
         self._bytes_per_target = 0.0
-        objective = objective_of(spec.recipe)
+        objective = loss_of(data.recipe.objective, data.recipe.data)
         if rows and "labels" in rows and isinstance(objective, TokenPrediction):
             targets = objective.targets(rows["labels"]).numpy()
-            sizes = TokenSizes(spec.tokenizer, spec.corpora.members).of(targets[targets != IGNORED])
+            sizes = TokenSizes(data.tokenizer, data.corpora.members).of(targets[targets != IGNORED])
             self._bytes_per_target = float(sizes.sum()) / max(1, len(sizes))
 
     def evaluate(self, trainer: Trainer) -> dict[str, float]:
@@ -57,9 +59,9 @@ class ValidationLoss(Evaluator):
 class LossByCorpus(Evaluator):
     """Measures each corpus of a mixture on rows of its own, however small its weight is."""
 
-    def __init__(self, spec: RunSpec) -> None:
-        batches = spec.loader.validation_batches_by_corpus()
-        self._batches = dict(zip(spec.corpora.short_names(), batches, strict=False))
+    def __init__(self, data: RunData) -> None:
+        batches = data.loader.validation_batches_by_corpus()
+        self._batches = dict(zip(data.corpora.short_names(), batches, strict=False))
 
     def evaluate(self, trainer: Trainer) -> dict[str, float]:
         return {
@@ -69,10 +71,39 @@ class LossByCorpus(Evaluator):
         }
 
 
-EVALUATORS: dict[str, Callable[[RunSpec], Evaluator]] = {
+EVALUATORS: dict[str, Callable[[RunData], Evaluator]] = {
     "validation_loss": ValidationLoss,
     "loss_by_corpus": LossByCorpus,
 }
+
+
+@dataclass
+class Validator:
+    """Knows when to measure, and remembers the regular measurements and the best among them."""
+
+    evaluators: Sequence[Evaluator]
+    every: int
+    best_by: str | None = None  # The checkpoint with the best value of this metric is kept.
+    lower_is_better: bool = False
+    best_from: int = 1  # Earlier steps do not compete.
+    measurements: list[Line] = field(default_factory=list)
+    _bests: list[tuple[float, int]] = field(default_factory=list)  # Each was the best at its step.
+
+    def is_due(self, step: int, steps: int) -> bool:
+        return step % self.every == 0 or step == steps
+
+    def note(self, line: Line) -> None:
+        """A measurement at a stop is not noted, or the result would depend on the stops."""
+        self.measurements.append(line)
+        score = line.get(self.best_by or "")
+        if score is not None and line["step"] >= self.best_from:
+            score *= -1 if self.lower_is_better else 1
+            if score >= (self._bests[-1][0] if self._bests else -math.inf):
+                self._bests.append((score, line["step"]))
+
+    def best_step(self, up_to: float = math.inf) -> int:
+        """Return the step with the best measurement, the later of equals, or 0 without any."""
+        return next((step for _, step in reversed(self._bests) if step <= up_to), 0)
 
 
 def mean_per_target(

@@ -1,7 +1,7 @@
 """Objectives: what a model is trained to predict, and how its loss is computed.
 
-To add one, write a class here, enter it in `OBJECTIVES`, add its name to `ObjectiveName` in
-`_rows/settings.py`, and run `make keywords`. The metrics that its `loss` returns reach
+To add one, write its struct in `_run/recipe.py`, its loss here with a row in `CORPUS_LOSSES`, and
+its name in `ObjectiveName` in `_rows/settings.py`. The metrics that its `loss` returns reach
 metrics.jsonl, the plot, the card and the viewer. They are also measured on the validation rows,
 with `val_` before their names.
 """
@@ -23,58 +23,70 @@ from corpusmill._model.heads import label_logits
 from corpusmill._rows.fim import Fim
 from corpusmill._rows.masking import IGNORED
 from corpusmill._rows.settings import DocumentSettings, ObjectiveName
-from corpusmill._run.data import Corpora
-from corpusmill._run.recipe import Recipe, look_up
+from corpusmill._run.data import Corpora, RunData
+from corpusmill._run.recipe import (
+    DataSpec,
+    FillInTheMiddle,
+    Masked,
+    NextToken,
+    Objective,
+    Recipe,
+    Tag,
+    Task,
+)
 from corpusmill._store.documents import Documents
 from corpusmill._tokenize.tokenizer import Tokenizer
-from corpusmill._train.preferences import Preferences
+from corpusmill._train.call import Call
+from corpusmill._train.dpo import DpoLoss
+from corpusmill._train.settings import CallSettings, TrainOptions
+from corpusmill._train.step import Loss, Sums, Trainer
 
-Sums = dict[str, Tensor]  # Each is a scalar on the device: a sum over one micro-batch.
 
+class CorpusLoss(Loss, Protocol):
+    """A loss on the rows of a corpus, with the rules of the runs that have it."""
 
-class Loss(Protocol):
-    """Turns rows into a loss. Only `loss` runs on the device, and the rest on the host."""
+    objective: ClassVar[type[Objective]]
+    passes: ClassVar[int | None]  # If this is set, a new run makes so many by default.
 
-    def __init__(self, recipe: Recipe, static_shapes: bool = False) -> None:
+    def __init__(self, objective: Objective, data: DataSpec, static_shapes: bool = False) -> None:
         """With `static_shapes`, all that `make_inputs` yields must have the same shapes."""
 
-    def count(self, rows: Batch) -> int:
-        """Count what the sums are divided by. A row whose labels are all -100 counts nothing."""
+    @classmethod
+    def check_options(cls, options: TrainOptions, config: Any) -> None:
+        """Refuse what a new run cannot have, as far as that needs no corpus."""
 
-    def make_inputs(self, rows: Batch) -> Iterator[Batch]:
-        """Turn a micro-batch of rows into the input of `loss`, or rarely into several.
-
-        Whatever depends on the rows' values is found here, so that `loss` never waits for a GPU.
-        """
-
-    def loss(self, model: Any, batch: Batch) -> Sums:
-        """Return the summed "loss", and any other metrics, under the same names every time."""
-
-    def example_row(self, token: int) -> Batch:
-        """Make a row of this token that needs as much memory as any real row."""
-
-    def describe(self) -> str:
-        """Name the objective for the model card."""
-
-
-class Objective(Loss, Protocol):
-    """A loss on the rows of a corpus."""
-
-    # The rows are laid out and labelled as for this objective. "mlm" needs a masked model, and the
-    # others need a causal one.
-    row_objective: ClassVar[ObjectiveName]
+    @classmethod
+    def check_call(cls, settings: CallSettings) -> None:
+        """Refuse what no call on such a run can have."""
+        return
 
     @classmethod
     def check_corpus(cls, documents: Documents) -> None:
         """Refuse a corpus that this objective cannot train on."""
 
+    @classmethod
+    def adjust(cls, recipe: Recipe, corpora: Corpora, options: TrainOptions, ranks: int) -> Recipe:
+        """Change those defaults of a new recipe that do not suit this objective."""
+        return recipe
 
-class TokenPrediction(Objective):
+    def prepare(self, call: Call, trainer: Trainer, data: RunData, steps: int) -> None:
+        """Get ready for a run of so many steps. All ranks call this before restoring."""
+        return
+
+
+class TokenPrediction(CorpusLoss):
     """The cross-entropy of tokens of plain text. A subclass says which tokens are the targets."""
 
-    def __init__(self, recipe: Recipe, static_shapes: bool = False) -> None:
-        self.recipe = recipe
+    passes = None
+
+    def __init__(self, objective: Objective, data: DataSpec, static_shapes: bool = False) -> None:
+        self.spec, self.data = objective, data
         self.static_shapes = static_shapes
+
+    @classmethod
+    def check_options(cls, options: TrainOptions, config: Any) -> None:
+        if options.recipe.beta:
+            raise CorpusmillError("--beta is for --objective dpo. Leave it out.")
 
     @classmethod
     def check_corpus(cls, documents: Documents) -> None:
@@ -94,8 +106,7 @@ class TokenPrediction(Objective):
         """Return the id that each position is to predict, or -100."""
 
     @abstractmethod
-    def target_share(self) -> float:
-        """Return the share of a full row's positions that have a target."""
+    def target_share(self) -> float: ...
 
     def count(self, rows: Batch) -> int:
         return int((self.targets(rows["labels"]) != IGNORED).sum())
@@ -107,11 +118,6 @@ class TokenPrediction(Objective):
         target_indices       0     1     3
         targets              7     8     9
         """
-        attention = self.recipe.attention
-        if attention and not attention.keeps_documents_apart and self.row_objective != "mlm":
-            # The run began with each row as one text, even if its family now knows better.
-            positions = torch.arange(rows["labels"].shape[1]).repeat(len(rows["labels"]), 1)
-            rows = rows | {"position_ids": positions}
         targets = self.targets(rows["labels"]).flatten()
         indices = (targets != IGNORED).nonzero().squeeze(1)
         if not self.static_shapes:
@@ -119,7 +125,7 @@ class TokenPrediction(Objective):
             return
         # Both are padded to one length. Masking whole words can give more targets than that, and
         # then the same rows take another pass for the rest.
-        per_row = math.ceil(self.target_share() * self.recipe.seq_len) + 1
+        per_row = math.ceil(self.target_share() * self.data.seq_len) + 1
         length = min(len(targets), len(rows["labels"]) * per_row)
         for part in indices.split(length):  # type: ignore[no-untyped-call]
             padding = (0, length - len(part))
@@ -129,29 +135,27 @@ class TokenPrediction(Objective):
             }
 
     def loss(self, model: Any, batch: Batch) -> Sums:
-        if weight := self.recipe.router_loss_weight:
+        if weight := self.spec.router_loss_weight:
             losses, router_loss = losses_with_router(model, batch)
             count = (batch["targets"] != IGNORED).sum()
             return with_router_loss({"loss": losses.sum()}, count * router_loss, weight)
         return {"loss": cross_entropy_sum(model, batch, self.static_shapes)}
 
     def example_row(self, token: int) -> Batch:
-        positions = torch.arange(self.recipe.seq_len)[None]
+        positions = torch.arange(self.data.seq_len)[None]
         ids = torch.full_like(positions, token)
         return {
             "input_ids": ids,
-            "labels": ids.masked_fill(
-                positions > self.target_share() * self.recipe.seq_len, IGNORED
-            ),
+            "labels": ids.masked_fill(positions > self.target_share() * self.data.seq_len, IGNORED),
             "position_ids": positions,
             "attention_mask": torch.ones_like(positions),
         }
 
 
-class NextToken(TokenPrediction):
+class NextTokenLoss(TokenPrediction):
     """Predicts each token from those before it."""
 
-    row_objective: ClassVar[ObjectiveName] = "causal"
+    objective: ClassVar[type[Objective]] = NextToken
 
     def targets(self, labels: Tensor) -> Tensor:
         return functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
@@ -159,54 +163,50 @@ class NextToken(TokenPrediction):
     def target_share(self) -> float:
         return 1.0
 
-    def describe(self) -> str:
-        return "next token"
+    def make_inputs(self, rows: Batch) -> Iterator[Batch]:
+        if not self.data.attention.keeps_documents_apart:  # Each row is then one text.
+            positions = torch.arange(rows["labels"].shape[1]).repeat(len(rows["labels"]), 1)
+            rows = rows | {"position_ids": positions}
+        return super().make_inputs(rows)
 
 
-class FillInTheMiddle(NextToken):
+class FillInTheMiddleLoss(NextTokenLoss):
     """Predicts the next token, in rows where some documents have their middle moved to the end."""
 
-    row_objective = "fim"
-
-    def describe(self) -> str:
-        return "fill-in-the-middle"
+    objective = FillInTheMiddle
 
 
-class MaskedTokens(TokenPrediction):
+class MaskedLoss(TokenPrediction):
     """Predicts the tokens that were masked, each at its own position."""
 
-    row_objective = "mlm"
+    objective = Masked
 
     def targets(self, labels: Tensor) -> Tensor:
         return labels
 
     def target_share(self) -> float:
-        tuning = self.recipe.tuning
-        return max(
-            self.recipe.mask_probability, tuning.validation_mask_probability if tuning else 0
-        )
-
-    def describe(self) -> str:
-        unit = ", in whole words" if self.recipe.whole_word_masking else ""
-        return f"masked, {self.recipe.mask_probability:.0%} of tokens{unit}"
+        masked = self.spec
+        assert isinstance(masked, Masked)
+        return max(masked.mask_probability, masked.validation_probability or 0)
 
 
-OBJECTIVES: dict[str, type[Objective]] = {
-    "causal": NextToken,
-    "mlm": MaskedTokens,
-    "fim": FillInTheMiddle,
-    "dpo": Preferences,
+CORPUS_LOSSES: dict[str, type[CorpusLoss]] = {
+    "causal": NextTokenLoss,
+    "mlm": MaskedLoss,
+    "fim": FillInTheMiddleLoss,
+    "dpo": DpoLoss,
 }
 
 
-class LabelPrediction(Loss):
+class LabelLoss(Loss):
     """What `finetune` trains: a label for each row, or for each of its tokens."""
 
-    def __init__(self, recipe: Recipe, static_shapes: bool = False) -> None:
-        assert recipe.task
-        self._labels = len(recipe.task.labels)
-        self._is_tagging = recipe.objective == "tag"
-        self._seq_len = recipe.seq_len
+    def __init__(self, objective: Objective, data: DataSpec, static_shapes: bool = False) -> None:
+        self._is_tagging = isinstance(objective, Tag)
+        self._seq_len = data.seq_len
+
+    def target_share(self) -> None:
+        return None
 
     def count(self, rows: Batch) -> int:
         return int((rows["labels"] != IGNORED).sum())
@@ -225,20 +225,16 @@ class LabelPrediction(Loss):
         labels = torch.zeros_like(ids if self._is_tagging else ids[:, 0])
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
 
-    def describe(self) -> str:
-        return f"one of {self._labels} labels for each {'word' if self._is_tagging else 'text'}"
 
-
-def objective_of(recipe: Recipe, static_shapes: bool = False) -> Loss:
-    if recipe.task:
-        return LabelPrediction(recipe, static_shapes)
-    return look_up(OBJECTIVES, recipe.objective)(recipe, static_shapes)
+def loss_of(objective: Objective, data: DataSpec, static_shapes: bool = False) -> Loss:
+    kind = LabelLoss if isinstance(objective, Task) else CORPUS_LOSSES[objective.name]
+    return kind(objective, data, static_shapes)
 
 
 def choose_objective(config: Any, given: ObjectiveName | None) -> ObjectiveName:
     """Return the objective that was given, if it suits the model, or else the family's default."""
     family = family_of(config)
-    if given and (OBJECTIVES[given].row_objective == "mlm") != family.is_masked:
+    if given and (CORPUS_LOSSES[given].objective.rows_like == "mlm") != family.is_masked:
         raise CorpusmillError(
             f"A {config.model_type} has the objective {family.default_objective}, not {given}. "
             "Leave out --objective, or choose another --model."
@@ -248,13 +244,13 @@ def choose_objective(config: Any, given: ObjectiveName | None) -> ObjectiveName:
 
 def check_corpora(corpora: Corpora, objective: str) -> None:
     for corpus in corpora.members:
-        OBJECTIVES[objective].check_corpus(corpus)
+        CORPUS_LOSSES[objective].check_corpus(corpus)
 
 
 def tokenizer_for(corpora: Corpora, objective: str, per_document: DocumentSettings) -> Tokenizer:
     """Return the model's tokenizer, which is the corpus's with any tokens that the rows add."""
     check_corpora(corpora, objective)
     tokenizer = corpora.load_tokenizer()
-    if OBJECTIVES[objective].row_objective == "fim":
+    if CORPUS_LOSSES[objective].objective.rows_like == "fim":
         return tokenizer.with_tokens(Fim.of(tokenizer, per_document).added)
     return tokenizer

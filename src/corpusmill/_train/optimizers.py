@@ -2,7 +2,8 @@
 
 To add one, write a class here and enter it in `OPTIMIZERS`. `defaults` names the one that a new run
 gets, and its recipe keeps that name. Checkpoints hold whatever state it keeps (see
-`training_state`). The estimates of memory and disk and the model card follow from its methods.
+`training_state`). The estimates of memory and disk follow from its methods, and the model card
+has its name, or its title in `OPTIMIZER_TITLES`.
 """
 
 import math
@@ -18,9 +19,8 @@ from corpusmill._model.forward import kernels_of
 from corpusmill._model.kernels.switching import BF16_MUON
 from corpusmill._parallel.shards import shard_of
 from corpusmill._parallel.strategy import Strategy
-from corpusmill._run.recipe import Recipe, look_up
+from corpusmill._run.recipe import OptimizerSpec, look_up
 
-MAX_GRAD_NORM = 1.0
 _TABLE = re.compile(r"embed|wte|wpe|lm_head\.weight|decoder\.weight")
 
 _MOMENTUM = 0.9
@@ -33,7 +33,7 @@ _STACK_NUMEL = 1 << 24  # Matrices of one shape are done together, up to so many
 class Optimizer(Protocol):
     """A way to update a model, with one torch optimizer or with several side by side."""
 
-    def __init__(self, recipe: Recipe) -> None: ...
+    def __init__(self, spec: OptimizerSpec) -> None: ...
 
     def build(
         self, parameters: dict[str, nn.Parameter], strategy: Strategy
@@ -47,9 +47,6 @@ class Optimizer(Protocol):
     def state_bytes(self, name: str, parameter: nn.Parameter) -> float:
         """Return the bytes of state that are kept for each number in this parameter."""
 
-    def describe(self) -> str:
-        """Name the optimizer and its settings for the model card."""
-
 
 class AdamW(Optimizer):
     """AdamW on every parameter, with weight decay on the matrices only."""
@@ -57,8 +54,8 @@ class AdamW(Optimizer):
     _BETAS = (0.9, 0.98)
     _EPSILON = 1e-8
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, spec: OptimizerSpec) -> None:
+        self._spec = spec
 
     def build(
         self, parameters: dict[str, nn.Parameter], strategy: Strategy
@@ -68,40 +65,29 @@ class AdamW(Optimizer):
         if strategy.needs_static_shapes:
             # The step count must be data, since a constant would be compiled into the graph.
             options = {"capturable": True, "foreach": False}
-        return [torch.optim.AdamW(groups, self._recipe.lr, self._BETAS, self._EPSILON, **options)]
+        return [torch.optim.AdamW(groups, 0.0, self._BETAS, self._EPSILON, **options)]
 
     def _groups(self, parameters: dict[str, nn.Parameter]) -> list[dict[str, Any]]:
         matrices = [p for p in parameters.values() if p.dim() > 1]
         vectors = [p for p in parameters.values() if p.dim() <= 1]
         return [
-            {"params": matrices, "weight_decay": self._recipe.weight_decay},
+            {"params": matrices, "weight_decay": self._spec.weight_decay},
             {"params": vectors, "weight_decay": 0.0},
         ]
 
     def state_bytes(self, name: str, parameter: nn.Parameter) -> float:
         return 8  # It keeps two moments in fp32.
 
-    def describe(self) -> str:
-        return f"AdamW, weight decay {self._recipe.weight_decay:g}"
-
 
 class FastHeadAdamW(AdamW):
     """AdamW for `finetune`. The last layer starts from nothing, so it learns faster."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        super().__init__(recipe)
-        assert recipe.task
-        self._scale = recipe.task.head_lr_scale
 
     def _groups(self, parameters: dict[str, nn.Parameter]) -> list[dict[str, Any]]:
         last_layer = list(parameters)[-1].rpartition(".")[0]
         head = {name: p for name, p in parameters.items() if name.startswith(f"{last_layer}.")}
         body = {name: p for name, p in parameters.items() if name not in head}
-        faster = [group | {"lr_scale": self._scale} for group in super()._groups(head)]
+        faster = [group | {"lr_scale": self._spec.lr_scale} for group in super()._groups(head)]
         return super()._groups(body) + faster
-
-    def describe(self) -> str:
-        return f"{super().describe()}, {self._scale:g} times the rate for the last layer"
 
 
 class MuonWithAdamW(AdamW):
@@ -120,25 +106,17 @@ class MuonWithAdamW(AdamW):
             {"params": [p for n, p in matrices.items() if _fused(n, p) == fused], "fused": fused}
             for fused in (1, 3)
         ]
-        muon = Muon(groups, self._recipe.lr, self._recipe.weight_decay, strategy)
+        muon = Muon(groups, 0.0, self._spec.weight_decay, strategy)
         return [*adamw, muon] if matrices else adamw
 
     def _groups(self, parameters: dict[str, nn.Parameter]) -> list[dict[str, Any]]:
-        assert self._recipe.tuning
         tables = {name: p for name, p in parameters.items() if _TABLE.search(name) and p.dim() == 2}
         others = {name: p for name, p in parameters.items() if name not in tables}
-        scale = {"lr_scale": self._recipe.tuning.embedding_lr_scale}
+        scale = {"lr_scale": self._spec.lr_scale}
         return [super()._groups(tables)[0] | scale, *super()._groups(others)]
 
     def state_bytes(self, name: str, parameter: nn.Parameter) -> float:
         return 4 if _is_layer_matrix(name, parameter) else 8
-
-    def describe(self) -> str:
-        assert self._recipe.tuning
-        return (
-            f"Muon for the layers' matrices, and for the rest {super().describe()}, "
-            f"{self._recipe.tuning.embedding_lr_scale:g} times the rate for embeddings"
-        )
 
 
 def _is_layer_matrix(name: str, parameter: nn.Parameter) -> bool:
@@ -162,8 +140,8 @@ OPTIMIZERS: dict[str, type[Optimizer]] = {
 }
 
 
-def optimizer_of(recipe: Recipe) -> Optimizer:
-    return look_up(OPTIMIZERS, recipe.optimizer)(recipe)
+def optimizer_of(spec: OptimizerSpec) -> Optimizer:
+    return look_up(OPTIMIZERS, spec.name)(spec)
 
 
 def build_optimizers(

@@ -17,11 +17,13 @@ from corpusmill._model.families import Batch
 from corpusmill._model.forward import autocast, target_logits
 from corpusmill._model.kernels import switching
 from corpusmill._rows.masking import IGNORED
+from corpusmill._run.checkpoints import Restored
+from corpusmill._run.data import RunData
 from corpusmill._run.folder import Run
-from corpusmill._run.samples import Part, Samples, add_samples, read_samples, write_samples
+from corpusmill._run.samples import Part, Samples, samples_of
 from corpusmill._run.saved_tokenizer import chat_stop_ids, chat_template_of
 from corpusmill._tokenize.texts import TokenTexts
-from corpusmill._train.spec import RunSpec
+from corpusmill._train.callbacks import Callback
 from corpusmill._train.step import Trainer, count_rows, take_rows
 
 _PROMPTS = 3
@@ -36,29 +38,29 @@ def can_sample(trainer: Trainer) -> bool:
     return not (trainer.strategy.shards_weights or trainer.strategy.needs_static_shapes)
 
 
-class Sampler:
-    """Only rank 0 has one. Its model must be in `eval` mode, with gradients turned off."""
+class Sampler(Callback):
+    """Only rank 0 has one."""
 
-    def __init__(
-        self, run: Run, spec: RunSpec, trainer: Trainer, restored_step: int, console: Console
-    ) -> None:
-        self._run, self._spec, self._trainer, self._console = run, spec, trainer, console
-        self._texts = TokenTexts(spec.tokenizer)
+    def __init__(self, run: Run, data: RunData, trainer: Trainer, console: Console) -> None:
+        self._data, self._trainer, self._console = data, trainer, console
+        self._journal = samples_of(run)
+        self._texts = TokenTexts(data.tokenizer)
         self._next_time = 0.0
         self._has_failed = False
-        if run.samples.exists():  # The steps after the checkpoint are taken again.
-            kept = (line for line in read_samples(run) if line.step <= restored_step > 0)
-            write_samples(run, kept)
 
-    def __call__(self, step: int, is_last: bool) -> None:
-        recipe, began = self._spec.recipe, time.monotonic()
-        is_noise = step == 0 and not (recipe.init or recipe.branch)
+    def on_start(self, restored: Restored) -> None:
+        if lines := self._journal.read():  # The steps after the checkpoint are taken again.
+            self._journal.rewrite(line for line in lines if line.step <= restored.step > 0)
+
+    def on_evaluation(self, step: int, is_last: bool) -> None:
+        recipe, began = self._data.recipe, time.monotonic()
+        is_noise = step == 0 and not recipe.start.source
         if self._has_failed or is_noise or (began < self._next_time and not is_last):
             return
         try:
-            rows = self._spec.loader.rows_to_sample()
-            samples = self._fill(rows) if recipe.row_objective == "mlm" else self._write(rows)
-            add_samples(self._run, Samples(step, samples))
+            rows = self._data.loader.rows_to_sample()
+            samples = self._fill(rows) if recipe.objective.rows_like == "mlm" else self._write(rows)
+            self._journal.append(Samples(step, samples))
         except Exception as error:  # Any architecture may be trained, and no sample is worth a run.
             self._has_failed = True
             self._console.warn(f"the viewer gets no samples of this model ({first_line(error)}).")
@@ -91,12 +93,16 @@ class Sampler:
         return samples
 
     def _write(self, rows: Batch) -> list[list[Part]]:
-        trainer, tokenizer, seq_len = self._trainer, self._spec.tokenizer, self._spec.recipe.seq_len
+        trainer, tokenizer, seq_len = (
+            self._trainer,
+            self._data.tokenizer,
+            self._data.recipe.data.seq_len,
+        )
         prompts = _prompts_in({name.removeprefix("chosen_"): x for name, x in rows.items()})
         width = max(map(len, prompts))
         ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts])
         mask = torch.arange(width) >= torch.tensor([[width - len(prompt)] for prompt in prompts])
-        has_chats = any(corpus.holds["chats"] for corpus in self._spec.corpora.members)
+        has_chats = any(corpus.holds["chats"] for corpus in self._data.corpora.members)
         chat = chat_template_of(tokenizer) if has_chats else None
         stop_ids = chat_stop_ids(chat, tokenizer) if chat else [tokenizer.info.eos or 0]
         trainer.strategy.seed(0)

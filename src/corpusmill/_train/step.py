@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import msgspec
 import torch
@@ -31,8 +31,8 @@ from corpusmill._parallel.strategy import Strategy
 from corpusmill._rows.masking import IGNORED
 from corpusmill._run.checkpoint_files import not_finite_error
 from corpusmill._run.folder import Execution
-from corpusmill._train.objectives import Loss, Sums
-from corpusmill._train.optimizers import MAX_GRAD_NORM, Optimizer, build_optimizers
+from corpusmill._run.recipe import MAX_GRAD_NORM
+from corpusmill._train.optimizers import Optimizer, build_optimizers
 
 T = TypeVar("T")
 
@@ -50,11 +50,37 @@ def never() -> bool:
     return False
 
 
+Sums = dict[str, Tensor]  # Each is a scalar on the device: a sum over one micro-batch.
+
+
+class Loss(Protocol):
+    """Turns rows into a loss. Only `loss` runs on the device, and the rest on the host."""
+
+    unsuited_kernels: ClassVar[dict[str, str]] = {}  # Each has its reason.
+
+    def target_share(self) -> float | None:
+        """Return the share of a full row that gets logits over the vocabulary, if any does."""
+
+    def count(self, rows: Batch) -> int:
+        """Count what the sums are divided by. A row whose labels are all -100 counts nothing."""
+
+    def make_inputs(self, rows: Batch) -> Iterator[Batch]:
+        """Turn a micro-batch of rows into the input of `loss`, or rarely into several.
+
+        Whatever depends on the rows' values is found here, so that `loss` never waits for a GPU.
+        """
+
+    def loss(self, model: Any, batch: Batch) -> Sums:
+        """Return the summed "loss", and any other metrics, under the same names every time."""
+
+    def example_row(self, token: int) -> Batch:
+        """Make a row of this token that needs as much memory as any real row."""
+
+
 class StepResult(NamedTuple):
     """What a step has measured, over all ranks."""
 
     loss: float
-    lr: float
     grad_norm: float  # This is the norm before clipping.
     tokens: float
     metrics: dict[str, float]  # The objective adds these.
@@ -113,7 +139,7 @@ class Trainer:
             if self.scaler.get_scale() < _LEAST_LOSS_SCALE:
                 raise no_progress_error(f"at step {step:,}, however small the loss scale")
         self.micro_batcher.count_step()
-        return StepResult(loss, lr, norm, self.strategy.sum_on_host(count_tokens(batch)), metrics)
+        return StepResult(loss, norm, self.strategy.sum_on_host(count_tokens(batch)), metrics)
 
     def start_step(
         self, batch: Batch, step: int, lr: float, should_stop: Callable[[], bool] = never

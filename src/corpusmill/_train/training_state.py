@@ -7,7 +7,6 @@ optimizer keeps in its groups. State of any other kind is refused, and never lef
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,32 +15,19 @@ from torch import Tensor, nn
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.hashing import digest
-from corpusmill._model.lora import has_adapters
 from corpusmill._parallel.ranks import Ranks
-from corpusmill._parallel.shards import Shard, named_shards, shard_of, to_local
+from corpusmill._parallel.shards import Shard, shard_of, to_local
 from corpusmill._run.checkpoint_files import (
     CheckpointReader,
     Number,
     TensorLayout,
     TrainingState,
     not_finite_error,
+    restore_weights,
+    stored_shards,
 )
 from corpusmill._run.folder import Run
 from corpusmill._train.step import Trainer
-
-# The header leaves these out, because older checkpoints hold AdamW's state without listing it.
-_UNLISTED = {
-    "exp_avg": TensorLayout("float32", None),
-    "exp_avg_sq": TensorLayout("float32", None),
-    "step": TensorLayout("float32", ()),
-}
-
-
-def stored_shards(model: Any) -> Iterator[tuple[str, Shard]]:
-    """Yield the weights that a checkpoint holds, which under --lora are only those that change."""
-    if not has_adapters(model):
-        return named_shards(model)
-    return ((name, shard_of(p)) for name, p in model.named_parameters() if p.requires_grad)
 
 
 def collect_state(trainer: Trainer) -> TrainingState:
@@ -55,8 +41,7 @@ def collect_state(trainer: Trainer) -> TrainingState:
                 state.optimizer_numbers[name] = _plain_number(name, value)
                 continue
             layout = _layout_of(value, parameter)
-            if layout != _UNLISTED.get(key):
-                state.optimizer_tensors[name] = layout
+            state.optimizer_tensors[name] = layout
             state.tensors[name] = _state_shard(value, layout, parameter)
             if layout.shape is not None:
                 unsharded[name] = value
@@ -78,30 +63,6 @@ def restore_state(trainer: Trainer, reader: CheckpointReader) -> None:
     if reader.header.scaler:
         trainer.scaler.load_state_dict(reader.header.scaler)
     trainer.strategy.run_pending()
-
-
-def restore_weights(model: Any, reader: CheckpointReader) -> None:
-    for name, shard in stored_shards(model):
-        reader.read_into(name, shard)
-
-
-class WeightsInMemory:
-    """A copy of this rank's weights, for a rank that cannot read a whole checkpoint back."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._copies: dict[str, Tensor] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._copies)
-
-    def save(self) -> None:
-        for name, shard in stored_shards(self._model):
-            self._copies[name] = shard.local.to("cpu", copy=True)
-
-    def restore(self) -> None:
-        for name, shard in stored_shards(self._model):
-            shard.local.copy_(self._copies[name])
 
 
 def restore_best(
@@ -127,13 +88,7 @@ def _restore_optimizers(trainer: Trainer, reader: CheckpointReader) -> None:
         group.clear()
         group.update(as_built)
 
-    layouts = {
-        f"{parameter_name}:{key}": layout
-        for parameter_name in parameters
-        for key, layout in _UNLISTED.items()
-        if f"{parameter_name}:{key}" in reader
-    }
-    for name, layout in (layouts | reader.header.optimizer_tensors).items():
+    for name, layout in reader.header.optimizer_tensors.items():
         owner, _, key = name.partition(":")
         if owner not in parameters:
             raise reader.mismatch_error(name)

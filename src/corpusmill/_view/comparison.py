@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._run.recipe import Recipe
+from corpusmill._run.migrations import tokens_unless_logged
+from corpusmill._run.recipe import Recipe, Task
 from corpusmill._view.curves import NO_CURVE, Curve
 from corpusmill._view.run import RunView
 from corpusmill._view.server import Query
@@ -35,8 +36,9 @@ class ComparisonView:
     def compare(self, query: Query) -> dict[str, Any]:
         """Each point of a curve is a step, the tokens and the hours up to it, and the loss."""
         recipes = [view.recipe for view in self._runs if view.recipe]
+        has_tasks = any(isinstance(recipe.objective, Task) for recipe in recipes)
         # A loss is per token, so under another tokenizer it measures something else.
-        is_in_bits = len({r.tokenizer for r in recipes}) > 1 and not any(r.task for r in recipes)
+        is_in_bits = len({r.data.tokenizer for r in recipes}) > 1 and not has_tasks
         runs, settings, scores, notes = [], [], [], list(_warnings_about(recipes))
         for view in self._runs:
             (series, last), state = view.metrics.read(), view.run.read_state()
@@ -68,11 +70,11 @@ def _side_by_side(tables: list[dict[str, str]]) -> list[list[str]]:
 
 
 def _warnings_about(recipes: list[Recipe]) -> Iterator[str]:
-    if len({"causal" if r.objective == "fim" else r.objective for r in recipes}) > 1:
+    if len({"causal" if r.objective.name == "fim" else r.objective.name for r in recipes}) > 1:
         yield "These runs have different objectives, so their losses do not compare."
-    elif len({r.mask_probability for r in recipes if r.objective == "mlm"}) > 1:
+    elif len({r.options().get("mask_probability") for r in recipes}) > 1:
         yield "These runs mask different shares of their text, which shifts their training loss."
-    if len({tuple(entry.fingerprint for entry in r.corpora) for r in recipes}) > 1:
+    if len({tuple(entry.fingerprint for entry in r.data.corpora) for r in recipes}) > 1:
         yield (
             "These runs have different corpora or tokenizers, so each is validated on other text. "
             "`corpusmill eval` scores them on the same."
@@ -99,8 +101,7 @@ def _points(
     if not len(curve.steps) or not recipe or math.isnan(scale):
         return []
     steps, speeds = series["tokens_per_second"]
-    # Older runs did not log their tokens, so there padding counts too.
-    tokens = steps * float(recipe.batch_size * recipe.seq_len)
+    tokens = tokens_unless_logged(steps.astype(float), recipe.data.batch_size, recipe.data.seq_len)
     if logged := series.get("tokens"):
         tokens = np.where(steps < logged.steps[0], tokens, np.interp(steps, *logged))
     hours = np.cumsum(np.diff(tokens, prepend=0) / np.maximum(speeds, 0.1)) / 3600

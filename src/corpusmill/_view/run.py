@@ -3,15 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path
+from corpusmill._base.settings import non_defaults
 from corpusmill._run.folder import Run, RunState
 from corpusmill._run.metrics import is_extra, title_of
+from corpusmill._run.recipe import Task
 from corpusmill._run.results import results_up_to
-from corpusmill._run.samples import read_samples
+from corpusmill._run.samples import samples_of
 from corpusmill._view.corpus import LAYOUT_SETTINGS
 from corpusmill._view.curves import NO_CURVE, Metrics
 from corpusmill._view.figures import settings_table
@@ -20,24 +21,11 @@ from corpusmill._view.server import Query
 from corpusmill._view.status import status_of
 
 _MAX_SAMPLES = 40
-# These fields of the recipe mean nothing to a reader.
-_HIDDEN = {
-    "config",
-    "fingerprint",
-    "tokenizer",
-    "model_digest",
-    "needs_target",
-    "attention",
-    "mixture",
-    "rows_like",
-    "tuning",
-    "branch",
-}
 
 
 def _has_rows(state: RunState) -> bool:
     """A run that is preparing has none yet, and one of `finetune` has no corpus."""
-    return bool(state.recipe and state.corpus and not state.recipe.task)
+    return bool(state.recipe and state.corpus and not isinstance(state.recipe.objective, Task))
 
 
 def stamp_of_run(path: Path, moved: tuple[str, ...]) -> object:
@@ -45,7 +33,7 @@ def stamp_of_run(path: Path, moved: tuple[str, ...]) -> object:
     run = Run(path)
     state = run.read_state()
     folders = find_corpora(run, state, moved) if _has_rows(state) else []
-    return [state.recipe and state.recipe.key, list(map(str, folders))]
+    return [state.key, list(map(str, folders))]
 
 
 class RunView:
@@ -74,8 +62,8 @@ class RunView:
         }
         if not (self._rows and self.recipe):
             return about | {"pages": ["run"]}
-        layout = {name: getattr(self.recipe, name) for name in LAYOUT_SETTINGS}
-        layout["objective"] = self.recipe.row_objective
+        layout = {name: self.recipe.options()[name] for name in LAYOUT_SETTINGS}
+        layout["objective"] = self.recipe.objective.rows_like
         files = self._rows.names if len(self._rows.names) > 1 else None
         pages = ["run", "rows", "summary", "search"]
         return about | {"layout": layout, "files": files, "pages": pages}
@@ -98,7 +86,7 @@ class RunView:
 
     def samples(self, query: Query) -> dict[str, Any]:
         """Those of a long run are thinned, least at its start, where a model changes most."""
-        lines = read_samples(self.run)
+        lines = samples_of(self.run).read()
         if len(lines) > _MAX_SAMPLES:
             picked = np.unique(np.rint(np.linspace(0, 1, _MAX_SAMPLES) ** 2 * (len(lines) - 1)))
             lines = [lines[int(number)] for number in picked]
@@ -111,7 +99,7 @@ class RunView:
         step = query.number("step", self._steps(), first=1)
         listed, line = self.rows.batch(step), self.metrics.line(step)
         assert self.recipe
-        return {"step": step, "line": line, "size": self.recipe.batch_size, "rows": listed}
+        return {"step": step, "line": line, "size": self.recipe.data.batch_size, "rows": listed}
 
     def row(self, query: Query) -> dict[str, Any]:
         """Show a row of a step's batch, or without a step, a row of one of the corpora."""
@@ -137,23 +125,26 @@ class RunView:
         return int((self.metrics.read()[1] or {}).get("step", 0))
 
     def settings(self, state: RunState) -> list[tuple[str, str]]:
-        """List the recipe as the run stores it, which is without the fields that are defaults."""
+        """List the recipe as options, without the settings of documents that are defaults."""
         if not self.recipe or not state.corpus:
-            return settings_table(state.sources or {})
-        recipe = msgspec.to_builtins(self.recipe)
-        recipe = {name: recipe[name] for name in self.recipe.__struct_fields__ if name in recipe}
-        shown = {name: value for name, value in recipe.items() if name not in _HIDDEN}
-        shown |= {"optimizer": self.recipe.optimizer, "recipe": self.recipe.name}
-        if self.recipe.branch:
-            shown["branch"] = self.recipe.branch.checkpoint
-        entries = zip(state.corpus.paths, self.recipe.corpora, strict=True)
+            return settings_table(state.source_options or {})
+        recipe, per_document = self.recipe, self.recipe.data.per_document
+        shown = {
+            name: value
+            for name, value in recipe.options().items()
+            if name not in per_document.__struct_fields__ or name in non_defaults(per_document)
+        }
+        shown |= {"optimizer": recipe.optimizer.name, "schedule": recipe.schedule.name}
+        if shown["branch"]:
+            shown["branch"] = recipe.start.source
+        entries = zip(state.corpus.paths, self.recipe.data.corpora, strict=True)
         corpora = (
             display_path(path) + (f":{e.weight:g}" if e.weight else "") for path, e in entries
         )
         tokenizer = state.corpus.tokenizer
         first = {
             "corpus": ", ".join(corpora),
-            "corpus version": " ".join(entry.fingerprint[:8] for entry in self.recipe.corpora),
+            "corpus version": " ".join(entry.fingerprint[:8] for entry in self.recipe.data.corpora),
             "curation": "; ".join(c.choices for c in state.corpus.curation) or None,
             "tokenizer": f"{tokenizer.kind} of {tokenizer.vocab_size:,} ({tokenizer.identity[:8]})",
             "parameters": state.parameters,

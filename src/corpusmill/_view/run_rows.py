@@ -43,7 +43,7 @@ def find_corpora(run: Run, state: RunState, moved: tuple[str, ...]) -> list[Corp
         likely = [*map(CorpusFolder, moved), run.corpus_folder(path, fingerprint), beside]
         return first_of(likely) or first_of(inventory.known())
 
-    entries = zip(state.corpus.paths, state.recipe.corpora, strict=True)
+    entries = zip(state.corpus.paths, state.recipe.data.corpora, strict=True)
     return [find(path, entry.fingerprint) for path, entry in entries]
 
 
@@ -51,12 +51,8 @@ class RunRows:
     def __init__(self, run: Run, state: RunState, moved: tuple[str, ...]) -> None:
         assert state.recipe
         assert state.corpus
-        if not state.recipe.attention:
-            raise CorpusmillError(
-                f"The run {run} lacks a note that the viewer needs. Run its training command again."
-            )
         self._recipe: Recipe = state.recipe
-        self._attention = state.recipe.attention
+        self._attention = state.recipe.data.attention
         self._folders = find_corpora(run, state, moved)
         places = zip(self._folders, state.corpus.paths, strict=True)
         self.names = [str(folder or display_path(path)) for folder, path in places]
@@ -67,7 +63,7 @@ class RunRows:
         """The versions that the run trains on."""
         corpora = []
         for name, folder, entry in zip(
-            self.names, self._folders, self._recipe.corpora, strict=True
+            self.names, self._folders, self._recipe.data.corpora, strict=True
         ):
             if not folder:
                 raise CorpusmillError(
@@ -83,7 +79,7 @@ class RunRows:
         views = []
         for index, corpus in enumerate(self.corpora):
             options = row_options(self._recipe, self.corpora, index, "train")
-            rules = self._recipe.needs_target, self._recipe.careful_cuts
+            rules = True, self._recipe.data.careful_cuts
             views.append(CorpusView(corpus, options.rows, options.per_document, None, *rules))
         return views
 
@@ -97,7 +93,7 @@ class RunRows:
     def mixture(self, steps_done: int) -> list[list[str]]:
         """Return a table of each corpus's weight, and of how much of it has been trained on."""
         mixture = self._mixture
-        taken = mixture.positions_after(steps_done * self._recipe.batch_size)
+        taken = mixture.positions_after(steps_done * self._recipe.data.batch_size)
         table = [["Corpus", "Weight", "Of the rows", "Tokens", "Passes so far"]]
         for index, (rows, rate) in enumerate(zip(mixture.parts, mixture.rates, strict=True)):
             tokens = float(rate) * rows.source.plan.account.filled / len(rows)
@@ -108,7 +104,7 @@ class RunRows:
 
     def batch(self, step: int) -> list[tuple[str, int, str]]:
         """List the rows of a step, each with its first source, its pieces and its first words."""
-        size, listed = self._recipe.batch_size, []
+        size, listed = self._recipe.data.batch_size, []
         for position in range((step - 1) * size, (step - 1) * size + min(size, _MAX_LISTED_ROWS)):
             index, rows, (packed, *_), _ = self._packed_at(position)
             ids = packed.ids[: min(_PREVIEW_TOKENS, packed.size)].tolist()
@@ -118,7 +114,7 @@ class RunRows:
         return listed
 
     def row_of_batch(self, query: Query, step: int) -> dict[str, Any]:
-        size = self._recipe.batch_size
+        size = self._recipe.data.batch_size
         number = query.number("row", size)
         index, rows, packed, key = self._packed_at((step - 1) * size + number)
         sequences = sequences_of(rows, packed, self._views[0].token_texts(rows.added_tokens), *key)
@@ -170,11 +166,11 @@ class RunRows:
         return batches
 
     def _positions(self, index: int, row: int, steps: int, most: int) -> list[int]:
-        count = steps * self._recipe.batch_size
+        count = steps * self._recipe.data.batch_size
         return list(islice(self._mixture.positions_of(index, row, count), most))
 
     def _in_batch(self, position: int) -> dict[str, int]:
-        earlier_steps, row = divmod(position, self._recipe.batch_size)
+        earlier_steps, row = divmod(position, self._recipe.data.batch_size)
         return {"step": earlier_steps + 1, "row": row}
 
     def _packed_at(self, position: int) -> tuple[int, RowDataset, list[PackedRow], tuple[str, int]]:

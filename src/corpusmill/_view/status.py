@@ -5,8 +5,8 @@ from typing import Any
 
 from corpusmill._base.heartbeat import is_beating
 from corpusmill._run.folder import Run, RunState
+from corpusmill._run.ledger import seconds_of_calls
 from corpusmill._run.metrics import Line
-from corpusmill._train.pacing import seconds_of_calls
 
 
 def status_of(run: Run, state: RunState, last: Line | None) -> dict[str, Any]:
@@ -19,11 +19,11 @@ def status_of(run: Run, state: RunState, last: Line | None) -> dict[str, Any]:
         state = run.read_state()  # It may have finished since that was read.
     if is_alive:
         name = "training" if state.recipe else "preparing"
-    elif state.finished and state.finished.steps == state.steps:
+    elif state.has_ended:
         name = "finished"
     else:
         name = "stopped" if is_alive is None else "killed"
-    # Older runs did not log the time.
+    # A line may lack its time.
     stepped_at = (last.get("time") or run.metrics.stat().st_mtime) if last else None
     budget = state.budget and {
         "seconds": state.budget.seconds,

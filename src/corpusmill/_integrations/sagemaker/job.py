@@ -16,7 +16,7 @@ from corpusmill._integrations.sagemaker.container import TrainingContainer
 from corpusmill._integrations.sagemaker.ranks import RankTask, StoppedError, supervise
 from corpusmill._parallel.launch import launch
 from corpusmill._pretrain.settings import PretrainOptions
-from corpusmill._run.settings import TrainOptions
+from corpusmill._train.settings import TrainOptions
 
 _DEFAULT_PORT = "7777"  # SDK 3 uses the same.
 

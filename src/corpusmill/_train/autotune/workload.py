@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from corpusmill._train.objectives import Loss
 from corpusmill._train.optimizers import Optimizer
+from corpusmill._train.step import Loss
 
 
 @dataclass(frozen=True, kw_only=True)

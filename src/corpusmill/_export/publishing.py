@@ -14,18 +14,25 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, explain_os_errors, first_line
 from corpusmill._base.files import display_path, write_json
-from corpusmill._base.ownership import MODEL_MARKER, find_run
+from corpusmill._base.ownership import MODEL_MARKER
 from corpusmill._base.units import first_few
+from corpusmill._export.hf import ModelMarker, write_weights
+from corpusmill._export.repositories import Repository, text_digest
+from corpusmill._export.settings import PublishSettings
 from corpusmill._model.building import silence_transformers
-from corpusmill._run.card_edits import stamp_of, without_stamp
-from corpusmill._run.card_files import card_of, read_card, split_card, write_card
-from corpusmill._run.exporting import ModelMarker, write_weights
-from corpusmill._run.folder import CARD, Run
+from corpusmill._run.card_files import (
+    card_of,
+    is_users_card,
+    read_text,
+    split_card,
+    without_stamp,
+    write_plot,
+    write_text,
+)
+from corpusmill._run.folder import CARD, Run, parent_of
 from corpusmill._run.model_folders import checksum
 from corpusmill._run.pretrained import RunModel, open_run
 from corpusmill._run.recipe import Recipe
-from corpusmill._run.repositories import Repository
-from corpusmill._run.settings import PublishSettings
 
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write there."
 _LICENSE_KEYS = ("license", "license_name", "license_link")
@@ -82,18 +89,21 @@ def _commit(
 ) -> list[str]:
     """Add the card to the folder's files, and put them in place of the run's earlier ones."""
     run = source.run
-    card = without_stamp(card_of(run, source.state, step, repository.name))
-    split_card(card, display_path(run.model / CARD))  # A mistake is named where it was made.
-    write_card(folder, card, run, step)
-    files = {path.name: checksum(path) for path in sorted(folder.iterdir()) if path.name != CARD}
-    fresh = ModelMarker(source.recipe.key, files, stamp_of(card))
+    card = card_of(run, source.state, step, repository.name)
+    is_users, card = is_users_card(card), without_stamp(card)
+    metadata, text = split_card(card, display_path(run.model / CARD))
+    write_plot(folder, run, step)
+    files = {path.name: checksum(path) for path in sorted(folder.iterdir())}
+    fresh = ModelMarker(source.state.key, files, text_digest(text))
     earlier = repository.claim(folder, fresh, card, source.edited_files)
     changed = repository.changed_files(earlier, files)
 
-    metadata, text = repository.card_with_edits(card, earlier)
+    # Of two values, the one that the user has typed last is most likely the one in the run's card.
+    on_hub, edited_text = repository.card(earlier)
+    metadata = on_hub | metadata if is_users else metadata | on_hub
     metadata = _completed(metadata, _inherited(api, source.recipe), settings)
     head = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
-    write_card(folder, f"---\n{head}---\n{text}", run, step)
+    write_text(folder / CARD, f"---\n{head}---\n{edited_text or text}")
     write_json(folder / MODEL_MARKER, fresh)
 
     added = sorted({*files, CARD}.difference(changed))
@@ -106,9 +116,9 @@ def _commit(
     api.create_commit(
         repository.name, operations, commit_message=message, parent_commit=repository.commit
     )
-    if changed:
+    if kept := changed + [CARD] * (edited_text not in (None, text)):
         console.say(
-            f"Kept {first_few(changed)} as edited on the Hub. For the run's version of a file, "
+            f"Kept {first_few(kept)} as edited on the Hub. For the run's version of a file, "
             "delete it there and publish again."
         )
     return added
@@ -132,12 +142,12 @@ def _inherited(api: Any, recipe: Recipe | None) -> dict[str, Any]:
     """Return the published model that a run goes back to, and the nearest licence on the way."""
     found: dict[str, Any] = {}
     seen = set()
-    while recipe and (origin := recipe.branch.checkpoint if recipe.branch else recipe.init):
+    while recipe and (origin := recipe.start.source):
         if origin in seen:
             break
         seen.add(origin)
         metadata: dict[str, Any] = {}
-        recipe = None
+        parent, recipe = parent_of(recipe), None
         if not os.path.isabs(origin):
             found["base_model"] = origin
             with suppress(RepositoryNotFoundError):
@@ -145,9 +155,9 @@ def _inherited(api: Any, recipe: Recipe | None) -> dict[str, Any]:
                 metadata = card_data.to_dict() if card_data else {}
         else:
             path = Path(origin)
-            if folder := find_run(origin) or find_run(str(path.parent)):
-                path, recipe = Run(folder.path).model, Run(folder.path).read_state().recipe
-            metadata, _ = split_card(read_card(path / CARD) or "", display_path(path / CARD))
+            if parent:
+                path, recipe = Run(parent).model, Run(parent).read_state().recipe
+            metadata, _ = split_card(read_text(path / CARD), display_path(path / CARD))
         if "license" not in found:
             found |= {key: metadata[key] for key in _LICENSE_KEYS if key in metadata}
     return found

@@ -1,22 +1,31 @@
-"""When to save and when to stop: by steps, by the clock, or because a signal asks."""
+"""One call of `train`, `pretrain` or `finetune` on a run: its ranks, its claim and its time."""
 
 import math
 import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import FrameType
 
+import torch
+
+from corpusmill._base.console import Console
+from corpusmill._base.errors import explain_os_errors
 from corpusmill._base.units import MB
-from corpusmill._run.settings import CallSettings
+from corpusmill._device import accelerators, devices
+from corpusmill._model.building import silence_transformers
+from corpusmill._parallel.ranks import Ranks, join_ranks
+from corpusmill._run.folder import Run, RunState
+from corpusmill._run.ledger import TimeLedger, open_ledger, refunding_mistakes
+from corpusmill._train.settings import CallSettings
 
 _SLOW_DRIVE = 20 * MB  # It writes this much a second.
 _STEPS_PER_EVALUATION = 3  # Until it has been timed, a measurement is taken to last so many steps.
 
 
 class Clock:
-    """Keeps one call's time. Each rank has its own, so the ranks must agree on what it says."""
+    """Says when to save and when to stop. Each rank has its own, so the ranks must agree."""
 
     def __init__(self, settings: CallSettings, began: float) -> None:
         self._interval = settings.checkpoint_every
@@ -96,3 +105,70 @@ class Clock:
             yield
         finally:
             restore_handlers()
+
+
+class Call:
+    """What the stages of one call share. Every rank has one."""
+
+    def __init__(
+        self, settings: CallSettings, ranks: Ranks, console: Console, began: float
+    ) -> None:
+        self.settings, self.ranks, self.console = settings, ranks, ranks.console(console)
+        self.run, self.clock = Run(settings.out), Clock(settings, began)
+        self.read_state()
+        ranks.require_same({"--budget": settings.budget, "--finish": settings.finish})
+        self.ledger: TimeLedger | None = None
+        if settings.length in (None, "budget") and not settings.finish:
+            with ranks.independently():
+                self.ledger = open_ledger(self.run, self.state, settings.budget, began)
+        self.stopped_by = 0  # This is the signal that training has stopped for, if any.
+        self._claim: ExitStack | None = None
+
+    def read_state(self) -> None:
+        """Give all ranks the state that rank 0 finds."""
+        self.state = self.ranks.on_rank0(self.run.read_state_or_new, RunState)
+
+    def refuse_unasked_cpu(self) -> None:
+        with self.ranks.independently():
+            devices.refuse_unasked_cpu(self.settings.device, self.state.device)
+
+    def claim(self) -> None:
+        """Create the run, and keep other calls out of it until `release`. This is for rank 0."""
+        if self._claim:
+            return
+        self.run.create(self.state)
+        stack, on_beat = ExitStack(), self.ledger.write if self.ledger else None
+        self.heartbeat = stack.enter_context(self.run.heartbeat(self.console, on_beat))
+        self._claim = stack
+        self.run.remove_temporary_files()
+        if not self.ledger:
+            self.run.time.unlink(missing_ok=True)
+
+    def release(self) -> None:
+        claim, self._claim = self._claim, None
+        if claim:
+            claim.close()
+
+
+@contextmanager
+def open_call(
+    settings: CallSettings, console: Console, began: float, is_alone: bool = False
+) -> Iterator[Call]:
+    """Join the other ranks, if any. The time limit counts from the monotonic time `began`."""
+    run = Run(settings.out)
+    joining = join_ranks(settings.parallel, settings.rank_timeout, settings.out)
+    with (
+        refunding_mistakes(run, began),
+        explain_os_errors(run),
+        nullcontext(Ranks()) if is_alone else joining as ranks,
+        accelerators.explain_out_of_memory(),
+        silence_transformers(),
+        torch.random.fork_rng(devices=[]),
+    ):
+        call = Call(settings, ranks, console, began)
+        try:
+            yield call
+        finally:
+            call.release()
+    if call.stopped_by:
+        signal.raise_signal(call.stopped_by)  # Now that the run is safe, end as was asked.

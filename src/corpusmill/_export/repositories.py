@@ -10,11 +10,11 @@ from typing import Any
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import read_bytes, read_optional_json
+from corpusmill._base.hashing import digest
 from corpusmill._base.ownership import MODEL_MARKER
 from corpusmill._base.units import first_few
-from corpusmill._run.card_edits import stamp_of, updated, without_stamp
-from corpusmill._run.card_files import CARD_FILES, read_card, split_card
-from corpusmill._run.exporting import ModelMarker
+from corpusmill._export.hf import ModelMarker
+from corpusmill._run.card_files import CARD_FILES, read_text, split_card
 from corpusmill._run.folder import CARD
 from corpusmill._run.model_folders import Checksums, checksum, is_weights, may_be_a_model
 
@@ -34,7 +34,7 @@ class Repository:
         info = api.model_info(name, files_metadata=True)
         self.is_private, self.commit = info.private, info.sha
         self._files = {file.rfilename: file for file in info.siblings or ()}
-        self._card = read_card(self._fetch(CARD)) or "" if CARD in self._files else ""
+        self._card = read_text(self._fetch(CARD)) if CARD in self._files else ""
 
     def _fetch(self, name: str) -> Path:
         options = {"revision": self.commit, "cache_dir": self._downloads}
@@ -55,7 +55,8 @@ class Repository:
                 return marker
         elif self._has_card_of_run(card):
             files = self._guess_written(folder, fresh.files, edited)
-            return ModelMarker(fresh.recipe_key, files, stamp_of(self._generated_lines(card)))
+            text = self._card_parts()[1] if self._has_only_our_lines(card) else ""
+            return ModelMarker(fresh.recipe_key, files, text_digest(text))
         # A repository that was made in the browser has at most a licence, in its card's metadata.
         taken = [name for name in self._files if name in fresh.files or may_be_a_model(name)]
         if self._card_parts()[1].strip():
@@ -76,7 +77,7 @@ class Repository:
     def _has_card_of_run(self, card: str) -> bool:
         def lasting(text: str) -> list[str]:
             starts = tuple(f"| {name} |" for name in _LASTING_ROWS)
-            return [line for line in text.split("\n") if line.startswith(starts)]
+            return sorted(line for line in text.split("\n") if line.startswith(starts))
 
         if rows := lasting(card):
             return rows == lasting(self._card)
@@ -95,10 +96,10 @@ class Repository:
 
         return fresh | {name: self._checksum(name) for name in filter(is_ours, self._files)}
 
-    def _generated_lines(self, card: str) -> str:
+    def _has_only_our_lines(self, card: str) -> bool:
         starts = {line[:_SAME_START] for line in card.split("\n")}
-        lines = self._card.split("\n")
-        return "\n".join(x for x in lines if x[:_SAME_START] in starts or x.startswith("|"))
+        lines = self._card_parts()[1].split("\n")
+        return all(line[:_SAME_START] in starts or line.startswith("|") for line in lines)
 
     def changed_files(self, earlier: ModelMarker, fresh: Checksums) -> list[str]:
         """List the files that were edited on the Hub, which stay. Refuse the user's own weights."""
@@ -115,11 +116,12 @@ class Repository:
         """List the files that the run has written here, and no longer has."""
         return sorted((earlier.files.keys() & self._files.keys()) - {*fresh, CARD})
 
-    def card_with_edits(self, card: str, earlier: ModelMarker) -> tuple[dict[str, Any], str]:
-        """Return the metadata and the text of the new card, with the edits made on the Hub."""
-        place = f"{CARD} in {self.name}"
-        if self._card and earlier.card_stamp:
-            edited = f"{self._card}\n{earlier.card_stamp}"
-            return split_card(without_stamp(updated(edited, card)), place)
-        metadata, text = split_card(card, place)
-        return self._card_parts()[0] | metadata, text
+    def card(self, earlier: ModelMarker) -> tuple[dict[str, Any], str | None]:
+        """Return the card's metadata, and its text if that was edited on the Hub."""
+        metadata, text = self._card_parts()
+        is_edited = text.strip() and text_digest(text) != earlier.card_digest
+        return metadata, text if is_edited else None
+
+
+def text_digest(text: str) -> str:
+    return digest(text.encode(errors="surrogateescape").split())

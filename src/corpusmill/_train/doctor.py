@@ -19,12 +19,12 @@ from corpusmill._model.operations import operations_per_token
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import count_parameters
 from corpusmill._parallel.strategy import Strategy
-from corpusmill._run.settings import DoctorSettings
 from corpusmill._train import defaults
 from corpusmill._train.autotune.build import build_trainer, time_a_step
 from corpusmill._train.autotune.trials import Verdict, trial_rows
 from corpusmill._train.autotune.workload import DeviceOptions, TrialBudget
-from corpusmill._train.spec import workload_of
+from corpusmill._train.resolving import workload_of
+from corpusmill._train.settings import DoctorSettings
 from corpusmill._train.step import count_tokens
 
 _TIMED_SECONDS = 3
@@ -47,9 +47,7 @@ def doctor(settings: DoctorSettings, console: Console, version: str) -> tuple[di
         torch.random.fork_rng(devices=[]),
         devices.reusing_memory(settings.device),
     ):
-        workload = workload_of(
-            defaults.recipe_without_corpus(settings.model, size, settings.seq_len)
-        )
+        workload = workload_of(*defaults.usual_parts(settings.model, size, settings.seq_len))
         console.say(f"Trying the kernels on {devices.name_of(device)}. That may take minutes.")
         trainer, memory, verdicts = build_trainer(
             workload, Strategy(Ranks()), options, endless, SilentConsole()

@@ -13,8 +13,14 @@ from corpusmill._base.files import display_path, read_optional_json, remove_aban
 from corpusmill._base.ownership import MODEL_MARKER, refuse_foreign, refuse_part_of_run
 from corpusmill._model.building import silence_transformers
 from corpusmill._parallel.ranks import Ranks
-from corpusmill._run.card_files import CARD_FILES, card_of, copied_card, write_card
-from corpusmill._run.folder import CARD
+from corpusmill._run.card_files import (
+    CARD_FILES,
+    card_of,
+    stamped,
+    tell_of_users_card,
+    without_stamp,
+    write_card,
+)
 from corpusmill._run.model_folders import Checksums, is_weights, move_in, staging
 from corpusmill._run.pretrained import RunModel, open_run
 from corpusmill._run.saved_model import write_model
@@ -25,7 +31,7 @@ class ModelMarker(msgspec.Struct, omit_defaults=True):
 
     recipe_key: str
     files: Checksums
-    card_stamp: str = ""  # On the Hub, the card's last comment is kept here.
+    card_digest: str = ""  # On the Hub, this is of the card's text as the run has sent it.
 
 
 def write_weights(folder: Path, source: RunModel, console: Console) -> int:
@@ -55,7 +61,7 @@ def export_model(name: str, out: str, console: Console) -> dict[str, Any]:
         refuse_part_of_run(folder)
         refuse_foreign(folder, MODEL_MARKER, "an exported model")
         remove_abandoned(folder.glob("*.tmp"))
-        earlier, key = _read_marker(marker), source.recipe.key
+        earlier, key = _read_marker(marker), source.state.key
 
         def store(files: Checksums) -> None:
             write_json(marker, ModelMarker(key, files))
@@ -64,8 +70,10 @@ def export_model(name: str, out: str, console: Console) -> dict[str, Any]:
             step = write_weights(new, source, console)
             files = sorted([*CARD_FILES, *(path.name for path in new.iterdir())])
             move_in(new, folder, earlier.files, store, step, console, earlier.recipe_key == key)
-        card = card_of(source.run, source.state, step, folder.name)
-        write_card(folder, copied_card(card, folder / CARD), source.run, step)
+        # With a stamp of its own, the copy follows the run's card until it is edited itself.
+        card = stamped(without_stamp(card_of(source.run, source.state, step, folder.name)))
+        if not write_card(folder, card, source.run, step):
+            tell_of_users_card(folder, console)
     replaced = ", in place of another run's" if earlier.recipe_key not in ("", key) else ""
     console.say(f"Wrote the model of step {step:,} to {display_path(folder)}{replaced}.")
     return {"out": str(folder), "format": "hf", "step": step, "files": files}

@@ -19,10 +19,10 @@ from corpusmill._base.settings import (
 from corpusmill._base.units import format_count, parse_count, parse_duration
 from corpusmill._model.sizes import size_named
 from corpusmill._rows.settings import DocumentSettings, RowSettings
+from corpusmill._run.recipe import RecipeName
 
 BelowOne = Annotated[float, Meta(ge=0, lt=1)]
 TaskName = Literal["classify", "tag"]
-RecipeName = Literal["tuned", "classic"]
 
 _SHORTEST_ROW = 4
 _LENGTHS = ("steps", "tokens", "epochs", "budget")
@@ -181,6 +181,10 @@ class CallSettings(Settings, frozen=True, kw_only=True):
         """The name of the option that says how long to train, if one does."""
         return next((name for name in _LENGTHS if getattr(self, name)), None)
 
+    def require_whole_weights(self, what: str) -> None:
+        if self.parallel in ("fsdp", "tensor"):
+            raise CorpusmillError(f"{what} does not run under --parallel {self.parallel}. Use ddp.")
+
     def __post_init__(self) -> None:
         lengths = [name for name in _LENGTHS if getattr(self, name) is not None]
         if len(lengths) > 1:
@@ -216,6 +220,12 @@ class TrainOptions(Options, frozen=True, kw_only=True):
                 f"--seq-len cannot be {self.rows.seq_len}. Expected int >= {_SHORTEST_ROW}."
             )
 
+    def given_for_recipe(self) -> dict[str, Any]:
+        """Return the values that the caller gave, of the options that a run keeps."""
+        groups = (self.recipe, self.rows, self.per_document)
+        given = (pair for group in groups for pair in self.given_in(group).items())
+        return {name: value for name, value in given if value is not None}
+
     @property
     def seq_len(self) -> int | None:
         """The length of a row, if the caller has chosen it."""
@@ -244,20 +254,3 @@ class DoctorOptions(Options, frozen=True, kw_only=True):
     """All the options of `doctor`."""
 
     doctor: DoctorSettings
-
-
-class PublishSettings(Settings, frozen=True, kw_only=True):
-    private: Annotated[bool, about("Create the repository as a private one.")] = False
-    language: Annotated[
-        str | None, about("The model's languages for its card, such as tr or tr,en.")
-    ] = None
-    license: Annotated[
-        str | None,
-        about("Its licence for the card, such as apache-2.0. By default its base model's."),
-    ] = None
-
-
-class PublishOptions(Options, frozen=True, kw_only=True):
-    """All the options of `publish`."""
-
-    publish: PublishSettings

@@ -1,0 +1,236 @@
+"""The job of `train` and `pretrain`: a language model on corpora, and which model it delivers."""
+
+import math
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from corpusmill._base.console import Console
+from corpusmill._base.files import display_path
+from corpusmill._base.units import plural
+from corpusmill._inspect.summary import padding_warning
+from corpusmill._model.families import Batch
+from corpusmill._model.lora import has_adapters
+from corpusmill._parallel.shards import count_parameters
+from corpusmill._parallel.strategy import Strategy
+from corpusmill._run.card_files import refresh_card
+from corpusmill._run.checkpoint_files import stored_shards
+from corpusmill._run.data import RunData
+from corpusmill._run.folder import CorpusInfo
+from corpusmill._run.metrics import INITIAL, Line, read_metrics
+from corpusmill._run.recipe import ValidationSpec, public_name
+from corpusmill._run.saved_model import save_finished_model
+from corpusmill._train.budget import SizePlan
+from corpusmill._train.call import Call
+from corpusmill._train.callbacks import Callback
+from corpusmill._train.diagnosis import Diagnosis, warn_of_many_passes
+from corpusmill._train.estimate import count_trained
+from corpusmill._train.evaluators import EVALUATORS, Validator
+from corpusmill._train.fit import Job
+from corpusmill._train.objectives import CORPUS_LOSSES
+from corpusmill._train.sampling import Sampler, can_sample
+from corpusmill._train.starts import starter_of
+from corpusmill._train.step import Trainer
+from corpusmill._train.training_state import restore_best
+
+_LEAST_STEPS_BETWEEN_MEASUREMENTS = 20
+
+
+@dataclass
+class CorpusJob(Job):
+    call: Call
+    data: RunData
+    strategy: Strategy
+    asked_steps: int
+    eval_every: int | None  # This is --eval-every, if it was given.
+    plan: SizePlan | None = None  # It is shown before training.
+
+    def __post_init__(self) -> None:
+        self.recipe, self.tokenizer = self.data.recipe, self.data.tokenizer
+        self.useful_steps = self.data.useful_steps
+        self._best_weights: _BestWeights | None = None
+
+    def corpus_info(self) -> CorpusInfo:
+        return self.data.corpora.info(self.tokenizer, self.recipe)
+
+    def prepare(self, trainer: Trainer) -> None:
+        loss = trainer.objective
+        assert isinstance(loss, CORPUS_LOSSES[self.recipe.objective.name])
+        if not self.call.settings.dry_run:
+            loss.prepare(self.call, trainer, self.data, self.asked_steps)
+
+    def start(self, trainer: Trainer) -> None:
+        starter_of(self.recipe).start(trainer, self.data, self.call.console)
+
+    def announce(self, trainer: Trainer) -> None:
+        if self.plan:
+            self.call.console.say(self.plan.describe(self.data.corpora.tokens))
+        _announce(self.data, self.call.state.steps, trainer, self.call.console)
+
+    def store(self) -> None:
+        """Pin the corpora, so that `prune` keeps them."""
+        for corpus in self.data.corpora.members:
+            corpus.pin(str(self.call.run.path))
+
+    def batches(self, after: int, last: int) -> Generator[Batch, None, None]:
+        return self.data.loader.batches(after, last)
+
+    def validator(self) -> Validator:
+        recipe, validation = self.recipe, self.recipe.validation
+        # A small corpus is measured more often, or its best model would go by unseen.
+        one_pass = len(self.data.loader.rows) // recipe.data.batch_size
+        often = validation.every or max(_LEAST_STEPS_BETWEEN_MEASUREMENTS, one_pass)
+        return Validator(
+            evaluators=[evaluator(self.data) for evaluator in EVALUATORS.values()],
+            every=self.eval_every or min(self.call.settings.eval_every, often),
+            best_by=None if validation.best_margin is None else "val_loss",
+            lower_is_better=True,
+            # Each best model costs a save, and fresh weights cannot overfit before some text comes
+            # round again, as a large corpus never does.
+            best_from=1 if recipe.start.init else min(self.data.steps_of_passes(1)),
+        )
+
+    def callbacks(self, trainer: Trainer, validator: Validator) -> list[Callback]:
+        call = self.call
+        callbacks: list[Callback] = [Diagnosis(self.data, trainer, validator, call.console)]
+        if call.ranks.is_rank0 and can_sample(trainer):
+            callbacks.append(Sampler(call.run, self.data, trainer, call.console))
+        # A further machine may have its own disk, even if it began with a copy of the folder.
+        if call.ranks.spans_machines():
+            self._best_weights = _BestWeights(trainer, validator)
+            callbacks.append(self._best_weights)
+        return callbacks
+
+    def deliver(self, trainer: Trainer, best_step: int) -> None:
+        call, model = self.call, trainer.model
+        run, state, console, ranks = call.run, call.state, call.console, call.ranks
+        step = ranks.on_rank0(
+            lambda: step_to_deliver(self.recipe.validation, read_metrics(run), best_step)
+        )
+        if step == 0:
+            starter_of(self.recipe).start_again(trainer, self.data)
+        elif step and self._best_weights and self._best_weights.copies:
+            self._best_weights.restore()
+        elif step and step != state.steps:
+            step = restore_best(model, run, step, state.steps, ranks, console)
+        save_finished_model(run, state, model, self.tokenizer, ranks, console, step)
+        ranks.on_rank0(lambda: refresh_card(run, state, console))
+        if step == 0:
+            self.say_that_it_failed()
+            return
+        which = f" of step {step:,}, with the lowest validation loss," if step else ""
+        console.say(f"Finished. The model{which} is in {display_path(run.model)}.")
+        if why := self.why_it_ended_early():
+            console.say(why)
+
+    def why_it_ended_early(self) -> str | None:
+        if not self.call.ledger or self.call.state.steps < (self.useful_steps or math.inf):
+            return None
+        return (
+            f"The run ends after {self.recipe.data.useful_passes} passes over its text, whatever "
+            "is left of its --budget: more would gain little, and then teach the text by heart. "
+            "More text would put the time to use. --epochs in place of --budget sets no limit."
+        )
+
+    def say_that_it_failed(self) -> None:
+        """Say that the run has delivered the model that it began with, and what to try."""
+        run, recipe = self.call.run, self.recipe
+        assert recipe.start.init
+        losses = self.call.ranks.on_rank0(lambda: _losses(read_metrics(run)), dict[int, float])
+        first = losses.pop(0)
+        self.call.console.warn(
+            f"training made {public_name(recipe.start.init)} worse: its validation loss of "
+            f"{first:.3f} became {min(losses.values()):.3f} at best. So {display_path(run.model)} "
+            f"has the weights that the run began with. Try --lr {recipe.schedule.lr / 5:.2g} with "
+            "another --out, or more text. The trained weights are in "
+            f"{display_path(run.checkpoint(max(losses)))}."
+        )
+
+
+class _BestWeights(Callback):
+    """Copies this rank's weights at each best step, since it may not see a whole checkpoint."""
+
+    def __init__(self, trainer: Trainer, validator: Validator) -> None:
+        self._model, self._validator = trainer.model, validator
+        self.copies: dict[str, Tensor] = {}
+
+    def after_step(self, line: Line) -> None:
+        if line["step"] == self._validator.best_step():
+            for name, shard in stored_shards(self._model):
+                self.copies[name] = shard.local.to("cpu", copy=True)
+
+    def restore(self) -> None:
+        for name, shard in stored_shards(self._model):
+            shard.local.copy_(self.copies[name])
+
+
+def step_to_deliver(
+    validation: ValidationSpec, lines: Iterable[Line], best_step: int
+) -> int | None:
+    """Return the step whose model is delivered, or None for the last. 0 stands for --init.
+
+    `best_step` has the lowest validation loss among the candidates, and is 0 without any.
+    """
+    if not best_step:
+        return None
+    losses = _losses(lines)
+    if validation.start_competes and losses.get(0, math.inf) < losses[best_step]:
+        return 0
+    if not validation.best_margin:
+        return best_step
+    # The last model has had the whole decay, so one that is only just better has been lucky.
+    has_overfitted = losses[max(losses)] > (1 + validation.best_margin) * losses[best_step]
+    return best_step if has_overfitted else None
+
+
+def _losses(lines: Iterable[Line]) -> dict[int, float]:
+    """Map each step that was measured to its validation loss."""
+    losses = {}
+    for line in lines:
+        for step, name in ((0, f"{INITIAL}val_loss"), (line["step"], "val_loss")):
+            if line.get(name) is not None:
+                losses[step] = line[name]
+    return losses
+
+
+def _announce(data: RunData, steps: int, trainer: Trainer, console: Console) -> None:
+    """Say what is about to be trained, and warn of lost text and of much padding."""
+    recipe, mixture = data.recipe, data.loader.rows
+    trained_rows = steps * recipe.data.batch_size
+    documents = sum(map(len, data.corpora.members))
+    execution = trainer.micro_batcher.execution
+    parameters, rows_of_step = (
+        count_parameters(trainer.model),
+        plural(recipe.data.batch_size, "row"),
+    )
+    console.say(
+        f"{recipe.model.name}: {parameters:,} parameters, {execution.describe()}.\n"
+        f"{plural(steps, 'step')} of {rows_of_step} of {recipe.data.seq_len:,} tokens: "
+        f"{trained_rows / len(mixture):.3g} passes over the text, whose "
+        f"{plural(documents, 'document')} fill {plural(len(mixture), 'such row')}."
+    )
+    if has_adapters(trainer.model):
+        console.say(f"With --lora, {count_trained(trainer.model):,} of the parameters are trained.")
+    if steps + recipe.schedule.earlier_steps < recipe.schedule.warmup_steps:
+        console.say(
+            f"The run ends within its warm-up of {recipe.schedule.warmup_steps:,} steps, so it "
+            "misses its learning rate. If this is no test, train for longer or lower "
+            "--warmup-steps."
+        )
+    for rows, rate in zip(mixture.parts, mixture.rates, strict=True):
+        folder, account = rows.documents.folder, rows.source.plan.account
+        if len(mixture.parts) > 1:
+            epochs = trained_rows * float(rate) / len(rows)
+            console.say(f"  {folder}: {float(rate):.1%} of the rows, {epochs:.3g} passes over it.")
+        if lost := account.losses():
+            tell = console.warn if account.is_heavy_loss() else console.say
+            tell(f"in {folder}, {lost}. `corpusmill show` tells more.")
+        can_pack = recipe.data.attention.keeps_documents_apart
+        if not recipe.data.unpadded_length and (padding := padding_warning(rows, can_pack)):
+            console.warn(f"in {folder}, {padding}")
+    warn_of_many_passes(data, steps, console)
+    if data.loader.validation_batch is None and recipe.validation.fraction:
+        console.say(
+            "No document fell into the validation split, so no validation loss is measured."
+        )
