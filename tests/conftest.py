@@ -121,7 +121,7 @@ def dummy_aws():
 
 @pytest.fixture
 def forbid_tokenizing(monkeypatch):
-    """Once called, any engine raises, and so does starting a worker that could hold one."""
+    """Once called, any engine raises, and so does making a task for a worker."""
 
     def refuse(*args, **kwargs):
         raise AssertionError("something was tokenized")
@@ -131,7 +131,7 @@ def forbid_tokenizing(monkeypatch):
 
         for engine in (engines.Reference, engines.Gigatoken, engines.Nanotoken):
             monkeypatch.setattr(engine, "encode", refuse)
-        monkeypatch.setattr("corpusmill._prepare.pool.LocalPool.start", refuse)
+        monkeypatch.setattr("corpusmill._prepare.worker.ChunkTask.of", refuse)
 
     return forbid
 

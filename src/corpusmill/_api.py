@@ -11,11 +11,11 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
 from corpusmill._base.console import Console, printable
 from corpusmill._base.errors import CorpusmillError, require
+from corpusmill._base.executor import Executor, LocalExecutor
 from corpusmill._base.ownership import find_run
 from corpusmill._base.settings import flag, parse, show_options
 from corpusmill._curate.settings import CurateOptions
@@ -32,11 +32,8 @@ from corpusmill._view.settings import ViewOptions
 from corpusmill._vocabulary.settings import TokenizerOptions
 
 if TYPE_CHECKING:
-    from corpusmill import _keywords
-    from corpusmill._base.workers import Process
+    import corpusmill._keywords as _keywords
     from corpusmill._corpus import Corpus, Mixture, Rows
-    from corpusmill._curate.command import Cluster
-    from corpusmill._prepare.pool import PoolFactory
     from corpusmill._store.documents import Documents
     from corpusmill._view.viewer import Viewer
 
@@ -62,13 +59,13 @@ def prepare(
     from corpusmill._prepare.head_start import head_start
 
     parsed = parse(PrepareOptions, {**options, "tokenizer": _stored(tokenizer), "out": out})
-    with head_start(inputs, parsed.job) as early:
+    executor = executor_for(parsed.job, console := Console(quiet))
+    with head_start(inputs, parsed.job, executor):
         from corpusmill._corpus import Corpus
         from corpusmill._prepare import command
         from corpusmill._read.sources import inputs_of
 
-        pool = pool_for(parsed.job, early)
-        return Corpus(*command.prepare(inputs_of(inputs), parsed, Console(quiet), pool))
+        return Corpus(*command.prepare(inputs_of(inputs), parsed, console, executor))
 
 
 @show_options(PrepareOptions)
@@ -85,8 +82,10 @@ def explain(
     from corpusmill._read.sources import inputs_of
 
     parsed = parse(PrepareOptions, {**options, "tokenizer": _stored(tokenizer), "out": out})
-    pool_for(parsed.job)  # This refuses a wrong --ray, as `prepare` would.
-    return command.explain(inputs_of(inputs), parsed, Console(quiet))
+    executor_for(
+        parsed.job, console := Console(quiet)
+    )  # This refuses a wrong --ray, as `prepare` would.
+    return command.explain(inputs_of(inputs), parsed, console)
 
 
 def open(path: StrPath, *, fingerprint: str | None = None) -> Corpus:
@@ -115,8 +114,8 @@ def curate(
     parsed = parse(CurateOptions, {**options, "where": conditions, "out": out})
     from corpusmill._curate import command, report
 
-    cluster = cluster_for(parsed.job)
-    result = command.curate(_documents_of(corpus), parsed, functions, Console(quiet), cluster)
+    executor = executor_for(parsed.job, console := Console(quiet))
+    result = command.curate(_documents_of(corpus), parsed, functions, console, executor)
     if not quiet:
         print(printable(report.text_of(result)))
     return result
@@ -221,7 +220,8 @@ def cerebras(
     parsed = parse(CerebrasOptions, {**options, "config": config})
     from corpusmill._integrations.modelzoo import command
 
-    return command.cerebras(parsed, Console(quiet), pool_for(parsed.job))
+    console = Console(quiet)
+    return command.cerebras(parsed, console, executor_for(parsed.job, console))
 
 
 @show_options(SampleOptions)
@@ -372,10 +372,9 @@ def pretrain(
     from corpusmill._pretrain import command
     from corpusmill._read.sources import inputs_of
 
-    helpers = command.Helpers(
-        pool_for(parsed.job), cluster_for(parsed.job), functions, _checked(callback)
-    )
-    return command.pretrain(inputs_of(inputs), parsed, Console(quiet), began, helpers)
+    console = Console(quiet)
+    helpers = command.Helpers(executor_for(parsed.job, console), functions, _checked(callback))
+    return command.pretrain(inputs_of(inputs), parsed, console, began, helpers)
 
 
 @show_options(PublishOptions)
@@ -390,28 +389,13 @@ def publish(
     return publishing.publish(_name_of(run, "RUN"), repo, parsed.publish, Console(quiet))
 
 
-def pool_for(job: JobSettings, early: list[Process] | None = None) -> PoolFactory:
-    """Choose where chunks are made: in processes on this machine, or on a Ray cluster."""
+def executor_for(job: JobSettings, console: Console) -> Executor:
+    """Choose where chunks are made and measured: on this machine, or on a Ray cluster."""
     if not job.ray:
-        from corpusmill._prepare.pool import LocalPool
+        return LocalExecutor()
+    from corpusmill._integrations.ray.executor import RayExecutor
 
-        return partial(LocalPool, early=early)
-    from corpusmill._integrations.ray.connection import check_address
-    from corpusmill._integrations.ray.pool import RayPool
-
-    check_address(job.ray)
-    return RayPool
-
-
-def cluster_for(job: JobSettings) -> Cluster | None:
-    """Return the way to measure chunks on Ray, if that is asked for."""
-    if not job.ray:
-        return None
-    from corpusmill._integrations.ray.connection import check_address
-    from corpusmill._integrations.ray.measuring import run_on_ray
-
-    check_address(job.ray)
-    return partial(run_on_ray, job.ray)
+    return RayExecutor(job.ray, job.workers, console)
 
 
 def require_training(purpose: str) -> None:

@@ -1,6 +1,5 @@
 """A real Ray cluster of two nodes on loopback, with a shared folder and with S3."""
 
-import dataclasses
 import gzip
 import json
 import os
@@ -30,8 +29,9 @@ from support import (
 )
 
 import corpusmill
-from corpusmill._integrations.ray.tasks import NodeContract
-from corpusmill._prepare.encoding import WorkerSetup
+from corpusmill._integrations.ray.executor import Work
+from corpusmill._prepare.nodes import NodeContract
+from corpusmill._prepare.worker import WorkerSetup
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._shape.shaper import RecordShape
 from corpusmill._tokenize.tokenizer import load_tokenizer
@@ -218,10 +218,11 @@ def test_a_node_with_other_code_takes_no_part(bpe):
     tokenizer, shape = load_tokenizer(str(bpe)), ShapeSettings(hook="hook.py:noted")
     setup = WorkerSetup(".", tokenizer, RecordShape(shape, None), False, True, 10**6)
     contract = NodeContract.of_caller(setup, Path("hook.py"))
-    contract.check()
-    assert "its corpusmill differs" in refusal(dataclasses.replace(contract, code="0").check)
+    work = Work.of_caller(len, contract.check)
+    assert work.load() is len
+    assert "its corpusmill differs" in refusal(work._replace(code="0").load)
     Path("hook.py").write_text(HOOK + "# another day's")
-    assert "its copy of the hook differs" in refusal(contract.check)
+    assert "its copy of the hook differs" in refusal(work.load)
 
 
 def test_a_corpus_that_the_nodes_cannot_reach_is_refused(cluster, bpe):

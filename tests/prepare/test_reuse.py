@@ -4,7 +4,6 @@ import gzip
 import json
 import os
 import shutil
-import threading
 from pathlib import Path
 
 import psutil
@@ -21,12 +20,10 @@ from support import (
     sentences,
     settle,
     texts_of,
-    wait_for,
     write_jsonl,
 )
 
 import corpusmill
-from corpusmill._prepare import encoding
 from corpusmill._read.streams import RetryingFile
 
 TEXTS = sentences(3000)
@@ -342,29 +339,31 @@ def test_mending_a_late_bad_record_keeps_the_work_before_it(bpe):
     assert prepare("train.jsonl", bpe, **SMALL).report["documents_tokenized"] < 200
 
 
+# The caller waits until another process has begun.
+WAITS_FOR_HELP = """
+import os, pathlib, time
+
+def text(record):
+    if record.get("n", 1) % 100 == 0 and "CALLER" in os.environ:
+        if os.environ["CALLER"] != str(os.getpid()):
+            pathlib.Path("helper").touch()
+        while not os.path.exists("helper"):
+            time.sleep(0.01)
+    return record["text"]
+"""
+
+
 @pytest.mark.medium
 def test_one_chunk_is_the_same_when_other_processes_help(bpe, monkeypatch):
+    Path("hook.py").write_text(WAITS_FOR_HELP)
     records = [{"text": text, "n": n} for n, text in enumerate(sentences(30_000))]
     records[9000], records[20_000] = {"text": ""}, {"other": 1}
-    options = {"keep_field": "n", "on_error": "skip"}
+    options = {"keep_field": "n", "on_error": "skip", "hook": "hook.py:text"}
     prepare(write_jsonl("in.jsonl", records), bpe, "alone", **options)
-    own, encode, take = [], encoding.RecordEncoder.encode, encoding.ChunkWork._take
-
-    def take_later(work):
-        """The caller waits until a helper has begun."""
-        if threading.current_thread() is threading.main_thread():
-            wait_for(lambda: len(work._waiting) <= len(work._results) or own)
-        return take(work)
-
-    monkeypatch.setattr(encoding.ChunkWork, "_take", take_later)
-    monkeypatch.setattr(
-        encoding.RecordEncoder,
-        "encode",
-        lambda self, first, m: own.append(first) or encode(self, first, m),
-    )
     monkeypatch.setenv("CORPUSMILL_CACHE", "another cache")
+    monkeypatch.setenv("CALLER", str(os.getpid()))
     prepare("in.jsonl", bpe, "helped", **options | {"workers": 2})
-    assert 0 not in own
+    assert Path("helper").exists()
     assert [path.read_bytes() for path in chunks_in("helped")] == [
         chunks_in("alone")[0].read_bytes()
     ]

@@ -6,7 +6,7 @@ chunks measured.
 """
 
 import errno
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError, explain_os_errors
+from corpusmill._base.executor import Executor
 from corpusmill._base.files import (
     Location,
     atomic_write,
@@ -64,6 +65,13 @@ class Measurer:
     def __init__(self, folder: CorpusFolder, table: AtomTable, measures: list[Measure]) -> None:
         self.folder, self._table, self._measures = folder, table, measures
 
+    def check_node(self) -> None:
+        if not self.folder.marker.exists():
+            raise CorpusmillError(
+                f"it does not see {self.folder}. Put the corpus at a URL, or in a folder that "
+                "every node mounts at the same path."
+            )
+
     def __call__(self, task: Task) -> list[bytes]:
         with explain_os_errors(self.folder):
             chunk = open_chunk(self.folder, task.chunk)
@@ -73,10 +81,6 @@ class Measurer:
             for index, parts in results.items():
                 parts.append(self._measures[index].measure(passage).tobytes())
         return [b"".join(parts) for parts in results.values()]
-
-
-# This runs a `Measurer` on tasks somewhere, and yields each task with its result, in any order.
-Runner = Callable[[Measurer, list[Task]], Iterable[tuple[Task, list[bytes]]]]
 
 
 class ChunkSpan(NamedTuple):
@@ -145,7 +149,9 @@ class Attributes:
         folders = (folder for home in self._homes for folder in children(home / "attributes"))
         return [path for folder in folders for path in children(folder)]
 
-    def measure(self, measures: list[Measure], run: Runner, console: Console) -> None:
+    def measure(
+        self, measures: list[Measure], executor: Executor, workers: int, console: Console
+    ) -> None:
         """Measure whatever is missing, reading each chunk once."""
         files = self._files()
         with suppress(OSError):
@@ -159,9 +165,12 @@ class Attributes:
         if not tasks:
             return
         measurer = Measurer(self.corpus.folder, self.table, measures)
-        with console.progress("Measuring", len(self.spans), len(self.spans) - len(tasks)) as update:
-            done = len(self.spans) - len(tasks)
-            for task, results in run(measurer, tasks):
+        done = len(self.spans) - len(tasks)
+        with (
+            console.progress("Measuring", len(self.spans), done) as update,
+            executor.map(measurer, tasks, workers, check_node=measurer.check_node) as measured,
+        ):
+            for task, results in zip(tasks, measured, strict=True):
                 for index, data in zip(task.measures, results, strict=True):
                     self._write(self._name(task.chunk, measures[index]), data)
                 self.documents_measured += task.chunk.info.documents

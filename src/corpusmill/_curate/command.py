@@ -1,16 +1,16 @@
 """One call of `curate`: measure what is missing, judge, and write the selection and the summary."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 from corpusmill._base.console import Console, SilentConsole
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
+from corpusmill._base.executor import Executor
 from corpusmill._base.ownership import SELECTION_MARKER, refuse_foreign, refuse_part_of_run
 from corpusmill._base.units import first_few
 from corpusmill._curate import conditions, report, survey
-from corpusmill._curate.attributes import Attributes, Measurer, Task
+from corpusmill._curate.attributes import Attributes
 from corpusmill._curate.clusters import find_clusters
 from corpusmill._curate.dropped import Drops, Entries
 from corpusmill._curate.filters import OVERLAP
@@ -21,15 +21,13 @@ from corpusmill._curate.rules import parse_thresholds, thresholds_in
 from corpusmill._curate.samples import read_texts
 from corpusmill._curate.settings import CurateOptions, CurateSettings
 from corpusmill._curate.verdicts import Choices, RunNeeds
-from corpusmill._curate.workers import fitting_workers, run_here
+from corpusmill._curate.workers import fitting_workers
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import names_of
 from corpusmill._store import selected
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
 
-# Given how many workers fit on this machine, this is a `Runner`.
-Cluster = Callable[[int, Measurer, list[Task]], Iterable[tuple[Task, list[bytes]]]]
 _SURVEYED = CurateSettings(near_duplicates=True, rules=True)
 
 
@@ -38,7 +36,7 @@ def curate(
     options: CurateOptions,
     functions: Sequence[conditions.Function],
     console: Console,
-    cluster: Cluster | None = None,
+    executor: Executor,
     needs: RunNeeds | None = None,
 ) -> dict[str, Any]:
     """Return what `--json` prints. Without any choice, the usual ones are only tried."""
@@ -62,7 +60,7 @@ def curate(
         tried = _SURVEYED if is_plain else settings
         choices = Choices(tried, functions, options.read, attributes, console, needs or RunNeeds())
         workers = fitting_workers(attributes, options.job, choices.memory)
-        attributes.measure(choices.to_measure, partial(cluster or run_here, workers), console)
+        attributes.measure(choices.to_measure, executor, workers, console)
         result = _select(attributes, choices, is_plain, out, console)
         if is_plain:
             clusters = find_clusters(attributes, settings.similarity, choices.unreadable, console)

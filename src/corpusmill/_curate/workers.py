@@ -1,14 +1,9 @@
-"""Measuring chunks in processes on this machine, as many as --memory allows."""
-
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+"""How many processes --memory allows to measure chunks."""
 
 from corpusmill._base import machine
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.units import MB, format_size, plural
-from corpusmill._base.workers import SharedWork
-from corpusmill._curate.attributes import Attributes, Measurer, Task
+from corpusmill._curate.attributes import Attributes
 from corpusmill._prepare.settings import JobSettings
 
 # benchmarks/curation.py checks these allowances.
@@ -32,24 +27,3 @@ def fitting_workers(attributes: Attributes, job: JobSettings, measures_bytes: in
         )
     total = job.memory or machine.memory() // 4
     return max(1, min(job.workers or machine.cores(), total // worker))
-
-
-def run_here(
-    workers: int, measurer: Measurer, tasks: list[Task]
-) -> Iterator[tuple[Task, list[bytes]]]:
-    """With `workers` given, this is a `Runner`. The calling process counts as one of them."""
-    threads = min(workers, len(tasks))
-    if threads == 1:
-        yield from ((task, measurer(task)) for task in tasks)
-        return
-    measure, pool = SharedWork(measurer, threads), ThreadPoolExecutor(threads)
-    pending: deque[tuple[Task, Future[list[bytes]]]] = deque()
-    try:
-        for number, task in enumerate(tasks, start=1):
-            pending.append((task, pool.submit(measure, task)))
-            while len(pending) > (0 if number == len(tasks) else threads + 1):
-                done, result = pending.popleft()
-                yield done, result.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-        measure.close()

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from corpusmill._base.console import Console, SilentConsole
 from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.executor import LocalExecutor
 from corpusmill._base.hashing import digest
 from corpusmill._base.redaction import redacted_url
 from corpusmill._base.settings import changed
@@ -20,7 +21,6 @@ from corpusmill._curate.samples import read_texts
 from corpusmill._evaluate import caveats
 from corpusmill._evaluate.reading import Reading
 from corpusmill._prepare.command import prepare
-from corpusmill._prepare.pool import LocalPool
 from corpusmill._prepare.settings import JobSettings, PrepareOptions
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import inputs_of
@@ -145,7 +145,7 @@ class TextReader:
         )
         try:
             _, manifest, summary = prepare(
-                inputs_of(inputs), prepare_options, SilentConsole(), LocalPool
+                inputs_of(inputs), prepare_options, SilentConsole(), LocalExecutor()
             )
         finally:
             inventory.forget(out)

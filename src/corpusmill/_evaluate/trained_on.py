@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.executor import LocalExecutor
 from corpusmill._base.ownership import find_run
 from corpusmill._corpus import open_documents
 from corpusmill._curate.attributes import Attributes
 from corpusmill._curate.overlap import Overlaps, TestSet
 from corpusmill._curate.settings import CurateSettings
 from corpusmill._curate.verdicts import TEST_SETS
-from corpusmill._curate.workers import fitting_workers, run_here
+from corpusmill._curate.workers import fitting_workers
 from corpusmill._prepare.settings import JobSettings
 from corpusmill._rows.subset import Share, Subset
 from corpusmill._run.folder import parent_of
@@ -91,7 +91,7 @@ def count_overlaps(
         workers = fitting_workers(
             attributes, JobSettings(), 2 * sum(measure.memory for measure in measures.values())
         )
-        attributes.measure(list(measures.values()), partial(run_here, workers), console)
+        attributes.measure(list(measures.values()), LocalExecutor(), workers, console)
         for number, measure in measures.items():
             overlaps = attributes.column(measure, "text") > 0
             if overlaps.any():

@@ -1,23 +1,22 @@
 """Writing an export's files: in parallel, each whole or not at all, and none of them twice.
 
-Packing rows holds Python's global lock, so each thread but one hands its files to a worker process.
+Packing rows holds Python's global lock, so whole files are shared out among worker processes.
 Only the main process renames files and adds to the journal.
 """
 
 import functools
 import os
-import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from corpusmill._base import machine, workers
+from corpusmill._base import machine
 from corpusmill._base.console import Console
 from corpusmill._base.errors import explain_os_errors
+from corpusmill._base.executor import LocalExecutor
 from corpusmill._base.files import (
     display_path,
     read_bytes,
@@ -103,7 +102,6 @@ class _Writer:
 
     def __init__(self, folder: ExportFolder) -> None:
         self._folder = folder
-        self._stopping = threading.Event()
 
     def is_finished(self, name: str) -> bool:
         """Tell whether the file was written to its end, and has not been changed since."""
@@ -122,34 +120,24 @@ class _Writer:
         whole_files = {file.name: file for file in files if isinstance(file, WholeFile)}
         if not worker_count:
             worker_count = machine.cores() if len(whole_files) > 2 else 1
-        threads = max(1, min(worker_count, len(whole_files), _MAX_WORKERS))
-        write_whole = workers.SharedWork(functools.partial(_write_whole, whole_files), threads)
-        pool = ThreadPoolExecutor(threads)
+        temporaries = {name: temporary_name(self._folder.path / name) for name in whole_files}
+        write, tasks = functools.partial(_write_whole, whole_files), list(temporaries.items())
         try:
-            yield from pool.map(lambda file: self._write(file, write_whole), files)
+            with LocalExecutor().map(write, tasks, min(worker_count, _MAX_WORKERS)) as written:
+                for file in files:
+                    if isinstance(file, GrowingFile):
+                        self._write_growing(file, partial_path(self._folder.path / file.name))
+                    else:
+                        self._commit(file.name, temporaries[file.name], *next(written))
+                        del temporaries[file.name]
+                    yield
         finally:
-            self._stopping.set()
-            pool.shutdown(cancel_futures=True)
-            write_whole.close()
-
-    def _write(
-        self, file: _DataFile, write_whole: Callable[[tuple[str, Path]], dict[str, int]]
-    ) -> None:
-        path = self._folder.path / file.name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if isinstance(file, GrowingFile):
-            self._write_growing(file, partial_path(path))
-            return
-        temporary = temporary_name(path)
-        try:
-            counts = write_whole((file.name, temporary))
-            checksum = _hash_start(temporary, temporary.stat().st_size).hexdigest()
-            self._commit(file.name, temporary, checksum, counts)
-        finally:
-            temporary.unlink(missing_ok=True)
+            for temporary in temporaries.values():
+                temporary.unlink(missing_ok=True)
 
     def _write_growing(self, file: GrowingFile, partial: Path) -> None:
         """Append the blocks that the partial file lacks, with a journal entry for each."""
+        partial.parent.mkdir(parents=True, exist_ok=True)
         blocks, size, hasher = 0, 0, xxhash.xxh3_128()
         state = self._folder.states.get(file.name)
         if state and state.blocks and partial.is_file():
@@ -165,8 +153,6 @@ class _Writer:
                 hasher.update(data)
                 blocks += 1
                 self._folder.record(FileState(file.name, stream.tell(), hasher.hexdigest(), blocks))
-                if self._stopping.is_set():
-                    return
         self._commit(file.name, partial, hasher.hexdigest(), {})
 
     def _commit(self, name: str, written: Path, checksum: str, counts: Mapping[str, int]) -> None:
@@ -177,8 +163,12 @@ class _Writer:
         )
 
 
-def _write_whole(files: dict[str, WholeFile], name_and_path: tuple[str, Path]) -> dict[str, int]:
-    """Write a file, in any process, and return its counters."""
+def _write_whole(
+    files: dict[str, WholeFile], name_and_path: tuple[str, Path]
+) -> tuple[str, dict[str, int]]:
+    """Write a file, in any process, and return its checksum and its counters."""
     name, path = name_and_path
     with explain_os_errors(path):
-        return dict(files[name].write(path) or {})
+        path.parent.mkdir(parents=True, exist_ok=True)
+        counts = dict(files[name].write(path) or {})
+        return _hash_start(path, path.stat().st_size).hexdigest(), counts

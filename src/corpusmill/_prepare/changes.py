@@ -37,7 +37,7 @@ class Changes:
 
     def see_chunk_input(self, group: FileGroup, chunk_input: ChunkInput) -> None:
         _collect(self._new, group, [chunk_input])
-        # The records of a file that the pool has read never come here.
+        # The records of a file that a node has read never come here.
         for segment, blocks in zip(chunk_input.segments, chunk_input.blocks, strict=False):
             file = group.file_of(segment)
             if (old := self._old.get(file)) and len(old) == len(self._new[file]):

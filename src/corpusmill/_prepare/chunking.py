@@ -11,7 +11,7 @@ With chunks of a fixed size, every one after X would be tokenized again.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -48,7 +48,6 @@ class ChunkInput:
     segments: list[Segment] = field(default_factory=list)
     blocks: list[list[RecordBlock]] = field(default_factory=list)  # Each segment has a list.
     text_fields: list[TextField] = field(default_factory=list)  # Its files' readers found these.
-    handle: Any = None  # A pool that has read the records elsewhere gives this in their place.
     size: int = 0
     key: str = ""
     file_bytes: int = 0  # The records took this much of the input files, which measures progress.

@@ -8,13 +8,13 @@ import msgspec
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, UnreachableError, explain_os_errors
+from corpusmill._base.executor import Executor, LocalExecutor
 from corpusmill._base.files import location
 from corpusmill._base.ownership import refuse_part_of_run
 from corpusmill._base.units import first_few
 from corpusmill._base.urls import is_url
 from corpusmill._prepare import report
-from corpusmill._prepare.job import Job, WrongEngineError
-from corpusmill._prepare.pool import LocalPool, PoolFactory
+from corpusmill._prepare.job import Job
 from corpusmill._prepare.request import CustomShape, Request
 from corpusmill._prepare.scan import unseen_sources
 from corpusmill._prepare.settings import PrepareOptions
@@ -34,7 +34,7 @@ def prepare(
     inputs: Inputs,
     options: PrepareOptions,
     console: Console,
-    pool: PoolFactory,
+    executor: Executor,
     custom: CustomShape | None = None,
 ) -> tuple[CorpusFolder, Manifest, dict[str, Any]]:
     """Return the corpus's folder, its new manifest, and what `--json` prints."""
@@ -42,7 +42,7 @@ def prepare(
     with explain_os_errors(options.job.out or "the corpus"):
         if options.job.out and "out" in options.given:  # A run names its corpus's folder itself.
             refuse_part_of_run(location(options.job.out))
-        request, found, job = _carry_out(inputs, options, console, pool, custom, is_dry=False)
+        request, found, job = _carry_out(inputs, options, console, executor, custom, is_dry=False)
         folder, manifest = request.folder, _manifest(request, job)
         _refuse_empty(request, manifest, found)
         outcome = _outcome(request, job)  # It compares with the folder as it was.
@@ -68,13 +68,13 @@ def _carry_out(
     inputs: Inputs,
     options: PrepareOptions,
     console: Console,
-    pool: PoolFactory,
+    executor: Executor,
     custom: CustomShape | None,
     is_dry: bool,
 ) -> tuple[Request, SourceList, Job]:
     request, found = _resolve(inputs, options, console, custom)
     try:
-        return request, found, _run(request, found, console, pool, is_dry)
+        return request, found, _run(request, found, console, executor, is_dry)
     except NoTextFieldError as error:
         if not error.examples:
             raise
@@ -86,7 +86,7 @@ def _carry_out(
         if str(error).endswith(PLAIN_CHAT) and "chat_template" in request.tokenizer.config:
             raise CorpusmillError(f"{str(error).removesuffix(PLAIN_CHAT)}--chat") from None
         raise
-    return _carry_out(inputs, options, console, pool, custom, is_dry)
+    return _carry_out(inputs, options, console, executor, custom, is_dry)
 
 
 def _resolve(
@@ -108,24 +108,27 @@ def _resolve(
 
 
 def _run(
-    request: Request, found: SourceList, console: Console, pool: PoolFactory, is_dry: bool
+    request: Request, found: SourceList, console: Console, executor: Executor, is_dry: bool
 ) -> Job:
-    new_job = partial(Job, request, found.sources, console, pool, is_dry)
+    new_job = partial(Job, request, found.sources, console, executor, is_dry)
     job = new_job()
     if not is_dry:
         request.folder.claim()
         inventory.remember(request.folder)
-    try:
-        job.run()
-    except WrongEngineError as error:
-        console.warn(f"{error}. The reference engine now redoes all that it made.")
+    if wrong := job.run():
+        console.warn(
+            f"{wrong.engine} gave wrong ids: {wrong.problem}. The reference engine now redoes all "
+            "that it made."
+        )
         (job := new_job()).run()
     return job
 
 
 def explain(inputs: Inputs, options: PrepareOptions, console: Console) -> dict[str, Any]:
     with explain_os_errors(options.job.out or "the corpus"):
-        request, found, job = _carry_out(inputs, options, console, LocalPool, None, is_dry=True)
+        request, found, job = _carry_out(
+            inputs, options, console, LocalExecutor(), None, is_dry=True
+        )
         if not job.chunks_to_do:
             _refuse_empty(request, _manifest(request, job), found)
         outcome = _outcome(request, job)

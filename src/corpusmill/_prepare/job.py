@@ -2,30 +2,33 @@
 
 import shutil
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import chain, islice
+from operator import attrgetter
 from pathlib import Path
 
 from corpusmill._base.console import Console, Update
 from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.executor import Cluster, Executor, Memory, take_each
 from corpusmill._base.units import MB, first_few, format_size, plural
 from corpusmill._prepare.assembly import Assembly
 from corpusmill._prepare.budget import MemoryBudget
 from corpusmill._prepare.cache import ChunkCache
 from corpusmill._prepare.changes import Changes
 from corpusmill._prepare.chunking import ChunkInput
-from corpusmill._prepare.encoding import WorkerSetup
-from corpusmill._prepare.pool import Events, Outcome, PoolContext, PoolFactory
+from corpusmill._prepare.head_start import WORKER
+from corpusmill._prepare.nodes import NodeContract, NodeReading, read_on_node, witness_in
 from corpusmill._prepare.request import Request
 from corpusmill._prepare.scan import GroupStart, Scan
-from corpusmill._prepare.worker import Failed
+from corpusmill._prepare.worker import ChunkBuilder, ChunkTask, MadeChunk, WorkerSetup, WrongEngine
 from corpusmill._read.settings import FirstReading
 from corpusmill._read.sources import Source
 from corpusmill._read.text_field import TextFieldCheck
 
-
-class WrongEngineError(Exception):
-    """A fast engine was caught giving wrong ids. Another pass redoes its chunks."""
+_BYTES_PER_PROCESS = 2 * MB  # Less text is done before another process has started.
 
 
 class _Meter:
@@ -58,7 +61,7 @@ class Job:
         request: Request,
         sources: list[Source],
         console: Console,
-        pool: PoolFactory,
+        executor: Executor,
         is_dry: bool,
     ) -> None:
         self._request, self._console, self._is_dry = request, console, is_dry
@@ -69,7 +72,8 @@ class Job:
         self._changes = Changes(request)
         self._text_fields = TextFieldCheck()
         self._meter = _Meter(sum(source.size for source in sources))
-        setup = WorkerSetup(
+        self._executor = executor
+        self._setup = WorkerSetup(
             folder=str(request.folder.path),
             tokenizer=request.tokenizer,
             shape=request.shape,
@@ -79,9 +83,8 @@ class Job:
             kept_fields=request.wanted.kept,
             trains_spaced_eos=not isinstance(request.read, FirstReading),
         )
-        self._pool = pool(PoolContext(request, setup, self._budget, console, self._meter.advance))
         self._last_source = sources[-1].path
-        self._file_bytes: dict[str, int] = {}  # It has an entry for each chunk under way.
+        self._under_way: deque[ChunkInput] = deque()  # These are in the order of their tasks.
         self._notes_told: set[str] = set()
         self._has_checked_disk = False
         self.chunks_to_do = self.documents_tokenized = 0
@@ -90,29 +93,35 @@ class Job:
     def chunks(self) -> int:
         return self._meter.chunks
 
-    def run(self) -> None:
+    def run(self) -> WrongEngine | None:
+        """End early if a fast engine is caught giving wrong ids. Another job redoes its chunks."""
         title, meter = "Reading" if self._is_dry else "Preparing", self._meter
-        with self._console.progress(title, meter.total or None) as meter.update:
-            try:
-                self._offer_large_files()
-                self._go_through_groups()
-                self._handle(self._pool.drain())
-                self.assembly.trim()
-            except CorpusmillError:
-                with suppress(CorpusmillError, WrongEngineError):
-                    self._handle(self._pool.drain())  # The chunks under way are work to keep.
-                raise
-            finally:
-                self._pool.close()
+        with (
+            self._console.progress(title, meter.total or None) as meter.update,
+            ExitStack() as stack,
+        ):
+            nodes = self._read_on_nodes(stack)
+            tasks = stack.enter_context(closing(self._tasks(nodes)))
+            for result in self._results(tasks, stack):
+                if isinstance(result, WrongEngine):
+                    self.cache.distrust(result.engine)
+                    return result
+                self._take(result)
+        self.assembly.trim()
+        return None
 
-    def _offer_large_files(self) -> None:
-        if self._pool.reads_files and not self._request.token_limit:
-            files = self._scan.unread_large_files()
-            # One file is better read here, where a killed call can go on in its middle.
-            if len(files) > 1:
-                self._pool.read_ahead(files)
+    def _read_on_nodes(self, stack: ExitStack) -> NodeReading | None:
+        if not isinstance(self._executor, Cluster) or self._request.token_limit:
+            return None
+        # One file is better read here, where a killed call can go on in its middle.
+        if len(files := self._scan.unread_large_files()) < 2:
+            return None
+        read = partial(read_on_node, self._request.chunker)
+        pieces = stack.enter_context(self._executor.read(read, files, self._budget.workers))
+        return NodeReading(files, pieces, self._console)
 
-    def _go_through_groups(self) -> None:
+    def _tasks(self, nodes: NodeReading | None) -> Generator[ChunkTask, None, None]:
+        """Go through the input, and yield a task for each chunk that does not exist."""
         for start in self._scan.groups():
             self._meter.chunks += len(start.group.entries)
             self._meter.skip(start.reused_bytes)
@@ -120,25 +129,28 @@ class Job:
             self.assembly.begin(start.group)
             if self.assembly.has_enough:
                 return
-            for chunk_input in self._read(start):
-                self._add(chunk_input)
+            if nodes:
+                yield from self._tasks_of(nodes.wait_for(start))
+            for chunk_input in self._read(start, nodes):
+                self._expect(chunk_input)
+                if chunk_input.blocks:  # One that a node read was dealt with when it arrived.
+                    yield from self._tasks_of([(chunk_input, None)])
+                if nodes:
+                    yield from self._tasks_of(nodes.poll())
+                self._place_finished()
                 if self.assembly.has_enough:
                     return
 
-    def _read(self, start: GroupStart) -> Iterable[ChunkInput]:
-        """Read a group's files, unless an earlier call or the pool has done so."""
+    def _read(self, start: GroupStart, nodes: NodeReading | None) -> Iterable[ChunkInput]:
+        """Read a group's files, unless an earlier call or a node has done so."""
         group, resume, sources, is_large = start
         if not sources:
             return ()
-        if not group.inputs:
-            self._handle(self._pool.wait_for_file(sources[0]))
-            if taken := self._pool.take_file(sources[0]):
-                read, chunk_inputs = taken
-                group.inputs, group.closed = read.inputs, read.closed
-                return chunk_inputs
+        if nodes and (chunk_inputs := nodes.take(start)) is not None:
+            return chunk_inputs
         return self._request.chunker.read(sources, group, resume, is_large)
 
-    def _add(self, chunk_input: ChunkInput) -> None:
+    def _expect(self, chunk_input: ChunkInput) -> None:
         """Give a chunk the next slot in the corpus's list of chunks."""
         for found in chunk_input.text_fields:
             self._text_fields.see(found)
@@ -146,65 +158,88 @@ class Job:
         self._meter.scanned += chunk_input.file_bytes
         self._changes.see_chunk_input(self.assembly.file_groups[-1], chunk_input)
         self.assembly.expect(chunk_input)
-        if chunk_input.blocks:  # One that the pool read was dealt with when it arrived.
-            self._find_or_submit(chunk_input)
-        self._handle(self._pool.poll())
-        self.assembly.place_finished()
-        if self.chunks_to_do and not self._is_dry:
-            self.assembly.save_progress()
 
-    def _handle(self, events: Events) -> None:
-        for event in events:
-            if isinstance(event, Outcome):
-                self._take(event)
+    def _tasks_of(self, read: Iterable[tuple[ChunkInput, ChunkTask | None]]) -> Iterator[ChunkTask]:
+        """Look for each chunk in the cache. A chunk input that a node read comes with its task."""
+        for chunk_input, task_on_node in read:
+            chunks, key = self.assembly.chunks, chunk_input.key
+            is_new = key not in chunks
+            if is_new:
+                chunks[key] = self.cache.find(key)
+            is_to_do = is_new and chunks[key] is None
+            self.chunks_to_do += is_to_do
+            if is_to_do and not self._is_dry:
+                self._under_way.append(chunk_input)
+                yield task_on_node or ChunkTask.of(chunk_input, self._memory_for(chunk_input))
             else:
-                self._find_or_submit(event)
+                self._meter.advance(chunk_input.file_bytes)
 
-    def _find_or_submit(self, chunk_input: ChunkInput) -> None:
-        chunks, key = self.assembly.chunks, chunk_input.key
-        is_new = key not in chunks
-        if is_new:
-            chunks[key] = self.cache.find(key)
-        is_to_do = is_new and chunks[key] is None
-        self.chunks_to_do += is_to_do
-        if is_to_do and not self._is_dry:
-            self._submit(chunk_input)
-        else:
-            self._meter.advance(chunk_input.file_bytes)
+    def _memory_for(self, chunk_input: ChunkInput) -> int:
+        return 0 if isinstance(self._executor, Cluster) else self._budget.memory_for(chunk_input)
 
-    def _submit(self, chunk_input: ChunkInput) -> None:
-        is_last = chunk_input.last_of == self._last_source
-        if self.chunks_to_do == 1 and not is_last:
+    def _results(
+        self, tasks: Iterator[ChunkTask], stack: ExitStack
+    ) -> Iterator[MadeChunk | WrongEngine]:
+        """Have the chunks made. Workers are started only once there is a task for them."""
+        if not (first_task := deque(islice(tasks, 1))):
+            return iter(())
+        tasks, first = chain(take_each(first_task), tasks), self._under_way[0]
+        builder, budget, executor = ChunkBuilder(self._setup), self._budget, self._executor
+        if not (is_only_chunk := first.last_of == self._last_source):
             self._announce()
-            unread = int(self._meter.total - self._meter.scanned)
-            self._pool.start(2 + unread // max(chunk_input.file_bytes, 1))
-        self._file_bytes[chunk_input.key] = chunk_input.file_bytes
-        self._handle(self._pool.submit(chunk_input, is_last))
+        check_node = None
+        if isinstance(executor, Cluster):
+            witness = stack.enter_context(witness_in(self._request.folder))
+            check_node = NodeContract.of_caller(self._setup, witness).check
+        elif is_only_chunk or budget.workers == 1:
+            return (self._make_here(builder, task) for task in tasks)
+        unread = int(self._meter.total - self._meter.scanned)
+        likely_chunks = 2 + unread // max(first.file_bytes, 1)
+        stack.enter_context(executor.head_start(min(likely_chunks, budget.workers), WORKER))
+        mapping = executor.map(
+            builder,
+            tasks,
+            budget.workers,
+            memory=Memory(budget.per_worker, budget.for_chunks, attrgetter("memory")),
+            progress=self._meter.advance,
+            check_node=check_node,
+        )
+        return stack.enter_context(mapping)
+
+    def _make_here(self, builder: ChunkBuilder, task: ChunkTask) -> MadeChunk | WrongEngine:
+        """Begin at once in this process. Workers take some of the records when they are ready."""
+        budget, size = self._budget, self._under_way[0].size
+        fitting = budget.for_chunks // task.memory
+        processes = min(budget.workers, fitting, size // _BYTES_PER_PROCESS)
+        return builder.make(task, self._meter.advance, self._executor, processes)
 
     def _announce(self) -> None:
         """Say early why the job has work to do, and why it has few workers."""
         budget = self._budget
-        if budget.workers < budget.wanted_workers and self._pool.is_on_this_machine:
+        if budget.workers < budget.wanted_workers and self._executor.is_on_this_machine:
             workers = plural(budget.workers, "worker")
             self._console.say(f"Using {workers}, not {budget.wanted_workers}, to fit --memory.")
         for reason in self._changes.settings():
             self._console.say(f"Tokenizing again, because {reason}.")
 
-    def _take(self, outcome: Outcome) -> None:
-        key, reply = outcome
-        if isinstance(reply, Failed):
-            if not reply.wrong_engine:
-                raise CorpusmillError(reply.message)
-            self.cache.distrust(reply.wrong_engine)
-            raise WrongEngineError(f"{reply.wrong_engine} gave wrong ids: {reply.message}")
-        chunk = self.assembly.chunks[key] = self.cache.add(reply.written)
+    def _take(self, made: MadeChunk) -> None:
+        chunk_input = self._under_way.popleft()
+        if made.key != chunk_input.key:  # A lost node's file was read again, with another result.
+            raise CorpusmillError(
+                "An input changed while it was being read. Run the same command again."
+            )
+        chunk = self.assembly.chunks[made.key] = self.cache.add(made.written)
         self.documents_tokenized += chunk.info.documents
-        if reply.note and reply.note not in self._notes_told:
-            self._notes_told.add(reply.note)
-            self._console.say(reply.note)
-        self._check_disk(chunk.size, self._file_bytes.pop(key))
+        if made.note and made.note not in self._notes_told:
+            self._notes_told.add(made.note)
+            self._console.say(made.note)
+        self._check_disk(chunk.size, chunk_input.file_bytes)
+        self._place_finished()
+
+    def _place_finished(self) -> None:
         self.assembly.place_finished()
-        self.assembly.save_progress()
+        if self.chunks_to_do and not self._is_dry:
+            self.assembly.save_progress()
 
     def _check_disk(self, chunk_size: int, file_bytes: int) -> None:
         """Warn of a disk that is too small. The first chunk tells how large the rest will be."""

@@ -9,7 +9,7 @@ import msgspec
 from corpusmill._base.files import atomic_write, display_path
 from corpusmill._base.units import first_few, format_duration, format_size, plural
 from corpusmill._prepare.assembly import first_bad_record
-from corpusmill._prepare.encoding import SURROGATES
+from corpusmill._prepare.worker import SURROGATES
 from corpusmill._read.fields import match
 from corpusmill._shape.conversations import NOT_IN_TEMPLATE, UNKNOWN_ROLE
 from corpusmill._shape.examples import SAME_ANSWERS, UNUSED_SYSTEM

@@ -11,12 +11,13 @@ import msgspec
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError
+from corpusmill._base.executor import Executor
 from corpusmill._base.files import display_path
 from corpusmill._base.ownership import find_run
 from corpusmill._base.settings import changed, flag
 from corpusmill._base.units import first_few
 from corpusmill._corpus import open_documents
-from corpusmill._curate.command import Cluster, check_choices, curate
+from corpusmill._curate.command import check_choices, curate
 from corpusmill._curate.conditions import Function
 from corpusmill._curate.report import text_of
 from corpusmill._curate.settings import CurateOptions, SelectionSettings
@@ -24,7 +25,6 @@ from corpusmill._curate.verdicts import RunNeeds
 from corpusmill._device.devices import choose_device, refuse_unasked_cpu
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._prepare.command import prepare
-from corpusmill._prepare.pool import PoolFactory
 from corpusmill._pretrain import input_files, scoring, stored_options
 from corpusmill._pretrain.edits import refuse_edited_input, trained_documents
 from corpusmill._pretrain.settings import (
@@ -56,8 +56,7 @@ _BYTES_PER_TOKEN = 4
 class Helpers(NamedTuple):
     """What a call is given besides its options."""
 
-    pool: PoolFactory
-    cluster: Cluster | None = None
+    executor: Executor
     functions: Sequence[Function] = ()  # These were given as `where`.
     callback: UserFunction | None = None
 
@@ -246,7 +245,7 @@ class _CorpusBuilder:
         self, inputs: Inputs, source: PretrainOptions | SourceOptions, tokenizer: str
     ) -> Documents:
         options = prepare_options(self.options, source, tokenizer, self.run.corpus)
-        folder, manifest, _ = prepare(inputs, options, self.console, self.helpers.pool)
+        folder, manifest, _ = prepare(inputs, options, self.console, self.helpers.executor)
         return Documents(folder, manifest)
 
     def _curate(
@@ -259,11 +258,11 @@ class _CorpusBuilder:
             # The other settings of reading describe the inputs, and not a sample or a test set.
             read=ReadSettings(encoding=source.read.encoding),
         )
-        _, cluster, functions, _ = self.helpers
+        executor, functions, _ = self.helpers
         with tempfile.TemporaryDirectory(prefix="corpusmill-") as scratch:
             scored = scoring.read_test_sets(corpus, source, Path(scratch))
             needs = RunNeeds(scored, is_first_revision)
-            result = curate(corpus, options, functions, self.console, cluster, needs)
+            result = curate(corpus, options, functions, self.console, executor, needs)
         self.console.say(text_of(result))
 
     def _check(self, state: RunState) -> None:

@@ -13,6 +13,7 @@ from corpusmill._base import machine
 from corpusmill._base.arrays import Ints
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
+from corpusmill._base.executor import Executor
 from corpusmill._base.files import cache_folder, display_path
 from corpusmill._base.hashing import digest
 from corpusmill._base.ownership import EXPORT_MARKER, refuse_foreign, refuse_part_of_run
@@ -34,7 +35,6 @@ from corpusmill._integrations.modelzoo.shaper import ModelZooShape
 from corpusmill._integrations.modelzoo.splits import OutputSplit, splits_of
 from corpusmill._integrations.modelzoo.tokenizer import configured_tokenizer
 from corpusmill._prepare.command import prepare
-from corpusmill._prepare.pool import PoolFactory
 from corpusmill._prepare.request import CustomShape
 from corpusmill._prepare.settings import PrepareOptions
 from corpusmill._read.sources import paths_of
@@ -66,7 +66,7 @@ class _Folder:
     losses: str
 
 
-def cerebras(options: CerebrasOptions, console: Console, pool: PoolFactory) -> dict[str, Any]:
+def cerebras(options: CerebrasOptions, console: Console, executor: Executor) -> dict[str, Any]:
     """Run a configuration, and return the result for `--json`."""
     with explain_os_errors(options.cerebras.config):
         config = read_config(options.cerebras.config)
@@ -76,7 +76,7 @@ def cerebras(options: CerebrasOptions, console: Console, pool: PoolFactory) -> d
             refuse_part_of_run(Path(splits_dir).absolute(), "setup.data_splits_dir")
         refuse_foreign(out, EXPORT_MARKER, "an export of corpusmill's", "setup.output_dir")
         splits = splits_of(config)
-        job = _Job(config, options, console, pool)
+        job = _Job(config, options, console, executor)
         folders = [
             job.describe_folder(subset, split)
             for subset in subsets_of(config, console)
@@ -121,12 +121,12 @@ class _Job:
     """Prepares the corpora that a configuration needs, each once, and describes their files."""
 
     def __init__(
-        self, config: Config, options: CerebrasOptions, console: Console, pool: PoolFactory
+        self, config: Config, options: CerebrasOptions, console: Console, executor: Executor
     ) -> None:
         self._config = config
         self._options = options
         self._console = console
-        self._pool = pool
+        self._executor = executor
         self._corpora: dict[str, Documents] = {}
         self.documents_tokenized = 0
         self.tokenizer = configured_tokenizer(config)
@@ -201,7 +201,7 @@ class _Job:
         if key not in self._corpora:
             custom = CustomShape(ModelZooShape(settings), self.tokenizer.tokenizer, tokens_wanted)
             folder, manifest, report = prepare(
-                subset.inputs, self._prepare_options(subset), self._console, self._pool, custom
+                subset.inputs, self._prepare_options(subset), self._console, self._executor, custom
             )
             self.documents_tokenized += report["documents_tokenized"]
             self._corpora[key] = Documents(folder, manifest)

@@ -13,8 +13,6 @@ from unittest.mock import patch
 from corpusmill._base.errors import CorpusmillError, first_line, require
 from corpusmill._base.units import MB
 
-RETRIES = 5  # A task whose process or node dies is repeated so often.
-RECOUNT = 5.0  # The cores are counted again after so many seconds, since nodes come and go.
 _WAIT = 10  # These are seconds. Ray itself would try for many minutes.
 _STORE_PER_WORKER = 150 * MB  # That holds a worker's chunk and its next.
 
@@ -30,15 +28,6 @@ def check_address(address: str) -> None:
             f"--ray cannot be {address!r}. Give local, auto, or the head's address and port as "
             "`ray start` prints them."
         )
-
-
-def failure_message(error: Exception) -> str:
-    cause = getattr(error, "cause", None) or error
-    return (
-        f"A Ray task failed ({type(cause).__name__}: {first_line(cause)}). Finished work is kept. "
-        "Check that every node has corpusmill installed and memory to spare, then run the same "
-        "command."
-    )
 
 
 def is_connected() -> bool:

@@ -112,7 +112,7 @@ def _train(task: RankTask) -> dict[str, Any]:
     from corpusmill._pretrain.command import Helpers, pretrain
     from corpusmill._read.sources import inputs_of
 
-    helpers = Helpers(_api.pool_for(options.job), _api.cluster_for(options.job))
+    helpers = Helpers(_api.executor_for(options.job, Console()))
     return pretrain(inputs_of(task.data), options, Console(), began, helpers, send_corpus)
 
 

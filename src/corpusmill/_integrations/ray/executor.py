@@ -1,0 +1,256 @@
+"""The executor whose workers are Ray's. A task always gives one result, so Ray may repeat it."""
+
+import pickle
+import platform
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import xxhash
+
+from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError, first_line
+from corpusmill._base.executor import (
+    Cluster,
+    Memory,
+    Piece,
+    Progress,
+    attempt,
+    reporting_to,
+    schedule,
+)
+from corpusmill._base.units import plural
+from corpusmill._base.workers import collect_rarely
+from corpusmill._integrations.ray.connection import check_address, connection, is_connected
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_RETRIES = 5  # A task whose process or node dies is repeated so often.
+_RECOUNT = 5.0  # The cores are counted again after so many seconds, since nodes come and go.
+_CORES_PER_READER = 3  # A reader that unpacks and downloads keeps about so many cores busy.
+
+
+class RayExecutor(Cluster):
+    """It is connected only while it has work. `max_tasks` limits those that are under way."""
+
+    def __init__(self, address: str, max_tasks: int | None, console: Console) -> None:
+        check_address(address)
+        self.is_on_this_machine = address == "local"
+        self._address, self._max_tasks, self._console = address, max_tasks, console
+        self._session: _Session | None = None
+
+    @contextmanager
+    def _connected(self, workers: int) -> Iterator["_Session"]:
+        """`workers` is the size of a cluster that is started here."""
+        if self._session:  # A `map` shares the connection of the `read` that feeds it.
+            yield self._session
+            return
+        is_users = is_connected()
+        with connection(self._address, workers) as ray:
+            nodes = plural(sum(node["Alive"] for node in ray.nodes()), "node")
+            cores = int(ray.cluster_resources().get("CPU", 0))
+            waiting = "" if cores else " Waiting for a node with cores to join."
+            self._console.say(f"Ray has {plural(cores, 'core')} on {nodes}.{waiting}")
+            self._session = _Session(ray, is_users)
+            try:
+                yield self._session
+            finally:
+                self._session = None
+
+    @contextmanager
+    def map(
+        self,
+        function: Callable[[T], R],
+        tasks: Iterable[T],
+        workers: int,
+        *,
+        memory: Memory | None = None,
+        progress: Progress | None = None,
+        check_node: Callable[[], None] | None = None,
+    ) -> Iterator[Iterator[R]]:
+        with self._connected(workers) as session:
+            work = Work.of_caller(function, check_node)
+            pool = _Tasks(session, work, self._max_tasks, memory, progress)
+            try:
+                yield schedule(pool, tasks)
+            finally:
+                session.cancel(pool.running)
+
+    @contextmanager
+    def read(
+        self, function: Callable[[T], Iterator[tuple[Any, Any]]], sources: list[T], workers: int
+    ) -> Iterator[Callable[[bool], list[Piece]]]:
+        with self._connected(workers) as session:
+            readers = _Readers(session, function, sources)
+            try:
+                yield readers.pieces
+            finally:
+                session.cancel(readers.running)
+
+
+class _Session:
+    """An open connection."""
+
+    def __init__(self, ray: Any, is_users: bool) -> None:
+        self.ray, self._is_users = ray, is_users
+        self._cores, self._next_count = 0, 0.0
+
+    @property
+    def cores(self) -> int:
+        if time.monotonic() >= self._next_count:
+            self._cores = max(1, int(self.ray.cluster_resources().get("CPU", 0)))
+            self._next_count = time.monotonic() + _RECOUNT
+        return self._cores
+
+    def ready(self, tasks: Iterable[Any], wait: bool) -> list[Any]:
+        if not (awaited := list(tasks)):
+            return []
+        if wait:
+            self.ray.wait(awaited, timeout=_RECOUNT)
+        return list(self.ray.wait(awaited, num_returns=len(awaited), timeout=0)[0])
+
+    def cancel(self, tasks: Iterable[Any]) -> None:
+        # Our own connection takes its tasks with it. Ray cancels in the background, and can abort
+        # the process if it is shut down meanwhile.
+        if self._is_users:
+            for task in tasks:
+                self.ray.cancel(task)
+
+
+class Work(NamedTuple):
+    """The function of a `map`, as the nodes get it."""
+
+    code: str
+    pickled: bytes  # Ray itself would hand over the function's arrays read-only.
+
+    @classmethod
+    def of_caller(cls, function: object, check_node: Callable[[], None] | None) -> "Work":
+        return cls(_source_digest(), pickle.dumps((function, check_node)))
+
+    def load(self) -> Any:
+        """Return the function, or raise if this node cannot take part."""
+        if self.code != _source_digest():
+            raise CorpusmillError("its corpusmill differs from this machine's. Install the same.")
+        function, check_node = pickle.loads(self.pickled)
+        if check_node:
+            check_node()
+        return function
+
+
+def _source_digest() -> str:
+    """Hash the package's source, since clones of different days can have one version number."""
+    state = xxhash.xxh3_128()
+    for path in sorted(Path(__file__).parents[2].rglob("*.py")):
+        state.update(path.read_bytes().replace(b"\r\n", b"\n"))
+    return state.hexdigest()
+
+
+class _Tasks:
+    """The `Pool` of a cluster. A future is Ray's reference to a result."""
+
+    def __init__(
+        self,
+        session: _Session,
+        work: Work,
+        max_tasks: int | None,
+        memory: Memory | None,
+        progress: Progress | None,
+    ) -> None:
+        self._session, self._max_tasks, self._progress = session, max_tasks, progress
+        needs = {"memory": memory.per_worker} if memory else {}
+        self._run = session.ray.remote(max_retries=_RETRIES, **needs)(_run)
+        self._work = session.ray.put(work)
+        self.running: set[Any] = set()
+
+    def has_room(self, task: Any) -> bool:
+        """Allow two tasks a core, so that none waits and an autoscaler sees the demand."""
+        return len(self.running) < (self._max_tasks or 2 * self._session.cores)
+
+    def submit(self, task: Any) -> Any:
+        self.running.add(future := self._run.remote([self._work], task))
+        return future
+
+    def update(self, wait: bool) -> None:
+        self.running.difference_update(self._session.ready(self.running, wait))
+
+    def is_done(self, future: Any) -> bool:
+        return future not in self.running
+
+    def result(self, future: Any) -> Any:
+        ray = self._session.ray
+        try:
+            result, amount = ray.get(future)
+        except ray.exceptions.RayError as error:
+            cause = getattr(error, "cause", None) or error
+            return CorpusmillError(
+                f"A Ray task failed ({type(cause).__name__}: {first_line(cause)}). Finished work "
+                "is kept. Check that every node has corpusmill installed and memory to spare, "
+                "then run the same command."
+            )
+        if self._progress:
+            self._progress(amount)
+        return result
+
+
+# Ray keeps its processes, so each loads the function of a `map` only once.
+_functions: dict[Any, Callable[[Any], Any]] = {}
+
+
+def _run(references: list[Any], task: Any) -> tuple[Any, float]:
+    """Run on a node. Return the result, and the sum of the progress that was reported.
+
+    The reference to the `Work` comes in a list, so that Ray does not fetch it for every task.
+    """
+    import ray
+
+    (work,) = references
+    if work not in _functions:
+        _functions.clear()
+        try:
+            _functions[work] = ray.get(work).load()
+        except CorpusmillError as error:
+            return CorpusmillError(f"The Ray node {platform.node()} cannot take part: {error}"), 0
+        collect_rarely()
+    amounts: list[float] = []
+    with reporting_to(amounts.append):
+        return attempt(_functions[work], task), sum(amounts)
+
+
+class _Readers:
+    """The generators of a `read`. Each gets only two pieces ahead of the caller."""
+
+    def __init__(self, session: _Session, function: object, sources: list[Any]) -> None:
+        self._session, self._function = session, function
+        self._unread = deque(enumerate(sources))
+        # If each reader reserved a core, waiting readers could hold all cores and starve the rest.
+        self._read = session.ray.remote(
+            num_cpus=0,
+            max_retries=_RETRIES,
+            scheduling_strategy="SPREAD",
+            _generator_backpressure_num_objects=4,
+        )(_read)
+        self.running: dict[Any, int] = {}  # It maps a generator to the index of its source.
+
+    def pieces(self, wait: bool) -> list[Piece]:
+        while self._unread and len(self.running) <= self._session.cores // _CORES_PER_READER + 1:
+            index, source = self._unread.popleft()
+            self.running[self._read.remote(self._function, source)] = index
+        return [self._next_piece(reader) for reader in self._session.ready(self.running, wait)]
+
+    def _next_piece(self, reader: Any) -> Piece:
+        ray = self._session.ray
+        try:
+            return Piece(self.running[reader], ray.get(next(reader)), next(reader))
+        except (StopIteration, ray.exceptions.RayError):
+            return Piece(self.running.pop(reader), None, None)
+
+
+def _read(function: Callable[[Any], Iterator[tuple[Any, Any]]], source: Any) -> Iterator[Any]:
+    """Run on a node. A summary and its task are two objects, so that the caller fetches one."""
+    for summary, task in function(source):
+        yield summary
+        yield task
