@@ -79,12 +79,13 @@ def test_an_upgrade_tokenizes_nothing(expected, name, forbid_tokenizing):
     assert (report["up_to_date"], report["fingerprint"]) == (True, expected[name]["fingerprint"])
 
 
-def test_a_correction_makes_only_its_own_chunk_again(expected):
+def test_examples_that_a_correction_may_touch_are_tokenized_once_more(expected):
     before = expected["labelled"]
     assert [ids.tolist() for ids in corpusmill.open("labelled")] == before
     corpus = prepare("labelled.jsonl", "tokenizer", "labelled", chunk_size="2kB")
     assert [ids.tolist() for ids in corpus] == before[:55] + before[56:]
-    assert 0 < corpus.report["documents_tokenized"] < 30
+    assert corpus.report["documents_tokenized"] == len(corpus)
+    assert "makes some examples otherwise" in corpus.report["reasons"][0]
     assert prepare("labelled.jsonl", "tokenizer", "labelled", chunk_size="2kB").report["up_to_date"]
 
 
@@ -100,8 +101,30 @@ def test_tables_chats_and_pairs_give_the_same_ids_spans_and_rows(
     assert_only_plans_are_new(before)
 
 
-@pytest.mark.parametrize("name", INPUTS)
-def test_tables_chats_and_pairs_are_not_tokenized_again(expected, name, forbid_tokenizing):
+@pytest.mark.parametrize("name", ["chats", "pairs"])
+def test_chats_and_pairs_are_tokenized_once_more_to_the_same_corpus(expected, name):
+    file, options, _ = INPUTS[name]
+    before = stored_work()
+    corpus = prepare(file, "tokenizer", name, **options)
+    assert corpus.report["documents_tokenized"] == len(corpus)
+    assert corpus.fingerprint == expected[name]["fingerprint"]
+    assert before.items() < stored_work().items()
+    assert prepare(file, "tokenizer", name, **options).report["up_to_date"]
+
+
+def test_examples_that_no_correction_can_touch_are_not_tokenized_again(forbid_tokenizing):
+    """Their chunks lie under the keys of that release, and their file has moved."""
+    stored = FIXTURES / "20a5978"
+    earlier = corpusmill.open(shutil.copytree(stored / "answers", "answers"))
+    forbid_tokenizing()
+    for _ in range(2):
+        file = shutil.copy(stored / "answers.jsonl", "answers.jsonl")
+        report = prepare(file, stored / "tokenizer", "answers").report
+        assert (report["up_to_date"], report["fingerprint"]) == (True, earlier.fingerprint)
+
+
+@pytest.mark.parametrize("name", sorted(INPUTS.keys() - {"chats", "pairs"}))
+def test_tables_are_not_tokenized_again(expected, name, forbid_tokenizing):
     """The files have moved, so they are read again, and must give the very same records."""
     file, options, _ = INPUTS[name]
     before = stored_work()

@@ -65,7 +65,7 @@ def prepare(
         from corpusmill._prepare import command
         from corpusmill._read.sources import inputs_of
 
-        return Corpus(*command.prepare(inputs_of(inputs), parsed, console, executor))
+        return Corpus(*command.prepare(inputs_of(inputs), parsed, executor, console))
 
 
 @show_options(PrepareOptions)

@@ -1,6 +1,7 @@
 """A long text file's paragraphs or lines are joined, and its own content decides where."""
 
 import gzip
+import json
 import random
 from pathlib import Path
 
@@ -88,7 +89,7 @@ def test_a_corpus_whose_lines_are_documents_stays_so(bpe, forbid_tokenizing):
     manifest = Path("corpus/manifest.json")
     note = '"notes":["each line is a document (see --document-per and --separator)"],"revision":1'
     stored = manifest.read_text().replace('"document_per":"line",', "")
-    manifest.write_text(stored.replace('"revision":2', note))
+    manifest.write_text(stored.replace('"revision":2', note).replace('"made_by":2,', ""))
     with Path("in.txt").open("a") as file:
         file.write("\nOne more.")
     assert texts_of(prepare("in.txt", bpe)) == [*TEXTS, "One more."]
@@ -96,6 +97,19 @@ def test_a_corpus_whose_lines_are_documents_stays_so(bpe, forbid_tokenizing):
     Path("in.txt").write_text("\n".join(TEXTS))
     forbid_tokenizing()
     assert prepare("in.txt", bpe).fingerprint == first.fingerprint
+
+
+def test_a_call_that_was_killed_with_lines_for_documents_goes_on_so(bpe):
+    Path("in.txt").write_text("\n".join(TEXTS))
+    prepare("in.txt", bpe, document_per="line")
+    groups = json.loads(Path("corpus/manifest.json").read_text())["stretches"]
+    groups[0]["inputs"][0]["notes"] = [
+        "each line is a document (see --document-per and --separator)"
+    ]
+    Path("corpus/progress.json").write_text(json.dumps({"settings": "", "stretches": groups}))
+    Path("corpus/manifest.json").unlink()
+    corpus = prepare("in.txt", bpe)
+    assert (len(corpus), corpus.report["documents_tokenized"]) == (len(TEXTS), 0)
 
 
 def test_a_tokenizer_learns_the_line_break_that_the_documents_have():

@@ -10,7 +10,6 @@ import pytest
 from support import prepare, refusal, sentences, settle, texts_of, write_jsonl
 
 import corpusmill
-from corpusmill._prepare.job import Job
 from corpusmill._read import reader, sources
 
 EXAMPLES = [{"prompt": f"Question {i}", "completion": text} for i, text in enumerate(sentences(5))]
@@ -25,7 +24,7 @@ def opened(monkeypatch):
 
 
 @pytest.mark.parametrize("given", ["in", "in.zip", "in.tar.gz"])
-def test_examples_in_a_later_file_decide_for_all_in_one_job(bpe, given, monkeypatch):
+def test_examples_in_a_later_file_decide_for_all_in_one_job(bpe, given):
     write_jsonl("in/a.jsonl", [])
     write_jsonl("in/b.jsonl", EXAMPLES[:2])
     write_jsonl("in/c.jsonl", [example | {"text": "Not this."} for example in EXAMPLES])
@@ -34,10 +33,7 @@ def test_examples_in_a_later_file_decide_for_all_in_one_job(bpe, given, monkeypa
         tar.add("in")
         for path in Path("in").iterdir():
             zipped.write(path)
-    jobs, run = [], Job.run
-    monkeypatch.setattr(Job, "run", lambda job: jobs.append(job) or run(job))
     corpus = prepare(given, bpe)
-    assert len(jobs) == 1
     assert len(corpus) == 7
     assert prepare(given, bpe, examples=True).report["up_to_date"]
 
@@ -56,7 +52,7 @@ def test_a_large_archive_is_not_unpacked_twice(bpe, monkeypatch):
 
 
 @pytest.mark.parametrize("given", ["in.tar.gz", "memory://probed"])
-def test_examples_beyond_the_probes_reach_still_decide_for_all(bpe, given, monkeypatch):
+def test_examples_beyond_the_probes_reach_are_refused_with_the_flag_to_add(bpe, given, monkeypatch):
     monkeypatch.setattr("corpusmill._read.probe._LARGE_ARCHIVE", 0)
     monkeypatch.setattr("corpusmill._read.probe._SMALL_FILE", 1)
     write_jsonl("in/a.jsonl", ["No example."])
@@ -66,14 +62,16 @@ def test_examples_beyond_the_probes_reach_still_decide_for_all(bpe, given, monke
     for path in Path("in").iterdir():
         fsspec.filesystem("memory").pipe(f"/probed/{path.name}", path.read_bytes())
     settle()
-    jobs, run = [], Job.run
-    monkeypatch.setattr(Job, "run", lambda job: jobs.append(job) or run(job))
-    found = prepare(given, bpe, on_error="skip").fingerprint
-    assert len(jobs) == 2
+    said = refusal(prepare, given, bpe, on_error="skip")
+    assert "b.jsonl: the records are examples" in said
+    assert said.endswith("Add: --examples")
+    found = prepare(given, bpe, examples=True, on_error="skip").fingerprint
     assert found == prepare("in", bpe, "told", examples=True, on_error="skip").fingerprint
     options = {"vocab_size": 300, "on_error": "skip", "quiet": True}
+    assert refusal(corpusmill.train_tokenizer, given, "found", **options) == said
+    options["examples"] = True
     corpusmill.train_tokenizer(given, "found", **options)
-    corpusmill.train_tokenizer("in", "given", examples=True, **options)
+    corpusmill.train_tokenizer("in", "given", **options)
     assert Path("found/tokenizer.json").read_bytes() == Path("given/tokenizer.json").read_bytes()
     if given == "in.tar.gz":  # Files in memory have no stamps, so they are always read again.
         assert corpusmill.train_tokenizer(given, "found", **options)["up_to_date"]

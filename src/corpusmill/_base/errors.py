@@ -38,8 +38,6 @@ class UnreachableError(CorpusmillError):
     """A remote input gave no answer, so nothing is known of it."""
 
 
-ADD = "\n  Add: "  # Flags that would put it right follow this, at the end of a message.
-
 _NEXT_STEP = {
     errno.ENOSPC: "Free some space (`corpusmill cache prune` may help) and run the same command",
     errno.EDQUOT: "Free some space (on Google Drive, empty the bin) and run the same command",

@@ -15,7 +15,6 @@ import click
 
 import corpusmill
 from corpusmill._base.console import Console, printable
-from corpusmill._base.errors import ADD
 from corpusmill._base.machine import tune_this_process
 from corpusmill._base.redaction import redacted
 from corpusmill._cli import cache
@@ -265,8 +264,6 @@ def main() -> None:
 
 def _with_whole_command(error: corpusmill.CorpusmillError) -> str:
     """Put this command before the flags that an error advises, unless it holds a secret."""
-    message, _, flags = str(error).partition(ADD)
-    error = error if error.add_flags else corpusmill.CorpusmillError(message, shlex.split(flags))
     arguments = sys.argv[1:]
     if error.add_flags[:1] == ("--out",) and "--out" in arguments:
         at = arguments.index("--out")

@@ -20,19 +20,17 @@ from corpusmill._curate.overlap import TestSet
 from corpusmill._curate.samples import read_texts
 from corpusmill._evaluate import caveats
 from corpusmill._evaluate.reading import Reading
-from corpusmill._prepare.command import prepare
-from corpusmill._prepare.settings import JobSettings, PrepareOptions
+from corpusmill._prepare.command import ensure_corpus
+from corpusmill._prepare.request import CorpusSpec
+from corpusmill._prepare.settings import JobSettings
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import inputs_of
 from corpusmill._shape.chat_templates import templates_in
 from corpusmill._shape.settings import ShapeSettings
-from corpusmill._store import inventory
 from corpusmill._store.chunk import EMPTY
 from corpusmill._store.documents import Documents
-from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.table import Bools, DocumentTable
 from corpusmill._store.token_sizes import TokenSizes
-from corpusmill._tokenize.settings import TokenizeSettings
 from corpusmill._tokenize.spans import VERBATIM
 from corpusmill._tokenize.tokenizer import Tokenizer
 
@@ -133,22 +131,17 @@ class TextReader:
     def _prepare(
         self, inputs: object, name: str, tokenizer: Tokenizer, reading: Reading
     ) -> Documents:
-        folder = self._folder / digest(tokenizer.info, tokenizer.config)
-        tokenizer.save(folder / "tokenizer")
-        out = CorpusFolder(folder / digest(name, reading))
-        prepare_options = PrepareOptions(
-            tokenize=TokenizeSettings(tokenizer=str(folder / "tokenizer")),
-            # Any model is far slower than one worker.
-            job=changed(self._job, out=str(out.path), workers=1, chunk_size=_CHUNK_SIZE),
+        spec = CorpusSpec(
+            inputs=inputs_of(inputs),
+            out=str(self._folder / digest(tokenizer.info, tokenizer.config, name, reading)),
+            tokenizer=tokenizer,
             shape=reading.shape,
             read=reading.read,
+            # Any model is far slower than one worker.
+            job=changed(self._job, workers=1, chunk_size=_CHUNK_SIZE),
+            is_temporary=True,
         )
-        try:
-            _, manifest, summary = prepare(
-                inputs_of(inputs), prepare_options, SilentConsole(), LocalExecutor()
-            )
-        finally:
-            inventory.forget(out)
+        out, manifest, summary = ensure_corpus(spec, LocalExecutor(), SilentConsole())
         if manifest.tokenizer.vocab_size > tokenizer.info.vocab_size:
             raise CorpusmillError(
                 f"--chat-template {reading.shape.chat_template} needs special tokens that the "

@@ -11,11 +11,10 @@ from corpusmill._base.files import display_path, write_json
 from corpusmill._prepare.cache import ChunkCache
 from corpusmill._prepare.chunking import ChunkInput
 from corpusmill._prepare.request import Request
-from corpusmill._prepare.scan import Progress
 from corpusmill._read.blocks import ResumePoint
 from corpusmill._read.records import SKIP_ADVICE
 from corpusmill._store.chunk import Chunk
-from corpusmill._store.manifest import ChunkEntry, FileGroup, Segment
+from corpusmill._store.manifest import ChunkEntry, FileGroup, Progress, Segment
 
 _SAVE_COST = 50  # Saving progress takes at most 1/50 of the time.
 
@@ -45,7 +44,7 @@ class Assembly:
         self._waiting: deque[_Expected] = deque()
         self._last: _Expected | None = None
         self._next_save = 0.0
-        self._token_limit = request.token_limit
+        self._token_limit = request.spec.token_limit
         self._tokens = 0
 
     @property
@@ -103,6 +102,7 @@ class Assembly:
         resume = None if is_whole else last.resume
         file_groups = self.file_groups[: last.group + 1 if is_whole or resume else last.group]
         self._cache.save()
-        progress = Progress(Progress.settings_of(self._request), file_groups, resume)
-        write_json(self._request.folder.progress, progress)
+        request = self._request
+        progress = Progress(request.settings_key, file_groups, resume, request.is_unjoined)
+        write_json(request.folder.progress, progress)
         self._next_save = began + _SAVE_COST * (time.monotonic() - began)

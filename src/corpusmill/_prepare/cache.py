@@ -12,6 +12,7 @@ from pathlib import Path
 from corpusmill._base.errors import DamagedError
 from corpusmill._base.files import Location, atomic_write, retry, stamp_of, write_json
 from corpusmill._base.urls import Stat
+from corpusmill._prepare.chunking import chunk_key
 from corpusmill._prepare.request import Request
 from corpusmill._shape import images
 from corpusmill._shape.hook import HOOK_FAILED
@@ -51,7 +52,7 @@ class ChunkCache:
     @property
     def allows_fast(self) -> bool:
         caught = self._ledger.distrusts(self._request.tokenizer.info)
-        return self._request.tokenize.engine == "auto" and not caught
+        return self._request.spec.engine == "auto" and not caught
 
     def distrust(self, engine: str) -> None:
         self._ledger.distrusted.append((self._request.tokenizer.info.digest, engine))
@@ -118,6 +119,8 @@ class ChunkCache:
 
     def find(self, key: str) -> Chunk | None:
         """Find a whole chunk with this key, here or else in a corpus that this machine knows."""
+        if (chunk := self._earlier.get(key)) and self.holds(chunk):
+            return chunk
         for name in self._own.get(key, ()):
             if (
                 self._suits(name)
@@ -132,6 +135,14 @@ class ChunkCache:
                     self.borrowed[name] = str(other)
                     return chunk
         return None
+
+    @cached_property
+    def _earlier(self) -> dict[str, Chunk]:
+        """The last version's chunks by today's keys, whatever keys they were made under."""
+        request, earlier = self._request, self._request.earlier
+        groups = earlier.file_groups if earlier and request.is_as_earlier() else ()
+        entries = (entry for group in groups for entry in group.entries)
+        return {chunk_key(request.pipeline_key, entry.segments): entry.chunk for entry in entries}
 
     @cached_property
     def _others(self) -> list[tuple[CorpusFolder, dict[str, list[str]]]]:

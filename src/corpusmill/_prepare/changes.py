@@ -47,12 +47,22 @@ class Changes:
                 ):
                     self._kept_ends.add(file)
 
+    def has_same_records(self) -> bool:
+        """Tell whether the records are the same and in the same order, whatever their files."""
+        old, new = (
+            [segment.digest for segments in side.values() for segment in segments]
+            for side in (self._old, self._new)
+        )
+        return old == new
+
     def settings(self) -> list[str]:
         """Say how the tokenizer and the options differ."""
         request, earlier = self._request, self._request.earlier
         if earlier is None:
             return []
         shaping = _options(earlier.shaping, request.shaping)
+        if not shaping and earlier.shape_revision != request.shape_revision:
+            shaping = ["this release makes some examples otherwise than the one that prepared them"]
         return self._tokenizer(earlier) + shaping + _options(earlier.reading, request.reading)
 
     def _tokenizer(self, earlier: Manifest) -> list[str]:
@@ -104,8 +114,7 @@ class Changes:
             if files:
                 names = first_few([display_path(file) for file in files])
                 reasons.append(f"{plural(len(files), 'file')} {what}: {names}")
-        was_partial = any(i.revision < 2 for group in earlier.file_groups for i in group.inputs)
-        if was_partial and (any(map(_is_raw, added)) or about_dumps([*removed, *new])):
+        if earlier.made_by < 2 and (any(map(_is_raw, added)) or about_dumps([*removed, *new])):
             reasons.append(
                 "an earlier release left out the pages and documents among other files, and took "
                 "a dump's index for text"

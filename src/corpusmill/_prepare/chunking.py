@@ -34,7 +34,6 @@ from corpusmill._read.reader import SourceReader
 from corpusmill._read.records import SKIP_ADVICE
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Source
-from corpusmill._shape.corrections import Corrections
 from corpusmill._store.manifest import REVISION, FileGroup, InputStamp, Segment
 
 MAX_SIZE_FACTOR = 3  # A chunk holds at most this many times its minimum size.
@@ -70,11 +69,14 @@ def segment_digest(blocks: list[RecordBlock], records: int) -> str:
     return digest(text_key, data.hexdigest(), table.hexdigest())
 
 
+def chunk_key(pipeline_key: str, segments: list[Segment]) -> str:
+    return digest(pipeline_key, [segment.digest for segment in segments])
+
+
 class _Accumulator:
     """Collects records until their chunk ends."""
 
-    def __init__(self, min_size: int, pipeline_key: str, corrected: Corrections) -> None:
-        self._corrected = corrected
+    def __init__(self, min_size: int, pipeline_key: str) -> None:
         self._min_size, self._pipeline_key = min_size, pipeline_key
         self._current = ChunkInput()
         self.is_boundary_due = False  # A boundary waits for the end of a small file.
@@ -121,10 +123,7 @@ class _Accumulator:
         whole, self._current, self.is_boundary_due = self._current, ChunkInput(), False
         for segment, blocks in zip(whole.segments, whole.blocks, strict=True):
             segment.digest = segment_digest(blocks, segment.records)
-        whole.key = digest(self._pipeline_key, [segment.digest for segment in whole.segments])
-        for word, pattern in self._corrected.items():
-            if any(pattern.search(block.data) for blocks in whole.blocks for block in blocks):
-                whole.key = digest(whole.key, word)
+        whole.key = chunk_key(self._pipeline_key, whole.segments)
         return whole
 
 
@@ -136,7 +135,6 @@ class Chunker(NamedTuple):
     pipeline_key: str
     chunk_size: int
     stops_at_bad_record: bool
-    corrected: Corrections
 
     def read(
         self, sources: list[Source], group: FileGroup, start: ResumePoint | None, is_large: bool
@@ -145,7 +143,7 @@ class Chunker(NamedTuple):
 
         A large file comes alone and may be split anywhere. Small files share chunks.
         """
-        accumulator = _Accumulator(self.chunk_size, self.pipeline_key, self.corrected)
+        accumulator = _Accumulator(self.chunk_size, self.pipeline_key)
         position = last_boundary = start.offset if start else 0  # They count the files' bytes.
         earlier_files = 0
 

@@ -1,48 +1,92 @@
 """`prepare` and `explain`, from the request to the published manifest."""
 
 import time
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
-
-from corpusmill._base.console import Console
+from corpusmill._base.console import Console, SilentConsole
 from corpusmill._base.errors import CorpusmillError, UnreachableError, explain_os_errors
-from corpusmill._base.executor import Executor, LocalExecutor
+from corpusmill._base.executor import Executor
 from corpusmill._base.files import location
 from corpusmill._base.ownership import refuse_part_of_run
 from corpusmill._base.units import first_few
 from corpusmill._base.urls import is_url
 from corpusmill._prepare import report
 from corpusmill._prepare.job import Job
-from corpusmill._prepare.request import CustomShape, Request
+from corpusmill._prepare.request import CorpusSpec, Request
 from corpusmill._prepare.scan import unseen_sources
 from corpusmill._prepare.settings import PrepareOptions
 from corpusmill._read.passed_over import tell_of_passed_over
 from corpusmill._read.probe import probe
 from corpusmill._read.sources import Inputs, SourceList, find_sources, paths_of, unreachable_source
-from corpusmill._read.text_field import PLAIN_CHAT, NoTextFieldError
+from corpusmill._read.text_field import PLAIN_CHAT
+from corpusmill._shape.settings import ShapeSettings
 from corpusmill._shape.shaper import for_examples
 from corpusmill._store import inventory
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
-from corpusmill._store.manifest import Manifest, fingerprint_of
+from corpusmill._store.manifest import REVISION, Manifest, fingerprint_of
 from corpusmill._store.unknown_tokens import unknown_share
 
 
+class Prepared(NamedTuple):
+    folder: CorpusFolder
+    manifest: Manifest
+    report: dict[str, Any]  # This is what `--json` prints.
+
+
 def prepare(
-    inputs: Inputs,
-    options: PrepareOptions,
-    console: Console,
-    executor: Executor,
-    custom: CustomShape | None = None,
-) -> tuple[CorpusFolder, Manifest, dict[str, Any]]:
-    """Return the corpus's folder, its new manifest, and what `--json` prints."""
-    began = time.monotonic()
+    inputs: Inputs, options: PrepareOptions, executor: Executor, console: Console
+) -> Prepared:
+    """Do the command."""
+    if out := options.job.out:
+        with explain_os_errors(out):
+            refuse_part_of_run(location(out))
+    return ensure_corpus(_spec_of(inputs, options), executor, console)
+
+
+def explain(inputs: Inputs, options: PrepareOptions, console: Console) -> dict[str, Any]:
+    """Do the command, and return what `--json` prints."""
     with explain_os_errors(options.job.out or "the corpus"):
-        if options.job.out and "out" in options.given:  # A run names its corpus's folder itself.
-            refuse_part_of_run(location(options.job.out))
-        request, found, job = _carry_out(inputs, options, console, executor, custom, is_dry=False)
+        request, found = _resolve(_spec_of(inputs, options), console)
+        job = _run(request, found, None, console)
+        if not job.chunks_to_do:
+            _refuse_empty(request, _manifest(request, job), found)
+        outcome = _outcome(request, job)
+    if outcome["up_to_date"]:
+        console.say(f"{request.folder} is up to date. `prepare` would tokenize nothing.")
+    else:
+        work = "tokenize into" if job.chunks_to_do else "tokenize nothing, and update"
+        console.say(f"`prepare` would {work} {request.folder}.")
+    for line in report.reason_lines(outcome["reasons"]):
+        console.say(line)
+    counts = {"chunks": job.chunks, "chunks_to_do": job.chunks_to_do}
+    return {"corpus": str(request.folder.path)} | outcome | counts
+
+
+def _spec_of(inputs: Inputs, options: PrepareOptions) -> CorpusSpec:
+    if options.tokenize.tokenizer is None:
+        raise CorpusmillError("--tokenizer is needed.")
+    return CorpusSpec(
+        inputs=inputs,
+        out=options.job.out,
+        tokenizer=options.tokenize.tokenizer,
+        shape=options.shape,
+        read=options.read,
+        job=options.job,
+        added_tokens=options.tokenize.add_token,
+        parses_special_tokens=options.tokenize.special_tokens == "parse",
+        engine=options.tokenize.engine,
+    )
+
+
+def ensure_corpus(spec: CorpusSpec, executor: Executor, console: Console) -> Prepared:
+    """Do whatever is not done yet for the corpus to be as the spec says, and tell of it."""
+    began = time.monotonic()
+    with explain_os_errors(spec.out or "the corpus"):
+        request, found = _resolve(spec, console)
+        job = _run(request, found, executor, console)
         folder, manifest = request.folder, _manifest(request, job)
         _refuse_empty(request, manifest, found)
         outcome = _outcome(request, job)  # It compares with the folder as it was.
@@ -59,94 +103,60 @@ def prepare(
         tell_of_passed_over(passed_over, report.files_read(manifest), console)
     if share and (warning := report.unknown_tokens(share, manifest)):
         console.warn(warning)
-    if not custom and (warning := report.likely_mistake(manifest)):
+    if isinstance(spec.shape, ShapeSettings) and (warning := report.likely_mistake(manifest)):
         console.warn(warning)
-    return folder, manifest, summary
+    return Prepared(folder, manifest, summary)
 
 
-def _carry_out(
-    inputs: Inputs,
-    options: PrepareOptions,
-    console: Console,
-    executor: Executor,
-    custom: CustomShape | None,
-    is_dry: bool,
-) -> tuple[Request, SourceList, Job]:
-    request, found = _resolve(inputs, options, console, custom)
-    try:
-        return request, found, _run(request, found, console, executor, is_dry)
-    except NoTextFieldError as error:
-        if not error.examples:
-            raise
-        # The examples lay where the probe does not look, such as deep inside a large archive.
-        options = msgspec.structs.replace(
-            options, shape=for_examples(options.shape, error.examples)
-        )
-    except CorpusmillError as error:
-        if str(error).endswith(PLAIN_CHAT) and "chat_template" in request.tokenizer.config:
-            raise CorpusmillError(f"{str(error).removesuffix(PLAIN_CHAT)}--chat") from None
-        raise
-    return _carry_out(inputs, options, console, executor, custom, is_dry)
+def has_same_records(spec: CorpusSpec) -> bool:
+    """Tell whether the inputs give the records that the corpus was made of. Nothing is written."""
+    with explain_os_errors(spec.out or "the corpus"):
+        request, found = _resolve(spec, console := SilentConsole())
+        return _run(request, found, None, console).changes.has_same_records()
 
 
-def _resolve(
-    inputs: Inputs, options: PrepareOptions, console: Console, custom: CustomShape | None
-) -> tuple[Request, SourceList]:
-    """Check the call and list its sources. If the options do not tell the shape, probe for it."""
-    request = Request(inputs, options, custom)
+def _resolve(spec: CorpusSpec, console: Console) -> tuple[Request, SourceList]:
+    """Check the spec and list its sources. If it does not tell the shape, probe for that."""
+    request = Request(spec)
     found = _find(request, console)
-    if request.wanted.leaves_text_to_be_found:
+    if isinstance(spec.shape, ShapeSettings) and request.wanted.leaves_text_to_be_found:
         # Sources that an earlier call read as plain text need no probe. A file as large as a chunk
         # is not kept for the job, which may read it from its middle or on another machine.
         unseen = unseen_sources(request, found.sources)
         stops_at_bad_record = request.job.on_error == "stop"
         keep_below = 0 if request.wanted.kept else request.chunk_size  # The probe reads text alone.
         if examples := probe(unseen, request.read, stops_at_bad_record, keep_below):
-            shape = for_examples(options.shape, examples)
-            request = Request(inputs, msgspec.structs.replace(options, shape=shape), custom)
+            request = Request(replace(spec, shape=for_examples(spec.shape, examples)))
     return request, found
 
 
-def _run(
-    request: Request, found: SourceList, console: Console, executor: Executor, is_dry: bool
-) -> Job:
-    new_job = partial(Job, request, found.sources, console, executor, is_dry)
+def _run(request: Request, found: SourceList, executor: Executor | None, console: Console) -> Job:
+    """Without an executor, the job only finds out what there is to do."""
+    new_job = partial(Job, request, found.sources, console, executor)
     job = new_job()
-    if not is_dry:
+    if executor:
         request.folder.claim()
-        inventory.remember(request.folder)
-    if wrong := job.run():
-        console.warn(
-            f"{wrong.engine} gave wrong ids: {wrong.problem}. The reference engine now redoes all "
-            "that it made."
-        )
-        (job := new_job()).run()
+        if not request.spec.is_temporary:
+            inventory.remember(request.folder)
+    try:
+        if wrong := job.run():
+            console.warn(
+                f"{wrong.engine} gave wrong ids: {wrong.problem}. The reference engine now redoes "
+                "all that it made."
+            )
+            (job := new_job()).run()
+    except CorpusmillError as error:
+        # A reader does not know the tokenizer, whose own chat template is the better advice.
+        if error.add_flags[-2:] == PLAIN_CHAT and "chat_template" in request.tokenizer.config:
+            raise CorpusmillError(error.message, [*error.add_flags[:-2], "--chat"]) from None
+        raise
     return job
-
-
-def explain(inputs: Inputs, options: PrepareOptions, console: Console) -> dict[str, Any]:
-    with explain_os_errors(options.job.out or "the corpus"):
-        request, found, job = _carry_out(
-            inputs, options, console, LocalExecutor(), None, is_dry=True
-        )
-        if not job.chunks_to_do:
-            _refuse_empty(request, _manifest(request, job), found)
-        outcome = _outcome(request, job)
-    if outcome["up_to_date"]:
-        console.say(f"{request.folder} is up to date. `prepare` would tokenize nothing.")
-    else:
-        work = "tokenize into" if job.chunks_to_do else "tokenize nothing, and update"
-        console.say(f"`prepare` would {work} {request.folder}.")
-    for line in report.reason_lines(outcome["reasons"]):
-        console.say(line)
-    counts = {"chunks": job.chunks, "chunks_to_do": job.chunks_to_do}
-    return {"corpus": str(request.folder.path)} | outcome | counts
 
 
 def _find(request: Request, console: Console) -> SourceList:
     """List the sources. Remote ones that give no answer are taken to be as the corpus has them."""
     try:
-        return find_sources(request.inputs, request.read)
+        return find_sources(request.spec.inputs, request.read)
     except UnreachableError as error:
         earlier = request.earlier
         is_same_call = (
@@ -173,6 +183,9 @@ def _manifest(request: Request, job: Job) -> Manifest:
         shaping=request.shaping,
         file_groups=file_groups,
         image_dir=request.shape.image_dir,
+        made_by=REVISION,
+        shape_revision=request.shape_revision,
+        is_unjoined=request.is_unjoined,
     )
 
 
@@ -197,7 +210,7 @@ def _refuse_empty(request: Request, manifest: Manifest, found: SourceList) -> No
     if "scanned-pdf" in summary["skipped"]:
         step = "A scanned PDF has no text until a program for OCR, such as OCRmyPDF, adds it"
     raise CorpusmillError(
-        f"The corpus of {first_few(paths_of(request.inputs))} would be empty. {cause}. {step}."
+        f"The corpus of {first_few(paths_of(request.spec.inputs))} would be empty. {cause}. {step}."
     )
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from corpusmill._base.console import Console, Update
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.executor import Cluster, Executor, Memory, take_each
+from corpusmill._base.executor import Cluster, Executor, LocalExecutor, Memory, take_each
 from corpusmill._base.units import MB, first_few, format_size, plural
 from corpusmill._prepare.assembly import Assembly
 from corpusmill._prepare.budget import MemoryBudget
@@ -24,9 +24,9 @@ from corpusmill._prepare.nodes import NodeContract, NodeReading, read_on_node, w
 from corpusmill._prepare.request import Request
 from corpusmill._prepare.scan import GroupStart, Scan
 from corpusmill._prepare.worker import ChunkBuilder, ChunkTask, MadeChunk, WorkerSetup, WrongEngine
-from corpusmill._read.settings import FirstReading
 from corpusmill._read.sources import Source
 from corpusmill._read.text_field import TextFieldCheck
+from corpusmill._store.manifest import REVISION
 
 _BYTES_PER_PROCESS = 2 * MB  # Less text is done before another process has started.
 
@@ -54,34 +54,33 @@ class _Meter:
 
 
 class Job:
-    """With `is_dry` it reads as usual but makes and writes nothing, as `explain` needs."""
+    """Without an executor it reads as usual but makes and writes nothing, as `explain` needs."""
 
     def __init__(
         self,
         request: Request,
         sources: list[Source],
         console: Console,
-        executor: Executor,
-        is_dry: bool,
+        executor: Executor | None,
     ) -> None:
-        self._request, self._console, self._is_dry = request, console, is_dry
-        self.cache = ChunkCache(request, may_write=not is_dry)
+        self._request, self._console, self._is_dry = request, console, executor is None
+        self.cache = ChunkCache(request, may_write=not self._is_dry)
         self.assembly = Assembly(request, self.cache)
         self._budget = MemoryBudget(request, sources, self.cache.allows_fast)
         self._scan = Scan(request, sources, self.cache)
-        self._changes = Changes(request)
+        self.changes = Changes(request)
         self._text_fields = TextFieldCheck()
         self._meter = _Meter(sum(source.size for source in sources))
-        self._executor = executor
+        self._executor = executor or LocalExecutor()
         self._setup = WorkerSetup(
             folder=str(request.folder.path),
             tokenizer=request.tokenizer,
             shape=request.shape,
-            parse_special=request.tokenize.special_tokens == "parse",
+            parse_special=request.spec.parses_special_tokens,
             fast=self._budget.is_fast,
             record_limit=request.read.record_limit,
             kept_fields=request.wanted.kept,
-            trains_spaced_eos=not isinstance(request.read, FirstReading),
+            trains_spaced_eos=request.shape_revision != 1,
         )
         self._last_source = sources[-1].path
         self._under_way: deque[ChunkInput] = deque()  # These are in the order of their tasks.
@@ -111,7 +110,7 @@ class Job:
         return None
 
     def _read_on_nodes(self, stack: ExitStack) -> NodeReading | None:
-        if not isinstance(self._executor, Cluster) or self._request.token_limit:
+        if not isinstance(self._executor, Cluster) or self._request.spec.token_limit:
             return None
         # One file is better read here, where a killed call can go on in its middle.
         if len(files := self._scan.unread_large_files()) < 2:
@@ -125,7 +124,7 @@ class Job:
         for start in self._scan.groups():
             self._meter.chunks += len(start.group.entries)
             self._meter.skip(start.reused_bytes)
-            self._changes.see_entries(start.group)
+            self.changes.see_entries(start.group)
             self.assembly.begin(start.group)
             if self.assembly.has_enough:
                 return
@@ -156,7 +155,7 @@ class Job:
             self._text_fields.see(found)
         self._meter.chunks += 1
         self._meter.scanned += chunk_input.file_bytes
-        self._changes.see_chunk_input(self.assembly.file_groups[-1], chunk_input)
+        self.changes.see_chunk_input(self.assembly.file_groups[-1], chunk_input)
         self.assembly.expect(chunk_input)
 
     def _tasks_of(self, read: Iterable[tuple[ChunkInput, ChunkTask | None]]) -> Iterator[ChunkTask]:
@@ -219,7 +218,7 @@ class Job:
         if budget.workers < budget.wanted_workers and self._executor.is_on_this_machine:
             workers = plural(budget.workers, "worker")
             self._console.say(f"Using {workers}, not {budget.wanted_workers}, to fit --memory.")
-        for reason in self._changes.settings():
+        for reason in self.changes.settings():
             self._console.say(f"Tokenizing again, because {reason}.")
 
     def _take(self, made: MadeChunk) -> None:
@@ -257,7 +256,7 @@ class Job:
     def reasons(self) -> list[str]:
         """Say why this pass had anything to do."""
         request, cache = self._request, self.cache
-        reasons = self._changes.settings() + self._changes.files()
+        reasons = self.changes.settings() + self.changes.files()
         if request.earlier is None:
             if request.folder.manifest.exists():
                 reasons.append("the manifest is damaged")
@@ -271,14 +270,14 @@ class Job:
             reasons.append(f"images came or went, such as {cache.changed_image}")
         if cache.refused_engines and self.chunks_to_do:
             why = "was caught giving wrong ids"
-            why = "is ruled out by --engine reference" if request.tokenize.engine != "auto" else why
+            why = "is ruled out by --engine reference" if request.spec.engine != "auto" else why
             reasons.append(f"{first_few(sorted(cache.refused_engines))} made the chunks and {why}")
         if cache.borrowed:
             others = first_few(sorted(set(cache.borrowed.values())))
             reasons.append(f"{plural(len(cache.borrowed), 'chunk')} found in {others}")
         groups = request.earlier.file_groups if request.earlier and request.is_as_earlier() else ()
         stamps = (stamp for group in groups for stamp in group.inputs)
-        if self.chunks_to_do and not all(map(request.was_read_as_now, stamps)):
+        if self.chunks_to_do and any(stamp.revision != REVISION for stamp in stamps):
             reasons.append("an earlier release read the files, and this one corrects some records")
         if self.chunks_to_do and not reasons:
             reasons.append("the files' records are grouped into other chunks than before")

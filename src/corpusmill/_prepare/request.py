@@ -1,139 +1,116 @@
-"""A call of `prepare` or `explain`, checked and resolved."""
+"""What is to be prepared, and what follows from that: the folder, the tokenizer and the keys."""
 
 import os
 import re
 from contextlib import suppress
-from functools import cached_property
-from typing import Any, NamedTuple
-
-import msgspec
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from corpusmill._base.errors import CorpusmillError, DamagedError, UnreachableError
-from corpusmill._base.files import cache_folder, read_optional_json
+from corpusmill._base.files import cache_folder
 from corpusmill._base.hashing import digest
 from corpusmill._base.settings import non_defaults
 from corpusmill._base.units import KB
 from corpusmill._prepare.chunking import Chunker
-from corpusmill._prepare.settings import PrepareOptions
-from corpusmill._read.formats import FORMATS, archive_by_name, format_by_name
-from corpusmill._read.settings import FirstReading, UnjoinedReading
+from corpusmill._prepare.settings import JobSettings
+from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Inputs, absolute, paths_of, query_keys_of, storable
-from corpusmill._read.text import UNJOINED_NOTES
-from corpusmill._read.text_field import is_note_of_a_guess
-from corpusmill._shape.corrections import SECOND, corrected_records
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._shape.shaper import RecordShape, Shape, special_tokens_for, with_chat_template
 from corpusmill._store.folder import CorpusFolder
-from corpusmill._store.manifest import FORMAT, REVISION, FileGroup, InputStamp, Manifest
+from corpusmill._store.manifest import FORMAT, Manifest
+from corpusmill._store.migrations import revision_of, unjoined_reading
 from corpusmill._tokenize.tokenizer import Tokenizer, load_stored, load_tokenizer
 
 
-class CustomShape(NamedTuple):
-    """A caller's own way from records to ids, in place of what the options would give."""
+@dataclass(frozen=True, kw_only=True)
+class CorpusSpec:
+    """A corpus to prepare: from which text, how, and into which folder."""
 
-    shape: Shape
-    tokenizer: Tokenizer
-    token_limit: int | None  # The chunk that reaches it is the last.
-
-
-class _Unfinished(msgspec.Struct):
-    """The part of a killed call's progress that tells how it read the files."""
-
-    file_groups: list[FileGroup] = msgspec.field(name="stretches")
+    inputs: Inputs
+    out: str | None  # By default it is a folder in the cache, named after the inputs.
+    tokenizer: Tokenizer | str
+    shape: ShapeSettings | Shape
+    read: ReadSettings
+    job: JobSettings  # Its `out` and `ray` are for the caller, who has chosen by them.
+    added_tokens: tuple[str, ...] = ()
+    parses_special_tokens: bool = False
+    engine: Literal["auto", "reference"] = "auto"
+    token_limit: int | None = None  # The chunk that reaches it is the last.
+    is_temporary: bool = False  # This keeps it out of the list of this machine's corpora.
 
 
 class Request:
-    def __init__(
-        self, inputs: Inputs, options: PrepareOptions, custom: CustomShape | None = None
-    ) -> None:
-        self.job, self.read, self.tokenize = options.job, options.read, options.tokenize
-        if not custom and self.tokenize.tokenizer is None:
-            raise CorpusmillError("--tokenizer is needed.")
-        self.inputs = inputs
-        self.arguments = [storable(absolute(argument)) for argument in paths_of(inputs)]
+    """A spec that has been checked, with its tokenizer and with what its folder holds already."""
+
+    def __init__(self, spec: CorpusSpec) -> None:
+        self.spec, self.job, self.read = spec, spec.job, spec.read
+        self.arguments = [storable(absolute(argument)) for argument in paths_of(spec.inputs)]
         self.chunk_size = self.job.chunk_size
         if min(self.chunk_size, self.read.record_limit) < KB:
             raise CorpusmillError("--chunk-size and --max-record-size must be at least 1kB.")
-        self.query_keys = query_keys_of(inputs)
-        self.folder = CorpusFolder(self.job.out or _default_folder(self.arguments, self.query_keys))
+        self.query_keys = query_keys_of(spec.inputs)
+        self.folder = CorpusFolder(spec.out or _default_folder(self.arguments, self.query_keys))
         self.folder.check_usable()
         self.earlier: Manifest | None = None
         if self.folder.manifest.exists():
             with suppress(DamagedError):  # A damaged manifest is rebuilt from the chunks.
                 self.earlier = self.folder.read()
-        if not isinstance(self.read, UnjoinedReading) and self._is_unjoined():
-            self.read = UnjoinedReading(**msgspec.structs.asdict(self.read))
-        self.shape = custom.shape if custom else RecordShape.of(options.shape, inputs)
-        self.wanted = self.shape.wanted()
-        self.tokenizer = custom.tokenizer if custom else self._load_tokenizer(options.shape)
-        self.token_limit = custom.token_limit if custom else None
+        self.progress = self.folder.read_progress()
+        if (made := self.earlier or self.progress) and made.is_unjoined:
+            self.read = unjoined_reading(self.read)
+        self.is_unjoined = not self.read.joins_long_text
+
         # `reading` decides which records a file gives, and `shaping` which document a record gives.
         self.reading = non_defaults(self.read) | {"chunk_size": self.chunk_size}
-        # This former option decided only which files were read, and their list shows that.
-        for reading in (self.reading, self.earlier.reading if self.earlier else {}):
-            reading.pop("raw_formats", None)
-        if options.shape.text_key:
-            self.reading["text_key"] = options.shape.text_key
+        self.shape: Shape
+        self.shape_revision = 0
+        if isinstance(settings := spec.shape, ShapeSettings):
+            self.shape = RecordShape.of(settings, spec.inputs)
+            self.wanted = self.shape.wanted()
+            tokenizer = self._load_tokenizer(spec.added_tokens + special_tokens_for(settings))
+            self.tokenizer = with_chat_template(tokenizer, settings)
+            if settings.text_key:
+                self.reading["text_key"] = settings.text_key
+            if settings.hook or settings.has_examples:
+                self.shape_revision = revision_of(self.read)
+        else:
+            self.shape, self.wanted = settings, settings.wanted()
+            self.tokenizer = self._load_tokenizer(spec.added_tokens)
         self.shaping = self.shape.identity(self.tokenizer)
-        if self.tokenize.special_tokens != "text":
-            self.shaping["special_tokens"] = self.tokenize.special_tokens
-        self.pipeline_key = _pipeline_key(self.tokenizer.info.digest, self.shaping)
-        self._corrected_shape = None if custom else options.shape
+        if spec.parses_special_tokens:
+            self.shaping["special_tokens"] = "parse"
+        key = _pipeline_key(self.tokenizer.info.digest, self.shaping, self.shape_revision)
+        self.pipeline_key, self.settings_key = key, digest(key, self.reading)
+        stops = self.job.on_error == "stop"
+        self.chunker = Chunker(self.read, self.wanted, key, self.chunk_size, stops)
 
-    def _is_unjoined(self) -> bool:
-        """A corpus that has each paragraph or line of a long text as a document stays so."""
-        made = self.earlier or read_optional_json(self.folder.progress, _Unfinished)
-        inputs = (input for group in (made.file_groups if made else ()) for input in group.inputs)
-        return any(note in UNJOINED_NOTES.values() for input in inputs for note in input.notes)
-
-    @cached_property
-    def chunker(self) -> Chunker:
-        """A corpus that is up to date needs none, which spares it compiling a chat template."""
-        shape, stops = self._corrected_shape, self.job.on_error == "stop"
-        corrected = corrected_records(shape, self.tokenizer) if shape else {}
-        if isinstance(self.read, FirstReading):
-            corrected.pop(SECOND, None)
-        return Chunker(self.read, self.wanted, self.pipeline_key, self.chunk_size, stops, corrected)
-
-    def was_read_as_now(self, stamp: InputStamp) -> bool:
-        """Tell whether no correction since that reading can have changed the file's documents."""
-        if stamp.revision == REVISION:
-            return True
-        format = FORMATS.get(self.read.format) or format_by_name(stamp.path)
-        name, has_examples = format and format.name, self.wanted.whole and not self.wanted.keys
-        if name in ("txt", "fasta"):
-            return True
-        if has_examples or any(map(is_note_of_a_guess, stamp.notes)):
-            return False
-        if stamp.revision == 1:  # It passed over the pages and documents in an archive.
-            return not archive_by_name(stamp.path) and not stamp.passed_over
-        return name in ("jsonl", "parquet", "arrow")
-
-    def _load_tokenizer(self, shape: ShapeSettings) -> Tokenizer:
+    def _load_tokenizer(self, added: tuple[str, ...]) -> Tokenizer:
         """Without a network, the corpus's own copy of the same tokenizer will do."""
-        name = self.tokenize.tokenizer or ""
-        added = tuple(dict.fromkeys(self.tokenize.add_token + special_tokens_for(shape)))
+        given, added = self.spec.tokenizer, tuple(dict.fromkeys(added))
+        if isinstance(given, Tokenizer):
+            return given.with_tokens(added) if added else given
         try:
-            tokenizer = load_tokenizer(name, added)
+            return load_tokenizer(given, added)
         except UnreachableError:
             stored = self.earlier and self.earlier.tokenizer
-            if not stored or (stored.name, stored.added) != (name, list(added)):
+            if not stored or (stored.name, stored.added) != (given, list(added)):
                 raise
-            tokenizer = load_stored(self.folder.local_tokenizer(stored), stored)
-        return with_chat_template(tokenizer, shape)
+            return load_stored(self.folder.local_tokenizer(stored), stored)
 
     def is_as_earlier(self) -> bool:
         """Tell whether the earlier manifest read, shaped and tokenized in the same way."""
         old = self.earlier
         return old is not None and (self.pipeline_key, self.reading) == (
-            _pipeline_key(old.tokenizer.digest, old.shaping),
+            _pipeline_key(old.tokenizer.digest, old.shaping, old.shape_revision),
             old.reading,
         )
 
 
-def _pipeline_key(tokenizer_digest: str, shaping: dict[str, Any]) -> str:
+def _pipeline_key(tokenizer_digest: str, shaping: dict[str, Any], shape_revision: int) -> str:
     """Hash all that decides the ids of a record. A chunk's key is this and its records."""
-    return digest(FORMAT, tokenizer_digest, shaping)
+    key = digest(FORMAT, tokenizer_digest, shaping)
+    return digest(key, shape_revision) if shape_revision else key
 
 
 def _default_folder(arguments: list[str], query_keys: list[str]) -> os.PathLike[str]:

@@ -5,28 +5,12 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-import msgspec
-
-from corpusmill._base.files import read_optional_json
-from corpusmill._base.hashing import digest
 from corpusmill._prepare.cache import ChunkCache
 from corpusmill._prepare.request import Request
 from corpusmill._read import formats
 from corpusmill._read.blocks import ResumePoint
 from corpusmill._read.sources import Source
-from corpusmill._store.manifest import FileGroup, InputStamp
-
-
-class Progress(msgspec.Struct):
-    """What an unfinished call got done. It only saves reading, as chunks are found by content."""
-
-    settings: str
-    file_groups: list[FileGroup] = msgspec.field(name="stretches")  # That is its stored name.
-    resume: ResumePoint | None = None  # If this is set, the last group is done only up to here.
-
-    @staticmethod
-    def settings_of(request: Request) -> str:
-        return digest(request.pipeline_key, request.reading)
+from corpusmill._store.manifest import REVISION, FileGroup, InputStamp
 
 
 class GroupStart(NamedTuple):
@@ -52,8 +36,8 @@ def _earlier_groups(request: Request) -> _EarlierGroups:
     if request.earlier and request.is_as_earlier():
         for group in request.earlier.file_groups:
             groups.setdefault(group.inputs[0].path, []).append((group, None))
-    progress = read_optional_json(request.folder.progress, Progress)
-    if progress and progress.settings == Progress.settings_of(request):
+    progress = request.progress
+    if progress and progress.settings == request.settings_key:
         for group in progress.file_groups:
             resume = progress.resume if group is progress.file_groups[-1] else None
             groups.setdefault(group.inputs[0].path, []).append((group, resume))
@@ -63,7 +47,7 @@ def _earlier_groups(request: Request) -> _EarlierGroups:
 def _is_unchanged(request: Request, then: InputStamp, now: Source) -> bool:
     if (then.path, then.query_key, then.size) != (now.path, now.query_key, now.size):
         return False
-    if not now.is_unreachable and not request.was_read_as_now(then):
+    if not now.is_unreachable and then.revision != REVISION:
         return False
     trusted = request.job.trust_sizes and bool(now.open)
     return trusted or (bool(now.stamp) and then.stamp == now.stamp)

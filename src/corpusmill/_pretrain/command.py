@@ -24,14 +24,13 @@ from corpusmill._curate.settings import CurateOptions, SelectionSettings
 from corpusmill._curate.verdicts import RunNeeds
 from corpusmill._device.devices import choose_device, refuse_unasked_cpu
 from corpusmill._parallel.ranks import Ranks
-from corpusmill._prepare.command import prepare
+from corpusmill._prepare.command import ensure_corpus
 from corpusmill._pretrain import input_files, scoring, stored_options
-from corpusmill._pretrain.edits import refuse_edited_input, trained_documents
+from corpusmill._pretrain.edits import corpus_spec, refuse_edited_input, trained_documents
 from corpusmill._pretrain.settings import (
     PretrainOptions,
     SourceOptions,
     choices_of,
-    prepare_options,
 )
 from corpusmill._read.formats import text_size
 from corpusmill._read.settings import ReadSettings
@@ -244,8 +243,8 @@ class _CorpusBuilder:
     def _prepare(
         self, inputs: Inputs, source: PretrainOptions | SourceOptions, tokenizer: str
     ) -> Documents:
-        options = prepare_options(self.options, source, tokenizer, self.run.corpus)
-        folder, manifest, _ = prepare(inputs, options, self.console, self.helpers.executor)
+        spec = corpus_spec(self.run, inputs, tokenizer, self.options, source)
+        folder, manifest, _ = ensure_corpus(spec, self.helpers.executor, self.console)
         return Documents(folder, manifest)
 
     def _curate(

@@ -1,24 +1,44 @@
 """Refusing a call whose input has been edited since its run began."""
 
 from contextlib import suppress
+from dataclasses import replace
 
-import msgspec
-
-from corpusmill._base.console import Console, SilentConsole
+from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path
 from corpusmill._base.settings import changed
 from corpusmill._corpus import open_documents
-from corpusmill._prepare.command import explain
+from corpusmill._prepare.command import has_same_records
+from corpusmill._prepare.request import CorpusSpec
 from corpusmill._pretrain import input_files, stored_options
-from corpusmill._pretrain.settings import PretrainOptions, SourceOptions, prepare_options
+from corpusmill._pretrain.settings import PretrainOptions, SourceOptions
 from corpusmill._read.objects import PythonRecords
 from corpusmill._read.sources import Inputs, paths_of
 from corpusmill._run.changes import free_folder
 from corpusmill._run.folder import Run, RunState
-from corpusmill._store import inventory
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
+
+
+def corpus_spec(
+    run: Run,
+    inputs: Inputs,
+    tokenizer: str,
+    call: PretrainOptions,
+    source: PretrainOptions | SourceOptions,
+) -> CorpusSpec:
+    """`source` decides the corpus. The engine and the job's settings are always this call's."""
+    return CorpusSpec(
+        inputs=inputs,
+        out=str(run.corpus),
+        tokenizer=tokenizer,
+        shape=source.shape,
+        read=source.read,
+        job=call.job,
+        added_tokens=source.tokenize.add_token,
+        parses_special_tokens=source.tokenize.special_tokens == "parse",
+        engine=call.tokenize.engine,
+    )
 
 
 def trained_documents(run: Run, state: RunState) -> Documents | None:
@@ -70,18 +90,15 @@ def _gives_other_corpus(
     run: Run, inputs: Inputs, options: PretrainOptions, original: SourceOptions
 ) -> bool | None:
     """Read the input again. None means that something else could pass for an edit of it."""
-    corpus, silent = CorpusFolder(run.corpus), SilentConsole()
+    corpus = CorpusFolder(run.corpus)
     with suppress(CorpusmillError):
         manifest = corpus.read()
-        stamps = (input for group in manifest.file_groups for input in group.inputs)
-        if original.shape.hook or not all(stamp.revision for stamp in stamps):
+        if original.shape.hook or not manifest.made_by:
             return None
         tests, files = input_files.test_files(options, original), input_files.files_of(manifest)
         inputs = input_files.without_tests(inputs, original.read, tests, files)
         tokenizer = str(corpus.local_tokenizer(manifest.tokenizer))
-        call = prepare_options(options, original, tokenizer, run.corpus)
-        job = changed(call.job, chunk_size=manifest.reading["chunk_size"], on_error="skip")
-        if explain(inputs, msgspec.structs.replace(call, job=job), silent)["up_to_date"]:
-            return False
-        return None if inventory.verify(corpus, silent)["problems"] else True
+        spec = corpus_spec(run, inputs, tokenizer, options, original)
+        job = changed(spec.job, chunk_size=manifest.reading["chunk_size"], on_error="skip")
+        return not has_same_records(replace(spec, job=job))
     return None

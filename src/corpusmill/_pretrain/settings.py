@@ -1,11 +1,10 @@
 """The options of `pretrain`: those of `train`, `tokenizer`, `prepare`, `curate` and `eval`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from corpusmill._base.settings import Options, Part, Settings, about, changed
 from corpusmill._curate.settings import CurateSettings
-from corpusmill._prepare.settings import JobSettings, PrepareOptions
+from corpusmill._prepare.settings import JobSettings
 from corpusmill._read.settings import ReadSettings
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._tokenize.settings import TokenizeSettings
@@ -64,15 +63,3 @@ def choices_of(options: PretrainOptions | SourceOptions) -> CurateSettings:
     language = options.vocabulary.language
     exclude = tuple(dict.fromkeys(options.curate.exclude + options.scoring.files))
     return changed(options.curate, language=(language,) if language else (), exclude=exclude)
-
-
-def prepare_options(
-    call: PretrainOptions, source: PretrainOptions | SourceOptions, tokenizer: str, out: Path
-) -> PrepareOptions:
-    """`source` decides the corpus. The engine and the job's settings are always this call's."""
-    return PrepareOptions(
-        tokenize=changed(source.tokenize, tokenizer=tokenizer, engine=call.tokenize.engine),
-        job=changed(call.job, out=str(out)),
-        shape=source.shape,
-        read=source.read,
-    )

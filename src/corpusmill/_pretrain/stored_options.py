@@ -10,11 +10,11 @@ from corpusmill._base.redaction import redacted_url
 from corpusmill._base.settings import Settings, parse
 from corpusmill._curate.settings import FILE_SETTINGS
 from corpusmill._pretrain.settings import PretrainOptions, SourceOptions
-from corpusmill._read.settings import FirstReading
 from corpusmill._read.sources import Inputs, absolute, names_of, storable
 from corpusmill._run.changes import changes, refuse_changes
 from corpusmill._run.folder import Run
 from corpusmill._store.manifest import REVISION
+from corpusmill._store.migrations import first_reading
 
 Sources = dict[str, Any]
 
@@ -55,7 +55,7 @@ def original_options(sources: Sources, options: PretrainOptions) -> SourceOption
     original = parse(SourceOptions, values)
     if not is_first_revision(sources):
         return original
-    read = FirstReading.of(original.read, sources.get("raw_formats", False))
+    read = first_reading(original.read, sources.get("raw_formats", False))
     return msgspec.structs.replace(original, read=read)
 
 

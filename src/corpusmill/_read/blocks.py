@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path
 from corpusmill._base.units import format_size
+from corpusmill._read.examples import FoundExamples
 from corpusmill._read.settings import ReadSettings
 
 BLOCK_SIZE = 1 << 20
@@ -40,9 +41,8 @@ class ResumePoint(msgspec.Struct, frozen=True):
 
     offset: int
     line: int
-    # So many records after the offset are stored already.
-    records_done: int = msgspec.field(default=0, name="drop")
-    text_key: str | None = msgspec.field(default=None, name="key")
+    records_done: int = 0  # So many records after the offset are stored already.
+    text_key: str | None = None
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,7 @@ class InputFile:
     unit: str = "line"  # The records' numbers count this.
     text_key: str | None = None  # The workers take the text of JSON records from this field.
     text_field: TextField | None = None  # This is set if the text had to be found.
+    examples: FoundExamples | None = None  # If its records are these, its reader stops at once.
     record_limit: int = field(init=False)
 
     def __post_init__(self) -> None:

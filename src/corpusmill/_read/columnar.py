@@ -42,6 +42,8 @@ def read_parquet(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
             return list(_flatten(first, file).to_pylist()) if first else []
 
         columns = _wanted_columns(schema, read_sample, file)
+        if file.examples:
+            return
         encoded = pq.ParquetFile(
             seekable,
             metadata=parquet.metadata,
@@ -117,6 +119,8 @@ def _table_slices(tables: Iterable[Any], file: InputFile) -> Iterator[Any]:
         if not columns:
             sample = _select(table, _sampled_columns(table.schema)).slice(0, _SAMPLE_ROWS)
             columns = _wanted_columns(table.schema, sample.to_pylist, file)
+            if file.examples:
+                return
         table = _select(table, columns)
         rows = _rows_per_block(len(table), table.nbytes)
         yield from (table.slice(start, rows) for start in range(0, len(table), rows))
@@ -165,7 +169,9 @@ def _wanted_columns(
     """Return the names of the columns to read. `read_sample` gives the first rows' strings."""
     names, keys = schema.names, file.wanted.keys
     if file.wanted.leaves_text_to_be_found:
-        keys = (_find_text_column(schema, read_sample, file),)
+        if (text := _find_text_column(schema, read_sample, file)) is None:
+            return []
+        keys = (text,)
     columns = [_column_for(key, names, file) for key in keys] if keys else list(names)
     if not file.wanted.whole:
         file.text_key = keys[0]
@@ -177,7 +183,9 @@ def _wanted_columns(
     return list(dict.fromkeys(columns))
 
 
-def _find_text_column(schema: Any, read_sample: Callable[[], list[Any]], file: InputFile) -> str:
+def _find_text_column(
+    schema: Any, read_sample: Callable[[], list[Any]], file: InputFile
+) -> str | None:
     if "text" in schema.names and not may_rival_text(schema.names):  # No sample need be read.
         return "text"
     strings = _string_columns(schema)

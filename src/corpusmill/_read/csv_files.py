@@ -39,7 +39,10 @@ def _read_table(stream: Stream, file: InputFile, usual_delimiter: bytes) -> Iter
         return iter(())
     if title := head[: layout.header.start].strip():
         file.note(f"{plural(len(title.splitlines()), 'line')} above the header not read")
-    splitter = _RowSplitter(layout, file, head[layout.header.start : layout.header.end])
+    columns = wanted_columns(layout, file)
+    if file.examples:
+        return iter(())
+    splitter = _RowSplitter(layout, columns, file, head[layout.header.start : layout.header.end])
     first_line = stream.read(layout.header.end).count(b"\n") + 1
     return split_stream(stream, file, splitter.split, None, first_line)
 
@@ -49,7 +52,9 @@ def wanted_columns(layout: CsvLayout, file: InputFile) -> dict[str, int]:
     names = [cell.strip() or str(i) for i, cell in enumerate(layout.header.cells)]
     keys = file.wanted.keys
     if file.wanted.leaves_text_to_be_found:
-        keys = (_find_text_column(layout, names, file),)
+        if (text := _find_text_column(layout, names, file)) is None:
+            return {}
+        keys = (text,)
     columns = {}
     for key in keys or names:
         name = fields.match(names, key)
@@ -71,9 +76,10 @@ def wanted_columns(layout: CsvLayout, file: InputFile) -> dict[str, int]:
     return dict(sorted(columns.items(), key=lambda item: item[1]))
 
 
-def _find_text_column(layout: CsvLayout, names: list[str], file: InputFile) -> str:
+def _find_text_column(layout: CsvLayout, names: list[str], file: InputFile) -> str | None:
     samples = [dict(zip(names, row.cells, strict=False)) for row in layout.rows]
-    key = find_text_field(samples, file, names)
+    if (key := find_text_field(samples, file, names)) is None:
+        return None
     first_row = layout.first_row(names.index(key))
     if first_row.is_like_a_record() or (
         first_row.may_be_a_record() and file.settings.refuses_doubt
@@ -122,10 +128,12 @@ def _row_pattern(layout: CsvLayout, width: int, captured: list[int]) -> re.Patte
 class _RowSplitter:
     """Makes a record of each row: its text, or a JSON object of the wanted columns."""
 
-    def __init__(self, layout: CsvLayout, file: InputFile, header: bytes) -> None:
+    def __init__(
+        self, layout: CsvLayout, columns: dict[str, int], file: InputFile, header: bytes
+    ) -> None:
         self._layout, self._file = layout, file
         self._header = header.rstrip(b"\r\n")
-        self._columns = wanted_columns(layout, file)
+        self._columns = columns
         wanted = list(self._columns.values())
         self._width = _table_width(layout, wanted)
         # The header's last column is captured too, to notice short rows.

@@ -31,6 +31,10 @@ class FoundExamples(NamedTuple):
 
     image_key: str | None  # This field holds the images of a chat.
 
+    @property
+    def flags(self) -> list[str]:
+        return ["--examples", *(["--image-key", self.image_key] if self.image_key else [])]
+
 
 def find_examples(samples: Mapping[str, Sequence[Any]]) -> FoundExamples | None:
     """Tell from a few values of each field, by its normalized name, if records are examples."""

@@ -97,6 +97,8 @@ class _Layout(NamedTuple):
 
 def _read_values(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
     layout = _find_layout(stream.peek(_LAYOUT_HEAD), file)
+    if file.examples:
+        return
     cursor, builder = JsonCursor(stream, file), BlockBuilder(file)
     for _ in _stop_at_records(cursor, layout, file):
         cursor.peek()  # This moves on to the record's first line.
@@ -209,7 +211,7 @@ def _find_layout(head: bytes, file: InputFile) -> _Layout:
         or _layout_by_names(members, file.wanted.keys)
         or _layout_by_content(members, file)
     )
-    if file.wanted.leaves_text_to_be_found and file.settings.refuses_doubt:
+    if file.wanted.leaves_text_to_be_found and file.settings.refuses_doubt and not file.examples:
         _refuse_answers_alone(layout, members, file)
     return layout
 
@@ -239,7 +241,7 @@ def _pandas_layout(members: dict[str, _Member], file: InputFile) -> _Layout | No
         key = file.text_key or find_text_field(
             [dict(zip(names, row, strict=False)) for row in rows], file
         )
-        name = fields.match(names, key)
+        name = None if key is None else fields.match(names, key)
         file.text_key = key if name is None else str(names.index(name))
     return _Layout("wrapper")
 
@@ -247,11 +249,11 @@ def _pandas_layout(members: dict[str, _Member], file: InputFile) -> _Layout | No
 def _pandas_text_column(members: dict[str, _Member], file: InputFile) -> str:
     if file.wanted.kept or (file.wanted.whole and len(file.wanted.keys) != 1):
         raise file.error("it is stored by columns. Save it with to_json(orient='records').")
-    if file.wanted.keys:
-        key = file.wanted.keys[0]
-    else:
-        rows = zip(*(member.values for member in members.values()), strict=False)
-        key = find_text_field([dict(zip(members, row, strict=True)) for row in rows], file)
+    rows = zip(*(member.values for member in members.values()), strict=False)
+    samples = [dict(zip(members, row, strict=True)) for row in rows]
+    key = file.wanted.keys[0] if file.wanted.keys else find_text_field(samples, file)
+    if key is None:
+        return ""
     name = fields.match(list(members), key)
     if name is None:
         raise file.error(f"{fields.missing_field_message(key, members)}.")

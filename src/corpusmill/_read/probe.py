@@ -11,7 +11,7 @@ altogether.
 Two kinds of input would take a large part of the job's time to probe in full: a large archive,
 which would be unpacked twice, and many large remote files. Of those the probe sees only the first
 file. In the rare input that has plain text there and examples further on, the job meets them, and
-its command begins again.
+stops with the advice to add --examples.
 """
 
 import tempfile
@@ -31,7 +31,6 @@ from corpusmill._read.examples import FoundExamples
 from corpusmill._read.reader import SourceReader
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Contents, FileContents, Source
-from corpusmill._read.text_field import NoTextFieldError
 
 _SMALL_FILE = BLOCK_SIZE  # Its first block is all of it.
 _MAX_SPOOL = 512 * MB  # Small files beyond this much are read again by the job.
@@ -60,12 +59,12 @@ def probe(
             has_seen_large_remote = True
         try:
             start = _read_start(source, settings, stops_at_bad_record, is_small and spool.has_room)
-        except NoTextFieldError as error:
-            return error.examples
         except CorpusmillError:
             if not source.local_path:
                 raise  # A second try could be slow, or find other records.
             break  # The job meets the same error, once it has done and kept the work before it.
+        if start.examples:
+            return start.examples
         if start.stops_the_job:
             break
         if start.contents and (load := spool.add(start.contents)):
@@ -84,9 +83,10 @@ def _may_have_user_fields(source: Source, settings: ReadSettings) -> bool:
 
 
 class _Start(NamedTuple):
-    """What the start of a source has shown, if it was not examples."""
+    """What the start of a source has shown."""
 
     contents: Contents | None = None  # These are all its records, if they are few.
+    examples: FoundExamples | None = None
     stops_the_job: bool = False
 
 
@@ -97,7 +97,7 @@ def _read_start(
     notes: list[str] = []
     reader = SourceReader(source, settings, WantedFields(), notes)
     blocks, size = [], 0
-    for block in reader:
+    for block in reader.until_examples():
         if stops_at_bad_record and BAD in block.kinds:
             return _Start(stops_the_job=True)  # The rest of the record may unpack to gigabytes.
         if block.file.member and source.size >= _LARGE_ARCHIVE and block.kinds - {BAD}:
@@ -108,6 +108,8 @@ def _read_start(
             blocks.append(block)
         else:
             reader.skim()
+    if reader.examples:
+        return _Start(examples=reader.examples)
     return _Start(Contents(_by_file(blocks), notes, reader.passed_over) if may_keep else None)
 
 

@@ -15,6 +15,7 @@ from corpusmill._base.units import KB, MB
 from corpusmill._read import formats
 from corpusmill._read.blocks import BAD, JSON, InputFile, RecordBlock, ResumePoint, WantedFields
 from corpusmill._read.encodings import as_utf8
+from corpusmill._read.examples import FoundExamples
 from corpusmill._read.formats import FORMATS, InputFormat
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Contents, PassedOver, Source
@@ -89,12 +90,28 @@ class SourceReader:
     def _has_shown_enough(self, block: RecordBlock) -> bool:
         return self._is_skimming and bool(block.kinds - {BAD})  # A bad record has no fields.
 
+    @property
+    def examples(self) -> FoundExamples | None:
+        """What has ended `until_examples` early, if anything has."""
+        return self._file.examples
+
     def __iter__(self) -> Iterator[RecordBlock]:
+        yield from self.until_examples()
+        if self.examples:  # They lie where the probe does not look, such as deep in an archive.
+            raise CorpusmillError(
+                f"{self._file.name}: the records are examples. To read the input as such:",
+                add_flags=self.examples.flags,
+            )
+
+    def until_examples(self) -> Iterator[RecordBlock]:
+        """Yield the blocks up to the first file that has examples in place of a text field."""
         with explain_os_errors(display_path(self._source.path)):
             try:
                 for block in filter(len, self._read_source()):
                     if block.file.text_key is None and not self._wanted.whole:
                         _find_text_of_json(block)
+                    if self.examples:
+                        return
                     yield block
                     # A file may be an archive with more members, so `_read_file` ends it instead.
                     if not self._source.open and self._has_shown_enough(block):
@@ -136,7 +153,7 @@ class SourceReader:
         self._notes += contents.notes
         self.passed_over += contents.passed_over
         for kept in contents.files:
-            file = self._new_file(kept.member)
+            file = self._file = self._new_file(kept.member)
             file.unit, file.text_key, file.text_field = kept.unit, kept.text_key, kept.text_field
             for data, table in kept.blocks:
                 yield RecordBlock(file, data, np.frombuffer(table, np.int64).reshape(-1, 3))
@@ -176,6 +193,8 @@ class SourceReader:
                 self.passed_over.append((name, member.reason))
             else:
                 yield from self._read_file(member.content, self._new_file(name), depth + 1)
+                if self.examples:
+                    return
                 self._file = archive
 
     def _damage_error(self, error: Exception) -> CorpusmillError:

@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
-import msgspec
-
 from corpusmill._base.settings import Settings, about
 from corpusmill._base.units import parse_size
 from corpusmill._read.formats import FORMATS
@@ -75,38 +73,3 @@ class ReadSettings(Settings, frozen=True, kw_only=True):
     def joins_long_text(self) -> bool:
         """Whether the paragraphs or lines of a long text are joined into documents."""
         return True
-
-
-class UnjoinedReading(ReadSettings, frozen=True, kw_only=True):
-    """Reading for a corpus in which each paragraph or line of a long text is a document."""
-
-    @property
-    def joins_long_text(self) -> bool:
-        return False
-
-
-class FirstReading(UnjoinedReading, frozen=True, kw_only=True):
-    """Reading as the first releases did, by which the lost corpus of a run of theirs is made again.
-
-    They passed over pages and documents among other files, and took more fields for the text.
-    """
-
-    raw_formats: bool = False
-
-    @property
-    def reads_raw(self) -> bool:
-        return self.raw_formats
-
-    @property
-    def passes_over_indices(self) -> bool:
-        return False
-
-    @property
-    def refuses_doubt(self) -> bool:
-        return False
-
-    @classmethod
-    def of(cls, settings: ReadSettings, raw_formats: bool | str) -> "FirstReading":
-        """`raw_formats` is that option as the run has stored it."""
-        was_given = msgspec.convert(raw_formats, bool, strict=False)
-        return cls(**msgspec.structs.asdict(settings), raw_formats=was_given)

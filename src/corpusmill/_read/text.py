@@ -20,11 +20,6 @@ from corpusmill._read.splitting import (
 )
 from corpusmill._read.streams import Stream
 
-# A manifest with one of these notes is of a corpus whose long texts are not joined.
-UNJOINED_NOTES = {
-    unit: f"each {unit} is a document (see --document-per and --separator)"
-    for unit in ("paragraph", "line")
-}
 _BLANK_LINES = re.compile(rb"(?:[ \t\r]*+\n)++")
 _MIN_PARAGRAPH_BREAKS = 4  # A few stray blank lines do not make paragraphs of a file of lines.
 
@@ -61,7 +56,7 @@ def _choose_unit(head: bytes, file: InputFile) -> str:
         file.note(f"each {unit} is a record (see --document-per and --separator)")
         return unit
     if not file.settings.joins_long_text:
-        file.note(UNJOINED_NOTES[unit])
+        file.note(f"each {unit} is a document (see --document-per and --separator)")
         return unit
     file.note(f"its {unit}s are joined into documents of about 12 kB (see --document-per)")
     return "joined"

@@ -1,15 +1,14 @@
 """Deciding which field of a file holds its text, or refusing where a guess might leave text out."""
 
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from corpusmill._base.errors import ADD, CorpusmillError
+from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.units import first_few
 from corpusmill._read.blocks import InputFile, TextField, display_name
-from corpusmill._read.examples import FoundExamples, find_examples
+from corpusmill._read.examples import find_examples
 from corpusmill._read.fields import has_usual_name, is_prose, leaves, normalize, text_candidates
 from corpusmill._read.questions import (
     Columns,
@@ -20,12 +19,8 @@ from corpusmill._read.questions import (
     strings_in,
     words_of,
 )
-from corpusmill._read.settings import FirstReading
 
-PLAIN_CHAT = "--chat-template plain"  # Unlike --chat, this works with any tokenizer.
-_TAKEN_FROM = "the text is taken from the field"
-# Manifests hold notes that start so. The first releases wrote the last of them.
-_NOTES_OF_GUESSES = (_TAKEN_FROM, "the text in ", "all of the field text")
+PLAIN_CHAT = ("--chat-template", "plain")  # Unlike --chat, this works with any tokenizer.
 # A field with one of these words in its name describes a text, or is its source with the markup.
 _BESIDE_A_TEXT = re.compile(
     r"(sub)?titles?|headline|heading|subject|summary|caption|names?|authors?|source|location|address"
@@ -36,20 +31,8 @@ _MUCH_LONGER = 3
 _SHORTEST_RIVAL = 40  # A date or a place may be longer than a very short text.
 
 
-class NoTextFieldError(CorpusmillError):
-    """A file has no text field. If its records are examples, `examples` says so to the probe."""
-
-    def __init__(self, message: str, examples: FoundExamples | None = None) -> None:
-        super().__init__(message)
-        self.examples = examples
-
-
 class UnclearTextError(CorpusmillError):
     """A file has text, and the user must say which is meant."""
-
-
-def is_note_of_a_guess(note: str) -> bool:
-    return note.startswith(_NOTES_OF_GUESSES)
 
 
 def may_rival_text(names: Sequence[str]) -> bool:
@@ -60,9 +43,12 @@ def may_rival_text(names: Sequence[str]) -> bool:
     return any(may_name_a_part(name) or has_usual_name(name) for name in others)
 
 
-def find_text_field(samples: Sequence[Any], file: InputFile, names: Sequence[str] = ()) -> str:
+def find_text_field(
+    samples: Sequence[Any], file: InputFile, names: Sequence[str] = ()
+) -> str | None:
     """Return the field that holds the text of these sample records, if there is no doubt of it.
 
+    If the records are examples, this sets `file.examples` and returns None.
     `names` are fields that the file is known to have, even if no sample does.
     """
     values: dict[str, list[Any]] = defaultdict(list, {name: [] for name in names})
@@ -75,13 +61,15 @@ def find_text_field(samples: Sequence[Any], file: InputFile, names: Sequence[str
     by_normalized_name = {normalize(path): found for path, found in values.items()}
     examples = find_examples(by_normalized_name)
     if examples and "text" not in by_normalized_name:
-        raise NoTextFieldError(f"{name}: the records are examples. Give --examples.", examples)
-    is_strict = not isinstance(file.settings, FirstReading)
+        file.examples = examples
+        return None
+    is_strict = file.settings.refuses_doubt
     if is_strict and examples:
         raise UnclearTextError(
             f"{name}: the records are chats, pairs or prompts with answers, and have a field "
             "called text too. To train on all of that field, give --text-key text. To train on "
-            f"the answers:{ADD}--examples"
+            "the answers:",
+            add_flags=["--examples"],
         )
     if is_strict and (pair := find_questions_and_answers(values)):
         raise _questions_and_answers(name, values, *pair)
@@ -97,7 +85,7 @@ def find_text_field(samples: Sequence[Any], file: InputFile, names: Sequence[str
         raise UnclearTextError(_not_obvious(name, values))
     file.text_field = TextField(key, tuple(values), file.path, file.member)
     if normalize(key) != "text":
-        file.note(f"{_TAKEN_FROM} {key}")
+        file.note(f"the text is taken from the field {key}")
     if left_out:
         others = first_few([path[:60] for path in left_out])
         file.note(f"the text in {others} is left out; --template combines several fields")
@@ -156,9 +144,10 @@ def _questions_and_answers(
     message = _not_obvious(file, values)
     is_nested = any(isinstance(value, list | dict) for value in values[answers[0]])
     if len(questions) == len(answers) == 1 and not is_nested:
-        flags = shlex.join(["--prompt-key", *questions, "--completion-key", *answers])
-        message += " These are questions and answers, so for a chat model:"
-        message += f"{ADD}{flags} {PLAIN_CHAT}"
+        return UnclearTextError(
+            f"{message} These are questions and answers, so for a chat model:",
+            add_flags=["--prompt-key", *questions, "--completion-key", *answers, *PLAIN_CHAT],
+        )
     return UnclearTextError(message)
 
 

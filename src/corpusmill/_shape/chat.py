@@ -21,7 +21,6 @@ from corpusmill._shape.jinja import GENERATION_END, GENERATION_START
 from corpusmill._shape.rendering import (
     GENERATION_TAG,
     ChatRenderer,
-    TemplateFailedError,
     without_tags,
 )
 from corpusmill._tokenize.spans import CONTENT, Span, SpanStyle
@@ -61,24 +60,6 @@ class ChatTemplate(ChatRenderer):
         if closer:
             self._answer_endings += [after_answer[: closer.end()], after_answer[: closer.start()]]
         self._answer_endings.append(after_answer.rstrip() or after_answer)
-
-    def writes_around_answers(self) -> bool:
-        """Tell whether a plain answer's targets may be more than itself and one closing token."""
-        chat = [{"role": role, "content": "Text"} for role in ("user", "assistant") * 2]
-        try:
-            split = self.split_by_skeleton(chat)
-        except TemplateFailedError:
-            return True
-        if not split or self.wants_parts:
-            return True
-        texts = list(map(without_tags, split.fixed_texts))
-        has_two_closers = bool(self._eos) and self._eos in map(self._after_closer, texts[2::2])
-        return has_two_closers or any(map(self._lead_length, texts[1::2]))
-
-    def has_space_before_eos(self) -> bool:
-        """Tell whether white space may lie between the marker that ends an answer and the EOS."""
-        texts = self.fixed_texts_for(("user", "assistant") * 2)[2::2]
-        return any(self._after_closer(text)[:1].isspace() for text in texts)
 
     def spans(
         self, messages: list[Message], styles: Sequence[SpanStyle], variables: dict[str, Any]

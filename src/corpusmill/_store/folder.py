@@ -33,6 +33,7 @@ from corpusmill._base.files import (
     location,
     read_bytes,
     read_optional_json,
+    read_versioned,
     remove_abandoned,
     write_bytes,
     write_json,
@@ -41,7 +42,8 @@ from corpusmill._base.hashing import digest
 from corpusmill._base.ownership import CORPUS_MARKER, SELECTION_MARKER, refuse_foreign
 from corpusmill._base.redaction import redacted_url
 from corpusmill._base.urls import Url
-from corpusmill._store.manifest import Manifest, read_manifest
+from corpusmill._store.manifest import FORMAT, Manifest, Progress, fingerprint_of
+from corpusmill._store.migrations import migrate_manifest, old_progress
 from corpusmill._tokenize.tokenizer import TokenizerInfo
 
 _KEY = "[0-9a-f]{32}"
@@ -75,6 +77,21 @@ class Pin(msgspec.Struct):
 
     run: str
     fingerprint: str
+
+
+def read_manifest(path: Location) -> Manifest:
+    """Read a manifest, and check it against its own fingerprint."""
+    try:
+        manifest = read_versioned(path, Manifest, FORMAT, display_path(path))
+        if fingerprint_of(manifest.tokenizer, manifest.file_groups) != manifest.fingerprint:
+            raise ValueError("its chunks do not give its fingerprint")
+    except ValueError as error:
+        raise DamagedError(
+            f"{display_path(path)} is damaged ({error}). Run the same `corpusmill prepare` again: "
+            "it rebuilds the manifest from the chunks."
+        ) from None
+    migrate_manifest(manifest)
+    return manifest
 
 
 class CorpusFolder:
@@ -186,6 +203,9 @@ class CorpusFolder:
         data = msgspec.json.encode(manifest) + b"\n"
         write_bytes(self.version(fingerprint), data)
         write_bytes(self.manifest, data)
+
+    def read_progress(self) -> Progress | None:
+        return read_optional_json(self.progress, Progress) or old_progress(self.progress)
 
     def read_ledger(self) -> Ledger:
         return read_optional_json(self.ledger, Ledger) or Ledger()

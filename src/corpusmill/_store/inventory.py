@@ -26,8 +26,8 @@ from corpusmill._base.files import (
 from corpusmill._base.hashing import digest
 from corpusmill._store.chunk import Chunk, describe_chunk
 from corpusmill._store.container import Container
-from corpusmill._store.folder import CorpusFolder
-from corpusmill._store.manifest import Manifest, read_manifest
+from corpusmill._store.folder import CorpusFolder, read_manifest
+from corpusmill._store.manifest import Manifest
 from corpusmill._tokenize.tokenizer import load_stored
 
 

@@ -8,16 +8,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from corpusmill._base.errors import DamagedError
-from corpusmill._base.files import Location, display_path, read_versioned
 from corpusmill._base.hashing import digest
-from corpusmill._base.redaction import redacted_url
+from corpusmill._read.blocks import ResumePoint
 from corpusmill._store.chunk import Chunk, SkippedRecord, chain_of
 from corpusmill._tokenize.tokenizer import TokenizerInfo
 
 FORMAT = 1
-# This rises when a correction gives some files other records or documents. Those that it may touch
-# are then read once more, and only the chunks that come out otherwise are made again.
+# This rises when a correction gives some files other records, or some records other documents.
+# `migrations` says what each revision changed.
 REVISION = 2
 
 
@@ -37,7 +35,7 @@ class InputStamp(msgspec.Struct, omit_defaults=True):
     stamp: str  # If this is empty, only the file's content can show that it is unchanged.
     notes: list[str] = []  # The reader told the user these things about the file.
     passed_over: list[tuple[str, str]] = []  # These members of an archive were not read, and why.
-    revision: int = 0  # This is the `REVISION` of the code that read it.
+    revision: int = 0  # Its records are those that this `REVISION` reads.
     query_key: str = ""  # This is a hash of a URL's query, which may hold a secret.
 
 
@@ -89,8 +87,11 @@ class Manifest(msgspec.Struct, kw_only=True):
     arguments: list[str]  # These are the inputs that `prepare` was given.
     reading: dict[str, Any]  # These two hold the settings that decided the documents.
     shaping: dict[str, Any]
-    file_groups: list[FileGroup] = msgspec.field(name="stretches")  # That is its stored name.
+    file_groups: list[FileGroup] = msgspec.field(name="stretches")  # docs/formats.md calls it so.
     image_dir: str | None = None  # The paths of the corpus's images are relative to this folder.
+    made_by: int = 0  # This is the `REVISION` of the code that wrote the manifest.
+    shape_revision: int = 0  # For examples and hooks, the documents are those of this `REVISION`.
+    is_unjoined: bool = False  # Each paragraph or line of a long text is a document, and stays so.
 
     def chunks(self) -> Iterator[Chunk]:
         return (entry.chunk for group in self.file_groups for entry in group.entries)
@@ -115,6 +116,15 @@ class Manifest(msgspec.Struct, kw_only=True):
         return dict(sorted(total.items()))
 
 
+class Progress(msgspec.Struct):
+    """What an unfinished call got done. It only saves reading, as chunks are found by content."""
+
+    settings: str  # This is a digest of all that decides the chunks, apart from the files.
+    file_groups: list[FileGroup]
+    resume: ResumePoint | None = None  # If this is set, the last group is done only up to here.
+    is_unjoined: bool = False
+
+
 def content_key(tokenizer: TokenizerInfo, chunk: Chunk) -> str:
     """Hash a chunk's documents, whatever file or engine they came from."""
     return digest(tokenizer.digest, chunk.info.documents, chunk.info.chain)
@@ -124,28 +134,3 @@ def fingerprint_of(tokenizer: TokenizerInfo, file_groups: list[FileGroup]) -> st
     """Hash the tokenizer and the documents in order. Paths and chunk borders do not count."""
     infos = (entry.chunk.info for group in file_groups for entry in group.entries)
     return digest(tokenizer.identity, chain_of(infos))
-
-
-def read_manifest(path: Location) -> Manifest:
-    """Read a manifest, and check it against its own fingerprint."""
-    try:
-        manifest = read_versioned(path, Manifest, FORMAT, display_path(path))
-        if fingerprint_of(manifest.tokenizer, manifest.file_groups) != manifest.fingerprint:
-            raise ValueError("its chunks do not give its fingerprint")
-    except ValueError as error:
-        raise DamagedError(
-            f"{display_path(path)} is damaged ({error}). Run the same `corpusmill prepare` again: "
-            "it rebuilds the manifest from the chunks."
-        ) from None
-    _redact(manifest)
-    return manifest
-
-
-def _redact(manifest: Manifest) -> None:
-    """The first releases stored whole URLs, whose secrets must not go on into runs and cards."""
-    arguments = list(map(redacted_url, manifest.arguments))
-    if arguments != manifest.arguments:
-        manifest.arguments = arguments
-        for input in (input for group in manifest.file_groups for input in group.inputs):
-            # With no stamp the file is read again, and the next `prepare` rewrites what names it.
-            input.path, input.stamp = redacted_url(input.path), ""

@@ -41,6 +41,7 @@ from corpusmill._store.chunk import count_kinds
 from corpusmill._store.documents import Documents, ranges_around
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.manifest import Origin
+from corpusmill._store.migrations import drop_former_options
 from corpusmill._store.table import Bools, DocumentTable
 from corpusmill._tokenize.spans import Marks, Note
 
@@ -64,9 +65,6 @@ class Request(msgspec.Struct):
     options: dict[str, Any]  # These are not at their defaults. Files have their whole paths.
     keys: dict[str, Any]  # The attributes of --like and --exclude are stored under these.
     has_function: bool
-
-    def __post_init__(self) -> None:
-        self.options.pop("raw_formats", None)  # That option is gone.
 
 
 class SelectionManifest(msgspec.Struct, kw_only=True):
@@ -148,9 +146,12 @@ def read_selection(folder: CorpusFolder, fingerprint: str | None = None) -> Sele
         what = f"has no version {fingerprint}" if fingerprint else "is not finished"
         raise DamagedError(f"{folder} {what}. {_REMEDY}")
     try:
-        return read_versioned(path, SelectionManifest, FORMAT, display_path(path))
+        selection = read_versioned(path, SelectionManifest, FORMAT, display_path(path))
     except ValueError as error:
         raise DamagedError(f"{display_path(path)} is damaged ({error}). {_REMEDY}") from None
+    if selection.request:
+        drop_former_options(selection.request.options)
+    return selection
 
 
 def _find_corpus(folder: CorpusFolder, manifest: SelectionManifest) -> CorpusFolder:

@@ -21,7 +21,6 @@ from corpusmill._read.probe import probe
 from corpusmill._read.reader import reader_memory
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Inputs, Source, find_sources, names_of, paths_of
-from corpusmill._read.text_field import NoTextFieldError
 from corpusmill._shape.chat_templates import given_template
 from corpusmill._shape.context import Markers, ShapeContext
 from corpusmill._shape.hook import hook_digest
@@ -150,14 +149,7 @@ def ensure_tokenizer(spec: TokenizerSpec, console: Console, in_run: bool = False
         if not in_run:
             _refuse_edited(out, earlier)
         work_memory = _work_memory(spec, sources)
-        try:
-            sampler = _draw_sample(spec, sources, work_memory, console)
-        except NoTextFieldError as error:
-            if not error.examples:
-                raise
-            # The examples lay where the probe does not look, such as deep inside a large archive.
-            spec = replace(spec, shape=for_examples(spec.shape, error.examples))
-            return ensure_tokenizer(spec, console, in_run)
+        sampler = _draw_sample(spec, sources, work_memory, console)
         texts = sampler.sample.take()
         if not texts:
             raise CorpusmillError(

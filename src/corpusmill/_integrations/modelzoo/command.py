@@ -34,14 +34,12 @@ from corpusmill._integrations.modelzoo.shape_settings import (
 from corpusmill._integrations.modelzoo.shaper import ModelZooShape
 from corpusmill._integrations.modelzoo.splits import OutputSplit, splits_of
 from corpusmill._integrations.modelzoo.tokenizer import configured_tokenizer
-from corpusmill._prepare.command import prepare
-from corpusmill._prepare.request import CustomShape
-from corpusmill._prepare.settings import PrepareOptions
+from corpusmill._prepare.command import ensure_corpus
+from corpusmill._prepare.request import CorpusSpec
 from corpusmill._read.sources import paths_of
 from corpusmill._rows.plan import key_of
 from corpusmill._rows.planning import FLAG_BITS
 from corpusmill._rows.source import RowSource
-from corpusmill._shape.settings import ShapeSettings
 from corpusmill._store.documents import Documents
 
 _VERSION = 1  # Raise this when the same configuration would give other files.
@@ -199,28 +197,32 @@ class _Job:
     ) -> Documents:
         key = digest(subset.name, settings, tokens_wanted)
         if key not in self._corpora:
-            custom = CustomShape(ModelZooShape(settings), self.tokenizer.tokenizer, tokens_wanted)
-            folder, manifest, report = prepare(
-                subset.inputs, self._prepare_options(subset), self._console, self._executor, custom
-            )
+            spec = self._corpus_spec(subset, ModelZooShape(settings), tokens_wanted)
+            folder, manifest, report = ensure_corpus(spec, self._executor, self._console)
             self.documents_tokenized += report["documents_tokenized"]
             self._corpora[key] = Documents(folder, manifest)
         return self._corpora[key]
 
-    def _prepare_options(self, subset: InputSubset) -> PrepareOptions:
+    def _corpus_spec(
+        self, subset: InputSubset, shape: ModelZooShape, token_limit: int | None
+    ) -> CorpusSpec:
         """Combine the flags with the configuration's keys. A flag wins."""
         flags, ram_fraction = self._options, self._config.processing.fraction_of_RAM_alloted
         memory = flags.job.memory
         if not memory:
             memory = int(ram_fraction * machine.memory()) if ram_fraction else None
-        job = changed(
-            flags.job,
+        workers = None if flags.job.ray else self._config.setup.processes or None
+        return CorpusSpec(
+            inputs=subset.inputs,
             out=str(self._corpus_folder(subset)),
-            workers=None if flags.job.ray else self._config.setup.processes or None,
-            memory=memory,
+            tokenizer=self.tokenizer.tokenizer,
+            shape=shape,
+            read=changed(flags.read, document_per="line"),
+            job=changed(flags.job, workers=workers, memory=memory),
+            parses_special_tokens=flags.tokenize.special_tokens == "parse",
+            engine=flags.tokenize.engine,
+            token_limit=token_limit,
         )
-        read = changed(flags.read, document_per="line")
-        return PrepareOptions(tokenize=flags.tokenize, job=job, shape=ShapeSettings(), read=read)
 
     def _corpus_folder(self, subset: InputSubset) -> Path:
         """Name the folder after where the inputs lie, so that a later call finds it again."""

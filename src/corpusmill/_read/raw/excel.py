@@ -18,7 +18,7 @@ from corpusmill._read.csv_files import wanted_columns
 from corpusmill._read.csv_layout import SAMPLE_ROWS, CsvRow, Dialect, find_header
 from corpusmill._read.raw import extraction
 from corpusmill._read.streams import Stream, random_access
-from corpusmill._read.text_field import NoTextFieldError, UnclearTextError
+from corpusmill._read.text_field import UnclearTextError
 
 _MOST_SHARED = 4  # All texts are in one table in memory, of up to so many times the record limit.
 
@@ -35,14 +35,15 @@ def read_excel(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
             table = dataclasses.replace(file, member=member, unit="row")
             try:
                 blocks = _read_sheet(_rows_of(sheet), table)
-            except NoTextFieldError:
-                raise
             except CorpusmillError as error:
                 if isinstance(error, UnclearTextError) and file.settings.refuses_doubt:
                     raise
                 first_error = first_error or error
                 file.note(f"the sheet {sheet.title} is not read, as it lacks the text's column")
                 continue
+            if table.examples:
+                file.examples = table.examples
+                return
             for block in filter(len, blocks):
                 has_records = True
                 yield block
