@@ -11,7 +11,8 @@ from support import refusal, refused_command, write_jsonl
 from corpusmill._base.console import Console
 from corpusmill._finetune import conll, tables
 from corpusmill._finetune.examples import Columns, Example, count_labels, hold_out
-from corpusmill._finetune.scores import entities, floor_predictions, score
+from corpusmill._finetune.scores import commonest_tags, entities, score
+from corpusmill._finetune.tasks import Classifying
 from corpusmill._read.settings import ReadSettings
 
 REVIEWS = [Example(("Çok iyi, bayıldım.",), ("1",)), Example(("It was far too slow.",), ("0",))]
@@ -145,10 +146,10 @@ def test_f1_is_over_whole_entities_or_else_the_mean_over_labels():
     found = score(examples, [["B-A", "O", "O", "B-B"]], has_entities=True)
     assert (found.accuracy, found.f1) == (0.75, 0.5)
     examples = [Example((text,), (label,)) for text, label in zip("abcd", "xxxy", strict=True)]
-    found = score(examples, floor_predictions(examples, examples, False), has_entities=False)
+    found = score(examples, Classifying([]).floor(examples, examples), has_entities=False)
     assert (found.accuracy, found.f1) == (0.75, pytest.approx((6 / 7 + 0) / 2))
 
 
 def test_a_taggers_floor_is_each_words_commonest_tag_and_else_the_commonest_of_all():
     known = [Example(tuple("aaabbb"), tuple("XXYZZZ"))]
-    assert floor_predictions(known, [Example(tuple("Abc"), ())], True) == [["X", "Z", "Z"]]
+    assert commonest_tags(known, [Example(tuple("Abc"), ())]) == [["X", "Z", "Z"]]

@@ -12,7 +12,6 @@ from corpusmill._base.hashing import digest
 from corpusmill._base.units import plural
 from corpusmill._finetune.examples import Example, count_labels, text_key
 from corpusmill._finetune.files import TaskFiles, listed
-from corpusmill._finetune.scores import are_entity_tags
 from corpusmill._run.folder import Run
 
 _LEFT_OUT = "left-out.jsonl"
@@ -44,20 +43,19 @@ class Cleaned(NamedTuple):
             (run.path / _LEFT_OUT).unlink(missing_ok=True)
 
 
-def clean(files: TaskFiles, is_tagging: bool) -> Cleaned:
+def clean(files: TaskFiles, spellings: dict[str, str]) -> Cleaned:
     """Clean the files of a new run."""
     tests = files.test.examples if files.test else []
-    cleaned = _cleaned(files, _spellings(files, is_tagging), tests)
+    cleaned = _cleaned(files, spellings, tests)
     if not cleaned.files.data.examples:
         raise tested_on_training_error(files)
     return cleaned
 
 
 def clean_as_before(
-    files: TaskFiles, is_tagging: bool, run: Run, fingerprint: str
+    files: TaskFiles, spellings: dict[str, str], run: Run, fingerprint: str
 ) -> Cleaned | None:
     """Clean the files as the run's first call did. None means that they have changed since."""
-    spellings = _spellings(files, is_tagging)
 
     def candidates() -> Iterator[Cleaned]:
         yield _cleaned(files, spellings, _saved(run))
@@ -88,12 +86,9 @@ def _lowered(label: str) -> set[str]:
     return {label.casefold(), label.replace("İ", "i").replace("I", "ı").casefold()}
 
 
-def _spellings(files: TaskFiles, is_tagging: bool) -> dict[str, str]:
+def usual_spellings(files: TaskFiles) -> dict[str, str]:
     """Give each label the commonest of its spellings in the training file."""
     counts = count_labels(files.data.examples)
-    # In some sets of word classes, case tells two tags apart.
-    if is_tagging and not are_entity_tags({label.upper() for label in counts}):
-        return {}
     others = count_labels([*files.validation, *(files.test.examples if files.test else ())])
     usual: dict[str, str] = {}
     spellings = {}

@@ -125,8 +125,8 @@ class _TaskJob(Job):
         return self._spec.loader.batches(after, last)
 
     def validator(self) -> Validator:
-        held_out = HeldOutScores(self._spec)
-        return Validator([held_out], self._spec.loader.steps_per_epoch, held_out.best_by)
+        spec = self._spec
+        return Validator([HeldOutScores(spec)], spec.loader.steps_per_epoch, spec.rules.best_by)
 
     def deliver(self, trainer: Trainer, best_step: int) -> None:
         """Write the best epoch's model. No checkpoint is of use after that, and they are large."""

@@ -8,13 +8,13 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._finetune.files import TaskFiles
 from corpusmill._finetune.rows import Row
 from corpusmill._finetune.settings import TuningSettings
+from corpusmill._finetune.tasks import TaskRules
 from corpusmill._model import configs
 from corpusmill._model.families import family_of
 from corpusmill._model.heads import has_head
 from corpusmill._model.sizes import nearest_size
 from corpusmill._run.pretrained import Pretrained
 from corpusmill._run.recipe import (
-    Classify,
     CorpusEntry,
     DataSpec,
     ModelSpec,
@@ -22,12 +22,10 @@ from corpusmill._run.recipe import (
     OptimizerSpec,
     Recipe,
     ScheduleSpec,
-    Tag,
     ValidationSpec,
     absolute_if_local,
 )
 from corpusmill._tokenize.tokenizer import Tokenizer
-from corpusmill._train.settings import TaskName
 
 _BASE_WIDTH, _BASE_LR = 768, 5e-5
 _HEAD_LR_SCALE = 10.0
@@ -74,17 +72,16 @@ def new_recipe(
     files: TaskFiles,
     fingerprint: str,
     rows: list[Row],
-    is_tagging: bool,
+    rules: TaskRules,
     tuning: TuningSettings,
 ) -> Recipe:
-    name: TaskName = "tag" if is_tagging else "classify"
-    config = _task_config(source, tokenizer, name, files.labels, tuning.dropout)
+    config = _task_config(source, tokenizer, rules, tuning.dropout)
     width, lengths = config.hidden_size, [len(row.ids) for row in rows]
     batch_size = tuning.batch_size or (32 if len(rows) >= _MANY_ROWS else 16)
     steps_per_epoch = math.ceil(len(rows) / batch_size)
     epochs = tuning.epochs or usual_epochs(width, steps_per_epoch)
-    task = (Tag if is_tagging else Classify)(
-        labels=files.labels,
+    task = rules.objective(
+        labels=rules.labels,
         text_keys=list(files.data.columns.text_keys),
         label_key=files.data.columns.label_key,
         epochs=epochs,
@@ -128,21 +125,20 @@ def new_recipe(
 def _task_config(
     source: Pretrained,
     tokenizer: Tokenizer,
-    name: TaskName,
-    labels: list[str],
+    rules: TaskRules,
     dropout: float | None,
 ) -> Any:
     config = copy.deepcopy(source.config)
-    family = family_of(config)
-    if not has_head(config, name):
+    family, head, labels = family_of(config), rules.objective.head, rules.labels
+    if not has_head(config, head):
         raise CorpusmillError(
             f"{source.described} is a {config.model_type}, which transformers cannot make "
-            f"{name}. Name another, such as a BERT."
+            f"{head}. Name another, such as a BERT."
         )
     config.update(family.task_config())
     config.id2label = dict(enumerate(labels))
     config.label2id = {label: id for id, label in enumerate(labels)}
-    config.problem_type = "single_label_classification"
+    config.problem_type = rules.problem_type
     config.architectures = None
     config.dtype = "float32"
     if not family.is_masked:  # A causal classifier reads the last token that is not padding.

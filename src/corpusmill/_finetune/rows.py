@@ -1,9 +1,10 @@
 """Turning examples into rows and batches, with the ids that a pipeline will give the model."""
 
 import math
-from collections.abc import Generator, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 import numpy as np
@@ -30,19 +31,19 @@ class Row(NamedTuple):
     example: int
     ids: list[int]
     type_ids: list[int]
-    labels: list[int]  # There is one for the row, or one for each token.
+    labels: Sequence[float]  # There is one for the row, or one for each token.
     # For a tagger, this maps the words of the example to the positions of their first tokens.
     words: dict[int, int]
 
 
-def task_tokenizer(tokenizer: Tokenizer, is_tagging: bool, is_pair: bool) -> Tokenizer:
+def task_tokenizer(tokenizer: Tokenizer, takes_words: bool, is_pair: bool) -> Tokenizer:
     """Build into a tokenizer what the task needs, so that a pipeline needs no options for it."""
     spec, info = msgspec.json.decode(tokenizer.json), tokenizer.info
     adds_space = any(step.get("add_prefix_space") for step in steps_of(spec.get("pre_tokenizer")))
     adds_space = adds_space or prepends_space(spec)
     normalizers = steps_of(spec.get("normalizer"))
     space = {"type": "Prepend", "prepend": " "}
-    if is_tagging and is_byte_level(spec) and not adds_space and space not in normalizers:
+    if takes_words and is_byte_level(spec) and not adds_space and space not in normalizers:
         # With this, words that are given one by one get the ids that they have in a sentence.
         spec["normalizer"] = {"type": "Sequence", "normalizers": [*normalizers, space]}
     if is_pair and not info.suffix and info.eos is not None:  # The two texts would run together.
@@ -57,36 +58,31 @@ def task_tokenizer(tokenizer: Tokenizer, is_tagging: bool, is_pair: bool) -> Tok
     return tokenizer_from(info.name, spec, tokenizer.config)
 
 
-class RowEncoder:
-    """Makes rows of at most `max_length` tokens. A label outside `labels` gets no loss."""
+class RowEncoder(ABC):
+    """Makes rows of at most `max_length` tokens."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, labels: Sequence[str], is_tagging: bool, max_length: int
-    ) -> None:
+    has_label_per_token: ClassVar[bool]
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._info = tokenizer.info
         self._backend = tokenizers.Tokenizer.from_buffer(tokenizer.json)
         self._backend.encode_special_tokens = True
-        if not is_tagging:
-            self._backend.enable_truncation(max_length)
-        self._ids = {label: id for id, label in enumerate(labels)}
-        self._is_tagging = is_tagging
-        self._has_entities = is_tagging and are_entity_tags(labels)
-        self._room = max_length - len(self._info.prefix) - len(self._info.suffix)
         self.too_long = 0  # This counts the examples that were truncated or split.
 
     def encode(self, examples: Sequence[Example]) -> list[Row]:
         rows: list[Row] = []
         for start in range(0, len(examples), _ENCODED_AT_ONCE):
             part = examples[start : start + _ENCODED_AT_ONCE]
-            texts = [example.texts for example in part]
-            if self._is_tagging:
-                encodings = self._backend.encode_batch(texts, True, add_special_tokens=False)
-            else:
-                encodings = self._backend.encode_batch([t if len(t) == 2 else t[0] for t in texts])
-            make = self._tagged_rows if self._is_tagging else self._classified_rows
+            encodings = self._encodings([example.texts for example in part])
             for index, (example, encoding) in enumerate(zip(part, encodings, strict=True), start):
-                rows += make(index, example, encoding)
+                rows += self._rows(index, example, encoding)
         return rows
+
+    @abstractmethod
+    def _encodings(self, texts: list[tuple[str, ...]]) -> Any: ...
+
+    @abstractmethod
+    def _rows(self, index: int, example: Example, encoding: Any) -> Iterator[Row]: ...
 
     def unknown_share(self, examples: Sequence[Example]) -> float:
         """Return the share of words that have an unknown token, in a sample of the examples."""
@@ -102,13 +98,44 @@ class RowEncoder:
             words += len(set(found.word_ids))
         return lost / max(1, words)
 
-    def _classified_rows(self, index: int, example: Example, encoding: Any) -> Iterator[Row]:
-        self.too_long += bool(encoding.overflowing)
-        label = self._ids.get(example.labels[0], IGNORED)
-        ids = encoding.ids or [self._info.pad]  # A normalizer may leave nothing of a text.
-        yield Row(index, ids, encoding.type_ids or [0], [label], {})
 
-    def _tagged_rows(self, index: int, example: Example, encoding: Any) -> Iterator[Row]:
+class TextEncoder(RowEncoder):
+    """Makes one row of a text or of two, and truncates what is too long."""
+
+    has_label_per_token = False
+
+    def __init__(
+        self, tokenizer: Tokenizer, target_of: Callable[[str], float], max_length: int
+    ) -> None:
+        """`target_of` turns a label into what the loss compares with."""
+        super().__init__(tokenizer)
+        self._backend.enable_truncation(max_length)
+        self._target_of = target_of
+
+    def _encodings(self, texts: list[tuple[str, ...]]) -> Any:
+        return self._backend.encode_batch([t if len(t) == 2 else t[0] for t in texts])
+
+    def _rows(self, index: int, example: Example, encoding: Any) -> Iterator[Row]:
+        self.too_long += bool(encoding.overflowing)
+        ids = encoding.ids or [self._info.pad]  # A normalizer may leave nothing of a text.
+        yield Row(index, ids, encoding.type_ids or [0], [self._target_of(example.labels[0])], {})
+
+
+class WordEncoder(RowEncoder):
+    """Makes the rows of a sentence of tagged words. A tag outside `labels` gets no loss."""
+
+    has_label_per_token = True
+
+    def __init__(self, tokenizer: Tokenizer, labels: Sequence[str], max_length: int) -> None:
+        super().__init__(tokenizer)
+        self._ids = {label: id for id, label in enumerate(labels)}
+        self._has_entities = are_entity_tags(labels)
+        self._room = max_length - len(self._info.prefix) - len(self._info.suffix)
+
+    def _encodings(self, texts: list[tuple[str, ...]]) -> Any:
+        return self._backend.encode_batch(texts, True, add_special_tokens=False)
+
+    def _rows(self, index: int, example: Example, encoding: Any) -> Iterator[Row]:
         """Split between words. Every token is trained on, since a pipeline labels every token."""
         prefix, suffix = self._info.prefix, self._info.suffix
         tokens = zip(encoding.word_ids, encoding.ids, strict=True)
@@ -144,20 +171,21 @@ class Collator(NamedTuple):
     """Pads rows to the longest among them."""
 
     pad: int
-    is_tagging: bool
+    has_label_per_token: bool
     has_type_ids: bool
 
     def __call__(self, rows: Sequence[Row]) -> Batch:
         length = max(len(row.ids) for row in rows)
 
-        def padded(lists: list[list[int]], value: int) -> torch.Tensor:
-            return torch.tensor([values + [value] * (length - len(values)) for values in lists])
+        def padded(lists: Sequence[Sequence[float]], value: int) -> torch.Tensor:
+            return torch.tensor([[*values] + [value] * (length - len(values)) for values in lists])
 
         labels = [row.labels for row in rows]
+        per_token = self.has_label_per_token
         batch = {
             "input_ids": padded([row.ids for row in rows], self.pad),
             "attention_mask": padded([[1] * len(row.ids) for row in rows], 0),
-            "labels": padded(labels, IGNORED) if self.is_tagging else torch.tensor(labels)[:, 0],
+            "labels": padded(labels, IGNORED) if per_token else torch.tensor(labels)[:, 0],
         }
         if self.has_type_ids:
             batch["token_type_ids"] = padded([row.type_ids for row in rows], 0)

@@ -94,13 +94,13 @@ def _label_score(found: int, guessed: int, true: int) -> LabelScore:
     )
 
 
-def floor_predictions(
-    known: Sequence[Example], examples: Sequence[Example], is_tagging: bool
-) -> list[Labels]:
-    """Guess the commonest label, or each word's commonest tag in any case, by the `known` ones."""
-    commonest = count_labels(known).most_common(1)[0][0]
-    if not is_tagging:
-        return [[commonest]] * len(examples)
+def commonest_label(known: Sequence[Example]) -> str:
+    return count_labels(known).most_common(1)[0][0]
+
+
+def commonest_tags(known: Sequence[Example], examples: Sequence[Example]) -> list[Labels]:
+    """Guess each word's commonest tag in any case, by the `known` sentences."""
+    commonest = commonest_label(known)
     tags_by_word: dict[str, Counter[str]] = defaultdict(Counter)
     for words, tags in known:
         for word, tag in zip(words, tags, strict=True):

@@ -7,7 +7,8 @@ from msgspec import Meta
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import Options, Part, PositiveInt, Settings, about
 from corpusmill._read.settings import ReadSettings
-from corpusmill._train.settings import BelowOne, CallSettings, TaskName
+from corpusmill._run.recipe import TaskName
+from corpusmill._train.settings import BelowOne, CallSettings
 
 _CALL_SETTINGS = (
     "out",

@@ -10,15 +10,16 @@ from corpusmill._base.units import plural
 from corpusmill._finetune import defaults
 from corpusmill._finetune.cleaning import Cleaned, clean, clean_as_before, tested_on_training_error
 from corpusmill._finetune.examples import Example, hold_out, text_key
-from corpusmill._finetune.files import TaskFiles, check_labels, read_files
+from corpusmill._finetune.files import TaskFiles, read_files
 from corpusmill._finetune.rows import Collator, EpochLoader, RowEncoder, task_tokenizer
 from corpusmill._finetune.settings import FinetuneOptions
+from corpusmill._finetune.tasks import TASKS, TaskRules
 from corpusmill._model.configs import config_from_dict
 from corpusmill._read import word_columns
 from corpusmill._run.changes import changes, free_folder, refuse_changes
 from corpusmill._run.folder import Run, RunState
 from corpusmill._run.pretrained import open_pretrained
-from corpusmill._run.recipe import Recipe, Tag, Task, absolute_if_local
+from corpusmill._run.recipe import Recipe, Task, absolute_if_local
 from corpusmill._run.saved_tokenizer import takes_type_ids
 from corpusmill._tokenize.tokenizer import Tokenizer, load_stored
 
@@ -33,6 +34,7 @@ class TaskSpec:
     steps: int
     tokenizer: Tokenizer
     task: Task
+    rules: TaskRules
     cleaned: Cleaned
     train: list[Example]
     validation: list[Example]
@@ -42,10 +44,6 @@ class TaskSpec:
     @property
     def files(self) -> TaskFiles:
         return self.cleaned.files
-
-    @property
-    def is_tagging(self) -> bool:
-        return isinstance(self.task, Tag)
 
 
 def resolve_spec(
@@ -60,27 +58,27 @@ def resolve_spec(
         _refuse_changes(kept, model, run, options)
         _refuse_newer_model(kept, model, run, state, options, console)
     name = options.examples.task or (kept and kept.objective.name)
-    is_tagging = name == "tag" if name else bool(word_columns.SUFFIX.search(file))
-    files = read_files(file, is_tagging, _task_of(kept) if kept else None, options, console)
-    cleaned = _clean(files, is_tagging, run, state, kept)
+    kind = TASKS[name or ("tag" if word_columns.SUFFIX.search(file) else "classify")]
+    files = read_files(file, kind.read, _task_of(kept) if kept else None, options, console)
+    cleaned = _clean(files, kind.spellings(files), run, state, kept)
     files = cleaned.files
-    check_labels(files, options.examples.validation, is_tagging, console)
+    rules = kind(kind.labels_of(files, options.examples.validation, console))
     is_pair = len(files.data.columns.text_keys) == 2
 
     if kept:
         tokenizer = _stored_tokenizer(run, state) or task_tokenizer(
-            open_pretrained(model).tokenizer, is_tagging, is_pair
+            open_pretrained(model).tokenizer, kind.takes_words, is_pair
         )
         max_length, fraction, seed = kept.max_length, kept.validation.fraction, kept.seed
     else:
         source = open_pretrained(model)
-        tokenizer = task_tokenizer(source.tokenizer, is_tagging, is_pair)
+        tokenizer = task_tokenizer(source.tokenizer, kind.takes_words, is_pair)
         max_length = defaults.max_length(source, tuning)
         fraction, seed = defaults.validation_fraction(files, tuning), tuning.seed
 
-    train, held_out = hold_out(files.data.examples, fraction, not is_tagging, seed)
+    train, held_out = hold_out(files.data.examples, fraction, kind.holds_out_by_label, seed)
     validation = files.validation or held_out
-    encoder = RowEncoder(tokenizer, files.labels, is_tagging, max_length)
+    encoder = rules.encoder(tokenizer, max_length)
     rows = encoder.encode(train)
     if not rows or not (validation or files.test):
         raise CorpusmillError(
@@ -90,11 +88,11 @@ def resolve_spec(
     if not kept:
         _refuse_unknown_text(encoder.unknown_share(train), model, files.data.name)
     recipe = kept or defaults.new_recipe(
-        source, tokenizer, files, cleaned.fingerprint, rows, is_tagging, tuning
+        source, tokenizer, files, cleaned.fingerprint, rows, rules, tuning
     )
     task = _task_of(recipe)
     has_type_ids = takes_type_ids(config_from_dict(recipe.model.config), task)
-    collate = Collator(tokenizer.info.pad, is_tagging, has_type_ids)
+    collate = Collator(tokenizer.info.pad, encoder.has_label_per_token, has_type_ids)
     loader = EpochLoader(rows, collate, recipe.data.batch_size, seed)
     steps = task.epochs * loader.steps_per_epoch
     return TaskSpec(
@@ -102,6 +100,7 @@ def resolve_spec(
         steps,
         tokenizer,
         task,
+        rules,
         cleaned,
         train,
         validation,
@@ -111,11 +110,11 @@ def resolve_spec(
 
 
 def _clean(
-    files: TaskFiles, is_tagging: bool, run: Run, state: RunState, kept: Recipe | None
+    files: TaskFiles, spellings: dict[str, str], run: Run, state: RunState, kept: Recipe | None
 ) -> Cleaned:
     if not kept:
-        return clean(files, is_tagging)
-    cleaned = clean_as_before(files, is_tagging, run, kept.data.corpora[0].fingerprint)
+        return clean(files, spellings)
+    cleaned = clean_as_before(files, spellings, run, kept.data.corpora[0].fingerprint)
     if cleaned is None:
         raise CorpusmillError(
             f"The run {run} began on other examples: {files.data.name}, its columns or "

@@ -20,6 +20,7 @@ from corpusmill._rows.settings import DocumentSettings, ObjectiveName, Packing
 
 T = TypeVar("T")
 RecipeName = Literal["tuned", "classic"]
+TaskName = Literal["classify", "tag"]
 Facts = dict[str, str]  # These are rows of the model card.
 Quote = Callable[[str], str]  # It makes a user's text safe for the card.
 

@@ -3,7 +3,7 @@
 To add one, write its struct in `_run/recipe.py`, its loss here with a row in `CORPUS_LOSSES`, and
 its name in `ObjectiveName` in `_rows/settings.py`. The metrics that its `loss` returns reach
 metrics.jsonl, the plot, the card and the viewer. They are also measured on the validation rows,
-with `val_` before their names.
+with `val_` before their names. For a task of `finetune`, see `_finetune/tasks.py`.
 """
 
 import math
@@ -31,8 +31,6 @@ from corpusmill._run.recipe import (
     NextToken,
     Objective,
     Recipe,
-    Tag,
-    Task,
 )
 from corpusmill._store.documents import Documents
 from corpusmill._tokenize.tokenizer import Tokenizer
@@ -198,11 +196,10 @@ CORPUS_LOSSES: dict[str, type[CorpusLoss]] = {
 }
 
 
-class LabelLoss(Loss):
-    """What `finetune` trains: a label for each row, or for each of its tokens."""
+class ClassifyLoss(Loss):
+    """What `finetune` trains: by default, a label for each row."""
 
     def __init__(self, objective: Objective, data: DataSpec, static_shapes: bool = False) -> None:
-        self._is_tagging = isinstance(objective, Tag)
         self._seq_len = data.seq_len
 
     def target_share(self) -> None:
@@ -217,17 +214,30 @@ class LabelLoss(Loss):
         yield {name: t[:, :length] if t.dim() == 2 else t for name, t in rows.items()}
 
     def loss(self, model: Any, batch: Batch) -> Sums:
-        logits, labels = label_logits(model, batch).flatten(0, -2), batch["labels"].flatten()
-        return {"loss": functional.cross_entropy(logits, labels, reduction="sum")}
+        return {"loss": self.of_logits(label_logits(model, batch), batch["labels"])}
+
+    def of_logits(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum")
 
     def example_row(self, token: int) -> Batch:
         ids = torch.full((1, self._seq_len), token)
-        labels = torch.zeros_like(ids if self._is_tagging else ids[:, 0])
+        labels = torch.zeros_like(ids[:, 0])
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
 
 
+class TagLoss(ClassifyLoss):
+    """A label for each token."""
+
+    def example_row(self, token: int) -> Batch:
+        row = super().example_row(token)
+        return row | {"labels": torch.zeros_like(row["input_ids"])}
+
+
+TASK_LOSSES: dict[str, type[ClassifyLoss]] = {"classify": ClassifyLoss, "tag": TagLoss}
+
+
 def loss_of(objective: Objective, data: DataSpec, static_shapes: bool = False) -> Loss:
-    kind = LabelLoss if isinstance(objective, Task) else CORPUS_LOSSES[objective.name]
+    kind = TASK_LOSSES.get(objective.name) or CORPUS_LOSSES[objective.name]
     return kind(objective, data, static_shapes)
 
 

@@ -22,7 +22,6 @@ from corpusmill._rows.settings import DocumentSettings, RowSettings
 from corpusmill._run.recipe import RecipeName
 
 BelowOne = Annotated[float, Meta(ge=0, lt=1)]
-TaskName = Literal["classify", "tag"]
 
 _SHORTEST_ROW = 4
 _LENGTHS = ("steps", "tokens", "epochs", "budget")
