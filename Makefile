@@ -22,7 +22,7 @@ demo: $(VENV)/.train
 bytecode: $(VENV)/.dev
 	$(BIN)/python -m compileall -q src
 
-# The tests that start no process and take little time. docs/architecture.md explains the tiers.
+# The tests that start no process and take little time. docs/contributing.md explains the tiers.
 quick: $(VENV)/.dev
 	$(BIN)/$(PYTEST) -m quick $(AREAS)
 
