@@ -112,13 +112,13 @@ def curate(
     """
     conditions, functions = _split_where(options.get("where"))
     parsed = parse(CurateOptions, {**options, "where": conditions, "out": out})
-    from corpusmill._curate import command, report
+    from corpusmill._curate import command
 
     executor = executor_for(parsed.job, console := Console(quiet))
-    result = command.curate(_documents_of(corpus), parsed, functions, console, executor)
+    report = command.curate(_documents_of(corpus), parsed, functions, console, executor)
     if not quiet:
-        print(printable(report.text_of(result)))
-    return result
+        print(printable(str(report)))
+    return report.as_json()
 
 
 @show_options(TrainOptions)

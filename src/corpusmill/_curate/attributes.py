@@ -54,12 +54,12 @@ class Measure(Protocol):
         """Return one `dtype` for each document, which must not depend on its neighbours."""
 
 
-class Task(NamedTuple):
+class ChunkTask(NamedTuple):
     chunk: Chunk
-    measures: list[int]  # These are indices into the `Measurer`'s measures.
+    measures: list[int]  # These are indices into the measures of `MeasureChunk`.
 
 
-class Measurer:
+class MeasureChunk:
     """Measures chunks, in this process or in another."""
 
     def __init__(self, folder: CorpusFolder, table: AtomTable, measures: list[Measure]) -> None:
@@ -72,7 +72,7 @@ class Measurer:
                 "every node mounts at the same path."
             )
 
-    def __call__(self, task: Task) -> list[bytes]:
+    def __call__(self, task: ChunkTask) -> list[bytes]:
         with explain_os_errors(self.folder):
             chunk = open_chunk(self.folder, task.chunk)
             ids, borders = chunk.read("ids", cache_long=False), chunk.read("offsets")
@@ -160,15 +160,15 @@ class Attributes:
         for span in self.spans:
             names = [self._name(span.chunk, measure).rpartition("/")[2] for measure in measures]
             if missing := [index for index, name in enumerate(names) if name not in known]:
-                tasks.append(Task(span.chunk, missing))
+                tasks.append(ChunkTask(span.chunk, missing))
                 known.update(names)
         if not tasks:
             return
-        measurer = Measurer(self.corpus.folder, self.table, measures)
+        work = MeasureChunk(self.corpus.folder, self.table, measures)
         done = len(self.spans) - len(tasks)
         with (
             console.progress("Measuring", len(self.spans), done) as update,
-            executor.map(measurer, tasks, workers, check_node=measurer.check_node) as measured,
+            executor.map(work, tasks, workers, check_node=work.check_node) as measured,
         ):
             for task, results in zip(tasks, measured, strict=True):
                 for index, data in zip(task.measures, results, strict=True):
@@ -198,7 +198,7 @@ class Attributes:
         return values
 
     def _redo(self, chunk: Chunk, measure: Measure) -> bytes:
-        (data,) = Measurer(self.corpus.folder, self.table, [measure])(Task(chunk, [0]))
+        (data,) = MeasureChunk(self.corpus.folder, self.table, [measure])(ChunkTask(chunk, [0]))
         self._write(self._name(chunk, measure), data)
         self.documents_measured += chunk.info.documents
         return data

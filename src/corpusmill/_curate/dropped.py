@@ -95,7 +95,7 @@ class Entries:
     """Makes the entries of any dropped documents. It holds every document's line in memory."""
 
     def __init__(self, attributes: Attributes, choices: Choices, drops: Drops) -> None:
-        self._choices, self._drops = choices, drops
+        self._choices, self.drops = choices, drops
         self._lines = np.empty(len(attributes.corpus), np.uint32)  # They count within a segment.
         files: list[str] = []
         first_lines, first_documents = [], []
@@ -116,7 +116,7 @@ class Entries:
         return self._files[segments].tolist(), lines.tolist()
 
     def of(self, numbers: Ints) -> list[Entry]:
-        drops = self._drops
+        drops = self.drops
         codes, values = drops.codes[numbers], drops.values[numbers].astype(float).round(4)
         reasons = np.array(drops.reasons, object)[codes].tolist()
         known: Any = np.where(np.isnan(values), np.array(None), values)
@@ -149,7 +149,7 @@ class Entries:
             yield "condition", np.array(names)[details].tolist()
 
     def write_all(self, path: Location) -> None:
-        codes, encode = self._drops.codes, msgspec.json.Encoder().encode_lines
+        codes, encode = self.drops.codes, msgspec.json.Encoder().encode_lines
         with atomic_write(path) as pending:
             for first in range(0, len(codes), _LINES_AT_ONCE):
                 numbers = first + np.flatnonzero(codes[first : first + _LINES_AT_ONCE])

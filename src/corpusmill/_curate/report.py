@@ -1,6 +1,7 @@
 """The summary of `curate`: each reason's share with examples, and the warnings."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -14,6 +15,7 @@ from corpusmill._curate.dropped import Drops, Entries
 from corpusmill._curate.filters import DROP_REASONS, OVERLAP
 from corpusmill._curate.phrases import FEWEST_WORDS
 from corpusmill._curate.rules import RULES
+from corpusmill._curate.survey import Survey
 from corpusmill._curate.verdicts import Choices
 
 _EXAMPLES, _EXCERPT_TOKENS, _EXCERPT_CHARACTERS = 3, 120, 70
@@ -22,11 +24,111 @@ _WEAK_CLASSIFIER = 0.6
 _NO_OVERLAP = "No document overlaps a test set."
 
 
-def examples_of(
-    reason: str, attributes: Attributes, drops: Drops, entries: Entries
-) -> list[dict[str, Any]]:
+@dataclass(kw_only=True)
+class Report:
+    """The result of `curate`. The fields have the names that `--json` gives them."""
+
+    corpus: str
+    out: str | None = None
+    corpus_documents: int
+    corpus_tokens: int
+    documents: int  # So many are kept.
+    tokens: int
+    dropped: dict[str, int]
+    dropped_tokens: dict[str, int]
+    examples: dict[str, list[dict[str, Any]]]
+    thresholds: dict[str, list[float]]
+    least_score: float | None
+    languages: dict[str, int]
+    notes: list[str]
+    warnings: list[str]
+    fingerprint: str | None = None  # Only a selection that was written has one.
+    # Only a call without any choice has these two.
+    would_drop: dict[str, int] | None = None
+    survey: Survey | None = None
+    documents_measured: int = 0
+    seconds: float = 0
+
+    @classmethod
+    def of(
+        cls,
+        attributes: Attributes,
+        choices: Choices,
+        entries: Entries,
+        languages: dict[str, int],
+        least_score: float | None,
+    ) -> "Report":
+        corpus, drops, rules = attributes.corpus, entries.drops, choices.rules
+        documents, tokens = drops.count(attributes.lengths)
+        codes = {name: code for code, name in enumerate(drops.reasons) if code and documents[code]}
+        dropped = {reason: documents[code] for reason, code in codes.items()}
+        return cls(
+            corpus=str(corpus.folder.path),
+            corpus_documents=len(corpus),
+            corpus_tokens=corpus.tokens,
+            documents=documents[0],
+            tokens=tokens[0],
+            dropped=dropped,
+            dropped_tokens={reason: tokens[code] for reason, code in codes.items()},
+            examples={name: _examples(code, attributes, entries) for name, code in codes.items()},
+            thresholds=rules.limits_for(choices.settings, languages) if rules else {},
+            least_score=least_score,
+            languages=languages,
+            notes=list(_notes(choices, drops)),
+            warnings=list(_warnings(choices, dropped, len(corpus))),
+        )
+
+    def keep_all(self) -> None:
+        """Make this the report of choices that were only tried."""
+        self.documents, self.tokens = self.corpus_documents, self.corpus_tokens
+        self.would_drop, self.dropped, self.dropped_tokens = self.dropped, {}, {}
+        self.warnings = []
+
+    def as_json(self) -> dict[str, Any]:
+        result = vars(self) | (self.survey._asdict() if self.survey else {})
+        absent = {
+            "survey",
+            *(name for name in ("fingerprint", "would_drop") if result[name] is None),
+        }
+        return {name: value for name, value in result.items() if name not in absent}
+
+    def __str__(self) -> str:
+        total, is_plain = self.corpus_documents, self.would_drop is not None
+        size = f"{plural(total, 'document')}, {plural(self.corpus_tokens, 'token')}"
+        lines = [f"{display_path(self.corpus)}: {size}."]
+        if self.languages:
+            shares = [f"{code} {count / total:.1%}" for code, count in self.languages.items()]
+            lines.append(f"Languages: {first_few(shares, _LISTED_LANGUAGES)}.")
+        if self.survey:
+            lines += _survey_lines(self.survey, total)
+        dropped = self.would_drop or self.dropped
+        title = "--rules and --near-duplicates would drop" if is_plain else "Dropped"
+        lines += ["", f"{title}:" if dropped else f"{title}: nothing."]
+        rows: list[Row] = []
+        for reason, count in sorted(dropped.items(), key=lambda item: -item[1]):
+            meaning = (RULES.get(reason) or DROP_REASONS[reason]).wording
+            if limits := self.thresholds.get(reason):
+                meaning += f"; the threshold is {' or '.join(f'{limit:g}' for limit in limits)}"
+            rows.append((f"{count / total:7.1%}", f"{count:,}", f"{reason}: {meaning}"))
+            rows += map(_example_line, self.examples[reason][: 1 if is_plain else None])
+        lines += [*aligned(rows, ">><"), "", *self.notes]
+        if not is_plain:
+            lines.append(
+                f"Kept: {plural(self.documents, 'document')} ({self.documents / total:.1%}), "
+                f"{plural(self.tokens, 'token')} ({self.tokens / self.corpus_tokens:.1%})."
+            )
+        if self.out:
+            out = display_path(self.out)
+            lines.append(f"The selection is {out}. Its dropped.jsonl lists every dropped document.")
+        else:
+            step = "Add those flags and --out FOLDER" if is_plain else "Add --out FOLDER"
+            lines.append(f"This was only a report. {step} to make a selection.")
+        return "\n".join(lines)
+
+
+def _examples(code: int, attributes: Attributes, entries: Entries) -> list[dict[str, Any]]:
     """Pick a few documents from all over the corpus, each with its first words."""
-    numbers = np.flatnonzero(drops.codes == drops.code_of(reason))
+    numbers = np.flatnonzero(entries.drops.codes == code)
     picked = np.unique(numbers[(2 * np.arange(_EXAMPLES) + 1) * len(numbers) // (2 * _EXAMPLES)])
     examples = []
     for entry in entries.of(picked):
@@ -37,9 +139,8 @@ def examples_of(
     return examples
 
 
-def warnings_of(choices: Choices, drops: Drops, dropped: dict[str, int]) -> Iterator[str]:
+def _warnings(choices: Choices, dropped: dict[str, int], total: int) -> Iterator[str]:
     """Warn of each choice that takes most of the corpus or that cannot do its work."""
-    total = len(drops.codes)
     for reason, (option, _, advice) in DROP_REASONS.items():
         if advice and dropped.get(reason, 0) > total / 2:
             yield f"{option} drops most of the corpus: {dropped[reason] / total:.0%}. {advice}"
@@ -62,7 +163,7 @@ def warnings_of(choices: Choices, drops: Drops, dropped: dict[str, int]) -> Iter
         )
 
 
-def notes_of(choices: Choices, drops: Drops) -> Iterator[str]:
+def _notes(choices: Choices, drops: Drops) -> Iterator[str]:
     objections = drops.objections
     for reason, (option, _, _) in DROP_REASONS.items():
         if reason in objections and not objections[reason]:
@@ -99,50 +200,15 @@ def _example_line(example: dict[str, Any]) -> str:
     return f"      {_place(example['file'], example['line'])} ({why}): {example['text']}"
 
 
-def text_of(report: dict[str, Any]) -> str:
-    total, is_plain = report["corpus_documents"], "would_drop" in report
-    size = f"{plural(total, 'document')}, {plural(report['corpus_tokens'], 'token')}"
-    lines = [f"{display_path(report['corpus'])}: {size}."]
-    if languages := report.get("languages"):
-        shares = [f"{code} {count / total:.1%}" for code, count in languages.items()]
-        lines.append(f"Languages: {first_few(shares, _LISTED_LANGUAGES)}.")
-    if is_plain:
-        lines += _survey_lines(report)
-    dropped = report["would_drop" if is_plain else "dropped"]
-    title = "--rules and --near-duplicates would drop" if is_plain else "Dropped"
-    lines += ["", f"{title}:" if dropped else f"{title}: nothing."]
-    rows: list[Row] = []
-    for reason, count in sorted(dropped.items(), key=lambda item: -item[1]):
-        meaning = (RULES.get(reason) or DROP_REASONS[reason]).wording
-        if limits := report["thresholds"].get(reason):
-            meaning += f"; the threshold is {' or '.join(f'{limit:g}' for limit in limits)}"
-        rows.append((f"{count / total:7.1%}", f"{count:,}", f"{reason}: {meaning}"))
-        rows += map(_example_line, report["examples"][reason][: 1 if is_plain else None])
-    lines += [*aligned(rows, ">><"), "", *report["notes"]]
-    if not is_plain:
-        lines.append(
-            f"Kept: {plural(report['documents'], 'document')} ({report['documents'] / total:.1%}), "
-            f"{plural(report['tokens'], 'token')} "
-            f"({report['tokens'] / report['corpus_tokens']:.1%})."
-        )
-    if report["out"]:
-        out = display_path(report["out"])
-        lines.append(f"The selection is {out}. Its dropped.jsonl lists every dropped document.")
-    else:
-        step = "Add those flags and --out FOLDER" if is_plain else "Add --out FOLDER"
-        lines.append(f"This was only a report. {step} to make a selection.")
-    return "\n".join(lines)
-
-
-def _survey_lines(report: dict[str, Any]) -> Iterator[str]:
-    leak, sampled = report["validation"], report["sampled"]
+def _survey_lines(survey: Survey, total: int) -> Iterator[str]:
+    leak = survey.validation
     held_out = plural(leak["documents"], "document")
     yield f"Validation: {leak['with_near_copy']:,} of {held_out} have a near-copy in training."
-    of = "documents" if sampled == report["corpus_documents"] else f"{sampled:,} sampled documents"
+    of = "documents" if survey.sampled == total else f"{survey.sampled:,} sampled documents"
     yield (
-        f"Contacts: {report['with_email']:.1%} of the {of} have an e-mail address, and "
-        f"{report['with_phone']:.1%} a phone number."
+        f"Contacts: {survey.with_email:.1%} of the {of} have an e-mail address, and "
+        f"{survey.with_phone:.1%} a phone number."
     )
-    if report["repeated_lines"]:
+    if survey.repeated_lines:
         yield f"\nThe commonest lines, with the share of the {of} that have them:"
-        yield from (f"{x['share']:7.1%}  {x['line'][:90]}" for x in report["repeated_lines"])
+        yield from (f"{x['share']:7.1%}  {x['line'][:90]}" for x in survey.repeated_lines)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,14 @@ _PHONE = re.compile(
 )
 
 
+class Survey(NamedTuple):
+    validation: dict[str, int]
+    sampled: int  # The rest is known of so many documents.
+    with_email: float
+    with_phone: float
+    repeated_lines: list[dict[str, Any]] | None  # It is None if the tokenizer drops line breaks.
+
+
 def has_phone_number(text: str) -> bool:
     return any(
         9 <= sum(map(str.isdecimal, found)) <= 14 and _PHONE.fullmatch(found)
@@ -34,7 +42,7 @@ def has_phone_number(text: str) -> bool:
     )
 
 
-def survey_sample(attributes: Attributes) -> dict[str, Any]:
+def survey(attributes: Attributes, clusters: Clusters) -> Survey:
     """Decode a sample, and count the documents that have each line, an address or a number."""
     corpus, table = attributes.corpus, attributes.table
     mean_length = min(corpus.tokens // len(corpus) + 1, 2 * _END_TOKENS)
@@ -56,15 +64,16 @@ def survey_sample(attributes: Attributes) -> dict[str, Any]:
         for line, count in lines.most_common(20 * _LISTED_LINES)
         if count > 1 and any(map(str.isalpha, line))
     ]
-    return {
-        "sampled": len(sample),
-        "with_email": emails / len(sample),
-        "with_phone": phones / len(sample),
-        "repeated_lines": repeated[:_LISTED_LINES] if attributes.keeps_lines else None,
-    }
+    return Survey(
+        validation=_validation_leak(corpus, clusters),
+        sampled=len(sample),
+        with_email=emails / len(sample),
+        with_phone=phones / len(sample),
+        repeated_lines=repeated[:_LISTED_LINES] if attributes.keeps_lines else None,
+    )
 
 
-def validation_leak(corpus: Documents, clusters: Clusters) -> dict[str, int]:
+def _validation_leak(corpus: Documents, clusters: Clusters) -> dict[str, int]:
     """Count the documents that a run would hold out, and those with a near-copy in training."""
     held_out = Share(0, usual_validation_fraction(len(corpus)))
     tables = corpus.tables(_DOCUMENTS_PER_READ)

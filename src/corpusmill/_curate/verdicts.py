@@ -1,7 +1,6 @@
 """A call's choices, checked against the corpus, and what must be measured for them."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
@@ -24,32 +23,31 @@ from corpusmill._store.selected import Request
 TEST_SETS = "test_sets"  # Under this, a selection's request has the keys of its test sets.
 
 
-class RunNeeds(NamedTuple):
-    """What a run of `pretrain` asks beyond the options."""
-
-    # These files of --exclude are scored, and have been read as `eval` reads them.
-    scored: Mapping[str, TestSet] = {}
-    # The run's selection is older than the loosened rules and the care for stock phrases and
-    # unknown tokens, and must come out as it was.
-    is_first_revision: bool = False
-
-
 class Choices:
     """A call's settings, checked against the corpus and turned into what must be measured."""
 
     def __init__(
         self,
         settings: CurateSettings,
-        functions: Sequence[conditions.Function],
-        read: ReadSettings,
         attributes: Attributes,
         console: Console,
-        needs: RunNeeds,
+        read: ReadSettings,
+        functions: Sequence[conditions.Function],
+        scored: Mapping[str, TestSet],
+        is_first_revision: bool,
     ) -> None:
-        scored, is_old = needs
+        """Read the files of --like and --exclude, but not those that `scored` holds already.
+
+        `is_first_revision` makes a stored run's selection come out as it was before the rules were
+        loosened, and before stock phrases and unknown tokens were spared.
+        """
         self.settings, self.functions, self._read = settings, functions, read
         self.conditions = conditions.conditions_on(attributes.corpus, settings.where)
-        self.rules = Rules(settings.rules_file, attributes, is_old) if settings.has_rules else None
+        self.rules = (
+            Rules(settings.rules_file, attributes, is_first_revision)
+            if settings.has_rules
+            else None
+        )
         self.languages = self.rules.languages if self.rules else None
         if settings.language:
             self.languages = self.languages or Languages()
@@ -63,7 +61,9 @@ class Choices:
             check_size(sets)
             sets += scored.values()
             self._test_keys = [test.key for test in sets]
-            self.overlaps = Overlaps(sets, settings.exclude_words, attributes, not is_old)
+            self.overlaps = Overlaps(
+                sets, settings.exclude_words, attributes, not is_first_revision
+            )
             if not scored and not len(self.overlaps.phrases):
                 raise CorpusmillError(
                     f"--exclude has no text of {FEWEST_WORDS} or more words that this tokenizer "
@@ -73,7 +73,7 @@ class Choices:
             texts = [text for name in settings.like for text in read_texts(name, read, console)]
             self.likeness = Likeness(texts, attributes)
         may_be_unreadable = settings.near_duplicates and attributes.has_unknown_token
-        self.unreadable = Unreadable() if may_be_unreadable and not is_old else None
+        self.unreadable = Unreadable() if may_be_unreadable and not is_first_revision else None
 
     def describe(self) -> str:
         functions = (f"where={conditions.name_of(function)}" for function in self.functions)

@@ -17,11 +17,8 @@ from corpusmill._base.ownership import find_run
 from corpusmill._base.settings import changed, flag
 from corpusmill._base.units import first_few
 from corpusmill._corpus import open_documents
-from corpusmill._curate.command import check_choices, curate
+from corpusmill._curate.command import check_choices, select
 from corpusmill._curate.conditions import Function
-from corpusmill._curate.report import text_of
-from corpusmill._curate.settings import CurateOptions, SelectionSettings
-from corpusmill._curate.verdicts import RunNeeds
 from corpusmill._device.devices import choose_device, refuse_unasked_cpu
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._prepare.command import ensure_corpus
@@ -250,19 +247,21 @@ class _CorpusBuilder:
     def _curate(
         self, corpus: Documents, source: PretrainOptions | SourceOptions, is_first_revision: bool
     ) -> None:
-        options = CurateOptions(
-            curate=choices_of(source),
-            selection=SelectionSettings(out=str(self.run.selection)),
-            job=self.options.job,
-            # The other settings of reading describe the inputs, and not a sample or a test set.
-            read=ReadSettings(encoding=source.read.encoding),
-        )
-        executor, functions, _ = self.helpers
         with tempfile.TemporaryDirectory(prefix="corpusmill-") as scratch:
-            scored = scoring.read_test_sets(corpus, source, Path(scratch))
-            needs = RunNeeds(scored, is_first_revision)
-            result = curate(corpus, options, functions, self.console, executor, needs)
-        self.console.say(text_of(result))
+            report = select(
+                corpus,
+                choices_of(source),
+                self.selection,
+                self.helpers.executor,
+                self.console,
+                # The other settings of reading describe the inputs, and not a sample or a test set.
+                read=ReadSettings(encoding=source.read.encoding),
+                job=self.options.job,
+                functions=self.helpers.functions,
+                scored=scoring.read_test_sets(corpus, source, Path(scratch)),
+                is_first_revision=is_first_revision,
+            )
+        self.console.say(str(report))
 
     def _check(self, state: RunState) -> None:
         """Refuse a call that asks for another corpus than the one that the run has."""
