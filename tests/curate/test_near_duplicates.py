@@ -12,8 +12,7 @@ from planted import planted_pairs, units_of
 from support import reference
 
 from corpusmill._curate import clusters
-from corpusmill._curate.atoms import AtomTable, hashes_of
-from corpusmill._curate.passages import Passage, mixed
+from corpusmill._curate.measures.words import AtomTable, Passage, hashes_of, mixed
 from corpusmill._tokenize.tokenizer import load_tokenizer
 
 KINDS = ["bpe", "wordpiece", "unigram"]

@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill._base import machine
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError, explain_os_errors
 from corpusmill._base.executor import Executor
@@ -28,9 +29,9 @@ from corpusmill._base.files import (
 )
 from corpusmill._base.hashing import digest
 from corpusmill._base.prefetch import Prefetcher
-from corpusmill._base.units import plural
-from corpusmill._curate.atoms import AtomTable
-from corpusmill._curate.passages import Passage, passages_of
+from corpusmill._base.units import MB, format_size, plural
+from corpusmill._curate.measures.words import AtomTable, Passage, passages_of
+from corpusmill._prepare.settings import JobSettings
 from corpusmill._store.chunk import Chunk
 from corpusmill._store.container import Container, ContainerWriter
 from corpusmill._store.documents import Documents, open_chunk
@@ -42,6 +43,12 @@ from corpusmill._tokenize.tokenizer import Tokenizer
 _VERSION = 1  # Raise this when the same ids would give other attributes.
 _CHUNKS_AHEAD = 8
 _DOCUMENTS_PER_READ = 1 << 16
+
+# benchmarks/curation.py checks these allowances.
+_PROCESS = 170 * MB
+_PER_TOKEN_OF_VOCABULARY = 1000
+_PER_DOCUMENT_MEASURED = 1200  # A chunk's attributes are copied a few times on their way.
+_PER_DOCUMENT_SELECTED = 32
 
 
 class Measure(Protocol):
@@ -262,3 +269,19 @@ class StoredAttributes(Attributes):
             f"What was measured of {self.corpus.folder} is missing or damaged. "
             "Run the same `corpusmill curate` again."
         )
+
+
+def fitting_workers(attributes: Attributes, job: JobSettings, measures_bytes: int = 0) -> int:
+    """Return how many processes may measure at once, or refuse a --memory that is too small."""
+    corpus = attributes.corpus
+    process = _PROCESS + _PER_TOKEN_OF_VOCABULARY * corpus.tokenizer.vocab_size + measures_bytes
+    chunks = (span.chunk for span in attributes.spans)
+    worker = process + max(c.size + _PER_DOCUMENT_MEASURED * c.info.documents for c in chunks)
+    least = max(worker, process + _PER_DOCUMENT_SELECTED * len(corpus))
+    if job.memory is not None and job.memory < least:
+        raise CorpusmillError(
+            f"--memory {format_size(job.memory)} is too small to curate "
+            f"{plural(len(corpus), 'document')}. Give at least {-(-least // (10 * MB)) * 10}MB."
+        )
+    total = job.memory or machine.memory() // 4
+    return max(1, min(job.workers or machine.cores(), total // worker))

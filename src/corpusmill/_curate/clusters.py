@@ -18,10 +18,9 @@ from numpy.typing import NDArray
 from corpusmill._base.console import Console
 from corpusmill._base.errors import explain_os_errors
 from corpusmill._base.hashing import scrambled, seed_of
-from corpusmill._curate.atoms import Hashes
 from corpusmill._curate.attributes import Attributes
-from corpusmill._curate.minhash import BAND_BINS, BANDS, BINS, Signatures, Unreadable
-from corpusmill._curate.passages import mixed
+from corpusmill._curate.measures.minhash import BAND_BINS, BANDS, BINS, Signatures, Unreadable
+from corpusmill._curate.measures.words import Hashes, mixed
 from corpusmill._store.table import Bools
 
 Numbers = NDArray[np.int32]

@@ -9,20 +9,19 @@ from corpusmill._base.executor import Executor
 from corpusmill._base.ownership import SELECTION_MARKER, refuse_foreign, refuse_part_of_run
 from corpusmill._base.units import first_few
 from corpusmill._curate import conditions
-from corpusmill._curate.attributes import Attributes
+from corpusmill._curate.attributes import Attributes, fitting_workers
+from corpusmill._curate.choices import Choices
 from corpusmill._curate.clusters import find_clusters
 from corpusmill._curate.dropped import Drops, Entries
 from corpusmill._curate.filters import OVERLAP
 from corpusmill._curate.judge import Columns, judge
-from corpusmill._curate.language import Languages
-from corpusmill._curate.overlap import TestSet, check_size
+from corpusmill._curate.measures.language import Languages
+from corpusmill._curate.measures.overlap import TestSet, check_size
 from corpusmill._curate.report import Report
 from corpusmill._curate.rules import parse_thresholds, thresholds_in
 from corpusmill._curate.samples import read_texts
 from corpusmill._curate.settings import CurateOptions, CurateSettings
 from corpusmill._curate.survey import survey
-from corpusmill._curate.verdicts import Choices
-from corpusmill._curate.workers import fitting_workers
 from corpusmill._prepare.settings import JobSettings
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import names_of

@@ -12,6 +12,7 @@ from corpusmill._base.arrays import Ints, offsets
 from corpusmill._base.files import Location, atomic_write
 from corpusmill._curate import conditions
 from corpusmill._curate.attributes import Attributes
+from corpusmill._curate.choices import Choices
 from corpusmill._curate.clusters import slices
 from corpusmill._curate.filters import (
     FUNCTION,
@@ -23,7 +24,6 @@ from corpusmill._curate.filters import (
     Objection,
 )
 from corpusmill._curate.judge import Values
-from corpusmill._curate.verdicts import Choices
 from corpusmill._store.documents import open_chunk
 
 _LINES_AT_ONCE = 1 << 15

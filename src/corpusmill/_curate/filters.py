@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from corpusmill._curate import conditions
 from corpusmill._curate.attributes import ChunkSpan, Measure
-from corpusmill._curate.language import Languages, main_languages, shares_of
-from corpusmill._curate.minhash import Unreadable
+from corpusmill._curate.measures.language import Languages, main_languages, shares_of
+from corpusmill._curate.measures.minhash import Unreadable
 from corpusmill._curate.rules import Rules, breaks
 from corpusmill._curate.settings import CurateSettings
 from corpusmill._store.documents import Documents

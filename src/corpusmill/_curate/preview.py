@@ -27,10 +27,10 @@ from corpusmill._curate.filters import (
     filters_of,
 )
 from corpusmill._curate.judge import Columns, Ranking, Values
-from corpusmill._curate.likeness import Likeness
-from corpusmill._curate.minhash import Unreadable
-from corpusmill._curate.overlap import Overlaps
-from corpusmill._curate.passages import Passage
+from corpusmill._curate.measures.likeness import Likeness
+from corpusmill._curate.measures.minhash import Unreadable
+from corpusmill._curate.measures.overlap import Overlaps
+from corpusmill._curate.measures.words import Passage
 from corpusmill._curate.rules import RULES, Rules
 from corpusmill._curate.settings import CurateSettings
 from corpusmill._store.table import Bools

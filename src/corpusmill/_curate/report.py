@@ -11,12 +11,12 @@ from corpusmill._base.files import display_path
 from corpusmill._base.text_tables import Row, aligned
 from corpusmill._base.units import first_few, plural
 from corpusmill._curate.attributes import Attributes
+from corpusmill._curate.choices import Choices
 from corpusmill._curate.dropped import Drops, Entries
 from corpusmill._curate.filters import DROP_REASONS, OVERLAP
-from corpusmill._curate.phrases import FEWEST_WORDS
+from corpusmill._curate.measures.overlap import FEWEST_WORDS
 from corpusmill._curate.rules import RULES
 from corpusmill._curate.survey import Survey
-from corpusmill._curate.verdicts import Choices
 
 _EXAMPLES, _EXCERPT_TOKENS, _EXCERPT_CHARACTERS = 3, 120, 70
 _LISTED_LANGUAGES = 8

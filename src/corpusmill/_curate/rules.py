@@ -16,15 +16,15 @@ from numpy.typing import NDArray
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import read_yaml, suggestion
 from corpusmill._curate.attributes import Attributes, Measure
-from corpusmill._curate.language import Languages
-from corpusmill._curate.settings import CurateSettings
-from corpusmill._curate.signals import (
+from corpusmill._curate.measures.language import Languages
+from corpusmill._curate.measures.signals import (
     MAX_STOP_WORDS,
     OF_LINES,
     REPEATED_NGRAMS,
     TOP_NGRAMS,
     QualitySignals,
 )
+from corpusmill._curate.settings import CurateSettings
 from corpusmill._store.table import Bools
 
 OFF = math.nan

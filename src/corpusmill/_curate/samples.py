@@ -15,7 +15,7 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import draws
 from corpusmill._base.units import first_few
 from corpusmill._curate.attributes import Attributes
-from corpusmill._curate.passages import Passage, passages_of
+from corpusmill._curate.measures.words import Passage, passages_of
 from corpusmill._read import fields, formats, word_columns
 from corpusmill._read.passed_over import reasons_to_pass_over
 from corpusmill._read.records import without_surrogates

@@ -16,7 +16,7 @@ from corpusmill._base.hashing import digest
 from corpusmill._base.redaction import redacted_url
 from corpusmill._base.settings import changed
 from corpusmill._base.units import MB, first_few
-from corpusmill._curate.overlap import TestSet
+from corpusmill._curate.measures.overlap import TestSet
 from corpusmill._curate.samples import read_texts
 from corpusmill._evaluate import caveats
 from corpusmill._evaluate.reading import Reading

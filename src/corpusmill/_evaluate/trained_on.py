@@ -10,11 +10,10 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.executor import LocalExecutor
 from corpusmill._base.ownership import find_run
 from corpusmill._corpus import open_documents
-from corpusmill._curate.attributes import Attributes
-from corpusmill._curate.overlap import Overlaps, TestSet
+from corpusmill._curate.attributes import Attributes, fitting_workers
+from corpusmill._curate.choices import TEST_SETS
+from corpusmill._curate.measures.overlap import Overlaps, TestSet
 from corpusmill._curate.settings import CurateSettings
-from corpusmill._curate.verdicts import TEST_SETS
-from corpusmill._curate.workers import fitting_workers
 from corpusmill._prepare.settings import JobSettings
 from corpusmill._rows.subset import Share, Subset
 from corpusmill._run.folder import parent_of

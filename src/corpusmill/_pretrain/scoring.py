@@ -5,7 +5,7 @@ from typing import Any
 
 from corpusmill._base.console import Console, SilentConsole
 from corpusmill._base.settings import parse
-from corpusmill._curate.overlap import TestSet
+from corpusmill._curate.measures.overlap import TestSet
 from corpusmill._evaluate import report
 from corpusmill._evaluate.command import evaluate
 from corpusmill._evaluate.pairs import pairs_test_set, read_pairs

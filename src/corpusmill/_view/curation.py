@@ -6,8 +6,10 @@ selection, and "none" is an empty choice.
 """
 
 import math
+import re
 import shlex
 import threading
+from difflib import SequenceMatcher
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,6 @@ from corpusmill._curate.settings import CurateOptions, CurateSettings
 from corpusmill._store.documents import Documents
 from corpusmill._store.selected import Request, SelectedDocuments
 from corpusmill._store.table import Bools
-from corpusmill._view.differences import differences
 from corpusmill._view.figures import round_edges
 from corpusmill._view.sequences import source_of
 from corpusmill._view.server import Query
@@ -31,6 +32,10 @@ from corpusmill._view.server import Query
 SHARE, KEEP = "language-share", "keep"  # These have a threshold, as the rules do.
 _NEIGHBOURS, _EXCERPT_TOKENS = 4, 160
 _COPIES_SHOWN, _COMPARED_TOKENS = 5, 4000
+
+_CONTEXT_WORDS = 12
+# Scripts without spaces are compared by the character.
+_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]|[^\W\u0e00-\u0eff\u3040-\u9fff]+ ?|\s+|.")
 
 
 class CurationView:
@@ -273,3 +278,23 @@ def _histogram(name: str, values: Values, usual: list[float]) -> dict[str, Any]:
         "counts": counts.tolist(),
         "usual": usual,
     }
+
+
+def differences(kept: str, other: str) -> list[tuple[str, str]]:
+    """Return `other` in stretches: "same", "added", "removed" and, for long same ones, "gap".
+
+    "a b c" and "a x c" give: same "a ", removed "b ", added "x ", same "c".
+    """
+    old, new = _WORD.findall(kept), _WORD.findall(other)
+    stretches = []
+    for kind, *ends in SequenceMatcher(None, old, new).get_opcodes():
+        removed, words = old[ends[0] : ends[1]], new[ends[2] : ends[3]]
+        if kind != "equal":
+            stretches += [("removed", "".join(removed)), ("added", "".join(words))]
+        elif len(words) > 3 * _CONTEXT_WORDS:
+            start, end = "".join(words[:_CONTEXT_WORDS]), "".join(words[-_CONTEXT_WORDS:])
+            left_out = len("".join(words)) - len(start + end)
+            stretches += [("same", start), ("gap", f"{left_out:,} equal characters"), ("same", end)]
+        else:
+            stretches.append(("same", "".join(words)))
+    return [(kind, text) for kind, text in stretches if text]

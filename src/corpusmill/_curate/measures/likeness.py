@@ -16,7 +16,7 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import digest, scrambled, seed_of
 from corpusmill._base.units import MB, plural
 from corpusmill._curate.attributes import Attributes
-from corpusmill._curate.passages import Passage, passages_of, totals
+from corpusmill._curate.measures.words import Passage, passages_of, totals
 from corpusmill._curate.samples import Text, draw_documents, read_middles, tokenized
 
 _BITS = 20

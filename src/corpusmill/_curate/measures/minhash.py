@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from corpusmill._base.arrays import offsets
 from corpusmill._base.hashing import draws
-from corpusmill._curate.atoms import Hashes
-from corpusmill._curate.passages import Passage, totals
+from corpusmill._curate.measures.words import Hashes, Passage, totals
 
 BANDS, BAND_BINS = 21, 6  # A pair at 0.8 agrees in all of some band with a chance of 99.8%.
 BINS = BANDS * BAND_BINS

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._curate.passages import Passage
+from corpusmill._curate.measures.words import Passage
 
 UNKNOWN = "und"
 _WINDOW_TOKENS = 80

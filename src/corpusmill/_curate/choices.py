@@ -8,11 +8,10 @@ from corpusmill._base.settings import non_defaults
 from corpusmill._curate import conditions
 from corpusmill._curate.attributes import Attributes, Measure
 from corpusmill._curate.filters import Measures
-from corpusmill._curate.language import Languages
-from corpusmill._curate.likeness import Likeness
-from corpusmill._curate.minhash import Signatures, Unreadable
-from corpusmill._curate.overlap import Overlaps, TestSet, check_size
-from corpusmill._curate.phrases import FEWEST_WORDS
+from corpusmill._curate.measures.language import Languages
+from corpusmill._curate.measures.likeness import Likeness
+from corpusmill._curate.measures.minhash import Signatures, Unreadable
+from corpusmill._curate.measures.overlap import FEWEST_WORDS, Overlaps, TestSet, check_size
 from corpusmill._curate.rules import Rules, parse_thresholds
 from corpusmill._curate.samples import read_texts
 from corpusmill._curate.settings import CurateSettings

@@ -1,0 +1,8 @@
+"""What is measured of each document. Each is a `Measure`, which works on the ids' `words`.
+
+minhash     --near-duplicates
+language    --language
+signals     --rules
+likeness    --like
+overlap     --exclude
+"""
