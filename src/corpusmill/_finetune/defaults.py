@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import Any
+from typing import Any, cast
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._finetune.files import TaskFiles
@@ -19,6 +19,7 @@ from corpusmill._run.recipe import (
     DataSpec,
     ModelSpec,
     NewHead,
+    Objective,
     OptimizerSpec,
     Recipe,
     ScheduleSpec,
@@ -109,7 +110,7 @@ def new_recipe(
             batch_size=batch_size,
             unpadded_length=math.ceil(sum(lengths) / len(lengths)),
         ),
-        objective=task,
+        objective=cast(Objective, task),
         optimizer=OptimizerSpec(
             name="adamw-fast-head", weight_decay=_WEIGHT_DECAY, lr_scale=_HEAD_LR_SCALE
         ),

@@ -21,7 +21,7 @@ def measure(model: Any, spec: TaskSpec, examples: Sequence[Example]) -> tuple[An
 
     A word that has no token counts as wrong.
     """
-    loss = TASK_LOSSES[spec.task.name](spec.task, spec.recipe.data)
+    loss = TASK_LOSSES[spec.task.name](spec.recipe.objective, spec.recipe.data)
     rows = sorted(spec.encoder.encode(examples), key=lambda row: -len(row.ids))
     predicted = [[""] * len(example.labels) for example in examples]
     total, targets, start = 0.0, 0, 0
