@@ -134,11 +134,11 @@ def test_mixed_precision_gives_nearly_the_same_step(corpus_path, family, precisi
 
 @pytest.mark.medium
 @pytest.mark.parametrize("family", FAMILIES)
-def test_recomputing_activations_changes_no_gradient(corpus_path, family):
+def test_activation_checkpointing_changes_no_gradient(corpus_path, family):
     trainer, data = trainer_for(corpus_path, family, dropout=0.1)
     trainer.accumulate_gradients(data.loader.batch(1), 1)
     expected = gradients(trainer.model)
-    trainer.micro_batcher.enable_recomputation()
+    trainer.strategy.enable_activation_checkpointing(trainer.model)
     trainer.accumulate_gradients(data.loader.batch(1), 1)
     torch.testing.assert_close(gradients(trainer.model), expected)
 

@@ -1,6 +1,7 @@
 """TPUs (`xla`) and Gaudi (`hpu`): devices that compile what they run, once for each shape.
 
 Their runtimes come from the vendors and are imported only when --device names them.
+A step reaches them through the strategy `CompilingDevice`.
 """
 
 import importlib

@@ -9,7 +9,7 @@ from corpusmill._model.families import Batch, family_of
 
 
 def operations_per_token(model: Any, rows: Batch, target_share: float) -> float:
-    """Count only useful products: no padding, no recomputation and no masked scores.
+    """Count only useful products: no padding, no repeated passes and no masked scores.
 
     A weight costs 6 operations in the forward and backward passes, and a key 12 for each channel.
     """

@@ -16,7 +16,7 @@ class Size(NamedTuple):
     seq_len: int
     long_seq_len: int  # Longformer and BigBird use this length.
     tokens_per_step: int  # This is the batch where the length of the run does not decide it.
-    lr: float  # The classic recipe uses this rate and this warm-up.
+    lr: float  # The classic recipe uses this learning rate and this warm-up.
     warmup_steps: int
     vocab_size: int  # `pretrain` trains a tokenizer of this size.
 
