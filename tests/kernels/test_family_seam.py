@@ -81,7 +81,7 @@ def test_it_trains_on_packed_rows_with_its_attention_and_is_saved_as_a_stock_mod
 @pytest.mark.medium
 def test_the_kernels_that_it_names_are_tried_and_no_others(monkeypatch):
     monkeypatch.setattr("corpusmill._device.devices.matrix_rate", lambda *args, **kwargs: 1e12)
-    monkeypatch.setattr("corpusmill._train.autotune.doctor._TIMED_SECONDS", 0.01)
+    monkeypatch.setattr("corpusmill._train.doctor._TIMED_SECONDS", 0.01)
     report = corpusmill.doctor(model="neo", size="2x32", precision="fp32", quiet=True)
     checks = {check["name"]: check for check in report["checks"]}
     assert checks[BLOCKWISE]["outcome"] in ("quicker", "no quicker")
