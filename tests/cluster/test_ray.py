@@ -29,7 +29,7 @@ from support import (
 )
 
 import corpusmill
-from corpusmill._integrations.ray.executor import Work
+from corpusmill._integrations.ray.executor import PickledFunction
 from corpusmill._prepare.nodes import NodeContract
 from corpusmill._prepare.worker import WorkerSetup
 from corpusmill._shape.settings import ShapeSettings
@@ -218,11 +218,11 @@ def test_a_node_with_other_code_takes_no_part(bpe):
     tokenizer, shape = load_tokenizer(str(bpe)), ShapeSettings(hook="hook.py:noted")
     setup = WorkerSetup(".", tokenizer, RecordShape(shape, None), False, True, 10**6)
     contract = NodeContract.of_caller(setup, Path("hook.py"))
-    work = Work.of_caller(len, contract.check)
-    assert work.load() is len
-    assert "its corpusmill differs" in refusal(work._replace(code="0").load)
+    pickled = PickledFunction.of_caller(len, contract.check)
+    assert pickled.load() is len
+    assert "its corpusmill differs" in refusal(pickled._replace(code="0").load)
     Path("hook.py").write_text(HOOK + "# another day's")
-    assert "its copy of the hook differs" in refusal(work.load)
+    assert "its copy of the hook differs" in refusal(pickled.load)
 
 
 def test_a_corpus_that_the_nodes_cannot_reach_is_refused(cluster, bpe):
@@ -245,6 +245,31 @@ def test_local_starts_a_cluster_that_keeps_to_this_machine_and_ends(bpe, monkeyp
     wait_for(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
     assert not list(Path("corpus").glob("*.tmp"))
     assert "Ray has" not in cli("prepare", "in.jsonl", *flags, "--chunk-size", "1kB").stderr
+
+
+OWN_CONNECTION = """
+import sys, ray, corpusmill
+
+ray.init(sys.argv[1], log_to_driver=False)
+options = {"ray": "auto", "chunk_size": "10kB", "quiet": True}
+try:
+    corpusmill.prepare("in", sys.argv[2], "corpus", **options)
+except corpusmill.CorpusmillError as error:
+    print(error)
+print(len(corpusmill.prepare("in", sys.argv[2], "corpus", on_error="skip", **options)))
+assert ray.get(ray.remote(lambda: "open").remote()) == "open"
+"""
+
+
+def test_a_programs_own_connection_outlives_a_job_that_fails(cluster, bpe):
+    in_files(3)
+    Path("in/0-a.jsonl").write_text('{"n": 1, "body": "Fine."}\n{broken\n')
+    settle()
+    command = [sys.executable, "-c", OWN_CONNECTION, cluster.address, bpe]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert "0-a.jsonl, line 2" in done.stdout
+    assert done.stdout.splitlines()[-1] == str(len(TEXTS) + 1)
 
 
 def test_addresses_that_lead_nowhere(bpe):

@@ -25,7 +25,7 @@ from corpusmill._base.workers import Process, collect_rarely, receive, send, spa
 
 T = TypeVar("T")
 R = TypeVar("R")
-Progress = Callable[[float], None]
+OnProgress = Callable[[float], None]
 _WORKER_GONE = (EOFError, OSError)
 
 
@@ -48,7 +48,7 @@ class Executor(ABC):
         workers: int,
         *,
         memory: Memory | None = None,
-        progress: Progress | None = None,
+        progress: OnProgress | None = None,
         check_node: Callable[[], None] | None = None,
     ) -> AbstractContextManager[Iterator[R]]:
         """Give the results. Leaving the context stops whatever is still under way.
@@ -66,7 +66,7 @@ class Executor(ABC):
         return nullcontext()
 
 
-class Piece(NamedTuple):
+class ReadItem(NamedTuple):
     """One thing that a node has read."""
 
     source: int  # This is an index into the sources.
@@ -80,10 +80,10 @@ class Cluster(Executor):
     @abstractmethod
     def read(
         self, function: Callable[[T], Iterator[tuple[Any, Any]]], sources: list[T], workers: int
-    ) -> AbstractContextManager[Callable[[bool], list[Piece]]]:
+    ) -> AbstractContextManager[Callable[[bool], list[ReadItem]]]:
         """Have nodes run a generator of summaries and tasks on each source, a few at a time.
 
-        This gives a function that returns the next pieces, and is told whether to wait for some.
+        This gives a function that returns the next items, and is told whether to wait for some.
         """
 
 
@@ -179,7 +179,7 @@ class LocalExecutor(Executor):
         workers: int,
         *,
         memory: Memory | None = None,
-        progress: Progress | None = None,
+        progress: OnProgress | None = None,
         check_node: Callable[[], None] | None = None,
     ) -> Iterator[Iterator[R]]:
         caller_works = isinstance(tasks, list)
@@ -226,7 +226,7 @@ class _Processes:
         limit: int,
         caller_works: bool,
         memory: Memory | None,
-        progress: Progress | None,
+        progress: OnProgress | None,
     ) -> None:
         self._function, self._limit, self._caller_works = function, limit, caller_works
         self._memory, self._progress = memory, progress
@@ -334,7 +334,7 @@ class _Processes:
                 stop(process)
 
 
-_listeners: list[Progress] = []
+_listeners: list[OnProgress] = []
 
 
 def report_progress(amount: float) -> None:
@@ -344,7 +344,7 @@ def report_progress(amount: float) -> None:
 
 
 @contextmanager
-def reporting_to(listener: Progress) -> Iterator[None]:
+def reporting_to(listener: OnProgress) -> Iterator[None]:
     _listeners.append(listener)
     try:
         yield

@@ -116,8 +116,8 @@ class Job:
         if len(files := self._scan.unread_large_files()) < 2:
             return None
         read = partial(read_on_node, self._request.chunker)
-        pieces = stack.enter_context(self._executor.read(read, files, self._budget.workers))
-        return NodeReading(files, pieces, self._console)
+        items = stack.enter_context(self._executor.read(read, files, self._budget.workers))
+        return NodeReading(files, items, self._console)
 
     def _tasks(self, nodes: NodeReading | None) -> Generator[ChunkTask, None, None]:
         """Go through the input, and yield a task for each chunk that does not exist."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
-from corpusmill._base.executor import Piece
+from corpusmill._base.executor import ReadItem
 from corpusmill._base.files import Location, display_path, stamp_of, temporary_name, write_bytes
 from corpusmill._prepare.chunking import Chunker, ChunkInput
 from corpusmill._prepare.scan import GroupStart
@@ -98,19 +98,19 @@ class _File:
 
 
 class NodeReading:
-    """Collects what the nodes read. `pieces` is what `Cluster.read` gives for these sources."""
+    """Collects what the nodes read. `items` is what `Cluster.read` gives for these sources."""
 
     def __init__(
-        self, sources: list[Source], pieces: Callable[[bool], list[Piece]], console: Console
+        self, sources: list[Source], items: Callable[[bool], list[ReadItem]], console: Console
     ) -> None:
         self._files = [_File(source.path) for source in sources]
         self._untaken = {file.path: file for file in self._files}
-        self._pieces, self._console = pieces, console
+        self._items, self._console = items, console
         self._has_told_of_unseen = False
 
     def poll(self, wait: bool = False) -> Iterator[tuple[ChunkInput, ChunkTask]]:
         """Yield the chunk inputs that have arrived, of any file, each with its task."""
-        for index, summary, task in self._pieces(wait):
+        for index, summary, task in self._items(wait):
             file = self._files[index]
             if isinstance(summary, ChunkInput):
                 file.chunk_inputs.append(summary)

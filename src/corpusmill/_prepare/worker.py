@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from corpusmill._base.errors import explain_os_errors
-from corpusmill._base.executor import Executor, LocalExecutor, Progress, report_progress
+from corpusmill._base.executor import Executor, LocalExecutor, OnProgress, report_progress
 from corpusmill._base.files import atomic_write
 from corpusmill._base.units import format_size
 from corpusmill._prepare.chunking import ChunkInput
@@ -256,7 +256,7 @@ class ChunkBuilder:
         return self.make(task, report_progress, LocalExecutor(), 1)
 
     def make(
-        self, task: ChunkTask, progress: Progress, executor: Executor, processes: int
+        self, task: ChunkTask, progress: OnProgress, executor: Executor, processes: int
     ) -> MadeChunk | WrongEngine:
         """Make a chunk in this process. With more `processes`, the others encode some messages."""
         size = sum(message.size for message in task.messages)
@@ -279,7 +279,7 @@ class ChunkBuilder:
         task: ChunkTask,
         size: int,
         results: Iterator[EncodedRecords | EngineMismatchError],
-        progress: Progress,
+        progress: OnProgress,
     ) -> MadeChunk:
         setup, encoder = self._setup, self._records.encoder
         folder, key, engine = CorpusFolder(setup.folder), task.key, encoder.engine

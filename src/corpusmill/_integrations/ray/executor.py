@@ -16,8 +16,8 @@ from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._base.executor import (
     Cluster,
     Memory,
-    Piece,
-    Progress,
+    OnProgress,
+    ReadItem,
     attempt,
     reporting_to,
     schedule,
@@ -69,12 +69,12 @@ class RayExecutor(Cluster):
         workers: int,
         *,
         memory: Memory | None = None,
-        progress: Progress | None = None,
+        progress: OnProgress | None = None,
         check_node: Callable[[], None] | None = None,
     ) -> Iterator[Iterator[R]]:
         with self._connected(workers) as session:
-            work = Work.of_caller(function, check_node)
-            pool = _Tasks(session, work, self._max_tasks, memory, progress)
+            pickled = PickledFunction.of_caller(function, check_node)
+            pool = _Tasks(session, pickled, self._max_tasks, memory, progress)
             try:
                 yield schedule(pool, tasks)
             finally:
@@ -83,11 +83,11 @@ class RayExecutor(Cluster):
     @contextmanager
     def read(
         self, function: Callable[[T], Iterator[tuple[Any, Any]]], sources: list[T], workers: int
-    ) -> Iterator[Callable[[bool], list[Piece]]]:
+    ) -> Iterator[Callable[[bool], list[ReadItem]]]:
         with self._connected(workers) as session:
             readers = _Readers(session, function, sources)
             try:
-                yield readers.pieces
+                yield readers.items
             finally:
                 session.cancel(readers.running)
 
@@ -121,14 +121,16 @@ class _Session:
                 self.ray.cancel(task)
 
 
-class Work(NamedTuple):
+class PickledFunction(NamedTuple):
     """The function of a `map`, as the nodes get it."""
 
     code: str
     pickled: bytes  # Ray itself would hand over the function's arrays read-only.
 
     @classmethod
-    def of_caller(cls, function: object, check_node: Callable[[], None] | None) -> "Work":
+    def of_caller(
+        cls, function: object, check_node: Callable[[], None] | None
+    ) -> "PickledFunction":
         return cls(_source_digest(), pickle.dumps((function, check_node)))
 
     def load(self) -> Any:
@@ -155,15 +157,15 @@ class _Tasks:
     def __init__(
         self,
         session: _Session,
-        work: Work,
+        function: PickledFunction,
         max_tasks: int | None,
         memory: Memory | None,
-        progress: Progress | None,
+        progress: OnProgress | None,
     ) -> None:
         self._session, self._max_tasks, self._progress = session, max_tasks, progress
         needs = {"memory": memory.per_worker} if memory else {}
         self._run = session.ray.remote(max_retries=_RETRIES, **needs)(_run)
-        self._work = session.ray.put(work)
+        self._function = session.ray.put(function)
         self.running: set[Any] = set()
 
     def has_room(self, task: Any) -> bool:
@@ -171,7 +173,7 @@ class _Tasks:
         return len(self.running) < (self._max_tasks or 2 * self._session.cores)
 
     def submit(self, task: Any) -> Any:
-        self.running.add(future := self._run.remote([self._work], task))
+        self.running.add(future := self._run.remote([self._function], task))
         return future
 
     def update(self, wait: bool) -> None:
@@ -203,25 +205,25 @@ _functions: dict[Any, Callable[[Any], Any]] = {}
 def _run(references: list[Any], task: Any) -> tuple[Any, float]:
     """Run on a node. Return the result, and the sum of the progress that was reported.
 
-    The reference to the `Work` comes in a list, so that Ray does not fetch it for every task.
+    The reference to the function comes in a list, so that Ray does not fetch it for every task.
     """
     import ray
 
-    (work,) = references
-    if work not in _functions:
+    (reference,) = references
+    if reference not in _functions:
         _functions.clear()
         try:
-            _functions[work] = ray.get(work).load()
+            _functions[reference] = ray.get(reference).load()
         except CorpusmillError as error:
             return CorpusmillError(f"The Ray node {platform.node()} cannot take part: {error}"), 0
         collect_rarely()
     amounts: list[float] = []
     with reporting_to(amounts.append):
-        return attempt(_functions[work], task), sum(amounts)
+        return attempt(_functions[reference], task), sum(amounts)
 
 
 class _Readers:
-    """The generators of a `read`. Each gets only two pieces ahead of the caller."""
+    """The generators of a `read`. Each gets only two items ahead of the caller."""
 
     def __init__(self, session: _Session, function: object, sources: list[Any]) -> None:
         self._session, self._function = session, function
@@ -235,18 +237,18 @@ class _Readers:
         )(_read)
         self.running: dict[Any, int] = {}  # It maps a generator to the index of its source.
 
-    def pieces(self, wait: bool) -> list[Piece]:
+    def items(self, wait: bool) -> list[ReadItem]:
         while self._unread and len(self.running) <= self._session.cores // _CORES_PER_READER + 1:
             index, source = self._unread.popleft()
             self.running[self._read.remote(self._function, source)] = index
-        return [self._next_piece(reader) for reader in self._session.ready(self.running, wait)]
+        return [self._next_item(reader) for reader in self._session.ready(self.running, wait)]
 
-    def _next_piece(self, reader: Any) -> Piece:
+    def _next_item(self, reader: Any) -> ReadItem:
         ray = self._session.ray
         try:
-            return Piece(self.running[reader], ray.get(next(reader)), next(reader))
+            return ReadItem(self.running[reader], ray.get(next(reader)), next(reader))
         except (StopIteration, ray.exceptions.RayError):
-            return Piece(self.running.pop(reader), None, None)
+            return ReadItem(self.running.pop(reader), None, None)
 
 
 def _read(function: Callable[[Any], Iterator[tuple[Any, Any]]], source: Any) -> Iterator[Any]:
