@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._corpus import open_documents
-from corpusmill._rows.subset import draws_of, with_chance
+from corpusmill._rows.subset import draws_of, lowest_draw, with_chance
 from corpusmill._run.folder import Run, parent_of
 from corpusmill._run.recipe import Recipe, Task
 from corpusmill._store.documents import Documents
@@ -74,7 +74,7 @@ def _fraction_with_a_document(recipe: Recipe, corpora: list[Documents]) -> float
     is_text = not any(corpus.holds["examples"] for corpus in corpora)
     if not is_text or sum(map(len, corpora)) not in _FEW_DOCUMENTS:
         return usual
-    lowest = min(int(draws.min()) for _, draws in _hashes(recipe, corpora))
+    lowest = lowest_draw(corpora, recipe.data.per_document.split_by == "prompt")
     needed = round(_fraction_below(lowest) + _STEP, 6)
     return needed if usual < needed <= _MOST_FOR_ONE else usual
 

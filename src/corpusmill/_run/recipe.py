@@ -282,7 +282,7 @@ Objective = NextToken | FillInTheMiddle | Masked | Dpo | Classify | Tag
 class OptimizerSpec(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     weight_decay: float
-    lr_scale: float = 1  # Muon's embeddings, or a new head, get so many times the learning rate.
+    lr_scale: float = 1.0  # Muon's embeddings, or a new head, get so many times the learning rate.
 
     def describe(self) -> str:
         title = OPTIMIZER_TITLES.get(self.name, self.name).format(**asdict(self))
@@ -299,7 +299,7 @@ class ScheduleSpec(msgspec.Struct, frozen=True, kw_only=True):
 class ValidationSpec(msgspec.Struct, frozen=True, kw_only=True):
     """What is held out, how it is measured, and which model the run delivers."""
 
-    fraction: float = 0
+    fraction: float = 0.0
     # This is --validation-fraction, where that would have held out what an earlier run has learnt.
     asked_fraction: float | None = None
     seed: int | None = 0  # With None, the seed of training also picks the rows.
