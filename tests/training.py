@@ -14,7 +14,7 @@ FAMILIES = ["gpt2", "llama", "bert", "roberta", "modernbert", "longformer", "big
 
 def options_for(model, **options):
     seq_len = 192 if model == "bigbird" else 96 if model == "longformer" else 48
-    return {"size": "tiny", "seq_len": seq_len, "batch_size": 4, "quiet": True} | options
+    return {"size": "2x64", "seq_len": seq_len, "batch_size": 4, "quiet": True} | options
 
 
 def train(corpus, model="gpt2", out="run", **options):

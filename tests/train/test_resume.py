@@ -190,7 +190,7 @@ def test_resuming_reads_no_earlier_row_and_any_micro_batch_keeps_the_order(littl
     ("change", "message"),
     [
         ({"model": "llama"}, "began with --model gpt2, and this call has --model llama"),
-        ({"size": "small"}, "--size tiny"),
+        ({"size": "small"}, "--size 2x64"),
         ({"seq_len": 32}, "--seq-len 48"),
         ({"batch_size": 2}, "--batch-size 4"),
         ({"seed": 1}, "--seed 0"),
