@@ -95,9 +95,9 @@ def run_of(tmp_path_factory, corpus_path):
     from training import train
 
     @functools.cache
-    def run(family):
+    def run(family, **options):
         out = tmp_path_factory.mktemp(family)
-        train(corpus_path, family, out, steps=3, checkpoint_every=2, precision="fp32")
+        train(corpus_path, family, out, steps=3, checkpoint_every=2, precision="fp32", **options)
         return out
 
     return run

@@ -1,11 +1,12 @@
 """Real processes that start at once, as forks of a server that has imported the large libraries.
 
 Importing torch and transformers takes five seconds. The server imports nothing of corpusmill, so a
-fork loads it as a user's process does. It cannot show what those libraries do as they are imported,
-such as reading `HF_ENDPOINT`.
+fork loads it as a user's process does. The Hub's library reads its variables as it is imported, so
+each setting of those has a server of its own.
 """
 
 import atexit
+import functools
 import multiprocessing.forkserver
 import os
 import runpy
@@ -19,19 +20,31 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 SERVER_ENVIRONMENT = {}  # `conftest` fills this in, before any test has set a variable.
 
 
-def _start_server():
-    _CONTEXT.set_forkserver_preload(["preloaded"])
+@functools.cache
+def _server_with(hub_variables):
+    server = multiprocessing.forkserver.ForkServer()
+    server.set_forkserver_preload(["preloaded"])
     path = os.pathsep.join(entry for entry in sys.path if entry)
-    with mock.patch.dict(os.environ, SERVER_ENVIRONMENT | {"PYTHONPATH": path}, clear=True):
-        multiprocessing.forkserver.ensure_running()
+    variables = SERVER_ENVIRONMENT | dict(hub_variables) | {"PYTHONPATH": path}
+    with mock.patch.dict(os.environ, variables, clear=True):
+        server.ensure_running()
+    return server
 
 
 def in_a_process(function, *args, **kwargs):
     """Start the call in a process that can be killed, with this one's folder and environment."""
-    _start_server()
-    call = (dict(os.environ), function, args, kwargs)
+    return _fork(os.environ, function, args, kwargs)
+
+
+def _fork(environment, function, args, kwargs):
+    # HF_TOKEN is read only when it is needed.
+    names = sorted(name for name in environment if name.startswith("HF_") and name != "HF_TOKEN")
+    server = _server_with(tuple((name, environment[name]) for name in names))
+    call = (dict(environment), function, args, kwargs)
     process = _CONTEXT.Process(target=_call, args=call, daemon=True)
-    process.start()
+    connect = server.connect_to_new_process
+    with mock.patch.object(multiprocessing.forkserver, "connect_to_new_process", connect):
+        process.start()
     return process
 
 
@@ -41,11 +54,12 @@ def _call(environment, function, args, kwargs):
     function(*args, **kwargs)
 
 
-def run_command(arguments, input=None, preexec_fn=None, timeout=None):
+def run_command(arguments, input=None, env=None, preexec_fn=None, timeout=None):
     """Do as `subprocess.run` does for `python -m corpusmill`, with its output captured as text."""
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder, name) for name in ("stdout", "stderr")]
-        process = in_a_process(_be_the_command, arguments, input, outputs, preexec_fn)
+        call = (arguments, input, outputs, preexec_fn)
+        process = _fork(env or os.environ, _be_the_command, call, {})
         process.join(timeout)
         if process.exitcode is None:
             raise subprocess.TimeoutExpired(arguments, timeout)

@@ -121,10 +121,10 @@ def until(step, call):
     """Make the call as if the job had ended just after this step."""
     real = Trainer.step
 
-    def ending(self, batch, number, *rest):
+    def ending(self, batch, number, *rest, **options):
         if number > step:
             raise SystemExit
-        return real(self, batch, number, *rest)
+        return real(self, batch, number, *rest, **options)
 
     with mock.patch.object(Trainer, "step", ending), suppress(SystemExit):
         call()

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import shutil
 import threading
 from collections import defaultdict
 from contextlib import contextmanager
@@ -87,17 +88,29 @@ class Handler(BaseHTTPRequestHandler):
             self.reply({}, 200 if self.path == "/api/validate-yaml" else 404)
 
 
+class Hub(ThreadingHTTPServer):
+    """`env` points a process at it; `files` is what the repository me/model holds."""
+
+    def __init__(self, home):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url, self.home = f"http://127.0.0.1:{self.server_port}", home
+        self.env = {"HF_ENDPOINT": self.url, "HF_TOKEN": TOKEN, "HF_HOME": str(home)}
+        self.env |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        self.env |= {"NO_PROXY": "127.0.0.1"}
+        self.reset()
+
+    def reset(self):
+        """Forget all that was uploaded, and empty the clients' cache."""
+        shutil.rmtree(self.home, ignore_errors=True)
+        self.repositories, self.large, self.created = defaultdict(dict), {}, None
+        self.files = self.repositories["me/model"]
+        self.public = set()  # These repositories exist, and are public.
+        self.commits, self.metadata = 0, {}  # The latter has other models' cards, by their names.
+
+
 @contextmanager
 def stand_in_hub(home):
-    """`hub.env` points a process at it; `hub.files` is what the repository me/model holds."""
-    hub = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    hub.url, hub.large = f"http://127.0.0.1:{hub.server_port}", {}
-    hub.repositories = defaultdict(dict)
-    hub.files = hub.repositories["me/model"]
-    hub.public = set()  # These repositories exist, and are public.
-    hub.commits, hub.metadata = 0, {}  # The latter has other models' cards, by their names.
-    hub.env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HOME": str(home)}
-    hub.env |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
+    hub = Hub(home)
     threading.Thread(target=hub.serve_forever, daemon=True).start()
     try:
         yield hub

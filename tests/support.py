@@ -24,7 +24,7 @@ import corpusmill
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "corpora"
 COMMAND = [sys.executable, "-m", "corpusmill"]
-_IMPORT_TORCH = {"train", "pretrain", "finetune", "eval", "sample", "chat", "doctor"}
+_IMPORT_TORCH = {"train", "pretrain", "finetune", "eval", "sample", "chat", "doctor", "publish"}
 
 
 @functools.cache
@@ -82,10 +82,10 @@ def refusal(function, *args, **kwargs):
     return str(caught.value)
 
 
-def cli(*args, status=0, **kwargs):
-    """Run the command in a process. One that needs torch is forked, unless it is given an `env`."""
+def cli(*args, status=0, fresh=False, **kwargs):
+    """Run the command in a process. One that needs torch is forked, unless it must be `fresh`."""
     args = [str(arg) for arg in args]
-    if args[0] in _IMPORT_TORCH and "env" not in kwargs:
+    if args[0] in _IMPORT_TORCH and not fresh:
         done = forks.run_command(args, timeout=300, **kwargs)
     else:
         pipes = {"capture_output": True, "text": True}

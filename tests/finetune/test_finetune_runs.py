@@ -96,7 +96,7 @@ def test_two_texts(run_of, family):
     rows = [(text[:7], text, label) for text, label in labelled(240, 0)]
     write_table("train.csv", rows[:200], ("premise", "hypothesis", "label"))
     write_table("test.csv", rows[200:], ("premise", "hypothesis", "label"))
-    result = finetune(run_of(family), test="test.csv", epochs=6)
+    result = finetune(run_of(family, size="tiny"), test="test.csv", epochs=6)
     assert result["accuracy"] > result["floor"] + 0.3
     classify = transformers.pipeline("text-classification", result["model"])
     guesses = classify([{"text": a, "text_pair": b} for a, b, _ in rows[200:]])

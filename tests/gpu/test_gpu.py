@@ -84,6 +84,7 @@ def test_a_compiled_run_is_the_reference_run_and_never_waits(
 ):
     steps = 4 if IS_CPU else 50
     run = partial(train, corpus_path, family, steps=steps, device=DEVICE, batch_size=3, lr=1e-3)
+    run = partial(run, size="tiny")
     run("reference", precision="fp32", kernels="reference")
     real = Trainer.start_step
 
@@ -112,9 +113,10 @@ def test_a_compiled_run_is_the_reference_run_and_never_waits(
 
 def test_survival_of_a_kill(corpus_path):
     options = {"steps": 300, "checkpoint_every": 20, "device": DEVICE, "dropout": 0.1}
+    options |= {"size": "tiny"}
     unbroken = train(corpus_path, out="unbroken", **options)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    flags += ["--model=gpt2", "--size=tiny", "--seq-len=48", "--batch-size=4", "--out=run"]
+    flags += ["--model=gpt2", "--seq-len=48", "--batch-size=4", "--out=run"]
     process = start("train", corpus_path, *flags)
     wait_for(lambda: steps_logged() > 50, lambda: process.poll() is None)
     process.kill()

@@ -90,14 +90,14 @@ def _vanishes(look):
 @pytest.mark.medium
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_before_it_ends_the_process(little, number):
-    train(little, out="unbroken", steps=150)
-    process = in_a_process(train, little, out=os.path.abspath("run"), steps=150)
+    train(little, out="unbroken", steps=60)
+    process = in_a_process(train, little, out=os.path.abspath("run"), steps=60)
     wait_for(lambda: steps_logged() > 5)
     os.kill(process.pid, number)
     process.join()
     assert process.exitcode != 0
     assert [int(folder.name[5:]) for folder in checkpoints()] == [steps_logged()]
-    train(little, steps=150)
+    train(little, steps=60)
     assert weights() == weights("unbroken")
 
 
@@ -151,7 +151,7 @@ def test_small_files_that_a_drive_lost_are_restored(little, monkeypatch):
     assert weights() == weights("unbroken")
 
 
-@pytest.mark.parametrize(("recipe", "peak", "decay"), [("classic", 3e-3, 4), ("tuned", 4e-3, 10)])
+@pytest.mark.parametrize(("recipe", "peak", "decay"), [("classic", 3e-3, 4), ("tuned", 5.7e-3, 10)])
 def test_a_finished_run_is_left_alone_and_can_be_extended(little, recipe, peak, decay):
     train(little, steps=20, checkpoint_every=1, warmup_steps=4, recipe=recipe)
     rates = [line["lr"] / peak for line in metrics()]

@@ -16,10 +16,16 @@ import corpusmill
 pytestmark = pytest.mark.medium
 
 
-@pytest.fixture
-def hub(tmp_path):
-    with stand_in_hub(tmp_path / "hf") as hub:
+@pytest.fixture(scope="module")
+def hub_server(tmp_path_factory):
+    with stand_in_hub(tmp_path_factory.mktemp("hub") / "hf") as hub:
         yield hub
+
+
+@pytest.fixture
+def hub(hub_server):
+    hub_server.reset()
+    return hub_server
 
 
 def download(hub, repository="me/model"):
@@ -105,12 +111,13 @@ def test_publishing_again_removes_our_stale_files_and_keeps_the_users(
 
 
 def test_the_card_names_the_base_model_its_licence_and_the_languages(little, run_of, hub, tmp_path):
-    cached = tmp_path / "hf" / "hub" / "models--them--base"
+    cached = hub.home / "hub" / "models--them--base"
     shutil.copytree(run_of("gpt2") / "model", cached / "snapshots" / ("0" * 40))
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text("0" * 40)
     flags = "--init them/base --steps 1 --batch-size 2 --validation-fraction 0 --out first"
-    cli("train", little, *flags.split(), env=os.environ | hub.env | {"HF_HUB_OFFLINE": "1"})
+    offline = os.environ | hub.env | {"HF_HUB_OFFLINE": "1"}
+    cli("train", little, *flags.split(), env=offline, fresh=True)
     assert ModelCard.load("first/model/README.md").data.base_model == "them/base"
     corpusmill.train(little, out="run", init="first", steps=1, batch_size=2, quiet=True)
 

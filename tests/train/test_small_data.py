@@ -23,7 +23,8 @@ def stories(bpe):
 @pytest.fixture
 def overfit(run_of, bpe):
     few = prepare(write_jsonl("few.jsonl", [text[:150] for text in prose()[:20]]), bpe).path
-    options = {"init": run_of("gpt2"), "seq_len": 48, "batch_size": 8, "epochs": 14, "lr": 5e-3}
+    init = run_of("gpt2", size="tiny")
+    options = {"init": init, "seq_len": 48, "batch_size": 8, "epochs": 14, "lr": 5e-3}
     return partial(corpusmill.train, few, eval_every=4, validation_fraction=0.3, **options)
 
 

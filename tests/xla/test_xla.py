@@ -113,4 +113,4 @@ def test_bf16_recomputing_and_init(corpus_path, family, watched, capsys):
 def test_without_a_tpu_xla_is_refused_unless_the_cpu_is_asked_for(corpus_path):
     variables = {name: value for name, value in os.environ.items() if name != "PJRT_DEVICE"}
     arguments = ("train", corpus_path, "--model", "gpt2", "--out", "run", "--device", "xla")
-    assert "finds no TPU" in cli(*arguments, status=2, env=variables).stderr
+    assert "finds no TPU" in cli(*arguments, status=2, env=variables, fresh=True).stderr
