@@ -102,7 +102,7 @@ def test_packed_documents_stay_apart_wherever_that_is_claimed(corpus_path, famil
 @pytest.mark.learning
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_loss_falls_on_real_text_and_the_model_works_in_a_pipeline(corpus_path, family):
-    result = train(corpus_path, family, steps=40, eval_every=40)
+    result = train(corpus_path, family, size="tiny", steps=40, eval_every=40)
     lines = metrics()
     assert [line["step"] for line in lines] == list(range(1, 41))
     # A masked model starts below chance, at the tokens' frequencies, so it must beat both.

@@ -204,7 +204,7 @@ def test_the_time_of_a_killed_call_counts(corpus_path):
     assert_decays_smoothly(rates())
 
 
-@pytest.mark.medium
+@pytest.mark.ranks
 def test_ranks_agree_on_a_plan_and_on_its_end(corpus_path):
     call = partial(train, corpus_path, size=None, budget="12s")
     for first, second in Job(

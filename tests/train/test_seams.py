@@ -47,7 +47,7 @@ def test_two_optimizers_with_state_of_any_kind_resume_exactly(run):
     assert ("optimizer", "other") in RunView(Path("run"), ()).curves(None)["settings"]
 
 
-@pytest.mark.medium
+@pytest.mark.ranks
 def test_other_optimizer_state_is_sharded_or_else_refused(run):
     calls = []
     for name in ("fsdp", "tensor"):

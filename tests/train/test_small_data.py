@@ -57,7 +57,7 @@ def test_the_best_model_is_kept_also_across_a_kill(overfit, capsys):
     assert weights("broken") == weights()
 
 
-@pytest.mark.medium
+@pytest.mark.ranks
 def test_machines_with_a_folder_each_keep_the_best_model(overfit):
     run = partial(overfit, precision="fp32", dropout=0)
     strategies = ("ddp", "fsdp", "tensor")
@@ -89,7 +89,7 @@ def test_a_masked_model_that_ignores_word_order_is_told(
 ):
     monkeypatch.setattr(diagnosis, "_PLATEAU_STEPS", 130)
     options = {"batch_size": 16, "eval_every": 50, "validation_fraction": 0.1, "quiet": False}
-    train(corpus_path, "bert", steps=200, recipe=recipe, **options)
+    train(corpus_path, "bert", size="tiny", steps=200, recipe=recipe, **options)
     assert capsys.readouterr().err.count("makes no use of word order") == is_stuck
 
 

@@ -103,8 +103,9 @@ def test_muon_agrees_with_torchs_own_on_the_parts_of_a_fused_matrix():
 @pytest.mark.learning
 @pytest.mark.parametrize("model", FAMILIES)
 def test_it_learns_more_than_the_classic_recipe_and_gives_a_stock_model(corpus_path, model):
-    tuned = train(corpus_path, model, "tuned", steps=60, validation_fraction=0.1)
-    classic = train(corpus_path, model, steps=60, validation_fraction=0.1, recipe="classic")
+    options = {"size": "tiny", "steps": 60, "validation_fraction": 0.1}
+    tuned = train(corpus_path, model, "tuned", **options)
+    classic = train(corpus_path, model, recipe="classic", **options)
     assert tuned["val_loss"] < classic["val_loss"] - 0.05
     assert Path("tuned/model/config.json").read_text() == Path("run/model/config.json").read_text()
     auto = transformers.AutoModelForMaskedLM
