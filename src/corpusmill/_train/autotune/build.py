@@ -272,13 +272,13 @@ def time_a_step(trainer: Trainer, batch: Batch, at_least: float) -> float:
     """Return a step's seconds, from real steps on at most two micro-batches of this rank's rows.
 
     The other micro-batches add only forward and backward passes, so those are also timed alone.
-    Steps are taken for `at_least` so many seconds. This spoils the trainer.
+    They are taken for `at_least` so many seconds, at a learning rate of 0. This spoils the trainer.
     """
     strategy = trainer.strategy
     all_rows = trainer.micro_batcher.max_rows
     rows = min(all_rows, 2 * trainer.micro_batcher.execution.micro_batch_size)
     sample = {name: tensor[:rows] for name, tensor in batch.items()}
-    trainer.step(sample, 1, lr=0.0)  # The first step also allocates memory, and is not timed.
+    trainer.step(sample, 1, 0.0)  # The first step also allocates memory, and is not timed.
     pass_seconds = step_seconds = 0.0
     repeats = 0
     while strategy.ranks.any(step_seconds < at_least):
@@ -286,7 +286,7 @@ def time_a_step(trainer: Trainer, batch: Batch, at_least: float) -> float:
         # Reading the loss waits for the device.
         strategy.sum_on_device(trainer.accumulate_gradients(sample, 1)["loss"]).item()
         between = time.monotonic()
-        trainer.step(sample, 1, lr=0.0)
+        trainer.step(sample, 1, 0.0)
         pass_seconds += between - began
         step_seconds += time.monotonic() - between
         repeats += 1
