@@ -1,5 +1,6 @@
 """Tests of a whole `cerebras` job: its sources, splits, limits, reuse, kills and refusals."""
 
+import dataclasses
 import gzip
 import io
 import json
@@ -169,12 +170,12 @@ def test_another_length_or_objective_tokenizes_nothing_and_leaves_nothing_behind
 def test_a_token_limit_ends_with_a_document_and_spares_the_rest(bpe, monkeypatch):
     from corpusmill._integrations.modelzoo import command
 
-    real = command.prepare
+    real = command.ensure_corpus
 
-    def in_small_chunks(inputs, options, *rest):
-        return real(inputs, replace(options, job=replace(options.job, chunk_size=4000)), *rest)
+    def in_small_chunks(spec, *rest):
+        return real(dataclasses.replace(spec, job=replace(spec.job, chunk_size=4000)), *rest)
 
-    monkeypatch.setattr(command, "prepare", in_small_chunks)
+    monkeypatch.setattr(command, "ensure_corpus", in_small_chunks)
     texts = [f"{i:03}" + "7" * (28 if i % 3 else 4) for i in range(900)]
     options = {
         "dataset": ALONE,

@@ -17,7 +17,7 @@ from corpusmill._curate.samples import read_texts
 from corpusmill._curate.settings import CurateSettings
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import absolute, storable
-from corpusmill._store.selected import Request
+from corpusmill._store.selected import CurateCall
 
 TEST_SETS = "test_sets"  # Under this, a selection's request has the keys of its test sets.
 
@@ -78,7 +78,7 @@ class Choices:
         functions = (f"where={conditions.name_of(function)}" for function in self.functions)
         return " ".join([self.settings.as_flags(), *functions]).strip()
 
-    def as_request(self, is_plain: bool) -> Request:
+    def as_request(self, is_plain: bool) -> CurateCall:
         """With `is_plain`, the settings were only tried."""
         options = (
             {} if is_plain else self.settings.with_paths(_whole_path) | non_defaults(self._read)
@@ -87,7 +87,7 @@ class Choices:
         keys = {name: measure.key for name, measure in measures.items() if measure}
         if self._test_keys:
             keys[TEST_SETS] = self._test_keys
-        return Request(options, keys, bool(self.functions))
+        return CurateCall(options, keys, bool(self.functions))
 
     @property
     def memory(self) -> int:

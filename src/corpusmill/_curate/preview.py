@@ -75,7 +75,7 @@ class Preview(Columns):
     def __init__(
         self, attributes: StoredAttributes, settings: CurateSettings, keys: dict[str, Any]
     ) -> None:
-        """`keys` are those of a selection's `Request`."""
+        """`keys` are those of a selection's `CurateCall`."""
         super().__init__(attributes, _stored_measures(attributes, settings, keys), SilentConsole())
         self._stride = -(-len(attributes.corpus) // _SAMPLED)
         self.sampled = np.arange(0, len(attributes.corpus), self._stride)

@@ -25,7 +25,7 @@ from corpusmill._evaluate.scorers import (
     part_of,
 )
 from corpusmill._evaluate.texts import Text, count_bytes
-from corpusmill._store.token_sizes import TokenSizes
+from corpusmill._store.token_statistics import TokenSizes
 from corpusmill._tokenize.texts import WordBoundaries
 
 BLOCKS = 32

@@ -30,7 +30,7 @@ from corpusmill._shape.settings import ShapeSettings
 from corpusmill._store.chunk import EMPTY
 from corpusmill._store.documents import Documents
 from corpusmill._store.table import Bools, DocumentTable
-from corpusmill._store.token_sizes import TokenSizes
+from corpusmill._store.token_statistics import TokenSizes
 from corpusmill._tokenize.spans import VERBATIM
 from corpusmill._tokenize.tokenizer import Tokenizer
 

@@ -13,7 +13,7 @@ from corpusmill._rows.source import RowSource
 from corpusmill._store.documents import Documents
 from corpusmill._store.selected import SelectedDocuments
 from corpusmill._store.table import Bools
-from corpusmill._store.unknown_tokens import unknown_share
+from corpusmill._store.token_statistics import unknown_share
 
 # A warning is given above these shares of unknown tokens and of padding.
 MANY_UNKNOWN = 0.01

@@ -27,7 +27,7 @@ from corpusmill._store import inventory
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.manifest import REVISION, Manifest, fingerprint_of
-from corpusmill._store.unknown_tokens import unknown_share
+from corpusmill._store.token_statistics import unknown_share
 
 
 class Prepared(NamedTuple):

@@ -37,7 +37,7 @@ from corpusmill._shape.chat_templates import templates_in
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.selected import SelectedDocuments
-from corpusmill._store.unknown_tokens import unknown_share
+from corpusmill._store.token_statistics import unknown_share
 from corpusmill._tokenize.tokenizer import Tokenizer, vocabulary
 
 if TYPE_CHECKING:

@@ -59,7 +59,7 @@ class Curation(msgspec.Struct):
     dropped: dict[str, int]
 
 
-class Request(msgspec.Struct):
+class CurateCall(msgspec.Struct):
     """The call of `curate` in full, with which the viewer tries other thresholds."""
 
     options: dict[str, Any]  # These are not at their defaults. Files have their whole paths.
@@ -78,7 +78,7 @@ class SelectionManifest(msgspec.Struct, kw_only=True):
     tokens: int
     holds: dict[str, int]
     curation: Curation
-    request: Request | None = None
+    request: CurateCall | None = None
 
 
 def claim(folder: CorpusFolder) -> None:
@@ -97,7 +97,7 @@ def write_selection(
     is_kept: Bools,
     tokens: int,
     curation: Curation,
-    request: Request,
+    request: CurateCall,
 ) -> SelectionManifest:
     """Store a version in a folder that has been claimed, and make it the current one."""
     bits = np.packbits(is_kept, bitorder="little").tobytes()

@@ -15,7 +15,7 @@ from corpusmill._model.families import Batch
 from corpusmill._rows.masking import IGNORED
 from corpusmill._run.data import RunData
 from corpusmill._run.metrics import Line
-from corpusmill._store.token_sizes import TokenSizes
+from corpusmill._store.token_statistics import TokenSizes
 from corpusmill._train.objectives import TokenPrediction, loss_of
 from corpusmill._train.step import Sums, Trainer, count_rows, take_rows
 

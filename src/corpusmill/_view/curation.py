@@ -23,7 +23,7 @@ from corpusmill._curate.preview import Preview
 from corpusmill._curate.rules import RULES, parse_thresholds
 from corpusmill._curate.settings import CurateOptions, CurateSettings
 from corpusmill._store.documents import Documents
-from corpusmill._store.selected import Request, SelectedDocuments
+from corpusmill._store.selected import CurateCall, SelectedDocuments
 from corpusmill._store.table import Bools
 from corpusmill._view.figures import round_edges
 from corpusmill._view.sequences import source_of
@@ -44,7 +44,7 @@ class CurationView:
         self._attributes = StoredAttributes(self._corpus)
         self._selection = documents if isinstance(documents, SelectedDocuments) else None
         request = self._selection and self._selection.selection.request
-        self._request = request or Request({}, {}, has_function=False)
+        self._request = request or CurateCall({}, {}, has_function=False)
         self._lock = threading.Lock()
         self._preview: Preview | None = None
         self._stamp = ""

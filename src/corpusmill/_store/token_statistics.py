@@ -1,16 +1,43 @@
-"""How much of a corpus its tokenizer could not write."""
+"""How well stored ids stand for their text: the bytes of each, and the share that is unknown."""
 
+from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from corpusmill._store.documents import Documents
 from corpusmill._store.table import Bools, DocumentTable
 from corpusmill._tokenize.texts import TokenTexts
+from corpusmill._tokenize.tokenizer import Tokenizer
 
 # Neighbouring documents are read together, since each stretch costs a remote corpus requests.
 _STRETCHES, _DOCUMENTS_PER_STRETCH = 32, 32
 _SAMPLED_TOKENS = 200_000
+
+
+class TokenSizes:
+    """Gives each token the bytes that it spells, and a special token none, for bits per byte.
+
+    WordPiece drops the spaces, so what its tokens spell is not the text. There every token gets
+    the mean size, which the corpora know.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, corpora: Sequence[Documents]) -> None:
+        info, texts = tokenizer.info, TokenTexts(tokenizer)
+        text_bytes = sum(corpus.text_bytes for corpus in corpora)
+        if texts.keeps_spaces or not text_bytes:
+            self._by_id = np.array(
+                [len(texts.bytes_of(id)) for id in range(info.vocab_size)], float
+            )
+        else:
+            tokens = sum(corpus.tokens - corpus.holds["markers"] for corpus in corpora)
+            self._by_id = np.full(info.vocab_size, text_bytes / max(1, tokens))
+        self._by_id[info.markers] = 0
+
+    def of(self, ids: NDArray[Any]) -> NDArray[np.float64]:
+        return self._by_id.take(ids)
 
 
 def unknown_share(documents: Documents) -> float:
