@@ -110,6 +110,27 @@ def test_publishing_again_removes_our_stale_files_and_keeps_the_users(
     assert "did not upload" in publish(hub, "run", "me/model", status=2)
 
 
+def test_an_edited_card_loads_the_repository_and_undoes_nothing_that_was_set_there(little, hub):
+    def published(*flags):
+        publish(hub, "run", "me/model", *flags)
+        return ModelCard(hub.files["README.md"].decode())
+
+    def edit(old, new):
+        path = Path("run/model/README.md")
+        path.write_text(path.read_text().replace(old, new))
+
+    train(little, steps=1)
+    edit("tags:", "license: mit\ntags:")
+    card = published()
+    assert ('"me/model"' in card.text, "run/model" in card.text) == (True, False)
+    on_hub = hub.files["README.md"].replace(b"license: mit", b"license: cc-by-nc-4.0")
+    hub.files["README.md"] = on_hub.replace(b"- corpusmill", b"- corpusmill\n- turkish")
+    data = published().data
+    assert (data.license, data.tags) == ("cc-by-nc-4.0", ["corpusmill", "turkish"])
+    edit("license: mit", "license: apache-2.0")
+    assert published().data.license == "apache-2.0"
+
+
 def test_the_card_names_the_base_model_its_licence_and_the_languages(little, run_of, hub, tmp_path):
     cached = hub.home / "hub" / "models--them--base"
     shutil.copytree(run_of("gpt2") / "model", cached / "snapshots" / ("0" * 40))

@@ -90,7 +90,7 @@ def test_the_card_has_the_data_and_is_left_alone_once_it_is_edited(bpe, capsys):
 
     corpusmill.export("run", "hf", "copy", quiet=True)
     assert yaml.safe_load(card("copy").split("---\n")[1])["license"] == "mit"
-    assert re.search("own words.*Sınırlar.*Thanks", card("copy"), re.DOTALL)
+    assert re.search('own words.*model="copy".*Sınırlar.*Thanks', card("copy"), re.DOTALL)
     Path("copy/README.md").write_text(card("copy").replace("Thanks.", "Thanks.\nMore."))
     corpusmill.export("run", "hf", "copy", quiet=True)
     assert "More." in card("copy")

@@ -15,10 +15,9 @@ from corpusmill._model.building import silence_transformers
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._run.card_files import (
     CARD_FILES,
-    card_of,
+    copy_of_card,
     stamped,
     tell_of_users_card,
-    without_stamp,
     write_card,
 )
 from corpusmill._run.model_folders import Checksums, is_weights, move_in, staging
@@ -31,7 +30,9 @@ class ModelMarker(msgspec.Struct, omit_defaults=True):
 
     recipe_key: str
     files: Checksums
-    card_digest: str = ""  # On the Hub, this is of the card's text as the run has sent it.
+    # On the Hub, these two tell what the run's card was when it was sent.
+    card_digest: str = ""
+    card_metadata: dict[str, Any] = {}
 
 
 def write_weights(folder: Path, source: RunModel, console: Console) -> int:
@@ -71,7 +72,7 @@ def export_model(name: str, out: str, console: Console) -> dict[str, Any]:
             files = sorted([*CARD_FILES, *(path.name for path in new.iterdir())])
             move_in(new, folder, earlier.files, store, step, console, earlier.recipe_key == key)
         # With a stamp of its own, the copy follows the run's card until it is edited itself.
-        card = stamped(without_stamp(card_of(source.run, source.state, step, folder.name)))
+        card = stamped(copy_of_card(source.run, source.state, step, folder.name, console))
         if not write_card(folder, card, source.run, step):
             tell_of_users_card(folder, console)
     replaced = ", in place of another run's" if earlier.recipe_key not in ("", key) else ""

@@ -21,11 +21,9 @@ from corpusmill._export.repositories import Repository, text_digest
 from corpusmill._export.settings import PublishSettings
 from corpusmill._model.building import silence_transformers
 from corpusmill._run.card_files import (
-    card_of,
-    is_users_card,
+    copy_of_card,
     read_text,
     split_card,
-    without_stamp,
     write_plot,
     write_text,
 )
@@ -89,18 +87,18 @@ def _commit(
 ) -> list[str]:
     """Add the card to the folder's files, and put them in place of the run's earlier ones."""
     run = source.run
-    card = card_of(run, source.state, step, repository.name)
-    is_users, card = is_users_card(card), without_stamp(card)
+    card = copy_of_card(run, source.state, step, repository.name, console)
     metadata, text = split_card(card, display_path(run.model / CARD))
     write_plot(folder, run, step)
     files = {path.name: checksum(path) for path in sorted(folder.iterdir())}
-    fresh = ModelMarker(source.state.key, files, text_digest(text))
+    fresh = ModelMarker(source.state.key, files, text_digest(text), metadata)
     earlier = repository.claim(folder, fresh, card, source.edited_files)
     changed = repository.changed_files(earlier, files)
 
-    # Of two values, the one that the user has typed last is most likely the one in the run's card.
-    on_hub, edited_text = repository.card(earlier)
-    metadata = on_hub | metadata if is_users else metadata | on_hub
+    # What was set on the Hub stays, unless the run's card has changed that very value since.
+    on_hub, edited_text = repository.card(earlier, card)
+    new = {key: x for key, x in metadata.items() if x != earlier.card_metadata.get(key)}
+    metadata = metadata | on_hub | new
     metadata = _completed(metadata, _inherited(api, source.recipe), settings)
     head = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
     write_text(folder / CARD, f"---\n{head}---\n{edited_text or text}")
@@ -116,7 +114,8 @@ def _commit(
     api.create_commit(
         repository.name, operations, commit_message=message, parent_commit=repository.commit
     )
-    if kept := changed + [CARD] * (edited_text not in (None, text)):
+    kept = changed if edited_text in (None, text) else [*changed, CARD]
+    if kept:
         console.say(
             f"Kept {first_few(kept)} as edited on the Hub. For the run's version of a file, "
             "delete it there and publish again."

@@ -55,8 +55,7 @@ class Repository:
                 return marker
         elif self._has_card_of_run(card):
             files = self._guess_written(folder, fresh.files, edited)
-            text = self._card_parts()[1] if self._has_only_our_lines(card) else ""
-            return ModelMarker(fresh.recipe_key, files, text_digest(text))
+            return ModelMarker(fresh.recipe_key, files, card_metadata=fresh.card_metadata)
         # A repository that was made in the browser has at most a licence, in its card's metadata.
         taken = [name for name in self._files if name in fresh.files or may_be_a_model(name)]
         if self._card_parts()[1].strip():
@@ -116,11 +115,14 @@ class Repository:
         """List the files that the run has written here, and no longer has."""
         return sorted((earlier.files.keys() & self._files.keys()) - {*fresh, CARD})
 
-    def card(self, earlier: ModelMarker) -> tuple[dict[str, Any], str | None]:
+    def card(self, earlier: ModelMarker, fresh: str) -> tuple[dict[str, Any], str | None]:
         """Return the card's metadata, and its text if that was edited on the Hub."""
         metadata, text = self._card_parts()
-        is_edited = text.strip() and text_digest(text) != earlier.card_digest
-        return metadata, text if is_edited else None
+        if earlier.card_digest:
+            is_ours = text_digest(text) == earlier.card_digest
+        else:
+            is_ours = self._has_only_our_lines(fresh)
+        return metadata, text if text.strip() and not is_ours else None
 
 
 def text_digest(text: str) -> str:

@@ -296,7 +296,8 @@ class _CorpusBuilder:
         if state.corpus:
             copies.append(corpus.local_tokenizer(state.corpus.tokenizer))
         tokenizer = next(filter(_holds_tokenizer, copies), self.run.tokenizer)
-        stored, noted = state.source_options or {}, input_files.noted_files(self.run)
+        assert state.source_options
+        stored, noted = state.source_options, input_files.noted_files(self.run)
         original = stored_options.original_options(stored, self.options)
         if not noted and (documents := trained_documents(self.run, state)):
             noted = input_files.files_of(documents.manifest)

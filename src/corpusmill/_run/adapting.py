@@ -47,7 +47,8 @@ def init_digest(model: Any) -> str:
 def model_to_merge(state: RunState, trained: Any) -> Any:
     """Build it on the CPU: in fp32, where merging loses nothing, if there is room for that."""
     assert state.recipe
-    has_room = 1.25 * 4 * count_parameters(trained) < psutil.virtual_memory().available
+    room = psutil.virtual_memory().available + sum(p.nbytes for p in trained.parameters())
+    has_room = 1.25 * 4 * count_parameters(trained) < room
     dtype = torch.float32 if has_room else torch.float16
     model = adapted_model(state.recipe, trained, torch.device("cpu"), dtype)
     state.require_same_init(init_digest(model))

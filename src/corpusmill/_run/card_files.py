@@ -4,6 +4,7 @@ Each ends with a comment that holds its hash. A file without the right one has b
 the user's own, and is left alone.
 """
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,7 @@ def _is_users_plot(plot: str) -> bool:
     return "</svg>" in plot and not is_ours
 
 
-def card_of(run: Run, state: RunState, step: int, name: str) -> str:
+def _card_of(run: Run, state: RunState, step: int, name: str) -> str:
     """Return the user's card, or else that of this step. `name` is the model's in `pipeline`."""
     card = read_text(run.model / CARD) or read_text(migrations.spare_card(run.path))
     if is_users_card(card):
@@ -64,6 +65,15 @@ def card_of(run: Run, state: RunState, step: int, name: str) -> str:
     lines = lines_up_to(read_metrics(run), step)
     title = run.path.name if name == _own_name(run) else name.rpartition("/")[2]
     return stamped(model_card(name, title, state, step, lines, results_up_to(run, step)))
+
+
+def copy_of_card(run: Run, state: RunState, step: int, name: str, console: Console) -> str:
+    """Return the card for a copy of the model. Even an edited one must load it by its name."""
+    card = _card_of(run, state, step, name)
+    if is_users_card(card):
+        tell_of_users_card(run.model, console)
+    own, other = (json.dumps(each, ensure_ascii=False) for each in (_own_name(run), name))
+    return without_stamp(card).replace(own, other)
 
 
 def _own_name(run: Run) -> str:
@@ -100,7 +110,7 @@ def refresh_card(run: Run, state: RunState, console: Console) -> None:
     """Bring the card in run/model up to date, if that is the model of the run as it stands."""
     if state.finished and state.has_ended and run.model.is_dir():
         step = state.finished.step_of_weights
-        if not write_card(run.model, card_of(run, state, step, _own_name(run)), run, step):
+        if not write_card(run.model, _card_of(run, state, step, _own_name(run)), run, step):
             tell_of_users_card(run.model, console)
         migrations.spare_card(run.path).unlink(missing_ok=True)
 

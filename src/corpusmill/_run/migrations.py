@@ -1,7 +1,7 @@
 """Bringing what older releases stored in a run to today's form, as it is loaded.
 
 This works on plain values, so that nothing else needs to know an older form. The files themselves
-stay as they are until a call that trains writes the run's state.
+stay as they are until the run's training command is given again.
 """
 
 import re

@@ -327,7 +327,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def max_length(self) -> int:
         """The longest text that the model is made for."""
-        return int(self.options()["seq_len"])
+        objective = self.objective
+        return objective.max_length if isinstance(objective, Task) else self.data.seq_len
 
     def options(self) -> dict[str, Any]:
         """Return the values of the options that a later call must not change, by their names."""
@@ -339,7 +340,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
             **dict.fromkeys(("init", "branch", "lora", "beta")),
             **self.start.options(),
             "seq_len": data.seq_len,
-            **self.objective.options(),
+            **self.objective.options(),  # A task has a --seq-len of its own.
             "batch_size": data.batch_size,
             "lr": self.schedule.lr,
             "warmup_steps": self.schedule.warmup_steps,

@@ -12,6 +12,7 @@ import torch
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import explain_os_errors
+from corpusmill._base.heartbeat import Heartbeat
 from corpusmill._base.units import MB
 from corpusmill._device import accelerators, devices
 from corpusmill._model.building import silence_transformers
@@ -121,6 +122,7 @@ class Call:
         if settings.length in (None, "budget") and not settings.finish:
             with ranks.independently():
                 self.ledger = open_ledger(self.run, self.state, settings.budget, began)
+        self.heartbeat = self._new_heartbeat()  # It beats only while the run is claimed.
         self.stopped_by = 0  # This is the signal that training has stopped for, if any.
         self._claim: ExitStack | None = None
 
@@ -137,12 +139,15 @@ class Call:
         if self._claim:
             return
         self.run.create(self.state)
-        stack, on_beat = ExitStack(), self.ledger.write if self.ledger else None
-        self.heartbeat = stack.enter_context(self.run.heartbeat(self.console, on_beat))
+        stack = ExitStack()
+        self.heartbeat = stack.enter_context(self._new_heartbeat())
         self._claim = stack
         self.run.remove_temporary_files()
         if not self.ledger:
             self.run.time.unlink(missing_ok=True)
+
+    def _new_heartbeat(self) -> Heartbeat:
+        return self.run.heartbeat(self.console, self.ledger.write if self.ledger else None)
 
     def release(self) -> None:
         claim, self._claim = self._claim, None

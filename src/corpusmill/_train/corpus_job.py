@@ -177,7 +177,7 @@ def step_to_deliver(
     losses = _losses(lines)
     if validation.start_competes and losses.get(0, math.inf) < losses[best_step]:
         return 0
-    if not validation.best_margin:
+    if not validation.best_margin:  # Then any gain counts.
         return best_step
     # The last model has had the whole decay, so one that is only just better has been lucky.
     has_overfitted = losses[max(losses)] > (1 + validation.best_margin) * losses[best_step]
@@ -200,10 +200,8 @@ def _announce(data: RunData, steps: int, trainer: Trainer, console: Console) -> 
     trained_rows = steps * recipe.data.batch_size
     documents = sum(map(len, data.corpora.members))
     execution = trainer.micro_batcher.execution
-    parameters, rows_of_step = (
-        count_parameters(trainer.model),
-        plural(recipe.data.batch_size, "row"),
-    )
+    parameters = count_parameters(trainer.model)
+    rows_of_step = plural(recipe.data.batch_size, "row")
     console.say(
         f"{recipe.model.name}: {parameters:,} parameters, {execution.describe()}.\n"
         f"{plural(steps, 'step')} of {rows_of_step} of {recipe.data.seq_len:,} tokens: "

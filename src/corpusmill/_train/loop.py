@@ -120,12 +120,13 @@ class TrainingLoop:
     def _logging(self, restored: Restored) -> Iterator[None]:
         with ExitStack() as stack:
             with self._ranks.independently():
-                if self._ranks.is_rank0:
-                    self._metrics = MetricsWriter(self._call.run, restored.metrics)
-                    stack.callback(self._metrics.close)
                 for callback in self._callbacks:
                     callback.on_start(restored)
                     stack.callback(callback.close)
+                # This comes last, since a call that has written metrics counts against the budget.
+                if self._ranks.is_rank0:
+                    self._metrics = MetricsWriter(self._call.run, restored.metrics)
+                    stack.callback(self._metrics.close)
             try:
                 yield
             finally:
@@ -182,7 +183,7 @@ class TrainingLoop:
         if step == self._saved_step:
             return
         began = time.monotonic()
-        ranks.on_rank0(lambda: call.heartbeat.check_now())
+        ranks.on_rank0(call.heartbeat.check_now)
         metrics = bytes(self._metrics.data) if self._metrics else b""
         self._state.execution = self._trainer.micro_batcher.execution
         training = collect_state(self._trainer)

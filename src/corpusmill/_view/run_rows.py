@@ -79,8 +79,8 @@ class RunRows:
         views = []
         for index, corpus in enumerate(self.corpora):
             options = row_options(self._recipe, self.corpora, index, "train")
-            rules = True, self._recipe.data.careful_cuts
-            views.append(CorpusView(corpus, options.rows, options.per_document, None, *rules))
+            rules = {"needs_target": True, "careful_cuts": self._recipe.data.careful_cuts}
+            views.append(CorpusView(corpus, options.rows, options.per_document, None, **rules))
         return views
 
     @cached_property
