@@ -257,10 +257,10 @@ def chat(
     """Answer each of the lines, or without any, those that are typed. Returns the `messages`."""
     parsed = parse(ChatOptions, options)
     require_training("Chatting")
-    from corpusmill._generate import chatting
+    from corpusmill._generate import command
 
     lines = [lines] if isinstance(lines, str) else lines
-    return chatting.chat(_name_of(model, "MODEL"), lines, parsed.writing, Console(quiet), quiet)
+    return command.chat(_name_of(model, "MODEL"), lines, parsed.writing, Console(quiet), quiet)
 
 
 @show_options(EvalOptions)

@@ -8,8 +8,8 @@ import pytest
 
 from corpusmill._export import samples as export_samples
 from corpusmill._export.samples import BaseFormat, MaskedFormat, PairFormat, ShiftedFormat
-from corpusmill._integrations.modelzoo import packing, samples
-from corpusmill._integrations.modelzoo.samples import (
+from corpusmill._integrations.modelzoo import modes, packing
+from corpusmill._integrations.modelzoo.modes import (
     EncoderFormat,
     FixedFractionMasking,
     GeneratedFormat,
@@ -56,7 +56,7 @@ def test_every_field_of_a_sample_format_is_in_its_key(format):
 def test_every_sample_format_is_tested_and_has_a_key_of_its_own():
     classes = {
         value
-        for module in (export_samples, samples)
+        for module in (export_samples, modes)
         for name, value in vars(module).items()
         if name.endswith("Format") and dataclasses.is_dataclass(value)
     }

@@ -4,7 +4,7 @@ import sys
 
 from ray.cluster_utils import Cluster
 
-from corpusmill._integrations.ray.connection import kept_to_this_machine
+from corpusmill._integrations.ray.executor import kept_to_this_machine
 
 with kept_to_this_machine():
     node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 100_000_000}

@@ -8,5 +8,5 @@ describes its files, as `outputs`, and writes nothing yet:
     hdf5      Cerebras ModelZoo reads rows as the arrays that `samples` defines.
 
 `writing` then writes the files that are missing, and records each in the journal of the `folder`,
-from which a killed export resumes. `limits` refuses beforehand what a format cannot hold.
+from which a killed export resumes. `command` refuses beforehand what a format cannot hold.
 """

@@ -1,4 +1,4 @@
-"""The `export` command, and the table of its formats."""
+"""The `export` command, the table of its formats, and what each can hold."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,20 +10,26 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path
 from corpusmill._base.hashing import digest
-from corpusmill._base.settings import changed, non_defaults
+from corpusmill._base.settings import changed, flag, non_defaults
 from corpusmill._base.units import format_size, plural
-from corpusmill._export import hdf5, limits, streams, tables
+from corpusmill._export import hdf5, streams, tables
 from corpusmill._export.folder import Splits
 from corpusmill._export.outputs import Output, SplitOutputs, SplitRequest
 from corpusmill._export.settings import ExportFormat, ExportOptions
 from corpusmill._export.writing import write_export
 from corpusmill._rows.account import Account
+from corpusmill._rows.filters import filter_settings
 from corpusmill._rows.subset import lowest_draw, usual_validation_fraction
 from corpusmill._store.documents import Documents
 
 _VERSION = 2  # Raise this when the same settings would give other files.
 _LOOKED_AT = 4096  # Of more documents than this, the usual share is sure to hold some.
 _LARGEST_USUAL_FRACTION = 0.3
+
+STREAMS = ("megatron", "nanogpt", "llmc")
+_OF_STREAMS = {"seq_len", "seed", "split", "validation_fraction", *filter_settings()}
+_SAGEMAKER_VOCABULARY = 50257
+_NANOGPT_VOCABULARY = 50304  # It assumes this without a meta.pkl, and we write no pickle.
 
 
 class OutputFormat(NamedTuple):
@@ -48,7 +54,7 @@ FORMATS: dict[ExportFormat, OutputFormat] = {
 def export(documents: Documents, options: ExportOptions, console: Console) -> dict[str, Any]:
     """Write the files that are not there yet, and return the result for `--json`."""
     settings = options.export
-    limits.check(documents, options, console)
+    _refuse_what_is_lost(documents, options, console)
     held_out = _validation_fraction(documents, options)
 
     outputs: list[Output] = []
@@ -149,3 +155,47 @@ def _print_summary(
         name = "" if split == "all" else f"{split}: "
         losses = f"; {account.losses()}" if account.losses() else ""
         console.say(f"  {name}{items}, {plural(account.filled, 'token')}{losses}.")
+
+
+def _refuse_what_is_lost(documents: Documents, options: ExportOptions, console: Console) -> None:
+    format, holds, info = options.export.format, documents.holds, documents.tokenizer
+    kinds = {"pairs": "preference pairs", "images": "images", "examples": "a loss mask"}
+    if format not in ("hdf5", "parquet") and (kind := next(filter(holds.get, kinds), None)):
+        raise CorpusmillError(
+            f"{documents.folder} has {kinds[kind]}, which {format} cannot hold. "
+            "Use --format parquet or hdf5."
+        )
+    if format == "nanogpt" and info.vocab_size > 1 << 16:
+        raise CorpusmillError(
+            f"The tokenizer {info.name} has ids up to {info.vocab_size - 1:,}, and nanogpt holds "
+            "none above 65,535. Use --format megatron."
+        )
+    if format == "nanogpt" and info.vocab_size > _NANOGPT_VOCABULARY:
+        console.warn(
+            f"nanoGPT assumes {_NANOGPT_VOCABULARY:,} tokens, and this tokenizer has "
+            f"{info.vocab_size:,}. Set `vocab_size` to that in its train.py."
+        )
+    if format == "llmc" and info.vocab_size > 1 << 16:
+        console.warn(
+            "ids above 65,535 need llm.c's format for Llama 3, which only its train_llama3.py "
+            "reads. The C loader refuses these files."
+        )
+    given = non_defaults(options.rows) | non_defaults(options.per_document)
+    given = {name: v for name, v in given.items() if v not in ("causal", "concat")}
+    if format in STREAMS and (unused := sorted(given.keys() - _OF_STREAMS)):
+        raise CorpusmillError(
+            f"{format} holds whole documents, of which its trainer makes the rows, so "
+            f"{flag(unused[0])} does not apply. Leave it out, or use --format parquet."
+        )
+    if format in STREAMS and "seq_len" in given:
+        console.say(f"{format} holds whole documents, so --seq-len changes nothing.")
+    if format == "sagemaker":
+        if given.get("objective") == "mlm" or given.keys() & {"packing", "gap"}:
+            raise CorpusmillError(
+                "sagemaker has no labels, and its trainer learns from padding too. Leave out "
+                "--objective mlm, --packing and --gap, or use --format parquet."
+            )
+        if info.vocab_size != _SAGEMAKER_VOCABULARY:
+            console.warn(f"SageMaker's example assumes 50,257 tokens. Give it {info.vocab_size}.")
+    if format == "hdf5" and "gap" in given:
+        raise CorpusmillError("hdf5 cannot mark padding between documents. Leave out --gap.")

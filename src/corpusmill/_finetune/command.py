@@ -15,8 +15,7 @@ from corpusmill._device.devices import (
     reusing_memory,
 )
 from corpusmill._finetune import report
-from corpusmill._finetune.predicting import HeldOutScores
-from corpusmill._finetune.report import Report
+from corpusmill._finetune.report import HeldOutScores, Report
 from corpusmill._finetune.settings import FinetuneOptions
 from corpusmill._finetune.spec import TaskSpec, resolve_spec
 from corpusmill._model.building import fresh_model

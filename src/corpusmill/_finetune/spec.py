@@ -8,9 +8,15 @@ from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.ownership import find_run
 from corpusmill._base.units import plural
 from corpusmill._finetune import defaults
-from corpusmill._finetune.cleaning import Cleaned, clean, clean_as_before, tested_on_training_error
 from corpusmill._finetune.examples import Example, hold_out, text_key
-from corpusmill._finetune.files import TaskFiles, read_files
+from corpusmill._finetune.files import (
+    Cleaned,
+    TaskFiles,
+    clean,
+    clean_as_before,
+    read_files,
+    tested_on_training_error,
+)
 from corpusmill._finetune.rows import Collator, EpochLoader, RowEncoder, task_tokenizer
 from corpusmill._finetune.settings import FinetuneOptions
 from corpusmill._finetune.tasks import TASKS, TaskRules

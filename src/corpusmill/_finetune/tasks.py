@@ -13,9 +13,8 @@ from torch import Tensor
 
 from corpusmill._base.console import Console
 from corpusmill._finetune import conll, tables
-from corpusmill._finetune.cleaning import usual_spellings
 from corpusmill._finetune.examples import Columns, Example, LabelledFile
-from corpusmill._finetune.files import TaskFiles, check_labels
+from corpusmill._finetune.files import TaskFiles, check_labels, usual_spellings
 from corpusmill._finetune.rows import Row, RowEncoder, TextEncoder, WordEncoder
 from corpusmill._finetune.scores import (
     Labels,

@@ -23,7 +23,7 @@ from corpusmill._device.devices import choose_device, refuse_unasked_cpu
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._prepare.command import ensure_corpus
 from corpusmill._pretrain import input_files, scoring, stored_options
-from corpusmill._pretrain.edits import corpus_spec, refuse_edited_input, trained_documents
+from corpusmill._pretrain.input_files import corpus_spec, refuse_edited_input, trained_documents
 from corpusmill._pretrain.settings import (
     PretrainOptions,
     SourceOptions,

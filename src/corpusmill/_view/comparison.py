@@ -10,9 +10,8 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._run.migrations import tokens_unless_logged
 from corpusmill._run.recipe import Recipe, Task
 from corpusmill._view.curves import NO_CURVE, Curve
-from corpusmill._view.run import RunView
+from corpusmill._view.run import RunView, status_of
 from corpusmill._view.server import Query
-from corpusmill._view.status import status_of
 
 MOST_RUNS = 8  # More colours could not be told apart.
 _POINTS = 300

@@ -20,8 +20,7 @@ from corpusmill._integrations.modelzoo.tokenizer import load_gpt2
 from corpusmill._tokenize.texts import TokenTexts
 from corpusmill._tokenize.tokenizer import load_tokenizer
 from corpusmill._view.figures import histogram, percentage, settings_table
-from corpusmill._view.hdf5_rows import RowDecoder
-from corpusmill._view.hdf5_search import RowTexts, joined, read_rows
+from corpusmill._view.hdf5_rows import RowDecoder, RowTexts, joined, read_rows
 from corpusmill._view.search import LONGEST_MATCH, Searcher, Stretch, searcher_of
 from corpusmill._view.sequences import TokenSequence
 from corpusmill._view.server import Query, read_image

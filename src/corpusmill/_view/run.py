@@ -1,5 +1,6 @@
 """What the page shows of a run: its state, curves, samples and scores, and the rows that it had."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -7,9 +8,11 @@ import numpy as np
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path
+from corpusmill._base.heartbeat import is_beating
 from corpusmill._base.settings import non_defaults
 from corpusmill._run.folder import Run, RunState
-from corpusmill._run.metrics import is_extra, title_of
+from corpusmill._run.ledger import seconds_of_calls
+from corpusmill._run.metrics import Line, is_extra, title_of
 from corpusmill._run.recipe import Task
 from corpusmill._run.results import results_up_to
 from corpusmill._run.samples import samples_of
@@ -18,7 +21,6 @@ from corpusmill._view.curves import NO_CURVE, Metrics
 from corpusmill._view.figures import settings_table
 from corpusmill._view.run_rows import RunRows, find_corpora
 from corpusmill._view.server import Query
-from corpusmill._view.status import status_of
 
 _MAX_SAMPLES = 40
 
@@ -164,3 +166,32 @@ class RunView:
             for result in results_up_to(self.run, state.steps)
             for score in result.scores
         ]
+
+
+def status_of(run: Run, state: RunState, last: Line | None) -> dict[str, Any]:
+    """`state` is one of preparing, training, stopped, killed and finished.
+
+    A call that ends in any orderly way takes its heartbeat with it, and a killed one leaves it.
+    """
+    is_alive = is_beating(run.beat)
+    if is_alive is None:
+        state = run.read_state()  # It may have finished since that was read.
+    if is_alive:
+        name = "training" if state.recipe else "preparing"
+    elif state.has_ended:
+        name = "finished"
+    else:
+        name = "stopped" if is_alive is None else "killed"
+    # A line may lack its time.
+    stepped_at = (last.get("time") or run.metrics.stat().st_mtime) if last else None
+    budget = state.budget and {
+        "seconds": state.budget.seconds,
+        "spent": sum(seconds_of_calls(run, state.budget).values()),
+    }
+    return {
+        "state": name,
+        "stepped_at": stepped_at,
+        # The browser's clock may be another machine's.
+        "seconds_ago": stepped_at and max(0, round(time.time() - stepped_at)),
+        "budget": budget,
+    }

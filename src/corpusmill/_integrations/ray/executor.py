@@ -1,18 +1,24 @@
 """The executor whose workers are Ray's. A task always gives one result, so Ray may repeat it."""
 
+import logging
+import os
 import pickle
 import platform
+import socket
+import sys
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+from unittest.mock import patch
 
 import xxhash
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError, first_line
+from corpusmill._base.errors import CorpusmillError, first_line, require
 from corpusmill._base.executor import (
     Cluster,
     Memory,
@@ -22,9 +28,8 @@ from corpusmill._base.executor import (
     reporting_to,
     schedule,
 )
-from corpusmill._base.units import plural
+from corpusmill._base.units import MB, plural
 from corpusmill._base.workers import collect_rarely
-from corpusmill._integrations.ray.connection import check_address, connection, is_connected
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -32,6 +37,9 @@ R = TypeVar("R")
 _RETRIES = 5  # A task whose process or node dies is repeated so often.
 _RECOUNT = 5.0  # The cores are counted again after so many seconds, since nodes come and go.
 _CORES_PER_READER = 3  # A reader that unpacks and downloads keeps about so many cores busy.
+
+_WAIT = 10  # These are seconds. Ray itself would try for many minutes.
+_STORE_PER_WORKER = 150 * MB  # That holds a worker's chunk and its next.
 
 
 class RayExecutor(Cluster):
@@ -256,3 +264,72 @@ def _read(function: Callable[[Any], Iterator[tuple[Any, Any]]], source: Any) -> 
     for summary, task in function(source):
         yield summary
         yield task
+
+
+def check_address(address: str) -> None:
+    if address.startswith("ray://"):
+        raise CorpusmillError(
+            f"--ray {address}: Ray Client cannot stream results. Run the command on a node of the "
+            "cluster, or through `ray job submit`, with --ray auto."
+        )
+    if address not in ("local", "auto") and not address.rpartition(":")[2].isdigit():
+        raise CorpusmillError(
+            f"--ray cannot be {address!r}. Give local, auto, or the head's address and port as "
+            "`ray start` prints them."
+        )
+
+
+def is_connected() -> bool:
+    """Tell whether the caller's program has a connection, without paying for Ray's import."""
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+@contextmanager
+def connection(address: str, workers: int) -> Iterator[Any]:
+    """Yield the `ray` module. A connection that the caller's program has made is left open."""
+    ray = require("ray", "ray", "--ray")
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
+            if address == "local":
+                stack.enter_context(kept_to_this_machine())
+                options |= {"num_cpus": workers, "num_gpus": 0, "include_dashboard": False}
+                options["object_store_memory"] = (workers + 1) * _STORE_PER_WORKER
+            stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints about lost nodes.
+            stack.callback(ray.shutdown)
+            _connect(ray, address, options)
+        yield ray
+
+
+@contextmanager
+def kept_to_this_machine() -> Iterator[None]:
+    """Keep a cluster that we start from reaching beyond this machine.
+
+    Ray has no option to listen on loopback only, nor to do without its API server, which asks the
+    clouds' metadata services where it runs even when usage reports are off.
+    """
+    from ray._private import node, ray_constants
+
+    quiet = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with (
+        patch.dict(os.environ, quiet),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False, create=True),
+        patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None, create=True),
+    ):
+        yield
+
+
+def _connect(ray: Any, address: str, options: dict[str, Any]) -> None:
+    try:
+        if address not in ("local", "auto"):
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), _WAIT).close()
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            ray.init(address, **options)
+    except Exception as error:  # A refusal, another version and a missing token share no class.
+        step = (
+            "Leave out --ray to use this machine's cores without it"
+            if address == "local"
+            else "Check with `ray status` that the cluster is up and that this machine is a node"
+        )
+        raise CorpusmillError(f"--ray {address} failed ({first_line(error)}). {step}.") from error
