@@ -11,6 +11,7 @@ from support import ROOT
 from training import metrics
 
 import corpusmill
+from corpusmill._run.folder import Run
 
 
 @pytest.fixture
@@ -54,3 +55,25 @@ def test_finetuning_goes_on_with_its_own_command(expected):
 
 def test_a_finished_run_whose_checkpoints_were_deleted_is_still_a_model(expected):
     assert corpusmill.sample("base", "The", tokens=2, quiet=True)["step"] == STEPS
+
+
+def test_a_flat_recipe_keeps_the_key_that_its_checkpoints_have():
+    recipe = {"fingerprint": "f", "tokenizer": "t", "model": "gpt2", "model_digest": "gpt2"}
+    recipe |= {"size": "tiny", "init": None, "init_type": None, "config": {}, "objective": "causal"}
+    recipe |= {"seq_len": 8, "batch_size": 2, "lr": 0.1, "warmup_steps": 1, "weight_decay": 0.1}
+    recipe |= {"dropout": None, "seed": 0, "packing": "concat", "mask_probability": 0.15}
+    recipe |= {"whole_word_masking": False, "validation_fraction": 0.01}
+    recipe |= {"reach": {"keeps_apart": True, "gap": 0}}
+    Path("corpusmill-run.json").write_text(json.dumps({"format": 1, "recipe": recipe}))
+    state = Run(".").read_state()
+    assert state.key == "d540b5a00c03a211ed162a001886796b"
+    assert (state.recipe.optimizer.name, state.recipe.schedule.name) == ("adamw", "wsd")
+
+
+@pytest.mark.parametrize("added", ["", "My own words.\n"])
+def test_a_stored_card_is_brought_up_to_date_unless_it_was_edited(expected, added):
+    card = Path("base/model/README.md")
+    card.write_text(before := card.read_text("utf-8") + added, "utf-8")
+    corpusmill.eval("base", text="other.jsonl", quiet=True)
+    after = card.read_text("utf-8")
+    assert after == before if added else "## Evaluation" in after

@@ -1,6 +1,7 @@
 """`finetune`: making a classifier or a tagger of a pretrained model.
 
-    tables, conll -> examples -> cleaning -> rows -> the loop of `_train` -> scores
+    tables, conll -> files -> rows -> the driver of `_train` -> report
 
-`spec` has the defaults, and `command` is one call from its options to its result.
+`tasks` has all that differs between the tasks, `defaults` makes the recipe, and `command` is one
+call from its options to its result.
 """

@@ -204,7 +204,7 @@ def read_rows(file: Any, rows: slice, decoder: RowDecoder) -> RowTexts:
 
 
 def joined(rows: RowTexts, following: RowTexts | None) -> Stretch:
-    """The items are `rows`, and a match may run on into those that follow."""
+    """Put the rows end to end, since a packed text and its match may run on into the next."""
     parts = [rows, following] if following else [rows]
     first_ids = np.concatenate([part.ids[:, 0] for part in parts])
     next_ids = np.split(np.append(first_ids[1:], -1), [len(rows.ids)])
