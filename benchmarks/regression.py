@@ -82,7 +82,7 @@ def main(source, other, *flags):
         to_out = ("--json", "--out", "out")
         if has_recipes:
             curate = ("curate", "gpt2", "--near-duplicates", "--rules", *to_out)
-            compare("curate", checkouts, *curate, fresh=["gpt2/curation"])
+            compare("curate", checkouts, *curate, fresh=["gpt2/attributes", "gpt2/curation"])
         compare("export, megatron", checkouts, "export", "gpt2", "--format", "megatron", *to_out)
         export = ("export", "gpt2", "--format", "hdf5", *to_out[1:])
         compare("export, hdf5", checkouts, *export, fresh=["gpt2/plans"])

@@ -22,7 +22,7 @@ EXPERTS |= {"intermediate_size": 48}
 
 
 def recipe_of(run="run"):
-    return Run(run).read_state().recipe.options()
+    return Run(run).read_state().recipe
 
 
 def test_a_tokenizer_that_cannot_write_the_text_stops_the_command(wordpiece, prose_file):
@@ -142,10 +142,10 @@ def test_rows_grow_to_hold_the_examples(bpe, little):
     corpus = prepare(records, bpe)
     call = partial(corpusmill.train, size="tiny", steps=1, batch_size=1, quiet=True)
     call(corpus, "gpt2", "run")
-    assert recipe_of()["seq_len"] == 512
+    assert recipe_of().data.seq_len == 512
     assert corpus.rows(256).account["cut"]["items"] > 3
     call(little, "gpt2", "text")
-    assert recipe_of("text")["seq_len"] == 128
+    assert recipe_of("text").data.seq_len == 128
 
 
 def test_rows_have_the_defaults_of_show(bpe, wordpiece):
@@ -171,7 +171,7 @@ def test_the_seed_does_not_choose_the_validation_rows(run_of, corpus_path, littl
 
 def documents_in(corpus, run, split):
     rows = corpus.rows(
-        512, packing="none", split=split, validation_fraction=recipe_of(run)["validation_fraction"]
+        512, packing="none", split=split, validation_fraction=recipe_of(run).validation.fraction
     )
     return {row["input_ids"].tobytes() for row in rows}
 
@@ -209,7 +209,7 @@ def test_no_document_that_the_start_has_learnt_is_held_out(bpe, case):
 def test_new_text_keeps_its_whole_validation_share(run_of, bpe):
     corpus = prepare(write_jsonl("a.jsonl", sentences(200)), bpe)
     assert train(corpus, None, init=run_of("gpt2"), size=None, steps=3)["improved"]
-    assert recipe_of()["validation_fraction"] == 0.1
+    assert recipe_of().validation.fraction == 0.1
 
 
 @pytest.mark.parametrize("options", [{}, {"lora": 2}], ids=["whole", "lora"])

@@ -137,6 +137,7 @@ class RunView:
             if name not in per_document.__struct_fields__ or name in non_defaults(per_document)
         }
         shown |= {"optimizer": recipe.optimizer.name, "schedule": recipe.schedule.name}
+        shown["validation_fraction"] = recipe.validation.fraction  # It may be less than was asked.
         if shown["branch"]:
             shown["branch"] = recipe.start.source
         entries = zip(state.corpus.paths, self.recipe.data.corpora, strict=True)
