@@ -8,7 +8,7 @@ import sys
 import forks
 import pytest
 from hypothesis import HealthCheck, settings
-from support import SHARED, prose
+from support import SHARED, prepare, prose, write_jsonl
 
 pytest_plugins = ["tiers", "watchdog"]
 
@@ -77,6 +77,13 @@ def corpus_path(tmp_path_factory, prose_file, bpe):
 
     out = tmp_path_factory.mktemp("corpus")
     return corpusmill.prepare(prose_file, bpe, out, quiet=True).path
+
+
+@pytest.fixture(scope="session")
+def short_corpus(tmp_path_factory, bpe):
+    """An eighth of that, for tests of many runs. Each fresh model begins by counting its tokens."""
+    folder = tmp_path_factory.mktemp("short")
+    return prepare(write_jsonl(folder / "in.jsonl", prose()[:100]), bpe, folder / "corpus").path
 
 
 @pytest.fixture(scope="session")

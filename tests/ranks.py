@@ -16,8 +16,9 @@ from unittest import mock
 
 import psutil
 import torch
+from forks import in_a_process
 from support import refusal
-from training import in_a_process, train
+from training import train
 
 from corpusmill._base import machine
 from corpusmill._cli.main import main

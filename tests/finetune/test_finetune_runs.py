@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 import transformers
+from forks import in_a_process
 from support import cli, files_in, refusal, wait_for, write_jsonl
-from training import FAMILIES, checkpoints, in_a_process, losses, metrics, steps_logged, weights
+from training import FAMILIES, checkpoints, losses, metrics, steps_logged, weights
 
 import corpusmill
 

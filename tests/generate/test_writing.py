@@ -9,7 +9,8 @@ from pathlib import Path
 
 import openpyxl
 import pytest
-from support import cli, kill, prepare, refusal, refused_command, start, wait_for
+from forks import in_a_process
+from support import cli, prepare, refusal, refused_command, wait_for
 from training import train
 
 import corpusmill
@@ -132,10 +133,11 @@ def test_a_killed_table_ends_as_an_unbroken_one(run_of):
     write_table([{"prompt": f"The class {n}"} for n in range(60)])
     options = {"input": "new.csv", "batch_size": 2, "tokens": 30, "quiet": True}
     corpusmill.sample(run_of("llama"), out="unbroken.csv", **options)
-    flags = "--input new.csv --batch-size 2 --tokens 30 --out out.csv"
-    process, journal = start("sample", run_of("llama"), *flags.split()), Path(".out.csv.corpusmill")
-    assert wait_for(lambda: journal.exists() and journal.stat().st_size, lambda: not process.poll())
-    kill(process)
+    process = in_a_process(corpusmill.sample, run_of("llama"), out="out.csv", **options)
+    journal = Path(".out.csv.corpusmill")
+    assert wait_for(lambda: journal.exists() and journal.stat().st_size, process.is_alive)
+    process.kill()
+    process.join()
     with journal.open("a") as file:
         file.write('{"key": "to')
     assert 0 < corpusmill.sample(run_of("llama"), out="out.csv", **options)["records_written"] < 60

@@ -9,10 +9,11 @@ import peft
 import pytest
 import torch
 import transformers
+from forks import in_a_process
 from ranks import Job, exact, until
 from safetensors.torch import load_file
 from support import prepare, refusal, sentences, wait_for
-from training import checkpoints, in_a_process, losses, metrics, steps_logged, weights
+from training import checkpoints, losses, metrics, steps_logged, weights
 
 import corpusmill
 from corpusmill._base.console import Console
@@ -77,6 +78,7 @@ def test_new_tokens_get_trained_embeddings(run_of, bpe):
 def test_kernels_are_checked_on_adapters_and_leave_them_as_they_were(
     corpus_path, run_of, monkeypatch
 ):
+    trained = run_of("llama")  # If this is the first test to ask for it, it is trained now.
     monkeypatch.setattr(Autotuner, "has_trials", lambda self: True)
     tried = (attention.PIECEWISE, switching.FUSED_LOSS)
     monkeypatch.setattr(Autotuner, "_why_not", lambda _, name, __: "" if name in tried else "no")
@@ -84,10 +86,10 @@ def test_kernels_are_checked_on_adapters_and_leave_them_as_they_were(
     monkeypatch.setattr(
         "corpusmill._train.autotune.build.tell", lambda c, _: verdicts.extend(c.verdicts)
     )
-    adapt(corpus_path, run_of("llama"), lora=2, steps=1)
+    adapt(corpus_path, trained, lora=2, steps=1)
     outcomes = [verdict.outcome for verdict in verdicts if verdict.name in tried]
     assert [outcome.removeprefix("no ") for outcome in outcomes] == ["quicker"] * 2
-    adapt(corpus_path, run_of("llama"), "plain", steps=1, kernels="reference")
+    adapt(corpus_path, trained, "plain", steps=1, kernels="reference")
     assert losses()[0][1] == pytest.approx(losses("plain")[0][1], abs=1e-5)
 
 

@@ -28,10 +28,10 @@ def parent(corpus_path):
 
 @pytest.mark.parametrize(("recipe", "step"), [("tuned", 10), ("classic", 16)])
 @pytest.mark.parametrize("family", ["gpt2", "bert"])
-def test_a_branch_that_changes_nothing_ends_as_its_parent(corpus_path, family, recipe, step):
-    exact(corpus_path, configuration(family), "parent", recipe=recipe, dropout=0.1)
+def test_a_branch_that_changes_nothing_ends_as_its_parent(short_corpus, family, recipe, step):
+    exact(short_corpus, configuration(family), "parent", recipe=recipe, dropout=0.1)
     before = files_in("parent")
-    call = partial(branch, corpus_path, f"parent@{step}", checkpoint_every=1)
+    call = partial(branch, short_corpus, f"parent@{step}", checkpoint_every=1)
     until(2, call)
     assert files_in("parent") == before
     shutil.rmtree("parent/checkpoints")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from forks import in_a_process
 from support import (
     ROOT,
     hub_tokenizer,
@@ -17,7 +18,7 @@ from support import (
     wait_for,
     write_jsonl,
 )
-from training import in_a_process, losses, steps_logged, train, weights
+from training import losses, steps_logged, train, weights
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import corpusmill

@@ -7,11 +7,12 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
+from forks import in_a_process
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ranks import Job, configuration, exact, until
 from support import prose, refusal, wait_for, write_jsonl
-from training import checkpoints, in_a_process, losses, metrics, train, weights
+from training import checkpoints, losses, metrics, train, weights
 
 import corpusmill
 from corpusmill._run.folder import Run

@@ -10,10 +10,11 @@ import peft
 import pytest
 import torch
 import transformers
+from forks import in_a_process
 from kills import until_change
 from safetensors.torch import load_file, save_file
 from support import files_in, prepare, sentences, write_jsonl
-from training import in_a_process, train, weights
+from training import train, weights
 
 import corpusmill
 

@@ -5,8 +5,9 @@ import signal
 from pathlib import Path
 
 import pytest
+from forks import in_a_process
 from support import chunks_in, cli, files_in, prose, refusal, wait_for, write_jsonl
-from training import in_a_process, options_for, steps_logged, weights
+from training import options_for, steps_logged, weights
 
 import corpusmill
 

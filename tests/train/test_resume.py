@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from forks import in_a_process
 from support import files_in, flip_a_byte, prepare, refusal, sentences, wait_for, write_jsonl
-from training import checkpoints, in_a_process, losses, metrics, steps_logged, train, weights
+from training import checkpoints, losses, metrics, steps_logged, train, weights
 
 import corpusmill
 from corpusmill._base import heartbeat
