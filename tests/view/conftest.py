@@ -15,11 +15,9 @@ expect.set_options(timeout=20_000)
 @pytest.fixture(scope="module")
 def browser():
     """Start Chromium for one module only, since Playwright's event loop blocks a notebook's."""
-    path = (
-        shutil.which("chromium")
-        or shutil.which("chromium-browser")
-        or shutil.which("google-chrome")
-    )
+    # The headless shell is the same engine without a window's parts, and opens a page far sooner.
+    names = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
+    path = next(filter(None, map(shutil.which, names)), None)
     if not path:
         pytest.skip("no Chromium")
     with sync_playwright() as playwright:
