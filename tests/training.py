@@ -4,7 +4,6 @@ import json
 import time
 from pathlib import Path
 
-from forks import in_a_process as in_a_process
 from support import wait_for
 
 import corpusmill

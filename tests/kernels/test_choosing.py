@@ -33,9 +33,9 @@ from corpusmill._train.autotune import autotuner, trials
 
 
 @pytest.fixture
-def run(corpus_path):
+def run(short_corpus):
     model = configuration("longformer", max_position_embeddings=100)
-    return partial(exact, corpus_path, model, seq_len=64, steps=6, checkpoint_every=2, quiet=False)
+    return partial(exact, short_corpus, model, seq_len=64, steps=6, checkpoint_every=2, quiet=False)
 
 
 def leaking(query, key, value, pieces, pattern):

@@ -27,11 +27,11 @@ def test_a_missing_runtime_is_named(little, monkeypatch, device, runtime):
 
 @pytest.mark.medium
 @pytest.mark.parametrize("family", FAMILIES)
-def test_passes_of_one_shape_give_the_usual_run(corpus_path, family, monkeypatch):
+def test_passes_of_one_shape_give_the_usual_run(short_corpus, family, monkeypatch):
     """The CPU is made to pass for a device that compiles."""
     options = {"steps": 6, "whole_word_masking": True, "mask_probability": 0.03}
     options |= {"micro_batch_size": 1 if family == "bert" else 2, "packing": "best-fit"}
-    exact(corpus_path, configuration(family), "usual", **options)
+    exact(short_corpus, configuration(family), "usual", **options)
     shapes, spills, real = [], [], Trainer.forward
 
     def watched(trainer, batch, *rest):
@@ -44,7 +44,7 @@ def test_passes_of_one_shape_give_the_usual_run(corpus_path, family, monkeypatch
     monkeypatch.setattr(accelerators, "free_memory", lambda device: 1 << 30)
     adam = sys.modules["torch.optim.adam"]
     monkeypatch.setattr(adam, "_get_capturable_supported_devices", lambda **_: ["cpu"])
-    exact(corpus_path, configuration(family), "fixed", **options)
+    exact(short_corpus, configuration(family), "fixed", **options)
     assert any(spills) or family != "bert"
     assert all(shape == shapes[0] for shape in shapes)
     assert (shapes[0]["target_indices"].numel() < 8) == (family not in ("gpt2", "llama"))

@@ -227,9 +227,9 @@ def test_init_with_another_tokenizer_is_refused(corpus_path, prose_file, wordpie
 @pytest.mark.medium
 @pytest.mark.parametrize("target", ["longformer", "bigbird"])
 @pytest.mark.parametrize("source", ["bert", "roberta"])
-def test_a_grown_model_begins_as_the_one_that_it_grew_from(corpus_path, source, target):
-    train(corpus_path, source, "short", steps=20)
-    train(corpus_path, target, init="short", steps=1, lr=1e-12, seq_len=256)
+def test_a_grown_model_begins_as_the_one_that_it_grew_from(short_corpus, source, target):
+    train(short_corpus, source, "short", steps=20)
+    train(short_corpus, target, init="short", steps=1, lr=1e-12, seq_len=256)
     short, long = (
         transformers.AutoModelForMaskedLM.from_pretrained(f"{run}/model")
         for run in ("short", "run")

@@ -7,9 +7,10 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from forks import in_a_process
 from playwright.sync_api import expect
 from support import prepare, sentences, wait_for, write_jsonl
-from training import in_a_process, pretrain_slowly, steps_logged, train
+from training import pretrain_slowly, steps_logged, train
 
 import corpusmill
 
