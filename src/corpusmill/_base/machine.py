@@ -111,11 +111,17 @@ def worker_environment() -> dict[str, str]:
     return {"GLIBC_TUNABLES": ":".join(filter(None, tunables)), "OPENBLAS_NUM_THREADS": "1"}
 
 
+def spare_full_collections() -> None:
+    """At a command's start and end, they would spend two seconds on the libraries' objects."""
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 1000)
+    atexit.register(gc.freeze)
+
+
 def tune_this_process() -> None:
     """Call this before NumPy is imported, whose idle threads would spin."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)  # This spares a last search through all objects.
     if "GLIBC_TUNABLES" not in os.environ:
         for _, number, value in _MALLOC:
             _set_malloc(number, value)

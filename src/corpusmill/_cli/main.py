@@ -15,7 +15,7 @@ import click
 
 import corpusmill
 from corpusmill._base.console import Console, printable
-from corpusmill._base.machine import tune_this_process
+from corpusmill._base.machine import spare_full_collections, tune_this_process
 from corpusmill._base.redaction import redacted
 from corpusmill._cli import cache
 from corpusmill._cli.options import Keywords, command
@@ -233,6 +233,7 @@ def sagemaker(job: str | None) -> None:
 
 
 def main() -> None:
+    spare_full_collections()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack a sample's characters.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
