@@ -168,7 +168,7 @@ def test_a_start_and_a_task_each_take_three_files(corpus_path, run_of):
         for n, word in enumerate(words)
     ]
     Path("numbers.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    base = run_of("gpt2")
+    base = run_of("gpt2", size="tiny")
 
     command = [sys.executable, "-c", PROGRAM, corpus_path, base]
     env = os.environ | {"PYTHONPATH": str(package.parent.absolute())}
