@@ -153,3 +153,11 @@ def test_f1_is_over_whole_entities_or_else_the_mean_over_labels():
 def test_a_taggers_floor_is_each_words_commonest_tag_and_else_the_commonest_of_all():
     known = [Example(tuple("aaabbb"), tuple("XXYZZZ"))]
     assert commonest_tags(known, [Example(tuple("Abc"), ())]) == [["X", "Z", "Z"]]
+
+
+@pytest.mark.parametrize("content", ["id,label\na1,good\nb2,bad\n", "id,yorum,label\na,,x\nb,,y\n"])
+def test_a_column_of_ids_is_never_taken_for_the_text(content):
+    Path("a.csv").write_text(content)
+    assert "--text-key" in refusal(
+        tables.read_examples, "a.csv", Columns((), ""), ReadSettings(), Console(quiet=True)
+    )

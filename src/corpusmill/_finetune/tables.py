@@ -62,8 +62,8 @@ def _choose_columns(table: Table, given: Columns, settings: ReadSettings) -> Col
         labels = [table.named(given.label_key, LABEL.option)]
     else:
         labels = table.find(LABEL, without=texts)
-    texts = texts or _find_texts(table, labels)
     ids = [name for name in names if fields.normalize(name) == "id"]
+    texts = texts or _find_texts(table, labels, ids)
     label = labels[0] if labels else table.column(LABEL, without=texts + ids)
     if label in texts:
         raise file.error(f"the column {label} cannot be both the text and the label. Name another.")
@@ -76,10 +76,10 @@ def _choose_columns(table: Table, given: Columns, settings: ReadSettings) -> Col
     return Columns(texts, label)
 
 
-def _find_texts(table: Table, labels: list[str]) -> list[str]:
+def _find_texts(table: Table, labels: list[str], ids: list[str]) -> list[str]:
     rest = {name: values for name, values in table.sample.items() if name not in labels}
     usual = table.find(TWO_TEXTS, without=labels)
-    texts = usual or fields.text_candidates(rest)
+    texts = usual or fields.text_candidates({n: x for n, x in rest.items() if n not in ids})
     # Two columns of prose are the two texts only if nothing else could be meant.
     is_pair = len(texts) == 2 and labels and (usual or len(rest) == 2)
     if len(texts) != 1 and not is_pair:
