@@ -3,6 +3,7 @@
 import tarfile
 import tempfile
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec
@@ -10,7 +11,7 @@ import pytest
 from support import prepare, refusal, sentences, settle, texts_of, write_jsonl
 
 import corpusmill
-from corpusmill._read import reader, sources
+from corpusmill._read import probe, reader, sources
 
 EXAMPLES = [{"prompt": f"Question {i}", "completion": text} for i, text in enumerate(sentences(5))]
 
@@ -133,3 +134,14 @@ def test_a_tokenizer_too_needs_files_with_the_same_fields_to_agree():
     write_jsonl("b.jsonl", [{"title": "B", "story": "Once upon a time"}])
     said = refusal(corpusmill.train_tokenizer, "*.jsonl", "tok", vocab_size=300, quiet=True)
     assert said.startswith("b.jsonl: it is not obvious")
+
+
+def test_threads_get_back_what_each_source_held():
+    """A tokenizer's sample reads several sources side by side."""
+    spool = probe._Spool()
+    held = [sources.Contents([], [f"{number:04d}" * 5000], []) for number in range(8)]
+    loads = [spool.add(contents) for contents in held]
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(lambda load: load().notes, loads * 500)) == [
+            contents.notes for contents in held * 500
+        ]

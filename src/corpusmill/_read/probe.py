@@ -15,6 +15,7 @@ stops with the advice to add --examples.
 """
 
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -131,6 +132,7 @@ class _Spool:
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
+        self._position_lock = threading.Lock()  # Threads that load share the position in the file.
         self._size = 0
         self.has_room = True
 
@@ -155,6 +157,8 @@ class _Spool:
         return self._file
 
     def _load(self, offset: int, size: int) -> Contents:
-        file = self._open()
-        file.seek(offset)
-        return msgspec.msgpack.decode(file.read(size), type=Contents)
+        with self._position_lock:
+            file = self._open()
+            file.seek(offset)
+            data = file.read(size)
+        return msgspec.msgpack.decode(data, type=Contents)
