@@ -27,6 +27,7 @@ class Measured(NamedTuple):
     seconds: float
     peak: int  # bytes: the resident memory of all its processes together
     out: str
+    error: str = ""  # This is what a command that failed has said.
 
 
 @contextmanager
@@ -58,7 +59,7 @@ def forget() -> None:
     os.sync()
 
 
-def run(*command: object, weigh: bool = False) -> Measured:
+def run(*command: object, weigh: bool = False, may_fail: bool = False) -> Measured:
     """Weighing costs time, so a weighed run's time compares only with another's."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         began, peak = time.perf_counter(), 0
@@ -73,9 +74,9 @@ def run(*command: object, weigh: bool = False) -> Measured:
         seconds = time.perf_counter() - began
         out.seek(0)
         err.seek(0)
-        if status:
+        if status and not may_fail:
             sys.exit(f"{command} failed:\n{err.read()[-3000:]}")
-        return Measured(seconds, peak, out.read())
+        return Measured(seconds, peak, out.read(), err.read() if status else "")
 
 
 def prepare(source: object, tokenizer: str, *flags: object, weigh: bool = False) -> Measured:

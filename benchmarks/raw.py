@@ -6,12 +6,15 @@ The rival needs: pip install "trafilatura<1.12" lxml_html_clean faust-cchardet p
 import bz2
 import io
 import json
+import os
 import random
 import re
+import statistics
 import sys
+from functools import partial
 from pathlib import Path
 
-from harness import GPT2, HERE, cold_medians, forget, in_empty_folder, prepare, row, run, table
+from harness import GPT2, HERE, forget, in_empty_folder, prepare, row, run, table
 from warcio import StatusAndHeaders, WARCWriter
 
 from corpusmill._read.raw.web import main_text
@@ -35,10 +38,16 @@ def write_crawl(path, pages, turn=0):
 
 
 def weighed(name, source, size):
-    forget()
-    done = prepare(source, GPT2, "--memory", "2GB", weigh=True)
-    documents, rate = json.loads(done.out)["documents"], size / done.seconds / 1e6
+    done, seconds = timed(partial(prepare, source, GPT2, "--memory", "2GB", weigh=True))
+    documents, rate = json.loads(done.out)["documents"], size / seconds / 1e6
     row(name, f"{size / 1e6:.0f} MB", f"{documents:,}", f"{rate:.1f}", f"{done.peak / 1e6:.0f} MB")
+
+
+def timed(job):
+    """Run a job cold, and return its result and the CPU time of all its processes."""
+    forget()
+    before = sum(os.times()[2:4])
+    return job(), sum(os.times()[2:4]) - before
 
 
 def pages(folder):
@@ -54,15 +63,15 @@ def pages(folder):
 
     table("Input", "`prepare`", "Tokens", "datatrove", "Tokens", "Times faster")
     for name, ours, theirs in (("HTML", "html", "lines"), ("WARC", "crawl", "crawl")):
-        seconds = cold_medians({name: lambda ours=ours: prepare(ours, GPT2)}, 3)[name]
+        seconds = statistics.median(timed(partial(prepare, ours, GPT2))[1] for _ in range(3))
         tokens = json.loads(prepare(ours, GPT2).out)["tokens"]
-        forget()
-        rival = run(sys.executable, HERE / "rivals.py", "pages", theirs, locate(GPT2)).seconds
+        command = sys.executable, HERE / "rivals.py", "pages", theirs, locate(GPT2)
+        rival = timed(partial(run, *command))[1]
         their_tokens = sum(path.stat().st_size for path in Path("out/ids").glob("*.ds")) // 2
         cells = f"{seconds:.1f} s", f"{tokens:,}", f"{rival:.1f} s", f"{their_tokens:,}"
         row(name, *cells, f"{rival / seconds:.1f}")
 
-    table("Input", "Unpacked", "Documents", "MB/s", "Peak")
+    table("Input", "Unpacked", "Documents", "MB a CPU second", "Peak")
     size = sum(path.stat().st_size for path in files)
     weighed("WARC", "crawl", size)
     for turn in range(10):
@@ -72,7 +81,10 @@ def pages(folder):
     from datatrove.pipeline.extractors import Trafilatura
 
     for path in random.Random(0).sample(files, SAMPLE):
-        ours, theirs = main_text(path.read_bytes())["text"], Trafilatura().extract(path.read_text())
+        ours, theirs = (
+            main_text(path.read_bytes()).fields["text"],
+            Trafilatura().extract(path.read_text()),
+        )
         for name, text in (("corpusmill", ours), ("datatrove", theirs or "")):
             print(f"\n== {path.name}, {name}: {len(text):,} characters")
             print(text if len(text) < 600 else f"{text[:400]}\n…\n{text[-200:]}")
@@ -85,7 +97,7 @@ def wikipedia(dump):
         text[: text.index(b"<page>")],
         b"".join(re.findall(rb"(?s)<page>.*?</page>", text)),
     )
-    table("Input", "Unpacked", "Documents", "MB/s", "Peak")
+    table("Input", "Unpacked", "Documents", "MB a CPU second", "Peak")
     for turns in (least := -(-40_000_000 // len(pages)), 10 * least):
         with open("wiki.xml", "wb") as file:
             file.write(head)

@@ -1,10 +1,9 @@
 """Small files of the raw formats, each with a text that the caller chooses."""
 
 import io
+import zipfile
 from xml.sax.saxutils import escape
 
-import docx
-import openpyxl
 from warcio import StatusAndHeaders, WARCWriter
 
 
@@ -18,14 +17,14 @@ def page(text, title="A page", head=""):
 
 
 def crawl(responses, gzip=False):
-    """Each response is a page's text, or a status, a content type and bytes."""
+    """Each response is a page's text, or a status, a content type, bytes and any other headers."""
     writer = WARCWriter(data := io.BytesIO(), gzip=gzip)
     writer.write_record(writer.create_warcinfo_record("a.warc", {"software": "test"}))
     for number, response in enumerate(responses):
         if isinstance(response, str):
             response = ("200 OK", "text/html", page(response).encode())
-        status, kind, body = response
-        headers = StatusAndHeaders(status, [("Content-Type", kind)], protocol="HTTP/1.1")
+        status, kind, body, *more = response
+        headers = StatusAndHeaders(status, [("Content-Type", kind), *more], protocol="HTTP/1.1")
         url = f"https://example.org/{number}"
         record = writer.create_warc_record(url, "response", io.BytesIO(body), http_headers=headers)
         writer.write_record(record)
@@ -58,41 +57,24 @@ def extracted(texts):
     return "".join(f"{opening}\n{text}\n\n</doc>\n" for text in texts).encode()
 
 
-def word(paragraphs, table=()):
-    document = docx.Document()
-    for paragraph in paragraphs:
-        document.add_paragraph(paragraph)
-    for cell, text in zip(document.add_table(1, len(table)).rows[0].cells, table, strict=True):
-        cell.text = text
-    document.core_properties.title = "Notes"
-    document.save(data := io.BytesIO())
+def book(chapters, more=(), spine=None):
+    """The chapters are stored against the spine's order. `more` has further names and contents."""
+    items = "".join(
+        f'<item id="c{at}" href="text/part%20{9 - at}.xhtml" media-type="application/xhtml+xml"/>'
+        for at in range(len(chapters))
+    )
+    order = "".join(f'<itemref idref="c{at}"/>' for at in spine or range(len(chapters)))
+    package = (
+        '<package xmlns="http://www.idpf.org/2007/opf"><metadata><title xmlns="urn:dc">A book'
+        f"</title></metadata><manifest>{items}</manifest><spine>{order}</spine></package>"
+    )
+    container = '<container><rootfiles><rootfile full-path="in/a.opf"/></rootfiles></container>'
+    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("mimetype", "application/epub+zip", zipfile.ZIP_STORED)
+        for name, content in [("META-INF/container.xml", container), ("in/a.opf", package), *more]:
+            archive.writestr(name, content)
+        for at, body in reversed(list(enumerate(chapters))):
+            if body is not None:
+                chapter = f"<html><head><title/></head><body>{body}</body></html>"
+                archive.writestr(f"in/text/part {9 - at}.xhtml", chapter)
     return data.getvalue()
-
-
-def workbook(**sheets):
-    book = openpyxl.Workbook()
-    for name, rows in sheets.items():
-        sheet = book.create_sheet(name)
-        for row in rows:
-            sheet.append(row)
-    book.save(data := io.BytesIO())
-    return data.getvalue()
-
-
-def pdf(pages):
-    """A page without a text has only a rectangle on it, as a scan has only a picture."""
-    font = "<</Font <</F <</Type /Font /Subtype /Type1 /BaseFont /Helvetica>> >> >>"
-    kids = " ".join(f"{3 + 2 * index} 0 R" for index in range(len(pages)))
-    objects = ["<</Type /Catalog /Pages 2 0 R>>"]
-    objects.append(f"<</Type /Pages /Kids [{kids}] /Count {len(pages)}>>")
-    for text in pages:
-        drawn = f"BT /F 4 Tf 20 700 Td ({text}) Tj ET" if text else "0 0 99 99 re f"
-        place = f"/Parent 2 0 R /MediaBox [0 0 595 842] /Resources {font}"
-        objects.append(f"<</Type /Page {place} /Contents {len(objects) + 2} 0 R>>")
-        objects.append(f"<</Length {len(drawn)}>>\nstream\n{drawn}\nendstream")
-    body, index = "%PDF-1.4\n", f"xref\n0 {len(objects) + 1}\n0000000000 65535 f \n"
-    for number, content in enumerate(objects, start=1):
-        index += f"{len(body):010} 00000 n \n"
-        body += f"{number} 0 obj\n{content}\nendobj\n"
-    trailer = f"trailer <</Size {len(objects) + 1} /Root 1 0 R>>\nstartxref\n{len(body)}\n%%EOF\n"
-    return (body + index + trailer).encode()

@@ -24,7 +24,17 @@ import corpusmill
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "corpora"
 COMMAND = [sys.executable, "-m", "corpusmill"]
-_IMPORT_TORCH = {"train", "pretrain", "finetune", "eval", "sample", "chat", "doctor", "publish"}
+_IMPORT_TORCH = {
+    "train",
+    "pretrain",
+    "finetune",
+    "eval",
+    "sample",
+    "search",
+    "chat",
+    "doctor",
+    "publish",
+}
 
 
 @functools.cache

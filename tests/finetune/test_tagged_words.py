@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from raw_files import workbook
+from office_files import workbook
 from support import refusal, write_jsonl
 
 from corpusmill import CorpusmillError

@@ -5,14 +5,13 @@ from pathlib import Path
 
 import openpyxl
 import pytest
-from raw_files import workbook
+from office_files import workbook
 from support import prepare, refusal, texts_of
 
 from corpusmill._base.console import Console
 from corpusmill._curate.samples import read_texts
 from corpusmill._evaluate.pairs import read_pairs
 from corpusmill._read import tables
-from corpusmill._read.raw.number_formats import as_shown
 from corpusmill._read.settings import ReadSettings
 
 REVIEWS = [["review", "stars"], ["It was very good.", "5"], ["It was far too slow.", "1"]]
@@ -87,22 +86,6 @@ def test_a_cell_keeps_its_value_and_can_be_written_as_it_was_shown():
     (record,) = read("a.xlsx").records
     assert list(record.values.values()) == ["6100", "0.25", "#N/A", "Go on."]
     assert list(record.as_shown.values()) == ["06100", "25%", "#N/A", "Go on."]
-
-
-@pytest.mark.parametrize(
-    ("value", "number_format", "shown"),
-    [
-        (0.07, "0.00%", "7.00%"),
-        (0.256, "0%", "25.6%"),
-        (3, "0%", "300%"),
-        (12345, r"000\-0000", "001-2345"),
-        (123456, "00000", "123456"),
-        (5, "0.00", None),
-        (1234.5, "#,##0", None),
-    ],
-)
-def test_numbers_as_shown(value, number_format, shown):
-    assert as_shown(value, number_format) == shown
 
 
 def test_a_plain_file_over_the_limit_is_refused_unread():

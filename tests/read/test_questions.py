@@ -8,7 +8,7 @@ import shlex
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from raw_files import workbook
+from office_files import workbook
 from support import refusal, refused_command, sentences, write_jsonl
 
 import corpusmill

@@ -10,7 +10,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from raw_files import crawl, dump, extracted, page, pdf, wet, wiki_page, word, workbook
+from office_files import pdf, word, workbook
+from raw_files import book, crawl, dump, extracted, page, wet, wiki_page
 from support import (
     chunks_in,
     cli,
@@ -37,6 +38,8 @@ FILES = {
     "trwiki-pages-articles1.xml-p1p9.bz2": lambda: bz2.compress(dump([wiki_page(TEXT)])),
     "wiki_00": lambda: extracted([TEXT]),
     "a.docx": lambda: word([TEXT]),
+    "a.epub": lambda: book([f"<p>{TEXT}</p>"]),
+    "a.srt": lambda: f"1\n00:00:01,000 --> 00:00:02,000\n{TEXT}\n".encode(),
     "a.pdf": lambda: pdf([TEXT]),
     "a.xlsx": lambda: workbook(Texts=[["id", "text"], [1, TEXT]]),
 }
@@ -53,10 +56,44 @@ def test_each_format_by_its_name_and_alone_in_a_folder(read, name, capsys):
     assert f"all/{name}" in shown(capsys)
 
 
-@pytest.mark.parametrize("name", sorted(set(FILES) - {"a.html", "wiki_00"}))
-def test_a_file_that_is_cut_short_is_refused_by_name(read, name):
-    content = FILES[name]()
+@pytest.mark.parametrize("name", sorted(set(FILES) - {"a.html", "a.srt", "wiki_00"}))
+def test_a_file_that_is_cut_short_is_refused_by_name_or_skipped(read, name):
+    content, name = FILES[name](), f"all/{name}"
     assert refusal(read, name, content[: len(content) * 7 // 8 - 9]).startswith(name)
+    Path("all/z.html").write_text(page("The last file."))
+    for given in ("all", shutil.make_archive("a", "gztar", "all")):
+        assert read(given, on_error="skip")[-1] == "The last file."
+        assert sum(read.report["skipped"].values()) == 1
+
+
+@pytest.mark.parametrize("name", ["a.warc", "wiki.xml"])
+def test_the_records_before_the_damage_are_kept(read, name):
+    texts = sentences(5)
+    content = crawl(texts) if name == "a.warc" else dump(map(wiki_page, texts))
+    assert read(name, content[:-50], on_error="skip") == texts[:4]
+    assert read.report["skipped"] == {"damaged-file": 1}
+
+
+@pytest.mark.parametrize(
+    "name", ["a.html", "a.html.gz", "a.epub", "a.srt", "a.pdf", "a.xlsx", "a.docx", "pages.xml"]
+)
+@pytest.mark.parametrize("content", [b"\xd0\xcf\x11\xe0" * 9, b"\x1f\x8b\x08 no gzip", b"\1\2<a/>"])
+def test_a_file_that_is_not_what_its_name_says_costs_only_itself(read, name, content):
+    assert name in refusal(read, f"all/{name}", content)
+    Path("all/z.html").write_text(page(TEXT))
+    assert read("all", on_error="skip") == [TEXT]
+    assert sum(read.report["skipped"].values()) == 1
+
+
+def test_whatever_a_library_raises_makes_a_bad_record(read, monkeypatch):
+    from corpusmill._read.raw import page_lines
+
+    def layout_of(tree, real=page_lines.layout_of):
+        return {}[7] if "Fog" in tree.text() else real(tree)
+
+    monkeypatch.setattr(page_lines, "layout_of", layout_of)
+    assert "record 2: its text cannot be extracted" in refusal(read, "a.warc", crawl(["Fog", TEXT]))
+    assert read("a.warc", on_error="skip") == [TEXT]
 
 
 def test_titles_and_urls_are_fields(read):
@@ -64,7 +101,6 @@ def test_titles_and_urls_are_fields(read):
     assert read("a.warc", crawl([TEXT]), **options) == [f"A page|https://example.org/0|{TEXT}"]
     expected = f"Tide|https://tr.example.org/wiki/Tide|{TEXT}"
     assert read("a.xml", dump([wiki_page(TEXT)]), **options) == [expected]
-    assert read("a.docx", word([TEXT]), text_key="title") == ["Notes"]
 
 
 def test_a_page_is_in_the_encoding_that_it_or_its_user_names(read):
@@ -100,27 +136,54 @@ def test_a_dump_gives_its_articles_without_markup(read):
     assert "no MediaWiki dump" in refusal(read, "wiki.xml", "<rss></rss>")
 
 
-def test_a_word_file_with_a_table(read):
-    assert read("a.docx", word(["One.", "", "Two."], ["a", "b"])) == ["One.\nTwo.\na\tb"]
+@pytest.mark.parametrize(
+    ("markup", "text"),
+    [
+        (
+            "-{zh-hant:軟體;zh-hans:软件;}-是-{一种}-产品-{H|zh-cn:甲;zh-tw:乙}-。",
+            "软件是一种产品。",
+        ),
+        ("Град -{R|Wien}- и -{sr-ec:река;sr-el:reka}-.", "Град Wien и река."),
+        ("河流。[[分類:地理]]\n[[Rubrika:Voda]] [[Rubrika:Reky]]", "河流。"),
+        ("It is {{formatnum:4807}} m, or {{lang|fr|très haut}}.", "It is 4807 m, or très haut."),
+        ("One.<ref>Open\n\nTwo.<ref name=a/>\n\nThree.<ref>A\n\nB</ref>", "One.\nTwo.\nThree."),
+        ("So <math>e^{{x}} = [[a]]</math> holds.", "So e^{{x}} = [[a]] holds."),
+        ("<nowiki>{{a}} &lt;ref></nowiki> is code.", "{{a}} <ref> is code."),
+        ("&#xFDD0;\n\ufdd0\n&#xFDD1;7&#xFDD1; seas", "7 seas"),
+        ("[[File:A.png|By [[a|b]]]]It [[hold]]s [//a.example 10]<sup>6</sup>.", "It holds 10⁶."),
+        ("If a <c and c> d, or x<y.", "If a <c and c> d, or x<y."),
+        ("[[Alien: Isolation]]\n* [[:Kategori:Deniz]]", "Alien: Isolation\nKategori:Deniz"),
+    ],
+)
+def test_a_wikis_markup(read, markup, text):
+    assert read("wiki.xml", dump([wiki_page(markup)])) == [text]
+    assert not read.report["omitted"]
 
 
-def test_a_scanned_pdf_is_counted_under_that_reason(read):
-    assert "OCR" in refusal(read, "all/scan.pdf", pdf([""]))
-    assert read("all/typed.pdf", pdf(["One.", "", "Two."])) == read("all") == ["One.\n\nTwo."]
-    assert read.report["skipped"] == {"scanned-pdf": 1}
+def test_a_wikis_apostrophes_and_code_stay(read):
+    markup = "__NOTOC__\nl'''eau''\n''Emma'''s '''''a'''''\nmain() ({{x}}; {{y}}) has __LINE__"
+    assert read("wiki.xml", dump([wiki_page(markup)])) == ["l'eau\nEmma's a\nmain() has __LINE__"]
 
 
-def test_each_sheet_is_a_table_with_its_rows_numbers(read, capsys):
-    sheets = {"May": [["n", "text"], [1, "One."], [], [2, "Two."]], "Sums": [["a", "b"], [1, 2]]}
-    assert read("a.xlsx", workbook(**sheets), template="{n} {text}") == ["1 One.", "2 Two."]
-    assert "the sheet Sums is not read" in str(read.report["notes"])
-    assert re.search(r"a\.xlsx.*May.*, row 4", shown(capsys))
+def test_a_hole_between_characters_and_a_dropped_quotation_are_counted(read):
+    read("wiki.xml", dump([wiki_page("川は{{convert|5|km}}です。\n{{quote|Go.}}")]))
+    assert read.report["omitted"] == {"unexpanded-template": 2}
+
+
+def test_a_template_that_leaves_a_hole_in_a_sentence_is_counted(read):
+    read("wiki.xml", dump([wiki_page("{{Stub}}It is {{convert|5|km}} long.{{sfn|A}}")]))
+    assert read.report["omitted"] == {"unexpanded-template": 1}
+
+
+@pytest.mark.parametrize("opening", ["<div>", "<ref ", "[[a|", "{{", "-{", "[http://a ", "<math>"])
+def test_any_number_of_unclosed_things_is_read(read, opening):
+    (text,) = read("wiki.xml", dump([wiki_page(f"{opening}b " * 50_000 + "\n\nThe end.")]))
+    assert text.endswith("\nThe end.")
 
 
 def test_stated_limits(read):
     options = {"max_record_size": "100kB"}
     assert "--max-record-size" in refusal(read, "a.html", page(TEXT * 2000), **options)
-    assert "--max-record-size" in refusal(read, "a.docx", word([TEXT] * 2000), **options)
     assert "over 500,000 tags" in refusal(read, "a.html", "<b>" * 500_001)
 
 
@@ -178,8 +241,8 @@ def test_an_index_by_itself_is_refused(read):
 @pytest.mark.parametrize("on_error", ["stop", "skip"])
 def test_a_missing_library_stops_a_folder_that_has_other_text_too(read, monkeypatch, on_error):
     write_jsonl("all/a.jsonl", ["One."])
-    Path("all/b.docx").write_bytes(word([TEXT]))
-    monkeypatch.setitem(sys.modules, "docx", None)
+    Path("all/b.pdf").write_bytes(pdf([TEXT]))
+    monkeypatch.setitem(sys.modules, "pypdfium2", None)
     assert 'pip install ".[formats]"' in refusal(read, "all", on_error=on_error)
 
 

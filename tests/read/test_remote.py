@@ -2,12 +2,13 @@
 
 import gzip
 import os
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import s3fs
-from support import refusal, sentences, write_jsonl
+from support import prepare, refusal, sentences, texts_of, write_jsonl
 
 TEXTS = sentences(300)
 
@@ -117,3 +118,14 @@ def test_the_revision_reaches_the_library(read, data_set, monkeypatch):
     )
     read(data_set, hf_revision="v2")
     assert seen == [{"revision": "v2"}]
+
+
+@pytest.mark.parametrize("pattern", ["", "/**/*.json*"])
+def test_our_own_output_in_a_remote_folder_is_not_read(bpe, pattern):
+    write_jsonl("all/a.jsonl", ["One."])
+    url = Path("all").absolute().as_uri() + pattern
+    for _ in range(2):
+        corpus = prepare(url, bpe, "all/made/corpus")
+        assert texts_of(corpus) == ["One."]
+    ((folder, why),) = corpus.report["passed_over"].items()
+    assert (folder.endswith("all/made/corpus"), why) == (True, "made by corpusmill")

@@ -15,6 +15,9 @@ from support import files_in, refusal, refused_command, settle, texts_of, write_
 from training import options_for
 
 import corpusmill
+from corpusmill._read import records
+from corpusmill._read.formats import FORMATS
+from corpusmill._read.raw import web
 
 TEXTS = paragraphs(60, 30)
 LONG = paragraphs(20)
@@ -223,3 +226,18 @@ def test_a_run_of_the_first_releases_is_mended_by_their_rules_from_the_files_tha
     assert trained_texts() == LONG[1:]
     same_size()
     assert "has changed" in refusal(pretrain, rules=True)
+
+
+def test_a_run_stays_on_its_corpus_when_a_reader_is_revised(pretrain, monkeypatch):
+    Path("text/page.html").write_text(f"<html><body><p>{LONG[0]}</p></body></html>")
+    pretrain()
+    before = files_in("run/corpus/chunks")
+    monkeypatch.setitem(FORMATS, "html", FORMATS["html"]._replace(revision=99))
+    Path("run/inputs.json").unlink()  # With no digests, only the records could show an edit.
+    assert pretrain(steps=3)["step"] == 3
+    assert files_in("run/corpus/chunks") == before
+    shutil.rmtree("run/corpus")
+    monkeypatch.setattr(web, "main_text", lambda content: {"text": "Other text."})
+    records.extracted.cache_clear()
+    assert "with the release that began the run" in refusal(pretrain, steps=4)
+    records.extracted.cache_clear()

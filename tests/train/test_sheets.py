@@ -8,8 +8,8 @@ from pathlib import Path
 
 import openpyxl
 import pytest
+from office_files import workbook
 from ranks import Job
-from raw_files import workbook
 from support import ROOT, prepare, prose, refusal, sentences, texts_of
 from training import losses, metrics, train, weights
 

@@ -29,6 +29,8 @@ class Changes:
         self._old: dict[str, list[Segment]] = defaultdict(list)
         self._new: dict[str, list[Segment]] = defaultdict(list)
         self._kept_ends: set[str] = set()  # These files still have their old last records.
+        self._revised = request.earlier.revised_formats() if request.earlier else []
+        self._read_otherwise: dict[str, str] = {}  # These files have one of those formats.
         for group in request.earlier.file_groups if request.earlier else ():
             _collect(self._old, group, group.entries)
 
@@ -37,6 +39,9 @@ class Changes:
 
     def see_chunk_input(self, group: FileGroup, chunk_input: ChunkInput) -> None:
         _collect(self._new, group, [chunk_input])
+        for segment, format in zip(chunk_input.segments, chunk_input.formats, strict=True):
+            if format in self._revised and (file := group.file_of(segment)) in self._old:
+                self._read_otherwise[file] = format
         # The records of a file that a node has read never come here.
         for segment, blocks in zip(chunk_input.segments, chunk_input.blocks, strict=False):
             file = group.file_of(segment)
@@ -101,7 +106,7 @@ class Changes:
                 moved[file] = gone[content].pop()
             elif file not in old:
                 added.append(file)
-            elif content != old[file] and is_comparable:
+            elif content != old[file] and is_comparable and file not in self._read_otherwise:
                 is_longer = (
                     file in self._kept_ends and old[file][:-1] == content[: len(old[file]) - 1]
                 )
@@ -109,6 +114,12 @@ class Changes:
         reasons = changed[:_NAMED]
         if changed[_NAMED:]:
             reasons.append(f"{plural(len(changed) - _NAMED, 'more file')} changed")
+        if self._read_otherwise:
+            formats = ", ".join(sorted(set(self._read_otherwise.values())))
+            names = first_few([display_path(file) for file in self._read_otherwise])
+            reasons.append(
+                f"this release reads {formats} otherwise than the one that prepared {names}"
+            )
         removed = sorted(file for files in gone.values() for file in files)
         for files, what in ((added, "added"), (removed, "removed"), (moved, "renamed or moved")):
             if files:

@@ -30,6 +30,7 @@ from corpusmill._read.blocks import (
     TextField,
     WantedFields,
 )
+from corpusmill._read.formats import FORMATS, revisions_for
 from corpusmill._read.reader import SourceReader
 from corpusmill._read.records import SKIP_ADVICE
 from corpusmill._read.settings import ReadSettings
@@ -47,6 +48,7 @@ class ChunkInput:
     segments: list[Segment] = field(default_factory=list)
     blocks: list[list[RecordBlock]] = field(default_factory=list)  # Each segment has a list.
     text_fields: list[TextField] = field(default_factory=list)  # Its files' readers found these.
+    formats: list[str] = field(default_factory=list)  # Each segment has one.
     size: int = 0
     key: str = ""
     file_bytes: int = 0  # The records took this much of the input files, which measures progress.
@@ -66,7 +68,9 @@ def segment_digest(blocks: list[RecordBlock], records: int) -> str:
         records -= len(block)
     has_fields = any(block.kinds & {JSON, RAW} for block in blocks)
     text_key = blocks[0].file.text_key if has_fields else None
-    return digest(text_key, data.hexdigest(), table.hexdigest())
+    whole = digest(text_key, data.hexdigest(), table.hexdigest())
+    format = FORMATS.get(blocks[0].file.format)
+    return digest(whole, format.revision) if format and format.revision else whole
 
 
 def chunk_key(pipeline_key: str, segments: list[Segment]) -> str:
@@ -93,6 +97,7 @@ class _Accumulator:
             first_line = int(block.table[0, NUMBER])
             current.segments.append(Segment(input, file.member, file.unit, first_line, 0, ""))
             current.blocks.append([])
+            current.formats.append(file.format)
         if file.text_field and file.text_field not in current.text_fields[-1:]:
             current.text_fields.append(file.text_field)
         current.blocks[-1].append(taken)
@@ -157,6 +162,7 @@ class Chunker(NamedTuple):
             if not start:
                 stamp = InputStamp(source.path, source.size, source.stamp, revision=REVISION)
                 stamp.query_key = source.query_key
+                stamp.readers = sum(revisions_for(source.path, self.settings.format).values())
                 group.inputs.append(stamp)
             reader = SourceReader(source, self.settings, self.wanted, group.inputs[-1].notes, start)
             for block in reader:
@@ -173,6 +179,7 @@ class Chunker(NamedTuple):
                     yield whole
             position = earlier_files = earlier_files + source.size
             group.inputs[-1].passed_over = reader.passed_over
+            group.inputs[-1].omitted = list(reader.omitted.values())
             if not source.stamp:  # The file was touched while it was read.
                 group.inputs[-1].stamp = ""
             if accumulator.is_boundary_due:

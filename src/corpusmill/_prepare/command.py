@@ -27,7 +27,7 @@ from corpusmill._shape.shaper import for_examples
 from corpusmill._store import inventory
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
-from corpusmill._store.manifest import REVISION, Manifest, fingerprint_of
+from corpusmill._store.manifest import REVISION, Manifest, fingerprint_of, readers_of
 from corpusmill._store.token_statistics import unknown_share
 
 
@@ -96,6 +96,7 @@ def ensure_corpus(spec: CorpusSpec, executor: Executor, console: Console) -> Pre
     # A call that has nothing to do reads no chunk.
     share = None if outcome["up_to_date"] else unknown_share(Documents(folder, manifest))
     summary["unknown_share"] = share
+    summary["omissions"] = report.first_omissions(folder, manifest)
     summary["documents_tokenized"] = job.documents_tokenized
     summary["seconds"] = round(time.monotonic() - began, 3)
     for line in report.sentences(summary, folder, manifest):
@@ -190,6 +191,7 @@ def _manifest(request: Request, job: Job) -> Manifest:
         made_by=REVISION,
         shape_revision=request.shape_revision,
         is_unjoined=request.is_unjoined,
+        readers=readers_of((x for group in file_groups for x in group.inputs), request.read.format),
     )
 
 
@@ -213,6 +215,8 @@ def _refuse_empty(request: Request, manifest: Manifest, found: SourceList) -> No
     step = report.first_bad(manifest) or "Check that these are the right files and the right field"
     if "scanned-pdf" in summary["skipped"]:
         step = "A scanned PDF has no text until a program for OCR, such as OCRmyPDF, adds it"
+    elif "unreadable-pdf" in summary["skipped"]:
+        step = "A PDF's fonts do not say what their letters are. A program for OCR can read them"
     raise CorpusmillError(
         f"The corpus of {first_few(paths_of(request.spec.inputs))} would be empty. {cause}. {step}."
     )
@@ -224,5 +228,7 @@ def _publish(request: Request, job: Job, manifest: Manifest) -> None:
     job.cache.save()
     if manifest != request.earlier or not folder.skipped.exists():
         report.write_skipped(folder, manifest)
+    if manifest != request.earlier or not folder.omitted.exists():
+        report.write_omitted(folder, manifest)
     folder.publish(manifest.fingerprint, manifest)
     folder.progress.unlink(missing_ok=True)

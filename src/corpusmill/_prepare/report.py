@@ -1,7 +1,9 @@
 """The report of a finished `prepare`: as data, as sentences, and as a list of skipped records."""
 
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -13,12 +15,15 @@ from corpusmill._prepare.worker import SURROGATES
 from corpusmill._read.fields import match
 from corpusmill._shape.conversations import NOT_IN_TEMPLATE, UNKNOWN_ROLE
 from corpusmill._shape.examples import SAME_ANSWERS, UNUSED_CONTEXT, UNUSED_SYSTEM
+from corpusmill._store.chunk import read_omitted
+from corpusmill._store.container import Container
 from corpusmill._store.documents import skips_in
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.manifest import Manifest
 from corpusmill._tokenize.encoder import SPECIAL_TEXT
 
 _MANY_UNKNOWN = 0.01
+_OMISSIONS_GIVEN = 100  # `--json` gives so many, and omitted.jsonl all.
 _NOTICES = {
     SPECIAL_TEXT: "a special token's name, kept as ordinary text. "
     "With --special-tokens parse it becomes that token",
@@ -56,10 +61,59 @@ def describe(
         "chunks": len(chunks),
         "engine": "+".join(sorted({chunk.info.engine for chunk in chunks})),
         "skipped": manifest.counted("skipped"),
+        "omitted": _omitted(manifest),
         "noticed": manifest.counted("noticed"),
         "passed_over": {display_path(path): why for path, why in passed_over + members},
         "notes": [f"{first_few(names)}: {note}" for note, names in files.items()],
     }
+
+
+def _omitted(manifest: Manifest) -> dict[str, int]:
+    counts = Counter(manifest.counted("omitted"))
+    for stamp in manifest.stamps():
+        for omission in stamp.omitted:
+            counts[omission.reason] += omission.count
+    return dict(sorted(counts.items()))
+
+
+def _omissions(folder: CorpusFolder, manifest: Manifest) -> Iterator[dict[str, Any]]:
+    """Yield the lines of omitted.jsonl. The second key of each is the unit of its place."""
+    for group in manifest.file_groups:
+        for stamp in group.inputs:
+            for x in stamp.omitted:
+                place = {"file": f"{stamp.path}/{x.member}".removesuffix("/"), x.unit: x.number}
+                yield place | {"reason": x.reason, "count": x.count, "detail": x.detail}
+        for entry in group.entries:
+            if entry.chunk.info.omitted:
+                parts = read_omitted(Container(folder.chunk(entry.chunk.name)))
+                for part, (file, unit, number) in group.origins(entry.segments, parts):
+                    place = {"file": file, unit: number}
+                    yield place | {
+                        "reason": part.reason,
+                        "count": part.count,
+                        "detail": part.detail,
+                    }
+
+
+def remarks(name: str, report: dict[str, Any]) -> Iterator[str]:
+    """Say how an input was read, for a command that prepares it on the way to something else."""
+    yield from (f"{note}." for note in report["notes"])
+    if report["passed_over"]:
+        yield f"{name}: {first_few(list(report['passed_over']))} not read."
+
+
+def first_omissions(folder: CorpusFolder, manifest: Manifest) -> list[dict[str, Any]]:
+    return list(islice(_omissions(folder, manifest), _OMISSIONS_GIVEN))
+
+
+def _omission_lines(report: dict[str, Any], folder: CorpusFolder) -> Iterator[str]:
+    """Give the counts, and the first place of each reason."""
+    counts = ", ".join(f"{count:,} {reason}" for reason, count in report["omitted"].items())
+    yield f"  Parts left out: {counts}. {display_path(folder.omitted)} lists them."
+    for reason in report["omitted"]:
+        for first in islice((x for x in report["omissions"] if x["reason"] == reason), 1):
+            unit, number = list(first.items())[1]
+            yield f"    {display_path(first['file'])}, {unit} {number}: {first['detail']}."
 
 
 def first_bad(manifest: Manifest) -> str | None:
@@ -128,6 +182,8 @@ def sentences(report: dict[str, Any], folder: CorpusFolder, manifest: Manifest) 
         lines.append(f"  Skipped records: {counts}. {display_path(folder.skipped)} lists them.")
     if bad := first_bad(manifest):
         lines.append(f"  The first bad one: {bad}.")
+    if report["omitted"]:
+        lines += _omission_lines(report, folder)
     for notice, count in report["noticed"].items():
         lines.append(f"  In {plural(count, 'document')}: {_NOTICES[notice]}.")
     return lines
@@ -148,4 +204,13 @@ def write_skipped(folder: CorpusFolder, manifest: Manifest) -> None:
         for skip, (file, unit, number) in skips_in(folder, manifest):
             line = {"file": file, unit: number, "reason": skip.reason}
             line |= {"detail": skip.detail} if skip.detail else {}
+            pending.file.write(msgspec.json.encode(line) + b"\n")
+
+
+def write_omitted(folder: CorpusFolder, manifest: Manifest) -> None:
+    if not _omitted(manifest):
+        folder.omitted.unlink(missing_ok=True)
+        return
+    with atomic_write(folder.omitted) as pending:
+        for line in _omissions(folder, manifest):
             pending.file.write(msgspec.json.encode(line) + b"\n")

@@ -47,7 +47,8 @@ def _earlier_groups(request: Request) -> _EarlierGroups:
 def _is_unchanged(request: Request, then: InputStamp, now: Source) -> bool:
     if (then.path, then.query_key, then.size) != (now.path, now.query_key, now.size):
         return False
-    if not now.is_unreachable and then.revision != REVISION:
+    readers = sum(formats.revisions_for(now.path, request.read.format).values())
+    if not now.is_unreachable and (then.revision, then.readers) != (REVISION, readers):
         return False
     trusted = request.job.trust_sizes and bool(now.open)
     return trusted or (bool(now.stamp) and then.stamp == now.stamp)

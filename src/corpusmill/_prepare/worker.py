@@ -15,17 +15,25 @@ from corpusmill._base.executor import Executor, LocalExecutor, OnProgress, repor
 from corpusmill._base.files import atomic_write
 from corpusmill._base.units import format_size
 from corpusmill._prepare.chunking import ChunkInput
-from corpusmill._read.blocks import BLOCK_SIZE, NUMBER
+from corpusmill._read.blocks import BLOCK_SIZE, NUMBER, RAW
 from corpusmill._read.records import (
     BadRecordError,
     GrownTooLargeError,
+    extracted,
     kept_values,
     without_surrogates,
 )
 from corpusmill._shape.context import Markers, ShapeContext
 from corpusmill._shape.images import MissingImageError
 from corpusmill._shape.shaper import Shape, Shaper
-from corpusmill._store.chunk import EMPTY, ChunkWriter, SkippedRecord, WrittenChunk, chunk_name
+from corpusmill._store.chunk import (
+    EMPTY,
+    ChunkWriter,
+    OmittedPart,
+    SkippedRecord,
+    WrittenChunk,
+    chunk_name,
+)
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._tokenize.checks import EngineMismatchError
 from corpusmill._tokenize.encoder import SPECIAL_TEXT, EncodedDocuments, Encoder, SplitDocument
@@ -124,6 +132,7 @@ class EncodedRecords:
     notes: list[bytes] = field(default_factory=list)
     values: list[Any] = field(default_factory=list)
     skips: list[tuple[SkippedRecord, bool]] = field(default_factory=list)  # True marks a fault.
+    omitted: list[OmittedPart] = field(default_factory=list)
     missing_images: set[str] = field(default_factory=set)
     noticed: Counter[str] = field(default_factory=Counter)
     has_refused: bool = False  # A higher --max-record-size would have let a record in.
@@ -137,6 +146,7 @@ class EncodedRecords:
         ]
         for skip, is_fault in sorted(self.skips + empty, key=lambda pair: pair[0].record):
             writer.skip(skip, is_fault)
+        writer.omitted += self.omitted
         writer.marks.missing.update(self.missing_images)
         kept = lengths > 0
         if marks:
@@ -207,6 +217,8 @@ class RecordEncoder:
                 note = isinstance(document, MarkedDocument) and document.note
                 result.notes.append(note.to_bytes() if note else b"")
                 result.places.append((number, line))
+                for omission in extracted(record).omissions if kind == RAW else ():
+                    result.omitted.append(OmittedPart(number, line, *omission))
                 if isinstance(document, MarkedDocument) and document.notices:
                     result.noticed.update(document.notices)
         result.encoded = self.encoder.encode(documents)

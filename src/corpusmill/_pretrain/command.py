@@ -339,9 +339,13 @@ class _CorpusBuilder:
             return
         if not documents or inventory.verify(corpus, self.console)["problems"]:
             others = " or a file that chose its documents" * self.is_curated()
+            release = (
+                " If it has not, this release reads its pages or documents otherwise: mend the "
+                "corpus with the release that began the run."
+            ) * bool(prepared.manifest.readers)
             raise CorpusmillError(
                 f"{corpus} cannot be mended, because {names}{others} has changed since the run "
-                "began. Put the text back as it was, and run the same command."
+                f"began. Put the text back as it was, and run the same command.{release}"
             )
 
 

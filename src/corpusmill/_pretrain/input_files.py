@@ -293,7 +293,7 @@ def _gives_other_corpus(
     corpus = CorpusFolder(run.corpus)
     with suppress(CorpusmillError):
         manifest = corpus.read()
-        if original.shape.hook or not manifest.made_by:
+        if original.shape.hook or not manifest.made_by or manifest.revised_formats():
             return None
         tests, files = test_files(options, original), files_of(manifest)
         inputs = without_tests(inputs, original.read, tests, files)

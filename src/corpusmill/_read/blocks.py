@@ -83,6 +83,17 @@ class TextField(NamedTuple):
     member: str
 
 
+class FileOmission(msgspec.Struct, array_like=True):
+    """What a reader has left out of one file or member for one reason, and where it first did."""
+
+    member: str
+    unit: str
+    number: int
+    reason: str
+    detail: str
+    count: int
+
+
 def display_name(path: str, member: str) -> str:
     return f"{display_path(path)}/{member}" if member else display_path(path)
 
@@ -109,7 +120,11 @@ class InputFile:
     sheet: str = ""  # This is its title, if the file is a sheet of a workbook.
     # By a row's number, a table's cells that a spreadsheet shows otherwise than their values.
     shown: dict[int, dict[str, str]] = field(default_factory=dict)
+    errors: set[tuple[int, str]] = field(default_factory=set)  # These cells show one, as #N/A.
     features: bytes = b""  # `datasets` describes a table's columns in this JSON.
+    format: str = ""  # This is its name in `formats.FORMATS`.
+    # By member and reason. The members of an archive and the sheets of a workbook share this.
+    omitted: dict[tuple[str, str], FileOmission] = field(default_factory=dict)
     record_limit: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -124,6 +139,11 @@ class InputFile:
         """Tell the user, in the summary, of something that the reader has decided."""
         if note not in self.notes and len(self.notes) < _MAX_NOTES:
             self.notes.append(note)
+
+    def omit(self, reason: str, number: int, detail: str, count: int = 1) -> None:
+        """Count parts that the reader leaves out, at a line or row: see `raw.extraction`."""
+        first = FileOmission(self.member, self.unit, number, reason, detail, 0)
+        self.omitted.setdefault((self.member, reason), first).count += count
 
     def error(self, message: str, line: int | None = None) -> CorpusmillError:
         """Return an error that names this file, and the line or row if one is given."""

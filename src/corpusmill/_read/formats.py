@@ -25,6 +25,7 @@ class InputFormat(NamedTuple):
     memory: int = 0  # The libraries of the reader's module need this much.
     is_raw: bool = False  # Its text has to be extracted, by a library of the `formats` extra.
     names: str = ""  # This pattern is for the files that a suffix does not tell.
+    revision: int = 0  # It rises when a raw format gives other text: see `raw.extraction`.
 
 
 def _raw(name: str, reader: str, *suffixes: str, **others: Any) -> InputFormat:
@@ -62,17 +63,20 @@ _TABLE = (
     InputFormat(
         "fasta", "fasta.read_fasta", ("fasta",), ("fa", "faa", "fna"), has_user_fields=False
     ),
-    _raw("html", "web.read_html", "html", "htm", "xhtml"),
-    _raw("warc", "web.read_crawl", "warc", "wet", magic=(b"WARC/1.", b"WARC/0.")),
+    _raw("html", "web.read_html", "html", "htm", "xhtml", revision=1),
+    _raw("warc", "crawls.read_crawl", "warc", "wet", magic=(b"WARC/1.", b"WARC/0."), revision=1),
     _raw(
         "wikipedia",
         "wikipedia.read_dump",
         names=r".*(wik|pages).*\.xml(-p\d+p\d+)?",
         magic=(b"<mediawiki",),
+        revision=1,
     ),
     _raw("wikiextractor", "wikipedia.read_extracted", names=r"wiki_\d+", magic=(b'<doc id="',)),
-    _raw("pdf", "documents.read_pdf", "pdf", magic=(b"%PDF-",)),
-    _raw("docx", "documents.read_word", "docx", is_compressed=True),
+    _raw("epub", "epub.read_epub", "epub", is_compressed=True, revision=1),
+    _raw("subtitles", "subtitles.read_subtitles", "srt", "vtt", magic=(b"WEBVTT",), revision=1),
+    _raw("pdf", "documents.read_pdf", "pdf", magic=(b"%PDF-",), revision=1),
+    _raw("docx", "documents.read_word", "docx", is_compressed=True, revision=1),
     _raw(
         "xlsx",
         "excel.read_excel",
@@ -80,6 +84,7 @@ _TABLE = (
         has_user_fields=True,
         is_compressed=True,
         memory=250 * MB,
+        revision=1,
     ),
 )
 FORMATS = {format.name: format for format in _TABLE}
@@ -90,7 +95,7 @@ ARCHIVE_SUFFIXES = {"tar": "tar", "tgz": "tar", "tbz2": "tar", "txz": "tar", "zi
 _BY_SUFFIX = {
     suffix: format for format in _TABLE for suffix in (*format.suffixes, *format.rare_suffixes)
 }
-_UNREAD_DOCUMENTS = ("doc", "odt", "rtf", "pages", "epub", "mobi", "djvu", "xls", "xlsb", "ods")
+_UNREAD_DOCUMENTS = ("doc", "odt", "rtf", "pages", "mobi", "djvu", "xls", "xlsb", "ods")
 _COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 
 _ABOUT_A_DUMP = re.compile(
@@ -128,6 +133,17 @@ def format_by_name(path: str) -> InputFormat | None:
 def expected_format(path: str, named: str) -> InputFormat | None:
     """Return the format that --format has `named`, or else the one that the path tells."""
     return FORMATS.get(named) or format_by_name(path)
+
+
+def revisions_for(path: str, named: str) -> dict[str, int]:
+    """Return the revisions above 0 of the formats that a file may turn out to hold.
+
+    A raw format's first bytes count more than its name: a downloaded `a.html` may be a PDF.
+    """
+    expected = None if archive_by_name(path) else expected_format(path, named)
+    if expected and not expected.is_raw:
+        return {}
+    return {name: format.revision for name, format in FORMATS.items() if format.revision}
 
 
 def format_by_magic(head: bytes) -> InputFormat | None:

@@ -49,11 +49,17 @@ def reasons_to_pass_over(
             reasons[path] = "describes the data; name it to have it read"
         elif saved_data_sets and _DATASETS_CACHE.sub("", path) in saved_data_sets:
             reasons[path] = "left in a saved data set by a later `map`, and no part of it"
-        elif settings.format == "auto" and not has_known_suffix(path):
+        elif settings.format == "auto" and (
+            not has_known_suffix(path) or _is_later(path, settings)
+        ):
             reasons[path] = UNKNOWN_FORMAT
         elif settings.format == "auto" and not settings.reads_raw and is_raw(path):
             reasons[path] = NOT_IN_THE_RUN
     return reasons
+
+
+def _is_later(path: str, settings: ReadSettings) -> bool:
+    return any(format_by_name(path) is FORMATS[name] for name in settings.later_formats)
 
 
 def _describes_data(path: str) -> bool:

@@ -111,13 +111,15 @@ def _read_start(
             reader.skim()
     if reader.examples:
         return _Start(examples=reader.examples)
-    return _Start(Contents(_by_file(blocks), notes, reader.passed_over) if may_keep else None)
+    contents = Contents(_by_file(blocks), notes, reader.passed_over, (*reader.omitted.values(),))
+    return _Start(contents if may_keep else None)
 
 
 def _by_file(blocks: list[RecordBlock]) -> list[FileContents]:
     return [
         FileContents(
             file.member,
+            file.format,
             file.unit,
             file.text_key,
             file.text_field,

@@ -1,5 +1,6 @@
 """From a source to blocks of records: unpack it, tell its format, and hand it to its reader."""
 
+import errno
 import json
 import os
 import re
@@ -13,10 +14,21 @@ from corpusmill._base.errors import CorpusmillError, explain_os_errors, first_li
 from corpusmill._base.files import display_path, retry, stamp_of
 from corpusmill._base.units import KB, MB
 from corpusmill._read import formats
-from corpusmill._read.blocks import BAD, JSON, InputFile, RecordBlock, ResumePoint, WantedFields
+from corpusmill._read.blocks import (
+    BAD,
+    JSON,
+    NUMBER,
+    BlockBuilder,
+    FileOmission,
+    InputFile,
+    RecordBlock,
+    ResumePoint,
+    WantedFields,
+)
 from corpusmill._read.encodings import as_utf8
 from corpusmill._read.examples import FoundExamples
 from corpusmill._read.formats import FORMATS, InputFormat
+from corpusmill._read.raw.extraction import NoTextError
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Contents, PassedOver, Source
 from corpusmill._read.streams import RetryingFile, Stream, decompressed
@@ -28,6 +40,7 @@ _MAX_ARCHIVE_DEPTH = 3
 _SAMPLE_RECORDS = 100  # So many JSON records are looked at to find the text.
 
 _ZIP_MAGIC = b"PK\x03\x04"
+_EPUB_MAGIC = b"application/epub+zip"  # This is the zip's first file, which is not compressed.
 _TAR_MAGICS = (b"ustar\x0000", b"ustar  \0")  # They lie at offset 257.
 _OLD_OFFICE_MAGIC = b"\xd0\xcf\x11\xe0"
 _SPREADSHEET_SUFFIX = re.compile(r"\.(xls[xmb]?|ods|numbers)$", re.IGNORECASE)
@@ -71,6 +84,7 @@ class SourceReader:
         self._source, self._settings, self._wanted = source, settings, wanted
         self._notes, self._start = notes, start
         self.passed_over: PassedOver = []  # These are members of archives.
+        self.omitted: dict[tuple[str, str], FileOmission] = {}
         self._stored: RetryingFile | None = None
         self._file = self._new_file("")  # This is the file or member that is being read.
         self._is_skimming = False
@@ -124,6 +138,7 @@ class SourceReader:
 
     def _new_file(self, member: str) -> InputFile:
         file = InputFile(self._source.path, member, self._settings, self._wanted, self._notes)
+        file.omitted = self.omitted
         if not member:
             file.start = self._start
         if self._wanted.keys and not self._wanted.whole:
@@ -152,24 +167,47 @@ class SourceReader:
         """Yield the blocks that the probe has read."""
         self._notes += contents.notes
         self.passed_over += contents.passed_over
+        self.omitted.update(((x.member, x.reason), x) for x in contents.omitted)
         for kept in contents.files:
             file = self._file = self._new_file(kept.member)
+            file.format = kept.format
             file.unit, file.text_key, file.text_field = kept.unit, kept.text_key, kept.text_field
             for data, table in kept.blocks:
                 yield RecordBlock(file, data, np.frombuffer(table, np.int64).reshape(-1, 3))
 
     def _read_file(self, stream: Stream, file: InputFile, depth: int) -> Iterator[RecordBlock]:
         """Read a file that lies within `depth` archives."""
-        self._file = file
+        self._file, last = file, 0
+        try:
+            for block in self._read_content(stream, file, depth):
+                if block.file is file and len(block):
+                    last = int(block.table[-1, NUMBER])
+                yield block
+        except (CorpusmillError, MemoryError):
+            raise
+        except Exception as error:
+            # A folder of pages or documents is bound to have a broken one, which costs only itself.
+            format = FORMATS.get(file.format) or formats.format_by_name(file.member or file.path)
+            if not (format and format.is_raw) or _is_failure_of_machine(error):
+                raise
+            yield _rest_as_bad_record(file, last + 1, error)
+
+    def _read_content(self, stream: Stream, file: InputFile, depth: int) -> Iterator[RecordBlock]:
         if not stream.peek(1) and formats.is_compressed(file.member or file.path):
             raise EOFError("it is empty")
         stream = decompressed(stream)
-        format = _detect_format(stream, file)
+        try:
+            format = _detect_format(stream, file)
+        except _UnreadFormatError as error:
+            if formats.is_raw(file.member or file.path):
+                raise NoTextError("invalid-document", str(error)) from None
+            raise file.error(f"{error}.") from None
         if isinstance(format, str):
             yield from self._read_archive(format, stream, file, depth)
             return
         if self._is_skimming and not format.has_user_fields:
             return
+        file.format = format.name
         for block in _reader_of(format)(as_utf8(stream, file) if format.is_text else stream, file):
             yield block
             if self._has_shown_enough(block):
@@ -224,6 +262,29 @@ class SourceReader:
                 self._source.stamp = ""
 
 
+class _UnreadFormatError(Exception):
+    """A file is in a format that is known, and not read."""
+
+
+def _rest_as_bad_record(file: InputFile, number: int, error: Exception) -> RecordBlock:
+    if number == 1 and file.unit == "line":
+        file.unit = "document"
+    builder = BlockBuilder(file)
+    if isinstance(error, NoTextError):
+        builder.add_bad(number, error.reason, error.detail)
+    else:
+        detail = (
+            f"the file is cut short or damaged ({first_line(error)}). Download or copy it again"
+        )
+        builder.add_bad(number, "damaged-file", detail)
+    return builder.take()
+
+
+def _is_failure_of_machine(error: Exception) -> bool:
+    """A damaged zip's index can point before the file's start, which is an invalid argument."""
+    return isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
+
+
 def _reader_of(format: InputFormat) -> _Reader:
     module, _, function = format.reader.rpartition(".")
     reader: _Reader = getattr(import_module(f"{__package__}.{module}"), function)
@@ -245,14 +306,20 @@ def _detect_format(stream: Stream, file: InputFile) -> InputFormat | str:
         return expected
     is_container = head.startswith((_ZIP_MAGIC, _OLD_OFFICE_MAGIC))
     if not named and is_container and _WORD_SUFFIX.search(name):
-        raise file.error("this document's format is not read. Save it as .docx or as plain text.")
+        raise _UnreadFormatError(
+            "this document's format is not read. Save it as .docx or as plain text"
+        )
     if (not named and _SPREADSHEET_SUFFIX.search(name)) or head.startswith(_OLD_OFFICE_MAGIC):
-        raise file.error("this spreadsheet's format is not read. Save it as .xlsx or 'CSV UTF-8'.")
+        raise _UnreadFormatError(
+            "this spreadsheet's format is not read. Save it as .xlsx or 'CSV UTF-8'"
+        )
     if head.startswith(_ZIP_MAGIC):
+        if archive != "zip" and _EPUB_MAGIC in head:
+            return FORMATS["epub"]
         if archive != "zip" and b".xml" in stream.peek(4096):
-            raise file.error(
+            raise _UnreadFormatError(
                 "this is an office document under another name. Name it .docx or .xlsx, or save it "
-                "as plain text or 'CSV UTF-8'."
+                "as plain text or 'CSV UTF-8'"
             )
         return "zip"
     if head[257:265] in _TAR_MAGICS:

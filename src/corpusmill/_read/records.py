@@ -12,6 +12,7 @@ from corpusmill._read import fields
 from corpusmill._read.blocks import BAD, JSON, LINE, RAW
 from corpusmill._read.encodings import NAME_THE_ENCODING
 from corpusmill._read.json_cursor import TOO_DEEP
+from corpusmill._read.raw.extraction import Extracted, NoTextError, extract
 
 SKIP_ADVICE = "or leave such records out with --on-error skip. Finished work is kept."
 
@@ -77,7 +78,7 @@ def parse(data: bytes) -> Any:
 def parse_record(data: bytes, kind: int) -> Any:
     """Return a record with all its fields. A plain text becomes the one field `text`."""
     if kind == RAW:
-        return _extract(data)
+        return dict(extracted(data).fields)
     record = parse(data) if kind == JSON else plain_text(data, kind)
     return {"text": record} if isinstance(record, str) else record
 
@@ -89,10 +90,8 @@ def kept_values(data: bytes, kind: int, keys: tuple[str, ...]) -> list[Any]:
     return [None if value is fields.MISSING else value for value in values]
 
 
-@lru_cache(1)  # With --keep-field, each record is asked for twice.
-def _extract(data: bytes) -> dict[str, str]:
-    from corpusmill._read.raw.extraction import NoTextError, extract
-
+@lru_cache(1)  # A record is asked for its text, its omissions and any kept fields.
+def extracted(data: bytes) -> Extracted:
     try:
         return extract(data)
     except NoTextError as error:

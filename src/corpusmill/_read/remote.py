@@ -2,6 +2,7 @@
 
 import glob
 import os
+import posixpath
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -38,10 +39,18 @@ def is_data_set(url: str) -> bool:
     return url.startswith("hf://") and not url.startswith("hf://datasets/")
 
 
-def list_files(url: str) -> RemoteFile | list[RemoteFile]:
-    """Return the file that a URL names, or the files of its folder or pattern."""
+class Listing(NamedTuple):
+    files: list[RemoteFile]
+    marked: list[str]  # The files in these folders are left out.
+
+
+def list_files(url: str, markers: set[str]) -> RemoteFile | Listing:
+    """Return the file that a URL names, or the files of its folder or pattern.
+
+    A folder is marked if it holds a file that is named as one of `markers`.
+    """
     with _explain_errors(url):
-        return retry_request(url, partial(_list_files, url))
+        return retry_request(url, partial(_list_files, url, markers))
 
 
 def open_data_set(url: str, settings: ReadSettings) -> HubDataSet:
@@ -69,7 +78,7 @@ def _explain_errors(url: str) -> Iterator[None]:
         ) from None
 
 
-def _list_files(url: str) -> RemoteFile | list[RemoteFile]:
+def _list_files(url: str, markers: set[str]) -> RemoteFile | Listing:
     filesystem, path = filesystem_of(url)
     filesystem.invalidate_cache()  # A listing from an earlier call in this process may be stale.
 
@@ -81,18 +90,32 @@ def _list_files(url: str) -> RemoteFile | list[RemoteFile]:
 
     if glob.has_magic(path) and not url.startswith("http"):
         listing = filesystem.glob(path, detail=True)
+        # A pattern need not match the markers, so the folders of its matches are looked into.
+        top = len(re.split(r"/[^/]*[*?\[]", path)[0])
+        folders = {x for name in listing for x in _folders_above(name) if len(x) >= top}
+        seen = [name for folder in folders for name in filesystem.ls(folder, detail=False)]
     else:
         info = filesystem.info(path)
         if info["type"] != "directory":
             return file_of(path, info)
-        listing = filesystem.find(path, detail=True)
+        seen = listing = filesystem.find(path, detail=True)
+    marked = {posixpath.dirname(name) for name in seen if posixpath.basename(name) in markers}
     # A hidden folder that the user has spelt out, before any wildcard, does not hide its files.
     spelt_out = re.split(r"/[^/]*[*?\[]", path)[0]
-    return [
+    files = [
         file_of(name, info)
         for name, info in sorted(listing.items())
-        if info["type"] == "file" and not formats.is_hidden(name.removeprefix(spelt_out))
+        if info["type"] == "file"
+        and not formats.is_hidden(name.removeprefix(spelt_out))
+        and marked.isdisjoint(_folders_above(name))
     ]
+    outermost = (folder for folder in sorted(marked) if marked.isdisjoint(_folders_above(folder)))
+    return Listing(files, [redacted_url(filesystem.unstrip_protocol(x)) for x in outermost])
+
+
+def _folders_above(name: str) -> Iterator[str]:
+    while name := name.rpartition("/")[0]:
+        yield name
 
 
 def _open(url: str, name: str) -> Any:

@@ -60,13 +60,18 @@ class ReadSettings(Settings, frozen=True, kw_only=True):
         return True
 
     @property
+    def later_formats(self) -> tuple[str, ...]:
+        """These formats were not known when the run began, and so are passed over."""
+        return ()
+
+    @property
     def passes_over_indices(self) -> bool:
         """Whether a dump's index is left out. With --format txt it is read."""
         return self.format != "txt"
 
     @property
-    def reads_examples_as_shown(self) -> bool:
-        """Whether a workbook's examples have their cells as these are shown."""
+    def reads_cells_as_shown(self) -> bool:
+        """Whether a workbook is read as it is shown, without its hidden rows and columns."""
         return True
 
     @property

@@ -30,7 +30,7 @@ from corpusmill._base.urls import (
     query_key,
 )
 from corpusmill._read import formats, remote
-from corpusmill._read.blocks import TextField
+from corpusmill._read.blocks import FileOmission, TextField
 from corpusmill._read.objects import PythonRecords, records_or_paths
 from corpusmill._read.passed_over import ABOUT_A_DUMP, HIDDEN, NOT_IN_THE_RUN, reasons_to_pass_over
 from corpusmill._read.settings import ReadSettings
@@ -55,6 +55,7 @@ class FileContents(NamedTuple):
     """The records of a file or a member, and what its reader set in its `InputFile`."""
 
     member: str
+    format: str
     unit: str
     text_key: str | None
     text_field: TextField | None
@@ -67,6 +68,7 @@ class Contents(NamedTuple):
     files: list[FileContents]
     notes: list[str]
     passed_over: PassedOver
+    omitted: tuple[FileOmission, ...] = ()
 
 
 @dataclass
@@ -138,7 +140,7 @@ def find_sources(inputs: Inputs, settings: ReadSettings) -> SourceList:
     namesakes: Counter[str] = Counter()
     for argument in inputs:
         if is_url(argument):
-            listing = _list_remote(argument, settings)
+            listing = _list_remote(argument, settings, found.passed_over)
         else:
             listing = _list_local(argument, found.passed_over)
         if isinstance(listing, Source):  # A file that is named outright is read whatever its name.
@@ -321,7 +323,9 @@ def _open_local(path: str) -> BinaryIO:
     return open(path, "rb", buffering=0)
 
 
-def _list_remote(url: str, settings: ReadSettings) -> Source | list[Source]:
+def _list_remote(
+    url: str, settings: ReadSettings, passed_over: PassedOver
+) -> Source | list[Source]:
     """Return the file or data set that a URL names, or the files of its folder or pattern."""
     if remote.is_data_set(url):
         data_set = remote.open_data_set(url, settings)
@@ -330,8 +334,11 @@ def _list_remote(url: str, settings: ReadSettings) -> Source | list[Source]:
     def source_of(file: remote.RemoteFile) -> Source:
         return Source(file.address, file.size, file.stamp, file.open, query_key=query_key(url))
 
-    found = remote.list_files(url)
-    return list(map(source_of, found)) if isinstance(found, list) else source_of(found)
+    found = remote.list_files(url, _MARKERS)
+    if isinstance(found, remote.RemoteFile):
+        return source_of(found)
+    passed_over += [(folder, _OUR_OUTPUT) for folder in found.marked]
+    return list(map(source_of, found.files))
 
 
 def unreachable_source(

@@ -123,8 +123,15 @@ class Record(NamedTuple):
             return records.field(self.values, key)
 
     def text(self, key: str) -> str:
+        """A sheet's cell gives what it shows, or nothing if that is an error."""
+        if (
+            self.file.errors
+            and (self.number, fields.match(list(self.values), key)) in self.file.errors
+        ):
+            return ""
         with _at(self.file, self.number):
-            return records.without_surrogates(records.as_text(self.field(key), key))
+            value = records.field(self.as_shown, key)
+            return records.without_surrogates(records.as_text(value, key))
 
 
 @contextmanager
@@ -285,25 +292,32 @@ def read_records(
     sources: list[Source], settings: ReadSettings, argument: str, console: Console
 ) -> list[Record]:
     """Read the records, and say what the reader of a table has decided, such as its header."""
+    blocks = record_blocks(sources, settings, argument, console)
+    return [record for block in blocks for record in block]
+
+
+def record_blocks(
+    sources: list[Source], settings: ReadSettings, argument: str, console: Console
+) -> Iterator[list[Record]]:
     too_large = CorpusmillError(
         f"{redacted_url(argument)} holds over {format_size(MAX_TABLE_SIZE)} of records, and they "
         "are kept in memory. Give a part of them."
     )
     if sum(source.size for source in sources if _is_plain(source, settings)) > MAX_TABLE_SIZE:
         raise too_large
-    table: list[Record] = []
     size = 0
     for source in sources:
         notes: list[str] = []
-        for block in SourceReader(source, settings, _WANTED, notes):
+        for block in (reader := SourceReader(source, settings, _WANTED, notes)):
             size += len(block.data)
             if size > MAX_TABLE_SIZE:
                 raise too_large
-            table += _records_of(block)
+            yield list(_records_of(block))
+        for x in reader.omitted.values():
+            notes.append(f"in {x.member}, {x.detail} ({x.count:,}, from {x.unit} {x.number} on)")
         format = formats.expected_format(source.path, settings.format)
         for note in notes if format and format.has_user_fields else ():
             console.say(f"{display_path(source.path)}: {note}.")
-    return table
 
 
 def _is_plain(source: Source, settings: ReadSettings) -> bool:

@@ -109,7 +109,7 @@ def _read_whole(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
         detail = f"{file.too_large_message}, or use --document-per paragraph"
         builder.add_bad(1, "too-large", detail)
     else:
-        _add_text(builder, b"" if data.isspace() else data, 1)
+        _add_text(builder, b"" if data.isspace() else data, 1 + leading_blank_lines(data))
     yield builder.take()
 
 

@@ -55,7 +55,7 @@ def sentences_of_lines(records: list[Record]) -> list[Sentence]:
 
 def sentences_of_rows(records: list[Record]) -> list[Sentence]:
     """The records are the rows of a CSV or a sheet, with any header among them."""
-    rows = [(record, [cell.strip() for cell in record.values.values()]) for record in records]
+    rows = [(record, [cell.strip() for cell in record.as_shown.values()]) for record in records]
     width = max(
         index + 1 for _, cells in rows for index, cell in enumerate(cells) if cell or not index
     )

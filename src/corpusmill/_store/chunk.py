@@ -37,6 +37,12 @@ class SkippedRecord(msgspec.Struct, array_like=True):
     detail: str = ""
 
 
+class OmittedPart(SkippedRecord, array_like=True):
+    """Parts of a kept record that were left out or could not be read."""
+
+    count: int = 1
+
+
 class ChunkInfo(msgspec.Struct, omit_defaults=True):
     """What a chunk says of itself in its footer. The manifest repeats it."""
 
@@ -52,6 +58,7 @@ class ChunkInfo(msgspec.Struct, omit_defaults=True):
     holds: dict[str, int] = {}  # `count_kinds` lists the keys. `prepare` adds "markers".
     names: list[str] = []  # These are the fields and roles that its marks name.
     fields: dict[str, int] = {}  # So many documents have a value in each field of --keep-field.
+    omitted: dict[str, int] = {}  # This counts the omitted parts of kept records by reason.
 
 
 class Chunk(msgspec.Struct):
@@ -116,6 +123,7 @@ class ChunkWriter:
         self._skip_lines = bytearray()
         self._skipped: Counter[str] = Counter()
         self._first_bad: SkippedRecord | None = None
+        self.omitted: list[OmittedPart] = []
         self._documents = 0
         self._tokens = 0
         self._chain = 0
@@ -175,6 +183,11 @@ class ChunkWriter:
             for part in parts:
                 self._out.append(name, part)
         self._out.append("skips", np.frombuffer(self._skip_lines, np.uint8))
+        omitted: Counter[str] = Counter()
+        for omission in self.omitted:
+            omitted[omission.reason] += omission.count
+        if omitted:
+            self._out.append("omitted", np.frombuffer(msgspec.json.encode(self.omitted), np.uint8))
         self.marks.write(self._out)
         for name, values in self._fields.items():
             # Unlike msgspec, `json` can write a lone surrogate.
@@ -192,6 +205,7 @@ class ChunkWriter:
             holds={name: count for name, count in self.marks.holds.items() if count > 0},
             names=sorted(self.marks.names),
             fields={name: len(v) - v.count(None) for name, v in self._fields.items()},
+            omitted=dict(omitted),
         )
         self._out.finish(info)
         return info
@@ -284,6 +298,10 @@ def describe_chunk(path: Location, verify: bool, size: int | None = None) -> Chu
 def read_skips(chunk: Container) -> Iterable[SkippedRecord]:
     lines = chunk.read("skips").tobytes().splitlines()
     return (msgspec.json.decode(line, type=SkippedRecord) for line in lines)
+
+
+def read_omitted(chunk: Container) -> list[OmittedPart]:
+    return msgspec.json.decode(chunk.read("omitted").tobytes(), type=list[OmittedPart])
 
 
 def read_marks(chunk: Container, first: int, stop: int) -> Marks:

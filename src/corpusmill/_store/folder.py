@@ -10,6 +10,7 @@
     runs/KEY.json                   a `Pin` for each run or selection that uses the corpus
     ledger.json                     the `Ledger`
     skipped.jsonl                   the records that became no document
+    omitted.jsonl                   the parts of records and files that were left out
     progress.json                   how far an unfinished `prepare` has come
 
 A hidden marker file says that the folder is a corpus.
@@ -49,14 +50,14 @@ from corpusmill._tokenize.tokenizer import TokenizerInfo
 _KEY = "[0-9a-f]{32}"
 _CHUNK_NAME = re.compile(rf"{_KEY}\.[\w-]+\.chunk")
 _CORPUS_FILE = re.compile(
-    rf"(manifest|ledger|progress)\.json|skipped\.jsonl|{re.escape(CORPUS_MARKER)}"
+    rf"(manifest|ledger|progress)\.json|(skipped|omitted)\.jsonl|{re.escape(CORPUS_MARKER)}"
     rf"|chunks/[0-9a-f]/{_CHUNK_NAME.pattern}|(versions|runs)/{_KEY}\.json|plans/{_KEY}-{_KEY}\.plan"
     rf"|tokenizers/{_KEY}/tokenizer(_config)?\.json"
     rf"|{re.escape(SELECTION_MARKER)}|versions/{_KEY}\.kept"
-    rf"|(attributes/[0-9a-f]|curation)/{_KEY}-{_KEY}\.bin"
+    rf"|(attributes/[0-9a-f]|curation|vectors)/{_KEY}-{_KEY}\.bin"
 )
 _CORPUS_SUBFOLDER = re.compile(
-    rf"(chunks|attributes)(/[0-9a-f])?|versions|runs|plans|curation|tokenizers(/{_KEY})?"
+    rf"(chunks|attributes)(/[0-9a-f])?|versions|runs|plans|curation|vectors|tokenizers(/{_KEY})?"
 )
 
 
@@ -109,6 +110,7 @@ class CorpusFolder:
         self.ledger = self.path / "ledger.json"
         self.progress = self.path / "progress.json"
         self.skipped = self.path / "skipped.jsonl"
+        self.omitted = self.path / "omitted.jsonl"
         self.marker = self.path / CORPUS_MARKER
 
     def __str__(self) -> str:

@@ -4,12 +4,13 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from corpusmill._base.hashing import digest
-from corpusmill._read.blocks import ResumePoint
+from corpusmill._read.blocks import FileOmission, ResumePoint
+from corpusmill._read.formats import revisions_for
 from corpusmill._store.chunk import Chunk, SkippedRecord, chain_of
 from corpusmill._tokenize.tokenizer import TokenizerInfo
 
@@ -17,6 +18,8 @@ FORMAT = 1
 # This rises when a correction gives some files other records, or some records other documents.
 # `migrations` says what each revision changed.
 REVISION = 2
+
+_Skip = TypeVar("_Skip", bound=SkippedRecord)
 
 
 class Origin(NamedTuple):
@@ -37,6 +40,8 @@ class InputStamp(msgspec.Struct, omit_defaults=True):
     passed_over: list[tuple[str, str]] = []  # These members of an archive were not read, and why.
     revision: int = 0  # Its records are those that this `REVISION` reads.
     query_key: str = ""  # This is a hash of a URL's query, which may hold a secret.
+    readers: int = 0  # This is the sum of the revisions of the formats that it may hold.
+    omitted: list[FileOmission] = []
 
 
 class Segment(msgspec.Struct, array_like=True):
@@ -65,8 +70,8 @@ class FileGroup(msgspec.Struct):
     closed: bool  # Its own content ended the group, so the files after it cannot change it.
 
     def origins(
-        self, segments: list[Segment], skips: Iterable[SkippedRecord]
-    ) -> Iterator[tuple[SkippedRecord, Origin]]:
+        self, segments: list[Segment], skips: Iterable[_Skip]
+    ) -> Iterator[tuple[_Skip, Origin]]:
         """Yield each of a chunk's skipped records with its origin, given the chunk's segments."""
         ends = list(accumulate(segment.records for segment in segments))
         for skip in skips:
@@ -92,9 +97,18 @@ class Manifest(msgspec.Struct, kw_only=True):
     made_by: int = 0  # This is the `REVISION` of the code that wrote the manifest.
     shape_revision: int = 0  # For examples and hooks, the documents are those of this `REVISION`.
     is_unjoined: bool = False  # Each paragraph or line of a long text is a document, and stays so.
+    readers: dict[str, int] = {}  # These are the revisions of the formats that its files may hold.
 
     def chunks(self) -> Iterator[Chunk]:
         return (entry.chunk for group in self.file_groups for entry in group.entries)
+
+    def stamps(self) -> Iterator[InputStamp]:
+        return (stamp for group in self.file_groups for stamp in group.inputs)
+
+    def revised_formats(self) -> list[str]:
+        """Return the formats that its files may hold, and that give other text today."""
+        today = readers_of(self.stamps(), self.reading.get("format", ""))
+        return [name for name in today if today[name] != self.readers.get(name)]
 
     @property
     def documents(self) -> int:
@@ -109,7 +123,7 @@ class Manifest(msgspec.Struct, kw_only=True):
         return sum(chunk.info.text_bytes for chunk in self.chunks())
 
     def counted(self, what: str) -> dict[str, int]:
-        """Add up the "skipped", "noticed", "holds" or "fields" counts of all the chunks."""
+        """Add up the chunks' "skipped", "omitted", "noticed", "holds" or "fields" counts."""
         total: Counter[str] = Counter()
         for chunk in self.chunks():
             total.update(getattr(chunk.info, what))
@@ -123,6 +137,11 @@ class Progress(msgspec.Struct):
     file_groups: list[FileGroup]
     resume: ResumePoint | None = None  # If this is set, the last group is done only up to here.
     is_unjoined: bool = False
+
+
+def readers_of(stamps: Iterable[InputStamp], named: str) -> dict[str, int]:
+    """Return today's revisions of the formats that these files may hold."""
+    return next(filter(None, (revisions_for(stamp.path, named) for stamp in stamps)), {})
 
 
 def content_key(tokenizer: TokenizerInfo, chunk: Chunk) -> str:

@@ -110,11 +110,15 @@ class _UnjoinedReading(ReadSettings, frozen=True, kw_only=True):
 
 class _FirstRawReading(_UnjoinedReading, frozen=True, kw_only=True):
     @property
+    def later_formats(self) -> tuple[str, ...]:
+        return "epub", "subtitles"
+
+    @property
     def passes_over_indices(self) -> bool:
         return False
 
     @property
-    def reads_examples_as_shown(self) -> bool:
+    def reads_cells_as_shown(self) -> bool:
         return False
 
     @property

@@ -65,6 +65,7 @@ class CurateCall(msgspec.Struct):
     options: dict[str, Any]  # These are not at their defaults. Files have their whole paths.
     keys: dict[str, Any]  # The attributes of --like and --exclude are stored under these.
     has_function: bool
+    revision: int = 0  # This is that of the code that judged.
 
 
 class SelectionManifest(msgspec.Struct, kw_only=True):

@@ -1,12 +1,35 @@
-"""A raw record: a line of JSON that says what it is, and then its bytes as the file had them."""
+"""A raw record: a line of JSON that says what it is, and then its bytes as the file had them.
 
+A reader cuts out the records. An extractor, `(content, **options)`, gives one's fields in a worker.
+
+**When a reader or an extractor comes to give other text,** raise `revision` in its format's row in
+`formats.py`. It enters the digest of that format's records, and so the key of their chunks, and the
+stamp of each file that may hold the format. So `prepare` reads those files again, makes only the
+chunks that hold the format again, and says why. Stored corpora, and the runs on them, stay as they
+are. A new format starts at 1, which has the archives that passed it over read again.
+
+**What is not stored is counted,** under a reason such as "hidden-text", in one of three ways:
+
+    a whole record         raise `NoTextError`, or give its header `left_out`
+    a part of a record     the extractor returns `Extracted(fields, [Omission(...)])`
+    a part of a file       the reader calls `file.omit(reason, number, detail, count)`
+
+The first goes into skipped.jsonl. The others are stored with the chunk and with the file's stamp,
+and go into omitted.jsonl, the summary and `--json`, each with its file and place.
+
+Any other exception of an extractor makes its record a bad one. That of a reader, also a
+`NoTextError`, makes the rest of its file one bad record. Only a `CorpusmillError`, which is for a
+wrong call, and a failure of the machine end a job under --on-error skip.
+"""
+
+from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from corpusmill._base.errors import require
+from corpusmill._base.errors import CorpusmillError, first_line, require
 from corpusmill._read.blocks import RAW, BlockBuilder, InputFile
 
 Fields = dict[str, str]
@@ -19,6 +42,21 @@ class RawHeader(msgspec.Struct, omit_defaults=True):
     fields: Fields = {}  # The reader already knows these, such as a page's URL.
     options: dict[str, Any] = {}
     left_out: str = ""  # The record is not wanted, for this reason.
+
+
+class Omission(NamedTuple):
+    """Parts of a kept record that were left out or could not be read. Give one for each reason."""
+
+    reason: str  # The summary says "3 scanned-page".
+    detail: str  # It says which and why, in lower case and with no stop: "pages 2, 5 need OCR".
+    parts: int = 1
+
+
+class Extracted(NamedTuple):
+    """What an extractor gives. One that omits nothing may return just the fields."""
+
+    fields: Fields
+    omissions: Sequence[Omission] = ()
 
 
 class NoTextError(Exception):
@@ -44,8 +82,8 @@ def add(builder: BlockBuilder, number: int, header: RawHeader, content: bytes = 
     builder.add(msgspec.json.encode(header) + b"\n" + content, number, RAW)
 
 
-def extract(record: bytes) -> Fields:
-    """Return the record's `text`, `title` and `url`, each of which may be empty."""
+def extract(record: bytes) -> Extracted:
+    """The fields are the record's `text`, `title` and `url`, each of which may be empty."""
     line, _, content = record.partition(b"\n")
     header = msgspec.json.decode(line, type=RawHeader)
     if header.left_out:
@@ -53,5 +91,13 @@ def extract(record: bytes) -> Fields:
         raise NoTextError(header.left_out, name[:200], is_fault=False)
     module, _, function = header.extractor.partition(".")
     extractor = getattr(import_module(f"{__package__}.{module}"), function)
-    found: Fields = extractor(content, **header.options)
-    return {"text": "", "title": "", "url": ""} | found | header.fields
+    try:
+        found: Fields | Extracted = extractor(content, **header.options)
+    except (NoTextError, CorpusmillError, MemoryError):  # The last two are no fault of the record.
+        raise
+    except Exception as error:  # Damage can make a library raise anything.
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        detail = f"its text cannot be extracted ({cause}). Download or save it again"
+        raise NoTextError("invalid-document", detail) from error
+    fields, omissions = found if isinstance(found, Extracted) else (found, ())
+    return Extracted({"text": "", "title": "", "url": ""} | fields | header.fields, omissions)

@@ -1,135 +1,86 @@
-"""Web pages, alone or in a crawl. Their main text is found by Resiliparse."""
+"""Web pages: the text that a person reads on one, without its menus."""
 
-import codecs
-import re
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
+from itertools import compress
 
-import msgspec
-
-from corpusmill._read.blocks import JSON, BlockBuilder, InputFile, RecordBlock
+from corpusmill._base.units import plural
+from corpusmill._read.blocks import InputFile, RecordBlock
 from corpusmill._read.encodings import NAME_THE_ENCODING, codec_name
 from corpusmill._read.raw import extraction
-from corpusmill._read.raw.extraction import Fields, NoTextError, RawHeader
+from corpusmill._read.raw.extraction import Extracted, NoTextError, Omission, RawHeader
 from corpusmill._read.streams import Stream
 
-_PAGE_TYPES = ("text/html", "application/xhtml+xml")
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# The parser takes several hundred bytes for each tag, however short it is.
-_MOST_TAGS = 500_000
-_MORE_MENUS = [".navheader", ".navfooter"]  # Resiliparse misses those of DocBook's manuals.
+_LEAST_LOST_PROSE = 500  # A footer of a few sentences may well be longer than a short page's text.
+
+
+def require_libraries(what: str) -> None:
+    extraction.library("selectolax", what)
+    extraction.library("webencodings", what)
 
 
 def read_html(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
-    extraction.library("resiliparse", "web pages")
+    require_libraries("web pages")
     builder = extraction.begin(file, "page")
-    given = codec_name(file.settings.encoding)
-    header = RawHeader("web.main_text", options={"encoding": given} if given else {})
+    options: dict[str, object] = {}
+    if codec_name(file.settings.encoding):
+        options["encoding"] = file.settings.encoding
+    if ".xhtml" in (file.member or file.path).lower():
+        options["is_xml"] = True
+    header = RawHeader("web.main_text", options=options)
     extraction.add(builder, 1, header, stream.read(file.record_limit + 1))
     yield builder.take()
 
 
-def read_crawl(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
-    """Read WARC's responses and WET's texts. Requests and the crawler's notes are no records.
-
-    Resiliparse brings FastWARC, but that fails on a page whose headers name an encoding or chunks
-    that its body lacks, and keeps the brackets of a <URL>. warcio reads such pages.
-    """
-    extraction.library("resiliparse", "crawls")
-    warcio = extraction.library("warcio", "crawls")
-    builder = extraction.begin(file, "record")
-    number = 0
-    try:
-        for number, record in enumerate(warcio.ArchiveIterator(_Tellable(stream)), start=1):
-            if record.rec_type in ("response", "resource", "conversion"):
-                _add_from_crawl(builder, number, record, file)
-            while record.raw_stream.read(1 << 20):
-                pass
-            if record.length is None or record.raw_stream.limit:
-                raise EOFError(f"it ends within record {number:,}")
-            if builder.is_full:
-                yield builder.take()
-    except warcio.exceptions.ArchiveLoadFailed:
-        raise EOFError(f"record {number + 1:,} is not in WARC's format") from None
-    yield builder.take()
-
-
-class _Tellable:
-    """What warcio needs of a file."""
-
-    def __init__(self, stream: Stream) -> None:
-        self.read = stream.read
-        self.tell = lambda: stream.offset
-
-
-def _add_from_crawl(builder: BlockBuilder, number: int, record: Any, file: InputFile) -> None:
-    fields = {"url": record.rec_headers.get_header("WARC-Target-URI") or ""}
-    http = record.http_headers
-    kind, _, parameters = (http or record.rec_headers).get_header("Content-Type", "").partition(";")
-    left_out = "" if kind.strip().lower() in _PAGE_TYPES else "not-a-page"
-    if record.rec_type == "conversion":
-        left_out = ""
-    elif http and http.get_statuscode() != "200":
-        left_out = "http-error"
-    if left_out:
-        extraction.add(builder, number, RawHeader("", fields, left_out=left_out))
-        return
-
-    content = record.content_stream().read(file.record_limit + 1)
-    if len(content) > file.record_limit:
-        builder.add_too_large(number)
-    elif record.rec_type == "conversion":
-        text = content.decode(errors="replace").rstrip("\r\n")
-        builder.add(msgspec.json.encode(fields | {"title": "", "text": text}), number, JSON)
-    else:
-        charset = parameters.lower().partition("charset=")[2].split(";")[0].strip("\"' ")
-        options = {"is_crawled": True, "label": charset}
-        extraction.add(builder, number, RawHeader("web.main_text", fields, options), content)
-
-
 def main_text(
-    content: bytes, encoding: str = "", label: str = "", is_crawled: bool = False
-) -> Fields:
-    """`encoding` is the user's, and `label` the server's. A crawl's bad pages stop no job."""
-    html = extraction.library("resiliparse.parse.html", "web pages")
-    html2text = extraction.library("resiliparse.extract.html2text", "web pages")
-    if content.count(b"<") > _MOST_TAGS:
-        detail = f"the page has over {_MOST_TAGS:,} tags. Split it"
-        raise NoTextError("too-large", detail, not is_crawled)
-    try:
-        page = _decode(content, encoding, label)
-    except UnicodeDecodeError:
+    content: bytes,
+    label: str = "",
+    encoding: str = "",
+    is_xml: bool = False,
+    has_menus: bool = True,
+) -> Extracted:
+    """`label` is the server's name for the encoding, and `encoding` the user's."""
+    require_libraries("web pages")
+    from corpusmill._read.raw.page_lines import joined, layout_of
+    from corpusmill._read.raw.page_menus import own_lines, prose_of
+    from corpusmill._read.raw.page_source import parse_page
+
+    page = parse_page(content, label, encoding, is_xml)
+    head = page.tree.head
+    title = head and head.css_first("title")
+    canonical = head and head.css_first("link[rel=canonical]")
+    fields = {
+        "title": " ".join(title.text().split()) if title else "",
+        "url": (canonical and canonical.attributes.get("href")) or "",
+    }
+    layout = layout_of(page.tree)
+    lines = layout.lines
+    is_kept = own_lines(layout) if has_menus else [True] * len(lines)
+    text = joined(lines, is_kept)
+    if lines and not text:
+        raise NoTextError("only-menus", "the page has only menus and links", is_fault=False)
+
+    omissions = _undecoded(text, page.is_labelled) if page.has_bad_bytes else []
+    # What is hidden among menus is taken for a menu, unless it is most of the page.
+    beside = [not lines, *is_kept, not lines]
+    hidden = [x for at, x in layout.hidden if beside[at] or beside[at + 1] or len(x) > len(text)]
+    if hidden:
+        detail = f"text is hidden, such as {hidden[0][:60]!r}"
+        omissions.append(Omission("hidden-text", detail, len(hidden)))
+    prose = list(map(prose_of, lines))
+    kept, total = sum(compress(prose, is_kept)), sum(prose)
+    if total - kept > max(kept, _LEAST_LOST_PROSE):
+        detail = f"only {kept / total:.0%} of the page's prose is kept; the rest lies among menus"
+        omissions.append(Omission("prose-among-menus", detail))
+    return Extracted(fields | {"text": text}, omissions)
+
+
+def _undecoded(text: str, is_labelled: bool) -> list[Omission]:
+    """A stray byte or two are counted. More mean that the page is in another encoding."""
+    if not (bad := text.count("\ufffd")):
+        return []
+    good = len(text) - len(text.encode("ascii", "ignore")) - bad
+    if 10 * bad > good and (bad > 2 or not is_labelled):
         detail = f"the page is neither UTF-8 nor in an encoding that it names. {NAME_THE_ENCODING}"
-        raise NoTextError("invalid-encoding", detail, not is_crawled) from None
-    tree = html.HTMLTree.parse(page)
-    text = html2text.extract_plain_text(
-        tree, main_content=True, alt_texts=False, links=False, skip_elements=_MORE_MENUS
-    )
-    canonical = tree.document.query_selector("link[rel=canonical]")
-    url = canonical.getattr("href", "") if canonical else ""
-    return {"text": text.strip(), "title": " ".join((tree.title or "").split()), "url": url}
-
-
-def _decode(content: bytes, encoding: str, label: str) -> str:
-    """Nothing is guessed. A crawler may have cut the page off within its last character."""
-    if mark := next(filter(content.startswith, _MARKS), None):
-        return content.decode(_MARKS[mark])
-    with suppress(UnicodeDecodeError):
-        return codecs.getincrementaldecoder("utf-8")().decode(content)
-    from resiliparse.parse.encoding import map_encoding_to_html5
-
-    label = label or _label_in(content)
-    named = encoding or (label and map_encoding_to_html5(label, fallback_utf8=False))
-    return codecs.getincrementaldecoder(named or "utf-8")().decode(content)
-
-
-def _label_in(content: bytes) -> str:
-    found = re.search(
-        rb"""<(?:meta[^>]+charset|\?xml[^>]+encoding)=["' ]*([\w-]+)""", content, re.I
-    )
-    return found[1].decode() if found else ""
+        raise NoTextError("invalid-encoding", detail)
+    detail = f"U+FFFD stands for {plural(bad, 'character')} that could not be decoded"
+    return [Omission("undecodable-character", detail, bad)]

@@ -3,14 +3,13 @@
 import html
 import re
 from collections.abc import Iterator
-from typing import Any
 from xml.parsers import expat
 
 import msgspec
 
 from corpusmill._read.blocks import JSON, BlockBuilder, InputFile, RecordBlock
 from corpusmill._read.raw import extraction
-from corpusmill._read.raw.extraction import Fields, RawHeader
+from corpusmill._read.raw.extraction import NoTextError, RawHeader
 from corpusmill._read.splitting import read_separated
 from corpusmill._read.streams import Stream
 
@@ -18,27 +17,17 @@ _ARTICLES = "0"
 _NOT_TEXT = ("-2", "6", "14")  # These are the namespaces of media, files and categories.
 _DOC = re.compile(r'\s*<doc id="[^"]*"(?: revid="[^"]*")? url="([^"]*)" title="(.*)"> *\n')
 
-_UNSEEN_TAGS = "ref|references|gallery|imagemap|timeline|score|graph|mapframe|table|templatestyles"
-_COMMENT = re.compile(r"<!--(?:[^-]++|-(?!->))*+(?:-->)?")
-_EMPTY_UNSEEN_TAG = re.compile(rf"<(?:{_UNSEEN_TAGS})\b[^<>]*?/>", re.IGNORECASE)
-_BRACES = re.compile(r"(?m:^[:\s]?\{\||^ ?\|\}(?!\}))|\{\{|\}\}")
-_UNSEEN_TAG = re.compile(rf"<(/?)({_UNSEEN_TAGS})\b[^<>]*>", re.IGNORECASE)
-_MEDIA_FILE = re.compile(
-    r"\.(jpe?g|png|gif|svg|tiff?|webp|og[gva]|webm|wav|pdf)\s*$", re.IGNORECASE
-)
-_LANGUAGE = re.compile(r"[a-z]{2,3}(-[a-z]+)*")
-# Dropping templates leaves these behind, as in "Paris (; ) is".
-_LITTER = re.compile(r"__[A-Z]+__|'{2,}| ?\([ ,;]*\)|(?<=\()[ ,;]+")
-_HEADING = "\ufdd0"  # This noncharacter marks a heading's line.
-
 
 def read_dump(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
-    extraction.library("mwparserfromhell", "Wikipedia")
     pages = _Pages(extraction.begin(file, "line"), file)
-    while data := stream.read():
-        pages.feed(data)
-        yield pages.builder.take()
-    pages.feed(b"")
+    try:
+        while data := stream.read():
+            pages.feed(data)
+            yield pages.builder.take()
+        pages.feed(b"")
+    except Exception:
+        yield pages.builder.take()  # The pages before the damage are whole.
+        raise
     yield pages.builder.take()
 
 
@@ -67,7 +56,8 @@ class _Pages:
             raise EOFError(str(error)) from None
 
     def _refuse(self) -> None:
-        raise self._file.error("this XML is no MediaWiki dump. Turn it into JSON Lines first.")
+        detail = "this XML is no MediaWiki dump. Turn it into JSON Lines first"
+        raise NoTextError("invalid-document", detail)
 
     def _start(self, name: str, attributes: dict[str, str]) -> None:
         if not self._has_begun and name != "mediawiki":
@@ -104,75 +94,8 @@ class _Pages:
             return
         url = self._site and f"{self._site}/{title.replace(' ', '_')}"
         options = {"not_text": self._not_text}
-        header = RawHeader("wikipedia.article_text", {"title": title, "url": url}, options)
+        header = RawHeader("wikitext.article_text", {"title": title, "url": url}, options)
         extraction.add(self.builder, self._line, header, values.get("text", "").encode())
-
-
-def article_text(content: bytes, not_text: list[str]) -> Fields:
-    """Drop templates, tables, footnotes, pictures and categories, and the markup of the rest."""
-    parser = extraction.library("mwparserfromhell", "Wikipedia")
-    # Most of an article's markup is in parts that are dropped whole, and the parser is slow.
-    source = _without_braces(_without_unseen_tags(_COMMENT.sub("", content.decode())))
-    text = _LITTER.sub("", _plain(parser.parse(source, skip_style_tags=True), not_text))
-    kept: list[str] = []
-    for line in reversed(text.splitlines()):
-        line = " ".join(line.split())
-        is_heading = line.startswith(_HEADING)
-        is_empty_section = is_heading and (not kept or kept[-1].startswith(_HEADING + line[1]))
-        if any(map(str.isalnum, line)) and not is_empty_section:
-            kept.append(line)
-    lines = (f"\n{line[2:]}" if line.startswith(_HEADING) else line for line in reversed(kept))
-    return {"text": "\n".join(lines).strip()}
-
-
-def _plain(code: Any, not_text: list[str]) -> str:
-    parts = []
-    for node in code.nodes:
-        kind = type(node).__name__
-        if kind == "Wikilink":
-            prefix, colon, _ = str(node.title).partition(":")
-            is_other_language = _LANGUAGE.fullmatch(prefix) and node.text is None
-            is_picture = _MEDIA_FILE.search(str(node.title))
-            if not (
-                colon and (prefix.strip().lower() in not_text or is_other_language or is_picture)
-            ):
-                parts.append(_plain(node.text or node.title, not_text).lstrip(":"))
-        elif kind == "Heading":
-            parts.append(f"{_HEADING}{node.level}{_plain(node.title, not_text).strip()}")
-        elif kind == "Tag" and node.contents:
-            parts.append(_plain(node.contents, not_text))
-        elif kind == "Tag" and str(node.tag).lower() == "br":
-            parts.append("\n")
-        else:
-            parts.append(str(node.__strip__(normalize=True) or ""))
-    return "".join(parts)
-
-
-def _without_unseen_tags(source: str) -> str:
-    source, kept, position, opened = _EMPTY_UNSEEN_TAG.sub("", source), [], 0, None
-    for tag in _UNSEEN_TAG.finditer(source):
-        if not tag[1] and not opened:
-            opened = tag
-        elif tag[1] and opened and tag[2].lower() == opened[2].lower():
-            kept.append(source[position : opened.start()])
-            position, opened = tag.end(), None
-    return "".join([*kept, source[position:]])
-
-
-def _without_braces(source: str) -> str:
-    """Drop {{templates}} and {| tables |}, which nest. One that is never closed stays."""
-    opened: list[re.Match[str]] = []
-    dropped: list[tuple[int, int]] = []
-    for brace in _BRACES.finditer(source):
-        if "{" in brace[0]:
-            opened.append(brace)
-        elif opened and ("|" in brace[0]) == ("|" in opened[-1][0]):
-            start = opened.pop().start()
-            while dropped and dropped[-1][0] > start:
-                dropped.pop()
-            dropped.append((start, brace.end()))
-    borders = [0, *(border for span in dropped for border in span), len(source)]
-    return "".join(source[a:b] for a, b in zip(borders[::2], borders[1::2], strict=True))
 
 
 def read_extracted(stream: Stream, file: InputFile) -> Iterator[RecordBlock]:
