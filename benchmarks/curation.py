@@ -1,6 +1,8 @@
 """`curate`: what it finds, how it compares with datatrove, its scale, and whether it helps.
 
     python benchmarks/curation.py pairs ENGLISH TURKISH CHINESE
+    python benchmarks/curation.py resembles ENGLISH
+    python benchmarks/curation.py memory ENGLISH
     python benchmarks/curation.py rules PYTHON LANGUAGE TEXT [FINEWEB2_CONFIG]
     python benchmarks/curation.py speed PYTHON ENGLISH SAMPLE TEST_SET
     python benchmarks/curation.py scale
@@ -14,13 +16,14 @@ import base64
 import json
 import os
 import random
+import re
 import resource
 import shutil
 import sys
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 import harness
@@ -32,7 +35,7 @@ import corpusmill
 from corpusmill._curate.rules import RULES
 
 sys.path.append(str(HERE.parent / "tests"))
-from planted import planted_pairs, units_of
+from planted import jaccard, near_copy, planted_pairs, units_of
 
 RIVAL_BYTES = 4e6  # datatrove gets this much of the text, which takes it half a minute.
 
@@ -69,6 +72,70 @@ def pairs(*sources: str) -> None:
                 row(language, kind, len(documents) // 2, *shares)
 
 
+def resembles(source: str) -> None:
+    """Hold what is dropped, and what is left, against the exact Jaccard similarity."""
+    table("Documents", "Dropped", "Least similarity to the kept one", "Of kept neighbours")
+    with harness.scratch(source) as path:
+        rng, words = random.Random(0), units_of(" ".join(islice(harness.texts_in(path), 200)))
+        windows = [words[at : at + 200] for at in range(0, 20_000, 10)]
+        versions = [words[:300]]
+        while len(versions) < 1000:
+            versions.append(near_copy(versions[-1], 0.9, rng))
+        kinds = {"2,000 windows of a text": windows, "1,000 versions of a page": versions}
+        for alike in (0.5, 0.6):
+            own = round(150 * (1 / alike - 1))
+            pages = [words[:304] + rng.choices(words, k=own) for _ in range(5000)]
+            kinds[f"5,000 pages of one template, {alike} alike"] = pages
+        for name, documents in kinds.items():
+            records = [{"text": " ".join(units)} for units in documents]
+            corpus = corpusmill.prepare(records, GPT2, "c", quiet=True)
+            corpusmill.curate(corpus, "kept", near_duplicates=True, quiet=True)
+            dropped = dropped_in("kept")
+            alike = [jaccard(documents[n], documents[x["kept"]]) for n, x in dropped.items()]
+            kept = [units for n, units in enumerate(documents) if n not in dropped]
+            least = f"{min(alike):.2f}" if alike else ""
+            closest = max(jaccard(*pair) for pair in pairwise(kept))
+            row(name, f"{len(dropped) / len(documents):.1%}", least, f"{closest:.2f}")
+
+
+def memory(source: str) -> None:
+    """Each file is tried under 400 MB, and then under the least that its refusal asks for."""
+
+    def attempt(flags: str, limit: str) -> tuple[str, str]:
+        for folder in ("attributes", "curation"):
+            shutil.rmtree(f"out/{folder}", ignore_errors=True)
+        command = [*CORPUSMILL, "curate", "out", *flags.split(), "--memory", limit]
+        began = children_seconds()
+        done = harness.run(*command, weigh=True, may_fail=True)
+        spent = f"{done.peak / 1e6:.0f} MB, {children_seconds() - began:.1f} s"
+        asked = re.search(r"Give at least (\d+MB)", done.error)
+        return f"refused: {spent}" if done.error else spent, asked[1] if asked else ""
+
+    table("File", "Under 400 MB: peak and CPU time", "It asks for", "Under that")
+    with harness.scratch(source) as path:
+        harness.prepare(path, GPT2)
+        rng, han = random.Random(0), [chr(code) for code in range(0x4E00, 0x5E00)]
+
+        def sentences() -> Iterator[str]:
+            for text in harness.texts_in(path):
+                yield from (x + "." for x in " ".join(text.split()).split(". "))
+
+        kinds = {
+            "documents": lambda: harness.texts_in(path),
+            "sentences": sentences,
+            "Chinese": lambda: ("".join(rng.choices(han, k=300)) for _ in range(10**6)),
+        }
+        files = [("documents", size) for size in (2, 22.6, 30, 62)]
+        files += [("sentences", 22.6), ("Chinese", 22.6)]
+        jobs = [("--exclude", *file) for file in files]
+        jobs += [("--like", "documents", 100), ("--like", "sentences", 50)]
+        for option, kind, size in jobs:
+            harness.write_texts("file.jsonl", kinds[kind](), size * 1e6)
+            flags = f"{option} file.jsonl" + " --keep 30%" * (option == "--like")
+            first, least = attempt(flags, "400MB")
+            row(f"{option}, {size} MB of {kind}", first, least, least and attempt(flags, least)[0])
+
+
 def rival(python: str, job: str, path: Path, language: str, *more: str) -> dict:
     os.makedirs("rival", exist_ok=True)
     text = harness.write_texts("rival/text.jsonl", harness.texts_in(path), RIVAL_BYTES)
@@ -95,15 +162,16 @@ def rules(python: str, language: str, source: str, *config: str) -> None:
     row(len(theirs), *(f"{count / len(theirs):.1%}" for count in shares), differing.most_common(3))
 
 
-def cpu_seconds(*arguments: object) -> float:
-    def so_far() -> float:
-        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+def children_seconds() -> float:
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
+
+def cpu_seconds(*arguments: object) -> float:
     for folder in ("attributes", "curation"):
         shutil.rmtree(f"out/{folder}", ignore_errors=True)
-    began = so_far()
+    began = children_seconds()
     harness.run(*CORPUSMILL, "curate", "out", "--out", "kept", *arguments)
-    return so_far() - began
+    return children_seconds() - began
 
 
 def speed(python: str, source: str, sample: str, test_set: str) -> None:
@@ -139,16 +207,24 @@ def random_documents(count: int, copies: int) -> Iterator[np.ndarray]:
 def scale() -> None:
     def curate(name: str, *flags: str) -> None:
         command = ["curate", "corpus", "--out", "kept", "--memory", "600MB", "--json"]
+        began = children_seconds()
         done = harness.run(*CORPUSMILL, *command, "--near-duplicates", *flags, weigh=True)
         dropped = json.loads(done.out)["dropped"]
-        row(name, f"{done.seconds:.1f} s", f"{done.peak / 1e6:.0f} MB", dropped)
+        row(name, f"{children_seconds() - began:.1f} s", f"{done.peak / 1e6:.0f} MB", dropped)
 
-    table("Job", "Time", "Peak memory", "Dropped")
+    table("Job", "CPU time", "Peak memory", "Dropped")
     for count in (250_000, 1_000_000):
         with harness.in_empty_folder():
             synthetic.write_corpus("corpus", GPT2, random_documents(count, count))
             curate(f"One cluster of {count:,}")
             curate("The same, clustered again", "--similarity", "0.75")
+    for count in (250_000, 1_000_000):
+        with harness.in_empty_folder():
+            words = np.concatenate(list(random_documents(50_000, 0))).ravel()
+            windows = np.lib.stride_tricks.sliding_window_view(words, 60)[:count]
+            blocks = (windows[at : at + 25_000].copy() for at in range(0, count, 25_000))
+            synthetic.write_corpus("corpus", GPT2, blocks)
+            curate(f"One chain of {count:,} windows")
     with harness.in_empty_folder():
         synthetic.write_corpus("corpus", GPT2, random_documents(11_000_000, 1_000_000))
         curate("11,000,000 documents", "--threshold", "max-word-length=7")
@@ -159,7 +235,7 @@ def scale() -> None:
 def dirtied(clean: list[str], foreign: list[str], rng: random.Random) -> list[str]:
     """Add, for every 10 documents: 10 near-copies, 3 in English, 3 of keywords and 2 of noise."""
 
-    def near_copy(text: str) -> str:
+    def thinned(text: str) -> str:
         return " ".join(word for word in text.split(" ") if rng.random() > 0.005)
 
     def keywords(text: str) -> str:
@@ -172,7 +248,7 @@ def dirtied(clean: list[str], foreign: list[str], rng: random.Random) -> list[st
         return "\n".join(" | ".join(str(rng.randrange(10**5)) for _ in range(8)) for _ in range(60))
 
     tenth = len(clean) // 10
-    dirty = clean + [near_copy(text) for text in clean[: tenth // 2] for _ in range(20)]
+    dirty = clean + [thinned(text) for text in clean[: tenth // 2] for _ in range(20)]
     dirty += [text[:5000] for text in foreign[: 3 * tenth]]
     dirty += [keywords(text) for text in clean[: 3 * tenth]] + [noise() for _ in range(2 * tenth)]
     rng.shuffle(dirty)
@@ -213,5 +289,5 @@ def helps(turkish: str, english: str) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (pairs, rules, speed, scale, helps)}
+    parts = {part.__name__: part for part in (pairs, resembles, memory, rules, speed, scale, helps)}
     parts[sys.argv[1]](*sys.argv[2:])

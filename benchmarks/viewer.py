@@ -124,7 +124,8 @@ PARTS = {"rows": rows, "run": long_run, "curation": curation}
 if __name__ == "__main__":
     table("What", "Time")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        chromium = shutil.which("chromium") or shutil.which("chromium-headless-shell")
+        browser = playwright.chromium.launch(executable_path=chromium)
         for name in sys.argv[2:] or PARTS:
             with scratch(sys.argv[1]) as source, browser.new_page() as opened:
                 PARTS[name](opened, source)

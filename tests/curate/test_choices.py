@@ -199,6 +199,26 @@ def test_a_stock_line_drops_only_the_documents_that_are_little_else(bpe):
     assert "such as test.txt, line 1" in result["notes"][0]
 
 
+def test_a_heading_is_stock_also_above_long_documents_and_in_few_of_very_many(bpe):
+    stock, long = "To access this command...", " ".join(paragraphs(60, seed=1))
+    Path("test.txt").write_text(f"{stock}\n{LONG}\n")
+    corpus_of([*(f"{stock}\n{n} {long}" for n in range(12)), *GOOD, f"{long} {LONG} {long}"], bpe)
+    curate(exclude="test.txt")
+    assert list(dropped()) == [42]
+    texts = paragraphs(8000, 15)
+    texts[::300] = [f"{stock}\n{text}" for text in texts[::300]]
+    corpus_of([*texts, f"{GOOD[0]} {LONG}"], bpe)
+    curate(exclude="test.txt")
+    assert list(dropped()) == [8000]
+
+
+def test_a_long_record_that_many_documents_quote_has_leaked(bpe):
+    (question,), texts = paragraphs(1, 15, seed=1), paragraphs(100)
+    corpus_of([*(f"{text} {question}" for text in texts[:20]), *texts[20:]], bpe)
+    curate(exclude=write_jsonl("test.jsonl", [question, LONG]))
+    assert list(dropped()) == list(range(20))
+
+
 def test_texts_that_the_tokenizer_cannot_write_are_no_copies_of_each_other(wordpiece):
     unknown = [f"{CHINESE[n : n + 20]} (see the page of 2020)" for n in range(10)]
     corpus_of([*unknown, GOOD[0], GOOD[0]], wordpiece)
@@ -276,6 +296,14 @@ def test_warnings_when_a_choice_takes_most(bpe):
     assert (result["warnings"], result["notes"][0]) == ([], "No document overlaps a test set.")
     assert "No document of corpus would be kept: 9 language" in refusal(curate, language="fi")
     assert len(corpusmill.open("kept")) == 9
+
+
+def test_the_rules_warn_from_a_fifth_and_name_the_rule(bpe):
+    corpus_of([*GOOD[:8], BAD["max-hashes"], BAD["max-hashes"]], bpe)
+    (warning,) = curate(rules=True)["warnings"]
+    assert warning.startswith("the rules drop 20% of the corpus, and max-hashes alone 20%")
+    corpus_of([*GOOD[:9], BAD["max-hashes"], BAD["max-hashes"]], bpe)
+    assert curate(rules=True)["warnings"] == []
 
 
 def test_the_plain_report(bpe, capsys):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from corpusmill._base.console import SilentConsole
 from corpusmill._curate.clusters import Clusters
+from corpusmill._curate.copies import CopyFinder
 from corpusmill._curate.filters import Measures, Objection
 from corpusmill._curate.judge import Columns, judge
 from corpusmill._curate.settings import CurateSettings
@@ -34,9 +35,12 @@ class DrawnColumns(Columns):
     def objections(self, filters):
         yield Objection("refused", slice(0, len(self.scores)), self.is_refused)
 
-    def clusters(self, similarity):
+    def copy_finder(self, similarity):
         members = np.flatnonzero(self.cluster_of >= 0).astype(np.int32)
-        return Clusters(members, self.cluster_of[members], len(self.scores) // 6 + 1)
+        members = members[np.argsort(self.cluster_of[members], kind="stable")]
+        all_equal = np.zeros(len(members), np.uint8)
+        clusters = Clusters(members, self.cluster_of[members], all_equal, 0, None)
+        return CopyFinder(self.attributes, clusters, self.scores)
 
 
 @given(count=st.integers(1, 60), seed=st.integers(0, 99), percent=st.integers(1, 100))

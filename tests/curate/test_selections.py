@@ -26,7 +26,13 @@ from support import (
 from training import options_for, train, weights
 
 import corpusmill
+from corpusmill._base.console import SilentConsole
+from corpusmill._base.executor import LocalExecutor
 from corpusmill._curate import attributes
+from corpusmill._curate.command import select
+from corpusmill._curate.settings import CurateSettings
+from corpusmill._prepare.settings import JobSettings
+from corpusmill._read.settings import ReadSettings
 from corpusmill._store.prune import prune
 from corpusmill._store.settings import PruneSettings
 
@@ -217,6 +223,23 @@ def test_pretrain_takes_the_same_choices_and_mends_a_lost_selection(bpe):
     shutil.rmtree("run/selection")
     corpusmill.pretrain("in.jsonl", "gpt2", "run", steps=4, **options)
     assert weights() == weights("unbroken")
+
+
+def test_a_lost_selection_of_the_first_release_is_made_again_as_it_was(bpe):
+    """That release joined chains, and compared chats by all of their text."""
+    words, (system, *answers) = " ".join(paragraphs(3)).split(), paragraphs(3, 300, seed=1)
+    turns = [
+        (("user", "Go on."), ("assistant", " ".join(words[n:][:100]))) for n in range(0, 99, 3)
+    ]
+    turns += [(("system", system), ("user", "Go on."), ("assistant", x[:50])) for x in answers]
+    chats = [{"messages": [{"role": r, "content": text} for r, text in each]} for each in turns]
+    corpus = corpus_of(chats, bpe, chat_template="chatml")._documents
+    arguments = CurateSettings(near_duplicates=True), None, LocalExecutor(), SilentConsole()
+    then, today = (
+        select(corpus, *arguments, read=ReadSettings(), job=JobSettings(), is_first_revision=is_old)
+        for is_old in (True, False)
+    )
+    assert then.documents == 2 < 6 < today.documents
 
 
 def test_pretrains_mistakes_come_before_any_work():

@@ -8,7 +8,7 @@ chunks measured.
 import errno
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -32,7 +32,7 @@ from corpusmill._base.prefetch import Prefetcher
 from corpusmill._base.units import MB, format_size, plural
 from corpusmill._curate.measures.words import AtomTable, Passage, passages_of
 from corpusmill._prepare.settings import JobSettings
-from corpusmill._store.chunk import Chunk
+from corpusmill._store.chunk import Chunk, read_marks
 from corpusmill._store.container import Container, ContainerWriter
 from corpusmill._store.documents import Documents, open_chunk
 from corpusmill._store.folder import CorpusFolder
@@ -84,7 +84,7 @@ class MeasureChunk:
             chunk = open_chunk(self.folder, task.chunk)
             ids, borders = chunk.read("ids", cache_long=False), chunk.read("offsets")
         results: dict[int, list[bytes]] = {index: [] for index in task.measures}
-        for passage in passages_of(self._table, ids, borders):
+        for passage in passages_of(self._table, ids, borders, partial(read_marks, chunk)):
             for index, parts in results.items():
                 parts.append(self._measures[index].measure(passage).tobytes())
         return [b"".join(parts) for parts in results.values()]
@@ -141,6 +141,11 @@ class Attributes:
     def keeps_lines(self) -> bool:
         """Whether line breaks are in the ids. WordPiece drops them, and so does many a Unigram."""
         return "\n" in self.table.decode(self.reference.encode([b"a\nb"]).ids)
+
+    @cached_property
+    def drops_accents(self) -> bool:
+        with_accent, without = (self.reference.encode([x.encode()]).ids.tolist() for x in "áa")
+        return bool(with_accent == without and self.table.unknown not in without)
 
     @cached_property
     def lengths(self) -> NDArray[np.int32]:
@@ -271,17 +276,25 @@ class StoredAttributes(Attributes):
         )
 
 
-def fitting_workers(attributes: Attributes, job: JobSettings, measures_bytes: int = 0) -> int:
-    """Return how many processes may measure at once, or refuse a --memory that is too small."""
+def fitting_workers(
+    attributes: Attributes, job: JobSettings, in_worker: int = 0, in_caller: int = 0
+) -> int:
+    """Return how many processes may measure at once, or refuse a --memory that is too small.
+
+    The caller is one of them. The last arguments are the bytes that test sets and samples take.
+    """
     corpus = attributes.corpus
-    process = _PROCESS + _PER_TOKEN_OF_VOCABULARY * corpus.tokenizer.vocab_size + measures_bytes
+    process = _PROCESS + _PER_TOKEN_OF_VOCABULARY * corpus.tokenizer.vocab_size
     chunks = (span.chunk for span in attributes.spans)
-    worker = process + max(c.size + _PER_DOCUMENT_MEASURED * c.info.documents for c in chunks)
-    least = max(worker, process + _PER_DOCUMENT_SELECTED * len(corpus))
+    measuring = max(c.size + _PER_DOCUMENT_MEASURED * c.info.documents for c in chunks)
+    least = process + in_caller + max(measuring, _PER_DOCUMENT_SELECTED * len(corpus))
     if job.memory is not None and job.memory < least:
+        files = " with these files of --like or --exclude" if in_caller else ""
         raise CorpusmillError(
             f"--memory {format_size(job.memory)} is too small to curate "
-            f"{plural(len(corpus), 'document')}. Give at least {-(-least // (10 * MB)) * 10}MB."
+            f"{plural(len(corpus), 'document')}{files}. "
+            f"Give at least {-(-least // (10 * MB)) * 10}MB{', or smaller files' * bool(files)}."
         )
-    total = job.memory or machine.memory() // 4
-    return max(1, min(job.workers or machine.cores(), total // worker))
+    spare = (job.memory or machine.memory() // 4) - (process + in_caller + measuring)
+    further = max(0, spare) // (process + in_worker + measuring)
+    return min(job.workers or machine.cores(), 1 + further)

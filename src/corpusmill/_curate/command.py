@@ -2,25 +2,26 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
-from corpusmill._base.console import Console, SilentConsole
-from corpusmill._base.errors import CorpusmillError, explain_os_errors
+from corpusmill._base.console import Console
+from corpusmill._base.errors import CorpusmillError, DamagedError, explain_os_errors
 from corpusmill._base.executor import Executor
 from corpusmill._base.ownership import SELECTION_MARKER, refuse_foreign, refuse_part_of_run
 from corpusmill._base.units import first_few
 from corpusmill._curate import conditions
 from corpusmill._curate.attributes import Attributes, fitting_workers
-from corpusmill._curate.choices import Choices
-from corpusmill._curate.clusters import find_clusters
+from corpusmill._curate.choices import Choices, changes_since
+from corpusmill._curate.clusters import Comparison, find_clusters
 from corpusmill._curate.dropped import Drops, Entries
 from corpusmill._curate.filters import OVERLAP
 from corpusmill._curate.judge import Columns, judge
 from corpusmill._curate.measures.language import Languages
-from corpusmill._curate.measures.overlap import TestSet, check_size
-from corpusmill._curate.report import Report
+from corpusmill._curate.measures.overlap import TestSet
+from corpusmill._curate.report import Report, language_doubts
 from corpusmill._curate.rules import parse_thresholds, thresholds_in
-from corpusmill._curate.samples import read_texts
 from corpusmill._curate.settings import CurateOptions, CurateSettings
+from corpusmill._curate.sizes import SampleMemory
 from corpusmill._curate.survey import survey
 from corpusmill._prepare.settings import JobSettings
 from corpusmill._read.settings import ReadSettings
@@ -80,10 +81,11 @@ def select(
         attributes = Attributes(corpus)
         fitting_workers(attributes, job)  # Too little memory is refused before any file is read.
         tried = _SURVEYED if is_plain else settings
+        files = SampleMemory.of(tried, read, scored or {})
+        workers = fitting_workers(attributes, job, files.in_worker, files.in_caller)
         choices = Choices(
             tried, attributes, console, read, functions, scored or {}, is_first_revision
         )
-        workers = fitting_workers(attributes, job, choices.memory)
         attributes.measure(choices.to_measure, executor, workers, console)
         entries, report = _judge(attributes, choices, console)
         if is_plain:
@@ -92,10 +94,13 @@ def select(
         for warning in report.warnings:
             console.warn(warning)
         if out:
+            report.notes += [] if is_first_revision else _notes_on_earlier(out)
             _write(out, corpus, choices, entries, report)
         del entries
         if is_plain:
-            clusters = find_clusters(attributes, settings.similarity, choices.unreadable, console)
+            clusters = find_clusters(
+                attributes, Comparison.of(attributes), settings.similarity, console
+            )
             report.survey = survey(attributes, clusters)
     report.documents_measured = attributes.documents_measured
     report.seconds = round(time.monotonic() - began, 3)
@@ -113,10 +118,14 @@ def check_choices(
         thresholds_in(settings.rules_file)
     if settings.language:
         Languages().indices_of(settings.language)
-    for name in settings.like:
-        read_texts(name, read, SilentConsole())
-    names = (name for name in settings.exclude if name not in scored)
-    check_size([TestSet(read_texts(name, read, SilentConsole())) for name in names])
+    SampleMemory.of(settings, read, dict.fromkeys(scored, TestSet([])))
+
+
+def _notes_on_earlier(out: CorpusFolder) -> list[str]:
+    with suppress(DamagedError):
+        if changes := changes_since(selected.read_selection(out).request):
+            return [f"{out} was made by an earlier release, and is judged again: {changes}."]
+    return []
 
 
 def _judge(attributes: Attributes, choices: Choices, console: Console) -> tuple[Entries, Report]:
@@ -140,9 +149,10 @@ def _write(
         )
     if not report.documents:
         counts = ", ".join(f"{count:,} {reason}" for reason, count in report.dropped.items())
+        cause = "".join(f"{doubt} " for doubt in language_doubts(choices, entries))
         raise CorpusmillError(
-            f"No document of {corpus.folder} would be kept: {counts}. Leave out --out to see "
-            "examples of each, and loosen a choice."
+            f"No document of {corpus.folder} would be kept: {counts}. {cause}Leave out --out to "
+            "see examples of each, and loosen a choice."
         )
     selected.claim(out)
     entries.write_all(selected.dropped_file(out))

@@ -95,7 +95,7 @@ class Entries:
     """Makes the entries of any dropped documents. It holds every document's line in memory."""
 
     def __init__(self, attributes: Attributes, choices: Choices, drops: Drops) -> None:
-        self._choices, self.drops = choices, drops
+        self.attributes, self._choices, self.drops = attributes, choices, drops
         self._lines = np.empty(len(attributes.corpus), np.uint32)  # They count within a segment.
         files: list[str] = []
         first_lines, first_documents = [], []

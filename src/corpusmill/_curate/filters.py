@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from corpusmill._curate import conditions
 from corpusmill._curate.attributes import ChunkSpan, Measure
+from corpusmill._curate.clusters import Comparison
 from corpusmill._curate.measures.language import Languages, main_languages, shares_of
-from corpusmill._curate.measures.minhash import Unreadable
 from corpusmill._curate.rules import Rules, breaks
 from corpusmill._curate.settings import CurateSettings
 from corpusmill._store.documents import Documents
@@ -65,7 +65,7 @@ class Measures(NamedTuple):
     rules: Rules | None
     overlaps: Measure | None
     likeness: Measure | None
-    unreadable: Unreadable | None
+    comparison: Comparison | None
 
 
 @dataclass

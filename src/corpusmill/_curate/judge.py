@@ -1,7 +1,7 @@
 """Deciding which documents are kept, from their attributes alone, for `curate` and the viewer.
 
 The choices are applied in this order: the filters (--where, --language, the rules and --exclude),
-a user's functions, --near-duplicates and --like. So the document that a cluster keeps is one that
+a user's functions, --near-duplicates and --like. So a copy is dropped only for a document that
 nothing else has dropped, and --keep counts only such documents.
 """
 
@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from corpusmill._base.console import Console
 from corpusmill._curate import conditions
 from corpusmill._curate.attributes import Attributes, Measure
-from corpusmill._curate.clusters import Clusters, find_clusters, slices
+from corpusmill._curate.clusters import find_clusters, slices
+from corpusmill._curate.copies import CopyFinder
 from corpusmill._curate.filters import (
     FUNCTION,
     NEAR_DUPLICATE,
@@ -69,8 +70,11 @@ class Columns:
         for chunk in self.chunks(measure for each in filters for measure in each.measures):
             yield from (each.objection(chunk) for each in filters)
 
-    def clusters(self, similarity: float) -> Clusters:
-        return find_clusters(self.attributes, similarity, self.measures.unreadable, self._console)
+    def copy_finder(self, similarity: float) -> CopyFinder:
+        assert self.measures.comparison
+        attributes = self.attributes
+        clusters = find_clusters(attributes, self.measures.comparison, similarity, self._console)
+        return CopyFinder(attributes, clusters, self.scores)
 
     @cached_property
     def scores(self) -> Values | None:
@@ -105,7 +109,7 @@ def judge(
     """Apply the choices. `record` is given each objection, also to a document that is gone."""
     attributes, corpus = columns.attributes, columns.attributes.corpus
     # Finding the clusters comes first, while no other large array is in memory.
-    clusters = columns.clusters(settings.similarity) if settings.near_duplicates else None
+    finder = columns.copy_finder(settings.similarity) if settings.near_duplicates else None
     is_kept = np.ones(len(corpus), bool)
 
     def drop(objections: Iterable[Objection]) -> None:
@@ -118,9 +122,9 @@ def judge(
     for number, function in enumerate(functions):
         answers = conditions.answers(function, attributes, is_kept)
         drop(Objection(FUNCTION, *answer, details=number) for answer in answers)
-    if clusters is not None:
-        drop(_copies(clusters, is_kept, columns.scores))
-        del clusters
+    if finder is not None:
+        drop(_copies(finder, is_kept))
+        del finder
     if settings.keep is None or columns.scores is None:
         return Judgement(is_kept, None)
     share, tokens = parse_amount(settings.keep, "--keep")
@@ -129,25 +133,11 @@ def judge(
     return Judgement(is_kept, None if last is None else float(columns.scores[last]))
 
 
-def _copies(clusters: Clusters, is_kept: Bools, scores: Values | None) -> Iterator[Objection]:
-    """Of the documents that are left, each cluster keeps its best or, without scores, its first."""
-    parts = [(clusters.members[p], clusters.numbers[p]) for p in slices(len(clusters.members))]
-    if scores is not None:
-        best = np.full(clusters.size, -np.inf, np.float32)
-        for members, numbers in parts:
-            np.maximum.at(
-                best, numbers, np.where(is_kept.take(members), scores.take(members), -np.inf)
-            )
-    keepers = np.full(clusters.size, _NONE, np.int32)
-    for members, numbers in parts:
-        may_stay = is_kept.take(members)
-        if scores is not None:
-            may_stay &= scores.take(members) == best.take(numbers)
-        np.minimum.at(keepers, numbers, np.where(may_stay, members, _NONE))
-    # Without any cluster, one empty objection still shows that the choice was applied.
-    for members, numbers in parts or [(clusters.members, clusters.numbers)]:
-        kept = keepers.take(numbers)
-        yield Objection(NEAR_DUPLICATE, members, (kept != members) & (kept != _NONE), details=kept)
+def _copies(finder: CopyFinder, is_kept: Bools) -> Iterator[Objection]:
+    # Without any copy, one empty objection still shows that the choice was applied.
+    yield Objection(NEAR_DUPLICATE, slice(0, 0), is_kept[:0])
+    for documents, kept in finder.among(is_kept):
+        yield Objection(NEAR_DUPLICATE, documents, np.ones(len(documents), bool), details=kept)
 
 
 def _last_needed(ranking: Ranking, is_kept: Bools, wanted: float) -> int | None:

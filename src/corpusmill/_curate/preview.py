@@ -7,17 +7,17 @@ that were moved last. Its histograms and examples come from an even sample of th
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill._base.arrays import Ints
 from corpusmill._base.console import SilentConsole
 from corpusmill._base.settings import changed
 from corpusmill._curate.attributes import ChunkSpan, NotMeasuredError, StoredAttributes
-from corpusmill._curate.clusters import Clusters
+from corpusmill._curate.clusters import Comparison
+from corpusmill._curate.copies import CopyFinder
 from corpusmill._curate.filters import (
     Filter,
     GivenRule,
@@ -28,7 +28,6 @@ from corpusmill._curate.filters import (
 )
 from corpusmill._curate.judge import Columns, Ranking, Values
 from corpusmill._curate.measures.likeness import Likeness
-from corpusmill._curate.measures.minhash import Unreadable
 from corpusmill._curate.measures.overlap import Overlaps
 from corpusmill._curate.measures.words import Passage
 from corpusmill._curate.rules import RULES, Rules
@@ -58,7 +57,7 @@ def _stored_measures(
         rules if has_languages and attributes.has(rules.signals) else None,
         _Stored(keys["exclude"], Overlaps.dtype) if "exclude" in keys else None,
         _Stored(keys["like"], Likeness.dtype) if "like" in keys else None,
-        Unreadable() if attributes.has(Unreadable()) else None,
+        Comparison.of(attributes),
     )
 
 
@@ -79,16 +78,16 @@ class Preview(Columns):
         super().__init__(attributes, _stored_measures(attributes, settings, keys), SilentConsole())
         self._stride = -(-len(attributes.corpus) // _SAMPLED)
         self.sampled = np.arange(0, len(attributes.corpus), self._stride)
-        self._clusters, self._ranking = cache(super().clusters), cache(super().ranking)
+        self._finder, self._ranking = cache(super().copy_finder), cache(super().ranking)
         self._values = lru_cache(3)(self._read_values)
         self._threshold_answer = lru_cache(len(RULES) + 1)(self._apply_threshold)
         self.language_counts = self.count_languages()
         self.signals: dict[str, Values] = {}  # These are the rules' values for `sampled`.
         self._answers: dict[Filter, _Answer] = {}
         self._survey(self.filters(changed(settings, rules=True, threshold=(), language=())))
-        self.stored_clusters: Clusters | None = None
+        self.clusters: int | None = None  # There are so many, if they have been looked for.
         with suppress(NotMeasuredError):
-            self.stored_clusters = self.clusters(settings.similarity)
+            self.clusters = self.copy_finder(settings.similarity).clusters.size
 
     def filters(self, settings: CurateSettings) -> list[Filter]:
         return list(filters_of(settings, self.measures, self.attributes.corpus))
@@ -144,14 +143,8 @@ class Preview(Columns):
             is_bad = np.unpackbits(merged, count=span.chunk.info.documents).view(bool)
             yield Objection("", span.documents, is_bad)
 
-    def clusters(self, similarity: float) -> Clusters:
-        return self._clusters(similarity)
-
-    @cached_property
-    def largest_clusters(self) -> Ints:
-        """The numbers of the stored clusters, from the largest down."""
-        assert self.stored_clusters
-        return np.argsort(-np.bincount(self.stored_clusters.numbers), kind="stable")
+    def copy_finder(self, similarity: float) -> CopyFinder:
+        return self._finder(similarity)
 
     def ranking(self) -> Ranking:
         return self._ranking()

@@ -13,14 +13,18 @@ from corpusmill._base.units import first_few, plural
 from corpusmill._curate.attributes import Attributes
 from corpusmill._curate.choices import Choices
 from corpusmill._curate.dropped import Drops, Entries
-from corpusmill._curate.filters import DROP_REASONS, OVERLAP
+from corpusmill._curate.filters import DROP_REASONS, LANGUAGE, OVERLAP
+from corpusmill._curate.measures.minhash import MOST_UNKNOWN
 from corpusmill._curate.measures.overlap import FEWEST_WORDS
 from corpusmill._curate.rules import RULES
+from corpusmill._curate.samples import read_middles
 from corpusmill._curate.survey import Survey
 
 _EXAMPLES, _EXCERPT_TOKENS, _EXCERPT_CHARACTERS = 3, 120, 70
 _LISTED_LANGUAGES = 8
 _WEAK_CLASSIFIER = 0.6
+_RULES_WARN_AT = 5  # The rules warn if they drop one document in so many.
+_LOOKED_AT = 200  # So many dropped documents are searched for unknown tokens, each for as many.
 _NO_OVERLAP = "No document overlaps a test set."
 
 
@@ -74,8 +78,11 @@ class Report:
             thresholds=rules.limits_for(choices.settings, languages) if rules else {},
             least_score=least_score,
             languages=languages,
-            notes=list(_notes(choices, drops)),
-            warnings=list(_warnings(choices, dropped, len(corpus))),
+            notes=list(_notes(attributes, choices, drops)),
+            warnings=[
+                *_language_warnings(choices, entries, languages),
+                *_warnings(choices, dropped, len(corpus)),
+            ],
         )
 
     def keep_all(self) -> None:
@@ -139,17 +146,47 @@ def _examples(code: int, attributes: Attributes, entries: Entries) -> list[dict[
     return examples
 
 
+def language_doubts(choices: Choices, entries: Entries) -> list[str]:
+    """Say why --language may have dropped text that is in the language."""
+    given, drops, attributes = choices.settings.language, entries.drops, entries.attributes
+    if not (choices.languages and drops.objections[LANGUAGE]):
+        return []
+    doubts = list(choices.languages.scripts_unknown(given))
+    if attributes.has_unknown_token and not choices.languages.are_all_latin(given):
+        corpus, numbers = attributes.corpus, np.flatnonzero(drops.codes == drops.code_of(LANGUAGE))
+        numbers = numbers[:: len(numbers) // _LOOKED_AT + 1]
+        sample = []
+        if len(numbers):
+            table = corpus.table_around(numbers)
+            sample = read_middles(corpus, table.pick(np.isin(table.numbers, numbers)), _LOOKED_AT)
+        shares = [np.mean(ids == attributes.table.unknown) for ids in sample]
+        if count := sum(share > MOST_UNKNOWN for share in shares):
+            doubts.append(
+                f"The tokenizer {corpus.tokenizer.name} cannot write {count / len(sample):.0%} of "
+                "the documents that --language drops, so their language cannot be told. Prepare "
+                "the corpus with a tokenizer that has their letters."
+            )
+    return doubts
+
+
+def _language_warnings(choices: Choices, entries: Entries, found: dict[str, int]) -> Iterator[str]:
+    yield from language_doubts(choices, entries)
+    if choices.languages:
+        also_kept = choices.languages.also_kept(choices.settings.language)
+        yield from (sentence for code, sentence in also_kept if code in found)
+
+
 def _warnings(choices: Choices, dropped: dict[str, int], total: int) -> Iterator[str]:
-    """Warn of each choice that takes most of the corpus or that cannot do its work."""
+    """Warn of each choice that takes much of the corpus or that cannot do its work."""
     for reason, (option, _, advice) in DROP_REASONS.items():
         if advice and dropped.get(reason, 0) > total / 2:
             yield f"{option} drops most of the corpus: {dropped[reason] / total:.0%}. {advice}"
     if rules := choices.rules:
         by_rules = {name: dropped.get(name, 0) for name in RULES}
         worst = max(by_rules, key=by_rules.__getitem__)
-        if sum(by_rules.values()) > total / 2:
+        if _RULES_WARN_AT * sum(by_rules.values()) >= total:
             yield (
-                f"the rules drop most of the corpus: {sum(by_rules.values()) / total:.0%}, and "
+                f"the rules drop {sum(by_rules.values()) / total:.0%} of the corpus, and "
                 f"{worst} alone {by_rules[worst] / total:.0%}. They are made for web pages. "
                 f"If its examples are good text, give --threshold {worst}=off."
             )
@@ -163,11 +200,18 @@ def _warnings(choices: Choices, dropped: dict[str, int], total: int) -> Iterator
         )
 
 
-def _notes(choices: Choices, drops: Drops) -> Iterator[str]:
+def _notes(attributes: Attributes, choices: Choices, drops: Drops) -> Iterator[str]:
     objections = drops.objections
     for reason, (option, _, _) in DROP_REASONS.items():
         if reason in objections and not objections[reason]:
             yield _NO_OVERLAP if reason == OVERLAP else f"{option} drops nothing."
+    if choices.comparison and (unreadable := choices.comparison.unreadable):
+        count = int(attributes.column(unreadable, "is_unreadable").sum())
+        if count:
+            yield (
+                f"--near-duplicates does not compare {plural(count, 'document')} whose ids do not "
+                "tell enough, because of unknown tokens or images."
+            )
     if choices.rules and choices.rules.unmeasurable:
         yield "This tokenizer drops line breaks, so the rules on lines are not applied."
     if choices.overlaps and choices.overlaps.phrases.too_short:

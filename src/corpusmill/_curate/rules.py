@@ -176,15 +176,15 @@ class Rules:
     """The rules' signals, and their usual thresholds: the built-in ones, or those of a file."""
 
     def __init__(
-        self, file: str | None, attributes: Attributes, as_published: bool = False
+        self, file: str | None, attributes: Attributes, is_first_revision: bool = False
     ) -> None:
-        tables = {"": thresholds_in(file)} if file else _built_in(as_published)
+        tables = {"": thresholds_in(file)} if file else _built_in(as_published=is_first_revision)
         corpus = attributes.corpus
         fit = {"min-bytes-per-token": round(_LEAST_FIT * corpus.text_bytes / corpus.tokens, 2)}
         self._tables = {code: t._replace(limits=t.limits | fit) for code, t in tables.items()}
         stop_words = dict.fromkeys(word for table in tables.values() for word in table.stop_words)
         self.signals = QualitySignals(list(stop_words), attributes.keeps_lines)
-        self.languages = Languages()
+        self.languages = Languages(attributes, is_first_revision)
         self.measures: list[Measure] = [self.languages, self.signals]
         # These arrays have an entry for each language.
         own = list(map(self._table_of, self.languages.codes))

@@ -3,7 +3,8 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from corpusmill._read.passed_over import reasons_to_pass_over
 from corpusmill._read.records import without_surrogates
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Source, find_sources, inputs_of
-from corpusmill._read.tables import Table, read_records
+from corpusmill._read.tables import Record, Table, read_records
 from corpusmill._read.word_lines import by_lines
 from corpusmill._store.documents import Documents
 from corpusmill._store.table import DocumentTable
@@ -37,23 +38,33 @@ class Text(NamedTuple):
     has_own_lines: bool = False  # A line break in the text is one in the file.
 
 
-def read_texts(argument: str, settings: ReadSettings, console: Console) -> list[Text]:
-    """Read the prose of anything that `eval` or `finetune` reads, from all fields that hold any."""
+def sources_of(argument: str, settings: ReadSettings) -> tuple[list[Source], list[str]]:
+    """Return the sources to read, and the paths of those that are passed over."""
     # Listed as plain text, no file of a folder is passed over for its suffix.
     sources = find_sources(inputs_of(argument), by_lines(settings)).sources
     paths = [source.path for source in sources if not word_columns.SUFFIX.search(source.path)]
     unread = reasons_to_pass_over(paths, settings) if sources[1:] else {}
+    return [source for source in sources if source.path not in unread], list(unread)
+
+
+def read_texts(argument: str, settings: ReadSettings, console: Console) -> list[Text]:
+    """Read the prose of anything that `eval` or `finetune` reads, from all fields that hold any."""
+
+    def whole(source: Source, settings: ReadSettings) -> list[list[Record]]:
+        return [read_records([source], settings, argument, console)]
+
+    sources, unread = sources_of(argument, settings)
     if unread:
         console.say(f"{argument}: {first_few([os.path.basename(p) for p in unread])} not read.")
-    texts = [
-        text
-        for source in sources
-        if source.path not in unread
-        for text in _texts_in(source, settings, argument, console)
-    ]
+    texts = [text for s in sources for part in texts_in(s, settings, whole) for text in part]
     if not any(text.text.strip() for text in texts):
-        raise CorpusmillError(f"{argument} holds no text. Check that it is the right file.")
+        raise no_text_error(argument)
     return texts
+
+
+def no_text_error(argument: str) -> CorpusmillError:
+    name = redacted_url(argument)
+    return CorpusmillError(f"{name} holds no text. Check that it is the right file.")
 
 
 def tell_of_first(argument: str, texts: list[Text], console: Console) -> None:
@@ -64,26 +75,33 @@ def tell_of_first(argument: str, texts: list[Text], console: Console) -> None:
     console.say(f"--exclude {redacted_url(argument)}: the first text is read as {excerpt(line)}.")
 
 
-def _texts_in(
-    source: Source, settings: ReadSettings, argument: str, console: Console
-) -> Iterator[Text]:
+def texts_in(
+    source: Source,
+    settings: ReadSettings,
+    read: Callable[[Source, ReadSettings], Iterable[list[Record]]],
+) -> Iterator[list[Text]]:
+    """Yield the texts of each list of records that `read` gives."""
     format = formats.expected_format(source.path, settings.format)
     name = format.name if format else ""
     form = tagged.form_of(source, settings)
     if form in ("lines", "rows"):
-        lines = read_records([source], tagged.settings_for(form, settings), argument, console)
-        for text, first in tagged.columns_of(lines, form).running_texts():
-            yield Text(text, first.file.name, first.number)
+        for lines in read(source, tagged.settings_for(form, settings)):
+            found = tagged.columns_of(lines, form).running_texts()
+            yield [Text(text, first.file.name, first.number) for text, first in found]
         # Plain text can look like columns by chance.
         if name != "txt" or word_columns.SUFFIX.search(source.path):
             return
-    for table in Table(read_records([source], settings, argument, console)).by_file():
-        yield from _prose_of(_with_words_joined(table), has_own_lines=name == "txt")
+    lists: dict[str, token_lists.TokenLists | None] = {}  # A file's first records decide this.
+    for records in read(source, settings):
+        for table in Table(records).by_file():
+            if table.file.name not in lists:
+                lists[table.file.name] = token_lists.find_lists(table)
+            joined = _with_words_joined(table, lists[table.file.name])
+            yield list(_prose_of(joined, has_own_lines=name == "txt"))
 
 
-def _with_words_joined(table: Table) -> Table:
+def _with_words_joined(table: Table, lists: token_lists.TokenLists | None) -> Table:
     """Make a sentence of each list of words, and leave out the lists of its tags."""
-    lists = token_lists.find_lists(table)
     if not lists:
         return table
     records = []
@@ -113,7 +131,7 @@ def _prose_of(table: Table, has_own_lines: bool) -> Iterator[Text]:
     by_field = defaultdict(list)
     file = table.file.name
     for record in table.records:
-        for path, text in _strings(record.values):
+        for path, text in _strings(record.as_shown):
             by_field[path].append(
                 Text(without_surrogates(text), file, record.number, has_own_lines)
             )
@@ -154,6 +172,16 @@ def draw_documents(corpus: Documents, count: int, purpose: str) -> DocumentTable
         numbers = borders[:-1] + steps.astype(np.int64)
     table = corpus.table_around(numbers)
     return table.pick(np.isin(table.numbers, numbers))
+
+
+def read_ends_and_middles(corpus: Documents, table: DocumentTable, most: int) -> list[NDArray[Any]]:
+    """Read each document's ids, or so many from its start, its middle and its end together."""
+    ends = np.minimum(table.lengths, most) // 4
+    heads = corpus.gather(table.starts, ends)
+    inner = replace(table, starts=table.starts + ends, lengths=table.lengths - 2 * ends)
+    tails = corpus.gather(inner.starts + inner.lengths, ends)
+    middles = read_middles(corpus, inner, most // 2 + 3)
+    return list(map(np.concatenate, zip(heads, middles, tails, strict=True)))
 
 
 def read_middles(corpus: Documents, table: DocumentTable, most: int) -> list[NDArray[Any]]:

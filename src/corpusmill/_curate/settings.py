@@ -48,7 +48,7 @@ def parse_amount(value: Any, option: str) -> Amount:
 class CurateSettings(Settings, frozen=True, kw_only=True):
     """Which documents are kept. Without any of these, all are."""
 
-    near_duplicates: Annotated[bool, about("Keep one document of each cluster of near-copies.")] = (
+    near_duplicates: Annotated[bool, about("Drop the near-copies of documents that are kept.")] = (
         False
     )
     similarity: Annotated[

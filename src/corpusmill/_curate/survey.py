@@ -8,9 +8,9 @@ import numpy as np
 
 from corpusmill._curate.attributes import Attributes
 from corpusmill._curate.clusters import Clusters
+from corpusmill._curate.copies import CopyFinder
 from corpusmill._curate.samples import draw_documents
 from corpusmill._rows.subset import Share, usual_validation_fraction
-from corpusmill._store.documents import Documents
 
 _SAMPLE_DOCUMENTS, _SAMPLE_TOKENS = 5000, 1 << 22
 _END_TOKENS = 1 << 13  # Of a long document, so many are read at each end.
@@ -65,7 +65,7 @@ def survey(attributes: Attributes, clusters: Clusters) -> Survey:
         if count > 1 and any(map(str.isalpha, line))
     ]
     return Survey(
-        validation=_validation_leak(corpus, clusters),
+        validation=_validation_leak(attributes, clusters),
         sampled=len(sample),
         with_email=emails / len(sample),
         with_phone=phones / len(sample),
@@ -73,12 +73,13 @@ def survey(attributes: Attributes, clusters: Clusters) -> Survey:
     )
 
 
-def _validation_leak(corpus: Documents, clusters: Clusters) -> dict[str, int]:
+def _validation_leak(attributes: Attributes, clusters: Clusters) -> dict[str, int]:
     """Count the documents that a run would hold out, and those with a near-copy in training."""
+    corpus = attributes.corpus
     held_out = Share(0, usual_validation_fraction(len(corpus)))
     tables = corpus.tables(_DOCUMENTS_PER_READ)
     is_held_out = np.concatenate([held_out.holds(table.digests) for table in tables])
-    are_held_out, is_trained = is_held_out[clusters.members], np.zeros(clusters.size, bool)
-    is_trained[clusters.numbers[~are_held_out]] = True
-    leaks = is_trained[clusters.numbers[are_held_out]]
-    return {"documents": int(is_held_out.sum()), "with_near_copy": int(leaks.sum())}
+    finder = CopyFinder(attributes, clusters, scores=(~is_held_out).astype(np.float32))
+    found = finder.among(np.ones(len(corpus), bool))
+    leaks = sum(np.count_nonzero(is_held_out[copy] & ~is_held_out[kept]) for copy, kept in found)
+    return {"documents": int(is_held_out.sum()), "with_near_copy": int(leaks)}

@@ -17,7 +17,14 @@ import numpy as np
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.settings import as_words, changed, non_defaults, parse
 from corpusmill._curate.attributes import StoredAttributes
-from corpusmill._curate.filters import GivenRule, OtherLanguage, UsualRule
+from corpusmill._curate.choices import changes_since
+from corpusmill._curate.filters import (
+    NEAR_DUPLICATE,
+    GivenRule,
+    Objection,
+    OtherLanguage,
+    UsualRule,
+)
 from corpusmill._curate.judge import Judgement, Values, judge
 from corpusmill._curate.preview import Preview
 from corpusmill._curate.rules import RULES, parse_thresholds
@@ -77,7 +84,7 @@ class CurationView:
             values |= {"rules": False, "threshold": None, "rules_file": None}
         if not (preview.measures.languages and values.get("language")):
             values |= {"language": None, "language_share": None}
-        if not (preview.stored_clusters and values.get("near_duplicates")):
+        if not (preview.clusters is not None and values.get("near_duplicates")):
             values |= {"near_duplicates": False, "similarity": None}
         return parse(CurateOptions, values).curate
 
@@ -85,7 +92,7 @@ class CurationView:
         """Describe all that has been measured, with the choices that hold."""
         preview = self._current(looks_again=True)
         settings = self._settings(query, preview)
-        rules, clusters = preview.measures.rules, preview.stored_clusters
+        rules = preview.measures.rules
         usual = (
             rules.limits_for(CurateSettings(rules=True), preview.language_counts) if rules else {}
         )
@@ -109,7 +116,7 @@ class CurationView:
             "languages": list(preview.language_counts.items()),
             "has_rules": bool(rules),
             "has_rules_file": bool(settings.rules_file),
-            "clusters": clusters.size if clusters else None,
+            "clusters": preview.clusters,
             "choices": {
                 "rules": bool(settings.rules or settings.rules_file),
                 "near_duplicates": settings.near_duplicates,
@@ -121,16 +128,18 @@ class CurationView:
 
     def _notes(self, preview: Preview) -> list[str]:
         notes, corpus = [], self._corpus
-        if not (preview.measures.rules and preview.stored_clusters):
-            what = (
-                "Not everything"
-                if preview.measures.languages or preview.stored_clusters
-                else "Nothing"
-            )
+        has_clusters = preview.clusters is not None
+        if not (preview.measures.rules and has_clusters):
+            what = "Not everything" if preview.measures.languages or has_clusters else "Nothing"
             command = shlex.join(["corpusmill", "curate", str(corpus.folder.path)])
             notes.append(f"{what} has been measured yet. Run `{command}`, then reload this page.")
         if self._selection and not self._selection.selection.request:
             notes.append("This selection's choices are not stored. Run its `curate` again.")
+        if changes := changes_since(self._request):
+            notes.append(
+                "An earlier release made this selection. This page shows what its command keeps "
+                f"today: {changes}."
+            )
         if self._request.has_function:
             notes.append(
                 "A Python function also chose this selection. It is left out of this page."
@@ -209,31 +218,38 @@ class CurationView:
         return shlex.join(["corpusmill", "curate", str(corpus), *flags, "--out", str(out)])
 
     def cluster(self, query: Query) -> dict[str, Any]:
-        """Show the cluster of this rank in size: its best document, and others from `copy` on."""
+        """Show a document and, from `copy` on, those that the choices drop as its copies.
+
+        The documents are ranked by their numbers of copies.
+        """
         preview = self._current()
-        if not (clusters := preview.stored_clusters):
+        if preview.clusters is None:
             raise CorpusmillError(
                 "Near-duplicates have not been looked for. Run `corpusmill curate`."
             )
-        rank = query.number("cluster", clusters.size, first=1)
-        members = clusters.members[clusters.numbers == preview.largest_clusters[rank - 1]]
-        if preview.scores is not None:
-            members = members[np.argsort(-preview.scores[members], kind="stable")]
-        filtering = changed(self._settings(query, preview), near_duplicates=False, keep=None)
-        is_sound = judge(preview, filtering).is_kept[members]
-        best = int(is_sound.argmax())
-        first, others = (
-            self._excerpt(int(members[best]), _COMPARED_TOKENS),
-            np.delete(members, best),
-        )
-        start, copies = query.number("copy", len(others)), []
+        objections: list[Objection] = []
+        settings = self._settings(Query(query, near_duplicates="1"), preview)
+        is_kept = judge(preview, settings, record=objections.append).is_kept
+        found = [x for x in objections if x.reason == NEAR_DUPLICATE and len(x.is_bad)]
+        if not found:
+            return {"clusters": 0}
+        originals = np.concatenate([each.details for each in found])
+        firsts, counts = np.unique(originals, return_counts=True)
+        # A moved threshold may leave fewer clusters than the page has asked for.
+        rank = min(query.number("cluster", len(self._corpus), first=1), len(firsts))
+        original = int(firsts[np.argsort(-counts, kind="stable")[rank - 1]])
+        others = np.sort(np.concatenate([each.documents for each in found])[originals == original])
+        start = query.number("copy", len(self._corpus))
+        start = start if start < len(others) else 0
+        first, copies = self._excerpt(original, _COMPARED_TOKENS), []
         for number in others[start : start + _COPIES_SHOWN].tolist():
             copy = self._excerpt(number, _COMPARED_TOKENS)
             copies.append(copy | {"text": differences(first["text"], copy["text"])})
         return {
+            "clusters": len(firsts),
             "cluster": rank,
-            "size": len(members),
-            "first": first | {"is_sound": bool(is_sound[best])},
+            "size": len(others) + 1,
+            "first": first | {"is_sound": bool(is_kept[original])},
             "copy": start,
             "copies": copies,
         }

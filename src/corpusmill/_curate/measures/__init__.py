@@ -5,4 +5,6 @@ language    --language
 signals     --rules
 likeness    --like
 overlap     --exclude
+
+`examples` gives them the parts of a chat or another example, such as its answers.
 """

@@ -1,5 +1,7 @@
 """A document's languages, judged by eldc on short windows from its start, middle and end."""
 
+import unicodedata
+from collections.abc import Iterator
 from functools import reduce
 from itertools import pairwise
 from types import ModuleType
@@ -9,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill._base.errors import CorpusmillError
+from corpusmill._curate.attributes import Attributes
+from corpusmill._curate.measures.examples import Examples
 from corpusmill._curate.measures.words import Passage
 
 UNKNOWN = "und"
@@ -16,6 +20,39 @@ _WINDOW_TOKENS = 80
 # The first three windows are looked at, and the others only if those do not agree.
 _PLACES = (1 / 7, 3 / 6, 6 / 7, 0, 2 / 6, 4 / 6, 1)
 _FIRST_LOOKS = 3
+
+# eldc knows each language in one script, which has these codes of ISO 15924. The others are Latin.
+_SCRIPTS = {
+    "arab": "ar fa ku ur",
+    "aran": "fa ur",
+    "armn": "hy",
+    "beng": "bn",
+    "cyrl": "be bg ru sr uk",
+    "deva": "hi mr",
+    "ethi": "am",
+    "geor": "ka",
+    "grek": "el",
+    "gujr": "gu",
+    "guru": "pa",
+    "hang": "ko",
+    "hani": "zh",
+    "hans": "zh",
+    "hant": "zh",
+    "hebr": "he",
+    "jpan": "ja",
+    "knda": "kn",
+    "kore": "ko",
+    "laoo": "lo",
+    "mlym": "ml",
+    "orya": "or",
+    "taml": "ta",
+    "telu": "te",
+    "thai": "th",
+}
+# Many people write these in another script too.
+_KNOWN_ONLY_IN = {"az": "Latin", "ku": "Arabic", "ms": "Latin", "pa": "Gurmukhi"}
+# Once a tokenizer has dropped its accents, much text in the first language passes for the second.
+_WITHOUT_ACCENTS = {"cs": "sk", "mr": "hi"}
 
 
 def _detector() -> ModuleType:
@@ -30,36 +67,98 @@ def _detector() -> ModuleType:
     return module
 
 
+def _scripts_of(code: str) -> list[str]:
+    return [script for script, codes in _SCRIPTS.items() if code in codes.split()] or ["latn"]
+
+
 class Languages:
     """The `Measure` for --language. It stores each window's language, as an index into `codes`."""
 
     dtype: np.dtype[Any] = np.dtype([("windows", "u1", len(_PLACES))])
 
-    def __init__(self) -> None:
+    def __init__(
+        self, attributes: Attributes | None = None, is_first_revision: bool = False
+    ) -> None:
+        """Without a corpus, it serves only to check codes."""
         self.codes: list[str] = [UNKNOWN, *_detector().LANGUAGES]
-        self.key: object = ["language", self.codes]
+        self._is_first_revision = is_first_revision
+        self._has_examples = bool(attributes and attributes.corpus.holds["marked"])
+        self._lacks_accents = bool(attributes and attributes.drops_accents)
+        self._tokenizer = attributes.corpus.tokenizer.name if attributes else ""
+        today = [] if is_first_revision else ["composed", self._has_examples]
+        self.key: object = ["language", self.codes, *today]
 
     def indices_of(self, given: tuple[str, ...]) -> list[int]:
-        return [self._index_of(code.strip()) for codes in given for code in codes.split(",")]
+        """Return all that the detector calls text in these languages."""
+        found = [name for code, script in self._parsed(given) for name in self._names(code, script)]
+        return [self.codes.index(name) for name in dict.fromkeys(found)]
 
-    def _index_of(self, given: str) -> int:
-        """Accept a code of two or three letters, also as in tr-TR or tur_Latn."""
-        code = given.lower().replace("_", "-").partition("-")[0]
-        for codes in (self.codes, [UNKNOWN, *_detector().LANGUAGES_ISO2T]):
-            if code in codes:
-                return codes.index(code)
-        raise CorpusmillError(
-            f"--language {given} is not one that can be told. Choose from "
-            f"{', '.join(self.codes[1:])}; for another, give a sample of it to --like."
-        )
+    def _names(self, code: str, script: str) -> list[str]:
+        if self._is_first_revision:
+            return [code]
+        if code == "sr":
+            return {"": ["sr", "hr"], "latn": ["hr"], "cyrl": ["sr"]}[script]
+        if self._lacks_accents and code in _WITHOUT_ACCENTS:
+            return [code, _WITHOUT_ACCENTS[code]]
+        return [code]
+
+    def _parsed(self, given: tuple[str, ...]) -> list[tuple[str, str]]:
+        return [self._parse(name.strip()) for names in given for name in names.split(",")]
+
+    def _parse(self, given: str) -> tuple[str, str]:
+        """Accept a code of two or three letters, also as in tr-TR or tur_Latn, and its script."""
+        code, *tags = given.lower().replace("_", "-").split("-")
+        code = dict(zip(_detector().LANGUAGES_ISO2T, self.codes[1:], strict=True)).get(code, code)
+        if code not in self.codes:
+            raise CorpusmillError(
+                f"--language {given} is not one that can be told. Choose from "
+                f"{', '.join(self.codes[1:])}; for another, give a sample of it to --like."
+            )
+        script = next((tag for tag in tags if len(tag) == 4 and tag.isalpha()), "")
+        known = _scripts_of(code) + ["latn"] * (code == "sr")
+        if script and script not in known and not self._is_first_revision:
+            raise CorpusmillError(
+                f"--language {given} cannot be told: {code} is known only in the script "
+                f"{known[0].title()}. Give a sample of it to --like."
+            )
+        return code, script
+
+    def also_kept(self, given: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+        """Yield each other language that passes for a wanted one, with a sentence on why."""
+        wanted = self._parsed(given)
+        for code, script in wanted:
+            for other in set(self._names(code, script)) - {code for code, _ in wanted}:
+                why = (
+                    "Serbian in Latin letters cannot be told from Croatian and Bosnian. For "
+                    "Cyrillic alone, give sr-Cyrl."
+                    if code == "sr"
+                    else f"the tokenizer {self._tokenizer} drops the accents that tell them apart."
+                )
+                yield other, f"--language {code} also keeps what passes for {other}, since {why}"
+
+    def scripts_unknown(self, given: tuple[str, ...]) -> Iterator[str]:
+        """Yield a sentence for each wanted language that would be dropped in its other script."""
+        for code, script in self._parsed(given):
+            if code in _KNOWN_ONLY_IN and not script:
+                yield (
+                    f"--language {code} is known only in the {_KNOWN_ONLY_IN[code]} script, and "
+                    "is dropped in any other. For that, give a sample to --like instead."
+                )
+
+    def are_all_latin(self, given: tuple[str, ...]) -> bool:
+        return all(_scripts_of(code) == ["latn"] for code, _ in self._parsed(given))
 
     def measure(self, passage: Passage) -> NDArray[Any]:
         detector = _detector()
         detector.init()
         indices = {code: index for index, code in enumerate(self.codes)}
+        if self._has_examples and not self._is_first_revision:
+            passage = Examples(passage).own_text()
 
         def look(start: int, stop: int) -> int:
             text = passage.table.decode(passage.ids[start:stop])
+            if not self._is_first_revision:  # BERT's tokenizers take Korean syllables apart.
+                text = unicodedata.normalize("NFC", text)
             return indices[detector.detect(text.replace("\0", " "))]
 
         borders, rows = passage.borders.tolist(), []

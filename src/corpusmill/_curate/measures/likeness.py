@@ -60,13 +60,19 @@ class Likeness:
 
 def _draw_pieces(texts: list[Text]) -> list[str]:
     """Take an even part of a large sample. Short texts are joined, as in a document."""
-    whole = "\n".join(text.text for text in texts)
-    starts = range(0, len(whole), _PIECE_CHARACTERS)
+    borders = offsets(np.fromiter((len(text.text) + 1 for text in texts), np.int64))
+    starts = range(0, borders[-1] - 1, _PIECE_CHARACTERS)
     drawn = sorted(starts, key=lambda start: seed_of("like", start))
-    return [
-        whole[at : at + _PIECE_CHARACTERS]
-        for at in drawn[: _SAMPLE_CHARACTERS // _PIECE_CHARACTERS]
-    ]
+
+    def piece(start: int) -> str:
+        """Joining all the texts would take up to four times their memory."""
+        stop = start + _PIECE_CHARACTERS
+        first, last = np.searchsorted(borders[:-1], [start, stop], "right") - 1
+        own = zip(texts[first : last + 1], borders[first : last + 1].tolist(), strict=True)
+        parts = (text.text[max(0, start - at) : stop - at] for text, at in own)
+        return "\n".join(parts)[:_PIECE_CHARACTERS]
+
+    return list(map(piece, drawn[: _SAMPLE_CHARACTERS // _PIECE_CHARACTERS]))
 
 
 class _Examples(NamedTuple):

@@ -6,6 +6,7 @@ But not every phrase is evidence:
 - Unrelated laws or manuals share many runs of 8 words. So the phrases of a scored running text
   count only where they make 50 words, most of a line of a text file, or most of a document.
 - Stock phrases, which many documents have, count only where they are most of a document.
+  But a test's long record that some dozens of documents quote has leaked, and is no stock phrase.
 - Boilerplate, such as a system prompt that many test texts have too, never counts.
 
 The phrases of test texts, and finding them in passages.
@@ -25,9 +26,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from corpusmill._base.arrays import Ints, offsets
-from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import digest
-from corpusmill._base.units import MB, format_size
+from corpusmill._base.units import MB
 from corpusmill._curate.attributes import Attributes
 from corpusmill._curate.measures.words import (
     ALPHABETIC,
@@ -38,7 +38,7 @@ from corpusmill._curate.measures.words import (
     passages_of,
     totals,
 )
-from corpusmill._curate.samples import Text, draw_documents, read_middles, tokenized
+from corpusmill._curate.samples import Text, draw_documents, read_ends_and_middles, tokenized
 from corpusmill._store.documents import Documents
 from corpusmill._store.table import Bools
 
@@ -52,10 +52,14 @@ _PHRASE = np.dtype(
     [("hash", "<u8"), ("opening", "<u4"), ("text", "<i4"), ("words", "u1"), ("needs_breaks", "?")]
 )
 
-_MAX_CHARACTERS = 25 * MB
+MAX_CHARACTERS = 25 * MB
 _WRAPPED_AT = 60
 _SAMPLED, _SAMPLED_TOKENS = 2000, 4096
 _STOCK_DOCUMENTS = 10  # A phrase is stock if more of the sampled documents have it.
+# A line of one phrase is stock if so many have it, and they stand for over 10 in the corpus.
+_STOCK_SHORT_DOCUMENTS = 3
+_MOST_LEAKS = 100  # What more of a corpus's documents have is stock, however long it is.
+_RECORD_WORDS = 13
 _BOILERPLATE_LINES = 3  # It is boilerplate if so many lines of the test sets have it too.
 _RUNNING_CHARACTERS = 600  # A longer field is running text.
 _PASSAGE_WORDS = 50
@@ -110,9 +114,9 @@ class Phrases:
                 is_match &= ~phrases["needs_breaks"] | (breaks[starts] & breaks[starts + length])
             yield Hits(indices[is_match], owners[is_match], starts[is_match], length)
 
-    def count_documents(self, passages: Iterable[Passage]) -> Ints:
+    def count_documents(self, passages: Iterable[Passage]) -> NDArray[np.int32]:
         """Count, for each phrase, the documents that have it."""
-        counts = np.zeros(len(self), np.int64)
+        counts = np.zeros(len(self), np.int32)
         for passage in passages:
             for hits in self.find(passage):
                 pairs = np.unique(hits.phrases * len(passage) + hits.documents)
@@ -142,9 +146,12 @@ def all_phrases(lines: list[str], run_words: int, stride: int, attributes: Attri
         for passage, owners in tokenized(lines, attributes)
     ]
     phrases = np.concatenate([np.empty(0, _PHRASE), *found])
+    del found
     too_short = len(lines) - np.count_nonzero(np.bincount(phrases["text"]))
-    _, firsts = np.unique(phrases["hash"], return_index=True)
-    return np.array(too_short, "<i8").tobytes() + phrases[firsts].tobytes()
+    phrases = phrases[np.argsort(phrases["hash"], kind="stable")]
+    is_first = np.append(True, phrases["hash"][1:] != phrases["hash"][:-1])[: len(phrases)]
+    phrases = phrases[is_first]
+    return b"".join([np.array(too_short, "<i8").data, phrases.view(np.uint8).data])
 
 
 def _phrases_of(passage: Passage, owners: Ints, run_words: int, stride: int) -> NDArray[Any]:
@@ -182,19 +189,6 @@ class TestSet(NamedTuple):
         if self.texts or self.documents is None:
             return digest([text.text for text in self.texts])
         return self.documents.fingerprint
-
-
-def _characters(sets: Sequence[TestSet]) -> int:
-    return sum(len(text.text) for test in sets for text in test.texts)
-
-
-def check_size(sets: Sequence[TestSet]) -> None:
-    """Refuse more text than can have every one of its phrases looked for."""
-    if _characters(sets) > _MAX_CHARACTERS:
-        raise CorpusmillError(
-            f"--exclude has over {format_size(_MAX_CHARACTERS)} of text, and every worker "
-            "holds its phrases in memory. Give only the test sets, without their training sets."
-        )
 
 
 def _lines_of(text: Text) -> Iterator[Text]:
@@ -236,32 +230,36 @@ class Overlaps:
         spares_stock: bool = True,
     ) -> None:
         self._texts: list[Text] = []
-        line_kinds = []
+        line_kinds, is_record = [], []
         for test in sets:
             for text in test.texts:
                 for line in _lines_of(text):
                     self._texts.append(line)
                     line_kinds.append(_kind_of(line, text) if test.may_be_running_text else _RARE)
+                    is_record.append(not text.has_own_lines and "\n" not in text.text.strip())
         self._corpora = [test.documents for test in sets if test.documents]
         lines = [text.text for text in self._texts]
         # With only some phrases of a large text, memory is bounded and longer overlaps are found.
-        stride = max(1, math.ceil(_characters(sets) / _MAX_CHARACTERS))
+        characters = sum(len(text.text) for test in sets for text in test.texts)
+        stride = max(1, math.ceil(characters / MAX_CHARACTERS))
         key = ["exclude", run_words, digest(lines), *[stride] * (stride > 1)]
         stored = attributes.remembered(
             key, lambda: all_phrases(lines, run_words, stride, attributes)
         )
         self.phrases = Phrases(stored)
         self._kinds = np.array(line_kinds, np.uint8)[self.phrases.table["text"] - 1]
-        if spares_stock and len(self.phrases):
-            kinds = attributes.remembered(["stock", key], lambda: self._sort(lines, attributes))
-            self._kinds = np.maximum(self._kinds, np.frombuffer(kinds, np.uint8))
         self._phrases_by_text = np.bincount(self.phrases.table["text"]).astype(np.int32)
+        if spares_stock and len(self.phrases):
+            words = np.where(is_record, _RECORD_WORDS, _PASSAGE_WORDS)
+            self._spare_stock(key, lines, np.maximum(words - run_words + 1, 2), attributes)
         records = (corpus.document(n) for corpus in self._corpora for n in range(len(corpus)))
         hashes = np.fromiter(map(_hash_of, records), np.uint64)
         self._copies, firsts = np.unique(hashes, return_index=True)
         self._copy_texts = len(lines) + 1 + firsts
         rest = (self._kinds.tobytes() if self._kinds.any() else b"") + hashes.tobytes()
-        self.key: object = ["exclude", xxhash.xxh3_128_hexdigest(stored + rest)]
+        hasher = xxhash.xxh3_128(stored)
+        hasher.update(rest)
+        self.key: object = ["exclude", hasher.hexdigest()]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_texts": [], "_corpora": []}  # A worker needs only the hashes.
@@ -286,21 +284,42 @@ class Overlaps:
         origin = corpus.origin(number)
         return origin.file, origin.number
 
-    def _sort(self, lines: list[str], attributes: Attributes) -> bytes:
-        """Tell rare phrases from stock ones and boilerplate, by a sample of the corpus."""
+    def _spare_stock(
+        self, key: object, lines: list[str], long_lines: Ints, attributes: Attributes
+    ) -> None:
+        """Tell rare phrases from stock ones and boilerplate, by a sample of the corpus.
+
+        Each line is long if it has as many phrases as `long_lines` says.
+        """
+        stored = attributes.remembered(["common", key], lambda: self._common(lines, attributes))
+        phrases, counts, repeats = np.frombuffer(stored, "<i4").reshape(3, -1)
+        sampled = min(_SAMPLED, len(attributes.corpus))
+        in_corpus = counts * (len(attributes.corpus) / sampled)
+        texts = self.phrases.table["text"][phrases]
+        own_phrases = self._phrases_by_text[texts]
+        is_stock = np.where(own_phrases == 1, in_corpus, counts) > _STOCK_DOCUMENTS
+        has_leaked = (own_phrases >= long_lines[texts - 1]) & (in_corpus <= _MOST_LEAKS)
+        has_leaked &= self._kinds[phrases] == _RARE
+        is_boilerplate = is_stock & (repeats >= _BOILERPLATE_LINES)
+        is_boilerplate |= counts > max(_BOILERPLATE_LINES, sampled / 2)
+        self._kinds[phrases[is_stock]] = np.where(has_leaked, _LINE, _STOCK)[is_stock]
+        self._kinds[phrases[is_boilerplate]] = _BOILERPLATE
+
+    def _common(self, lines: list[str], attributes: Attributes) -> bytes:
+        """List the phrases that several documents have, with how many do, and how many lines."""
         corpus = attributes.corpus
-        sample = read_middles(corpus, draw_documents(corpus, _SAMPLED, "stock"), _SAMPLED_TOKENS)
+        drawn = draw_documents(corpus, _SAMPLED, "stock")
+        sample = read_ends_and_middles(corpus, drawn, _SAMPLED_TOKENS)
         borders = offsets(np.array(list(map(len, sample))))
         counts = self.phrases.count_documents(
             passages_of(attributes.table, np.concatenate(sample), borders)
         )
-        kinds = np.where(counts > _STOCK_DOCUMENTS, _STOCK, _RARE).astype(np.uint8)
-        if kinds.any():
-            own = tokenized(lines[:: math.ceil(len(lines) / (10 * _SAMPLED))], attributes)
-            repeats = self.phrases.count_documents(passage for passage, _ in own)
-            kinds[(kinds == _STOCK) & (repeats >= _BOILERPLATE_LINES)] = _BOILERPLATE
-        kinds[counts > max(_BOILERPLATE_LINES, len(sample) / 2)] = _BOILERPLATE
-        return kinds.tobytes()
+        common = np.flatnonzero(counts >= _STOCK_SHORT_DOCUMENTS)
+        if not len(common):
+            return b""
+        own = tokenized(lines[:: math.ceil(len(lines) / (10 * _SAMPLED))], attributes)
+        repeats = self.phrases.count_documents(passage for passage, _ in own)
+        return np.array([common, counts[common], repeats[common]], "<i4").tobytes()
 
     def measure(self, passage: Passage) -> NDArray[Any]:
         found = reduce(np.maximum, map(self._matches, passage.sections()))

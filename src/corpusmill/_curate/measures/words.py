@@ -14,7 +14,7 @@ hashes combine, so a word has the same hash however the tokenizer has cut it.
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 from corpusmill._base.arrays import Ints, offsets
 from corpusmill._base.hashing import scrambled, seed_of
 from corpusmill._store.table import Bools
+from corpusmill._tokenize.spans import MARK, Marks
 from corpusmill._tokenize.texts import TokenTexts
 from corpusmill._tokenize.tokenizer import Tokenizer
 
@@ -173,6 +174,8 @@ class AtomTable:
         self.token_bytes = list(map(texts.bytes_of, range(info.vocab_size)))
         for id in info.markers:
             self.token_bytes[id] = b"\n"
+        self.gap = len(self.token_bytes)  # This further token stands for text that is left out.
+        self.token_bytes.append(b"\n")
         # GPT-2 names an unknown token, which is its EOS and stands for no text.
         self.unknown = -1 if info.roles.get("unk") == info.eos else info.roles.get("unk", -1)
         if self.unknown >= 0:
@@ -299,8 +302,11 @@ class Words:
 class Passage:
     """Whole documents with up to `MAX_TOKENS` together, or a single one that may be longer."""
 
-    def __init__(self, table: AtomTable, ids: NDArray[Any], borders: Ints) -> None:
+    def __init__(
+        self, table: AtomTable, ids: NDArray[Any], borders: Ints, marks: Marks | None = None
+    ) -> None:
         self.table, self.ids, self.borders = table, ids, borders
+        self.marks = marks or Marks(np.zeros(len(self), np.int64), np.empty(0, MARK))
 
     def __len__(self) -> int:
         return len(self.borders) - 1
@@ -335,14 +341,20 @@ class Passage:
         return Words(self)
 
 
-def passages_of(table: AtomTable, ids: NDArray[Any], borders: Ints) -> Iterator[Passage]:
+def passages_of(
+    table: AtomTable,
+    ids: NDArray[Any],
+    borders: Ints,
+    read_marks: Callable[[int, int], Marks] | None = None,
+) -> Iterator[Passage]:
     """Divide documents, none of which is empty, into passages."""
     first = 0
     while first < len(borders) - 1:
         fitting = int(np.searchsorted(borders, borders[first] + MAX_TOKENS, "right")) - 1
         stop = min(max(fitting, first + 1), first + MAX_DOCUMENTS)
         own = borders[first : stop + 1]
-        yield Passage(table, ids[own[0] : own[-1]], own - own[0])
+        marks = read_marks(first, stop) if read_marks else None
+        yield Passage(table, ids[own[0] : own[-1]], own - own[0], marks)
         first = stop
 
 
