@@ -40,6 +40,7 @@ FUNCTIONS: dict[str, tuple[Any, type[Options]]] = {
     "Pretrain": (_api.pretrain, _api.PretrainOptions),
     "Eval": (_api.eval, _api.EvalOptions),
     "Finetune": (_api.finetune, _api.FinetuneOptions),
+    "Search": (_api.search, _api.SearchOptions),
     "Doctor": (_api.doctor, _api.DoctorOptions),
     "Sample": (_api.sample, _api.SampleOptions),
     "Chat": (_api.chat, _api.ChatOptions),

@@ -35,6 +35,7 @@ GUIDES = (
     "parallel",
     "sagemaker",
     "scaling",
+    "search",
     "sheets",
     "shipping",
     "transfer",
@@ -50,7 +51,6 @@ NOT_RUN = {
     "corpusmill chat": "It waits for a line. tests/generate pipes some in.",
     "llama-": "The group gguf installs and runs llama.cpp.",
     "ollama": "The group gguf installs and runs it.",
-    "from sentence_transformers": "It needs a package that nothing else does.",
     "import onnxruntime": "It needs three packages that nothing else does.",
     "lm_eval": "It downloads its tasks. benchmarks/evaluation.py runs it on local files.",
     "hf auth login": "It asks for a token. The stand-in for the Hub is given its own.",
@@ -106,6 +106,7 @@ def inputs(tmp_path_factory, bpe, wordpiece, small_gpt2, run_of):
         shutil.copytree("bert-run/model", "FacebookAI/xlm-roberta-base")
         shutil.copytree("other-run/model", "HuggingFaceTB/SmolLM2-135M")
         Path("news.txt").write_text(texts[0])
+        Path("questions.csv").write_text("question,passage\nWhat is it?,A name.\nWhere?,Here.\n")
         Path("faq.csv").write_text("Question,Answer\n" + "Is it a class?,It is a name.\n" * 9)
         pair = {"prompt": "Is it", "chosen": " a class", "rejected": " a name"}
         write_jsonl("pairs.jsonl", [pair | {"prompt": text[:30]} for text in texts])
@@ -127,7 +128,9 @@ def without(words, flag):
 
 
 def shortened(words):
-    """Yield the commands to run, in which training takes two small steps."""
+    """Yield the commands to run, in which training takes two small steps, or one epoch."""
+    if "embed" in words:
+        words = [*words, "--epochs", "1"]
     if not {"train", "pretrain"} & set(words[1:]) or "corpusmill" not in words:
         yield words
         return

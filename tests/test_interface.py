@@ -28,7 +28,7 @@ import corpusmill
 GENERAL = ["--config FILE", "--json"]
 READING = [
     "--format auto|jsonl|json|csv|tsv|txt|parquet|arrow|fasta"
-    "|html|warc|wikipedia|wikiextractor|pdf|docx|xlsx = auto",
+    "|html|warc|wikipedia|wikiextractor|epub|subtitles|pdf|docx|xlsx = auto",
     "--quoting auto|doubled|backslash|none = auto",
     "--encoding TEXT",
     "--document-per auto|file|paragraph|line = auto",
@@ -189,7 +189,8 @@ DOCTORING = [
     "--precision auto|fp32|bf16|fp16 = auto",
 ]
 FINE_TUNING = [
-    "--task classify|multilabel|tag|regress|multiclass",
+    "--task classify|multilabel|tag|regress|embed|multiclass",
+    "--budget TEXT",
     "--test TEXT",
     "--validation TEXT",
     "--text-key TEXT...",
@@ -212,7 +213,7 @@ FINE_TUNING = [
     "--tensorboard",
     "--wandb",
     "--format auto|jsonl|json|csv|tsv|txt|parquet|arrow|fasta"
-    "|html|warc|wikipedia|wikiextractor|pdf|docx|xlsx = auto",
+    "|html|warc|wikipedia|wikiextractor|epub|subtitles|pdf|docx|xlsx = auto",
     "--quoting auto|doubled|backslash|none = auto",
     "--encoding TEXT",
     "--delimiter TEXT",
@@ -352,6 +353,18 @@ COMMANDS = {
     "chat": ("MODEL", [*GENERAL, *WRITING]),
     "eval": ("MODEL...", [*GENERAL, *EVALUATING]),
     "doctor": ("", [*GENERAL, *DOCTORING]),
+    "search": (
+        "MODEL FILE QUERY",
+        [
+            *GENERAL,
+            *READING,
+            "--top N = 5",
+            "--device TEXT = auto",
+            "--text-key TEXT",
+            "--template TEXT",
+            "--on-error stop|skip = stop",
+        ],
+    ),
     "finetune": ("MODEL FILE", [*GENERAL, *FINE_TUNING]),
     "publish": ("RUN REPO", [*GENERAL, "--private", "--language TEXT", "--license TEXT"]),
     "sagemaker": ("[train]", []),
@@ -430,6 +443,7 @@ def test_the_packages_names():
         "publish",
         "sagemaker",
         "sample",
+        "search",
         "show",
         "train",
         "train_tokenizer",
@@ -464,6 +478,7 @@ POSITIONAL = {
     "publish": "run, repo",
     "sagemaker": "",
     "sample": "run, prompt=''",
+    "search": "model, file, query",
     "show": "corpus",
     "train": "corpus, model=None, out=None",
     "train_tokenizer": "inputs, out",
@@ -810,7 +825,7 @@ KEYS = {
     "inside cache verify": "chunks path problems",
     "cache prune": "deleted dry_run freed kept",
     "prepare": "chunks corpus documents documents_tokenized engine files fingerprint notes "
-    "noticed passed_over reasons seconds skipped stored_bytes text_bytes tokens "
+    "noticed omissions omitted passed_over reasons seconds skipped stored_bytes text_bytes tokens "
     "trained_tokens unknown_share up_to_date",
     "view": "url",
     "publish": "files repo step url",

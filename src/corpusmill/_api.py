@@ -27,6 +27,7 @@ from corpusmill._inspect.settings import ShowOptions
 from corpusmill._integrations.modelzoo.settings import CerebrasOptions
 from corpusmill._prepare.settings import JobSettings, PrepareOptions
 from corpusmill._pretrain.settings import PretrainOptions
+from corpusmill._search.settings import SearchOptions
 from corpusmill._train.settings import CallSettings, DoctorOptions, TrainOptions
 from corpusmill._view.settings import ViewOptions
 from corpusmill._vocabulary.settings import TokenizerOptions
@@ -299,7 +300,7 @@ def finetune(
     quiet: bool = False,
     **options: Unpack[_keywords.FinetuneKeywords],
 ) -> dict[str, Any]:
-    """Teach a model labels, tags or numbers, and print its scores. Returns what `--json` prints.
+    """Teach a model labels, tags, numbers or search, and print its scores. Returns its `--json`.
 
     By default the file tells the `task`. The options are those of `corpusmill finetune`.
     """
@@ -311,6 +312,32 @@ def finetune(
 
     result, text = command.finetune(model, file, parsed, Console(quiet), began)
     if text and not quiet:
+        print(text)
+    return result
+
+
+@show_options(SearchOptions)
+def search(
+    model: StrPath,
+    file: StrPath,
+    query: str,
+    *,
+    quiet: bool = False,
+    **options: Unpack[_keywords.SearchKeywords],
+) -> dict[str, Any]:
+    """Print the records of `file` that are nearest to the query. Returns what `--json` prints.
+
+    `file` is anything that `prepare` reads, or a corpus. Each record is embedded only once.
+    """
+    parsed = parse(SearchOptions, options)
+    model, file = _name_of(model, "MODEL"), _name_of(file, "FILE")
+    if not isinstance(query, str):
+        raise CorpusmillError(f"The query is a text, not {query!r:.60}. Give one at a time.")
+    require_training("Searching")
+    from corpusmill._search import command
+
+    result, text = command.search(model, file, query, parsed, Console(quiet))
+    if not quiet:
         print(text)
     return result
 

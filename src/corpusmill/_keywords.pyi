@@ -61,6 +61,8 @@ class _Read(TypedDict, total=False):
             "warc",
             "wikipedia",
             "wikiextractor",
+            "epub",
+            "subtitles",
             "pdf",
             "docx",
             "xlsx",
@@ -323,6 +325,7 @@ class _Tuning(TypedDict, total=False):
     seed: int | None
 
 class _CallOfFinetune(TypedDict, total=False):
+    budget: str | None
     checkpoint_every: str | int | None
     time_limit: str | None
     device: str | None
@@ -349,6 +352,8 @@ class _ReadOfFinetune(TypedDict, total=False):
             "warc",
             "wikipedia",
             "wikiextractor",
+            "epub",
+            "subtitles",
             "pdf",
             "docx",
             "xlsx",
@@ -359,6 +364,14 @@ class _ReadOfFinetune(TypedDict, total=False):
     delimiter: str | None
     quoting: Literal["auto", "doubled", "backslash", "none"] | None
     no_header: bool | None
+
+class _Search(TypedDict, total=False):
+    top: int | None
+    device: str | None
+
+class _ShapeOfSearch(TypedDict, total=False):
+    text_key: str | None
+    template: str | None
 
 class _Doctor(TypedDict, total=False):
     model: str | PathLike[str] | None
@@ -401,6 +414,8 @@ class _ReadOfSample(TypedDict, total=False):
             "warc",
             "wikipedia",
             "wikiextractor",
+            "epub",
+            "subtitles",
             "pdf",
             "docx",
             "xlsx",
@@ -444,6 +459,7 @@ class PretrainKeywords(
 ): ...
 class EvalKeywords(_Eval, _Compute, _ShapeOfEval, _Read, _JobOfEval): ...
 class FinetuneKeywords(_Example, _Tuning, _CallOfFinetune, _ReadOfFinetune): ...
+class SearchKeywords(_Search, _ShapeOfSearch, _Read, _JobOfEval): ...
 class DoctorKeywords(_Doctor): ...
 class SampleKeywords(_Writing, _Record, _ReadOfSample): ...
 class ChatKeywords(_Writing): ...

@@ -66,7 +66,7 @@ class EmbeddingsStarter(Starter):
 A_TASK = {
     "_run/recipe.py": [
         (
-            "Objective = NextToken",
+            "Objective = (",
             """class Median(Regress, frozen=True, kw_only=True, tag="median"):
     def facts(self, quote):
         return {"Objective": "the median for each text"}

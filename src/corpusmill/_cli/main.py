@@ -29,6 +29,7 @@ from corpusmill._integrations.modelzoo.settings import CerebrasOptions
 from corpusmill._parallel.launch import RankError, launch
 from corpusmill._prepare.settings import PrepareOptions
 from corpusmill._pretrain.settings import PretrainOptions
+from corpusmill._search.settings import SearchOptions
 from corpusmill._train.settings import DoctorOptions, TrainOptions
 from corpusmill._view.settings import ViewOptions
 from corpusmill._vocabulary.settings import TokenizerOptions
@@ -170,13 +171,29 @@ def eval_(models: Sequence[str], options: Keywords, as_json: bool) -> dict[str, 
 
 @command(app, "MODEL FILE", FinetuneOptions)
 def finetune(model: str, file: str, options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Teach a model labels, tags or numbers. The same command again goes on.
+    """Teach a model labels, tags, numbers or search. The same command again goes on.
 
     MODEL is a run, finished or not, a checkpoint, a Hugging Face folder or a Hub name. FILE has
-    the labelled examples.
+    the labelled examples; for --task embed, queries with their passages, or any text.
     """
     with _only_json_on_stdout(as_json):
-        return corpusmill.finetune(model, file, **options)
+        result = corpusmill.finetune(model, file, **options)
+    if result["status"] == "worse" and result["best_step"]:  # A script must not go on with it.
+        if as_json:
+            print(json.dumps(result))
+        sys.exit(1)
+    return result
+
+
+@command(app, "MODEL FILE QUERY", SearchOptions)
+def search(model: str, file: str, query: str, options: Keywords, as_json: bool) -> dict[str, Any]:
+    """Find the records that are nearest to a query. Each record is embedded only once.
+
+    MODEL is an embedder from `finetune --task embed`, or a published one. FILE is anything that
+    `prepare` reads, or a corpus.
+    """
+    with _only_json_on_stdout(as_json):
+        return corpusmill.search(model, file, query, **options)
 
 
 @command(app, "", DoctorOptions)

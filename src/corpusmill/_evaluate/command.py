@@ -17,7 +17,8 @@ from corpusmill._base.redaction import redacted_url
 from corpusmill._base.units import format_size, plural
 from corpusmill._device.devices import check_precision, choose_eager_device
 from corpusmill._evaluate import caveats, report, text_scores
-from corpusmill._evaluate.jobs import JobTest, job_tests
+from corpusmill._evaluate.job_test import JobTest
+from corpusmill._evaluate.jobs import job_tests
 from corpusmill._evaluate.pairs import Pair, pairs_test_set, read_pairs, score_pairs
 from corpusmill._evaluate.report import ModelReport, ScoredPairs, ScoredText
 from corpusmill._evaluate.scorers import CausalScorer, MaskedScorer, Progress, Scorer

@@ -1,6 +1,5 @@
 """`eval --test`: each model on its own job, with the file read as its training data was."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -12,7 +11,9 @@ from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.hashing import digest
 from corpusmill._base.redaction import redacted_url
 from corpusmill._base.units import excerpt, first_few, plural
+from corpusmill._evaluate.job_test import JobTest
 from corpusmill._evaluate.settings import EvalOptions
+from corpusmill._evaluate.vector_tests import vector_test
 from corpusmill._generate import scoring
 from corpusmill._generate.cases import cases_of, has_truth_for, no_truth_error, usual_shape
 from corpusmill._generate.loaded import LoadedModel
@@ -24,6 +25,8 @@ from corpusmill._read.tables import SAMPLE_RECORDS, read_table
 from corpusmill._run.pretrained import Pretrained, open_to_train, run_behind
 from corpusmill._run.reading import Reading, reading_for
 from corpusmill._run.recipe import Task, public_name
+from corpusmill._search.scoring import SearchJudge
+from corpusmill._tasks.embedder import was_made_to_embed
 from corpusmill._tasks.examples import Columns, LabelledFile, count_labels
 from corpusmill._tasks.files import TaskFiles, respelt
 from corpusmill._tasks.judging import Judge, Known, require_baselines
@@ -32,32 +35,22 @@ from corpusmill._tasks.rules import TASKS
 from corpusmill._tasks.scorecard import Entry, Scorecard
 
 
-class JobTest(ABC):
-    """One model and one file. Making it reads the file, so that mistakes show before any work."""
-
-    step: int | None = None
-    parameters = 0
-    is_limited: bool  # --limit has left out some of the file.
-
-    @abstractmethod
-    def score(self, device: torch.device) -> Scorecard: ...
-
-
 def job_tests(
     models: Sequence[Pretrained], options: EvalOptions, console: Console
 ) -> list[list[JobTest]]:
     if options.eval.test:
         require_baselines()
-    judge, starts = Judge(console), dict[str, Entry]()
-    return [
-        [
-            _LabelTest(model, task, file, judge, options, console)
-            if (task := task_of(model))
-            else _WritingTest(model, models, file, starts, options, console)
-            for file in options.eval.test
-        ]
-        for model in models
-    ]
+    judge, starts, search_judge = Judge(console), dict[str, Entry](), SearchJudge(console)
+    embedders = [model for model in models if options.eval.test and was_made_to_embed(model)]
+
+    def test_of(model: Pretrained, file: str) -> JobTest:
+        if task := task_of(model):
+            return _LabelTest(model, task, file, judge, options, console)
+        if model in embedders or family_of(model.config).is_masked:
+            return vector_test(model, embedders, file, search_judge, options, console)
+        return _WritingTest(model, models, file, starts, options, console)
+
+    return [[test_of(model, file) for file in options.eval.test] for model in models]
 
 
 class _LabelTest(JobTest):
@@ -150,11 +143,6 @@ class _WritingTest(JobTest):
         console: Console,
     ) -> None:
         """A model that has no way of its own to read the file takes that of another."""
-        if family_of(source.config).is_masked:
-            raise CorpusmillError(
-                f"{source.described} fills in masks, and has no job that --test could score. "
-                "Teach it one with `corpusmill finetune`, or score it with --text or --pairs."
-            )
         self._source, self._name, self._starts = source, redacted_url(file), starts
         self._options, self._console = options, console
         given = Reading(options.shape, options.read)

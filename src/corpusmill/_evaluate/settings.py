@@ -30,13 +30,13 @@ class EvalSettings(Settings, frozen=True, kw_only=True):
     test: Annotated[
         tuple[str, ...],
         about(
-            "Examples of the model's job, with their true labels, numbers or answers. They are "
-            "read as its training data was. May be repeated.",
+            "Examples of the model's job, with their true labels, numbers, answers or passages. "
+            "They are read as its training data was. May be repeated.",
             is_path=True,
         ),
     ] = ()
     label_key: Annotated[
-        str | None, about("The column of --test with the labels, if it is not obvious.")
+        str | None, about("The column of --test with the labels or passages, if it is not obvious.")
     ] = None
     limit: Annotated[
         PositiveInt | None,

@@ -15,11 +15,12 @@ from corpusmill._base.executor import LocalExecutor
 from corpusmill._base.hashing import digest
 from corpusmill._base.redaction import redacted_url
 from corpusmill._base.settings import changed
-from corpusmill._base.units import MB, first_few
+from corpusmill._base.units import MB
 from corpusmill._curate.measures.overlap import TestSet
 from corpusmill._curate.samples import read_texts
 from corpusmill._evaluate import caveats
 from corpusmill._prepare.command import ensure_corpus
+from corpusmill._prepare.report import remarks
 from corpusmill._prepare.request import CorpusSpec
 from corpusmill._prepare.settings import JobSettings
 from corpusmill._read.settings import ReadSettings
@@ -149,14 +150,9 @@ class TextReader:
             )
         if name not in self._reported:
             self._reported.add(name)
-            self._report(name, summary)
+            for remark in remarks(name, summary):
+                self._console.say(remark)
         return Documents(out, manifest)
-
-    def _report(self, name: str, summary: dict[str, Any]) -> None:
-        for note in summary["notes"]:
-            self._console.say(f"{note}.")
-        if summary["passed_over"]:
-            self._console.say(f"{name}: {first_few(list(summary['passed_over']))} not read.")
 
 
 def text_test_set(text: Text, argument: str, reading: Reading) -> TestSet:

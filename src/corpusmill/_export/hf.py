@@ -20,7 +20,7 @@ from corpusmill._run.card_files import (
     tell_of_users_card,
     write_card,
 )
-from corpusmill._run.model_folders import Checksums, is_weights, move_in, staging
+from corpusmill._run.model_folders import Checksums, is_weights, move_in, names_in, staging
 from corpusmill._run.pretrained import RunModel, open_run
 from corpusmill._run.saved_model import write_model
 
@@ -69,7 +69,7 @@ def export_model(name: str, out: str, console: Console) -> dict[str, Any]:
 
         with staging(folder / MODEL_MARKER) as new:
             step = write_weights(new, source, console)
-            files = sorted([*CARD_FILES, *(path.name for path in new.iterdir())])
+            files = sorted([*CARD_FILES, *names_in(new)])
             move_in(new, folder, earlier.files, store, step, console, earlier.recipe_key == key)
         # With a stamp of its own, the copy follows the run's card until it is edited itself.
         card = stamped(copy_of_card(source.run, source.state, step, folder.name, console))

@@ -30,7 +30,7 @@ from corpusmill._run.card_files import (
     write_text,
 )
 from corpusmill._run.folder import CARD, Run, parent_of
-from corpusmill._run.model_folders import checksum
+from corpusmill._run.model_folders import checksums_in
 from corpusmill._run.pretrained import RunModel, open_run
 from corpusmill._run.recipe import Recipe
 
@@ -95,7 +95,7 @@ def _commit(
     if _license_in(metadata) == license:
         metadata = _without_license(metadata)
     write_plot(folder, run, step)
-    files = {path.name: checksum(path) for path in sorted(folder.iterdir())}
+    files = checksums_in(folder)
     fresh = ModelMarker(source.state.key, files, text_digest(text), metadata)
     earlier = repository.claim(folder, fresh, card, source.edited_files)
     changed = repository.changed_files(earlier, files)

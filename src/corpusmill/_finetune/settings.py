@@ -14,6 +14,7 @@ _CALL_SETTINGS = (
     "out",
     "checkpoint_every",
     "time_limit",
+    "budget",
     "device",
     "precision",
     "kernels",
@@ -31,8 +32,8 @@ class ExampleSettings(Settings, frozen=True, kw_only=True):
         Literal[TaskName, "multiclass"] | None,
         about(
             "classify: a label for a text or two, or several if the table has them; multiclass "
-            "and multilabel insist on either. regress: a number. tag: a label for each word. By "
-            "default the file tells."
+            "and multilabel insist on either. regress: a number. tag: a label for each word. "
+            "embed: vectors for search. By default the file tells which of the others."
         ),
     ] = None
     test: Annotated[
@@ -44,7 +45,10 @@ class ExampleSettings(Settings, frozen=True, kw_only=True):
     ] = None
     text_key: Annotated[
         tuple[str, ...],
-        about("The column of the text or the words, by name or from 0. Twice for two texts."),
+        about(
+            "The column of the text or the words, by name or from 0. Twice for two texts, or for a "
+            "query and its passage; a third has hard negatives."
+        ),
     ] = ()
     label_key: Annotated[
         str | None,
@@ -53,10 +57,6 @@ class ExampleSettings(Settings, frozen=True, kw_only=True):
             "feats or deprel."
         ),
     ] = None
-
-    def __post_init__(self) -> None:
-        if len(self.text_key) > 2:
-            raise CorpusmillError("--text-key can be given twice at most. Join the other columns.")
 
 
 class TuningSettings(Settings, frozen=True, kw_only=True):
@@ -91,3 +91,10 @@ class FinetuneOptions(Options, frozen=True, kw_only=True):
             raise CorpusmillError(
                 "--validation and --validation-fraction each say what is held out. Give one."
             )
+
+    def check_for(self, task: str | None) -> None:
+        """Refuse what only an embedder can have. A run that goes on knows its task."""
+        if task != "embed" and len(self.examples.text_key) > 2:
+            raise CorpusmillError("--text-key can be given twice at most. Join the other columns.")
+        if task != "embed" and self.call.budget:
+            raise CorpusmillError("--budget is for --task embed. Give --epochs or --time-limit.")

@@ -36,13 +36,12 @@ from corpusmill._tasks.files import (
     tested_on_training_error,
 )
 from corpusmill._tasks.judging import Known
-from corpusmill._tasks.rows import Collator, task_tokenizer
+from corpusmill._tasks.rows import Collator, refuse_unknown_text, task_tokenizer
 from corpusmill._tasks.rules import TASKS, TaskRules
 from corpusmill._tasks.scorecard import try_command
 from corpusmill._tasks.tables import AnswersError
 from corpusmill._tokenize.tokenizer import Tokenizer, load_stored
 
-_MOST_UNKNOWN = 0.2
 _ALLOWED = {"classify": ["classify", "multilabel"], "multiclass": ["classify"]}
 _WRITER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -65,10 +64,6 @@ class TaskSpec:
         return self.rules.task
 
     @property
-    def steps(self) -> int:
-        return self.task.epochs * self.loader.steps_per_epoch
-
-    @property
     def known(self) -> Known:
         return Known(self.train, self.validation, is_held_out=not self.files.validation)
 
@@ -81,18 +76,12 @@ def resolve_spec(
     model: str, file: str, run: Run, state: RunState, options: FinetuneOptions, console: Console
 ) -> TaskSpec:
     """Keep the run's recipe if anything has been saved under it, and otherwise make a new one."""
-    kept, tuning = state.recipe if state.has_saved else None, options.tuning
-    is_language_model = state.recipe and not isinstance(state.recipe.objective, Task)
-    if state.source_options is not None or is_language_model:
-        raise CorpusmillError(f"{run} is the run of a language model. Name another --out.")
-    if kept:
-        _refuse_changes(kept, model, run, options)
-        _refuse_newer_model(kept, model, run, state, options, console)
+    kept, tuning = kept_recipe(model, run, state, options, console), options.tuning
     try:
         kind, files = _read_files(file, _task_of(kept) if kept else None, options, console)
     except AnswersError as error:
         raise _pretrain_instead(error, model, file, run) from None
-    cleaned = _clean(files, kind.spellings(files), run, state, kept)
+    cleaned = cleaned_files(files, kind.spellings(files), run, state, kept)
     files = cleaned.files
     if options.examples.validation and files.validation:
         name = redacted_url(options.examples.validation)
@@ -104,7 +93,7 @@ def resolve_spec(
 
     if kept:
         task, fraction, seed = _task_of(kept), kept.validation.fraction, kept.seed
-        tokenizer = _stored_tokenizer(run, state) or task_tokenizer(
+        tokenizer = stored_tokenizer(run, state) or task_tokenizer(
             open_pretrained(model).tokenizer, kind.takes_words, is_pair
         )
     else:
@@ -118,13 +107,9 @@ def resolve_spec(
     validation = files.validation or held_out
     encoder = rules.encoder(tokenizer)
     rows = encoder.encode(train)
-    if not rows or not (validation or files.test):
-        raise CorpusmillError(
-            f"Of the {plural(len(train), 'example')} in {file}, none is held out, so nothing "
-            "would tell whether the model is any good. Add examples, or give --test FILE."
-        )
+    require_something_to_score(len(rows), train, validation, files)
     if not kept:
-        _refuse_unknown_text(encoder.unknown_share(train), model, files.data.name)
+        refuse_unknown_text(encoder.unknown_share(train), model, files.data.name)
     recipe = kept or defaults.new_recipe(
         source, tokenizer, files, cleaned.fingerprint, rows, rules, tuning
     )
@@ -133,6 +118,30 @@ def resolve_spec(
     loader = EpochLoader(rows, collate, recipe.data.batch_size, seed)
     rules = kind(_task_of(recipe))
     return TaskSpec(recipe, tokenizer, rules, cleaned, train, validation, loader, encoder.too_long)
+
+
+def kept_recipe(
+    model: str, run: Run, state: RunState, options: FinetuneOptions, console: Console
+) -> Recipe | None:
+    """Return the recipe that a run goes on with, unless the call contradicts it."""
+    kept = state.recipe if state.has_saved else None
+    is_language_model = state.recipe and not isinstance(state.recipe.objective, Task)
+    if state.source_options is not None or is_language_model:
+        raise CorpusmillError(f"{run} is the run of a language model. Name another --out.")
+    if kept:
+        _refuse_changes(kept, model, run, options)
+        _refuse_newer_model(kept, model, run, state, options, console)
+    return kept
+
+
+def require_something_to_score(
+    rows: int, train: list[Example], validation: list[Example], files: TaskFiles
+) -> None:
+    if not rows or not (validation or files.test):
+        raise CorpusmillError(
+            f"Of the {plural(len(train), 'example')} in {files.data.name}, none is held out, so "
+            "nothing would tell whether the model is any good. Add examples, or give --test FILE."
+        )
 
 
 def _read_files(
@@ -169,19 +178,22 @@ def _pretrain_instead(error: AnswersError, model: str, file: str, run: Run) -> C
     has_template = model == _WRITER or templates_in(source.tokenizer.config)
     chat = ["--chat"] if has_template else ["--chat-template", "plain"]
     words = ("pretrain", file, "--init", model, *error.flags, *chat, "--out", str(run))
-    return CorpusmillError(f"{error.message} {try_command(lead, *words)}")
+    search = "To find them by search, give --task embed."
+    return CorpusmillError(f"{error.message} {search} {try_command(lead, *words)}")
 
 
-def _clean(
+def cleaned_files(
     files: TaskFiles, spellings: dict[str, str], run: Run, state: RunState, kept: Recipe | None
 ) -> Cleaned:
     if not kept:
         return clean(files, spellings)
     cleaned = clean_as_before(files, spellings, run, kept.data.corpora[0].fingerprint)
     if cleaned is None:
+        is_workbook = files.data.name.lower().endswith((".xlsx", ".xlsm"))
+        release = ", or an earlier release read its hidden or formatted cells" * is_workbook
         raise CorpusmillError(
             f"The run {run} began on other examples: {files.data.name}, its columns or "
-            "--validation have changed. To train on these:",
+            f"--validation have changed{release}. To train on these:",
             add_flags=["--out", free_folder(run.path)],
         )
     if state.finished and files.test:
@@ -191,16 +203,7 @@ def _clean(
     return cleaned
 
 
-def _refuse_unknown_text(share: float, model: str, file: str) -> None:
-    if share > _MOST_UNKNOWN:
-        raise CorpusmillError(
-            f"The tokenizer of {model} cannot write {file}: it reads {share:.0%} of the words as "
-            "unknown. Name a model that knows this script, such as FacebookAI/xlm-roberta-base, "
-            "or make one with `corpusmill pretrain`."
-        )
-
-
-def _stored_tokenizer(run: Run, state: RunState) -> Tokenizer | None:
+def stored_tokenizer(run: Run, state: RunState) -> Tokenizer | None:
     """With the run's own copy, resuming needs neither the first model nor a network."""
     assert state.corpus
     try:

@@ -25,6 +25,7 @@ from corpusmill._model.families import family_of
 from corpusmill._run.folder import PromptTemplate
 from corpusmill._run.pretrained import Weights, open_pretrained, run_behind
 from corpusmill._run.reading import readings_of
+from corpusmill._run.recipe import Embed
 from corpusmill._run.saved_tokenizer import chat_template_of
 from corpusmill._shape.chat_templates import Message
 from corpusmill._shape.template import parse
@@ -85,6 +86,8 @@ class LoadedModel:
         self._device = choose_eager_device(settings.device, "sample")
         self.source = source = open_pretrained(name)
         self.task, self.run = task_of(source), run_behind(source)
+        if self.run and isinstance(self.run.recipe.objective, Embed):
+            self.run.require_language_model()
         if settings.temperature is None:  # An answer that was learnt is not left to chance.
             is_exact = self.run and self.run.recipe.learns_answers
             settings = replace(settings, temperature=0 if is_exact else USUAL_TEMPERATURE)

@@ -557,7 +557,7 @@ class Longformer(LongEncoder, Roberta):
         self.prepare_for_task(model)
 
     def prepare_for_task(self, model: Any) -> None:
-        for layer in model.longformer.encoder.layer:
+        for layer in model.base_model.encoder.layer:
             long_rows.guard_longformer(layer.attention.self)
 
     def prepare_for_saving(self, model: Any, init_type: str | None) -> None:

@@ -15,7 +15,11 @@ _AUTO_CLASSES = {
     "tag": "AutoModelForTokenClassification",
     "none": "AutoModel",
 }
-_PIPELINES = {"classify": "text-classification", "tag": "token-classification"}
+_PIPELINES = {
+    "classify": "text-classification",
+    "tag": "token-classification",
+    "none": "sentence-similarity",
+}
 
 
 def auto_class(config: Any, head: Head = "language") -> Any:
@@ -36,7 +40,7 @@ def has_head(config: Any, head: Head) -> bool:
 
 
 def pipeline_task(config: Any, head: Head) -> str:
-    """Return the name of the `transformers` pipeline that runs such a model."""
+    """Return the Hub's name for the job of such a model, which is mostly that of a pipeline."""
     if head != "language":
         return _PIPELINES[head]
     return "fill-mask" if family_of(config).is_masked else "text-generation"

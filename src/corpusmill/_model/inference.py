@@ -22,9 +22,7 @@ def tune_for_inference(model: Any, precision: str) -> None:
         and has_amd_processor()
     )
     if prefers_onednn:
-        # oneDNN and torch each keep a kernel for 1,024 shapes, and nearly every batch has new ones.
-        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-            os.environ.setdefault(name, "64")
+        limit_kernel_caches()
     for module in model.modules():
         if type(module) is NewGELUActivation:  # It takes eight passes over its input, for one.
             vars(module)["forward"] = partial(functional.gelu, approximate="tanh")
@@ -34,6 +32,12 @@ def tune_for_inference(model: Any, precision: str) -> None:
             transposed = module.weight.data.T.contiguous()
             module.weight.data = transposed.T
             vars(module)["forward"] = partial(_linear, transposed, module.bias)
+
+
+def limit_kernel_caches() -> None:
+    """oneDNN and torch keep kernels for 1,024 shapes: gigabytes, if each batch has new ones."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
 
 
 def _linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:

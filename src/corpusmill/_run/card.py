@@ -24,7 +24,7 @@ from corpusmill._run.metrics import (
     title_of,
     tokens_trained,
 )
-from corpusmill._run.recipe import Init, Recipe, Task, Transfer, public_name
+from corpusmill._run.recipe import Embed, Init, Recipe, Task, Transfer, public_name
 from corpusmill._run.results import Result
 from corpusmill._shape.template import parse
 from corpusmill._store.selected import Curation
@@ -37,11 +37,17 @@ _EXAMPLES = {
 }
 _TWO_TEXTS = '{"text": "Some text", "text_pair": "Another"}, truncation=True'
 _CHAT = '[{"role": "user", "content": "Hello!"}]'
+_EMBEDDING = """from sentence_transformers import SentenceTransformer
+
+model = SentenceTransformer({})
+passages = model.encode_document(["Some text", "Another"])
+model.similarity(model.encode_query(["A question"]), passages)"""
 _KINDS = {
     "fill-mask": "A masked language model, {}",
     "text-generation": "A causal language model, {}",
     "text-classification": "A text classifier, fine-tuned",
     "token-classification": "A tagger, fine-tuned",
+    "sentence-similarity": "An embedding model for search, fine-tuned",
 }
 _OF_THE_SOURCE = (
     "\nThe model that it started from has trained on other text, and may have seen any test set."
@@ -63,6 +69,12 @@ def model_card(
         "pipeline_tag": task,
         "tags": ["corpusmill"],
     }
+    code = _EMBEDDING.format(json.dumps(repo, ensure_ascii=False))
+    if isinstance(recipe.objective, Embed):
+        metadata["library_name"] = "sentence-transformers"
+        metadata["tags"] += ["sentence-transformers", "feature-extraction"]
+    else:
+        code = f"{_loading(repo, task, config)}\nmodel({_example(state, task)})"
     metadata |= inherited_metadata(recipe)
     inherited = _OF_THE_SOURCE if isinstance(recipe.start.origin, Init | Transfer) else ""
     last = last_lines(lines)
@@ -84,8 +96,7 @@ def model_card(
 {kind} with corpusmill.{unfinished}
 
 ```python
-{_loading(repo, task, config)}
-model({_example(state, task)})
+{code}
 ```
 {_template(template) if template else ""}{_evaluation(results, step, state.steps)}
 ## Training
@@ -242,8 +253,10 @@ def _settings(state: RunState, step: int, lines: list[Line]) -> dict[str, str]:
     }
     if isinstance(task := recipe.objective, Task):
         del facts["Corpus"], facts["Corpus fingerprint"], facts["Packing"]
-        facts["Batch"] = f"{recipe.data.batch_size:,} rows of up to {task.max_length:,} tokens"
-        facts["Examples"] = f"{corpus.documents:,}, in {plural(task.epochs, 'epoch')}"
+        rows = "pairs of texts" if isinstance(task, Embed) else "rows"
+        facts["Batch"] = f"{recipe.data.batch_size:,} {rows} of up to {task.max_length:,} tokens"
+        epochs = "" if state.budget else f", in {plural(task.epochs, 'epoch')}"
+        facts["Examples"] = f"{corpus.documents:,}{epochs}"
     return {name: value for name, value in facts.items() if value}
 
 

@@ -146,7 +146,7 @@ class RunState(msgspec.Struct, kw_only=True):
     finished: FinishedModel | None = None
     decay: Decay | None = None
     budget: TimeBudget | None = None
-    init_digest: str = ""  # Under LoRA and DPO, the weights of --init are needed again later.
+    init_digest: str = ""  # LoRA, DPO and an embedder need the weights of the start again later.
     planned_device: str | None = None
     commands: Commands | None = None
 

@@ -52,6 +52,16 @@ def checksum(path: Path) -> str:
     return retry(read)
 
 
+def names_in(folder: Path) -> list[str]:
+    """List a folder's files. Only an embedder's pooling lies deeper, as 1_Pooling/config.json."""
+    paths = (path for pattern in ("*", "*/config.json") for path in folder.glob(pattern))
+    return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
+
+
+def checksums_in(folder: Path) -> Checksums:
+    return {name: checksum(folder / name) for name in names_in(folder)}
+
+
 def is_whole(folder: Path, names: Iterable[str]) -> bool:
     """Tell whether these files are there and parse. They may have been edited."""
     return all((folder / name).is_file() and _parses(folder / name) for name in names)
@@ -114,13 +124,10 @@ def move_in(
     is_same_run: bool = True,
 ) -> None:
     """Put the staged files of a step in place of those that were `written`, keeping the user's."""
-    fresh = {path.name: checksum(path) for path in sorted(staged.iterdir())}
+    fresh = checksums_in(staged)
     folder.mkdir(parents=True, exist_ok=True)
-    found = {
-        path.name: checksum(path)
-        for path in sorted(folder.iterdir())
-        if path.is_file() and (path.name in fresh or path.name in written or is_weights(path.name))
-    }
+    ours = (x for x in names_in(folder) if x in fresh or x in written or is_weights(x))
+    found = {name: checksum(folder / name) for name in ours}
     edited = [
         name
         for name, its in found.items()
@@ -143,9 +150,14 @@ def move_in(
         (folder / name).unlink(missing_ok=True)
     store(fresh)
     for name in fresh.keys() - kept:
-        rename(staged / name, folder / name)
+        _move(staged / name, folder / name)
     if has_new_weights and written:
         _tell_of_older_files(folder, fresh, step, console)
+
+
+def _move(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    rename(source, target)
 
 
 def _weights_in(files: Checksums) -> Checksums:
@@ -177,9 +189,8 @@ def _set_aside(folder: Path, names: list[str], step: int, console: Console) -> N
         return
     places = (folder / f"{_ASIDE}{step}{f'-{n}' if n > 1 else ''}" for n in count(1))
     aside = next(place for place in places if not any((place / name).exists() for name in names))
-    aside.mkdir(exist_ok=True)
     for name in sorted(names, key=is_weights):  # After a kill, the weights still decide the rest.
-        rename(folder / name, aside / name)
+        _move(folder / name, aside / name)
     console.warn(
         f"{display_path(aside)} keeps {first_few(names, 6)}, which may hold changes of yours and "
         f"had to make way for the model of step {step:,}."
@@ -191,7 +202,7 @@ def _tell_of_older_files(folder: Path, fresh: Checksums, step: int, console: Con
     older = [
         path.name
         for path in sorted(folder.iterdir())
-        if path.name not in fresh
+        if path.name not in {name.partition("/")[0] for name in fresh}
         and not (path.name.startswith((".", _ASIDE)) or is_temporary(path))
         and (path.is_dir() or may_be_a_model(path.name))
     ]

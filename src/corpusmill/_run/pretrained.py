@@ -29,7 +29,7 @@ from corpusmill._run.checkpoint_files import CheckpointReader, restore_weights
 from corpusmill._run.checkpoints import Checkpoints
 from corpusmill._run.folder import TEMPLATE_KEY, PromptTemplate, Run
 from corpusmill._run.model_folders import edited_files, has_whole_model
-from corpusmill._run.recipe import Lora, Recipe, Regress, Task
+from corpusmill._run.recipe import Embed, Lora, Recipe, Regress, Task
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._tokenize.tokenizer import Tokenizer, load_stored, load_tokenizer
@@ -217,6 +217,11 @@ class RunModel(Pretrained):
         return reader.header.step
 
     def require_language_model(self) -> None:
+        if isinstance(self.recipe.objective, Embed):
+            raise CorpusmillError(
+                f"{self.described} is an embedder, so it predicts no tokens. Use it with "
+                "`corpusmill search`, or score it with `corpusmill eval --test FILE`."
+            )
         if isinstance(self.recipe.objective, Task):
             raise CorpusmillError(
                 f"{self.described} was fine-tuned to give labels, so it predicts no tokens. "

@@ -20,7 +20,8 @@ from corpusmill._rows.settings import DocumentSettings, ObjectiveName, Packing
 
 T = TypeVar("T")
 RecipeName = Literal["tuned", "classic"]
-TaskName = Literal["classify", "multilabel", "tag", "regress"]
+TaskName = Literal["classify", "multilabel", "tag", "regress", "embed"]
+Pooling = Literal["mean", "cls", "lasttoken", "max"]
 Facts = dict[str, str]  # These are rows of the model card.
 Quote = Callable[[str], str]  # It makes a user's text safe for the card.
 
@@ -243,7 +244,7 @@ class DataSpec(msgspec.Struct, frozen=True, kw_only=True):
 class _Objective(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
     """What the model learns to predict."""
 
-    head: ClassVar[Literal["language", "classify", "tag"]] = "language"
+    head: ClassVar[Literal["language", "classify", "tag", "none"]] = "language"
     # The rows of a corpus are laid out and labelled as for this objective. "mlm" needs a masked
     # model, and the others need a causal one.
     rows_like: ClassVar[ObjectiveName] = "causal"
@@ -357,7 +358,57 @@ class Tag(Task, frozen=True, kw_only=True, tag="tag"):
     any_scheme: bool = False  # Tags such as M-LOC or PER_B mark entities too, and not only B-LOC.
 
 
-Objective = NextToken | FillInTheMiddle | Masked | Dpo | Classify | MultiLabel | Regress | Tag
+class Embedding(msgspec.Struct, frozen=True, kw_only=True):
+    """How a model makes a text's vector, in the terms of sentence-transformers."""
+
+    pooling: Pooling = "mean"
+    pools_prompt: bool = True
+    normalizes: bool = True
+    lowercases: bool = False
+    prompts: dict[str, str] = {}
+    default_prompt: str | None = None  # This is the name of the one for texts that have no other.
+
+    def _prompt(self, *names: str) -> str:
+        found = (self.prompts.get(name or "") for name in (*names, self.default_prompt))
+        return next(filter(None, found), "")
+
+    @property
+    def query_prompt(self) -> str:
+        return self._prompt("query")
+
+    @property
+    def passage_prompt(self) -> str:
+        return self._prompt("document", "passage", "corpus")
+
+
+class Embed(Task, frozen=True, kw_only=True, tag="embed"):
+    """Its `text_keys` are of the query, the passage and any hard negatives. It has no labels."""
+
+    head = "none"
+
+    embedding: Embedding = Embedding()
+    negatives: int = 0  # A pair has at most so many hard negatives.
+    scale: float = 20.0  # A cosine times this is a logit.
+
+    @property
+    def pairs_pieces(self) -> bool:
+        """Whether the text had no pairs, so that pieces of a document stand in for them."""
+        return len(self.text_keys) < 2
+
+    def facts(self, quote: Quote) -> Facts:
+        pairs = "pieces of one document" if self.pairs_pieces else "queries and their passages"
+        negatives = "in-batch and hard negatives" if self.negatives else "in-batch negatives"
+        prompts = self.embedding.prompts.items()
+        return {
+            "Objective": f"contrastive, on {pairs}, with {negatives}",
+            "Pooling": self.embedding.pooling,
+            "Prompts": ", ".join(f"{quote(name)}: {quote(text)}" for name, text in prompts),
+        }
+
+
+Objective = (
+    NextToken | FillInTheMiddle | Masked | Dpo | Classify | MultiLabel | Regress | Tag | Embed
+)
 
 
 class OptimizerSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -370,7 +421,8 @@ class OptimizerSpec(msgspec.Struct, frozen=True, kw_only=True):
     frozen_steps: int = 0
 
     def describe(self) -> str:
-        title = OPTIMIZER_TITLES.get(self.name, self.name).format(**asdict(self))
+        name = "adamw" if (self.name, self.lr_scale) == ("adamw-fast-head", 1) else self.name
+        title = OPTIMIZER_TITLES.get(name, name).format(**asdict(self))
         if self.table_scale != 1:
             title += f", {self.table_scale:g} times for token vectors"
         return f"{title}, gradient norm clipped at {MAX_GRAD_NORM:g}"

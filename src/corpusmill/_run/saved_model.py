@@ -27,6 +27,7 @@ from corpusmill._parallel.shards import move_model, named_shards
 from corpusmill._run import adapting
 from corpusmill._run.card import adapter_card
 from corpusmill._run.card_files import write_text
+from corpusmill._run.embedder_files import write_embedding
 from corpusmill._run.folder import CARD, TEMPLATE_KEY, FinishedModel, Run, RunState
 from corpusmill._run.model_folders import (
     Checksums,
@@ -37,7 +38,7 @@ from corpusmill._run.model_folders import (
     staging,
 )
 from corpusmill._run.pretrained import load_to_adapt
-from corpusmill._run.recipe import Lora
+from corpusmill._run.recipe import Embed, Lora
 from corpusmill._run.saved_tokenizer import (
     chat_stop_ids,
     chat_template_of,
@@ -170,6 +171,8 @@ def write_model(
     else:
         ranks.on_rank0(lambda: _save_whole(folder, model))
     ranks.on_rank0(lambda: save_tokenizer(folder, model.config, tokenizer, recipe, console))
+    if isinstance(task := recipe.objective, Embed):
+        write_embedding(folder, task.embedding, model.config.hidden_size, task.max_length)
 
 
 def _save_whole(folder: Path, model: Any) -> None:

@@ -9,7 +9,7 @@ import transformers
 
 from corpusmill._base.console import Console
 from corpusmill._model.families import family_of
-from corpusmill._run.recipe import Recipe, Task
+from corpusmill._run.recipe import Embed, Recipe, Task
 from corpusmill._shape.chat import ChatTemplate
 from corpusmill._shape.chat_templates import templates_in, token_names
 from corpusmill._shape.context import Markers
@@ -81,7 +81,8 @@ def _with_two_separators(tokenizer: Tokenizer) -> Tokenizer:
 
 def takes_type_ids(config: Any, task: Task) -> bool:
     """Tell whether the model is told which of two texts each token is in, as BERT is."""
-    return len(task.text_keys) == 2 and getattr(config, "type_vocab_size", 0) > 1
+    is_pair = len(task.text_keys) == 2 and not isinstance(task, Embed)
+    return is_pair and getattr(config, "type_vocab_size", 0) > 1
 
 
 def task_tokenizer_config(tokenizer: Tokenizer, config: Any, task: Task) -> dict[str, Any]:

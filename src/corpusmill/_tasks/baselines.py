@@ -18,6 +18,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge, SGDClassifier
 from sklearn.svm import LinearSVC
 
+from corpusmill._base.estimates import Floats
 from corpusmill._base.hashing import permutation
 from corpusmill._tasks.examples import Example
 
@@ -125,6 +126,13 @@ def linear_label_sets(
         has = {label: model.predict(features) for label, model in models.items()}
         guesses += [(*always, *(x for x in has if has[x][row])) for row in range(len(part))]
     return guesses
+
+
+def counted_cosines(pairs: Sequence[Example]) -> Floats:
+    """Tell how alike two texts are by their character n-grams, with no training."""
+    counter = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
+    counts = counter.fit_transform([text for pair in pairs for text in pair.texts])
+    return np.asarray(counts[0::2].multiply(counts[1::2]).sum(1)).ravel()
 
 
 def linear_numbers(known: Sequence[Example], examples: Sequence[Example]) -> list[float]:

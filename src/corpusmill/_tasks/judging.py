@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from corpusmill._base.console import Console
+from corpusmill._base.console import Console, SilentConsole
 from corpusmill._base.errors import CorpusmillError, require
 from corpusmill._base.files import display_path, read_optional_json, write_bytes
 from corpusmill._base.hashing import digest, seed_of
@@ -19,6 +19,7 @@ from corpusmill._run.folder import Run
 from corpusmill._run.pretrained import RunModel, open_pretrained
 from corpusmill._run.recipe import Regress, Task, public_name
 from corpusmill._run.splits import lineage
+from corpusmill._tasks.embedder import Embedder
 from corpusmill._tasks.examples import Example, LabelledFile, text_key
 from corpusmill._tasks.predicting import Predictor
 from corpusmill._tasks.rules import TaskRules
@@ -102,10 +103,10 @@ class Judge:
         if run:
             card.advice = _advice(run, known)
         if run and known and (start := _start_as_it_was(run, predictor, known, examples)):
-            card.alternatives.append(start)
+            card.add_start(start)
             if card.baseline is start:
                 card.advice = (
-                    "That needs no training: it is the cosine of the two texts' mean vectors, as "
+                    "That needs no training: it is the cosine of the two texts' vectors, as "
                     f"sentence-transformers gives it. {card.advice}"
                 )
         return card
@@ -196,7 +197,8 @@ def _start_as_it_was(
     if not name or not isinstance(task, Regress) or len(task.text_keys) != 2:
         return None
     with suppress(CorpusmillError):  # It may be gone, and is not needed.
-        guesses = by_cosine(open_pretrained(name), task.max_length, device, known.train, examples)
+        embedder = Embedder.load(open_pretrained(name), device, SilentConsole())
+        guesses = by_cosine(embedder, known.train, examples)
         title = f"{public_name(name)}, before this training"
         return Entry(title, predictor.rules.score(examples, guesses).estimates)
     return None

@@ -12,7 +12,7 @@ from corpusmill._base.estimates import Floats
 from corpusmill._model.families import Batch
 from corpusmill._model.heads import label_logits
 from corpusmill._run.pretrained import Pretrained, RunModel, Weights, run_behind
-from corpusmill._run.recipe import Classify, MultiLabel, Regress, Tag, Task
+from corpusmill._run.recipe import Classify, Embed, MultiLabel, Regress, Tag, Task
 from corpusmill._run.saved_tokenizer import takes_type_ids
 from corpusmill._tasks.examples import Example
 from corpusmill._tasks.rows import Collator, task_tokenizer
@@ -27,9 +27,10 @@ _TOKENS_AT_ONCE = 2048
 
 
 def task_of(source: Pretrained) -> Task | None:
-    """Return what a model was fine-tuned for. Of a folder that is no run, its class tells."""
+    """Return the labels that a model was taught. Of a folder that is no run, its class tells."""
     if run := run_behind(source):
-        return run.recipe.objective if isinstance(run.recipe.objective, Task) else None
+        task = run.recipe.objective
+        return task if isinstance(task, Task) and not isinstance(task, Embed) else None
     config = source.config
     name = "".join(config.architectures or ())
     kind: type[Task]

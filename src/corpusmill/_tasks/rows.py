@@ -10,6 +10,7 @@ import msgspec
 import tokenizers
 import torch
 
+from corpusmill._base.errors import CorpusmillError
 from corpusmill._model.families import Batch
 from corpusmill._rows.masking import IGNORED
 from corpusmill._run.recipe import MultiLabel, Task
@@ -20,6 +21,7 @@ from corpusmill._tokenize.canonical import is_byte_level, steps_of
 from corpusmill._tokenize.tokenizer import Tokenizer, tokenizer_from
 
 _ENCODED_AT_ONCE = 1024
+_MOST_UNKNOWN = 0.2
 
 
 class Row(NamedTuple):
@@ -53,6 +55,15 @@ def task_tokenizer(tokenizer: Tokenizer, takes_words: bool, is_pair: bool) -> To
         )
         spec = msgspec.json.decode(backend.to_str())
     return tokenizer_from(info.name, spec, tokenizer.config)
+
+
+def refuse_unknown_text(share: float, model: str, file: str) -> None:
+    if share > _MOST_UNKNOWN:
+        raise CorpusmillError(
+            f"The tokenizer of {model} cannot write {file}: it reads {share:.0%} of the words as "
+            "unknown. Name a model that knows this script, such as FacebookAI/xlm-roberta-base, "
+            "or make one with `corpusmill pretrain`."
+        )
 
 
 class RowEncoder(ABC):

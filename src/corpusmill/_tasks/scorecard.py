@@ -45,6 +45,11 @@ class Scorecard:
     notes: list[str] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)  # These are further keys of the JSON.
     advice: str = ""  # This is what to try if the model does not beat the baseline.
+    start: Entry | None = None  # This alternative is the model that the run began as.
+
+    def add_start(self, start: Entry) -> None:
+        self.start = start
+        self.alternatives.append(start)
 
     def _merit(self, entry: Entry) -> Estimate:
         return entry.scores[self.deciding.key].times(self.deciding.sign)
@@ -61,6 +66,14 @@ class Scorecard:
     def beats_baseline(self) -> bool:
         return self.gap(self.model, self.baseline).is_clear
 
+    @property
+    def beats_start(self) -> bool:
+        return bool(self.start and self.gap(self.model, self.start).is_clear)
+
+    @property
+    def is_worse_than_start(self) -> bool:
+        return bool(self.start and self.gap(self.start, self.model).is_clear)
+
     def figure(self, metric: Metric, entry: Entry) -> Score:
         own, baseline = entry.scores[metric.key], self.baseline
         error = own.standard_error if own.has_enough_units else None
@@ -75,6 +88,8 @@ class Scorecard:
         caveats = list(self.caveats)
         if not self.beats_baseline:
             caveats.append(f"That is not clearly better than {self.baseline.name}.")
+        if self.is_worse_than_start:
+            caveats.append("Training made it worse than the model that it began as.")
         return Result(names_of([self.file])[0], self.amount, step, steps, figures, caveats)
 
     def as_json(self) -> dict[str, Any]:
@@ -153,6 +168,8 @@ def _sentences(cards: list[Scorecard]) -> Iterator[str]:
     advised = {""}
     for card in cards:
         yield _comparison(card, card.model, card.baseline)
+        if card.start and card.start is not card.baseline:
+            yield _comparison(card, card.model, card.start)
         if not card.beats_baseline and card.advice not in advised:
             advised.add(card.advice)
             yield card.advice

@@ -27,6 +27,7 @@ from corpusmill._run.corpora import Corpora
 from corpusmill._run.data import RunData
 from corpusmill._run.recipe import (
     DataSpec,
+    Embed,
     FillInTheMiddle,
     Masked,
     NextToken,
@@ -37,7 +38,9 @@ from corpusmill._run.recipe import (
 from corpusmill._store.documents import Documents
 from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train.call import Call
+from corpusmill._train.contrastive import ContrastiveLoss
 from corpusmill._train.dpo import DpoLoss
+from corpusmill._train.padded_rows import PaddedRowsLoss
 from corpusmill._train.settings import CallSettings, TrainOptions
 from corpusmill._train.step import Loss, Sums, Trainer
 
@@ -204,33 +207,17 @@ CORPUS_LOSSES: dict[str, type[CorpusLoss]] = {
 }
 
 
-class ClassifyLoss(Loss):
+class ClassifyLoss(PaddedRowsLoss):
     """What `finetune` trains: by default, a label for each row."""
 
     def __init__(self, objective: Objective, data: DataSpec, static_shapes: bool = False) -> None:
-        self._seq_len = data.seq_len
-
-    def target_share(self) -> None:
-        return None
-
-    def count(self, rows: Batch) -> int:
-        return int((rows["labels"] != IGNORED).sum())
-
-    def make_inputs(self, rows: Batch) -> Iterator[Batch]:
-        """Drop the columns that only the batch's other rows needed."""
-        length = int(rows["attention_mask"].sum(1).max())
-        yield {name: t[:, :length] if t.dim() == 2 else t for name, t in rows.items()}
+        super().__init__(data.seq_len)
 
     def loss(self, model: Any, batch: Batch) -> Sums:
         return {"loss": self.of_logits(label_logits(model, batch), batch["labels"])}
 
     def of_logits(self, logits: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum")
-
-    def example_row(self, token: int) -> Batch:
-        ids = torch.full((1, self._seq_len), token)
-        labels = torch.zeros_like(ids[:, 0])
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
 
 
 class TagLoss(ClassifyLoss):
@@ -279,6 +266,8 @@ TASK_LOSSES: dict[str, type[ClassifyLoss]] = {
 
 
 def loss_of(objective: Objective, data: DataSpec, static_shapes: bool = False) -> Loss:
+    if isinstance(objective, Embed):
+        return ContrastiveLoss(objective, data)
     kind = TASK_LOSSES.get(objective.name) or CORPUS_LOSSES[objective.name]
     return kind(objective, data, static_shapes)
 

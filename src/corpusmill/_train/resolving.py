@@ -41,6 +41,7 @@ from corpusmill._train.objectives import (
 from corpusmill._train.optimizers import optimizer_of
 from corpusmill._train.settings import CallSettings, TrainOptions
 from corpusmill._train.starts import asked_starter, starter_of
+from corpusmill._train.step import WholeBatchLoss
 
 STRATEGIES = {kind.name: kind for kind in (Strategy, DataParallel, FullySharded, TensorParallel)}
 
@@ -107,11 +108,13 @@ def workload_of(
 ) -> Workload:
     """Describe the work of a step on a plain language model."""
     loss = loss_of(objective, data)
+    rows = loss.rows_per_example if isinstance(loss, WholeBatchLoss) else 1
     return Workload(
         config=config,
         objective=partial(loss_of, objective, data),
         optimizer=optimizer_of(optimizer),
-        batch_size=data.batch_size,
+        batch_size=data.batch_size * rows,
+        compares_rows=isinstance(loss, WholeBatchLoss),
         seq_len=data.seq_len,
         mean_length=data.mean_length,
         target_share=loss.target_share(),

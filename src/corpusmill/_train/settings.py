@@ -139,7 +139,7 @@ class CallSettings(Settings, frozen=True, kw_only=True):
         float | None,
         about(
             "The time for the whole run, counted over all restarts, such as 12h. It chooses the "
-            "model's size and the number of steps.",
+            "number of steps, and a new model's size.",
             quantity=SECONDS,
         ),
     ] = None

@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from enum import IntEnum
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import msgspec
 import torch
@@ -75,6 +75,22 @@ class Loss(Protocol):
 
     def example_row(self, token: int) -> Batch:
         """Make a row of this token that needs as much memory as any real row."""
+
+
+@runtime_checkable
+class WholeBatchLoss(Loss, Protocol):
+    """A loss that compares the rows' vectors with one another, and so is no sum over the rows."""
+
+    rows_per_example: int
+
+    def groups(self, rows: Batch, device: torch.device) -> Iterator[Batch]:
+        """Do as `make_inputs` does, in as many parts as are quickest. The rows keep their order."""
+
+    def encode(self, model: Any, batch: Batch) -> Sums:
+        """Return the rows' "vectors"."""
+
+    def of_vectors(self, model: Any, vectors: Tensor, batch: Batch) -> Tensor:
+        """Return the summed loss, from the vectors of all rows. The batch is on the host."""
 
 
 class StepResult(NamedTuple):
@@ -175,6 +191,10 @@ class Trainer:
         self.model.train()
         self.zero_grad()
         targets = strategy.scalar(self.count_targets(batch))
+        if isinstance(self.objective, WholeBatchLoss):
+            return {
+                "loss": self._cache_gradients(self.objective, batch, targets, step, should_stop)
+            }
         means: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
 
         for index, (rows, is_last) in enumerate(self.micro_batcher.split(batch, should_stop)):
@@ -192,6 +212,44 @@ class Trainer:
                     means[name] += value.detach() / targets
                 strategy.run_pending()
         return means
+
+    def _cache_gradients(
+        self,
+        objective: WholeBatchLoss,
+        batch: Batch,
+        targets: Tensor | float,
+        step: int,
+        should_stop: Callable[[], bool],
+    ) -> Tensor:
+        """Give a whole batch's loss its gradient, with one micro-batch in memory (GradCache).
+
+        Only one micro-batch keeps its activations. The loss gives the others' vectors a
+        gradient, which a second pass with the same dropout carries on into the weights.
+        """
+
+        def encode(index: int, rows: Batch) -> Tensor:
+            self.strategy.seed(seed_of("dropout", self._seed, step, index))
+            groups = objective.groups(rows, self.device)
+            if self.micro_batcher.execution.recompute:  # A Longformer knows one length at a time.
+                groups = objective.make_inputs(rows)
+            return torch.cat([self.forward(x, objective.encode)["vectors"] for x in groups])
+
+        # Walking backwards ends with the longest rows, whose second pass is the one to spare.
+        parts = [rows for rows, _ in self.micro_batcher.split(batch)]
+        vectors: dict[int, Tensor] = {}
+        for index in reversed(range(len(parts))):
+            with torch.set_grad_enabled(index == 0):
+                vectors[index] = encode(index, parts[index]).requires_grad_()
+        loss = (
+            objective.of_vectors(self.model, torch.cat([*vectors.values()][::-1]), batch) / targets
+        )
+        self._backward(loss)
+        for index, (rows, _) in enumerate(self.micro_batcher.split(batch, should_stop)):
+            if index:
+                again = encode(index, rows)
+                with torch_settings(self.model, self.device):
+                    again.backward(vectors[index].grad)  # type: ignore[no-untyped-call]
+        return loss.detach()
 
     def _backward(self, loss: Tensor) -> None:
         with torch_settings(self.model, self.device):

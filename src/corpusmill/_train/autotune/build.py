@@ -217,8 +217,15 @@ class _Builder:
             fits = memory.total(saved.micro_batch_size, saved.recompute) <= free
             if fits and here == (saved.precision, saved.parallel, saved.ranks):
                 return saved.micro_batch_size, saved.recompute
-        length = workload.mean_length
-        return choose_micro_batch(memory, free, max_rows, length, self._device, can_checkpoint)
+        return choose_micro_batch(
+            memory,
+            free,
+            max_rows,
+            workload.mean_length,
+            self._device,
+            can_checkpoint,
+            workload.compares_rows,
+        )
 
     @cached_property
     def _model(self) -> Any:

@@ -19,6 +19,7 @@ from corpusmill._train.optimizers import total_state_bytes
 from corpusmill._train.step import even_micro_batch_size
 
 _CPU_TOKENS = 2048  # A CPU is no faster with more tokens than this at once.
+_CPU_TOKENS_TO_COMPARE = 4096  # More would spare second passes, for gigabytes of activations.
 _BACKWARD_HEADROOM = 1.5  # The backward pass holds more than the activations that were saved.
 USE_LESS = (
     "Choose a smaller --size or --seq-len, or split the model over devices (--parallel fsdp). "
@@ -118,9 +119,11 @@ def choose_micro_batch(
     seq_len: int,
     device: torch.device,
     can_checkpoint: bool,
+    compares_rows: bool = False,
 ) -> tuple[int, bool]:
     """Return how many rows to compute at once, and whether to use activation checkpointing."""
-    limit = min(rows, max(1, _CPU_TOKENS // seq_len)) if device.type == "cpu" else rows
+    tokens = _CPU_TOKENS_TO_COMPARE if compares_rows else _CPU_TOKENS
+    limit = min(rows, max(1, tokens // seq_len)) if device.type == "cpu" else rows
     for checkpoints in (False, True) if can_checkpoint else (False,):
         fitting = [size for size in range(1, limit + 1) if memory.total(size, checkpoints) <= free]
         if fitting:

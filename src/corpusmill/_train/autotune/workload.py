@@ -27,6 +27,7 @@ class Workload:
     # language model.
     build_model: Callable[[torch.device, torch.dtype], Any] | None = None
     has_frozen_matrices: bool = False
+    compares_rows: bool = False  # All micro-batches but one then take a second pass.
     unsuited_kernels: Mapping[str, str] = field(default_factory=dict)  # Each has its reason.
     seed: int = 0
     earlier_steps: int = 0

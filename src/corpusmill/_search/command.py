@@ -1,0 +1,120 @@
+"""One call of `search`: embed the records that have no vectors yet, and give the nearest."""
+
+import textwrap
+import time
+from typing import Any
+
+import numpy as np
+import torch
+
+from corpusmill._base.arrays import Ints
+from corpusmill._base.console import Console, printable
+from corpusmill._base.errors import CorpusmillError, explain_os_errors
+from corpusmill._base.files import display_path
+from corpusmill._base.redaction import redacted_url
+from corpusmill._device.devices import choose_eager_device
+from corpusmill._model.building import silence_transformers
+from corpusmill._read.formats import FORMATS, expected_format
+from corpusmill._read.records import without_surrogates
+from corpusmill._run.pretrained import open_pretrained
+from corpusmill._search.records import MOST_TEXT, Records, TooMuchTextError, is_corpus, open_records
+from corpusmill._search.settings import SearchOptions
+from corpusmill._search.vectors import VectorStore
+from corpusmill._tasks.embedder import Embedder, Vectors, was_made_to_embed
+from corpusmill._tasks.rows import refuse_unknown_text
+
+_MOST_RECORDS = 1_000_000
+_BEYOND = "For more, hand the vectors to a vector database, as the manual's page on search shows."
+_WIDTH = 100
+_SAMPLE = 20
+_MOST_UNKNOWN = 0.8  # An emoji or a sign beside some words does no harm.
+
+
+def search(
+    model: str, file: str, query: str, options: SearchOptions, console: Console
+) -> tuple[dict[str, Any], str]:
+    """Return what `--json` prints, and the same for people."""
+    if not (query := without_surrogates(query).strip()):
+        raise CorpusmillError("The query is empty. Give the words to search for.")
+    device = choose_eager_device(options.search.device, "search")
+    with explain_os_errors("search"), silence_transformers(), torch.random.fork_rng(devices=[]):
+        source, began = open_pretrained(model), time.monotonic()
+        records = _open(file, options, console)
+        opened = time.monotonic()
+        if not was_made_to_embed(source):
+            console.warn(
+                f"{model} was not trained for search, so it finds little. "
+                "`corpusmill finetune --task embed` trains it."
+            )
+        embedder = Embedder.load(source, device, console)
+        loaded = time.monotonic()
+        store = VectorStore(records, embedder)
+        some = map(records.text, store.numbers[:: -(-len(store.numbers) // _SAMPLE)].tolist())
+        refuse_unknown_text(embedder.splitter.unknown_share(list(some)), model, redacted_url(file))
+        if embedder.splitter.unknown_share([query]) > _MOST_UNKNOWN:
+            raise CorpusmillError(
+                f"The tokenizer of {model} cannot write the query. Use other words, or a model "
+                "that knows their script."
+            )
+        numbers, scores, spans = _rank(store, embedder.queries([query])[0], console)
+        is_text = not is_corpus(file)  # Decoding may have lost the line breaks.
+        results = [
+            {"score": round(float(scores[index]), 6)}
+            | _describe(records, int(numbers[index]), slice(*spans[index]), is_text, options)
+            for index in np.argsort(-scores, kind="stable")[: options.search.top]
+        ]
+    seconds = round(time.monotonic() - loaded + opened - began, 3)
+    facts = {"records": len(store.numbers), "embedded": store.embedded, "seconds": seconds}
+    return {"results": results} | facts, printable("\n\n".join(map(_shown, results)))
+
+
+def _open(file: str, options: SearchOptions, console: Console) -> Records:
+    name = redacted_url(file)
+    try:
+        records = open_records(file, options.shape, options.read, options.job, console)
+        if (size := records.documents.text_bytes) > MOST_TEXT:
+            raise TooMuchTextError(name, size)
+    except TooMuchTextError as error:
+        raise CorpusmillError(f"{error} {_BEYOND}") from None
+    if (count := len(records.documents)) > _MOST_RECORDS:
+        raise CorpusmillError(
+            f"{name} has {count:,} records, and the limit is {_MOST_RECORDS:,}. {_BEYOND}"
+        )
+    return records
+
+
+def _rank(store: VectorStore, query: Vectors, console: Console) -> tuple[Ints, Vectors, Ints]:
+    """Return the number, score and best span of each record. An only record gives each window."""
+    if len(store.numbers) == 1:
+        ((texts, found),) = store.stream(console)
+        own = np.repeat(texts == 0, found.counts)
+        return store.numbers.repeat(own.sum()), found.vectors[own] @ query, found.spans[own]
+    # What is not wanted has the index -1, and lands in one more row at the end.
+    scores = np.zeros(len(store.numbers) + 1, np.float32)
+    spans = np.zeros((len(scores), 2), np.int64)
+    for texts, found in store.stream(console):
+        scores[texts], spans[texts] = found.nearest(query)
+    return store.numbers, scores[store.text_of], spans[store.text_of]
+
+
+def _describe(
+    records: Records, number: int, span: slice, is_text: bool, options: SearchOptions
+) -> dict[str, Any]:
+    text, origin = records.text(number), records.documents.origin(number)
+    passage, line = text[span].lstrip(), origin.number
+    # In a long text file, the place that matters is the passage's.
+    if is_text and expected_format(origin.file, options.read.format) is FORMATS["txt"]:
+        line += text.count("\n", 0, span.stop - len(passage))
+    place = {"file": display_path(origin.file), "unit": origin.unit, "line": line}
+    return place | {"text": text, "passage": passage.rstrip()}
+
+
+def _shown(result: dict[str, Any]) -> str:
+    passage, text = result["passage"], result["text"].strip()
+    words = [
+        *["…"] * (not text.startswith(passage)),
+        *passage.split(),
+        *["…"] * (not text.endswith(passage)),
+    ]
+    place = "{score:.3f}  {file}, {unit} {line}".format(**result)
+    return f"{place}\n{textwrap.indent(textwrap.fill(' '.join(words), _WIDTH - 2), '  ')}"
