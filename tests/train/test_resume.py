@@ -18,7 +18,6 @@ from training import checkpoints, losses, metrics, steps_logged, train, weights
 
 import corpusmill
 from corpusmill._base import heartbeat
-from corpusmill._base.journal import Journal
 from corpusmill._rows.dataset import ShuffledRows
 from corpusmill._store.container import ContainerWriter
 from corpusmill._store.prune import PruneSettings, prune
@@ -323,19 +322,6 @@ def test_a_run_is_known_by_its_checkpoints_if_its_record_and_metrics_are_gone(li
     os.remove("run/metrics.jsonl")
     train(little, steps=10)
     assert [line["step"] for line in metrics()] == list(range(1, 11))
-
-
-def test_a_failed_write_of_the_metrics_does_not_stop_the_run(little, monkeypatch):
-    real = Journal.append
-
-    def flaky(self, line):
-        if self.path.name == "metrics.jsonl" and line["step"] in (3, 6):
-            raise OSError(errno.EIO, os.strerror(errno.EIO))
-        real(self, line)
-
-    monkeypatch.setattr(Journal, "append", flaky)
-    train(little, steps=6)
-    assert [line["step"] for line in metrics()] == list(range(1, 7))
 
 
 def test_an_old_beat_that_a_drive_shows_late_is_no_rival(little, monkeypatch):

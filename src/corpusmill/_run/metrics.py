@@ -8,8 +8,11 @@ names. A slash in a name sets off the corpus that it was measured on, as in `val
 """
 
 import re
+import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -27,6 +30,8 @@ COUNTERS = ("step", "time")  # `time` is when the step ended, in seconds since 1
 STANDARD_NAMES = (*COUNTERS, "loss", "lr", "tokens", "tokens_per_second", "grad_norm", "val_loss")
 INITIAL = "initial_"
 _LONGEST_LINE = 1 << 20
+# Writes lie this share of the call's time apart, so that its first steps show at once.
+_PAUSE_SHARE, _LONGEST_PAUSE = 0.05, 5.0
 
 
 def parse_metrics(data: bytes) -> Iterator[Line]:
@@ -106,31 +111,33 @@ def collect_series(lines: Iterable[Line]) -> dict[str, Series]:
 
 
 class MetricsWriter:
-    """Appends to metrics.jsonl. Checkpoints hold the lines too, so a failed write stops nothing."""
+    """Appends to metrics.jsonl. Checkpoints hold the lines too, so a failed write stops nothing.
+
+    A mounted drive uploads the whole file after each write. So a thread writes every few seconds,
+    and no step waits for it.
+    """
 
     def __init__(self, run: Run, earlier: bytes) -> None:
         """`earlier` holds the lines up to the restored step. They replace what the file has."""
         self._run = run
-        self._journal = Journal(run.metrics, Line)
         self.data = bytearray(earlier)
-        self._is_file_behind = False
+        self._written: int | None = None  # The file holds so many bytes of `data`, if it is known.
+        self._lock = threading.Lock()
+        self._has_news, self._is_closed = threading.Event(), threading.Event()
         self._keep_scores_of_stop()
-        self._rewrite()
+        self._write()
+        self._thread = threading.Thread(target=self._keep_writing, daemon=True)
+        self._thread.start()
 
     def add(self, line: Line) -> None:
         self.data += msgspec.json.encode(line) + b"\n"
-        try:
-            if self._is_file_behind:
-                self._rewrite()
-            else:
-                self._journal.append(line)
-        except OSError:
-            self._is_file_behind = True
+        self._has_news.set()
 
     def amend(self, scores: Line) -> None:
         """Add scores to the last line."""
-        self._replace_last_line(self._last_line() | scores)
-        self._is_file_behind = True
+        with self._lock:
+            self._replace_last_line(self._last_line() | scores)
+            self._written = None
 
     def _last_line(self) -> Line:
         return msgspec.json.decode(self.data[self._start_of_last_line() :], type=Line)
@@ -152,9 +159,36 @@ class MetricsWriter:
             self._replace_last_line(line)
 
     def close(self) -> None:
-        if self._is_file_behind:
-            self._rewrite()
+        self._is_closed.set()
+        self._has_news.set()
+        self._thread.join()
+        self._write()
 
-    def _rewrite(self) -> None:
-        write_bytes(self._run.metrics, bytes(self.data))
-        self._is_file_behind = False
+    def _keep_writing(self) -> None:
+        began = time.monotonic()
+        while self._has_news.wait() and not self._is_closed.is_set():
+            self._has_news.clear()
+            with suppress(OSError):
+                self._write()
+            pause = min(_LONGEST_PAUSE, _PAUSE_SHARE * (time.monotonic() - began))
+            if self._is_closed.wait(pause):
+                return
+
+    def _write(self) -> None:
+        """Append the new lines. A file that is not as it was left is written anew."""
+        with self._lock:
+            written, size = self._written, len(self.data)
+            if written == size:
+                return
+            self._written = None
+            if written is None or not self._append(self.data[written:size], written):
+                write_bytes(self._run.metrics, bytes(self.data[:size]))
+            self._written = size
+
+    def _append(self, lines: bytearray, start: int) -> bool:
+        with suppress(OSError), self._run.metrics.open("ab") as file:
+            if file.tell() == start:
+                file.write(lines)
+                file.close()  # A drive reports its errors only now.
+                return True
+        return False
