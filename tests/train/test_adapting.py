@@ -1,9 +1,11 @@
 """--lora and --objective dpo."""
 
+import importlib.util
 import json
 import shutil
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -67,6 +69,25 @@ def test_the_merged_model_is_the_base_with_its_adapter(corpus_path, run_of, fami
     from_checkpoint = open_pretrained(str(checkpoints()[-1])).load(Console(quiet=True)).model
     assert torch.equal(from_checkpoint(IDS).logits, merged)
     assert str(base.parent) not in Path("run/adapter/adapter_config.json").read_text()
+
+
+@pytest.mark.parametrize("refuses", [False, True])
+def test_colabs_old_torchao_is_passed_over_in_silence(
+    short_corpus, run_of, refuses, monkeypatch, recwarn, request
+):
+    """peft 0.19 to 0.21 raise where later ones warn. `make test-colab` has the real two."""
+    Path("site/torchao-0.10.0.dist-info").mkdir(parents=True)
+    Path("site/torchao-0.10.0.dist-info/METADATA").write_text("Name: torchao\nVersion: 0.10.0\n")
+    Path("site/torchao.py").touch()
+    monkeypatch.syspath_prepend(Path("site").absolute())
+    if refuses:
+        warnings = mock.Mock(**{"warn.side_effect": ImportError})
+        monkeypatch.setattr(peft.import_utils, "warnings", warnings, raising=False)
+    peft.import_utils.is_torchao_available.cache_clear()
+    request.addfinalizer(peft.import_utils.is_torchao_available.cache_clear)
+    assert adapt(short_corpus, run_of("llama"), lora=2, steps=1)["status"] == "finished"
+    assert not [warning for warning in recwarn if "torchao" in str(warning.message)]
+    assert importlib.util.find_spec("torchao")
 
 
 def test_new_tokens_get_trained_embeddings(run_of, bpe):

@@ -4,7 +4,9 @@ What is trained is still the `transformers` model, with the adapters inside it.
 """
 
 import re
-from collections.abc import Iterator
+import sys
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,29 @@ _WRAPPER = "peft_wrapper"  # It is kept among the model's attributes, but is not
 
 
 def require_peft() -> Any:
-    return require("peft", "lora", "--lora")
+    peft = require("peft", "lora", "--lora")
+    _overlook_old_torchao(peft.import_utils.is_torchao_available)
+    return peft
+
+
+def _overlook_old_torchao(is_available: Callable[[], bool]) -> None:
+    """Colab has a torchao that peft cannot use, and that no model of ours needs.
+
+    peft 0.19 to 0.21 then refuse every model, and later releases warn. They remember what they
+    found, so they are asked once while it is hidden.
+    """
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            is_available()
+    except ImportError:
+        modules: dict[str, Any] = sys.modules
+        imported, modules["torchao"] = modules.get("torchao"), None
+        try:
+            is_available()
+        finally:
+            del modules["torchao"]
+            if imported:
+                modules["torchao"] = imported
 
 
 def adapted_layers(model: Any) -> dict[str, Any]:
