@@ -87,8 +87,7 @@ $(COLAB)/bin/python:
 	    python=3.13 "pytorch=2.10.0=cpu_generic*" numpy=2.1 pip
 
 # Later releases of Megatron, whose reader the tests use, need Triton.
-$(COLAB)/.dev: pyproject.toml constraints.txt | $(COLAB)/bin/python
-	$(COLAB)/bin/python -m pip install --quiet --editable ".[$(EXTRAS)]" \
-	    "torch==2.10.*" "transformers==5.15.*" "tokenizers==0.22.*" "numpy==2.1.*" \
-	    $$(grep ^megatron-core constraints.txt)
+$(COLAB)/.dev: pyproject.toml constraints.txt constraints-colab.txt | $(COLAB)/bin/python
+	$(COLAB)/bin/python -m pip install --quiet --constraint constraints-colab.txt \
+	    --editable ".[$(EXTRAS)]" torchao $$(grep ^megatron-core constraints.txt)
 	touch $@
