@@ -175,7 +175,7 @@ EVALUATING = [
     "--seq-len N",
     "--details TEXT",
     "--device TEXT = auto",
-    "--precision fp32|bf16|fp16 = fp32",
+    "--precision auto|fp32|bf16|fp16 = auto",
     "--batch-size N",
     "--on-error stop|skip = stop",
     *READING,

@@ -286,7 +286,7 @@ class _Eval(TypedDict, total=False):
 
 class _Compute(TypedDict, total=False):
     device: str | None
-    precision: Literal["fp32", "bf16", "fp16"] | None
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None
     batch_size: int | None
 
 class _ShapeOfEval(TypedDict, total=False):

@@ -84,18 +84,31 @@ def test_sentence_scores_equal_the_stock_models_at_any_batch_size(run_of, family
         assert found["accuracy"] == np.mean(expected[:, 0] > expected[:, 1])
 
 
-@pytest.mark.parametrize("kind", ["gpt_neox", "gemma2"])
-def test_a_family_that_is_not_ours_runs_its_own_head(run_of, kind):
-    """Gemma caps its logits after the last matrix."""
+@pytest.mark.parametrize("kind", ["qwen2", "gemma2", "cohere"])
+def test_other_families_get_their_own_logits_and_those_like_llama_in_slices(
+    run_of, kind, monkeypatch
+):
+    """After the last matrix, Gemma caps its logits and Cohere scales them."""
     shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 600}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
-    config = transformers.AutoConfig.for_model(kind, final_logit_softcapping=0.1, **shape, **heads)
+    cap = {"final_logit_softcapping": 0.1} if kind == "gemma2" else {}
+    config = transformers.AutoConfig.for_model(kind, **shape, **heads, **cap)
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained("other")
     transformers.AutoTokenizer.from_pretrained(run_of("gpt2") / "model").save_pretrained("other")
     model, tokenizer = stock("other", False)
     expected = [[log_likelihood(model, tokenizer, text) for text in pair] for pair in PAIRS]
-    np.testing.assert_allclose(sentence_scores("other")[0], expected, atol=2e-4, rtol=0)
+    monkeypatch.setattr("corpusmill._model.forward._CPU_SLICE", 5)
+    rows = []
+
+    def count_rows(module, inputs, output):
+        if getattr(module, "out_features", None) == 600:
+            rows.append(output.numel() // 600)
+
+    with torch.nn.modules.module.register_module_forward_hook(count_rows):
+        scores = sentence_scores("other")[0]
+    np.testing.assert_allclose(scores, expected, atol=2e-4, rtol=0)
+    assert (max(rows) == 5) == (kind != "cohere")
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])

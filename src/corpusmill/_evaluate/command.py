@@ -42,6 +42,7 @@ from corpusmill._run.pretrained import (
 from corpusmill._run.reading import Reading, fitting_reading, readings_of
 from corpusmill._run.recipe import Transfer
 from corpusmill._run.results import Result, Score, keep_result
+from corpusmill._run.serving import explain_full_device, load_for_use
 from corpusmill._run.splits import training_splits
 from corpusmill._tasks.scorecard import Scorecard
 
@@ -188,19 +189,17 @@ class _ModelCall:
     def score(self, tests: _Tests, jobs: list[JobTest]) -> ModelReport:
         source = self._source
         found = ModelReport(source.name, None, family_of(source.config).is_masked, 0)
-        try:
+        remedy = "Give --batch-size 1, a lower --seq-len, or --device cpu"
+        with explain_full_device(source.name, self._device, remedy):
             found.tests = [self._scored_job(job, found) for job in jobs]
             if tests.texts or tests.pairs:
-                model, step, _ = source.load_language_model(self._console)
+                model, step, _ = load_for_use(
+                    source, self._device, self._console, precision=self._options.compute.precision
+                )
                 found.step, found.parameters = step, count_parameters(model)
-                scorer = self._scorer(model.to(self._device), found.is_masked)
+                scorer = self._scorer(model, found.is_masked)
                 found.texts = [self._scored_text(scorer, text, step) for text in tests.texts]
                 found.pairs = [self._scored_pairs(scorer, pairs, step) for pairs in tests.pairs]
-        except torch.OutOfMemoryError:
-            raise CorpusmillError(
-                f"{self._device} ran out of memory with {source.name}. Give --batch-size 1, "
-                "a lower --seq-len, or --device cpu."
-            ) from None
         return found
 
     def _scored_job(self, job: JobTest, found: ModelReport) -> Scorecard:

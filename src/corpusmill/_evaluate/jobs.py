@@ -25,6 +25,7 @@ from corpusmill._read.tables import SAMPLE_RECORDS, read_table
 from corpusmill._run.pretrained import Pretrained, open_to_train, run_behind
 from corpusmill._run.reading import Reading, reading_for
 from corpusmill._run.recipe import Task, public_name
+from corpusmill._run.serving import load_for_use
 from corpusmill._search.scoring import SearchJudge
 from corpusmill._tasks.embedder import was_made_to_embed
 from corpusmill._tasks.examples import Columns, LabelledFile, count_labels
@@ -123,8 +124,9 @@ class _LabelTest(JobTest):
 
     def score(self, device: torch.device) -> Scorecard:
         source, run = self._source, run_behind(self._source)
-        weights = source.load(self._console, self._task.head)
-        self.step, self.parameters = weights.step, count_parameters(weights.model.to(device))
+        precision = self._options.compute.precision
+        weights = load_for_use(source, device, self._console, self._task.head, precision)
+        self.step, self.parameters = weights.step, count_parameters(weights.model)
         predictor = Predictor.of_loaded(source, weights, self._task)
         known = Known.of(run.run) if run else None
         card = self._judge.scorecard(source.name, predictor, self._test, known, run)
@@ -197,7 +199,7 @@ class _WritingTest(JobTest):
 
     def _load(self, name: str, device: torch.device) -> LoadedModel:
         settings = WritingSettings(temperature=0, device=str(device))
-        return LoadedModel(name, settings, self._console)
+        return LoadedModel(name, settings, self._console, self._options.compute.precision)
 
     def _write(self, model: LoadedModel) -> list[Written]:
         cases, results = [case for _, case in self._rows], list[Written]()

@@ -55,15 +55,18 @@ class _Scorer:
         device: torch.device,
         settings: ComputeSettings,
     ) -> None:
-        tune_for_inference(model, settings.precision)
+        # Weights in half precision need no autocast.
+        self._precision = "fp32" if settings.precision == "auto" else settings.precision
+        tune_for_inference(model, self._precision)
         self.info = info
         self.seq_len = seq_len
         self._model = model
         self._family = family_of(model.config)
         self._device = device
-        self._precision = settings.precision
         self._max_sequences = settings.batch_size or sys.maxsize
         self._max_tokens = _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
+        if device.type != "cpu" and self._family.head_transform(model) is None:
+            self._max_tokens = tokens_per_slice(device)  # Its logits cannot be sliced.
 
     def _batches(
         self, rows: Sequence[T], length: Callable[[T], int], sequences: Callable[[T], int]
@@ -120,9 +123,11 @@ class _Scorer:
         model = self._model
         output, transform = model.get_output_embeddings(), self._family.head_transform(model)
         self._family.fit_attention(model, inputs["input_ids"].shape[1])
-        if transform is not None and not self._family.is_generic:
+        if transform is not None:
             hidden = model.base_model(**inputs).last_hidden_state.flatten(0, 1)[places]
-            yield from map(output, torch.split(transform(hidden), tokens_per_slice(self._device)))
+            cap = self._family.logit_cap(model.config)
+            for part in torch.split(transform(hidden), tokens_per_slice(self._device)):
+                yield output(part).float().div_(cap).tanh_().mul_(cap) if cap else output(part)
             return
 
         # An unknown head may do anything before or after its last matrix, so the model runs it.
@@ -197,7 +202,7 @@ class CausalScorer(_Scorer):
         may_attend = np.stack([tree.may_attend(ids.shape[1]) for tree in trees])
         return inputs | {
             "position_ids": self._padded([tree.positions for tree in trees], 0),
-            "attention_mask": additive_mask(torch.from_numpy(may_attend)),
+            "attention_mask": additive_mask(torch.from_numpy(may_attend), self._model.dtype),
         }
 
 

@@ -64,8 +64,9 @@ class ComputeSettings(Settings, frozen=True, kw_only=True):
 
     device: Annotated[str, about("auto, cpu, cuda, cuda:1 or mps.")] = "auto"
     precision: Annotated[
-        Literal["fp32", "bf16", "fp16"], about("Half precision is faster on a GPU, and less exact.")
-    ] = "fp32"
+        Literal["auto", "fp32", "bf16", "fp16"],
+        about("Half precision is faster on a GPU, and less exact. auto is fp32 if the model fits."),
+    ] = "auto"
     batch_size: Annotated[
         PositiveInt | None, about("The most sequences that are computed at once.")
     ] = None

@@ -54,15 +54,16 @@ def vector_test(
     trained = next((task.text_keys for task in tasks if isinstance(task, Embed)), [])
     given = given._replace(usual=Columns(trained, ""))
     pairs = pairs_of(table, redacted_url(file), given, "--text-key and --label-key")
-    return _SearchTest(source, pairs, judge, options.eval.limit, console)
+    return _SearchTest(source, pairs, judge, options, console)
 
 
 class _VectorTest(JobTest):
-    def __init__(self, source: Pretrained, console: Console) -> None:
+    def __init__(self, source: Pretrained, options: EvalOptions, console: Console) -> None:
         self._source, self._console = source, console
+        self._precision = options.compute.precision
 
     def _load(self, device: torch.device) -> Embedder:
-        embedder = Embedder.load(self._source, device, self._console)
+        embedder = Embedder.load(self._source, device, self._console, self._precision)
         self.step, self.parameters = embedder.step, count_parameters(embedder.model)
         return embedder
 
@@ -73,13 +74,13 @@ class _SearchTest(_VectorTest):
         source: Pretrained,
         pairs: Pairs,
         judge: SearchJudge,
-        limit: int | None,
+        options: EvalOptions,
         console: Console,
     ) -> None:
-        super().__init__(source, console)
+        super().__init__(source, options, console)
         pairs.announce(console, is_test=True)
         examples = pairs.file.examples
-        asked = examples[:limit]
+        asked = examples[: options.eval.limit]
         self.is_limited = len(asked) < len(examples)
         # --limit leaves out queries. Fewer passages would make the others easier.
         others = [text for example in examples for text in example.labels] + pairs.unasked
@@ -96,7 +97,7 @@ class _SimilarityTest(_VectorTest):
     def __init__(
         self, source: Pretrained, file: str, column: str, options: EvalOptions, console: Console
     ) -> None:
-        super().__init__(source, console)
+        super().__init__(source, options, console)
         test = Regressing.read(file, Columns((), column), options.read, console)
         self._test = test = Regressing.parse(test, ())
         test.tell_of_incomplete(console)

@@ -69,7 +69,7 @@ class EmbedJob(TuningJob):
         """The start is needed again at the end, and is then known by its key."""
         super().start(trainer)
         source = open_pretrained(self._init)
-        self.call.state.init_digest = Embedder.load(source, _CPU, SilentConsole()).key
+        self.call.state.init_digest = Embedder.load(source, _CPU, SilentConsole(), "fp32").key
 
     @property
     def _init(self) -> str:

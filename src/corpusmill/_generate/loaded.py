@@ -27,6 +27,7 @@ from corpusmill._run.pretrained import Weights, open_pretrained, run_behind
 from corpusmill._run.reading import readings_of
 from corpusmill._run.recipe import Embed
 from corpusmill._run.saved_tokenizer import chat_template_of
+from corpusmill._run.serving import explain_full_device, load_for_use
 from corpusmill._shape.chat_templates import Message
 from corpusmill._shape.template import parse
 from corpusmill._tasks.predicting import Predictor, task_of
@@ -60,7 +61,7 @@ class MaskFiller:
                 f"The prompt has {len(ids)} tokens, the model's rows {self._seq_len}. Shorten it."
             )
         inputs = torch.tensor([ids], device=self._model.device)
-        logits = self._model(input_ids=inputs).logits[0, :, : info.vocab_size]
+        logits = self._model(input_ids=inputs).logits[0, :, : info.vocab_size].float()
         logits[:, info.special] = -torch.inf
         masks = []
         for position in [position for position, id in enumerate(ids) if id == info.mask]:
@@ -81,9 +82,11 @@ def encodable(text: str) -> str:
 class LoadedModel:
     """The weights are read when they are first needed, so that mistakes are found before that."""
 
-    def __init__(self, name: str, settings: WritingSettings, console: Console) -> None:
-        self._console = console
-        self._device = choose_eager_device(settings.device, "sample")
+    def __init__(
+        self, name: str, settings: WritingSettings, console: Console, precision: str = "auto"
+    ) -> None:
+        self._console, self._precision = console, precision
+        self.device = choose_eager_device(settings.device, "sample")
         self.source = source = open_pretrained(name)
         self.task, self.run = task_of(source), run_behind(source)
         if self.run and isinstance(self.run.recipe.objective, Embed):
@@ -104,10 +107,8 @@ class LoadedModel:
 
     @cached_property
     def weights(self) -> Weights:
-        source, task, console = self.source, self.task, self._console
-        weights = source.load(console, task.head) if task else source.load_language_model(console)
-        weights.model.to(self._device)
-        return weights
+        head = self.task.head if self.task else "language"
+        return load_for_use(self.source, self.device, self._console, head, self._precision)
 
     @cached_property
     def prompter(self) -> Prompter:
@@ -192,4 +193,7 @@ def using(name: str, settings: WritingSettings, console: Console) -> Iterator[Lo
         torch.no_grad(),
         torch.random.fork_rng([]),
     ):
-        yield LoadedModel(name, settings, console)
+        model = LoadedModel(name, settings, console)
+        remedy = "Give a shorter prompt, a lower --batch-size for --input, or --device cpu"
+        with explain_full_device(name, model.device, remedy):
+            yield model

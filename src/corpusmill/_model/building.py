@@ -75,6 +75,21 @@ def load_weights(
     return model, tuple(missing)
 
 
+def convert_weights(model: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """Move and convert one tensor at a time, so that no second copy of the model ever exists.
+
+    Unlike `Module.to`, this leaves a buffer in fp32, since rotary frequencies need all its digits.
+    """
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(device).to(dtype)
+    for buffer in model.buffers():
+        if buffer.dtype in (torch.float16, torch.bfloat16):
+            buffer.data = buffer.data.to(dtype)
+    model.to(device)
+    model.config.dtype = dtype
+
+
 def _grown(trained: Tensor, tokens: int) -> Tensor:
     """Give a vocabulary more tokens, which start at the mean of the old."""
     if tokens == len(trained):

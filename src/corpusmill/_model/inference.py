@@ -17,7 +17,7 @@ def tune_for_inference(model: Any, precision: str) -> None:
     """Change a model in place. Its outputs change only by rounding."""
     # torch multiplies fp32 matrices with MKL, which leaves much of an AMD processor unused.
     prefers_onednn = (
-        (model.device.type, precision) == ("cpu", "fp32")
+        (model.device.type, model.dtype, precision) == ("cpu", torch.float32, "fp32")
         and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
         and has_amd_processor()
     )

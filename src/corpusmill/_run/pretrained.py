@@ -5,12 +5,14 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+import torch
 
 from corpusmill._base.console import Console, SilentConsole
 from corpusmill._base.errors import CorpusmillError, DamagedError
@@ -19,7 +21,7 @@ from corpusmill._base.hashing import digest
 from corpusmill._base.ownership import RunFolder, find_run
 from corpusmill._base.units import first_few
 from corpusmill._corpus import open_documents
-from corpusmill._model.building import fresh_model, load_weights
+from corpusmill._model.building import convert_weights, fresh_model, load_weights
 from corpusmill._model.configs import config_from_dict, load_config, longest_row
 from corpusmill._model.families import family_of
 from corpusmill._model.heads import Head, rescale_output
@@ -27,7 +29,7 @@ from corpusmill._parallel.ranks import Ranks
 from corpusmill._run import adapting
 from corpusmill._run.checkpoint_files import CheckpointReader, restore_weights
 from corpusmill._run.checkpoints import Checkpoints
-from corpusmill._run.folder import TEMPLATE_KEY, PromptTemplate, Run
+from corpusmill._run.folder import TEMPLATE_KEY, PromptTemplate, Run, RunState
 from corpusmill._run.model_folders import edited_files, has_whole_model
 from corpusmill._run.recipe import Embed, Lora, Recipe, Regress, Task
 from corpusmill._store.documents import Documents
@@ -38,7 +40,7 @@ MODEL_FORMS = "Name a run, a checkpoint, a Hugging Face folder or a model on the
 
 
 class Weights(NamedTuple):
-    """A model on the CPU, ready for use."""
+    """A model that is ready for use."""
 
     model: Any
     step: int | None = None  # A run's model stood so after this step.
@@ -77,7 +79,15 @@ class Pretrained(ABC):
 
     @abstractmethod
     def load(self, console: Console, head: Head = "language", keep_dtype: bool = False) -> Weights:
-        """Load the weights. A run's model keeps the head that it was trained with."""
+        """Load the weights on the CPU. A run's model keeps the head that it was trained with."""
+
+    def load_onto(
+        self, device: torch.device, dtype: torch.dtype, console: Console, head: Head
+    ) -> Weights:
+        """Load a model for which main memory may have no room."""
+        weights = self.load(console, head, keep_dtype=True)
+        convert_weights(weights.model, device, dtype)
+        return weights
 
     def require_language_model(self) -> None:
         """Refuse, without loading it, a model that is known to predict no tokens."""
@@ -86,7 +96,9 @@ class Pretrained(ABC):
     def load_language_model(self, console: Console) -> Weights:
         """Load a model that is to predict tokens as it is, without further training."""
         self.require_language_model()
-        weights = self.load(console)
+        return self.require_head(self.load(console))
+
+    def require_head(self, weights: Weights) -> Weights:
         if weights.missing:
             raise CorpusmillError(
                 f"{self.described} has no language-model head, so it predicts no tokens. "
@@ -178,6 +190,19 @@ class RunModel(Pretrained):
         return edited_files(self.run.model, finished.files) if finished and self.is_finished else []
 
     def load(self, console: Console, head: Head = "language", keep_dtype: bool = False) -> Weights:
+        return self._load(console, keep_dtype, adapting.model_to_merge)
+
+    def load_onto(
+        self, device: torch.device, dtype: torch.dtype, console: Console, head: Head
+    ) -> Weights:
+        build = partial(adapting.model_to_merge_on, device, dtype == torch.float32)
+        weights = self._load(console, True, build)
+        convert_weights(weights.model, device, dtype)
+        return weights
+
+    def _load(
+        self, console: Console, keep_dtype: bool, build_adapted: Callable[[RunState, Any], Any]
+    ) -> Weights:
         state, head = self.state, self.recipe.objective.head
         has_only_model = self.run.model.is_dir() and not any(self.run.checkpoints.glob("step-*"))
         if self.is_finished or (has_only_model and not self.checkpoint):
@@ -189,7 +214,7 @@ class RunModel(Pretrained):
             finished = state.finished
             return Weights(model, finished.step_of_weights if finished else state.steps)
         if is_adapted := isinstance(self.recipe.start.origin, Lora):
-            model = adapting.model_to_merge(state, load_to_adapt(self.recipe))
+            model = build_adapted(state, load_to_adapt(self.recipe))
         else:
             model = fresh_model(self.config, self.recipe.seed, head)
         if self.checkpoint:

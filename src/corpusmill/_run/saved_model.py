@@ -19,6 +19,7 @@ from corpusmill._base.console import Console
 from corpusmill._base.errors import as_os_errors
 from corpusmill._base.ownership import find_run
 from corpusmill._device import accelerators
+from corpusmill._device.devices import free_memory
 from corpusmill._model import lora
 from corpusmill._model.families import family_of
 from corpusmill._model.kernels.switching import use_kernels
@@ -47,7 +48,7 @@ from corpusmill._run.saved_tokenizer import (
 )
 from corpusmill._tokenize.tokenizer import Tokenizer
 
-FILE_SIZE = 1 << 30  # Rank 0 collects about this many bytes of a sharded model at a time.
+FILE_SIZE = 1 << 30  # A sharded or very large model is written about this many bytes at a time.
 _SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -108,7 +109,6 @@ def _save_adapters(
         run.write_state(state)
 
     use_kernels(model, ())
-    model = adapting.ready_to_merge(model, state, lambda: load_to_adapt(recipe))
     with staging(run.adapter) as new:
         with _writing_weights(new):
             is_causal = not family_of(model.config).is_masked
@@ -116,7 +116,8 @@ def _save_adapters(
         write_text(new / CARD, adapter_card(recipe, is_causal))  # PEFT's own is an empty form.
         tokenizer_for_users(tokenizer, model.config, recipe).save(new)
         move_in(new, run.adapter, earlier.adapter, store, step, console)
-    return adapting.merge(model)
+    # This comes second, since it may take all the memory that the machine has.
+    return adapting.merge(adapting.ready_to_merge(model, state, lambda: load_to_adapt(recipe)))
 
 
 def _base_for_peft(init: str) -> str:
@@ -176,8 +177,11 @@ def write_model(
 
 
 def _save_whole(folder: Path, model: Any) -> None:
+    """A file's tensors pass through main memory together, and that may be less than a GPU's."""
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    is_large = size > FILE_SIZE and 2 * size > free_memory(torch.device("cpu"), None)
     with _writing_weights(folder):
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, **{"max_shard_size": FILE_SIZE} if is_large else {})
 
 
 @torch.no_grad()

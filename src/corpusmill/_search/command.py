@@ -17,6 +17,7 @@ from corpusmill._model.building import silence_transformers
 from corpusmill._read.formats import FORMATS, expected_format
 from corpusmill._read.records import without_surrogates
 from corpusmill._run.pretrained import open_pretrained
+from corpusmill._run.serving import explain_full_device
 from corpusmill._search.records import MOST_TEXT, Records, TooMuchTextError, is_corpus, open_records
 from corpusmill._search.settings import SearchOptions
 from corpusmill._search.vectors import VectorStore
@@ -37,7 +38,12 @@ def search(
     if not (query := without_surrogates(query).strip()):
         raise CorpusmillError("The query is empty. Give the words to search for.")
     device = choose_eager_device(options.search.device, "search")
-    with explain_os_errors("search"), silence_transformers(), torch.random.fork_rng(devices=[]):
+    with (
+        explain_os_errors("search"),
+        explain_full_device(model, device, "Give --device cpu, or use a smaller model"),
+        silence_transformers(),
+        torch.random.fork_rng(devices=[]),
+    ):
         source, began = open_pretrained(model), time.monotonic()
         records = _open(file, options, console)
         opened = time.monotonic()

@@ -20,6 +20,7 @@ from corpusmill._model.text_vectors import Window, collate, groups_by_length, te
 from corpusmill._run.embedder_files import is_embedder, read_embedding
 from corpusmill._run.pretrained import HfModel, Pretrained, RunModel
 from corpusmill._run.recipe import Embed, Embedding
+from corpusmill._run.serving import load_for_use
 from corpusmill._tasks.predicting import LONGEST_ROW
 from corpusmill._tokenize.tokenizer import Tokenizer
 
@@ -156,13 +157,15 @@ class Embedder:
         self.model, self.splitter, self.step = model, splitter, step
 
     @classmethod
-    def load(cls, source: Pretrained, device: torch.device, console: Console) -> "Embedder":
+    def load(
+        cls, source: Pretrained, device: torch.device, console: Console, precision: str = "auto"
+    ) -> "Embedder":
         splitter = Splitter(source.tokenizer, *embedding_of(source))
-        model, step, _ = source.load(console, "none")
+        model, step, _ = load_for_use(source, device, console, "none", precision)
         body = model.base_model
         if getattr(body, "pooler", None):  # It is not used, and may have random weights.
             body.pooler = None
-        tune_for_inference(body.to(device).eval(), "fp32")
+        tune_for_inference(body.eval(), "fp32")
         return cls(body, splitter, step)
 
     @property

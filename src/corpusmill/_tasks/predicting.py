@@ -53,7 +53,7 @@ def label_names(config: Any) -> list[str]:
 
 
 class Predictor:
-    """A model with its task's rules. It computes in fp32, and holds few rows at a time."""
+    """A model with its task's rules. It holds few rows at a time."""
 
     def __init__(self, model: Any, task: Task, tokenizer: Tokenizer) -> None:
         self.model, self.rules = model, TASKS[task.name](task)
