@@ -99,15 +99,17 @@ def small_gpt2(tmp_path_factory, corpus_path):
 @pytest.fixture(scope="session")
 def run_of(tmp_path_factory, corpus_path):
     """Gives a finished run of any family. Tests share it, so they copy it before they write."""
+    import torch
     from training import train
 
     @functools.cache
-    def run(family, **options):
+    def run(family, has_gpu, **options):
         out = tmp_path_factory.mktemp(family)
         train(corpus_path, family, out, steps=3, checkpoint_every=2, precision="fp32", **options)
         return out
 
-    return run
+    # What was trained on a stand-in GPU is not for the other tests.
+    return lambda family, **options: run(family, torch.cuda.is_available(), **options)
 
 
 @pytest.fixture
@@ -165,3 +167,21 @@ def s3(s3_server):
     """With the empty bucket `texts`."""
     s3_server.reset()
     return s3_server
+
+
+@pytest.fixture(params=["T4", "H100"])
+def gpu(request):
+    """A stand-in for each GPU in turn. Mark the test `stand_in_gpu`."""
+    import stand_in_gpu
+
+    with stand_in_gpu.watched(getattr(stand_in_gpu, request.param)) as gpu:
+        yield gpu
+
+
+@pytest.fixture
+def t4():
+    """The same for a T4 alone."""
+    import stand_in_gpu
+
+    with stand_in_gpu.watched(stand_in_gpu.T4) as gpu:
+        yield gpu

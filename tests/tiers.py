@@ -9,7 +9,7 @@ import pytest
 
 GROUPS = (
     *("ray", "s3", "sagemaker", "guides", "kills", "ranks"),
-    *("learning", "compiling", "viewer", "gguf", "templates"),
+    *("learning", "compiling", "viewer", "gguf", "templates", "stand_in_gpu"),
 )
 TIERS = ("thorough", "slow", "medium", "quick")  # A test with several markers is in the first.
 # CI can install anything else, so only a skip whose reason starts with this is allowed there.

@@ -25,9 +25,10 @@ from corpusmill._parallel.strategy import Strategy
 from corpusmill._run.folder import Execution
 from corpusmill._train.autotune.trials import trial_rows
 from corpusmill._train.defaults import usual_parts
+from corpusmill._train.micro_batches import MicroBatcher
 from corpusmill._train.objectives import loss_of
 from corpusmill._train.optimizers import optimizer_of
-from corpusmill._train.step import MicroBatcher, Trainer
+from corpusmill._train.step import Trainer
 
 LENGTH = 200  # No other size of the models comes near it.
 ON_A_T4 = dict.fromkeys(FAMILIES, EFFICIENT) | dict.fromkeys(("longformer", "bigbird"), BLOCKWISE)

@@ -12,6 +12,7 @@ from corpusmill._train.step import Trainer
 SOURCE = Path(corpusmill.__file__).parent
 STEP = {
     "_train/step.py",
+    "_train/micro_batches.py",
     "_train/objectives.py",
     "_model/forward.py",
     "_model/families.py",

@@ -8,7 +8,7 @@ from support import refusal, write_jsonl
 from training import losses, metrics, train
 
 from corpusmill._device import devices
-from corpusmill._train import step
+from corpusmill._train import micro_batches
 from corpusmill._train.autotune import build, memory
 from corpusmill._train.step import Trainer
 
@@ -71,7 +71,7 @@ def test_a_passing_shortage_of_any_library_shrinks_the_micro_batch_for_a_while(
         return real(trainer, batch, *rest)
 
     monkeypatch.setattr(Trainer, "forward", short_once)
-    monkeypatch.setattr(step, "_STEPS_UNTIL_GROWING", 2)
+    monkeypatch.setattr(micro_batches, "_STEPS_UNTIL_GROWING", 2)
     train(little, steps=4, validation_fraction=0)
     assert sizes == [4, 4, 2, 2, 2, 2, 4]
 

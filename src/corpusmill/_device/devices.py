@@ -19,6 +19,7 @@ from corpusmill._model.forward import DTYPES
 from corpusmill._parallel.ranks import Ranks
 
 _LEAST_HALF_GAIN = 1.3  # Products must be this much quicker to pay for the casts around them.
+_CPU_MATRICES, _GPU_MATRICES = (512, 2048), (4096, 8192)  # The second size is for the peak rate.
 _OUT_OF_MEMORY = re.compile(
     r"(MPS backend|CUDA error:) out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC(ATION)?_FAILED"
 )
@@ -217,7 +218,7 @@ def matrix_rate(device: torch.device, precision: str, is_peak: bool = False) -> 
 
     With `is_peak` they are large enough to fill any device, and that takes longer.
     """
-    size = (2048 if is_peak else 512) if device.type == "cpu" else (8192 if is_peak else 4096)
+    size = (_CPU_MATRICES if device.type == "cpu" else _GPU_MATRICES)[is_peak]
     # A GPU multiplies constants more quickly than the numbers that a model has.
     matrix = torch.randn(size, size, generator=torch.Generator()).to(device, DTYPES[precision])
     seconds = math.inf

@@ -23,9 +23,9 @@ from corpusmill._train import defaults
 from corpusmill._train.autotune.build import build_trainer, time_a_step
 from corpusmill._train.autotune.trials import Verdict, trial_rows
 from corpusmill._train.autotune.workload import DeviceOptions, TrialBudget
+from corpusmill._train.micro_batches import count_tokens
 from corpusmill._train.resolving import workload_of
 from corpusmill._train.settings import DoctorSettings
-from corpusmill._train.step import count_tokens
 
 _TIMED_SECONDS = 3
 

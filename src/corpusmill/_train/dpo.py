@@ -38,9 +38,10 @@ from corpusmill._run.data import RunData
 from corpusmill._run.recipe import DataSpec, Dpo, Objective, Recipe
 from corpusmill._store.documents import Documents
 from corpusmill._train.call import Call
+from corpusmill._train.micro_batches import count_rows, take_rows
 from corpusmill._train.settings import CallSettings, TrainOptions
 from corpusmill._train.starts import require_unchanged_init, starter_of
-from corpusmill._train.step import Loss, Trainer, count_rows, take_rows
+from corpusmill._train.step import Loss, Trainer
 
 # It maps a pair's key to its two answers' values.
 LogProbabilities = dict[str, tuple[float, float]]

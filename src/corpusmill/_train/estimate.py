@@ -14,8 +14,9 @@ from corpusmill._run.data import RunData
 from corpusmill._run.folder import Run
 from corpusmill._run.recipe import Recipe
 from corpusmill._train.autotune.build import time_a_step
+from corpusmill._train.micro_batches import count_tokens
 from corpusmill._train.optimizers import optimizer_of, total_state_bytes
-from corpusmill._train.step import Trainer, count_tokens
+from corpusmill._train.step import Trainer
 
 _TIMED_SECONDS = 1.5  # A dry run takes steps for this long, and as long again for passes alone.
 

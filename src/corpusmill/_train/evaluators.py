@@ -16,8 +16,9 @@ from corpusmill._rows.masking import IGNORED
 from corpusmill._run.data import RunData
 from corpusmill._run.metrics import Line
 from corpusmill._store.token_statistics import TokenSizes
+from corpusmill._train.micro_batches import count_rows, take_rows
 from corpusmill._train.objectives import TokenPrediction, loss_of
-from corpusmill._train.step import Sums, Trainer, count_rows, take_rows
+from corpusmill._train.step import Sums, Trainer
 
 
 class Evaluator(Protocol):

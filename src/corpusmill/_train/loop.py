@@ -23,7 +23,8 @@ from corpusmill._run.plot import plot_metrics
 from corpusmill._train.call import Call
 from corpusmill._train.callbacks import Callback
 from corpusmill._train.evaluators import Validator
-from corpusmill._train.step import StepCancelledError, StepResult, Trainer
+from corpusmill._train.micro_batches import StepCancelledError
+from corpusmill._train.step import StepResult, Trainer
 from corpusmill._train.training_state import collect_state
 
 Batches = Callable[[int, int], Generator[Batch, None, None]]  # They follow a step, up to a step.

@@ -24,7 +24,8 @@ from corpusmill._run.samples import Part, Samples, samples_of
 from corpusmill._run.saved_tokenizer import chat_stop_ids, chat_template_of
 from corpusmill._tokenize.texts import TokenTexts
 from corpusmill._train.callbacks import Callback
-from corpusmill._train.step import Trainer, count_rows, take_rows
+from corpusmill._train.micro_batches import count_rows, take_rows
+from corpusmill._train.step import Trainer
 
 _PROMPTS = 3
 _SHORTEST_PROMPT = 8

@@ -37,7 +37,8 @@ from corpusmill._train.autotune.memory import (
 )
 from corpusmill._train.autotune.trials import KernelConfig, Verdict
 from corpusmill._train.autotune.workload import DeviceOptions, TrialBudget, Workload
-from corpusmill._train.step import MicroBatcher, Trainer
+from corpusmill._train.micro_batches import MicroBatcher
+from corpusmill._train.step import Trainer
 
 _STAND_IN_LAYERS = 3  # That many have both kinds of ModernBERT's layers.
 

@@ -15,8 +15,8 @@ from corpusmill._parallel.ranks import is_connection_error
 from corpusmill._parallel.shards import to_local
 from corpusmill._parallel.strategy import Strategy
 from corpusmill._train.autotune.workload import Workload
+from corpusmill._train.micro_batches import even_micro_batch_size
 from corpusmill._train.optimizers import total_state_bytes
-from corpusmill._train.step import even_micro_batch_size
 
 _CPU_TOKENS = 2048  # A CPU is no faster with more tokens than this at once.
 _CPU_TOKENS_TO_COMPARE = 4096  # More would spare second passes, for gigabytes of activations.
