@@ -21,7 +21,7 @@ from training import FAMILIES, losses, metrics, train, weights
 import corpusmill
 from corpusmill._model.kernels.attention import BLOCKWISE, EFFICIENT, FLASH
 from corpusmill._model.kernels.switching import COMPILED, FUSED_LOSS, TF32
-from corpusmill._train import doctor
+from corpusmill._train import doctor, loop
 
 pytestmark = pytest.mark.stand_in_gpu
 
@@ -84,7 +84,7 @@ def test_each_family_trains_without_kernels(gpu, short_corpus, family):
     assert result["kernels"] == []
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "mixtral", "gpt_neox"])
+@pytest.mark.parametrize("model_type", ["qwen3", "mixtral", "bloom"])
 def test_other_architectures(gpu, short_corpus, model_type):
     changes = {"mixtral": {"num_local_experts": 2, "num_key_value_heads": 2}, "qwen3": LLAMA_LIKE}
     model = configuration(model_type, intermediate_size=48, **changes.get(model_type, {}))
@@ -97,8 +97,11 @@ def test_fp32(gpu, short_corpus):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert"])
-def test_a_resumed_run_is_an_unbroken_one_and_can_be_extended(gpu, short_corpus, family):
-    run = partial(train, short_corpus, family, steps=4, checkpoint_every=2, dropout=0.1)
+def test_a_resumed_run_is_an_unbroken_one_and_can_be_extended(
+    gpu, short_corpus, family, monkeypatch
+):
+    monkeypatch.setattr(loop, "_SLOW_SAVE_SECONDS", 0)  # On Drive, saves go on in the background.
+    run = partial(train, short_corpus, family, steps=4, checkpoint_every=1, dropout=0.1)
     run("unbroken")
     until(2, partial(run, "run"))
     run("run")

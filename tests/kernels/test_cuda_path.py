@@ -1,15 +1,11 @@
-"""What a CPU can show of the path meant for CUDA. tests/gpu has the rest."""
+"""The shapes, the compiled graphs and the update of a step that is meant for CUDA."""
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from itertools import pairwise
 
 import pytest
 import torch
-from kernel_models import LLAMA_LIKE, assert_equal, batch_for, ours, small_model, stock
+from kernel_models import small_model
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from training import FAMILIES
@@ -44,15 +40,13 @@ def tier_of(path):
 
 
 class Watch(TorchDispatchMode):
-    """Notes the operations that ask for a value, or that give a matrix of row by row."""
+    """Notes the operations that give a matrix of row by row."""
 
-    def __init__(self, device):
+    def __init__(self):
         super().__init__()
-        self.device, self.waits, self.squares = device, [], []
+        self.squares = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.__name__.startswith(("_local_scalar", "nonzero")):
-            self.waits += [func] * (args[0].device.type == self.device)
         result = func(*args, **kwargs or {})
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and sum(n >= LENGTH for n in tensor.shape) > 1:
@@ -79,24 +73,22 @@ def trainer_on(monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "kernel"), PATHS)
-def test_a_step_asks_for_no_value_and_builds_no_square_matrix(trainer_on, family, kernel):
-    """A tensor on `meta` has no values, so asking for one raises."""
+def test_a_step_builds_no_square_matrix(trainer_on, family, kernel):
     trainer = trainer_on("meta", family, (kernel, FUSED_LOSS))
-    with Watch("meta") as watch:
-        results = trainer.start_step(trial_rows(trainer.model.config, 3, LENGTH, 0.3), 1, 0.01)[1]
-    assert results.is_meta
+    with Watch() as watch:
+        trainer.start_step(trial_rows(trainer.model.config, 3, LENGTH, 0.3), 1, 0.01)
     assert not watch.squares
 
 
 @pytest.mark.parametrize("family", ["bert", "bigbird"])
 def test_the_plain_path_does_build_one(trainer_on, family):
     trainer = trainer_on("cpu", family, ())
-    with Watch("cpu") as watch:
+    with Watch() as watch:
         trainer.step(trial_rows(trainer.model.config, 1, LENGTH, 0.3), 1, 0.01)
     assert watch.squares
 
 
-def test_fp16s_update_asks_for_no_value_and_is_skipped_after_an_overflow(trainer_on):
+def test_fp16s_update_is_skipped_after_an_overflow(trainer_on):
     trainer = trainer_on("cpu", "bert", (), "fp16")
     trainer.scaler = torch.amp.GradScaler("cpu", 4.0)
     batch = trial_rows(trainer.model.config, 1, 16, 0.3)
@@ -110,10 +102,8 @@ def test_fp16s_update_asks_for_no_value_and_is_skipped_after_an_overflow(trainer
     for has_overflowed in (True, False):
         trainer.accumulate_gradients(batch, 2)
         trainer.parameters[0].grad[5, 0] = torch.inf if has_overflowed else 0
-        with Watch("cpu") as watch:
-            trainer.clip_gradients()
-            trainer.update_weights(0.01)
-        assert not watch.waits
+        trainer.clip_gradients()
+        trainer.update_weights(0.01)
         assert all(map(torch.equal, state(), before)) == has_overflowed
 
 
@@ -141,61 +131,3 @@ def test_it_compiles_whole_and_not_again(trainer_on, monkeypatch, family, kernel
         compiled.append(counter.frame_count)
     # There is a graph for the loss and one for all layers, but ModernBERT has two kinds of those.
     assert set(compiled) == {3 if family == "modernbert" else 2}
-
-
-def _by_the_book(query, key, value, offsets, is_causal, scale, left=None, right=None):
-    """Attend to one sequence after another, as FlashAttention's documentation describes."""
-    assert offsets.dtype == torch.int32
-    attended = []
-    for start, stop in pairwise(offsets.tolist()):
-        allowed = torch.ones(stop - start, stop - start, dtype=torch.bool)
-        allowed = allowed.tril(0 if is_causal else LENGTH if right is None else right)
-        allowed = allowed.triu(-LENGTH if left is None else -left)
-        inputs = (x[start:stop].transpose(0, 1) for x in (query, key, value))
-        attended.append(functional.scaled_dot_product_attention(*inputs, allowed, scale=scale))
-    return torch.cat(attended, 1).transpose(0, 1)
-
-
-@pytest.mark.parametrize(("family", "kernel"), [*PATHS, ("mistral", FLASH), ("mistral", EFFICIENT)])
-def test_what_the_cuda_kernels_are_asked_for_is_the_stock_attention(monkeypatch, family, kernel):
-    def flash(q, k, v, offsets, *_, is_causal, scale, window_size_left, window_size_right, **rest):
-        return [
-            _by_the_book(q, k, v, offsets, is_causal, scale, window_size_left, window_size_right)
-        ]
-
-    def efficient(*args, **kwargs):
-        q, k, v, offsets, is_causal, scale = arguments("forward", args, kwargs)
-        return _by_the_book(q[0], k[0], v[0], offsets, is_causal, scale)[None], torch.zeros(())
-
-    def efficient_backward(*args, **kwargs):
-        *inputs, offsets, is_causal, scale = arguments("backward", args, kwargs)
-        attend = partial(_by_the_book, offsets=offsets, is_causal=is_causal, scale=scale)
-        # An operator runs below autograd, which another thread does not.
-        with ThreadPoolExecutor(1) as thread:
-            inputs = tuple(x[0].detach() for x in inputs)
-            grads = thread.submit(torch.autograd.functional.vjp, attend, inputs, args[0][0])
-        return *(grad[None] for grad in grads.result()[1]), None
-
-    def arguments(direction, args, kwargs):
-        """Name them as torch's own signature does."""
-        given = dict(zip(signatures[direction], args, strict=False)) | kwargs
-        assert given.keys() <= set(signatures[direction])
-        assert given["max_seqlen_q"] == given["max_seqlen_k"] >= given["cu_seqlens_k"].diff().max()
-        tensors = (given[name] for name in ("query", "key", "value", "cu_seqlens_q"))
-        return *tensors, given["custom_mask_type"] == 1, given["scale"]
-
-    signatures = {
-        way: [
-            a.name
-            for a in getattr(
-                torch.ops.aten, f"_efficient_attention_{way}"
-            ).default._schema.arguments
-        ]
-        for way in ("forward", "backward")
-    }
-    monkeypatch.setattr(torch.ops.aten, "_efficient_attention_backward", efficient_backward)
-    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash)
-    monkeypatch.setattr(torch.ops.aten, "_efficient_attention_forward", efficient)
-    model = small_model(family, **LLAMA_LIKE if family == "mistral" else {})
-    batch = batch_for(model, 2, LENGTH)
-    assert_equal(ours(model, batch, kernel), stock(model, batch))

@@ -46,7 +46,9 @@ def test_a_token_sees_its_own_piece_as_far_as_it_may(rows, stretch, is_causal, r
     torch.manual_seed(0)
     inputs = [torch.randn(len(owners), 2, 4, requires_grad=True) for _ in range(3)]
     found = kernel(
-        *inputs, attention.Pieces(*pieces, length), attention.Pattern(is_causal, reach, 0.7, 0)
+        *inputs,
+        attention.Pieces(*pieces, pieces[1], length),
+        attention.Pattern(is_causal, reach, 0.7, 0),
     )
 
     gaps = torch.arange(len(owners))[:, None] - torch.arange(len(owners))

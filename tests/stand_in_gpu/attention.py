@@ -26,7 +26,7 @@ def _allocate(*shape, dtype=torch.float32):
 
 
 def _check_tensors(*tensors):
-    """Both kernels load 16 bytes at a time."""
+    """The kernels load 16 bytes at a time. A T4 would fall back on slow ones that do not."""
     dtype = tensors[0].dtype
     assert dtype != torch.bfloat16 or torch.cuda.get_device_capability() >= (8, 0), "no bf16"
     for tensor in tensors:

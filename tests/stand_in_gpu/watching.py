@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
+import torch
 import transformers
 from kernel_choices import winning
 
 from corpusmill._device import devices
-from corpusmill._model.kernels import switching
+from corpusmill._model.kernels import fused_loss, switching
 from corpusmill._model.kernels.attention import ATTENTIONS
 from corpusmill._train import fit
 from corpusmill._train.autotune import autotuner, trials
@@ -21,7 +22,7 @@ from stand_in_gpu.cuda import plugged_in
 
 @contextmanager
 def watched(card):
-    """Even a short run makes every trial, and the expected kernels win. Compiling does nothing."""
+    """Even a short run makes every trial, and the expected kernels win. Nothing is compiled."""
     with (
         plugged_in(card) as gpu,
         mock.patch.object(devices, "_GPU_MATRICES", (256, 256)),
@@ -29,10 +30,18 @@ def watched(card):
             autotuner, _GPU_TOKENS=256, _PASSES_FOR_LARGE_GAIN=0, _SECONDS_FOR_COMPILING=0
         ),
         mock.patch.object(trials, "_race", winning),
-        mock.patch.object(switching, "compile_function", lambda function: function),
+        mock.patch.object(switching, "compile_function", _as_if_compiled),
         mock.patch.object(fit, "trainer_for", _with_checked_steps(gpu, fit.trainer_for)),
     ):
         yield gpu
+
+
+def _as_if_compiled(function):
+    """The loss's softmax would become one kernel, which takes memory only for its results."""
+    if function is not fused_loss._softmax_gradient_in_fp32:
+        return function
+    device = torch.ops.stand_in_gpu
+    return lambda *inputs: tuple(map(device.on_device, function(*map(device.on_host, inputs))))
 
 
 def _with_checked_steps(gpu, trainer_for):

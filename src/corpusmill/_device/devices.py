@@ -149,14 +149,25 @@ def wait(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+class SpoiltDeviceError(CorpusmillError):
+    """A kernel's fault has made the GPU useless to this process, whatever it tries next."""
+
+
 def require_unspoilt(device: torch.device, kernel: str) -> None:
     try:
         wait(device)
     except RuntimeError as error:
-        raise CorpusmillError(
+        raise SpoiltDeviceError(
             f"The trial of {kernel} has left {device} unusable ({first_line(error)}). Run the "
             "command again in a new process, which will leave it out, or add --kernels reference."
         ) from None
+
+
+def keeping_generators() -> AbstractContextManager[None]:
+    """Give the caller's random generators back as they were. Seeding the CPU's seeds all GPUs'."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    keeping: AbstractContextManager[None] = torch.random.fork_rng(range(gpus), device_type="cuda")
+    return keeping
 
 
 def name_of(device: torch.device) -> str:

@@ -22,6 +22,7 @@ from corpusmill._model.families import Batch, family_of
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 KERNELS_ATTRIBUTE = "kernels_in_use"
+ON_HOST = "_on_host"  # What has a name that ends so is not copied to the device.
 _CPU_SLICE = 256
 _GPU_SLICE = 2048
 
@@ -68,9 +69,10 @@ def kernels_of(model: Any) -> ReferenceKernels:
 def to_device(model: Any, batch: Batch, device: torch.device) -> Batch:
     """Add what the kernels need, and start the copies without waiting for earlier work to end."""
     batch = kernels_of(model).prepare(batch)
+    moving = {name: x for name, x in batch.items() if not name.endswith(ON_HOST)}
     if device.type == "cuda":
-        return {name: x.pin_memory().to(device, non_blocking=True) for name, x in batch.items()}
-    return {name: x.to(device) for name, x in batch.items()}
+        return batch | {n: x.pin_memory().to(device, non_blocking=True) for n, x in moving.items()}
+    return batch | {name: x.to(device) for name, x in moving.items()}
 
 
 @contextmanager
@@ -268,6 +270,7 @@ class _SlicedCrossEntropy(LossWithGradients):
                 elif grad_weight is not None:
                     grad_weight += grad_logits.T @ part
                 grad_hidden[rows] = grad_logits @ matrix
+                del logits, exps, grad_logits  # The next slice needs their memory.
         if needs_grad:
             ctx.gradients = _all_reduce(shard, grad_hidden), grad_weight, grad_bias
         return loss

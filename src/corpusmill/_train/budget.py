@@ -13,7 +13,12 @@ from corpusmill._base.console import Console, SilentConsole
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.text_tables import aligned
 from corpusmill._base.units import format_count, format_duration
-from corpusmill._device.devices import choose_device, likely_precision, matrix_rate
+from corpusmill._device.devices import (
+    SpoiltDeviceError,
+    choose_device,
+    likely_precision,
+    matrix_rate,
+)
 from corpusmill._model.configs import config_from_dict, depth_and_width
 from corpusmill._model.families import FAMILIES
 from corpusmill._model.sizes import LADDER, Size
@@ -120,11 +125,11 @@ def plan_size(
     def fit(rung: int) -> float | None:
         """Return 0 for the best size, and less if it is too large for the time or for the text."""
         if rung not in measured and rung not in errors:
+            sizing = Sizing(LADDER[rung].name, _wanted_tokens(LADDER[rung], corpora, options))
             try:
-                sizing = Sizing(LADDER[rung].name, _wanted_tokens(LADDER[rung], corpora, options))
                 measured[rung] = _measure(corpora, options, sizing, seconds, ranks)
             except CorpusmillError as error:  # It lacks memory, or does not suit another option.
-                errors[rung] = error
+                errors[rung] = _set_aside(error)
         if rung in errors:
             return None
         size, in_time = LADDER[rung], measured[rung].tokens_per_second * _TRAINING_SHARE * seconds
@@ -169,7 +174,7 @@ def _plan_depth(
         try:
             measured.append(_measure(corpora, options, sizing, seconds, ranks))
         except CorpusmillError as error:  # It lacks memory, or cannot have this depth.
-            errors.append(error)
+            errors.append(_set_aside(error))
             continue
         if is_best_whole or measured[-1].tokens >= enough or layers <= math.ceil(depth / 2):
             break
@@ -182,6 +187,14 @@ def _plan_depth(
             "further: add --size tiny, with another --out."
         )
     return SizePlan(measured[-1], measured[::-1])
+
+
+def _set_aside(error: CorpusmillError) -> CorpusmillError:
+    """Keep one size's error while others are tried, but not the model that its frames hold."""
+    if isinstance(error, SpoiltDeviceError):
+        raise error
+    error.__context__ = error.__cause__ = None
+    return error.with_traceback(None)
 
 
 def _measure(

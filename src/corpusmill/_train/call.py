@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import FrameType
 
-import torch
-
 from corpusmill._base.console import Console
 from corpusmill._base.errors import explain_os_errors
 from corpusmill._base.heartbeat import Heartbeat
@@ -189,7 +187,7 @@ def open_call(
         nullcontext(Ranks()) if is_alone else joining as ranks,
         accelerators.explain_out_of_memory(),
         silence_transformers(),
-        torch.random.fork_rng(devices=[]),
+        devices.keeping_generators(),
     ):
         call = Call(settings, ranks, console, began, invocation)
         try:

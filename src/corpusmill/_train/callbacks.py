@@ -9,7 +9,7 @@ from corpusmill._run.checkpoints import Checkpoints, Restored
 from corpusmill._run.ledger import TimeLedger
 from corpusmill._run.metrics import Line, count_skipped, parse_metrics
 from corpusmill._train.call import Call
-from corpusmill._train.step import no_progress_error
+from corpusmill._train.step import Fp16OverflowError
 
 UserFunction = Callable[[Line], object]  # It stops the run by returning False.
 
@@ -70,11 +70,11 @@ class OverflowCount(Callback):
             return
         self._skipped += 1
         if self._skipped == line["step"] == self._call.state.steps:
-            raise no_progress_error("in every step")
+            raise Fp16OverflowError("in every step")
         if self._skipped == 1:
             self._call.console.say(
-                f"Step {line['step']:,} overflowed fp16, so it was skipped and the loss scale "
-                "halved. A few such steps are normal."
+                f"Step {line['step']:,} overflowed fp16, so it was skipped. "
+                "A few such steps are normal."
             )
 
     def on_stop(self, step: int, scores: Line) -> None:

@@ -44,7 +44,7 @@ def doctor(settings: DoctorSettings, console: Console, version: str) -> tuple[di
     )
     with (
         silence_transformers(),
-        torch.random.fork_rng(devices=[]),
+        devices.keeping_generators(),
         devices.reusing_memory(settings.device),
     ):
         workload = workload_of(*defaults.usual_parts(settings.model, size, settings.seq_len))

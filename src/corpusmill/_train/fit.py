@@ -9,6 +9,8 @@ from collections.abc import Generator
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from corpusmill._device import accelerators
 from corpusmill._model.families import Batch
 from corpusmill._model.lora import count_in_adapters
@@ -36,7 +38,7 @@ from corpusmill._train.evaluators import Validator
 from corpusmill._train.loop import TrainingLoop
 from corpusmill._train.resolving import trainer_for
 from corpusmill._train.starts import starter_of
-from corpusmill._train.step import Trainer
+from corpusmill._train.step import Fp16OverflowError, Trainer
 from corpusmill._train.training_state import restore_state
 
 
@@ -94,9 +96,21 @@ class Resumed(NamedTuple):
 
 def fit(call: Call, job: Job, user_function: UserFunction | None = None) -> int:
     """Train, and return the step that was reached. At the last one, deliver the model."""
-    run, state, ranks, console = call.run, call.state, call.ranks, call.console
     call.refuse_unasked_cpu()
-    ranks.on_rank0(call.claim)
+    call.ranks.on_rank0(call.claim)
+    try:
+        return _fit(call, job, user_function)
+    except Fp16OverflowError as error:
+        if call.settings.precision != "auto" or call.ranks.world_size > 1:
+            raise
+        call.console.warn(f"{error.cause}, so the run goes on in fp32, which is slower.")
+    # Only now that the error has gone is the first trainer's memory free.
+    call.settings = replace(call.settings, precision="fp32")
+    return _fit(call, job, user_function)
+
+
+def _fit(call: Call, job: Job, user_function: UserFunction | None) -> int:
+    run, state, ranks, console = call.run, call.state, call.ranks, call.console
     trainer, _, checkpoints, restored = resume(call, job)
     each = estimate.checkpoint_bytes(trainer.model, job.recipe)
     checkpoints.room = ranks.on_rank0(

@@ -24,12 +24,13 @@ from corpusmill._train.call import Call
 from corpusmill._train.callbacks import Callback
 from corpusmill._train.evaluators import Validator
 from corpusmill._train.micro_batches import StepCancelledError
-from corpusmill._train.step import StepResult, Trainer
+from corpusmill._train.step import Fp16OverflowError, StepResult, Trainer
 from corpusmill._train.training_state import collect_state
 
 Batches = Callable[[int, int], Generator[Batch, None, None]]  # They follow a step, up to a step.
 
 _ENDLESS = 10**10  # No run takes so many steps.
+_MOST_OVERFLOWS = 10  # So many losses in a row are more than a few unusual rows.
 _SLOW_SAVE_SECONDS = 1.0  # A quicker save is not worth a copy of the weights.
 
 
@@ -52,6 +53,8 @@ class TrainingLoop:
         self._metrics: MetricsWriter | None = None
         self._saved_step = 0
         self._are_saves_slow = False
+        self._last_loss: float | None = None
+        self._overflows = 0
 
     def run(self, source: Batches, restored: Restored) -> int:
         """Train until the last step, the time limit or a signal. Save, and return the step."""
@@ -75,6 +78,7 @@ class TrainingLoop:
                 except StepCancelledError:
                     break
                 step += 1
+                result = self._with_finite_loss(result, step)
                 seconds = time.monotonic() - began
                 clock.record_step(seconds)
                 tokens += int(result.tokens)
@@ -114,8 +118,25 @@ class TrainingLoop:
         for line in parse_metrics(restored.metrics):
             if self._validator.is_due(line["step"], self._state.steps):
                 self._validator.note(line)
+        self._last_loss = line.get("loss")
         assert self._state.recipe
         return tokens_trained(line, self._state.recipe)
+
+    def _with_finite_loss(self, result: StepResult, step: int) -> StepResult:
+        """Where fp16 has overflowed in the forward pass, the last loss is logged again.
+
+        Step 1 has none before it. It is the first to compute with the real weights, and so tells
+        whether those suit fp16 at all.
+        """
+        if math.isfinite(result.loss):
+            self._last_loss, self._overflows = result.loss, 0
+            return result
+        self._overflows += 1
+        if self._last_loss is None:
+            raise Fp16OverflowError("in its first step")
+        if self._overflows == _MOST_OVERFLOWS:
+            raise Fp16OverflowError(f"in {_MOST_OVERFLOWS} steps in a row, up to step {step:,}")
+        return result._replace(loss=self._last_loss, metrics={})
 
     @contextmanager
     def _logging(self, restored: Restored) -> Iterator[None]:

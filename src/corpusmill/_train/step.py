@@ -78,7 +78,7 @@ class WholeBatchLoss(Loss, Protocol):
 class StepResult(NamedTuple):
     """What a step has measured, over all ranks."""
 
-    loss: float
+    loss: float  # Only in fp16 may this and the norm be infinite or NaN.
     grad_norm: float  # This is the norm before clipping.
     tokens: float
     metrics: dict[str, float]  # The objective adds these.
@@ -128,14 +128,16 @@ class Trainer:
         *values, norm = results.tolist()
         metrics = dict(zip(names, values, strict=True))
         loss = metrics.pop("loss")
-        if not math.isfinite(loss):
-            raise not_finite_error(f"The loss of step {step}")
-        # In fp16 an overflowing gradient is routine: the scaler skips the step and scales down.
-        if not math.isfinite(norm):
-            if not self.scaler.is_enabled():
-                raise not_finite_error(f"The gradient of step {step}")
-            if self.scaler.get_scale() < _LEAST_LOSS_SCALE:
-                raise no_progress_error(f"at step {step:,}, however small the loss scale")
+        if not self.scaler.is_enabled():
+            for name, value in (("loss", loss), ("gradient", norm)):
+                if not math.isfinite(value):
+                    raise not_finite_error(f"The {name} of step {step}")
+        elif not math.isfinite(norm):  # The scaler has skipped the step, and halved its scale.
+            scale = self.scaler.get_scale()
+            if not math.isfinite(loss):  # The forward pass has overflowed, and it knows no scale.
+                self.scaler.update(2 * scale)
+            elif scale < _LEAST_LOSS_SCALE:
+                raise Fp16OverflowError(f"at step {step:,}, however small the loss scale")
         self.micro_batcher.count_step()
         return StepResult(loss, norm, self.strategy.sum_on_host(count_tokens(batch)), metrics)
 
@@ -286,8 +288,12 @@ class Trainer:
             optimizer.zero_grad()
 
 
-def no_progress_error(when: str) -> CorpusmillError:
-    return CorpusmillError(
-        f"The gradient has overflowed fp16 {when}, so the model does not learn. The same command "
-        "with --precision fp32, or bf16 where the device has it, goes on from the last checkpoint."
-    )
+class Fp16OverflowError(CorpusmillError):
+    """The model cannot be trained in fp16. Its weights are sound, as those steps were skipped."""
+
+    def __init__(self, when: str) -> None:
+        self.cause = f"The model has overflowed fp16 {when}"
+        super().__init__(
+            f"{self.cause}, so it does not learn. The same command with --precision fp32, or bf16 "
+            "where the device has it, goes on from the last checkpoint."
+        )

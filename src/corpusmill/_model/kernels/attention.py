@@ -6,6 +6,7 @@ stretch of padding, attends only to itself. Queries, keys and values are (token,
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,11 @@ from torch.nn import functional
 FLASH, EFFICIENT = "flash-attention", "efficient-attention"
 PIECEWISE, BLOCKWISE = "piecewise-attention", "blockwise-attention"
 
-_LOG_SUM_ALIGNMENT = 32
+_LOG_SUM_ALIGNMENT, _WORKSPACE_ALIGNMENT = 32, 64
+# The efficient kernel's workspace is kept to so many fp32 copies of the queries. A trial's rows
+# have more pieces than that, so that it checks the groups too.
+_WORKSPACE_COPIES = 3
+_BLOCKS_TO_FILL_A_GPU = 1024
 _LEAST_BLOCK, _QUERY_BLOCK = 32, 256
 _KEY_STEP = 128  # A CPU generates code for every new size, so there are to be few sizes.
 _MOST_KEPT_SCORES = 1024  # With more keys than this for a query, memory matters more than speed.
@@ -30,6 +35,7 @@ class Pieces(NamedTuple):
 
     numbers: Tensor
     offsets: Tensor
+    offsets_on_host: Tensor
     longest: int  # No piece is longer than this. It is the row length, so that it never changes.
 
 
@@ -82,8 +88,8 @@ def efficient(
         return blockwise(query, key, value, pieces, pattern)
     assert not pattern.dropout
     attended: Tensor = _efficient_operator(
-        *(query[None], key[None], value[None], pieces.offsets, pieces.longest),
-        *(pattern.is_causal, pattern.scale),
+        *(query[None], key[None], value[None], pieces.offsets, pieces.offsets_on_host),
+        *(pieces.longest, pattern.is_causal, pattern.scale),
     )[0]
     return attended.squeeze(0)
 
@@ -219,6 +225,7 @@ def _efficient_operator(
     key: Tensor,
     value: Tensor,
     offsets: Tensor,
+    on_host: Tensor,
     longest: int,
     is_causal: bool,
     scale: float | None,
@@ -236,7 +243,13 @@ def _efficient_operator(
 
 @_efficient_operator.register_fake
 def _shapes(
-    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, *_: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: Tensor,
+    on_host: Tensor,
+    longest: int,
+    *_: Any,
 ) -> tuple[Tensor, Tensor]:
     shape = offsets.shape[0] - 1, query.shape[2], longest + -longest % _LOG_SUM_ALIGNMENT
     return query.new_empty(query.shape), query.new_empty(shape, dtype=torch.float32)
@@ -244,18 +257,39 @@ def _shapes(
 
 @torch.library.custom_op("corpusmill::efficient_attention_backward", mutates_args=())
 def _gradients(
-    grad: Tensor, saved: list[Tensor], longest: int, is_causal: bool, scale: float | None
+    grad: Tensor, saved: list[Tensor], is_causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    query, key, value, offsets, attended, log_sums = saved
+    """The kernel gives every piece the workspace that the longest needs.
+
+    That is gigabytes for many sentences beside one long text, so they are taken in groups.
+    """
+    query, key, value, offsets, on_host, attended, log_sums = saved
+    borders, heads = on_host.tolist(), query.shape[2]
+    lengths = [stop - start for start, stop in pairwise(borders)]
+    room = max(lengths) + -max(lengths) % _WORKSPACE_ALIGNMENT
+    size = max(1, _WORKSPACE_COPIES * borders[-1] // room)
     no_seed = offsets.new_empty((), dtype=torch.long)  # Only dropout reads it.
-    grad_query, grad_key, grad_value, _ = torch.ops.aten._efficient_attention_backward(  # noqa: SLF001
-        *(grad, query, key, value, None, attended, offsets, offsets, longest, longest, log_sums),
-        dropout_p=0.0,
-        philox_seed=no_seed,
-        philox_offset=no_seed,
-        custom_mask_type=int(is_causal),
-        bias_requires_grad=False,
-        scale=scale,
+    groups = []
+    for first in range(0, len(lengths), size):
+        stop = min(first + size, len(lengths))
+        tokens, longest = slice(borders[first], borders[stop]), max(lengths[first:stop])
+        own = offsets[first : stop + 1] - tokens.start
+        # Splitting the keys makes the kernel zero all its workspace, and only few pieces need it.
+        is_ample = size < len(lengths) and (stop - first) * heads >= _BLOCKS_TO_FILL_A_GPU
+        gradients = torch.ops.aten._efficient_attention_backward(  # noqa: SLF001
+            *(x[:, tokens] for x in (grad, query, key, value)),
+            *(None, attended[:, tokens], own, own, longest, longest, log_sums[first:stop]),
+            dropout_p=0.0,
+            philox_seed=no_seed,
+            philox_offset=no_seed,
+            custom_mask_type=int(is_causal),
+            bias_requires_grad=False,
+            scale=scale,
+            num_splits_key=1 if is_ample else None,
+        )
+        groups.append(gradients[:3])
+    grad_query, grad_key, grad_value = (
+        torch.cat(parts, 1) if len(parts) > 1 else parts[0] for parts in zip(*groups, strict=True)
     )
     return grad_query, grad_key, grad_value
 
@@ -266,13 +300,13 @@ def _shapes_of_gradients(grad: Tensor, saved: list[Tensor], *_: Any) -> tuple[Te
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:4], *output)
-    ctx.options = inputs[4:]
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.options = inputs[6:]
     ctx.mark_non_differentiable(output[1])
 
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_gradients(grad, list(ctx.saved_tensors), *ctx.options), None, None, None, None
+    return *_gradients(grad, list(ctx.saved_tensors), *ctx.options), *[None] * 5
 
 
 _efficient_operator.register_autograd(_backward, setup_context=_save)

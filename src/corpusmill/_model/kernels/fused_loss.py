@@ -91,5 +91,6 @@ class FusedCrossEntropy(LossWithGradients):
                 grad_weight += (grad_logits.T @ inputs[rows])[:vocab_size]
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0)[:vocab_size]
+            del grad_logits
         ctx.gradients = grad_hidden, grad_weight, grad_bias
         return loss

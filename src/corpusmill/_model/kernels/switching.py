@@ -19,6 +19,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from corpusmill._model.families import Batch, family_of
 from corpusmill._model.forward import (
     KERNELS_ATTRIBUTE,
+    ON_HOST,
     ReferenceKernels,
     dtype_of_products,
     kernels_of,
@@ -32,6 +33,7 @@ from corpusmill._model.kernels.attention import ATTENTIONS, Attention, Pattern, 
 FUSED_LOSS, TF32, BF16_MUON, COMPILED = "fused-loss", "tf32", "bf16-muon", "compiled"
 
 _IMPLEMENTATION = "corpusmill"  # `transformers` builds no mask for a name that it has none for.
+_HOST_OFFSETS = f"piece_offsets{ON_HOST}"
 # All layers of all models in a process share one limit on recompiling, which is 8 by default.
 _MOST_COMPILATIONS = 256
 
@@ -49,7 +51,7 @@ class FastKernels(ReferenceKernels):
         if not self.attend:
             return batch
         numbers, offsets = find_pieces(batch["position_ids"], batch["attention_mask"])
-        return batch | {"piece_numbers": numbers, "piece_offsets": offsets}
+        return batch | {"piece_numbers": numbers, "piece_offsets": offsets, _HOST_OFFSETS: offsets}
 
     @contextmanager
     def torch_settings(self) -> Iterator[None]:
@@ -65,10 +67,11 @@ class FastKernels(ReferenceKernels):
     def hidden_states(self, model: Any, batch: Batch, static_shapes: bool) -> Tensor:
         if not self.attend:
             return super().hidden_states(model, batch, static_shapes)
-        family, offsets = family_of(model.config), batch["piece_offsets"]
+        family, offsets = family_of(model.config), (batch["piece_offsets"], batch[_HOST_OFFSETS])
         if COMPILED in self.names:  # Of all shapes, only the number of pieces varies.
-            torch._dynamo.maybe_mark_dynamic(offsets, 0)  # noqa: SLF001
-        pieces = Pieces(batch["piece_numbers"], offsets, batch["input_ids"].shape[1])
+            for each in offsets:
+                torch._dynamo.maybe_mark_dynamic(each, 0)  # noqa: SLF001
+        pieces = Pieces(batch["piece_numbers"], *offsets, batch["input_ids"].shape[1])
         inputs = {
             "input_ids": batch["input_ids"],
             "position_ids": family.position_ids(batch, model.config),

@@ -130,7 +130,10 @@ class Autotuner:
         if checkpoints:
             self._strategy.enable_activation_checkpointing(model)
         try:
-            return self._choose_on(bench, precision, tries_kernels)
+            choice = self._choose_on(bench, precision, tries_kernels)
+            # A few layers may have stood in for the model.
+            choice.tokens_per_second *= layers / depth_and_width(self._model_config)[0]
+            return choice
         finally:
             bench.close()
             if checkpoints:
@@ -173,8 +176,6 @@ class Autotuner:
     ) -> None:
         verdict = bench.try_config(name, new, choice.config, expected)
         choice.verdicts.append(verdict)
-        if verdict.outcome == "failed":  # Some faults spoil the GPU for the rest of the process.
-            devices.require_unspoilt(self._device, name)
         if verdict.outcome == "quicker":
             choice.config = new
         if verdict.seconds:

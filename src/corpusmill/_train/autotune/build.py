@@ -1,5 +1,6 @@
 """Building a trainer on this machine: the model on its device, and how it is computed there."""
 
+import gc
 import platform
 import time
 from collections.abc import Callable
@@ -105,9 +106,11 @@ class _Builder:
         # 1. Choose the precision and the eager kernels.
         strategy.connect(device)
         kept = self._kept_config()
-        choice = Choice(kept) if kept else self._choose()
+        choice = Choice(kept) if kept else self._choose(console)
         precision = choice.config.precision
         self._speed_up_exchange(choice.config)
+        if workload.has_frozen_matrices:
+            gc.collect()  # Any layers that have stood in for the model make way for it.
 
         # 2. Choose the micro-batch, by the memory that the model needs with those.
         if not strategy.needs_static_shapes:
@@ -153,20 +156,17 @@ class _Builder:
             return None
         return KernelConfig(saved.precision, known_kernels(saved.kernels))
 
-    def _choose(self) -> Choice:
+    def _choose(self, console: Console) -> Choice:
         autotuner, precision = self._autotuner, self._options.precision
         asked = self._saved.precision if self._saved and precision == "auto" else precision
         tries_kernels = self._options.kernels == "auto"
         has_trials = autotuner.has_trials() and (tries_kernels or asked == "auto")
-        if (
-            has_trials and self._workload.has_frozen_matrices
-        ):  # In fp32 the model itself may not fit.
-            shapes = meta_model(config_from_dict(self._workload.config))
-            has_trials = has_room_for_trials(shapes, self._free)
-        model = self._tried_model if has_trials else None
+        model = self._model_for_trials() if has_trials else None
+        if has_trials and not model:
+            console.say("There is too little memory to try the fast kernels, so none is used.")
 
         def choose() -> Choice:
-            if model and has_room_for_trials(model, self._free):
+            if model:
                 with lora.with_trained_looking_adapters(model):
                     choice = autotuner.choose(model, asked, tries_kernels, self._free)
             else:
@@ -176,7 +176,8 @@ class _Builder:
         return self._agree(choose)
 
     def _compile(self, choice: Choice, rows: int, checkpoints: bool, is_new: bool) -> Choice:
-        autotuner, model = self._autotuner, self._tried_model
+        autotuner = self._autotuner
+        model = self._few_layers() if self._strategy.shards_weights else self._model
         if not model:
             return choice.without({switching.COMPILED})
         if checkpoints:
@@ -245,14 +246,21 @@ class _Builder:
             model.set_attn_implementation("eager")  # XLA's autocast does not reach the fused kind.
         return model
 
-    @cached_property
-    def _tried_model(self) -> Any:
-        """Return the model for the trials, or None if there is no room for them.
+    def _model_for_trials(self) -> Any:
+        """Return the model itself, or a few of its layers, or None if there is no room for either.
 
-        A few whole layers stand in for a sharded model, where one rank's fault would hang the rest.
+        In a sharded model, one rank's fault would hang the rest. A frozen one may fit in half
+        precision, but not in the fp32 that the trials need.
         """
-        if not self._strategy.shards_weights:
-            return self._model
+        if self._strategy.shards_weights:
+            return self._few_layers()
+        if not self._workload.has_frozen_matrices:
+            return self._model if has_room_for_trials(self._model, self._free) else None
+        shapes = meta_model(config_from_dict(self._workload.config))
+        return self._model if has_room_for_trials(shapes, self._free) else self._few_layers()
+
+    def _few_layers(self) -> Any:
+        """Build them whole on this device, with fresh weights, if there is room for trials."""
         values = dict(self._workload.config)
         for name in ("num_hidden_layers", "n_layer"):
             if name in values:
@@ -292,7 +300,10 @@ def time_a_step(trainer: Trainer, batch: Batch, at_least: float) -> float:
     while strategy.ranks.any(step_seconds < at_least):
         began = time.monotonic()
         # Reading the loss waits for the device.
-        strategy.sum_on_device(trainer.accumulate_gradients(sample, 1)["loss"]).item()
+        means = trainer.micro_batcher.retry_if_out_of_memory(
+            lambda: trainer.accumulate_gradients(sample, 1)
+        )
+        strategy.sum_on_device(means["loss"]).item()
         between = time.monotonic()
         trainer.step(sample, 1, 0.0)
         pass_seconds += between - began

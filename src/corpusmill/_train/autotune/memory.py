@@ -59,23 +59,30 @@ def estimate_memory(
         vocab_size, width = output.shape
         # The loss keeps its own gradient of the output matrix, or only a half-precision copy.
         fixed += (8 if output.requires_grad else 2) * output.numel()
-        fixed += 8 * tokens_per_slice(output.device) * vocab_size  # It holds the logits twice.
+        # It holds a slice's logits twice, and twice more for the gradient of a cap.
+        copies = 4 if family_of(model.config).logit_cap(model.config) else 2
+        fixed += 4 * copies * tokens_per_slice(output.device) * vocab_size
     activations = _measure_activations(model, workload, strategy, precision)
     # Activation checkpointing keeps only each layer's input, and the activations of two layers.
     layers = max(getattr(model.config, "num_hidden_layers", 1), 1)
     layer_inputs = 4 * layers * workload.seq_len * width
     checkpointed = min(activations, 2 * activations // layers + layer_inputs)
     per_row, per_checkpointed_row = (
-        int(saved * _BACKWARD_HEADROOM) + _unsaved_bytes(model, workload.seq_len)
+        int(saved * _BACKWARD_HEADROOM) + _unsaved_bytes(model, workload)
         for saved in (activations, checkpointed)
     )
     return MemoryEstimate(fixed, per_row, per_checkpointed_row)
 
 
-def _unsaved_bytes(model: Any, seq_len: int) -> int:
-    if ATTENTIONS.keys() & kernels_of(model).names:
-        return 0
-    return family_of(model.config).stock_attention_bytes(model.config, seq_len)
+def _unsaved_bytes(model: Any, workload: Workload) -> int:
+    """Return what a row needs only for a moment, where that is more than the headroom allows."""
+    family, total = family_of(model.config), 0
+    if not ATTENTIONS.keys() & kernels_of(model).names:
+        total += family.stock_attention_bytes(model.config, workload.seq_len)
+    if workload.target_share is not None and family.head_transform(model) is None:
+        # A head that is not known gives all its logits at once.
+        total += 8 * workload.seq_len * len(model.get_output_embeddings().weight)
+    return total
 
 
 def _measure_activations(model: Any, workload: Workload, strategy: Strategy, precision: str) -> int:
@@ -91,7 +98,7 @@ def _measure_activations(model: Any, workload: Workload, strategy: Strategy, pre
 
     def count_and_discard(tensor: Tensor) -> None:
         nonlocal total
-        is_weight = tensor.shape in weight_shapes and tensor.dim() <= 2
+        is_weight = tensor.shape in weight_shapes and tensor.dim() <= 2 and not _is_computed(tensor)
         if not is_weight:  # A view may be smaller than its storage, and a broadcast one larger.
             total += min(tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes())
 
@@ -110,6 +117,14 @@ def _measure_activations(model: Any, workload: Workload, strategy: Strategy, pre
             raise strategy.ranks.local_error(message) from error
         raise CorpusmillError(message) from error
     return total
+
+
+def _is_computed(tensor: Tensor) -> bool:
+    """Tell an activation from a weight of its shape, which has at most been cast and transposed."""
+    node = tensor.grad_fn
+    while node and node.name() in ("ToCopyBackward0", "TBackward0"):
+        node = node.next_functions[0][0]
+    return bool(node and node.next_functions)
 
 
 def choose_micro_batch(

@@ -129,6 +129,11 @@ class Benchmark:
         self._file = cache_folder() / "verdicts" / f"kernels-{key}.json"
         stored = read_optional_json(self._file, dict[str, Verdict]) if remembers else None
         self._verdicts = stored or {}
+        # What spoils the device with one model would do so with the next.
+        key = digest(devices.identity_of(self._device), _source_digest())
+        self._spoilers_file = self._file.with_name(f"spoilers-{key}.json")
+        stored = read_optional_json(self._spoilers_file, dict[str, Verdict]) if remembers else None
+        self._spoilers = stored or {}
 
     def try_config(
         self, name: str, new: KernelConfig, old: KernelConfig, is_expected: bool
@@ -157,12 +162,14 @@ class Benchmark:
 
     def rehearse(self, name: str, config: KernelConfig) -> Verdict | None:
         """Return a verdict if a config that was right earlier now fails, as a compiler may."""
+        if name in self._spoilers:
+            return self._spoilers[name]
         try:
             self.take_pass(config)
         except Exception as error:  # A compiler raises anything.
             # The run itself knows what to do about a lack of memory.
             if not devices.is_out_of_memory(error):
-                return Verdict(name, "failed", first_line(error))
+                return self._failed(name, error)
         return None
 
     def take_pass(self, config: KernelConfig) -> Tensor:
@@ -188,12 +195,12 @@ class Benchmark:
         self._switch_to(KernelConfig(self._truth.precision))
 
     def _remembered(self, name: str, key: str, trial: Callable[[], Verdict]) -> Verdict:
-        if key in self._verdicts:
-            return self._verdicts[key]
+        if known := self._spoilers.get(name) or self._verdicts.get(key):
+            return known
         try:
             verdict = trial()
         except Exception as error:  # Whatever a kernel raises, the run can do without it.
-            verdict = Verdict(name, "failed", first_line(error))
+            verdict = self._failed(name, error)
             # These two are not remembered, since tomorrow there may be more memory, or a compiler.
             if devices.is_out_of_memory(error):
                 return Verdict(name, "not tried", OUT_OF_MEMORY)
@@ -202,6 +209,17 @@ class Benchmark:
         self._verdicts[key] = verdict
         with suppress(OSError):
             write_json(self._file, self._verdicts)
+        return verdict
+
+    def _failed(self, name: str, error: Exception) -> Verdict:
+        """Return the verdict, unless the fault has spoilt the GPU for the rest of the process."""
+        verdict = Verdict(name, "failed", first_line(error))
+        try:
+            devices.require_unspoilt(self._device, name)
+        except devices.SpoiltDeviceError:
+            with suppress(OSError):
+                write_json(self._spoilers_file, self._spoilers | {name: verdict})
+            raise
         return verdict
 
     def _check(self, config: KernelConfig) -> tuple[float, str]:
