@@ -12,8 +12,13 @@ TOKENIZERS ?= openai-community/gpt2 google-bert/bert-base-uncased HuggingFaceTB/
     answerdotai/ModernBERT-base FacebookAI/xlm-roberta-base google-t5/t5-small unigram
 COLAB ?= .venv-colab
 DEVICE ?= cuda
+# What `make gpu` needs, and a machine that has torch and transformers may still lack.
+GPU_WHEELS := accelerate backports.zstd deflate execnet ftfy gigatoken hypothesis iniconfig msgspec \
+    nanotoken peft platformdirs pluggy psutil pytest pytest-timeout pytest-xdist sortedcontainers \
+    wcwidth xxhash zlib-ng
+GPU_PYTHON ?= 3.12
 
-.PHONY: demo bytecode quick test test-slow test-thorough test-colab test-xla gpu lint keywords bench
+.PHONY: demo bytecode quick test test-slow test-thorough test-colab test-xla gpu gpu-wheels lint keywords bench
 
 demo: $(VENV)/.train
 	$(BIN)/python examples/demo.py build/demo
@@ -48,9 +53,16 @@ test-colab: $(COLAB)/.dev
 test-xla:
 	tests/xla/run.sh
 
-# The tests and figures that need a GPU, or some: make gpu PARTS="t4 bert". It installs nothing.
+# The tests and figures that need a GPU, or some: make gpu PARTS="t4 bert" MINUTES=9.
 gpu:
-	PYTHONPATH=src:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py $(DEVICE) $(PARTS)
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py $(DEVICE) $(PARTS)
+
+# Run this beforehand for a GPU machine without a network, and take build/wheels along.
+gpu-wheels:
+	rm -rf build/wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --constraint constraints.txt \
+	    --python-version $(GPU_PYTHON) $(foreach glibc,2014 _2_17 _2_28,--platform manylinux$(glibc)_x86_64) \
+	    --dest build/wheels $(GPU_WHEELS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

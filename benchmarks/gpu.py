@@ -1,152 +1,167 @@
-"""`gpu.py DEVICE [PART...]`: the tests and figures that need a GPU, without a network.
+"""`gpu.py DEVICE [PART...]`: the tests and figures that need a GPU, the most important first.
 
-Each part is stopped before nine minutes. With the DEVICE cpu all is tiny, and proves only that the
-script runs. The text is the source code of Python, torch and transformers.
+It needs no network, and takes the packages that the machine lacks from build/wheels. With MINUTES
+in the environment it ends within so many, and names the parts that are left. With the DEVICE cpu
+all is tiny, and proves only that the script runs.
 """
 
+import importlib.metadata
+import importlib.util
 import json
+import math
 import os
 import signal
-import statistics
 import subprocess
 import sys
-import sysconfig
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
-import torch
-import transformers
-from harness import CORPUSMILL, HERE, in_empty_folder, row, run, table, write_texts
-
-from corpusmill._device.devices import matrix_rate
-from corpusmill._model.building import fresh_model
-from corpusmill._model.configs import config_from_dict
-from corpusmill._model.operations import operations_per_token
-from corpusmill._run.corpora import Corpora
-from corpusmill._run.data import BatchLoader
-from corpusmill._run.folder import Run
-from corpusmill._train.objectives import loss_of
-
+ROOT = Path(__file__).absolute().parent.parent
+WHEELS, LOGS = ROOT / "build" / "wheels", ROOT / "build" / "gpu"
 PART_SECONDS = 530
-TESTS = ("bf16", "t4", "survival")  # Each is a word in the names of some of tests/gpu.
-# The speed beside `Trainer` should be at least this, and the share of the matrix rate 45%.
-TARGETS = {"gpt2": 1.2, "llama": 1.2, "bert": 1.5, "longformer": 3, "bigbird": 3}
-PARTS = (*TESTS, *TARGETS, "recipes")
-STEPS, UNTIMED_STEPS = 10, 4
+LEAST_SECONDS = 60  # With less left, no part is begun.
+PROBE = """
+import json, hypothesis, msgspec, peft, pyarrow, pytest_timeout, sklearn, torch, transformers
+gpu = torch.cuda.get_device_properties(0) if torch.cuda.is_available() else None
+versions = [f"{module.__name__} {module.__version__}" for module in (torch, transformers, peft)]
+print(json.dumps([gpu and gpu.name, gpu.total_memory if gpu else 0, versions]))
+"""
 
 
-def prepare(device):
-    folders = [Path(module.__file__).parent for module in (torch, transformers)]
-    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    files += sorted(path for folder in folders for path in folder.rglob("*.py"))
-    size, vocab_size = (2e6, 2000) if device == "cpu" else (2e8, 32000)
-    text = write_texts("text.jsonl", (path.read_text("utf-8", "replace") for path in files), size)
-    flags = ("--vocab-size", vocab_size, "--sample-size", "20MB", "--out", "tokenizer")
-    run(*CORPUSMILL, "tokenizer", text, *flags)
-    run(*CORPUSMILL, "prepare", text, "--tokenizer", "tokenizer", "--out", "corpus")
+class Part(NamedTuple):
+    arguments: tuple[str, ...]  # They are Python's.
+    is_timed: bool = False  # It must have the machine to itself.
+    compiles: bool = False  # Its tests are spread over the cores.
 
 
-def lines_of(folder):
-    path = Path(folder, "metrics.jsonl")
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+def tests(file, word, **traits):
+    path = ROOT / "tests" / "gpu" / file
+    return Part(("-m", "pytest", "-q", "--tb=short", str(path), "-k", word), **traits)
 
 
-def our_speed(device, model):
-    """Start a run of days, so that it compiles, and end it after a few steps."""
-    command = ("train", "corpus", "--model", model, "--device", device, "--out", "run")
-    command += ("--size", "tiny" if device == "cpu" else "base", "--steps", "100000")
-    # The classic recipe has the peer's optimizer and mask rate.
-    with subprocess.Popen([*CORPUSMILL, *command, "--recipe", "classic"]) as process:
-        while len(lines_of("run")) < STEPS:
-            if process.poll() is not None:
-                sys.exit("The run has failed.")
-            time.sleep(0.2)
-        process.kill()
-    return statistics.median(x["tokens_per_second"] for x in lines_of("run")[UNTIMED_STEPS:])
+def parts_for(device):
+    commands = ("sample", "eval", "finetune", "lora", "large", "transfer", "dpo")
+    speeds = ("bert", "llama", "gpt2", "recipes", "longformer", "bigbird")
+    script = str(ROOT / "benchmarks" / "gpu_speed.py")
+    return {
+        "budget": tests("test_commands.py", "test_budget", is_timed=True),
+        "t4": tests("test_gpu.py", "t4", compiles=True),
+        "survival": tests("test_gpu.py", "survival"),
+        **{name: tests("test_commands.py", f"test_{name}") for name in commands},
+        "bf16": tests("test_gpu.py", "bf16", compiles=True),
+        **{name: Part((script, device, name), is_timed=True) for name in speeds},
+    }
 
 
-def peers_speed(device, precision):
-    """Give `Trainer` its best way. Not all models compile, and BigBird fails under autocast."""
-    found = {}
-    for way in ((precision, "compiled"), (precision, "eager"), ("fp32", "eager")):
-        if way[0] != precision and found:
-            break
-        command = [sys.executable, HERE / "trainer_speed.py", "corpus", "run", device, *way]
-        with suppress(subprocess.SubprocessError):
-            seconds = 170 if "compiled" in way else 80
-            printed = subprocess.check_output([*command, f"{STEPS}"], timeout=seconds)
-            found[", ".join(way)] = float(printed.split()[-1])
-    return max(found.items(), key=lambda item: item[1])
+def is_installed(name):
+    with suppress(importlib.metadata.PackageNotFoundError):
+        return bool(importlib.metadata.version(name))
+    return False
 
 
-def speed(device, model):
-    prepare(device)
-    ours, state = our_speed(device, model), Run("run").read_state()
-    recipe, execution = state.recipe, state.execution
-    way, theirs = peers_speed(device, execution.precision)
-    with torch.device("meta"):
-        built = fresh_model(config_from_dict(recipe.model.config), 0)
-    rows = BatchLoader(recipe, Corpora.open("corpus").members, range(recipe.data.batch_size)).batch(
-        1
-    )
-    operations = ours * operations_per_token(
-        built, rows, loss_of(recipe.objective, recipe.data).target_share()
-    )
-    share = operations / matrix_rate(torch.device(device), execution.precision, is_peak=True)
-    table("Model", "Computed as", "Tokens/s", "`Trainer`", "Times", "Target", "Of the matrix rate")
-    row(
-        *(f"{model}, {recipe.model.size}", execution.describe(), f"{ours:,.0f}"),
-        *(f"{theirs:,.0f} ({way})", f"{ours / theirs:.2f}", TARGETS[model], f"{share:.0%}"),
-    )
+def install_missing(folder):
+    """The machine's own packages stay as they are, and are the ones that get tested."""
+    wheels = [x for x in sorted(WHEELS.glob("*.whl")) if not is_installed(x.name.split("-")[0])]
+    options = ("--quiet", "--no-index", "--no-deps", "--no-cache-dir", "--root-user-action=ignore")
+    command = [sys.executable, "-m", "pip", "install", *options, "--target", folder, *wheels]
+    if wheels and subprocess.run(command).returncode:
+        version = "{}.{}".format(*sys.version_info)
+        sys.exit(f"{WHEELS} does not suit this Python. Run `make gpu-wheels GPU_PYTHON={version}`.")
 
 
-def recipes(device):
-    prepare(device)
-    size, tokens = ("tiny", "100000") if device == "cpu" else ("small", "30M")
-    table("Model", "Recipe", "Tokens", "Validation loss", "Skipped steps", "Seconds")
-    for model in ("gpt2", "bert"):
-        for recipe in ("tuned", "classic"):
-            flags = ("--model", model, "--size", size, "--tokens", tokens, "--recipe", recipe)
-            flags += ("--device", device, "--out", f"{model}-{recipe}", "--json")
-            measured = run(*CORPUSMILL, "train", "corpus", *flags, "--validation-fraction", 0.02)
-            result = json.loads(measured.out)
-            figures = f"{result['val_loss']:.3f}", result["skipped_steps"], round(measured.seconds)
-            row(f"{model}, {size}", recipe, tokens, *figures)
+def probe(device):
+    """Say what the machine has, and return its GPU's memory."""
+    found = subprocess.run([sys.executable, "-c", PROBE], capture_output=True, text=True)
+    if found.returncode:
+        sys.exit(
+            f"{found.stderr.strip().splitlines()[-1]}. Install it. Without a network, run "
+            "`make gpu-wheels` elsewhere, and bring build/wheels."
+        )
+    name, memory, versions = json.loads(found.stdout.splitlines()[-1])
+    if device != "cpu" and not name:
+        sys.exit(f"{versions[0]} finds no GPU. To try the script, give DEVICE=cpu.")
+    print(", ".join([name or "No GPU", *versions]), flush=True)
+    return memory
 
 
-def run_part(device, part):
-    """Return whether it has passed. Its processes form a group, so that they end with it."""
-    command = [sys.executable, __file__, "--inside", device, part]
-    if part in TESTS:
-        command = [sys.executable, "-m", "pytest", "-q", HERE.parent / "tests/gpu", "-k", part]
-    paths = [str(HERE.parent / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1"}
-    environment["CORPUSMILL_TEST_DEVICE"] = device
-    began = time.monotonic()
-    process = subprocess.Popen(command, env=environment, process_group=0)
-    try:
-        outcome = "FAILED" if process.wait(PART_SECONDS) else "done"
-    except subprocess.TimeoutExpired:
-        outcome = "OUT OF TIME"
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-    print(f"\nPart {part}: {outcome} after {time.monotonic() - began:.0f} s.", flush=True)
-    return outcome == "done"
+class Runner:
+    """Runs parts, and reports each as it ends. A part's processes end with it."""
+
+    def __init__(self, deadline, side_by_side):
+        self._deadline, self._side_by_side = deadline, side_by_side
+        self._running = set()
+        self.outcomes = {}
+
+    def run(self, parts):
+        for is_timed, group in groupby(parts.items(), lambda item: item[1].is_timed):
+            with ThreadPoolExecutor(1 if is_timed else self._side_by_side) as pool:
+                try:
+                    list(pool.map(lambda item: self._run_part(*item), group))
+                except BaseException:
+                    self._deadline = 0
+                    for process in list(self._running):
+                        end(process)
+                    raise
+
+    def _run_part(self, name, part):
+        began, log = time.monotonic(), LOGS / f"{name}.log"
+        seconds = min(PART_SECONDS, self._deadline - began)
+        if seconds < LEAST_SECONDS:
+            return
+        command = [sys.executable, *part.arguments]
+        if part.compiles and self._side_by_side > 1 and importlib.util.find_spec("xdist"):
+            command += ["--numprocesses", str(self._side_by_side)]
+        with log.open("w") as file:
+            process = subprocess.Popen(command, stdout=file, stderr=file, process_group=0, cwd=ROOT)
+        self._running.add(process)
+        try:
+            outcome = "FAILED" if process.wait(seconds) else "done"
+        except subprocess.TimeoutExpired:
+            outcome = "OUT OF TIME"
+        end(process)
+        self._running.remove(process)
+        self.outcomes[name] = outcome
+        lines = log.read_text(errors="replace").splitlines()
+        shown = [line for line in lines if line.startswith("| ")]
+        if outcome != "done":
+            shown += [line[:200] for line in lines[-20:] if not line.startswith("| ")]
+        title = f"\nPart {name}: {outcome} after {time.monotonic() - began:.0f} s."
+        print("\n".join([title, *shown]), flush=True)
 
 
-def main(device, *parts):
-    if device == "--inside":
-        device, part = parts
-        with in_empty_folder():
-            return recipes(device) if part == "recipes" else speed(device, part)
-    if unknown := set(parts) - set(PARTS):
-        sys.exit(f"There is no part {min(unknown)}. Choose from {', '.join(PARTS)}.")
-    if device != "cpu" and not torch.cuda.is_available():
-        sys.exit(f"torch {torch.__version__} finds no GPU. To try the script, give DEVICE=cpu.")
-    passed = [run_part(device, part) for part in parts or PARTS]
-    sys.exit(not all(passed))
+def end(process):
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def main(device, *names):
+    deadline = time.monotonic() + 60 * float(os.environ.get("MINUTES") or math.inf)
+    parts = parts_for(device)
+    if unknown := set(names) - set(parts):
+        sys.exit(f"There is no part {min(unknown)}. Choose from {', '.join(parts)}.")
+    parts = {name: parts[name] for name in names or parts}
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    LOGS.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as packages:
+        install_missing(packages)
+        sys.path.append(packages)
+        paths = [str(ROOT / "src"), packages, *filter(None, [os.environ.get("PYTHONPATH")])]
+        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+        os.environ.update(HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1", CORPUSMILL_TEST_DEVICE=device)
+        # A part may take four cores, and as much memory as a T4 has.
+        room = min(len(os.sched_getaffinity(0)) // 4, probe(device) // 20_000_000_000)
+        runner = Runner(deadline, max(1, room))
+        runner.run(parts)
+    summary = [f"{name} {runner.outcomes.get(name, 'not begun')}" for name in parts]
+    print(f"\nParts: {', '.join(summary)}. Their whole output is in {LOGS.relative_to(ROOT)}.")
+    if left := [name for name in parts if runner.outcomes.get(name) != "done"]:
+        sys.exit(f'To go on: make gpu DEVICE={device} PARTS="{" ".join(left)}"')
 
 
 if __name__ == "__main__":

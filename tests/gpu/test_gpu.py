@@ -1,47 +1,22 @@
 """What only a GPU can show. `make gpu` runs this, and with DEVICE=cpu tries the tests."""
 
-import os
 import signal
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
 import transformers
 from kernel_models import LLAMA_LIKE, batch_for, distance, ours, small_model, stock
+from real_gpu import DEVICE, IS_CPU, MARKS
 from support import start, wait_for
-from tiers import NO_HARDWARE
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from training import FAMILIES, checkpoints, metrics, steps_logged, train
 
-from corpusmill._device import devices
 from corpusmill._model.kernels.attention import BLOCKWISE, EFFICIENT, FLASH, PIECEWISE
 from corpusmill._model.kernels.switching import COMPILED, FUSED_LOSS
 from corpusmill._train.autotune import autotuner, trials
 from corpusmill._train.step import Trainer
 
-pytestmark = pytest.mark.medium
-
-DEVICE = os.environ.get("CORPUSMILL_TEST_DEVICE")
-if not DEVICE:
-    pytest.skip(f"{NO_HARDWARE} `make gpu` runs these on a GPU", allow_module_level=True)
-IS_CPU = DEVICE == "cpu"
-
-
-@pytest.fixture(params=["bf16", "t4"])
-def precision(request):
-    """A later GPU passes for a T4, with fp16 and without FlashAttention."""
-    if request.param == "bf16":
-        if not IS_CPU and not devices.is_sm80_or_later(torch.device(DEVICE)):
-            pytest.skip(f"{NO_HARDWARE} this GPU has no bf16")
-        yield "bf16"
-        return
-    backends = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    with (
-        mock.patch.object(devices, "is_sm80_or_later", return_value=False),
-        sdpa_kernel(backends),
-    ):
-        yield "fp16"
+pytestmark = MARKS
 
 
 def attention_for(family, precision):

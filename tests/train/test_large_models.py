@@ -151,8 +151,8 @@ def test_an_overflow_of_fp16_gives_bf16_or_an_error_and_never_nonsense(
 
 
 def adapt(corpus, init, **options):
-    options |= {"lora": 4, "steps": 4, "batch_size": 4, "validation_fraction": 0, "quiet": True}
-    return corpusmill.train(corpus, out="run", init=init / "model", precision="bf16", **options)
+    usual = {"lora": 4, "steps": 4, "batch_size": 4, "validation_fraction": 0, "precision": "bf16"}
+    return corpusmill.train(corpus, out="run", init=init / "model", quiet=True, **usual | options)
 
 
 def with_adapter(init):
@@ -198,3 +198,29 @@ def test_an_unfinished_run_is_merged_on_the_device_that_uses_it(short_corpus, ru
     assert half.dtype == torch.float16
     assert (half(IDS).logits - exact).abs().max() < 0.02
     assert "Merging the adapters takes" in refusal(corpusmill.export, "run", "hf", "folder")
+
+
+@pytest.mark.stand_in_gpu
+def test_the_t4_that_trained_the_adapters_merges_them_and_uses_the_model(
+    short_corpus, run_of, t4, leave_room, capsys
+):
+    """Neither it nor the host has room for fp32. The wide layers outweigh the activations."""
+    config = transformers.AutoConfig.from_pretrained(
+        run_of("llama") / "model", intermediate_size=4096
+    )
+    init = Path("init")
+    GPT.from_config(config).save_pretrained(init / "model")
+    transformers.AutoTokenizer.from_pretrained(run_of("llama") / "model").save_pretrained(
+        "init/model"
+    )
+    adapt(short_corpus, init, precision="fp16", callback=lambda line: leave_room(0, "fp16"))
+    assert GPT.from_pretrained("run/model").dtype == torch.float16
+
+    expected = corpusmill.sample("run", "The", tokens=3, temperature=0, device="cuda")
+    assert "is loaded in" not in capsys.readouterr().err
+    t4.limit_memory(int(0.9 * fp32_bytes(init)))
+    for model in ("run", checkpoints()[-1]):
+        assert corpusmill.sample(model, "The", tokens=3, temperature=0) == expected
+        assert "is loaded in fp16, since cuda has no room" in capsys.readouterr().err
+    t4.limit_memory(int(0.4 * fp32_bytes(init)))
+    assert "even in half precision" in refusal(corpusmill.sample, "run", "The")

@@ -82,7 +82,7 @@ def convert_weights(model: Any, device: torch.device, dtype: torch.dtype) -> Non
     """
     for parameter in model.parameters():
         if parameter.is_floating_point():
-            parameter.data = parameter.data.to(device).to(dtype)
+            parameter.data = parameter.data.to(device, dtype)
     for buffer in model.buffers():
         if buffer.dtype in (torch.float16, torch.bfloat16):
             buffer.data = buffer.data.to(dtype)
