@@ -9,6 +9,7 @@ from pathlib import Path
 
 import openpyxl
 import pytest
+import torch
 from forks import in_a_process
 from sacrebleu.metrics import CHRF
 from support import cli, prepare, refusal, refused_command, wait_for, write_jsonl
@@ -299,3 +300,10 @@ def test_records_without_a_truth_are_answered_and_not_scored(patents, chats):
     assert sample(chats, [aside]) == (None, ["a class"])
     turns = [{"role": role, "content": "red"} for role in ("user", "assistant", "user")]
     assert sample(chats, [{"messages": turns}])[0] is None
+
+
+@pytest.mark.stand_in_gpu
+def test_the_callers_generator_on_the_gpu_is_left_as_it_was(run_of, t4):
+    run, before = run_of("llama"), torch.cuda.get_rng_state()
+    corpusmill.sample(run, "The", tokens=2, seed=7, quiet=True)
+    assert torch.equal(torch.cuda.get_rng_state(), before)

@@ -15,7 +15,7 @@ from corpusmill._base.files import atomic_write
 from corpusmill._base.hashing import digest
 from corpusmill._base.redaction import redacted_url
 from corpusmill._base.units import format_size, plural
-from corpusmill._device.devices import check_precision, choose_eager_device
+from corpusmill._device.devices import check_precision, choose_eager_device, keeping_generators
 from corpusmill._evaluate import caveats, report, text_scores
 from corpusmill._evaluate.job_test import JobTest
 from corpusmill._evaluate.jobs import job_tests
@@ -74,7 +74,7 @@ def evaluate(names: Sequence[str], options: EvalOptions, console: Console) -> li
     with (
         explain_os_errors("eval"),
         silence_transformers(),
-        torch.random.fork_rng(devices=[]),
+        keeping_generators(),
         tempfile.TemporaryDirectory(prefix="corpusmill-") as scratch,
     ):
         # A mistake in the last file must not show only after the first model has taken an hour.

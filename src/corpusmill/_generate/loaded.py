@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.hashing import seed_of
-from corpusmill._device.devices import choose_eager_device
+from corpusmill._device.devices import choose_eager_device, keeping_generators
 from corpusmill._generate.cases import Case
 from corpusmill._generate.labelling import Labeller
 from corpusmill._generate.prompts import USUAL_TOKENS, Prompt, Prompter
@@ -191,7 +191,7 @@ def using(name: str, settings: WritingSettings, console: Console) -> Iterator[Lo
         explain_os_errors(name),
         silence_transformers(),
         torch.no_grad(),
-        torch.random.fork_rng([]),
+        keeping_generators(),
     ):
         model = LoadedModel(name, settings, console)
         remedy = "Give a shorter prompt, a lower --batch-size for --input, or --device cpu"

@@ -5,14 +5,13 @@ import time
 from typing import Any
 
 import numpy as np
-import torch
 
 from corpusmill._base.arrays import Ints
 from corpusmill._base.console import Console, printable
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
 from corpusmill._base.files import display_path
 from corpusmill._base.redaction import redacted_url
-from corpusmill._device.devices import choose_eager_device
+from corpusmill._device.devices import choose_eager_device, keeping_generators
 from corpusmill._model.building import silence_transformers
 from corpusmill._read.formats import FORMATS, expected_format
 from corpusmill._read.records import without_surrogates
@@ -42,7 +41,7 @@ def search(
         explain_os_errors("search"),
         explain_full_device(model, device, "Give --device cpu, or use a smaller model"),
         silence_transformers(),
-        torch.random.fork_rng(devices=[]),
+        keeping_generators(),
     ):
         source, began = open_pretrained(model), time.monotonic()
         records = _open(file, options, console)
