@@ -1,3 +1,4 @@
+import gzip
 import json
 from pathlib import Path
 
@@ -150,3 +151,38 @@ def test_a_huge_input_is_sampled_evenly_whatever_the_threads(monkeypatch):
     lines = (line for path in Path("text").iterdir() for line in path.read_text().splitlines())
     size = sum(len(json.loads(line)["text"].encode()) for line in lines)
     assert result["text_bytes"] == pytest.approx(size, rel=0.1)
+
+
+@pytest.mark.parametrize("stop_at", [3, 12, 20, "training"])
+def test_a_stopped_tokenizer_goes_on_from_its_saved_sample(monkeypatch, stop_at):
+    monkeypatch.setattr(sample, "_WORTH_SAVING" if stop_at == "training" else "_SAVE_EVERY", 0)
+    monkeypatch.setattr("corpusmill._read.splitting.BLOCK_SIZE", 20_000)
+    packed = write_jsonl("text/a.jsonl", [*sentences(1500, 1), {"text": []}])
+    Path("text/b.jsonl.gz").write_bytes(gzip.compress(packed.read_bytes()))
+    write_jsonl("text/a.jsonl", sentences(1500, 2))
+    write_jsonl("text/c.jsonl", sentences(1500, 3))
+    settle()
+    options = {"vocab_size": 400, "sample_size": "60kB", "on_error": "skip", "quiet": True}
+    unbroken = corpusmill.train_tokenizer("text", "unbroken", **options)
+    blocks, add = [], sample.Sampler._add
+
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    def count(self, block):
+        if len(blocks) == limit:
+            stop()
+        blocks.append(len(block))
+        add(self, block)
+
+    monkeypatch.setattr(sample.Sampler, "_add", count)
+    limit = stop_at
+    with monkeypatch.context() as patch:
+        patch.setattr(command, "_make", stop)
+        with pytest.raises(KeyboardInterrupt):
+            corpusmill.train_tokenizer("text", "tok", **options)
+    limit = None
+    resumed = corpusmill.train_tokenizer("text", "tok", **options)
+    assert sum(blocks) == 4501  # No record was looked at twice.
+    assert resumed | {"tokenizer": ""} == unbroken | {"tokenizer": ""}
+    assert files_in("tok") == files_in("unbroken")

@@ -16,7 +16,7 @@ from corpusmill._base.urls import retry_file_request
 from corpusmill._read.blocks import BLOCK_SIZE
 
 _MIN_FILE_READ = 1 << 14  # A small file is sniffed and read with a single request.
-_COMPRESSED_READ = 1 << 16
+_COMPRESSED_READ = 1 << 18
 
 
 class Readable(Protocol):
@@ -153,11 +153,12 @@ class Stream:
 
 
 class _MultiStreamDecompressor:
-    """Reads bz2 or xz streams that lie end to end, as parallel compressors and `cat` write them.
+    """Reads bz2, xz or zstd streams that lie end to end, as parallel compressors write them.
 
     `bz2.open` and `lzma.open` can take a damaged later stream for trailing rubbish and end without
     a word, and they do not go on after padding. On two small streams they differed from this class
     in 97 of 100 files with a flipped bit in the second, and in all 100 with padding between them.
+    `ZstdFile` reads 8 kB at a time, which is slower, and keeps other threads waiting.
     """
 
     def __init__(self, stream: Stream, new_decompressor: Callable[[], Any]) -> None:
@@ -205,7 +206,7 @@ def decompressed(stream: Stream) -> Stream:
         else:
             from backports import zstd
 
-        return Stream(zstd.ZstdFile(file_like))
+        return Stream(_MultiStreamDecompressor(stream, zstd.ZstdDecompressor))
     if magic.startswith(b"BZh") and magic[4:] in (b"1AY&SY", b"\x17rE8P\x90"):
         import bz2
 

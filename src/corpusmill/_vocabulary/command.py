@@ -11,7 +11,7 @@ import msgspec
 from corpusmill._base import machine
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
-from corpusmill._base.files import display_path, read_optional_json, write_json
+from corpusmill._base.files import display_path, read_optional_json, remove_abandoned, write_json
 from corpusmill._base.hashing import digest
 from corpusmill._base.ownership import TOKENIZER_MARKER, refuse_foreign, refuse_part_of_run
 from corpusmill._base.settings import non_defaults
@@ -29,11 +29,12 @@ from corpusmill._shape.settings import ShapeSettings
 from corpusmill._shape.shaper import RecordShape, Shaper, for_examples, special_tokens_for
 from corpusmill._tokenize.tokenizer import Tokenizer, load_tokenizer, tokenizer_from
 from corpusmill._vocabulary import choosing, kinds
-from corpusmill._vocabulary.sample import Sampler, TextSample, share_to_look_at
+from corpusmill._vocabulary.sample import SampleFile, Sampler, TextSample, share_to_look_at
 from corpusmill._vocabulary.settings import Kind, TokenizerOptions, VocabularySettings
 
 _MAX_HELD_OUT = 1 * MB
 _MOST_READERS = 4
+_SAMPLE_FILE = ".sample.bin"  # It lies in the folder until the tokenizer does.
 
 # benchmarks/memory.py checks these allowances.
 _PROCESS_MEMORY = 150 * MB
@@ -164,7 +165,8 @@ def ensure_tokenizer(spec: TokenizerSpec, console: Console, in_run: bool = False
         if not in_run:
             _refuse_edited(out, earlier)
         work_memory = _work_memory(spec, sources)
-        sampler = _draw_sample(spec, sources, work_memory, console)
+        file = _sample_file(spec, now, sources, work_memory, in_run)
+        sampler = _draw_sample(spec, sources, work_memory, file, console)
         texts = sampler.sample.take()
         if not texts:
             raise CorpusmillError(
@@ -179,6 +181,7 @@ def ensure_tokenizer(spec: TokenizerSpec, console: Console, in_run: bool = False
         tokenizer.save(out)
         now.identity, now.report = tokenizer.info.identity, report
         now.chat_template = tokenizer.config.get("chat_template")
+        (out / _SAMPLE_FILE).unlink(missing_ok=True)
         write_json(out / TOKENIZER_MARKER, now)
     _print_summary(report, spec, console)
     if is_cut:
@@ -266,8 +269,30 @@ def _work_memory(spec: TokenizerSpec, sources: list[Source]) -> int:
     return total - fixed
 
 
+def _sample_file(
+    spec: TokenizerSpec, now: _Provenance, sources: list[Source], work_memory: int, in_run: bool
+) -> SampleFile | None:
+    """In a run, as for a finished tokenizer, a remount does not count as a change of the text."""
+    if not all(source.open and (in_run or source.stamp) for source in sources):
+        return None
+    out = spec.folder
+
+    def claim_folder() -> None:
+        if not (out / TOKENIZER_MARKER).exists():
+            write_json(out / TOKENIZER_MARKER, _Provenance())
+
+    remove_abandoned(out.glob("*.tmp"))
+    text = [now.names, [source.size for source in sources]] if in_run else now.stamps
+    key = digest(now.key, text, min(spec.sample_size, work_memory // 4), spec.stops_at_bad_record)
+    return SampleFile(out / _SAMPLE_FILE, key, claim_folder)
+
+
 def _draw_sample(
-    spec: TokenizerSpec, sources: list[Source], work_memory: int, console: Console
+    spec: TokenizerSpec,
+    sources: list[Source],
+    work_memory: int,
+    file: SampleFile | None,
+    console: Console,
 ) -> Sampler:
     size = spec.sample_size
     if size < 10 * KB:
@@ -280,7 +305,7 @@ def _draw_sample(
     fitting = 1 + work_memory // 2 // reader_memory(sources, spec.read)
     readers = min(fitting, machine.cores(), _MOST_READERS) if share < 1 else 1
     with listing_all_problems(sources, spec.read, shape.wanted(), spec.stops_at_bad_record):
-        sampler.fill(sources, readers, console)
+        sampler.fill(sources, readers, file, console)
     return sampler
 
 
