@@ -1,4 +1,4 @@
-"""`kills.py TEXT [KILLS] [SEED]`: kill six commands at random moments, and compare their results.
+"""`kills.py TEXT [KILLS] [SEED]`: kill seven commands at random moments, and compare the results.
 
 Each trial starts a command on a small input in an empty folder, kills it and its workers up to four
 times, and then lets it finish. The result must be an unbroken run's, byte for byte. Only a kill
@@ -25,11 +25,25 @@ from threading import Lock
 import harness
 
 import corpusmill
+from corpusmill._pretrain import sample_plan
 
 # Starting a process reads the status of those that ended, and a second reader would get 255.
 REAPING = Lock()
 EXACT = {"precision": "fp32", "kernels": "reference", "device": "cpu", "quiet": True}
 TRAINING = {"size": "2x64", "seq_len": 32, "batch_size": 4, "steps": 24, "checkpoint_every": 3}
+
+
+def pretrain_on_a_sample() -> None:
+    """Take a sample of the input, and then make the run so much longer that it takes more."""
+    sample_plan.LEAST_INPUT, sample_plan.LEAST_TOKENS = 0, 1000
+    options = {name: value for name, value in TRAINING.items() if name != "steps"} | EXACT
+    options |= {"vocab_size": 600, "near_duplicates": True, "chunk_size": "10kB", "workers": 1}
+    if not Path("is_longer").exists():
+        corpusmill.pretrain("../in.jsonl", "bert", "out", tokens=1500, **options)
+        Path("is_longer").touch()
+    assert corpusmill.pretrain("../in.jsonl", "bert", "out", tokens=8000, **options)["sample"]
+
+
 # Each command has its call, and the patterns of the files that are its result.
 COMMANDS = {
     "tokenizer": (
@@ -57,6 +71,10 @@ COMMANDS = {
     "train": (
         lambda: corpusmill.train("corpus", "bert", "out", **TRAINING, **EXACT),
         ["model/*.safetensors", "model/tokenizer.json", "metrics.jsonl"],
+    ),
+    "pretrain": (
+        pretrain_on_a_sample,
+        ["model/*.safetensors", "metrics.jsonl", "corpus/chunks/*/*", "selection/versions/*.kept"],
     ),
     "finetune": (
         lambda: corpusmill.finetune(

@@ -1,12 +1,17 @@
-"""`marathon.py TEXT FOLDER [GB]`: the students' input in full. Prepare, killed twice, then train.
+"""`marathon.py TEXT FOLDER`: the students' input in full.
+
+The first part times `pretrain` up to its first step, and checks its sample. The second prepares
+everything, killed twice, and then trains. Other flags go to `pretrain`.
 
 The input is the text over and over, as .zst files that are kept in FOLDER. Each round has its own
 substitution of letters in one word of twenty, so that no chunk repeats and new words keep coming.
 """
 
+import argparse
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,7 +24,11 @@ import psutil
 from backports import zstd
 from harness import CORPUSMILL, row, scratch, table
 
+from corpusmill._store.documents import open_chunk
+from corpusmill._store.folder import CorpusFolder
+
 LETTERS = b"abcdefghijklmnoprstuvyz"
+MOST_DEVIATIONS = 5  # By chance, one part in 1.7 million is off by more standard deviations.
 
 
 def alterable(data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -66,12 +75,54 @@ def has_made(chunks: float):
     return lambda: sum(1 for _ in Path("corpus").glob("chunks/*/*.chunk")) >= chunks
 
 
-folder = Path(sys.argv[2]).absolute()
-with scratch(sys.argv[1]) as text:
-    rounds = round(float(sys.argv[3] if sys.argv[3:] else 35) * 1e9 / text.stat().st_size)
-    size = rounds * text.stat().st_size
-    if not folder.exists():
-        write_input(text, folder, rounds)
+def taken_by_tenth(corpus: CorpusFolder) -> tuple[np.ndarray, np.ndarray]:
+    """For each tenth of each file, the records that were taken and all its records."""
+    manifest = corpus.read()
+    lines: dict[str, list[np.ndarray]] = {}
+    for group in manifest.file_groups:
+        for entry in group.entries:
+            (segment,) = entry.segments  # A large file has its chunks to itself.
+            numbers = segment.first_line + open_chunk(corpus, entry.chunk).read("lines")
+            lines.setdefault(group.file_of(segment), []).append(numbers.astype(np.int64))
+    taken, records = [], []
+    for stamp in manifest.stamps():
+        numbers = np.concatenate(lines[stamp.path])
+        borders = np.linspace(1, 1 + len(numbers) + stamp.unsampled, 11).round()
+        taken.append(np.histogram(numbers, borders)[0])
+        records.append(np.diff(borders))
+    return np.array(taken), np.array(records)
+
+
+def first_step(folder: Path, size: int, flags: list[str]) -> None:
+    pretrain = ("pretrain", folder, "--model", "bert", "--size", "tiny", "--vocab-size", 32000)
+    pretrain += ("--near-duplicates", "--tokens", "1B", "--out", "run", *flags)
+    metrics = Path("run/metrics.jsonl")
+    table(f"{size / 1e9:.1f} GB", "Time", "Peak memory")
+    watch(
+        "`pretrain`, to its first step",
+        *pretrain,
+        until=lambda: metrics.exists() and metrics.stat().st_size,
+    )
+    corpus = CorpusFolder("run/corpus")
+    kept = json.loads(Path("run/selection/manifest.json").read_text())
+    manifest = corpus.read()
+    files = (path for name in ("corpus", "selection") for path in Path("run", name).rglob("*"))
+    on_disk = sum(path.stat().st_size for path in files)
+    print(f"\nSlices up to {[each.high for each in manifest.slices]}: {manifest.tokens:,} tokens.")
+    print(f"{kept['tokens']:,} are kept. The corpus and its selection take {on_disk / 1e9:.2f} GB.")
+    taken, records = taken_by_tenth(corpus)
+    table("Part", "Least share", "Most share", "Standard deviations off, at most")
+    parts = {"Files": (taken.sum(1), records.sum(1)), "Tenths of files": (taken, records)}
+    for title, (own, whole) in parts.items():
+        share, shares = manifest.share, own / whole
+        off = (np.abs(shares - share) / np.sqrt(share * (1 - share) / whole)).max()
+        row(f"{title} ({own.size})", f"{shares.min():.2%}", f"{shares.max():.2%}", f"{off:.1f}")
+        if off > MOST_DEVIATIONS:
+            sys.exit(f"The sample is not even within {MOST_DEVIATIONS} standard deviations.")
+    shutil.rmtree("run")
+
+
+def everything(folder: Path, size: int) -> None:
     memory = ("--memory", "3GB")  # the default on Colab
     prepare = ("prepare", folder, "--tokenizer", "tokenizer", "--out", "corpus", *memory)
     train = ("train", "corpus", "--model", "bert", "--size", "tiny", "--out", "run")
@@ -97,3 +148,19 @@ with scratch(sys.argv[1]) as text:
     print({name: report[name] for name in ("documents", "tokens", "chunks", "stored_bytes")})
     print({path.name[-20:]: path.stat().st_size for path in Path("corpus").glob("plans/*")})
     print("manifest", Path("corpus/manifest.json").stat().st_size)
+
+
+parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+parser.add_argument("text")
+parser.add_argument("folder", type=lambda path: Path(path).absolute())
+parser.add_argument("--gigabytes", type=float, default=35)
+parser.add_argument("--only", choices=["first-step", "everything"])
+given, pretrain_flags = parser.parse_known_args()
+with scratch(given.text) as text:
+    rounds = round(given.gigabytes * 1e9 / text.stat().st_size)
+    if not given.folder.exists():
+        write_input(text, given.folder, rounds)
+    if given.only != "everything":
+        first_step(given.folder, rounds * text.stat().st_size, pretrain_flags)
+    if given.only != "first-step":
+        everything(given.folder, rounds * text.stat().st_size)

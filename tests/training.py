@@ -3,6 +3,7 @@
 import json
 import time
 from pathlib import Path
+from unittest import mock
 
 from support import wait_for
 
@@ -41,6 +42,16 @@ def steps_logged(run="run"):
         return Path(run, "metrics.jsonl").read_bytes().count(b"\n")
     except FileNotFoundError:
         return 0
+
+
+def pretrain_on_a_sample(tokens, out="run", inputs="text", least_input=0, **options):
+    """Let even a small input be sampled. Each step has about 1,000 tokens."""
+    from corpusmill._pretrain import sample_plan
+
+    usual = options_for("gpt2", batch_size=20, tokenizer="tokenizer", validation_fraction=0.05)
+    usual |= {"precision": "fp32", "kernels": "reference", "workers": 1, "chunk_size": "10kB"}
+    with mock.patch.multiple(sample_plan, LEAST_INPUT=least_input, LEAST_TOKENS=1000):
+        return corpusmill.pretrain(inputs, "gpt2", out, tokens=tokens, **usual | options)
 
 
 def pretrain_slowly():

@@ -34,6 +34,10 @@ class DamagedError(CorpusmillError):
     """A stored file is missing, cut short or altered."""
 
 
+class NothingLeftError(CorpusmillError):
+    """No document would be kept. Of a larger sample of the input, some might."""
+
+
 class UnreachableError(CorpusmillError):
     """A remote input gave no answer, so nothing is known of it."""
 

@@ -5,7 +5,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError, DamagedError, explain_os_errors
+from corpusmill._base.errors import (
+    CorpusmillError,
+    DamagedError,
+    NothingLeftError,
+    explain_os_errors,
+)
 from corpusmill._base.executor import Executor
 from corpusmill._base.ownership import SELECTION_MARKER, refuse_foreign, refuse_part_of_run
 from corpusmill._base.units import first_few
@@ -150,7 +155,7 @@ def _write(
     if not report.documents:
         counts = ", ".join(f"{count:,} {reason}" for reason, count in report.dropped.items())
         cause = "".join(f"{doubt} " for doubt in language_doubts(choices, entries))
-        raise CorpusmillError(
+        raise NothingLeftError(
             f"No document of {corpus.folder} would be kept: {counts}. {cause}Leave out --out to "
             "see examples of each, and loosen a choice."
         )

@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -45,9 +45,13 @@ class CopyFinder:
     def __init__(
         self, attributes: Attributes, clusters: Clusters, scores: NDArray[np.float32] | None
     ) -> None:
-        """Without scores, the earlier document is the better one."""
+        """Without scores, the earlier document is the better one. An earlier slice always is,
+        since a run may have held out or learnt its documents before the next slice was there.
+        """
         self._attributes, self._lock = attributes, threading.Lock()
-        self.clusters = clusters if scores is None else _best_first(clusters, scores)
+        self.clusters = clusters
+        if scores is not None:
+            self.clusters = _best_first(clusters, scores, _slice_borders(attributes))
 
     def among(self, is_left: Bools) -> Iterator[Copies]:
         """Yield the copies among some documents. `is_left` is read before the first is yielded."""
@@ -110,13 +114,24 @@ class CopyFinder:
         return _SignatureFile(self._attributes, self.clusters)
 
 
-def _best_first(clusters: Clusters, scores: NDArray[np.float32]) -> Clusters:
+def _slice_borders(attributes: Attributes) -> list[int]:
+    """Return the number of the first document of each slice."""
+    manifest = attributes.corpus.manifest
+    counts = (sum(e.chunk.info.documents for e in group.entries) for group in manifest.file_groups)
+    firsts = [0, *accumulate(counts)]
+    return [firsts[group] for group in manifest.slice_starts]
+
+
+def _best_first(clusters: Clusters, scores: NDArray[np.float32], borders: list[int]) -> Clusters:
     members, own_distances = clusters.members.copy(), clusters.distances.copy()
     numbers = clusters.numbers
     starts = [int(np.searchsorted(numbers, numbers[p.start])) for p in slices(len(members))]
     for start, stop in pairwise([*starts, len(members)]):
         part = slice(start, stop)
-        order = np.lexsort((-scores.take(members[part]), numbers[part]))
+        own = members[part]
+        order = np.lexsort(
+            (-scores.take(own), np.searchsorted(borders, own, "right"), numbers[part])
+        )
         members[part], own_distances[part] = members[part][order], own_distances[part][order]
     return clusters._replace(members=members, distances=own_distances)
 

@@ -18,6 +18,7 @@ from corpusmill._rows.dataset import SIDES, Row, RowDataset
 from corpusmill._rows.masking import IGNORED
 from corpusmill._rows.source import PackedRow, Placement
 from corpusmill._store.documents import Documents
+from corpusmill._store.manifest import describe_sample
 from corpusmill._tokenize.texts import TokenTexts
 
 _TRAINED_STYLE = "green underline"
@@ -66,6 +67,8 @@ def _line(title: str, text: str, style: str = "bold") -> Text:
 def _report_lines(report: dict[str, Any], documents: Documents) -> Iterator[Text]:
     yield _line("Corpus", f"{documents.folder}, tokenized with {report['tokenizer']}")
     yield _line("Records", f"{report['records']:,} read, {report['documents']:,} stored")
+    if "sample" in report:
+        yield _line("Sample", describe_sample(**report["sample"]))
     if report["skipped"]:
         counts = ", ".join(f"{count:,} {reason}" for reason, count in report["skipped"].items())
         listed_in = display_path(documents.corpus_folder.skipped)

@@ -38,6 +38,9 @@ def corpus_facts(documents: Documents) -> dict[str, Any]:
     if isinstance(documents, SelectedDocuments):
         curation = documents.selection.curation
         facts = {"curation": curation.choices, "dropped": curation.dropped}
+    manifest = documents.manifest
+    if manifest.share < 1:
+        facts["sample"] = {"share": manifest.share, "unsampled": manifest.unsampled}
     return facts | {
         "corpus": str(documents.folder.path),
         "fingerprint": documents.fingerprint,

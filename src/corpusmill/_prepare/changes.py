@@ -31,7 +31,7 @@ class Changes:
         self._kept_ends: set[str] = set()  # These files still have their old last records.
         self._revised = request.earlier.revised_formats() if request.earlier else []
         self._read_otherwise: dict[str, str] = {}  # These files have one of those formats.
-        for group in request.earlier.file_groups if request.earlier else ():
+        for group in request.earlier.last_groups if request.earlier else ():
             _collect(self._old, group, group.entries)
 
     def see_entries(self, group: FileGroup) -> None:

@@ -34,6 +34,7 @@ from corpusmill._read.formats import FORMATS, revisions_for
 from corpusmill._read.reader import SourceReader
 from corpusmill._read.records import SKIP_ADVICE
 from corpusmill._read.settings import ReadSettings
+from corpusmill._read.slices import Slice, SlicedBlock
 from corpusmill._read.sources import Source
 from corpusmill._store.manifest import REVISION, FileGroup, InputStamp, Segment
 
@@ -140,6 +141,7 @@ class Chunker(NamedTuple):
     pipeline_key: str
     chunk_size: int
     stops_at_bad_record: bool
+    slice: Slice | None = None  # Without one, every record is taken.
 
     def read(
         self, sources: list[Source], group: FileGroup, start: ResumePoint | None, is_large: bool
@@ -164,24 +166,26 @@ class Chunker(NamedTuple):
                 stamp.query_key = source.query_key
                 stamp.readers = sum(revisions_for(source.path, self.settings.format).values())
                 group.inputs.append(stamp)
-            reader = SourceReader(source, self.settings, self.wanted, group.inputs[-1].notes, start)
+            stamp = group.inputs[-1]
+            stamp.unsampled = start.unsampled if start else 0
+            reader = SourceReader(source, self.settings, self.wanted, stamp.notes, start)
             for block in reader:
                 if self.stops_at_bad_record:
                     _stop_at_bad_record(block)
                 position = earlier_files + reader.position
-                rest: RecordBlock | None = block
+                sliced = self.slice.of(block) if self.slice else None
+                rest: RecordBlock | None = sliced.block if sliced else block
                 while rest and (rest := accumulator.add(rest, index, is_large)) is not None:
                     whole = take()
-                    if is_large and rest.start and not rest.file.member:
-                        whole.resume = msgspec.structs.replace(
-                            rest.start, text_key=rest.file.text_key
-                        )
+                    if is_large and not block.file.member:
+                        whole.resume = _resume_point(block, sliced, len(rest), stamp.unsampled)
                     yield whole
+                stamp.unsampled += int(sliced.is_later.sum()) if sliced else 0
             position = earlier_files = earlier_files + source.size
-            group.inputs[-1].passed_over = reader.passed_over
-            group.inputs[-1].omitted = list(reader.omitted.values())
+            stamp.passed_over = reader.passed_over
+            stamp.omitted = list(reader.omitted.values())
             if not source.stamp:  # The file was touched while it was read.
-                group.inputs[-1].stamp = ""
+                stamp.stamp = ""
             if accumulator.is_boundary_due:
                 group.closed = True
                 break
@@ -189,6 +193,21 @@ class Chunker(NamedTuple):
             whole = take()
             whole.last_of = source.path
             yield whole
+
+
+def _resume_point(
+    block: RecordBlock, sliced: SlicedBlock | None, left: int, unsampled: int
+) -> ResumePoint | None:
+    """Tell where to read on, if a chunk ends with `left` of the block's wanted records to come."""
+    if not block.start:
+        return None
+    done = int(sliced.indices[-1 - left]) + 1 if sliced else len(block) - left
+    return msgspec.structs.replace(
+        block.start,
+        records_done=block.start.records_done + done,
+        text_key=block.file.text_key,
+        unsampled=unsampled + (int(sliced.is_later[:done].sum()) if sliced else 0),
+    )
 
 
 def _stop_at_bad_record(block: RecordBlock) -> None:

@@ -13,6 +13,7 @@ from corpusmill._base.ownership import refuse_part_of_run
 from corpusmill._base.units import first_few
 from corpusmill._base.urls import is_url
 from corpusmill._prepare import report
+from corpusmill._prepare.estimate import estimate_tokens
 from corpusmill._prepare.job import Job
 from corpusmill._prepare.request import CorpusSpec, Request
 from corpusmill._prepare.scan import unseen_sources
@@ -110,6 +111,15 @@ def ensure_corpus(spec: CorpusSpec, executor: Executor, console: Console) -> Pre
     return Prepared(folder, manifest, summary)
 
 
+def likely_tokens(spec: CorpusSpec, console: Console) -> float:
+    """Guess the tokens of the whole input, from a small part of it. Nothing is written."""
+    with explain_os_errors(spec.out or "the corpus"):
+        request, found = _resolve(spec, console)
+        stops = request.job.on_error == "stop"
+        with listing_all_problems(found.sources, request.read, request.wanted, stops):
+            return estimate_tokens(request, found.sources)
+
+
 def has_same_records(spec: CorpusSpec) -> bool:
     """Tell whether the inputs give the records that the corpus was made of. Nothing is written."""
     with explain_os_errors(spec.out or "the corpus"):
@@ -169,7 +179,7 @@ def _find(request: Request, console: Console) -> SourceList:
         )
         if not earlier or not is_same_call or not all(map(is_url, request.arguments)):
             raise
-        inputs = [input for group in earlier.file_groups for input in group.inputs]
+        inputs = list(earlier.stamps())
         if {input.query_key for input in inputs} - {""} != set(request.query_keys):
             raise
         console.warn(f"{error} Meanwhile the corpus is used as it was made, unchecked.")
@@ -179,7 +189,11 @@ def _find(request: Request, console: Console) -> SourceList:
 
 
 def _manifest(request: Request, job: Job) -> Manifest:
-    info, file_groups = request.tokenizer.info, job.assembly.file_groups
+    info, spec = request.tokenizer.info, request.spec
+    file_groups, starts = job.assembly.file_groups, [0] if spec.slice else []
+    if before := spec.before:
+        file_groups = before.file_groups + file_groups
+        starts = [*before.slice_starts, len(before.file_groups)]
     return Manifest(
         fingerprint=fingerprint_of(info, file_groups),
         tokenizer=info,
@@ -192,6 +206,8 @@ def _manifest(request: Request, job: Job) -> Manifest:
         shape_revision=request.shape_revision,
         is_unjoined=request.is_unjoined,
         readers=readers_of((x for group in file_groups for x in group.inputs), request.read.format),
+        slices=spec.slices,
+        slice_starts=starts,
     )
 
 
@@ -203,7 +219,7 @@ def _outcome(request: Request, job: Job) -> dict[str, Any]:
 
 
 def _refuse_empty(request: Request, manifest: Manifest, found: SourceList) -> None:
-    if manifest.documents:
+    if manifest.documents or manifest.share < 1:  # A further slice may have some.
         return
     summary = report.describe(request.folder, manifest, found.passed_over)
     cause = "It holds no record"
@@ -226,9 +242,12 @@ def _publish(request: Request, job: Job, manifest: Manifest) -> None:
     folder = request.folder
     request.tokenizer.save(folder.tokenizer(manifest.tokenizer))
     job.cache.save()
-    if manifest != request.earlier or not folder.skipped.exists():
+    is_new = manifest != request.earlier or request.has_other_slices
+    if is_new or not folder.skipped.exists():
         report.write_skipped(folder, manifest)
-    if manifest != request.earlier or not folder.omitted.exists():
+    if is_new or not folder.omitted.exists():
         report.write_omitted(folder, manifest)
     folder.publish(manifest.fingerprint, manifest)
-    folder.progress.unlink(missing_ok=True)
+    # A slice that was whole already leaves the progress of a later one alone.
+    if not (request.spec.slice and request.earlier and not job.chunks_to_do):
+        folder.progress.unlink(missing_ok=True)

@@ -72,16 +72,7 @@ class Job:
         self._text_fields = TextFieldCheck()
         self._meter = _Meter(sum(source.size for source in sources))
         self._executor = executor or LocalExecutor()
-        self._setup = WorkerSetup(
-            folder=str(request.folder.path),
-            tokenizer=request.tokenizer,
-            shape=request.shape,
-            parse_special=request.spec.parses_special_tokens,
-            fast=self._budget.is_fast,
-            record_limit=request.read.record_limit,
-            kept_fields=request.wanted.kept,
-            trains_spaced_eos=request.shape_revision != 1,
-        )
+        self._setup = WorkerSetup.of(request, self._budget.is_fast)
         self._last_source = sources[-1].path
         self._under_way: deque[ChunkInput] = deque()  # These are in the order of their tasks.
         self._notes_told: set[str] = set()
@@ -258,7 +249,9 @@ class Job:
         request, cache = self._request, self.cache
         reasons = self.changes.settings() + self.changes.files()
         if request.earlier is None:
-            if request.folder.manifest.exists():
+            if request.has_other_slices:
+                reasons.append("the corpus has another share of the input")
+            elif request.folder.manifest.exists():
                 reasons.append("the manifest is damaged")
             elif self.chunks > self.chunks_to_do + len(cache.borrowed) and cache.had_chunks:
                 reasons.append("an earlier call was stopped before the end")

@@ -19,7 +19,7 @@ from corpusmill._store.chunk import read_omitted
 from corpusmill._store.container import Container
 from corpusmill._store.documents import skips_in
 from corpusmill._store.folder import CorpusFolder
-from corpusmill._store.manifest import Manifest
+from corpusmill._store.manifest import Manifest, describe_sample
 from corpusmill._tokenize.encoder import SPECIAL_TEXT
 
 _MANY_UNKNOWN = 0.01
@@ -42,7 +42,7 @@ def describe(
     folder: CorpusFolder, manifest: Manifest, passed_over: list[tuple[str, str]]
 ) -> dict[str, Any]:
     """Return what `--json` prints of the corpus itself."""
-    inputs = [input for group in manifest.file_groups for input in group.inputs]
+    inputs = list(manifest.stamps())
     files = defaultdict(list)
     for input in inputs:
         for note in input.notes:
@@ -78,8 +78,9 @@ def _omitted(manifest: Manifest) -> dict[str, int]:
 
 def _omissions(folder: CorpusFolder, manifest: Manifest) -> Iterator[dict[str, Any]]:
     """Yield the lines of omitted.jsonl. The second key of each is the unit of its place."""
-    for group in manifest.file_groups:
-        for stamp in group.inputs:
+    for number, group in enumerate(manifest.file_groups):
+        # Every slice's pass has met what the readers leave out.
+        for stamp in group.inputs if number >= max(manifest.slice_starts, default=0) else ():
             for x in stamp.omitted:
                 place = {"file": f"{stamp.path}/{x.member}".removesuffix("/"), x.unit: x.number}
                 yield place | {"reason": x.reason, "count": x.count, "detail": x.detail}
@@ -165,6 +166,8 @@ def sentences(report: dict[str, Any], folder: CorpusFolder, manifest: Manifest) 
         if count := report["documents_tokenized"]:
             took = format_duration(report["seconds"])
             lines.append(f"  Tokenized {plural(count, 'document')} in {took} ({report['engine']}).")
+    if manifest.share < 1:
+        lines.append(f"  This is {describe_sample(manifest.share, manifest.unsampled)}.")
     lines += reason_lines(report["reasons"])
     if (holds := manifest.counted("holds")).get("examples"):
         kinds = {"chats": "chat", "pairs": "preference pair", "images": "image"}

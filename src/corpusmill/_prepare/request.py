@@ -14,10 +14,11 @@ from corpusmill._base.units import KB
 from corpusmill._prepare.chunking import Chunker
 from corpusmill._prepare.settings import JobSettings
 from corpusmill._read.settings import ReadSettings
+from corpusmill._read.slices import Slice
 from corpusmill._read.sources import Inputs, absolute, paths_of, query_keys_of, storable
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._shape.shaper import RecordShape, Shape, special_tokens_for, with_chat_template
-from corpusmill._store.folder import CorpusFolder
+from corpusmill._store.folder import CorpusFolder, read_manifest
 from corpusmill._store.manifest import FORMAT, Manifest
 from corpusmill._store.migrations import revision_of, unjoined_reading
 from corpusmill._tokenize.tokenizer import Tokenizer, load_stored, load_tokenizer
@@ -38,6 +39,12 @@ class CorpusSpec:
     engine: Literal["auto", "reference"] = "auto"
     token_limit: int | None = None  # The chunk that reaches it is the last.
     is_temporary: bool = False  # This keeps it out of the list of this machine's corpora.
+    slice: Slice | None = None  # Only these records are taken.
+    before: Manifest | None = None  # It has the earlier slices, which stay as they are.
+
+    @property
+    def slices(self) -> list[Slice]:
+        return [*(self.before.slices if self.before else ()), *filter(None, [self.slice])]
 
 
 class Request:
@@ -56,6 +63,9 @@ class Request:
         if self.folder.manifest.exists():
             with suppress(DamagedError):  # A damaged manifest is rebuilt from the chunks.
                 self.earlier = self.folder.read()
+        self.has_other_slices = bool(self.earlier and self.earlier.slices != spec.slices)
+        if self.has_other_slices:
+            self.earlier = self._version_with(spec.slices)
         self.progress = self.folder.read_progress()
         if (made := self.earlier or self.progress) and made.is_unjoined:
             self.read = unjoined_reading(self.read)
@@ -81,9 +91,19 @@ class Request:
         if spec.parses_special_tokens:
             self.shaping["special_tokens"] = "parse"
         key = _pipeline_key(self.tokenizer.info.digest, self.shaping, self.shape_revision)
-        self.pipeline_key, self.settings_key = key, digest(key, self.reading)
+        self.pipeline_key = key
+        self.settings_key = digest(key, self.reading, *filter(None, [spec.slice]))
         stops = self.job.on_error == "stop"
-        self.chunker = Chunker(self.read, self.wanted, key, self.chunk_size, stops)
+        self.chunker = Chunker(self.read, self.wanted, key, self.chunk_size, stops, spec.slice)
+
+    def _version_with(self, slices: list[Slice]) -> Manifest | None:
+        """Find a version that has these slices, perhaps as its first ones."""
+        for path in (self.folder.manifest, *self.folder.versions()):
+            with suppress(DamagedError):
+                manifest = read_manifest(path)
+                if slices and manifest.slices[: len(slices)] == slices:
+                    return manifest.of_slices(0, len(slices))
+        return None
 
     def _load_tokenizer(self, added: tuple[str, ...]) -> Tokenizer:
         """Without a network, the corpus's own copy of the same tokenizer will do."""

@@ -34,7 +34,7 @@ def _earlier_groups(request: Request) -> _EarlierGroups:
     """Collect the groups that earlier calls made with the same settings."""
     groups: _EarlierGroups = {}
     if request.earlier and request.is_as_earlier():
-        for group in request.earlier.file_groups:
+        for group in request.earlier.last_groups:
             groups.setdefault(group.inputs[0].path, []).append((group, None))
     progress = request.progress
     if progress and progress.settings == request.settings_key:

@@ -15,6 +15,7 @@ from corpusmill._base.executor import Executor, LocalExecutor, OnProgress, repor
 from corpusmill._base.files import atomic_write
 from corpusmill._base.units import format_size
 from corpusmill._prepare.chunking import ChunkInput
+from corpusmill._prepare.request import Request
 from corpusmill._read.blocks import BLOCK_SIZE, NUMBER, RAW
 from corpusmill._read.records import (
     BadRecordError,
@@ -55,6 +56,19 @@ class WorkerSetup(NamedTuple):
     record_limit: int
     kept_fields: tuple[str, ...] = ()
     trains_spaced_eos: bool = True
+
+    @classmethod
+    def of(cls, request: Request, is_fast: bool) -> "WorkerSetup":
+        return cls(
+            folder=str(request.folder.path),
+            tokenizer=request.tokenizer,
+            shape=request.shape,
+            parse_special=request.spec.parses_special_tokens,
+            fast=is_fast,
+            record_limit=request.read.record_limit,
+            kept_fields=request.wanted.kept,
+            trains_spaced_eos=request.shape_revision != 1,
+        )
 
 
 class RecordMessage(msgspec.Struct):

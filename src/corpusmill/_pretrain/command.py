@@ -1,14 +1,17 @@
 """`pretrain`: a tokenizer, a corpus and training in one run folder, each done only once."""
 
+import gc
 import math
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+import torch
 
+from corpusmill._base import machine
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.executor import Executor
@@ -17,14 +20,15 @@ from corpusmill._base.ownership import find_run
 from corpusmill._base.settings import changed, flag
 from corpusmill._base.units import first_few
 from corpusmill._corpus import open_documents
-from corpusmill._curate.command import check_choices, select
+from corpusmill._curate.command import check_choices
 from corpusmill._curate.conditions import Function
 from corpusmill._device.devices import choose_device, refuse_unasked_cpu
 from corpusmill._model.sizes import Size
 from corpusmill._parallel.ranks import Ranks
-from corpusmill._prepare.command import ensure_corpus
-from corpusmill._pretrain import input_files, scoring, stored_options
+from corpusmill._prepare.request import CorpusSpec
+from corpusmill._pretrain import input_files, sample_plan, scoring, stored_options
 from corpusmill._pretrain.input_files import corpus_spec, refuse_edited_input, trained_documents
+from corpusmill._pretrain.run_text import Curating, RunText
 from corpusmill._pretrain.settings import (
     PretrainOptions,
     SourceOptions,
@@ -34,10 +38,10 @@ from corpusmill._read.formats import text_size
 from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Inputs, Source, absolute, find_sources, paths_of
 from corpusmill._run.commands import Invocation
-from corpusmill._run.folder import RunState
+from corpusmill._run.folder import Run, RunState
 from corpusmill._store import inventory
-from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
+from corpusmill._store.selected import SelectedDocuments
 from corpusmill._tokenize.tokenizer import load_tokenizer
 from corpusmill._train import budget, transferring
 from corpusmill._train.branching import open_parent
@@ -45,6 +49,7 @@ from corpusmill._train.call import Call, open_call
 from corpusmill._train.callbacks import UserFunction
 from corpusmill._train.command import train_in
 from corpusmill._train.resolving import check_without_corpus
+from corpusmill._train.shortage import TextShortageError
 from corpusmill._vocabulary import choosing
 from corpusmill._vocabulary.command import TokenizerSpec, ensure_tokenizer
 from corpusmill._vocabulary.settings import VocabularySettings
@@ -78,7 +83,7 @@ def pretrain(
         ranks, console = call.ranks, call.console
         builder = _CorpusBuilder(inputs, options, call, helpers)
 
-        def train_on_all_ranks() -> dict[str, Any]:
+        def train_on_what_there_is() -> dict[str, Any]:
             folders = [builder.corpus]
             if ranks.on_rank0(builder.is_curated):
                 folders.append(builder.selection)
@@ -86,7 +91,19 @@ def pretrain(
                 send_corpus(ranks, folder)
                 _require_on_all_ranks(folder, ranks)
             call.read_state()
-            result = train_in(call, folders[-1].path, options, helpers.callback)
+            share = ranks.on_rank0(builder.share)
+            return train_in(call, folders[-1].path, options, helpers.callback, share)
+
+        def train_on_all_ranks() -> dict[str, Any]:
+            while True:
+                try:
+                    result = train_on_what_there_is()
+                    break
+                except TextShortageError as error:
+                    shortage = error.with_traceback(None)
+                gc.collect()  # The next trainer needs the memory of this one.
+                torch.cuda.empty_cache()
+                ranks.on_rank0(partial(builder.take_more, shortage))
             call.release()  # While it is scored, the run is finished and must look so.
             if test_sets and result["status"] == "finished":
                 result |= ranks.on_rank0(lambda: scoring.score(builder.run, test_sets, console))
@@ -124,6 +141,7 @@ class _CorpusBuilder:
 
     def __post_init__(self) -> None:
         self.run, self.console = self.call.run, self.call.console
+        self._text: RunText | None = None
 
     @property
     def corpus(self) -> CorpusFolder:
@@ -143,6 +161,11 @@ class _CorpusBuilder:
     def _is_given_own_corpus(self) -> bool:
         """With its own corpus as the input, a run goes on whatever has become of its text."""
         return list(map(absolute, paths_of(self.inputs))) == [str(self.run.corpus)]
+
+    def share(self) -> float:
+        """Return the share of the input that the run has, or 1 if no more can be had."""
+        plan = self.run.read_state().sample
+        return plan.shares[-1] if plan and not self._is_given_own_corpus else 1.0
 
     def build_or_check(self, ranks: Ranks) -> bool:
         """Build the corpus, or once training has begun, check that the call asks for the same one.
@@ -177,6 +200,7 @@ class _CorpusBuilder:
         inputs = input_files.without_tests(self.inputs, options.read, tests)
         tokenizer = self._given_tokenizer()
         source = self._source() if takes_layers and not tokenizer else None
+        in_budget = cache(partial(sample_plan.tokens_in_budget, options, ranks, likely or size))
         if not tokenizer:
             vocab_size = (likely or size).vocab_size
             # A measurement can come out otherwise after a kill, and no work must be lost to that.
@@ -187,6 +211,7 @@ class _CorpusBuilder:
             if family.is_masked and (vocabulary.kind or family.tokenizer_kind) == "bpe":
                 # A run that began without the space keeps the tokenizer and the chunks that it has.
                 values["prefix_space"] = (state.source_options or {}).get("prefix_space", True)
+            values |= sample_plan.tokenizer_defaults(state, options, sources, in_budget)
             options = _with_vocabulary_defaults(options, values)
 
         self.call.claim()
@@ -199,9 +224,60 @@ class _CorpusBuilder:
             self.console.say(f"Left out of the input, as a test: {names}.")
         if not tokenizer:
             self._make_tokenizer(inputs, options.vocabulary, source)
-        corpus = self._prepare(inputs, options, tokenizer or str(run.tokenizer))
-        if self.is_curated():
-            self._curate(corpus, options, is_first_revision=False)
+        spec = corpus_spec(run, inputs, tokenizer or str(run.tokenizer), self.options, options)
+        sample_plan.plan_sample(state, options, spec, in_budget, self.console)
+        run.write_state(state)
+        self._text = self._new_text(spec, options, is_first_revision=False)
+        self._text.make_first(state)
+
+    def _new_text(
+        self, spec: CorpusSpec, source: PretrainOptions | SourceOptions, is_first_revision: bool
+    ) -> RunText:
+        executor, functions, _ = self.helpers
+        curation = Curating(source, functions, is_first_revision) if self.is_curated() else None
+        return RunText(self.run, spec, curation, executor, self.console)
+
+    def _text_as_it_began(self, state: RunState) -> RunText:
+        """Go by the run's first options, files and tokenizer, whatever this call gives."""
+        documents, copies = trained_documents(self.run, state), [self.run.tokenizer]
+        if documents:  # The run's own copy may have gained tokens, as for fill-in-the-middle.
+            copies.insert(0, documents.tokenizer_folder())
+        elif state.corpus:
+            copies.append(self.corpus.local_tokenizer(state.corpus.tokenizer))
+        tokenizer = next(filter(_holds_tokenizer, copies), self.run.tokenizer)
+        assert state.source_options
+        stored, noted = state.source_options, input_files.noted_files(self.run)
+        original = stored_options.original_options(stored, self.options)
+        if not noted and documents:
+            noted = input_files.files_of(documents.manifest)
+        is_old = stored_options.is_first_revision(stored)
+        # Without a list of the files, a test file that was named only later may be one of them.
+        named = [original, self.options] if noted else [] if is_old else [original]
+        tests = input_files.test_files(*named)
+        inputs = input_files.without_tests(self.inputs, original.read, tests, noted)
+        spec = corpus_spec(self.run, inputs, str(tokenizer), self.options, original)
+        return self._new_text(spec, original, is_old)
+
+    def take_more(self, shortage: TextShortageError) -> None:
+        self.call.claim()
+        state = self.run.read_state()
+        if state.has_saved or not self._text:
+            self._require_source_of_more(state)
+            self._text = self._text_as_it_began(state)
+        self._text.grow(state, shortage)
+
+    def _require_source_of_more(self, state: RunState) -> None:
+        needs = f"{self.run} has a sample of its input, and needs more text for this length"
+        otherwise = f"Or give {self.corpus} as the input, and the run repeats the text that it has."
+        if not input_files.is_present(self.inputs, self.options.read):
+            names = first_few(paths_of(self.inputs))
+            raise CorpusmillError(f"{needs}, but {names} is not there. Put it back. {otherwise}")
+        documents = trained_documents(self.run, state)
+        request = documents.selection.request if isinstance(documents, SelectedDocuments) else None
+        if request and request.has_function and not self.helpers.functions:
+            raise CorpusmillError(
+                f"{needs}. Give the `where` function that it began with, to judge that. {otherwise}"
+            )
 
     def _likely_size(self, sources: Sequence[Source], ranks: Ranks) -> Size | None:
         """Return the size that --budget would buy from scratch, whose vocabulary suits the time."""
@@ -259,32 +335,7 @@ class _CorpusBuilder:
             source=source,
         )
         ensure_tokenizer(spec, self.console, in_run=True)
-
-    def _prepare(
-        self, inputs: Inputs, source: PretrainOptions | SourceOptions, tokenizer: str
-    ) -> Documents:
-        spec = corpus_spec(self.run, inputs, tokenizer, self.options, source)
-        folder, manifest, _ = ensure_corpus(spec, self.helpers.executor, self.console)
-        return Documents(folder, manifest)
-
-    def _curate(
-        self, corpus: Documents, source: PretrainOptions | SourceOptions, is_first_revision: bool
-    ) -> None:
-        with tempfile.TemporaryDirectory(prefix="corpusmill-") as scratch:
-            report = select(
-                corpus,
-                choices_of(source),
-                self.selection,
-                self.helpers.executor,
-                self.console,
-                # The other settings of reading describe the inputs, and not a sample or a test set.
-                read=ReadSettings(encoding=source.read.encoding),
-                job=self.options.job,
-                functions=self.helpers.functions,
-                scored=scoring.read_test_sets(corpus, source, Path(scratch)),
-                is_first_revision=is_first_revision,
-            )
-        self.console.say(str(report))
+        machine.release_freed()  # The workers that come next need the trainer's memory.
 
     def _check(self, state: RunState) -> None:
         """Refuse a call that asks for another corpus than the one that the run has."""
@@ -315,46 +366,29 @@ class _CorpusBuilder:
             )
         names = first_few(paths_of(self.inputs))
         self.console.say(f"{corpus} is damaged. Mending it from {names}.")
-        copies = [self.run.tokenizer]
-        if state.corpus:
-            copies.append(corpus.local_tokenizer(state.corpus.tokenizer))
-        tokenizer = next(filter(_holds_tokenizer, copies), self.run.tokenizer)
-        assert state.source_options
-        stored, noted = state.source_options, input_files.noted_files(self.run)
-        original = stored_options.original_options(stored, self.options)
-        if not noted and (documents := trained_documents(self.run, state)):
-            noted = input_files.files_of(documents.manifest)
-        is_old = stored_options.is_first_revision(stored)
-        # Without a list of the files, a test file that was named only later may be one of them.
-        named = [original, self.options] if noted else [] if is_old else [original]
-        tests = input_files.test_files(*named)
-        inputs = input_files.without_tests(self.inputs, original.read, tests, noted)
-        prepared = self._prepare(inputs, original, str(tokenizer))
-        if self.is_curated() and not (
-            trained_documents(self.run, state) and _opens(self.selection)
-        ):
-            self._curate(prepared, original, is_old)
+        text = self._text_as_it_began(state)
+        prepared = text.mend(state, lambda: _has_selection(self.run, state))
         documents = trained_documents(self.run, state)
-        if documents and documents.manifest.fingerprint == prepared.fingerprint:
+        if documents and documents.manifest.fingerprint in {each.fingerprint for each in prepared}:
             return
         if not documents or inventory.verify(corpus, self.console)["problems"]:
             others = " or a file that chose its documents" * self.is_curated()
             release = (
                 " If it has not, this release reads its pages or documents otherwise: mend the "
                 "corpus with the release that began the run."
-            ) * bool(prepared.manifest.readers)
+            ) * bool(prepared[0].readers)
             raise CorpusmillError(
                 f"{corpus} cannot be mended, because {names}{others} has changed since the run "
                 f"began. Put the text back as it was, and run the same command.{release}"
             )
 
 
-def _opens(folder: CorpusFolder) -> bool:
+def _has_selection(run: Run, state: RunState) -> bool:
     try:
-        open_documents(folder)
+        open_documents(CorpusFolder(run.selection))
     except CorpusmillError:
         return False
-    return True
+    return trained_documents(run, state) is not None
 
 
 def _with_vocabulary_defaults(

@@ -142,8 +142,7 @@ def noted_files(run: Run) -> list[InputFile]:
 
 def files_of(manifest: Manifest) -> list[InputFile]:
     """Stand in for the notes of a run that has none."""
-    inputs = (input for group in manifest.file_groups for input in group.inputs)
-    return [InputFile(input.path, input.size, input.stamp) for input in inputs]
+    return [InputFile(input.path, input.size, input.stamp) for input in manifest.stamps()]
 
 
 def _digest(source: Source, checked: int) -> str:
@@ -183,6 +182,10 @@ def _present(inputs: Sequence[str], read: ReadSettings) -> Iterator[Source]:
                 if (identity := _identity(source)) not in seen:
                     seen.add(identity)
                     yield source
+
+
+def is_present(inputs: Inputs, read: ReadSettings) -> bool:
+    return isinstance(inputs, PythonRecords) or any(_present(inputs, read))
 
 
 def find_edits(
@@ -242,11 +245,15 @@ def corpus_spec(
 
 
 def trained_documents(run: Run, state: RunState) -> Documents | None:
-    """Open what the run trains on, unless a drive has lost it."""
+    """Open what the run began on, unless a drive has lost that or an addition to it."""
     assert state.recipe
     with suppress(CorpusmillError):
-        folder = run.selection if state.corpus and state.corpus.curation else run.corpus
-        return open_documents(CorpusFolder(folder), state.recipe.data.corpora[0].fingerprint)
+        folder = CorpusFolder(
+            run.selection if state.corpus and state.corpus.curation else run.corpus
+        )
+        for addition in state.additions:
+            open_documents(folder, addition.fingerprint)
+        return open_documents(folder, state.recipe.data.corpora[0].fingerprint)
     return None
 
 
@@ -293,7 +300,8 @@ def _gives_other_corpus(
     corpus = CorpusFolder(run.corpus)
     with suppress(CorpusmillError):
         manifest = corpus.read()
-        if original.shape.hook or not manifest.made_by or manifest.revised_formats():
+        is_read_otherwise = manifest.slices or not manifest.made_by or manifest.revised_formats()
+        if original.shape.hook or is_read_otherwise:
             return None
         tests, files = test_files(options, original), files_of(manifest)
         inputs = without_tests(inputs, original.read, tests, files)

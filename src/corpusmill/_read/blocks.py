@@ -43,6 +43,7 @@ class ResumePoint(msgspec.Struct, frozen=True):
     line: int
     records_done: int = 0  # So many records after the offset are stored already.
     text_key: str | None = None
+    unsampled: int = 0  # So many of the file's records before this point belong to later slices.
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,12 @@ class RowMixture:
             for rate, rows in zip(self.rates, self.parts, strict=True)
         )
 
+    @property
+    def unrepeated(self) -> int:
+        """So many positions can be taken before a corpus begins a pass that is not its first."""
+        places = zip(self.parts, self.starts, self.rates, strict=True)
+        return min(math.floor((len(rows) - start) / rate) for rows, start, rate in places)
+
     def positions_after(self, count: int) -> list[int]:
         """Return where each corpus stands in its own order, once so many rows have been taken."""
         positions = []

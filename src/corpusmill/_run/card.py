@@ -27,6 +27,7 @@ from corpusmill._run.metrics import (
 from corpusmill._run.recipe import Embed, Init, Recipe, Task, Transfer, public_name
 from corpusmill._run.results import Result
 from corpusmill._shape.template import parse
+from corpusmill._store.manifest import describe_sample
 from corpusmill._store.selected import Curation
 
 _EXAMPLES = {
@@ -227,6 +228,7 @@ def _settings(state: RunState, step: int, lines: list[Line]) -> dict[str, str]:
         f"`{entry.fingerprint}` ({entry.weight:.1%})" if entry.weight else f"`{entry.fingerprint}`"
         for entry in recipe.data.corpora
     )
+    added = (f"then `{addition.fingerprint}`" for addition in state.additions)
     hardware = f"{execution.device}, {execution.precision}"
     if execution.parallel:
         hardware += f", {execution.parallel} over {execution.ranks} ranks"
@@ -239,7 +241,8 @@ def _settings(state: RunState, step: int, lines: list[Line]) -> dict[str, str]:
         "Tokenizer": f"{corpus.tokenizer.kind}, {corpus.tokenizer.vocab_size:,} tokens",
         "Sources": ", ".join(map(_file_name, corpus.sources)),
         "Corpus": f"{corpus.documents:,} documents, {corpus.tokens:,} tokens",
-        "Corpus fingerprint": ", ".join(fingerprints),
+        "Sample": "; ".join(describe_sample(x.share, x.unsampled) for x in corpus.samples),
+        "Corpus fingerprint": ", ".join([*fingerprints, *added]),
         "Curation": "; ".join(map(_curation, corpus.curation)),
         "Steps": f"{step:,} of {state.steps:,}",
         "Tokens seen": f"{tokens_trained(lines[-1], recipe):,}" if lines else "",

@@ -6,19 +6,19 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
 
 import msgspec
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.urls import is_url
 from corpusmill._corpus import Corpus, documents_of, open_documents
 from corpusmill._read.sources import storable
 from corpusmill._rows.mixture import check_mixable
-from corpusmill._run.folder import CorpusInfo, PromptTemplate, Run
+from corpusmill._run.folder import Addition, CorpusInfo, PromptTemplate, Run, SampleInfo
 from corpusmill._run.recipe import CorpusEntry, Recipe
 from corpusmill._shape.chat_templates import templates_in
 from corpusmill._store.documents import Documents
@@ -63,6 +63,10 @@ class Corpora:
 
     members: list[Documents]
     weights: list[float] | None  # They add up to 1. Without them, each corpus counts by its size.
+    # A run that has only a sample may have added these versions to it.
+    added: list[Documents] = field(default_factory=list)
+    additions: list[Addition] = field(default_factory=list)
+    share: float = 1.0  # For planning, the counts of tokens are those of a whole with this share.
 
     @classmethod
     def open(cls, given: Any) -> Corpora:
@@ -91,7 +95,24 @@ class Corpora:
 
     @property
     def tokens(self) -> int:
-        return sum(corpus.tokens for corpus in self.members)
+        return round(sum(corpus.tokens for corpus in self.versions) / self.share)
+
+    @property
+    def versions(self) -> list[Documents]:
+        return self.members + self.added
+
+    def with_additions(self, first: str, additions: list[Addition]) -> Corpora:
+        """Go back to the version `first` of the one corpus, and open what was added to it."""
+        folder = self.members[0].folder
+        for fingerprint in (first, *(addition.fingerprint for addition in additions)):
+            if not folder.version(fingerprint).exists():
+                raise DamagedError(
+                    f"{folder} lacks a part of the run's text. Run the run's `pretrain` command, "
+                    "which prepares it again."
+                )
+        added = [open_documents(folder, addition.fingerprint) for addition in additions]
+        members = [open_documents(folder, first)]
+        return replace(self, members=members, added=added, additions=additions)
 
     @property
     def tokens_of_a_pass(self) -> float:
@@ -139,18 +160,19 @@ class Corpora:
         """Describe the corpora for the run's state. The model's tokenizer may have added tokens."""
         first, *others = map(location_of, self.members)
         sources = (name for corpus in self.members for name in corpus.manifest.arguments)
+        newest = self.added[-1:] or self.members  # Its curation and its slice come after all.
+        ends = [(c.manifest.slices[-1].high, c.manifest) for c in newest if c.manifest.slices]
         return CorpusInfo(
             path=first,
-            documents=sum(map(len, self.members)),
+            documents=sum(map(len, self.versions)),
             tokens=self.tokens,
             tokenizer=tokenizer.info,
             other_paths=others,
             has_chats=any(corpus.holds["chats"] for corpus in self.members),
-            curation=[
-                c.selection.curation for c in self.members if isinstance(c, SelectedDocuments)
-            ],
+            curation=[c.selection.curation for c in newest if isinstance(c, SelectedDocuments)],
             sources=list(dict.fromkeys(map(_source_name, sources)))[:_MOST_SOURCES],
             template=self._template(recipe, tokenizer),
+            samples=[SampleInfo(end, manifest.unsampled) for end, manifest in ends if end < 1],
         )
 
     def _template(self, recipe: Recipe, tokenizer: Tokenizer) -> PromptTemplate | None:
@@ -184,9 +206,11 @@ class Corpora:
                 folder = corpus.folder
                 if not folder.version(entry.fingerprint).exists():
                     raise _other_corpus_error(run, original, path, corpus)
-                console.say(
-                    f"{folder} has a newer version. This run stays on the one that it began with."
-                )
+                if not corpus.manifest.slices:  # A sample only grows.
+                    console.say(
+                        f"{folder} has a newer version. This run stays on the one that it began "
+                        "with."
+                    )
                 corpus = open_documents(folder, entry.fingerprint)
             members.append(corpus)
         return Corpora(members, self.weights)

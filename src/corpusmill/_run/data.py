@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -21,10 +21,12 @@ from corpusmill._base.hashing import seed_of
 from corpusmill._base.settings import changed
 from corpusmill._read.fields import match
 from corpusmill._rows.dataset import Row, RowDataset
+from corpusmill._rows.growing import GrowingRows
 from corpusmill._rows.masking import IGNORED
 from corpusmill._rows.mixture import RowMixture
 from corpusmill._rows.settings import RowOptions, RowSettings, Split
 from corpusmill._run.corpora import Corpora, location_of
+from corpusmill._run.folder import Addition
 from corpusmill._run.recipe import Recipe
 from corpusmill._store.documents import Documents
 from corpusmill._tokenize.tokenizer import Tokenizer
@@ -40,7 +42,7 @@ _COUNTED_TOKENS = 1 << 19
 
 def order_of(recipe: Recipe, index: int) -> tuple[int, int]:
     """Return the seed of one corpus's training order, and the position at which the run starts."""
-    if recipe.data.orders:
+    if index < len(recipe.data.orders):
         return recipe.data.orders[index]
     return seed_of("part", recipe.seed, index) >> 1 if index else recipe.seed, 0
 
@@ -77,7 +79,10 @@ def row_options(recipe: Recipe, corpora: list[Documents], index: int, split: Spl
     )
 
 
-def mixed_rows(recipe: Recipe, corpora: list[Documents], split: Split) -> RowMixture:
+def mixed_rows(
+    recipe: Recipe, corpora: list[Documents], split: Split, additions: Sequence[Addition] = ()
+) -> RowMixture:
+    """With `additions`, all but the first of `corpora` are their versions."""
     datasets = []
     for index, corpus in enumerate(corpora):
         options = row_options(recipe, corpora, index, split)
@@ -89,6 +94,8 @@ def mixed_rows(recipe: Recipe, corpora: list[Documents], split: Split) -> RowMix
                 "Give --validation-fraction 0."
             )
         datasets.append(dataset)
+    if additions:
+        return GrowingRows(datasets, [each.position for each in additions], order_of(recipe, 0)[1])
     weights = [entry.weight for entry in recipe.data.corpora if entry.weight]
     starts = [order_of(recipe, index)[1] for index in range(len(corpora))]
     return RowMixture(datasets, weights or None, starts if split == "train" else None)
@@ -97,14 +104,21 @@ def mixed_rows(recipe: Recipe, corpora: list[Documents], split: Split) -> RowMix
 class BatchLoader:
     """Reads one rank's rows of each step, ahead of the model."""
 
-    def __init__(self, recipe: Recipe, corpora: list[Documents], local_rows: range) -> None:
-        """`local_rows` says which rows of every batch this rank trains on."""
+    def __init__(
+        self,
+        recipe: Recipe,
+        corpora: list[Documents],
+        local_rows: range,
+        additions: Sequence[Addition] = (),
+    ) -> None:
+        """`local_rows` says which rows of every batch this rank trains on. See `mixed_rows`."""
         self._batch_size = recipe.data.batch_size
         self._seq_len = recipe.data.seq_len
         self._local_rows = local_rows
         self._spaces = recipe.validation.sheet.spaces if recipe.validation.sheet else []
-        self.rows = mixed_rows(recipe, corpora, "train")
-        self._held_out = mixed_rows(recipe, corpora, "validation")
+        self.rows = mixed_rows(recipe, corpora, "train", additions)
+        # What an addition holds out is not measured, so that the run's losses can be compared.
+        self._held_out = mixed_rows(recipe, corpora[: len(corpora) - len(additions)], "validation")
         usual = usual_validation_rows(self._batch_size, self._seq_len)
         self._validation_rows = recipe.validation.rows or usual
         # Every evaluation gets the same rows and masks, so that the losses can be compared.

@@ -27,9 +27,11 @@ from corpusmill._base.ownership import (
     refuse_part_of_run,
     state_files,
 )
+from corpusmill._corpus import open_documents
 from corpusmill._run import migrations
 from corpusmill._run.recipe import Recipe, Task
 from corpusmill._run.schedules import Decay, Scheduler, schedule_of
+from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.selected import Curation
 from corpusmill._tokenize.tokenizer import TokenizerInfo
@@ -95,8 +97,33 @@ class PromptTemplate(msgspec.Struct, omit_defaults=True):
     has_lone_space: bool = False
 
 
+class Addition(msgspec.Struct, frozen=True):
+    """More of the input, which a run took once it had come some way in its sample."""
+
+    fingerprint: str  # This version has only the new documents,
+    whole: str  # and this one has them after all the earlier ones.
+    position: int  # The run had come so far in its training order.
+
+
+class SamplePlan(msgspec.Struct):
+    """The slices of its input that `pretrain` takes. It is stored before they are prepared."""
+
+    text: str  # These digests tell which input and tokenizer, and which length, it was made for.
+    length: str
+    seed: int
+    shares: list[float]  # Each slice ends here, and the last at 1 if the run has all its input.
+    pending: float | None = None  # A further slice, which ends here, has been begun.
+
+
+class SampleInfo(msgspec.Struct):
+    """How much of its input a corpus has."""
+
+    share: float
+    unsampled: int  # So many records were not taken.
+
+
 class CorpusInfo(msgspec.Struct):
-    """The corpora that a run began on. The counts cover all of them."""
+    """The corpora that a run began on. The counts cover all of them, and any additions."""
 
     path: str
     documents: int
@@ -107,6 +134,7 @@ class CorpusInfo(msgspec.Struct):
     curation: list[Curation] = []  # Each corpus that is a selection has an entry.
     sources: list[str] = []  # These are the first few inputs' names, without their folders.
     template: PromptTemplate | None = None
+    samples: list[SampleInfo] = []  # Each corpus that has only a part of its input has an entry.
 
     @property
     def paths(self) -> list[str]:
@@ -149,6 +177,17 @@ class RunState(msgspec.Struct, kw_only=True):
     init_digest: str = ""  # LoRA, DPO and an embedder need the weights of the start again later.
     planned_device: str | None = None
     commands: Commands | None = None
+    sample: SamplePlan | None = None
+    additions: list[Addition] = []  # They are versions in the folder of the run's one corpus.
+
+    @property
+    def versions(self) -> list[tuple[str, str]]:
+        """The path and the fingerprint of each corpus, and then of each addition."""
+        assert self.recipe
+        assert self.corpus
+        fingerprints = (entry.fingerprint for entry in self.recipe.data.corpora)
+        added = [(self.corpus.path, addition.fingerprint) for addition in self.additions]
+        return [*zip(self.corpus.paths, fingerprints, strict=True), *added]
 
     @property
     def device(self) -> str | None:
@@ -227,6 +266,10 @@ class Run:
         """Find a corpus that the run began on at `path`. One inside the run has moved with it."""
         inside = map(CorpusFolder, (self.corpus, self.selection))
         return next((f for f in inside if f.version(fingerprint).exists()), CorpusFolder(path))
+
+    def open_versions(self, state: RunState) -> list[Documents]:
+        """Open all that the run trains on."""
+        return [open_documents(self.corpus_folder(path, f), f) for path, f in state.versions]
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"

@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._corpus import open_documents
 from corpusmill._rows.subset import draws_of, lowest_draw, with_chance
-from corpusmill._run.folder import Run, parent_of
+from corpusmill._run.folder import Run, RunState, parent_of
 from corpusmill._run.recipe import Recipe, Task
 from corpusmill._store.documents import Documents
 
@@ -33,7 +32,7 @@ class _Ancestor(NamedTuple):
 
     run: Run
     recipe: Recipe
-    corpus_paths: list[str]
+    state: RunState
 
 
 def with_true_validation(
@@ -88,7 +87,7 @@ def _ancestors(recipe: Recipe) -> Iterator[_Ancestor]:
             return
         recipe = state.recipe
         if not isinstance(recipe.objective, Task):
-            yield _Ancestor(run, recipe, state.corpus.paths)
+            yield _Ancestor(run, recipe, state)
 
 
 def _fraction_unseen_by(
@@ -107,10 +106,7 @@ def _fraction_unseen_by(
         )
     wanted = np.fromiter(held_out, np.uint64)
     try:
-        old_corpora = [
-            open_documents(ancestor.run.corpus_folder(path, entry.fingerprint), entry.fingerprint)
-            for path, entry in zip(ancestor.corpus_paths, old.data.corpora, strict=True)
-        ]
+        old_corpora = ancestor.run.open_versions(ancestor.state)
         learnt = [
             held_out[digest]
             for digests, draws in _hashes(old, old_corpora)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._rows.subset import Share, Subset
 from corpusmill._run.folder import parent_of
-from corpusmill._run.pretrained import RunModel, corpora_of, open_run
+from corpusmill._run.pretrained import RunModel, open_run
 from corpusmill._store.documents import Documents
 from corpusmill._store.table import DocumentTable
 
@@ -46,4 +46,4 @@ def training_splits(model: RunModel) -> list[TrainingSplit]:
 def _own_splits(model: RunModel) -> list[TrainingSplit]:
     by_prompt = model.recipe.data.per_document.split_by == "prompt"
     subset = Subset((Share(model.recipe.validation.fraction, 1),), by_prompt=by_prompt)
-    return [TrainingSplit(corpus, subset) for corpus in corpora_of(model)]
+    return [TrainingSplit(corpus, subset) for corpus in model.run.open_versions(model.state)]

@@ -119,9 +119,18 @@ class Documents:
     def pin(self, user: str) -> None:
         """Note that the run or the selection at this path needs the chunks, for `prune`."""
         fingerprint = self.manifest.fingerprint
-        # A mixture may hold selections from several versions of one corpus.
-        key = digest(user) if self.fingerprint == fingerprint else digest(user, fingerprint)
+        # A run may use several versions of one corpus: through selections, or as its sample grows.
+        is_only = self.fingerprint == fingerprint and not self.manifest.slices
+        key = digest(user) if is_only else digest(user, fingerprint)
         self.corpus_folder.pin(key, Pin(user, fingerprint))
+
+    def store_last_slice(self) -> "Documents | None":
+        """Store the documents of the last slice as a version that is not current, if it has any."""
+        manifest = self.manifest.last_slice()
+        if not manifest.documents:
+            return None
+        self.folder.publish(manifest.fingerprint, manifest, is_current=False)
+        return Documents(self.folder, manifest)
 
     def document(self, index: int) -> NDArray[Any]:
         """Return a document's ids, as a read-only array."""

@@ -200,11 +200,12 @@ class CorpusFolder:
             )
         raise CorpusmillError(f"{self} is not finished. Run the same `corpusmill prepare` again.")
 
-    def publish(self, fingerprint: str, manifest: msgspec.Struct) -> None:
+    def publish(self, fingerprint: str, manifest: msgspec.Struct, is_current: bool = True) -> None:
         """Store a version, and then make it the current one."""
         data = msgspec.json.encode(manifest) + b"\n"
         write_bytes(self.version(fingerprint), data)
-        write_bytes(self.manifest, data)
+        if is_current:
+            write_bytes(self.manifest, data)
 
     def read_progress(self) -> Progress | None:
         return read_optional_json(self.progress, Progress) or old_progress(self.progress)

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from corpusmill._base.hashing import digest
+from corpusmill._base.units import plural
 from corpusmill._read.blocks import FileOmission, ResumePoint
 from corpusmill._read.formats import revisions_for
+from corpusmill._read.slices import Slice
 from corpusmill._store.chunk import Chunk, SkippedRecord, chain_of
 from corpusmill._tokenize.tokenizer import TokenizerInfo
 
@@ -42,6 +44,7 @@ class InputStamp(msgspec.Struct, omit_defaults=True):
     query_key: str = ""  # This is a hash of a URL's query, which may hold a secret.
     readers: int = 0  # This is the sum of the revisions of the formats that it may hold.
     omitted: list[FileOmission] = []
+    unsampled: int = 0  # So many of its records belong to later slices.
 
 
 class Segment(msgspec.Struct, array_like=True):
@@ -98,12 +101,45 @@ class Manifest(msgspec.Struct, kw_only=True):
     shape_revision: int = 0  # For examples and hooks, the documents are those of this `REVISION`.
     is_unjoined: bool = False  # Each paragraph or line of a long text is a document, and stays so.
     readers: dict[str, int] = {}  # These are the revisions of the formats that its files may hold.
+    # A sample has a list of file groups for each slice, and each list covers all the files.
+    slices: list[Slice] = []
+    slice_starts: list[int] = []  # Each slice begins with this file group.
+
+    @property
+    def share(self) -> float:
+        """The corpus has this share of its input's records, but for chance."""
+        return self.slices[-1].high - self.slices[0].low if self.slices else 1.0
+
+    @property
+    def unsampled(self) -> int:
+        """So many of the input's records lie beyond the last slice."""
+        return sum(stamp.unsampled for stamp in self.stamps())
+
+    @property
+    def last_groups(self) -> list[FileGroup]:
+        """The file groups of the last pass over the input, which list each file once."""
+        return self.file_groups[max(self.slice_starts, default=0) :]
+
+    def of_slices(self, first: int, stop: int) -> "Manifest":
+        """Return the version that has only the slices from `first` up to `stop`."""
+        borders = [*self.slice_starts, len(self.file_groups)]
+        groups = self.file_groups[borders[first] : borders[stop]]
+        return msgspec.structs.replace(
+            self,
+            fingerprint=fingerprint_of(self.tokenizer, groups),
+            file_groups=groups,
+            slices=self.slices[first:stop],
+            slice_starts=[start - borders[first] for start in borders[first:stop]],
+        )
+
+    def last_slice(self) -> "Manifest":
+        return self.of_slices(len(self.slices) - 1, len(self.slices))
 
     def chunks(self) -> Iterator[Chunk]:
         return (entry.chunk for group in self.file_groups for entry in group.entries)
 
     def stamps(self) -> Iterator[InputStamp]:
-        return (stamp for group in self.file_groups for stamp in group.inputs)
+        return (stamp for group in self.last_groups for stamp in group.inputs)
 
     def revised_formats(self) -> list[str]:
         """Return the formats that its files may hold, and that give other text today."""
@@ -137,6 +173,10 @@ class Progress(msgspec.Struct):
     file_groups: list[FileGroup]
     resume: ResumePoint | None = None  # If this is set, the last group is done only up to here.
     is_unjoined: bool = False
+
+
+def describe_sample(share: float, unsampled: int) -> str:
+    return f"an even {100 * share:.3g}% of the input, without {plural(unsampled, 'record')} more"
 
 
 def readers_of(stamps: Iterable[InputStamp], named: str) -> dict[str, int]:

@@ -98,9 +98,10 @@ def write_selection(
     is_kept: Bools,
     tokens: int,
     curation: Curation,
-    request: CurateCall,
+    request: CurateCall | None,
+    is_current: bool = True,
 ) -> SelectionManifest:
-    """Store a version in a folder that has been claimed, and make it the current one."""
+    """Store a version in a folder that has been claimed."""
     bits = np.packbits(is_kept, bitorder="little").tobytes()
     paths = corpus.folder.path, folder.path
     is_local = not (corpus.folder.is_remote or folder.is_remote)
@@ -117,7 +118,7 @@ def write_selection(
     )
     corpus.pin(str(folder.path))
     write_bytes(_bits_file(folder, manifest.fingerprint), bits)
-    folder.publish(manifest.fingerprint, manifest)
+    folder.publish(manifest.fingerprint, manifest, is_current)
     return manifest
 
 
@@ -216,6 +217,20 @@ class SelectedDocuments(Documents):
         byte, bit = table.numbers >> 3, table.numbers & 7
         kept = table.pick(self._blocks.ravel()[byte] >> bit & 1 == 1)
         return replace(kept, numbers=np.arange(first, first + len(kept)))
+
+    def store_last_slice(self) -> Documents | None:
+        corpus, whole = Documents(self.corpus_folder, self.manifest), self.selection
+        is_kept = np.unpackbits(self._blocks, count=len(corpus), bitorder="little").view(bool)
+        is_kept[: len(corpus) - self.manifest.last_slice().documents] = False
+        tables = corpus.tables(_DOCUMENTS_PER_READ)
+        tokens = sum(int(table.lengths[is_kept[table.numbers]].sum()) for table in tables)
+        if not tokens:
+            return None
+        # Its `curation` tells of all the slices, since they were judged together.
+        part = write_selection(
+            self.folder, corpus, is_kept, tokens, whole.curation, whole.request, is_current=False
+        )
+        return SelectedDocuments(self.folder, part)
 
     def document(self, index: int) -> NDArray[Any]:
         return super().document(self._original(index))

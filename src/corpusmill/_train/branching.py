@@ -27,6 +27,7 @@ from corpusmill._run.checkpoint_files import CheckpointReader, Header
 from corpusmill._run.checkpoints import Checkpoints, decay_start_of
 from corpusmill._run.corpora import Corpora
 from corpusmill._run.data import mixed_rows, order_of
+from corpusmill._run.folder import Addition
 from corpusmill._run.pretrained import RunModel
 from corpusmill._run.recipe import Branch, Recipe, Task, ValidationSpec
 from corpusmill._tokenize.tokenizer import Tokenizer
@@ -75,6 +76,15 @@ def open_parent(source: str) -> RunModel:
     if parent.recipe.objective.has_pairs:
         raise CorpusmillError(f"--branch {source} is a run on preference pairs. Use --init.")
     return parent
+
+
+def as_parent_had(corpora: Corpora, source: str, own: list[Addition]) -> Corpora:
+    """Split a sample into the parts by which it grew, so that the parent's order goes on in it."""
+    parent = open_parent(source)
+    additions = own or parent.state.additions
+    if not additions or [c.fingerprint for c in corpora.members] != [additions[-1].whole]:
+        return corpora
+    return corpora.with_additions(parent.recipe.data.corpora[0].fingerprint, additions)
 
 
 def branch_recipe(

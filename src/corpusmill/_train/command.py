@@ -1,6 +1,7 @@
 """`train`: from its options to a job for the driver, and from the run to its result."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from msgspec.structs import asdict
@@ -32,11 +33,12 @@ from corpusmill._run.saved_model import has_finished_model
 from corpusmill._train import answering, budget, estimate
 from corpusmill._train.call import Call, open_call
 from corpusmill._train.callbacks import UserFunction
-from corpusmill._train.corpus_job import CorpusJob
+from corpusmill._train.corpus_job import CorpusJob, useful_steps_of
 from corpusmill._train.defaults import Sizing
 from corpusmill._train.fit import fit, resume, write_run_files
 from corpusmill._train.resolving import resolve
 from corpusmill._train.settings import TrainOptions
+from corpusmill._train.shortage import find_shortage
 
 
 def train(
@@ -67,33 +69,47 @@ def _as_typed(corpora: Any) -> list[str]:
 
 
 def train_in(
-    call: Call, corpora: Any, options: TrainOptions, callback: UserFunction | None
+    call: Call,
+    corpora: Any,
+    options: TrainOptions,
+    callback: UserFunction | None,
+    share: float = 1.0,
 ) -> dict[str, Any]:
+    """A caller that gives only a `share` of its input gets a `TextShortageError` if more is due."""
     run, state, ranks, settings = call.run, call.state, call.ranks, call.settings
     with reusing_memory(settings.device, settings.parallel):
-        job = _job(call, ranks.local_rank0_first(lambda: Corpora.open(corpora)), options)
+        job = _job(call, ranks.local_rank0_first(lambda: Corpora.open(corpora)), options, share)
         if ranks.on_rank0(
             lambda: job.asked_steps == state.steps and has_finished_model(run, state)
         ):
             _tell_of_finished_run(call, job)
             return _result(call, "finished", state.steps)
         ranks.on_rank0(lambda: _refuse_without_checkpoints(call, job.asked_steps))
+        if share < 1:
+            done = max(ranks.on_rank0(run.committed_steps), default=0)
+            shortage = find_shortage(call, job.data, done, job.asked_steps)
+            if shortage and not (settings.dry_run and done):  # A dry run leaves a run as it is.
+                raise shortage
         if settings.dry_run:
             return _dry_run(call, job)
         step = fit(call, job, callback)
+        if step < state.steps and job.is_pausing():
+            assert job.stop_for_text.shortage
+            raise job.stop_for_text.shortage
     return _result(call, "finished" if step == state.steps else "stopped", step)
 
 
-def _job(call: Call, corpora: Corpora, options: TrainOptions) -> CorpusJob:
+def _job(call: Call, corpora: Corpora, options: TrainOptions, share: float) -> CorpusJob:
     run, state, ranks, ledger = call.run, call.state, call.ranks, call.ledger
     plan, sizing = None, Sizing.given(options)
     if ledger and not ranks.on_rank0(lambda: run.has_saved(state)):
         call.refuse_unasked_cpu()
-        plan = budget.plan_size(corpora, options, ranks.on_rank0(ledger.left), ranks, call.console)
+        whole, seconds = replace(corpora, share=share), ranks.on_rank0(ledger.left)
+        plan = budget.plan_size(whole, options, seconds, ranks, call.console)
         size = plan.chosen.size if budget.chooses_size(options) else sizing.size
         sizing = Sizing(size, max(1, plan.chosen.tokens))
     data, strategy, steps = ranks.local_rank0_first(lambda: resolve(call, corpora, options, sizing))
-    most = data.useful_steps
+    most = useful_steps_of(data, share)
     if ledger and not plan:
         steps = ranks.on_rank0(lambda: budget.steps_of_kept_run(run, state, ledger, most))
     elif ledger and most:
@@ -104,7 +120,7 @@ def _job(call: Call, corpora: Corpora, options: TrainOptions) -> CorpusJob:
     ranks.require_same(shared | {"the corpus or the model's options": digest(data.recipe)})
     eval_every = options.given_in(options.call).get("eval_every")
     shows_plan = call.settings.dry_run or budget.chooses_size(options)
-    return CorpusJob(call, data, strategy, steps, eval_every, plan if shows_plan else None)
+    return CorpusJob(call, data, strategy, steps, eval_every, plan if shows_plan else None, share)
 
 
 def _refuse_without_checkpoints(call: Call, asked_steps: int) -> None:
@@ -172,6 +188,8 @@ def _read_result(run: Run, state: RunState, status: str, step: int) -> dict[str,
     result["tokens"] = tokens_trained(last.get("step", {}), state.recipe)
     result["skipped_steps"] = count_skipped(lines)
     result |= {"recipe": state.recipe.name, "size": state.recipe.model.size}
+    if state.corpus and state.corpus.samples and not state.corpus.other_paths:
+        result["sample"] = asdict(state.corpus.samples[0])
     best_step = state.finished.step if status == "finished" and state.finished else None
     if best_step is not None:
         result["best_step"] = best_step

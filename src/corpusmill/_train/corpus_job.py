@@ -23,6 +23,7 @@ from corpusmill._run.folder import CorpusInfo
 from corpusmill._run.metrics import INITIAL, Line, read_metrics
 from corpusmill._run.recipe import Fresh, ValidationSpec, public_name
 from corpusmill._run.saved_model import save_finished_model
+from corpusmill._store.manifest import describe_sample
 from corpusmill._train import answering, sheets
 from corpusmill._train.budget import SizePlan
 from corpusmill._train.call import Call
@@ -33,6 +34,7 @@ from corpusmill._train.evaluators import EVALUATORS, Validator
 from corpusmill._train.fit import Job
 from corpusmill._train.objectives import CORPUS_LOSSES
 from corpusmill._train.sampling import Sampler, can_sample
+from corpusmill._train.shortage import StopForText
 from corpusmill._train.starts import starter_of
 from corpusmill._train.step import Trainer
 from corpusmill._train.training_state import restore_best
@@ -51,10 +53,12 @@ class CorpusJob(Job):
     asked_steps: int
     eval_every: int | None  # This is --eval-every, if it was given.
     plan: SizePlan | None = None  # It is shown before training.
+    share: float = 1.0  # The corpus has this share of an input, of which the caller can add more.
 
     def __post_init__(self) -> None:
         self.recipe, self.tokenizer = self.data.recipe, self.data.tokenizer
-        self.useful_steps = self.data.useful_steps
+        self.useful_steps = useful_steps_of(self.data, self.share)
+        self.stop_for_text = StopForText(self.call, self.data)
         self._best_weights: _BestWeights | None = None
 
     @cached_property
@@ -88,13 +92,16 @@ class CorpusJob(Job):
         _announce(
             self.data, self.call.state.steps, self._ends_when_learnt, trainer, self.call.console
         )
+        assert self.call.state.corpus
+        for sample in self.call.state.corpus.samples:
+            self.call.console.say(f"The text is {describe_sample(sample.share, sample.unsampled)}.")
         self.call.console.say(_describe_aim(self.data, self._ends_when_learnt))
         if isinstance(self.recipe.start, Fresh) and not self.call.state.has_saved:
             self.call.console.say(_TRANSFER_HINT)
 
     def store(self) -> None:
         """Pin the corpora, so that `prune` keeps them."""
-        for corpus in self.data.corpora.members:
+        for corpus in self.data.corpora.versions:
             corpus.pin(str(self.call.run.path))
 
     def batches(self, after: int, last: int) -> Generator[Batch, None, None]:
@@ -129,11 +136,19 @@ class CorpusJob(Job):
             callbacks.append(Sampler(call.run, self.data, trainer, call.console))
         if self._answers and self._ends_when_learnt:
             callbacks.append(answering.EndWhenLearnt(call, checkpoints, self._answers.within_reach))
+        if call.ledger and self.share < 1:
+            callbacks.append(self.stop_for_text)
         # A further machine may have its own disk, even if it began with a copy of the folder.
         if call.ranks.spans_machines():
             self._best_weights = _BestWeights(trainer, validator)
             callbacks.append(self._best_weights)
         return callbacks
+
+    def is_pausing(self) -> bool:
+        call = self.call
+        if not self.stop_for_text.shortage or call.stopped_by:
+            return False
+        return not call.ranks.any(call.clock.is_time_up())
 
     def deliver(self, trainer: Trainer, best_step: int) -> None:
         call, model = self.call, trainer.model
@@ -203,6 +218,11 @@ class _BestWeights(Callback):
             shard.local.copy_(self.copies[name])
 
 
+def useful_steps_of(data: RunData, share: float) -> int | None:
+    """Return the steps that all of the input is good for, if the data has only `share` of it."""
+    return data.useful_steps and int(data.useful_steps / share)
+
+
 def step_to_deliver(
     validation: ValidationSpec, lines: Iterable[Line], best_step: int
 ) -> int | None:
@@ -238,7 +258,7 @@ def _announce(
     """Say what is about to be trained, and warn of lost text and of much padding."""
     recipe, mixture = data.recipe, data.loader.rows
     trained_rows = steps * recipe.data.batch_size
-    documents = sum(map(len, data.corpora.members))
+    documents = sum(map(len, data.corpora.versions))
     execution = trainer.micro_batcher.execution
     parameters = count_parameters(trainer.model)
     rows_of_step = plural(recipe.data.batch_size, "row")
@@ -259,7 +279,7 @@ def _announce(
         )
     for rows, rate in zip(mixture.parts, mixture.rates, strict=True):
         folder, account = rows.documents.folder, rows.source.plan.account
-        if len(mixture.parts) > 1:
+        if data.corpora.members[1:]:
             epochs = trained_rows * float(rate) / len(rows)
             console.say(f"  {folder}: {float(rate):.1%} of the rows, {epochs:.3g} passes over it.")
         if lost := account.losses():
@@ -273,7 +293,7 @@ def _announce(
 
 def _describe_aim(data: RunData, ends_when_learnt: bool) -> str:
     """Say how many documents are held out, and whether examples are learnt as a sheet."""
-    recipe, documents = data.recipe, sum(map(len, data.corpora.members))
+    recipe, documents = data.recipe, sum(map(len, data.corpora.versions))
     if recipe.learns_answers:
         end = " The run ends as soon as the model knows them." * ends_when_learnt
         return (

@@ -25,7 +25,7 @@ def warn_of_many_passes(data: RunData, steps: int, console: Console) -> None:
     for rows, rate in zip(mixture.parts, mixture.rates, strict=True):
         passes = steps * recipe.data.batch_size * float(rate) / len(rows)
         if round(passes) > useful:
-            remedy = "lower its weight" if len(mixture.parts) > 1 else f"give --epochs {useful}"
+            remedy = "lower its weight" if data.corpora.members[1:] else f"give --epochs {useful}"
             console.warn(
                 f"{rows.documents.folder} is small for this run, which makes {passes:,.0f} passes "
                 f"over it. Beyond about {useful}, a model mostly learns its text by heart. "

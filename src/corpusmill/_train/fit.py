@@ -80,6 +80,10 @@ class Job(ABC):
     ) -> list[Callback]:
         return []
 
+    def is_pausing(self) -> bool:
+        """Tell whether the loop has stopped only for something that this call will see to."""
+        return False
+
     @abstractmethod
     def deliver(self, trainer: Trainer, best_step: int) -> None:
         """Write the finished model. `best_step` is 0 if no step has competed."""
@@ -138,9 +142,11 @@ def _fit(call: Call, job: Job, user_function: UserFunction | None) -> int:
     call.release()
     if step < state.steps:
         call.stopped_by = max(ranks.all_gather(call.clock.signal or 0))
-        console.say(
-            f"Stopped after step {step:,} of {state.steps:,}. The same command goes on from there."
-        )
+        if not job.is_pausing():
+            console.say(
+                f"Stopped after step {step:,} of {state.steps:,}. "
+                "The same command goes on from there."
+            )
     return step
 
 

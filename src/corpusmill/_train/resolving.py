@@ -62,14 +62,19 @@ def resolve(
         check_corpora(corpora, recipe.objective.name)
         refuse_changes(run, recipe_changes(recipe, options.given_for_recipe()))
         corpora = corpora.original_versions(run, recipe, state.corpus, console)
+        if state.additions:
+            corpora = corpora.with_additions(recipe.data.corpora[0].fingerprint, state.additions)
         tokenizer = tokenizer_for(corpora, recipe.objective.name, recipe.data.per_document)
     else:
         refuse_to_finish_new_run(call.settings)
         corpora.refuse_if_unfit()
+        if options.recipe.branch:
+            corpora = branching.as_parent_had(corpora, options.recipe.branch, state.additions)
+        state.additions = corpora.additions
         recipe, tokenizer = fresh_recipe(corpora, options, sizing, call.ranks, console)
         is_given = "validation_fraction" in options.given
         may_grow = not (is_given or options.recipe.branch)
-        recipe = with_true_validation(recipe, corpora.members, is_given, may_grow, console)
+        recipe = with_true_validation(recipe, corpora.versions, is_given, may_grow, console)
 
     strategy, spec = strategy_for(recipe, call.settings, call.ranks, console), recipe.data
     if not kept and spec.packing != "none" and not spec.attention.keeps_documents_apart:
@@ -77,7 +82,8 @@ def resolve(
             f"a {recipe.model.config['model_type']} cannot keep packed documents apart: with "
             f"--packing {spec.packing}, those in one row attend to each other."
         )
-    loader = BatchLoader(recipe, corpora.members, strategy.local_rows(spec.batch_size))
+    local_rows = strategy.local_rows(spec.batch_size)
+    loader = BatchLoader(recipe, corpora.versions, local_rows, corpora.additions)
     usual = state.steps if kept else defaults.default_steps(recipe, corpora, len(loader.rows))
     steps = _steps_asked(call.settings, sizing.tokens, recipe, loader) or usual
     return RunData(recipe, corpora, tokenizer, loader), strategy, steps

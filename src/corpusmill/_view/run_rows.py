@@ -32,8 +32,6 @@ _STEPS_OF_ROW, _STEPS_OF_HIT = 100, 10  # At most so many are listed.
 
 def find_corpora(run: Run, state: RunState, moved: tuple[str, ...]) -> list[CorpusFolder | None]:
     """Look where --corpus says, where each was, beside the run, and in all that are known here."""
-    assert state.recipe
-    assert state.corpus
 
     def find(path: str, fingerprint: str) -> CorpusFolder | None:
         def first_of(folders: list[CorpusFolder]) -> CorpusFolder | None:
@@ -43,27 +41,28 @@ def find_corpora(run: Run, state: RunState, moved: tuple[str, ...]) -> list[Corp
         likely = [*map(CorpusFolder, moved), run.corpus_folder(path, fingerprint), beside]
         return first_of(likely) or first_of(inventory.known())
 
-    entries = zip(state.corpus.paths, state.recipe.data.corpora, strict=True)
-    return [find(path, entry.fingerprint) for path, entry in entries]
+    return [find(*version) for version in state.versions]
 
 
 class RunRows:
     def __init__(self, run: Run, state: RunState, moved: tuple[str, ...]) -> None:
         assert state.recipe
-        assert state.corpus
         self._recipe: Recipe = state.recipe
         self._attention = state.recipe.data.attention
         self._folders = find_corpora(run, state, moved)
-        places = zip(self._folders, state.corpus.paths, strict=True)
-        self.names = [str(folder or display_path(path)) for folder, path in places]
+        self._versions, self._additions = state.versions, state.additions
+        places = zip(self._folders, self._versions, strict=True)
+        self.names = [str(folder or display_path(path)) for folder, (path, _) in places]
+        for number in range(1, 1 + len(self._additions)):
+            self.names[number] += f", addition {number}"
         self._is_mixture = len(self.names) > 1
 
     @cached_property
     def corpora(self) -> list[Documents]:
         """The versions that the run trains on."""
         corpora = []
-        for name, folder, entry in zip(
-            self.names, self._folders, self._recipe.data.corpora, strict=True
+        for name, folder, (_, fingerprint) in zip(
+            self.names, self._folders, self._versions, strict=True
         ):
             if not folder:
                 raise CorpusmillError(
@@ -71,7 +70,7 @@ class RunRows:
                     "start the viewer with `--corpus NEW_PLACE`. If it is gone, prepare the same "
                     "text with the same tokenizer again."
                 )
-            corpora.append(open_documents(folder, entry.fingerprint))
+            corpora.append(open_documents(folder, fingerprint))
         return corpora
 
     @cached_property
@@ -85,7 +84,7 @@ class RunRows:
 
     @cached_property
     def _mixture(self) -> RowMixture:
-        return mixed_rows(self._recipe, self.corpora, "train")
+        return mixed_rows(self._recipe, self.corpora, "train", self._additions)
 
     def chosen(self, query: Query) -> CorpusView:
         return self._views[query.number("file", len(self.names))]
