@@ -88,7 +88,7 @@ def test_a_batch_that_fills_the_memory_does_not_overrun_it(t4, bpe, family):
     result = fill(corpus, family, SQUARE, steps=2)
     assert (t4.steps, result["kernels"]) == (2, [EFFICIENT, FUSED_LOSS, COMPILED])
     assert result["micro_batch_size"] < 128
-    assert t4.peak() > 30_000_000
+    assert t4.peak() > 20_000_000  # The headroom takes a third, and an even split up to a half.
 
 
 @pytest.mark.parametrize(

@@ -165,7 +165,9 @@ def require_unspoilt(device: torch.device, kernel: str) -> None:
 
 def keeping_generators() -> AbstractContextManager[None]:
     """Give the caller's random generators back as they were. Seeding the CPU's seeds all GPUs'."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    # A fork of a process that has used CUDA cannot ask it, and can still train on the CPU.
+    can_ask = torch.cuda.is_available() and not torch.cuda._is_in_bad_fork()  # noqa: SLF001
+    gpus = torch.cuda.device_count() if can_ask else 0
     keeping: AbstractContextManager[None] = torch.random.fork_rng(range(gpus), device_type="cuda")
     return keeping
 
