@@ -12,13 +12,14 @@ from kernel_models import LLAMA_LIKE, assert_equal, batch_for, distance, ours, s
 from ranks import configuration, until
 from safetensors.torch import load_file, save_file
 from support import prepare, prose, refusal, sentences, write_jsonl
-from training import FAMILIES, losses, metrics, train, weights
+from training import FAMILIES, checkpoints, losses, metrics, train, weights
 
 import corpusmill
 from corpusmill._device import devices
 from corpusmill._model.kernels import attention
 from corpusmill._model.kernels.attention import BLOCKWISE, EFFICIENT, FLASH
 from corpusmill._model.kernels.switching import COMPILED, FUSED_LOSS
+from corpusmill._run.checkpoint_files import CheckpointReader
 from corpusmill._train import budget, doctor
 from corpusmill._train.autotune.trials import trial_rows
 from corpusmill._train.step import Trainer
@@ -168,14 +169,9 @@ def test_a_forward_pass_that_overflows_is_a_skipped_step(t4, short_corpus, overf
     run()
     assert (losses(), weights()) == (losses("unbroken"), weights("unbroken"))
     assert losses()[2][1] == losses()[1][1]
+    # Halved each time, the scale would in the end be too small to learn with.
+    assert CheckpointReader(checkpoints()[-1]).header.scaler["scale"] == 2**16
     assert all(x.isfinite().all() for x in load_file("run/model/model.safetensors").values())
-
-
-def test_it_leaves_the_loss_scale_alone(t4, short_corpus, overflowing):
-    """Halved each time, the scale would be too small to learn with long before the end."""
-    overflowing |= {step for step in range(30) if step % 9 != 1}
-    assert train(short_corpus, steps=30, batch_size=1)["precision"] == "fp16"
-    assert metrics()[27]["grad_norm"] > 0.1
 
 
 def test_a_run_that_keeps_overflowing_goes_on_in_fp32(t4, short_corpus, overflowing, capsys):
@@ -249,6 +245,7 @@ def test_the_callers_generators_are_left_as_they_were(t4, short_corpus, monkeypa
         lambda: None,
         partial(train, short_corpus, steps=1, dropout=0.1),
         partial(train, short_corpus, out="on-cpu", steps=1, device="cpu"),
+        partial(corpusmill.export, "run/checkpoints/step-00000001", "hf", "early", quiet=True),
         partial(corpusmill.doctor, model=model, seq_len=32, quiet=True),
     ):
         torch.manual_seed(1)

@@ -23,6 +23,7 @@ from corpusmill._base.files import (
 )
 from corpusmill._base.ownership import refuse_file_of_run
 from corpusmill._base.units import format_size
+from corpusmill._device.devices import keeping_generators
 from corpusmill._export.ollama import Prompting, model_name, write_modelfile
 from corpusmill._export.settings import GgufType
 from corpusmill._generate.loaded import USUAL_TEMPERATURE
@@ -57,7 +58,7 @@ def export_gguf(name: str, out: str, kind: GgufType, console: Console) -> dict[s
     title = model_name(path.stem)
     if path.suffix.lower() != ".gguf":
         path /= "model.gguf"
-    with explain_os_errors(path), silence_transformers(), torch.random.fork_rng(devices=[]):
+    with explain_os_errors(path), silence_transformers(), keeping_generators():
         refuse_file_of_run(path)
         _refuse_foreign(path)
         origin = source = open_pretrained(name)

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import torch
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import explain_os_errors
 from corpusmill._base.files import display_path, read_optional_json, remove_abandoned, write_json
 from corpusmill._base.ownership import MODEL_MARKER, refuse_foreign, refuse_part_of_run
+from corpusmill._device.devices import keeping_generators
 from corpusmill._model.building import silence_transformers
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._run.card_files import (
@@ -57,7 +57,7 @@ def export_model(name: str, out: str, console: Console) -> dict[str, Any]:
     """Write the folder, in place of an earlier export there. Return what `--json` prints."""
     folder = Path(out).expanduser().absolute()
     marker = folder / MODEL_MARKER
-    with explain_os_errors(folder), silence_transformers(), torch.random.fork_rng(devices=[]):
+    with explain_os_errors(folder), silence_transformers(), keeping_generators():
         source = open_run(name)
         refuse_part_of_run(folder)
         refuse_foreign(folder, MODEL_MARKER, "an exported model")
