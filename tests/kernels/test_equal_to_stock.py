@@ -12,7 +12,9 @@ from corpusmill._model import forward, llama_like
 from corpusmill._model.families import family_of
 from corpusmill._model.kernels import attention, switching
 from corpusmill._model.kernels.attention import BLOCKWISE, PIECEWISE
-from corpusmill._model.kernels.switching import FUSED_LOSS
+from corpusmill._model.kernels.switching import FUSED_LOSS, TARGETS_ONLY
+from corpusmill._parallel.ranks import Ranks
+from corpusmill._parallel.strategy import Strategy
 
 
 def attention_for(family):
@@ -73,6 +75,21 @@ def test_every_family_in_fp32_and_in_half_precision(family, monkeypatch):
         assert distance(found, expected) < 0.05
         assert found["loss"].item() == pytest.approx(expected["loss"].item(), rel=2e-3)
     torch.testing.assert_close(stock(model, batch), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "longformer", "bigbird"])
+def test_the_last_layer_goes_on_with_the_targets_only(family):
+    model, tokens = small_model(family), []
+    batch = batch_for(model, 3, 301)
+    expected = stock(model, batch)
+    switching.layers_of(model)[-1].output.register_forward_hook(
+        lambda module, inputs, output: tokens.append(output.shape[:2].numel())
+    )
+    assert_equal(ours(model, batch, attention_for(family), TARGETS_ONLY), expected)
+    assert len(batch["targets"]) <= tokens[0] < len(batch["targets"]) + 64
+    assert_equal(ours(model, batch, TARGETS_ONLY), expected)
+    Strategy(Ranks()).enable_activation_checkpointing(model)
+    assert_equal(ours(model, batch, attention_for(family), TARGETS_ONLY), expected)
 
 
 @pytest.mark.parametrize("is_training", [True, False])

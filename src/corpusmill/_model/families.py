@@ -66,6 +66,7 @@ class Family:
     has_tensor_parallel = False  # A family that sets this implements `shard_sublayers`.
     can_add_positions = False  # Trained weights can be given longer rows than they have seen.
     can_add_pooling_layer = False  # Its classifier reads the first token; see `pooling`.
+    has_bert_layers = False  # A layer's `attention.output` takes the attended and the residual.
     has_long_rows = False  # It is made for them, and a trained BERT can grow into it.
     takes_token_types = True  # Its tokenizer gives them, if its configuration has several.
     has_two_separators = False  # They stand between the two texts of a pair.
@@ -337,7 +338,7 @@ class Bert(Family):
     """BERT: masked, with learned positions."""
 
     name = model_type = "bert"
-    is_masked = can_add_positions = can_add_pooling_layer = True
+    is_masked = can_add_positions = can_add_pooling_layer = has_bert_layers = True
     packing: Packing = "concat"
     keeps_documents_apart = has_known_layers = has_tensor_parallel = True
     tokenizer_kind = "wordpiece"
@@ -410,7 +411,7 @@ class DistilBert(Bert):
 
     name = ""
     model_type = "distilbert"
-    has_tensor_parallel = False
+    has_tensor_parallel = has_bert_layers = False
     common_names: ClassVar[dict[str, str]] = {
         "transformer.layer.": "encoder.layer.",
         ".q_lin.": ".self.query.",

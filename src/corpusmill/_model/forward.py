@@ -45,6 +45,10 @@ class ReferenceKernels:
         hidden: Tensor = model.base_model(**inputs).last_hidden_state
         return hidden
 
+    def target_hidden_states(self, model: Any, batch: Batch, static_shapes: bool) -> Tensor:
+        hidden = self.hidden_states(model, batch, static_shapes)
+        return hidden.flatten(0, 1).index_select(0, batch["target_indices"])
+
     def cross_entropy_sum(
         self, model: Any, batch: Batch, transform: Callable[[Tensor], Tensor]
     ) -> Tensor:
@@ -167,8 +171,7 @@ def _model_inputs(model: Any, batch: Batch, static_shapes: bool) -> dict[str, An
 
 
 def target_hidden_states(model: Any, batch: Batch, static_shapes: bool) -> Tensor:
-    hidden = kernels_of(model).hidden_states(model, batch, static_shapes)
-    return hidden.flatten(0, 1).index_select(0, batch["target_indices"])
+    return kernels_of(model).target_hidden_states(model, batch, static_shapes)
 
 
 class VocabShard(NamedTuple):
@@ -193,14 +196,14 @@ def _all_reduce(shard: VocabShard | None, tensor: Tensor, op: Any = dist.ReduceO
 class LossWithGradients(torch.autograd.Function):
     """A loss that finds its gradients in the forward pass, so that no logits are kept.
 
-    Its `forward` has seven inputs, and leaves the gradients of the first three in `ctx.gradients`.
+    Its `forward` leaves the gradients of its first inputs in `ctx.gradients`.
     """
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         scaled = [None if grad is None else grad.mul_(grad_loss) for grad in gradients]
-        return (*scaled, None, None, None, None)
+        return (*scaled, *[None] * (len(ctx.needs_input_grad) - len(scaled)))
 
 
 class _SlicedCrossEntropy(LossWithGradients):

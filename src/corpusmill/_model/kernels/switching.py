@@ -31,6 +31,7 @@ from corpusmill._model.kernels import fused_loss
 from corpusmill._model.kernels.attention import ATTENTIONS, Attention, Pattern, Pieces, find_pieces
 
 FUSED_LOSS, TF32, BF16_MUON, COMPILED = "fused-loss", "tf32", "bf16-muon", "compiled"
+TARGETS_ONLY = "targets-only"
 
 _IMPLEMENTATION = "corpusmill"  # `transformers` builds no mask for a name that it has none for.
 _HOST_OFFSETS = f"piece_offsets{ON_HOST}"
@@ -80,6 +81,23 @@ class FastKernels(ReferenceKernels):
         }
         return family.hidden_states(model, inputs, self.attend, pieces)
 
+    def target_hidden_states(self, model: Any, batch: Batch, static_shapes: bool) -> Tensor:
+        """Past the last attention no token reads another, so only the targets need to go on."""
+        family, last = family_of(model.config), layers_of(model)[-1]
+        # The long families' stock code cuts its padding off afterwards, and activation
+        # checkpointing would run the layer again without the hook.
+        may_select = TARGETS_ONLY in self.names and (self.attend or not family.has_long_rows)
+        if not may_select or last.gradient_checkpointing:
+            return super().target_hidden_states(model, batch, static_shapes)
+        indices = batch["target_indices"]
+        padded = functional.pad(indices, (0, -len(indices) % fused_loss.ALIGNMENT))
+
+        def select(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            return tuple(x.flatten(0, 1).index_select(0, padded)[None] for x in inputs)
+
+        with last.get_submodule("attention.output").register_forward_pre_hook(select):
+            return self.hidden_states(model, batch, static_shapes)[0, : len(indices)]
+
     def cross_entropy_sum(
         self, model: Any, batch: Batch, transform: Callable[[Tensor], Tensor]
     ) -> Tensor:
@@ -116,7 +134,8 @@ def use_kernels(model: Any, names: tuple[str, ...]) -> None:
     if kernels.attend:
         _replace_attention(model, kernels)
     if COMPILED in names:
-        for layer in layers_of(model):
+        # The number of targets varies, and a graph is for fixed shapes.
+        for layer in layers_of(model)[: -1 if TARGETS_ONLY in names else None]:
             _replace_forward(layer, _compiled_in_training(layer), kernels.undo)
 
 

@@ -19,7 +19,7 @@ from corpusmill._model.configs import config_from_dict, depth_and_width
 from corpusmill._model.families import Batch, family_of
 from corpusmill._model.forward import cross_entropy_sum
 from corpusmill._model.kernels.attention import ATTENTIONS, BLOCKWISE, EFFICIENT, FLASH, PIECEWISE
-from corpusmill._model.kernels.switching import BF16_MUON, COMPILED, FUSED_LOSS, TF32
+from corpusmill._model.kernels.switching import BF16_MUON, COMPILED, FUSED_LOSS, TARGETS_ONLY, TF32
 from corpusmill._parallel.strategy import Strategy
 from corpusmill._parallel.tensor_parallel import TensorParallel
 from corpusmill._rows.masking import IGNORED
@@ -41,7 +41,7 @@ _BYTES_PER_ACTIVATION = 250  # The plain pass keeps up to this for each token, l
 _LEAST_STEP_OPERATIONS = 4e9  # A smaller step on a CPU is mostly Python, and quickest in fp32.
 # The trials take about a dozen passes. A run must have so many to repay that with a gain of a half,
 # or with the tenth that some kernels give on a CPU and that takes more passes to tell from noise.
-_PASSES_FOR_LARGE_GAIN, _PASSES_FOR_SMALL_GAIN = 20, 2000
+_PASSES_FOR_LARGE_GAIN, _PASSES_FOR_SMALL_GAIN = 20, 200
 _SECONDS_FOR_COMPILING = 600  # It takes a minute or two, and should save a fifth.
 _ATTENTION_DROPOUT = ("attn_pdrop", "attention_dropout", "attention_probs_dropout_prob")
 _TOO_SHORT = "the run is too short to repay it"
@@ -146,7 +146,7 @@ class Autotuner:
             if verdict.is_faulty:
                 choice, half = Choice(KernelConfig("fp32"), [verdict]), None
 
-        for name in (*ATTENTIONS, FUSED_LOSS, TF32) if tries_kernels else ():
+        for name in (*ATTENTIONS, FUSED_LOSS, TARGETS_ONLY, TF32) if tries_kernels else ():
             if reason := self._why_not(name, choice.config.precision):
                 choice.verdicts.append(Verdict(name, "not tried", reason))
                 continue
@@ -262,6 +262,12 @@ class Autotuner:
                 (self._is_cpu and not self._is_loss_heavy, "the loss is too little of a step"),
                 (is_small_gain, _TOO_SHORT),
             )
+        if name == TARGETS_ONLY:
+            return _first(
+                (not family.has_bert_layers, "it is for the layers of BERT"),
+                (is_split, "the layers are split over the ranks"),
+                (is_small_gain, _TOO_SHORT),
+            )
         if name == COMPILED:
             return _first(
                 (not is_cuda, "it is for CUDA"),
@@ -292,7 +298,7 @@ class Autotuner:
 
 def known_kernels(names: tuple[str, ...]) -> tuple[str, ...]:
     """Leave out those that a later version has stored, and that this one does not have."""
-    known = (*ATTENTIONS, FUSED_LOSS, TF32, BF16_MUON, COMPILED)
+    known = (*ATTENTIONS, FUSED_LOSS, TARGETS_ONLY, TF32, BF16_MUON, COMPILED)
     return tuple(name for name in names if name in known)
 
 
