@@ -87,6 +87,17 @@ def short_corpus(tmp_path_factory, bpe):
 
 
 @pytest.fixture(scope="session")
+def wide_corpus(tmp_path_factory, prose_file):
+    """That eighth under a vocabulary so large that a fresh model samples its softmax."""
+    import corpusmill
+
+    folder = tmp_path_factory.mktemp("wide")
+    corpusmill.train_tokenizer(prose_file, folder / "tokenizer", vocab_size=4200, quiet=True)
+    text = write_jsonl(folder / "in.jsonl", prose()[:100])
+    return prepare(text, str(folder / "tokenizer"), folder / "corpus").path
+
+
+@pytest.fixture(scope="session")
 def small_gpt2(tmp_path_factory, corpus_path):
     """A Hugging Face folder to stand in for the published one."""
     import corpusmill

@@ -20,7 +20,7 @@ from training import FAMILIES, losses, metrics, train, weights
 
 import corpusmill
 from corpusmill._model.kernels.attention import BLOCKWISE, EFFICIENT, FLASH
-from corpusmill._model.kernels.switching import COMPILED, FUSED_LOSS, TF32
+from corpusmill._model.kernels.switching import COMPILED, FUSED_LOSS, TARGETS_ONLY, TF32
 from corpusmill._train import doctor, loop
 
 pytestmark = pytest.mark.stand_in_gpu
@@ -48,7 +48,8 @@ def kernels_for(gpu, family):
     attention = FLASH if gpu.is_sm80_or_later else EFFICIENT
     if family == "bigbird" or (family == "longformer" and attention != FLASH):
         attention = BLOCKWISE
-    return [attention, FUSED_LOSS, COMPILED]
+    has_bert_layers = family in ("bert", "roberta", "longformer", "bigbird")
+    return [attention, FUSED_LOSS, *[TARGETS_ONLY] * has_bert_layers, COMPILED]
 
 
 def assert_trained_on(gpu, result, steps):
@@ -89,6 +90,16 @@ def test_other_architectures(gpu, short_corpus, model_type):
     changes = {"mixtral": {"num_local_experts": 2, "num_key_value_heads": 2}, "qwen3": LLAMA_LIKE}
     model = configuration(model_type, intermediate_size=48, **changes.get(model_type, {}))
     assert_trained_on(gpu, train(short_corpus, model, size=None, steps=2), 2)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert"])
+def test_a_sampled_softmax(gpu, wide_corpus, family):
+    result = train(wide_corpus, family, steps=3)
+    assert_trained_on(gpu, result, 3)
+    assert result["kernels"] == [name for name in kernels_for(gpu, family) if name != FUSED_LOSS]
+    train(wide_corpus, family, "cpu", steps=3, device="cpu", precision="fp32")
+    found, expected = ([line["loss"] for line in metrics(run)] for run in ("run", "cpu"))
+    assert found == pytest.approx(expected, rel=0.01)
 
 
 def test_fp32(gpu, short_corpus):

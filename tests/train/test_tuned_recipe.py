@@ -1,6 +1,7 @@
 """The tuned recipe: its initial weights, Muon, its rules, and the classic recipe beside it."""
 
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,16 +11,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ranks import configuration
 from support import refusal
+from torch.nn import functional
 from training import FAMILIES, metrics, train
 
 import corpusmill
 from corpusmill._model import configs
 from corpusmill._model.building import fresh_model
 from corpusmill._model.families import family_of
-from corpusmill._model.initial_weights import set_initial_weights
+from corpusmill._model.initial_weights import set_initial_weights, set_token_vectors
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._parallel.shards import edit_in_full
 from corpusmill._parallel.strategy import Strategy
+from corpusmill._run.corpora import Corpora
+from corpusmill._run.data import BatchLoader
 from corpusmill._run.folder import Run
 from corpusmill._train.optimizers import Muon, orthogonalize
 
@@ -69,18 +73,90 @@ def test_a_masked_model_starts_at_the_tokens_frequencies(model):
 
 @settings(max_examples=30, deadline=None, derandomize=True)
 @given(st.integers(8, 40), st.integers(3, 4), st.booleans(), st.floats(-8, 4))
+@pytest.mark.parametrize(("iterations", "least", "most"), [(5, 0.65, 1.25), (3, 0.63, 1.37)])
 def test_orthogonalizing_keeps_the_singular_vectors_and_levels_their_values(
-    short, ratio, is_tall, magnitude
+    iterations, least, most, short, ratio, is_tall, magnitude
 ):
     generator = torch.Generator().manual_seed(short)
     matrices = torch.randn(2, short, ratio * short, generator=generator) * 10**magnitude
     matrices = matrices.mT if is_tall else matrices
     left, _, right = torch.linalg.svd(matrices, full_matrices=False)
-    levelled = left.mT @ orthogonalize(matrices) @ right.mT
+    levelled = left.mT @ orthogonalize(matrices, iterations=iterations) @ right.mT
     values = levelled.diagonal(dim1=1, dim2=2)
-    assert values.min() > 0.65
-    assert values.max() < 1.25
+    assert values.min() > least
+    assert values.max() < most
     torch.testing.assert_close(levelled, values.diag_embed(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_three_iterations_level_a_steep_spectrum_and_leave_nothing_as_it_is(dtype):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(64, 256), full_matrices=False)
+    steep = (left / torch.arange(1, 65)) @ right
+    stack = torch.stack([steep, left[:, :1] @ right[:1], torch.zeros_like(steep)])
+    values = torch.linalg.svdvals(orthogonalize(stack, dtype, 3))
+    assert values[0].min() > 0.55
+    assert values.max() < 1.5
+    assert not values[2].any()
+
+
+def test_tokens_with_the_same_neighbours_start_with_like_vectors():
+    """The text goes round four classes of ten tokens each, and never has the ids from 40."""
+    generator = torch.Generator().manual_seed(0)
+    text = torch.arange(20_000) % 4 * 10 + torch.randint(10, (20_000,), generator=generator)
+    model = started("bert", "tiny", 128)
+    before = model.get_input_embeddings().weight.detach().clone()
+    set_token_vectors(model, text, 0, edit_in_full)
+    table = model.get_input_embeddings().weight.detach()
+    cosines = functional.cosine_similarity(table[:40, None], table[:40], dim=2)
+    is_same_class = torch.arange(40)[:, None] // 10 == torch.arange(40) // 10
+    assert cosines[is_same_class].min() > 0.5
+    assert cosines[~is_same_class].max() < 0.1
+    torch.testing.assert_close(*(functional.normalize(x[40:]) for x in (table, before)))
+
+
+@pytest.mark.parametrize("text", [[5], [5] * 100, list(range(200)), list(range(20)) * 2])
+def test_a_text_that_tells_little_gives_finite_and_distinct_vectors(text):
+    model = started("gpt2", "tiny", 128)
+    set_token_vectors(model, torch.tensor(text), 0, edit_in_full)
+    table = model.get_input_embeddings().weight
+    assert table.isfinite().all()
+    assert len(table.unique(dim=0)) == len(table)
+
+
+def test_the_vectors_come_from_the_training_rows_with_nothing_masked(short_corpus):
+    train(short_corpus, "bert", steps=1, validation_fraction=0.3)
+    corpus = corpusmill.open(short_corpus)
+    loader = BatchLoader(recipe_of(), Corpora.open(corpus).members, range(1))
+    found = Counter(loader.first_text(10**9).tolist())
+    held_out = corpus.rows(48, "causal", split="validation", validation_fraction=0.3)
+    left_out = Counter(id for row in held_out for id in row["input_ids"].tolist())
+    whole = Counter(id for document in corpus for id in document.tolist())
+    words = whole.keys()
+    assert sum(left_out[id] for id in words) > 1000
+    assert {id: found[id] for id in words} == {id: whole[id] - left_out[id] for id in words}
+
+
+def test_many_passes_bring_dropout_and_weight_decay_unless_those_are_given(short_corpus):
+    def chosen(model, **options):
+        shutil.rmtree("run", ignore_errors=True)
+        train(short_corpus, model, time_limit="0s", **options)
+        recipe = recipe_of()
+        names = ("resid_pdrop", "attn_pdrop")
+        if model == "bert":
+            names = ("hidden_dropout_prob", "attention_probs_dropout_prob")
+        dropouts = [recipe.model.config[name] for name in names]
+        return *dropouts, recipe.optimizer.weight_decay, recipe.data.useful_passes
+
+    assert chosen("gpt2", epochs=2) == chosen("gpt2", steps=10**5) == (0, 0, 0.1, 4)
+    assert chosen("gpt2", epochs=20, recipe="classic") == (0, 0, 0.1, 4)
+    assert chosen("bert", epochs=13) == (0, 0, 0.1, 26)
+    some, many = chosen("gpt2", epochs=6), chosen("gpt2", epochs=20)
+    assert 0 < some[0] < many[0] <= 0.1
+    assert 0.1 < some[2] < many[2]
+    assert (some[1], some[3], many[1], many[3]) == (0, 12, 0, 20)
+    assert chosen("bert", epochs=130)[:2] == many[:2]
+    assert chosen("gpt2", epochs=20, dropout=0, weight_decay=0.01)[:3] == (0, 0, 0.01)
 
 
 def test_muon_agrees_with_torchs_own_on_the_parts_of_a_fused_matrix():

@@ -229,9 +229,20 @@ def fit_positions(config: Any, seq_len: int, trained: str | None) -> None:
 
 
 def set_dropout(config: Any, probability: float) -> None:
-    for name, value in config.to_dict().items():
-        if _DROPOUT_NAME.fullmatch(name) and isinstance(value, int | float):
-            setattr(config, name, float(probability))
+    for name in _dropouts(config):
+        setattr(config, name, float(probability))
+
+
+def raise_hidden_dropout(config: Any, least: float) -> None:
+    """Leave that of attention, which is slow on a CPU and which a T4's kernel does not take."""
+    for name, value in _dropouts(config).items():
+        if not name.startswith(("attn", "attention")):
+            setattr(config, name, max(value, least))
+
+
+def _dropouts(config: Any) -> dict[str, float]:
+    values = config.to_dict().items()
+    return {n: x for n, x in values if _DROPOUT_NAME.fullmatch(n) and isinstance(x, int | float)}
 
 
 def config_to_dict(config: Any) -> dict[str, Any]:

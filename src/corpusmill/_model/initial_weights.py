@@ -15,12 +15,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from corpusmill._base.hashing import seed_of
 from corpusmill._model.building import Edit
 from corpusmill._model.families import family_of
+from corpusmill._model.neighbours import vectors_from_neighbours
 
 _DEVIATION = 0.68  # A matrix is drawn with this deviation, over the root of the width.
+# Token vectors that already mean something are larger, so that the first updates do not bury them.
+_INFORMED_SCALE = 2.2
+_NOISE = 0.1  # It tells apart the tokens that have the same neighbours.
 _AMPLITUDE = 3.0  # The waves are this many deviations high, or the first updates drown them.
 _FASTEST = 0.6 * math.pi  # The fastest wave turns by this angle from one position to the next.
 _MARGIN = 4.0  # A head's score is this much higher at its offset than one position further.
@@ -30,6 +35,7 @@ _OFFSETS = {True: (-1, 1, -2, 2), False: (-1, -1, -2, -3)}  # The key is `is_mas
 _STARTING_AT_ZERO = ("c_proj", "o_proj", "down_proj", "token_type_embeddings")
 # Their layers add noise instead, which must not grow with the depth, or it buries the waves.
 _SHRINKING_WITH_DEPTH = ("output.dense", "Wo", "out_lin", "lin2")
+_POSITION_TABLES = ("wpe", "position_embeddings")
 _OUTPUTS_OF_LAYERS = (*_STARTING_AT_ZERO, *_SHRINKING_WITH_DEPTH)
 
 
@@ -46,6 +52,30 @@ def set_initial_weights(model: Any, seed: int, token_counts: Tensor, edit: Edit)
                 matrix.normal_(0, start.deviation, generator=generator)
                 start.arrange(name.removesuffix(".weight"), matrix)
     set_output_bias(model, token_counts, edit)
+
+
+@torch.no_grad()
+def set_token_vectors(
+    model: Any, text: Tensor, seed: int, edit: Edit, carried: Tensor | None = None
+) -> None:
+    """Follow `set_initial_weights` with vectors that tell which tokens have like neighbours.
+
+    `carried` are a trained model's vectors, with a mean square of 1. They count as much.
+    """
+    start, table = _Start(model), model.get_input_embeddings().weight
+    shape = model.config.vocab_size, model.config.hidden_size - start.channels
+    seed, length = seed_of("vectors", seed), math.sqrt(shape[1])
+    others = _NOISE * torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    if carried is not None:
+        others[:, : carried.shape[1]] += carried
+    ids, vectors = vectors_from_neighbours(text, others, seed)
+    mixed = functional.normalize(length * vectors + others[ids], dim=1)
+    with edit(table) as matrix:
+        matrix[ids, start.channels :] = start.deviation * length * mixed
+    for name, parameter in model.named_parameters():
+        if parameter is table or name.removesuffix(".weight").endswith(_POSITION_TABLES):
+            with edit(parameter) as matrix:
+                matrix *= _INFORMED_SCALE
 
 
 @torch.no_grad()
@@ -100,7 +130,7 @@ class _Start:
             matrix.zero_()
         elif name.endswith(_SHRINKING_WITH_DEPTH):
             matrix.mul_(min(1, math.sqrt(2 / self._config.num_hidden_layers)))
-        elif name.endswith(("wpe", "position_embeddings")):
+        elif name.endswith(_POSITION_TABLES):
             self._write_waves(matrix)
         elif name.endswith(("wte", "word_embeddings", "embed_tokens", "tok_embeddings")):
             height = _AMPLITUDE * self.deviation if self._family.is_rotary else 0

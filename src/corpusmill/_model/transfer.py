@@ -48,8 +48,11 @@ def carry_layers(source: Any, model: Any, pieces: Pieces, edit: Edit) -> None:
 
 
 @torch.no_grad()
-def carry_vectors(source: Any, model: Any, pieces: Pieces, is_tuned: bool, edit: Edit) -> None:
-    """Put the source's token vectors, projected, in place of a fresh model's random ones."""
+def carry_vectors(source: Any, model: Any, pieces: Pieces, is_tuned: bool, edit: Edit) -> Tensor:
+    """Put the source's token vectors, projected, in place of a fresh model's random ones.
+
+    Return them too, with zeros for the tokens that it cannot write.
+    """
     first, deviation = free_channels(model, is_tuned)
     is_known = torch.tensor([bool(own) for own in pieces])
     rows = carried_rows(source.get_input_embeddings().weight, pieces)[is_known]
@@ -59,6 +62,7 @@ def carry_vectors(source: Any, model: Any, pieces: Pieces, is_tuned: bool, edit:
         with edit(table) as matrix:
             channels = slice(first, first + vectors.shape[1])
             matrix[is_known, channels] = deviation * vectors
+    return vectors.new_zeros(len(pieces), vectors.shape[1]).index_put_((is_known,), vectors)
 
 
 def _projected(rows: Tensor, most: int) -> Tensor:

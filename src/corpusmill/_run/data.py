@@ -139,6 +139,14 @@ class BatchLoader:
         labels = np.concatenate([row[key] for row in rows for key in row if key.endswith("labels")])
         return np.bincount(labels[labels >= 0], minlength=vocab_size)
 
+    def first_text(self, tokens: int) -> NDArray[np.int64]:
+        """Return about so many tokens from the start of the training order, with none masked."""
+        parts = []
+        for row in self.rows.shuffled(min(len(self.rows), math.ceil(tokens / self._seq_len))):
+            ids = np.where(row["labels"] == IGNORED, row["input_ids"], row["labels"])
+            parts.append(ids[row["attention_mask"] == 1])
+        return np.concatenate(parts)
+
     def rows_to_sample(self) -> Batch:
         """Return the same rows at every step. With none held out, they are the corpus's first."""
         rows = self.rows.parts[0]

@@ -70,6 +70,7 @@ class Fresh(_Start, frozen=True, kw_only=True, tag="fresh"):
     """Random weights: the tuned recipe's, or those of `transformers`."""
 
     is_tuned: bool
+    counted_tokens: int = 0  # The token vectors follow from the neighbours in so much of the text.
     init: ClassVar[None] = None
     init_type: ClassVar[None] = None
     source: ClassVar[None] = None
@@ -139,6 +140,7 @@ class Transfer(_Trained, frozen=True, kw_only=True, tag="transfer"):
     layers: int  # So many were taken.
     has_head: bool
     vocabulary: Literal["kept", "trimmed", "replaced"]
+    counted_tokens: int = 0  # See `Fresh`.
 
     @property
     def init(self) -> str | None:
@@ -251,6 +253,7 @@ class _Objective(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
     has_pairs: ClassVar[bool] = False  # A row is a chosen and a rejected answer.
 
     router_loss_weight: float | None = None  # Experts add so much of their load-balancing loss.
+    sampled_logits: int | None = None  # Training takes its softmax over so many tokens.
 
     @property
     def name(self) -> str:
@@ -419,10 +422,14 @@ class OptimizerSpec(msgspec.Struct, frozen=True, kw_only=True):
     # Under --transfer, so many layers were trained before, and stay as they are for some steps.
     trained_layers: int = 0
     frozen_steps: int = 0
+    others_scale: float = 1.0  # Beside Muon, norms, biases and the head get so many times it.
+    iterations: int = 5  # Muon takes so many to orthogonalize.
 
     def describe(self) -> str:
         name = "adamw" if (self.name, self.lr_scale) == ("adamw-fast-head", 1) else self.name
         title = OPTIMIZER_TITLES.get(name, name).format(**asdict(self))
+        if self.others_scale != 1:
+            title += f", {self.others_scale:g} times for norms, biases and the head"
         if self.table_scale != 1:
             title += f", {self.table_scale:g} times for token vectors"
         return f"{title}, gradient norm clipped at {MAX_GRAD_NORM:g}"

@@ -32,8 +32,9 @@ from corpusmill._run.pretrained import RunModel
 from corpusmill._run.recipe import Branch, Recipe, Task, ValidationSpec
 from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train import sheets
-from corpusmill._train.defaults import default_packing, useful_passes
+from corpusmill._train.defaults import default_packing
 from corpusmill._train.objectives import tokenizer_for
+from corpusmill._train.passes import useful_passes
 from corpusmill._train.settings import TrainOptions
 from corpusmill._train.starts import reading_parent
 

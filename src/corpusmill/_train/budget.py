@@ -32,7 +32,8 @@ from corpusmill._run.recipe import Transfer
 from corpusmill._train import transferring
 from corpusmill._train.autotune.build import time_a_step
 from corpusmill._train.autotune.workload import TrialBudget
-from corpusmill._train.defaults import Sizing, useful_passes
+from corpusmill._train.defaults import Sizing
+from corpusmill._train.passes import useful_passes
 from corpusmill._train.resolving import fresh_recipe, strategy_for, trainer_for
 from corpusmill._train.settings import TrainOptions
 
@@ -93,7 +94,8 @@ def _weights(size: Size) -> int:
 def _wanted_tokens(size: Size, corpora: Corpora, options: TrainOptions) -> int:
     """Return the tokens that suit a size, or as many as the text has to give."""
     assert options.recipe.model
-    passes = useful_passes(FAMILIES[options.recipe.model].default_objective)
+    objective = FAMILIES[options.recipe.model].default_objective
+    passes = useful_passes(objective, 0 if options.recipe.recipe == "classic" else math.inf)
     return int(min(_TOKENS_PER_WEIGHT * _weights(size), passes * corpora.tokens_of_a_pass))
 
 
@@ -225,7 +227,11 @@ def _measure(
     gc.collect()
     torch.cuda.empty_cache()
     speed = recipe.data.batch_size * recipe.data.seq_len / step_seconds
-    useful = (recipe.data.useful_passes or math.inf) * corpora.tokens_of_a_pass
+    passes = recipe.data.useful_passes or math.inf
+    if recipe.optimizer.name == "muon" and not options.recipe.branch:
+        # The run's own recipe will be regularized for the length that is found here.
+        passes = max(passes, useful_passes(recipe.objective.rows_like, math.inf))
+    useful = passes * corpora.tokens_of_a_pass
     tokens = int(min(speed * _TRAINING_SHARE * seconds, useful))
     return Candidate(recipe.model.size, parameters, speed, tokens)
 

@@ -15,6 +15,7 @@ from corpusmill._model import configs
 from corpusmill._model.configs import Architecture
 from corpusmill._model.experts import router_loss_weight
 from corpusmill._model.families import FAMILIES, Family, family_of
+from corpusmill._model.kernels.fused_loss import ALIGNMENT
 from corpusmill._model.sizes import Size
 from corpusmill._rows.settings import DocumentSettings, Packing
 from corpusmill._rows.subset import usual_validation_fraction
@@ -40,23 +41,28 @@ from corpusmill._run.recipe import (
 from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train import sheets
 from corpusmill._train.objectives import CORPUS_LOSSES, choose_objective, tokenizer_for
+from corpusmill._train.passes import Regularization, regularization, useful_passes
 from corpusmill._train.settings import TrainOptions
 from corpusmill._train.starts import asked_starter
 
 _WEIGHT_DECAY = 0.1
 _MIN_STEPS = 100
 _BEST_MARGIN = 0.02
-# More passes gain little, and then do harm. A masked model predicts other tokens in each.
-_USEFUL_PASSES, _USEFUL_MASKED_PASSES = 4, 26
 # Rows grow up to this length, until all but this share of the examples fit into one.
 _LONGEST_GROWN_ROW, _MOST_EXAMPLES_CUT, _EXAMPLES_LOOKED_AT = 2048, 0.05, 1 << 16
 
 # The tuned recipe.
 _LR = 4e-3  # This is for 2 layers of width 128.
-_MUON = OptimizerSpec(name="muon", weight_decay=_WEIGHT_DECAY, lr_scale=2.5)
+_MUON = OptimizerSpec(
+    name="muon", weight_decay=_WEIGHT_DECAY, lr_scale=1.5, others_scale=2.5, iterations=3
+)
+_RANDOM_VECTORS_LR_SCALE = 2.5  # Token vectors that start at random have further to go.
+_COUNTED_STEPS, _MOST_COUNTED_TOKENS = 1024, 1 << 22  # The token vectors come from this much text.
+# So many sampled logits, for each channel of each layer, cost a sixth as much as the layers.
+_LOGITS_PER_CHANNEL, _LEAST_SAMPLED_LOGITS, _LEAST_SAMPLED_SHARE = 2, 1024, 1 / 8
 _MASK_PROBABILITY = 0.3
 _BATCH_PER_ROOT_OF_TOKENS = 1.45
-_MIN_BATCH_TOKENS_PER_WIDTH = 8  # With fewer, Muon's own arithmetic would take over the step.
+_MIN_BATCH_TOKENS_PER_WIDTH = 16  # With fewer, Muon would take over a tenth of the step.
 _WARMUP_STEPS_PER_LAYER = 10
 
 # Trained weights want a gentler learning rate, and need little time to reach it.
@@ -91,6 +97,7 @@ class _Facts(NamedTuple):
     seq_len: int
     tokens: int | None
     ranks: int  # So many share out the rows of each step.
+    is_sheet: bool
 
     @property
     def usual_batch_size(self) -> int:
@@ -108,7 +115,10 @@ class _Defaults(NamedTuple):
     optimizer: OptimizerSpec
     schedule: ScheduleSpec
     validation: ValidationSpec
-    masking: dict[str, float]  # These are fields of `Masked`.
+    objective: dict[str, float | None]  # An objective takes those of these fields that it has.
+    counted_tokens: int = 0
+    dropout: float = 0.0
+    regularized_passes: float = 0  # The dropout and the weight decay suit so many passes.
 
 
 def new_recipe(
@@ -131,8 +141,10 @@ def new_recipe(
     configs.fit_to_corpus(architecture, tokenizer.info, seq_len, bool(given.init), given.dropout)
 
     name, model = given.recipe or "tuned", given.model or family.name or config.model_type
-    facts = _Facts(options, corpora, config, size, trained, seq_len, sizing.tokens, ranks)
+    facts = _Facts(options, corpora, config, size, trained, seq_len, sizing.tokens, ranks, is_sheet)
     defaults = _RECIPES[name](facts)
+    if defaults.dropout and given.dropout is None:
+        configs.raise_hidden_dropout(config.get_text_config(), defaults.dropout)
     recipe = Recipe(
         name=name,
         seed=options.rows.seed,
@@ -143,7 +155,7 @@ def new_recipe(
             config=configs.config_to_dict(config),
             dropout=given.dropout,
         ),
-        start=Fresh(is_tuned=name == "tuned"),
+        start=Fresh(is_tuned=name == "tuned", counted_tokens=defaults.counted_tokens),
         data=DataSpec(
             corpora=corpora.entries(),
             tokenizer=tokenizer.info.identity,
@@ -152,7 +164,7 @@ def new_recipe(
             packing=default_packing(family, corpora, options.per_document),
             attention=PackedAttention(family.keeps_documents_apart, family.gap(config)),
             per_document=options.per_document,
-            useful_passes=useful_passes(loss.objective.rows_like),
+            useful_passes=useful_passes(loss.objective.rows_like, defaults.regularized_passes),
         ),
         objective=loss.objective(router_loss_weight=router_loss_weight(config)),  # type: ignore[call-arg]
         optimizer=defaults.optimizer,
@@ -163,7 +175,7 @@ def new_recipe(
             start_competes=bool(trained),
         ),
     )
-    recipe = loss.adjust(recipe.with_options(defaults.masking), corpora, options, ranks)
+    recipe = loss.adjust(recipe.with_options(defaults.objective), corpora, options, ranks)
     recipe = starter.begin(recipe, options, tokenizer, console)
     if is_sheet:
         recipe = sheets.for_sheet(recipe, corpora, options, ranks)
@@ -178,7 +190,7 @@ def _classic(facts: _Facts) -> _Defaults:
         optimizer=OptimizerSpec(name="adamw", weight_decay=_WEIGHT_DECAY),
         schedule=ScheduleSpec(name="wsd", lr=lr, warmup_steps=warmup_steps),
         validation=ValidationSpec(fraction=facts.usual_fraction),
-        masking={},
+        objective={},
     )
 
 
@@ -187,25 +199,55 @@ def _tuned(facts: _Facts) -> _Defaults:
     given, call, seq_len = facts.options.recipe, facts.options.call, facts.seq_len
     if facts.trained:
         return _tuned_from_init(facts, facts.trained)
-    layers, width = configs.depth_and_width(facts.config)
-    batch_size, warmup_steps = facts.usual_batch_size, _WARMUP_STEPS_PER_LAYER * layers
+    family, (layers, width) = family_of(facts.config), configs.depth_and_width(facts.config)
+    batch_size = given.batch_size or facts.usual_batch_size
+    warmup_steps = _WARMUP_STEPS_PER_LAYER * layers
+    lr = _LR * family.lr_factor**0.5 * (128 / width) ** 0.5 * (2 / layers) ** 0.25
+    lr, against_repeats = float(f"{lr:.2g}"), Regularization(0.0, 0.0)
+    passes = 0.0
     if not call.steps:
         tokens = facts.tokens or (call.epochs or 1) * facts.corpora.tokens
         suited = _batch_size(tokens, seq_len, _MIN_BATCH_TOKENS_PER_WIDTH * width)
         batch_size = given.batch_size or max(facts.ranks, suited)
         warmup_steps = max(1, min(warmup_steps, int(tokens / (batch_size * seq_len) / 10)))
-    lr = _LR * family_of(facts.config).lr_factor * (128 / width) ** 0.5 * (2 / layers) ** 0.25
+        passes = 0 if facts.is_sheet else tokens / facts.corpora.tokens
+    if passes:
+        text = facts.corpora.tokens
+        lr_per_pass = (given.lr or lr) * text / (batch_size * seq_len)
+        weights_per_token = 12 * layers * width**2 / text
+        against_repeats = regularization(passes, family.is_masked, weights_per_token, lr_per_pass)
+    # A sheet is too short to tell which words are alike, and every one of its tokens matters.
+    counts_neighbours = not (family.is_generic or facts.is_sheet)
+    counted_tokens = min(_MOST_COUNTED_TOKENS, _COUNTED_STEPS * batch_size * seq_len)
     return _Defaults(
         batch_size=batch_size,
-        optimizer=_MUON,
-        schedule=ScheduleSpec(name="long-decay", lr=float(f"{lr:.2g}"), warmup_steps=warmup_steps),
+        optimizer=replace(
+            _MUON,
+            weight_decay=max(_WEIGHT_DECAY, against_repeats.weight_decay),
+            lr_scale=_MUON.lr_scale if counts_neighbours else _RANDOM_VECTORS_LR_SCALE,
+        ),
+        schedule=ScheduleSpec(name="long-decay", lr=lr, warmup_steps=warmup_steps),
         validation=ValidationSpec(fraction=facts.usual_fraction, rows=_validation_rows(facts)),
-        # The validation rows keep the usual share, so that the losses of all runs can be compared.
-        masking={
+        objective={
             "mask_probability": _MASK_PROBABILITY,
+            # The validation rows keep the usual share, so that all runs' losses can be compared.
             "validation_probability": facts.options.rows.mask_probability,
+            "sampled_logits": None if facts.is_sheet else _sampled_logits(facts.config),
         },
+        counted_tokens=counted_tokens * counts_neighbours,
+        dropout=against_repeats.dropout,
+        regularized_passes=passes,
     )
+
+
+def _sampled_logits(config: Any) -> int | None:
+    """Sample the softmax where that spares over half of it. A masked model has fewer targets."""
+    family, (layers, width) = family_of(config), configs.depth_and_width(config)
+    if not family.has_known_layers or family.logit_cap(config):
+        return None
+    least = max(_LEAST_SAMPLED_LOGITS, _LEAST_SAMPLED_SHARE * config.vocab_size)
+    count = max(least, _LOGITS_PER_CHANNEL * layers * width) * (2 if family.is_masked else 1)
+    return ALIGNMENT * math.ceil(count / ALIGNMENT) if 2 * count < config.vocab_size else None
 
 
 def _tuned_from_init(facts: _Facts, init: str) -> _Defaults:
@@ -227,7 +269,7 @@ def _tuned_from_init(facts: _Facts, init: str) -> _Defaults:
             rows=_validation_rows(facts),
             every=max(1, steps // _INIT_MEASUREMENTS),
         ),
-        masking={"validation_probability": facts.options.rows.mask_probability},
+        objective={"validation_probability": facts.options.rows.mask_probability},
     )
 
 
@@ -245,10 +287,6 @@ def _validation_rows(facts: _Facts) -> int:
     """They do not follow from the run's length, as its batch does, so that runs can be compared."""
     batch_size = facts.options.recipe.batch_size or facts.usual_batch_size
     return usual_validation_rows(batch_size, facts.seq_len)
-
-
-def useful_passes(row_objective: str) -> int:
-    return _USEFUL_MASKED_PASSES if row_objective == "mlm" else _USEFUL_PASSES
 
 
 def _row_length(

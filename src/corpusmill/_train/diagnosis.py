@@ -8,8 +8,8 @@ from corpusmill._run.data import RunData
 from corpusmill._run.metrics import Line
 from corpusmill._run.recipe import Transfer
 from corpusmill._train.callbacks import Callback
-from corpusmill._train.defaults import useful_passes
 from corpusmill._train.evaluators import Validator, mean_per_target
+from corpusmill._train.passes import useful_passes
 from corpusmill._train.step import Trainer
 
 _RISE = 0.02  # A validation loss has risen once it is twice running this share above its lowest.
@@ -21,7 +21,7 @@ def warn_of_many_passes(data: RunData, steps: int, console: Console) -> None:
     recipe, mixture = data.recipe, data.loader.rows
     if recipe.learns_answers:
         return
-    useful = useful_passes(recipe.objective.rows_like)
+    useful = recipe.data.useful_passes or useful_passes(recipe.objective.rows_like)
     for rows, rate in zip(mixture.parts, mixture.rates, strict=True):
         passes = steps * recipe.data.batch_size * float(rate) / len(rows)
         if round(passes) > useful:

@@ -10,7 +10,7 @@ first to meet, and step 0 has the held-out ones.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import takewhile
 from typing import Any, ClassVar
@@ -71,7 +71,9 @@ class DpoLoss(Loss):
 
     objective: ClassVar[type[Objective]] = Dpo
     passes: ClassVar[int | None] = 1
-    unsuited_kernels = dict.fromkeys((FUSED_LOSS, COMPILED), "it does not know preference pairs")
+    unsuited_kernels: Mapping[str, str] = dict.fromkeys(
+        (FUSED_LOSS, COMPILED), "it does not know preference pairs"
+    )
 
     def __init__(self, objective: Objective, data: DataSpec, static_shapes: bool = False) -> None:
         if static_shapes:

@@ -20,6 +20,8 @@ from corpusmill._model.experts import losses_with_router, with_router_loss
 from corpusmill._model.families import Batch, family_of
 from corpusmill._model.forward import cross_entropy_sum
 from corpusmill._model.heads import label_logits
+from corpusmill._model.kernels.switching import FUSED_LOSS
+from corpusmill._model.sampled_loss import SCORED_IDS, Candidates, sampled_cross_entropy_sum
 from corpusmill._rows.fim import Fim
 from corpusmill._rows.masking import IGNORED
 from corpusmill._rows.settings import DocumentSettings, ObjectiveName
@@ -85,6 +87,24 @@ class TokenPrediction(CorpusLoss):
     def __init__(self, objective: Objective, data: DataSpec, static_shapes: bool = False) -> None:
         self.spec, self.data = objective, data
         self.static_shapes = static_shapes
+        self._candidates: Candidates | None = None
+        if objective.sampled_logits:
+            self.unsuited_kernels = {FUSED_LOSS: "the softmax is sampled"}
+
+    def prepare(self, call: Call, trainer: Trainer, data: RunData, steps: int) -> None:
+        if self.spec.sampled_logits:
+            counts = data.loader.count_targets(trainer.model.config.vocab_size)
+            self.sample_by(trainer, torch.from_numpy(counts))
+
+    def sample_by(self, trainer: Trainer, token_counts: Tensor) -> None:
+        """Sample the softmax from now on, if the recipe does so and this rank has all of it."""
+        is_split = hasattr(trainer.model.get_output_embeddings(), "vocab_shard")
+        if self.spec.sampled_logits and not (self.static_shapes or is_split):
+            self._candidates = Candidates(token_counts, self.spec.sampled_logits)
+
+    def begin_step(self, seed: int) -> None:
+        if self._candidates:
+            self._candidates.draw(seed)
 
     @classmethod
     def check_options(cls, options: TrainOptions, config: Any) -> None:
@@ -124,7 +144,9 @@ class TokenPrediction(CorpusLoss):
         targets = self.targets(rows["labels"]).flatten()
         indices = (targets != IGNORED).nonzero().squeeze(1)
         if not self.static_shapes:
-            yield rows | {"target_indices": indices, "targets": targets[indices]}
+            candidates = self._candidates if torch.is_grad_enabled() else None
+            sampled = candidates.inputs(targets[indices]) if candidates else {}
+            yield rows | {"target_indices": indices, "targets": targets[indices]} | sampled
             return
         # Both are padded to one length. Masking whole words can give more targets than that, and
         # then the same rows take another pass for the rest.
@@ -142,6 +164,8 @@ class TokenPrediction(CorpusLoss):
             losses, router_loss = losses_with_router(model, batch)
             count = (batch["targets"] != IGNORED).sum()
             return with_router_loss({"loss": losses.sum()}, count * router_loss, weight)
+        if SCORED_IDS in batch:
+            return {"loss": sampled_cross_entropy_sum(model, batch)}
         return {"loss": cross_entropy_sum(model, batch, self.static_shapes)}
 
     def example_row(self, token: int) -> Batch:

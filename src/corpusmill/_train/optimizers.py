@@ -30,8 +30,12 @@ _TOKEN_TABLE = re.compile(
 
 _MOMENTUM = 0.9
 _ADAMW_RMS = 0.2  # This is the root mean square of a typical AdamW update at lr 1.
-_ITERATIONS = 5
-_QUINTIC = (3.4445, -4.7750, 2.0315)  # Repeated, it takes 0.003 to 1 into 0.7 to 1.2.
+# Each iteration applies a x + b x^3 + c x^5 to the singular values. The five take 0.003 to 1 into
+# 0.7 to 1.2. The three are minimax fits, one after another, and take 0.008 to 1 into 0.64 to 1.36.
+_QUINTICS = {
+    5: ((3.4445, -4.7750, 2.0315),) * 5,
+    3: ((7.9344, -21.9258, 15.7115), (3.7236, -2.7305, 0.5210), (2.8416, -2.0867, 0.4508)),
+}
 _STACK_NUMEL = 1 << 24  # Matrices of one shape are done together, up to so many numbers.
 
 
@@ -141,14 +145,16 @@ class MuonWithAdamW(AdamW):
             {"params": [p for n, p in matrices.items() if _fused(n, p) == fused], "fused": fused}
             for fused in (1, 3)
         ]
-        muon = Muon(groups, 0.0, self._spec.weight_decay, strategy)
+        muon = Muon(groups, 0.0, self._spec.weight_decay, strategy, self._spec.iterations)
         return [*adamw, muon] if matrices else adamw
 
     def _groups(self, parameters: dict[str, nn.Parameter]) -> list[dict[str, Any]]:
         tables = {name: p for name, p in parameters.items() if _TABLE.search(name) and p.dim() == 2}
         others = {name: p for name, p in parameters.items() if name not in tables}
-        scale = {"lr_scale": self._spec.lr_scale}
-        return [super()._groups(tables)[0] | scale, *super()._groups(others)]
+        faster = [
+            group | {"lr_scale": self._spec.others_scale} for group in super()._groups(others)
+        ]
+        return [super()._groups(tables)[0] | {"lr_scale": self._spec.lr_scale}, *faster]
 
     def state_bytes(self, name: str, parameter: nn.Parameter) -> float:
         return 4 if _is_layer_matrix(name, parameter) else 8
@@ -181,13 +187,13 @@ def optimizer_of(spec: OptimizerSpec) -> Optimizer:
 
 
 def build_optimizers(
-    model: Any, kind: Optimizer, strategy: Strategy
+    model: Any, kind: Optimizer, strategy: Strategy, precision: str = "fp32"
 ) -> list[torch.optim.Optimizer]:
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     optimizers = kind.build(trainable, strategy)
     for optimizer in optimizers:
-        if isinstance(optimizer, Muon) and BF16_MUON in kernels_of(model).names:
-            optimizer.dtype = torch.bfloat16
+        if isinstance(optimizer, Muon):
+            optimizer.dtype = _muon_dtype(model, precision)
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     uses = Counter(parameter for group in groups for parameter in group["params"])
     for name, parameter in trainable.items():
@@ -196,6 +202,13 @@ def build_optimizers(
                 f"{type(kind).__name__} puts {name} in {uses[parameter]} groups, not 1."
             )
     return optimizers
+
+
+def _muon_dtype(model: Any, precision: str) -> torch.dtype:
+    """Muon's numbers lie near 1, where fp16 is the finer of a GPU's two half precisions."""
+    if next(model.parameters()).is_cuda and precision != "fp32":
+        return torch.float16
+    return torch.bfloat16 if BF16_MUON in kernels_of(model).names else torch.float32
 
 
 def total_state_bytes(model: Any, optimizer: Optimizer, numel: Callable[[Tensor], int]) -> int:
@@ -220,12 +233,17 @@ class Muon(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
 
     def __init__(
-        self, groups: list[dict[str, Any]], lr: float, weight_decay: float, strategy: Strategy
+        self,
+        groups: list[dict[str, Any]],
+        lr: float,
+        weight_decay: float,
+        strategy: Strategy,
+        iterations: int = 5,
     ) -> None:
         super().__init__(groups, {"lr": lr, "weight_decay": weight_decay, "fused": 1})
-        self._strategy = strategy
+        self._strategy, self._iterations = strategy, iterations
         self._shapes = {p: shard_of(p).full_shape for g in self.param_groups for p in g["params"]}
-        self.dtype: torch.dtype | None = None  # This overrides the precision of `orthogonalize`.
+        self.dtype = torch.float32  # It orthogonalizes in this precision.
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -236,7 +254,7 @@ class Muon(torch.optim.Optimizer):
             lr = group["lr"] if is_skipped is None else torch.where(is_skipped, 0.0, group["lr"])
             for parameters in self._alike(group["params"]):
                 directions = self._directions(parameters, is_skipped)
-                updates = _updates(directions, group["fused"], self.dtype) * lr
+                updates = self._updates(directions, group["fused"]) * lr
                 kept = 1 - lr * group["weight_decay"]
                 for parameter, update in zip(parameters, updates, strict=True):
                     local_update = self._strategy.local_part(update, like=parameter)
@@ -267,22 +285,31 @@ class Muon(torch.optim.Optimizer):
             directions.append(gradient.lerp(momentum, _MOMENTUM))
         return self._strategy.stack_in_full(directions, like=parameters)
 
+    def _updates(self, directions: Tensor, fused: int) -> Tensor:
+        longer = 1 if directions.shape[1] > directions.shape[2] else 2
+        parts = torch.cat(directions.chunk(fused, longer)) if fused > 1 else directions
+        updates = orthogonalize(parts, self.dtype, self._iterations)
+        updates *= _ADAMW_RMS * math.sqrt(max(parts.shape[1:]))
+        return torch.cat(updates.chunk(fused), longer) if fused > 1 else updates
 
-def _updates(directions: Tensor, fused: int, dtype: torch.dtype | None) -> Tensor:
-    longer = 1 if directions.shape[1] > directions.shape[2] else 2
-    parts = torch.cat(directions.chunk(fused, longer))
-    updates = orthogonalize(parts, dtype) * (_ADAMW_RMS * math.sqrt(max(parts.shape[1:])))
-    return torch.cat(updates.chunk(fused), longer)
 
-
-def orthogonalize(matrices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def orthogonalize(
+    matrices: Tensor, dtype: torch.dtype = torch.float32, iterations: int = 5
+) -> Tensor:
     """Bring the singular values of each matrix of a stack near 1, by Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalize(matrices.mT, dtype).mT
-    x: Tensor = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-12)
-    x = x.to(dtype or (torch.float16 if x.is_cuda else x.dtype))
-    a, b, c = _QUINTIC
-    for _ in range(_ITERATIONS):
+        return orthogonalize(matrices.mT, dtype, iterations).mT
+    x = (matrices / _norms(matrices)).to(dtype)
+    for index, (a, b, c) in enumerate(_QUINTICS[iterations]):
         gram = x @ x.mT
+        if not index and iterations < 5:
+            # The Gram matrix gives a tighter bound on the largest singular value, at no cost.
+            factor = _norms(gram.float()).clamp(min=1 / x.shape[1]).rsqrt().to(dtype)
+            x, gram = x * factor, gram * factor * factor
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.to(matrices.dtype)
+
+
+def _norms(matrices: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
+    return norms + 1e-12

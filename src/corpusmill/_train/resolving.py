@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._device.devices import (
@@ -33,6 +35,7 @@ from corpusmill._train.call import Call
 from corpusmill._train.defaults import Sizing
 from corpusmill._train.objectives import (
     CORPUS_LOSSES,
+    TokenPrediction,
     check_corpora,
     choose_objective,
     loss_of,
@@ -142,9 +145,13 @@ def trainer_for(
     options = DeviceOptions(
         call.device, call.precision, call.kernels, call.micro_batch_size, call.device_memory
     )
-    return build_trainer(
-        starter_of(recipe).adapt(seeded), strategy, options, trials, console, saved
-    )
+    workload = starter_of(recipe).adapt(seeded)
+    built = build_trainer(workload, strategy, options, trials, console, saved)
+    trainer = built.trainer
+    if recipe.objective.sampled_logits and isinstance(trainer.objective, TokenPrediction):
+        # Any counts do for a timing. A run gives its own in `prepare`.
+        trainer.objective.sample_by(trainer, torch.ones(trainer.model.config.vocab_size))
+    return built
 
 
 def _steps_asked(

@@ -21,7 +21,11 @@ from corpusmill._model import lora
 from corpusmill._model.building import copy_weights, fresh_model
 from corpusmill._model.configs import Architecture, choose_config, config_from_dict
 from corpusmill._model.families import family_of
-from corpusmill._model.initial_weights import set_initial_weights, set_output_bias
+from corpusmill._model.initial_weights import (
+    set_initial_weights,
+    set_output_bias,
+    set_token_vectors,
+)
 from corpusmill._model.pooling import pool_in_last_layer
 from corpusmill._model.transfer import carry_layers, carry_vectors
 from corpusmill._parallel.shards import edit_in_full, move_model
@@ -123,6 +127,9 @@ class FreshStarter(Starter):
         if recipe.start.is_tuned:
             counts = torch.from_numpy(data.loader.count_targets(model.config.vocab_size))
             set_initial_weights(model, recipe.seed, counts, edit_in_full)
+        if recipe.start.counted_tokens:
+            text = torch.from_numpy(data.loader.first_text(recipe.start.counted_tokens))
+            set_token_vectors(model, text, recipe.seed, edit_in_full)
 
 
 class InitStarter(Starter):
@@ -227,7 +234,10 @@ class TransferStarter(Starter):
         else:
             if is_tuned := recipe.name == "tuned":
                 set_initial_weights(model, recipe.seed, counts, edit_in_full)
-            carry_vectors(trained, model, pieces, is_tuned, edit_in_full)
+            carried = carry_vectors(trained, model, pieces, is_tuned, edit_in_full)
+            if start.counted_tokens:
+                text = torch.from_numpy(data.loader.first_text(start.counted_tokens))
+                set_token_vectors(model, text, recipe.seed, edit_in_full, carried)
         console.say("\n".join(transferring.describe(start, pieces, recipe.optimizer.frozen_steps)))
         return step
 

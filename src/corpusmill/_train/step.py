@@ -11,9 +11,9 @@ would be 3.5.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
-from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -38,13 +38,17 @@ Sums = dict[str, Tensor]  # Each is a scalar on the device: a sum over one micro
 class Loss(Protocol):
     """Turns rows into a loss. Only `loss` runs on the device, and the rest on the host."""
 
-    unsuited_kernels: ClassVar[dict[str, str]] = {}  # Each has its reason.
+    unsuited_kernels: Mapping[str, str] = {}  # Each has its reason.
 
     def target_share(self) -> float | None:
         """Return the share of a full row that gets logits over the vocabulary, if any does."""
 
     def count(self, rows: Batch) -> int:
         """Count what the sums are divided by. A row whose labels are all -100 counts nothing."""
+
+    def begin_step(self, seed: int) -> None:
+        """Make the random choices that all of a step's rows share, on every rank alike."""
+        return
 
     def make_inputs(self, rows: Batch) -> Iterator[Batch]:
         """Turn a micro-batch of rows into the input of `loss`, or rarely into several.
@@ -108,7 +112,7 @@ class Trainer:
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         self.device = self.parameters[0].device
         self.precision = micro_batcher.execution.precision
-        self.optimizers = build_optimizers(model, optimizer, strategy)
+        self.optimizers = build_optimizers(model, optimizer, strategy, self.precision)
         # A checkpoint stores whatever an optimizer changes in its groups after this point.
         self.groups_as_built = [dict(group) for o in self.optimizers for group in o.param_groups]
         # fp16 needs its loss scaled up, or small gradients vanish. Otherwise this does nothing.
@@ -175,6 +179,7 @@ class Trainer:
         self.model.train()
         self.zero_grad()
         targets = strategy.scalar(self.count_targets(batch))
+        self.objective.begin_step(seed_of("step", self._seed, self._earlier_steps + step))
         if isinstance(self.objective, WholeBatchLoss):
             return {
                 "loss": self._cache_gradients(self.objective, batch, targets, step, should_stop)

@@ -26,7 +26,7 @@ from corpusmill._run.pretrained import (
     config_of,
     open_to_train,
 )
-from corpusmill._run.recipe import OptimizerSpec, Recipe, Transfer, absolute_if_local
+from corpusmill._run.recipe import Fresh, OptimizerSpec, Recipe, Transfer, absolute_if_local
 from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train.settings import RecipeSettings
 from corpusmill._vocabulary.matching import Matcher
@@ -151,6 +151,7 @@ def with_transfer(
 ) -> Recipe:
     """Put the start into a new recipe, with the rates that suit it."""
     assert given.transfer
+    assert isinstance(recipe.start, Fresh)
     source, trained = open_source(given.transfer), takes_layers(given)
     depth = configs.depth_and_width(source.config)[0]
     layers = configs.depth_and_width(configs.config_from_dict(recipe.model.config))[0]
@@ -162,6 +163,7 @@ def with_transfer(
         layers=min(layers, depth) if trained else 0,
         has_head=trained and not loaded.missing and bool(loaded.model.get_output_embeddings()),
         vocabulary=relation,
+        counted_tokens=recipe.start.counted_tokens,
     )
     recipe = with_lineage(replace(recipe, start=start))
     # Documents are held out by their ids, so under other ids the source may have learnt them.
