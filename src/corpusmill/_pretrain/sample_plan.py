@@ -20,7 +20,7 @@ from corpusmill._model.sizes import Size
 from corpusmill._parallel.ranks import Ranks
 from corpusmill._prepare.command import likely_tokens
 from corpusmill._prepare.request import CorpusSpec
-from corpusmill._pretrain.settings import PretrainOptions
+from corpusmill._pretrain.settings import PretrainOptions, choices_of
 from corpusmill._read.formats import text_size
 from corpusmill._read.sources import Source, find_sources, names_of
 from corpusmill._run.folder import Run, RunState, SamplePlan
@@ -31,6 +31,7 @@ from corpusmill._train.shortage import MARGIN
 LEAST_INPUT = 250 * MB  # Less text is prepared in seconds.
 LEAST_TOKENS = 10_000_000  # A hundredth of these fills the validation rows.
 _MOST_SHARE = 0.75  # Beyond this, a sample saves less than a second pass would cost.
+_CURATED_MARGIN = 1.7  # Curation may then drop a third, and no second pass is needed.
 # Beside a sample, the usual tokenizer's training would be a large part of the wait.
 _TOKENIZER_SAMPLE = "100MB"
 _MOST_BYTES_PER_TOKEN = 10
@@ -96,7 +97,8 @@ def plan_sample(
     else:
         share = 1.0
         if _may_be_sampled(sources, options):
-            wanted = max(LEAST_TOKENS, MARGIN * (call.tokens or budget_tokens()))
+            margin = _CURATED_MARGIN if choices_of(options).as_flags() else MARGIN
+            wanted = max(LEAST_TOKENS, margin * (call.tokens or budget_tokens()))
             share = rounded_share(wanted / max(1, likely_tokens(spec, console)))
         shares = _prepared_shares(corpus, seed) if earlier and earlier.text == text else []
         shares += [share] * (share > max(shares, default=0))
