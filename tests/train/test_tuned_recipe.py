@@ -226,7 +226,9 @@ def test_the_rules_follow_from_the_shape_and_the_tokens(corpus_path):
         )
 
     assert chosen("gpt2", size="tiny", tokens="2M") == (4e-3, 2048, 20)
+    assert recipe_of().optimizer.iterations == 3
     assert chosen("gpt2", size="tiny", tokens="32M") == (4e-3, 8192, 20)
+    assert recipe_of().optimizer.iterations == 5
     by_size = chosen("gpt2", size="4x256", tokens="32M")
     assert by_size == (2.4e-3, 8192, 40)
     path = configuration("gpt2", hidden_size=256, num_hidden_layers=4, num_attention_heads=4)

@@ -53,16 +53,17 @@ _LONGEST_GROWN_ROW, _MOST_EXAMPLES_CUT, _EXAMPLES_LOOKED_AT = 2048, 0.05, 1 << 1
 
 # The tuned recipe.
 _LR = 4e-3  # This is for 2 layers of width 128.
-_MUON = OptimizerSpec(
-    name="muon", weight_decay=_WEIGHT_DECAY, lr_scale=1.5, others_scale=2.5, iterations=3
-)
+_MUON = OptimizerSpec(name="muon", weight_decay=_WEIGHT_DECAY, lr_scale=1.5, others_scale=2.5)
 _RANDOM_VECTORS_LR_SCALE = 2.5  # Token vectors that start at random have further to go.
 _COUNTED_STEPS, _MOST_COUNTED_TOKENS = 1024, 1 << 22  # The token vectors come from this much text.
 # So many sampled logits, for each channel of each layer, cost a sixth as much as the layers.
 _LOGITS_PER_CHANNEL, _LEAST_SAMPLED_LOGITS, _LEAST_SAMPLED_SHARE = 2, 1024, 1 / 8
+# A wider model's loss falls too slowly for the saving to be a sure gain.
+_WIDEST_SAMPLED = 384
 _MASK_PROBABILITY = 0.3
 _BATCH_PER_ROOT_OF_TOKENS = 1.45
 _MIN_BATCH_TOKENS_PER_WIDTH = 16  # With fewer, Muon would take over a tenth of the step.
+_AMPLE_BATCH_TOKENS_PER_WIDTH = 64  # From here five iterations stay within that too.
 _WARMUP_STEPS_PER_LAYER = 10
 
 # Trained weights want a gentler learning rate, and need little time to reach it.
@@ -222,7 +223,7 @@ def _tuned(facts: _Facts) -> _Defaults:
     return _Defaults(
         batch_size=batch_size,
         optimizer=replace(
-            _MUON,
+            _muon(batch_size * seq_len, width),
             weight_decay=max(_WEIGHT_DECAY, against_repeats.weight_decay),
             lr_scale=_MUON.lr_scale if counts_neighbours else _RANDOM_VECTORS_LR_SCALE,
         ),
@@ -240,10 +241,15 @@ def _tuned(facts: _Facts) -> _Defaults:
     )
 
 
+def _muon(batch_tokens: int, width: int) -> OptimizerSpec:
+    is_ample = batch_tokens >= _AMPLE_BATCH_TOKENS_PER_WIDTH * width
+    return replace(_MUON, iterations=5 if is_ample else 3)
+
+
 def _sampled_logits(config: Any) -> int | None:
     """Sample the softmax where that spares over half of it. A masked model has fewer targets."""
     family, (layers, width) = family_of(config), configs.depth_and_width(config)
-    if not family.has_known_layers or family.logit_cap(config):
+    if not family.has_known_layers or family.logit_cap(config) or width > _WIDEST_SAMPLED:
         return None
     least = max(_LEAST_SAMPLED_LOGITS, _LEAST_SAMPLED_SHARE * config.vocab_size)
     count = max(least, _LOGITS_PER_CHANNEL * layers * width) * (2 if family.is_masked else 1)
@@ -322,7 +328,8 @@ def usual_parts(
         batch_size=max(1, size.tokens_per_step // seq_len),
         attention=PackedAttention(family.keeps_documents_apart, family.gap(config)),
     )
-    return configs.config_to_dict(config), objective, data, _MUON
+    optimizer = _muon(size.tokens_per_step, configs.depth_and_width(config)[1])
+    return configs.config_to_dict(config), objective, data, optimizer
 
 
 def default_steps(recipe: Recipe, corpora: Corpora, rows: int) -> int:
