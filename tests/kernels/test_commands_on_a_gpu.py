@@ -189,6 +189,7 @@ def test_finetune_and_its_uses(gpu, run_of, family, task):
     file, named = write_jsonl("a.jsonl", EXAMPLES[task]), task.replace("multilabel", "classify")
     corpusmill.finetune(source, file, named, "run", epochs=1, batch_size=8, quiet=True)
     assert gpu.steps == len(metrics()) > 1
+    assert all("grad_norm" in line for line in metrics())
     found, expected = on_both(gpu, corpusmill.sample, "run", TEXTS[0])
     assert found.keys() == expected.keys()
     found, expected = on_both(gpu, corpusmill.eval, "run", test=file)
@@ -202,6 +203,7 @@ def test_an_embedder_and_search(gpu, run_of, family, rows):
     options = {"epochs": 1, "batch_size": 8, "micro_batch_size": rows, "quiet": True}
     corpusmill.finetune(source, "pairs.csv", "embed", "run", **options)
     assert gpu.steps == len(metrics()) > 1
+    assert all("grad_norm" in line for line in metrics())
     on_both(gpu, corpusmill.eval, "run", test="pairs.csv")
     results = on_both(gpu, corpusmill.search, "run", write_jsonl("a.jsonl", TEXTS), "a class")
     found, expected = ([each["score"] for each in result["results"]] for result in results)

@@ -29,7 +29,10 @@ from corpusmill._run.recipe import MAX_GRAD_NORM
 from corpusmill._train.micro_batches import MicroBatcher, count_tokens, never
 from corpusmill._train.optimizers import Optimizer, build_optimizers
 
-# The scale starts at 65,536 and halves with each overflow. Down here it is not the cause.
+# A mean over a few examples has far larger gradients than one over thousands of tokens. At the
+# usual scale, a short `finetune` would lose its first steps to overflows.
+_LOSS_SCALE_FOR_TOKENS, _LOSS_SCALE_FOR_EXAMPLES = 2.0**16, 2.0**10
+# The scale halves with each overflow. Down here it is not the cause.
 _LEAST_LOSS_SCALE = 1 / 16
 
 Sums = dict[str, Tensor]  # Each is a scalar on the device: a sum over one micro-batch.
@@ -116,7 +119,10 @@ class Trainer:
         # A checkpoint stores whatever an optimizer changes in its groups after this point.
         self.groups_as_built = [dict(group) for o in self.optimizers for group in o.param_groups]
         # fp16 needs its loss scaled up, or small gradients vanish. Otherwise this does nothing.
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
+        scale = _LOSS_SCALE_FOR_TOKENS if objective.target_share() else _LOSS_SCALE_FOR_EXAMPLES
+        self.scaler = torch.amp.GradScaler(
+            self.device.type, scale, enabled=self.precision == "fp16"
+        )
         self._seed, self._earlier_steps = seed, earlier_steps
 
     def step(
