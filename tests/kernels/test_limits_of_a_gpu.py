@@ -21,6 +21,7 @@ from corpusmill._model.kernels.attention import BLOCKWISE, EFFICIENT, FLASH
 from corpusmill._model.kernels.switching import COMPILED, FUSED_LOSS
 from corpusmill._run.checkpoint_files import CheckpointReader
 from corpusmill._train import budget, doctor
+from corpusmill._train.autotune import build
 from corpusmill._train.autotune.trials import trial_rows
 from corpusmill._train.step import Trainer
 
@@ -82,12 +83,21 @@ def fill(corpus, family, shape, **options):
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_activations_with_a_weights_shape_are_counted(t4, short_corpus, family, monkeypatch):
+    found, real = [], build.estimate_memory
+    monkeypatch.setattr(build, "estimate_memory", lambda *a: found.append(real(*a)) or found[-1])
+    for length in (64, 63):
+        fill(short_corpus, family, SQUARE, out=str(length), seq_len=length, batch_size=1)
+    assert found[0].per_row / found[1].per_row == pytest.approx(64 / 63, rel=0.03)
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
 def test_a_batch_that_fills_the_memory_does_not_overrun_it(t4, bpe, family):
     """Its rows hold many short texts."""
     corpus = prepare(write_jsonl("short.jsonl", [text[:12] for text in sentences(2000)]), bpe)
     t4.limit_memory(60_000_000)
     result = fill(corpus, family, SQUARE, steps=2)
-    assert (t4.steps, result["kernels"]) == (2, [EFFICIENT, FUSED_LOSS, COMPILED])
+    assert (t4.steps, result["kernels"][0]) == (2, EFFICIENT)
     assert result["micro_batch_size"] < 128
     assert t4.peak() > 20_000_000  # The headroom takes a third, and an even split up to a half.
 

@@ -3,7 +3,6 @@
 import pytest
 import stand_in_gpu
 import torch
-from ranks import configuration
 from training import train
 
 from corpusmill._model.kernels import attention, switching
@@ -33,13 +32,9 @@ def test_a_planted_wait_in_the_step_fails(t4, short_corpus, monkeypatch):
 
 
 def test_a_planted_underestimate_of_memory_fails(t4, short_corpus, monkeypatch):
-    """The estimate takes a row's activations for weights, where they have a weight's shape."""
-    monkeypatch.setattr(memory, "_is_computed", lambda tensor: False)
-    shape = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 1}
-    model = configuration("bert", num_hidden_layers=4, max_position_embeddings=64, **shape)
-    options = {"size": None, "seq_len": 64, "batch_size": 128, "validation_fraction": 0}
+    monkeypatch.setattr(memory, "_BACKWARD_HEADROOM", 0.25)
     with pytest.raises(AssertionError, match=r"A step took .* and the estimate is"):
-        train(short_corpus, model, steps=1, dropout=0, **options)
+        train(short_corpus, steps=1, batch_size=64, validation_fraction=0)
 
 
 @pytest.mark.parametrize(
