@@ -42,7 +42,7 @@ def view(target, **options):
 def test_the_command_listens_on_loopback_until_ctrl_c(corpus_path):
     process = start("view", corpus_path, "--port", 0, "--no-browser", "--json")
     url = json.loads(process.stdout.readline())["url"]
-    (address,) = (c.laddr for c in psutil.Process(process.pid).net_connections())
+    (address,) = (c.laddr for c in psutil.net_connections() if c.pid == process.pid)
     assert (address.ip, url) == ("127.0.0.1", f"http://127.0.0.1:{address.port}/")
     assert get(address.port, "/")[0] == 200
     assert (
