@@ -1,6 +1,9 @@
 """BERT's masking: of the chosen tokens, 80% become the mask, 10% a random token and 10% stay."""
 
+import math
+
 import numpy as np
+from numpy.typing import NDArray
 
 from corpusmill._base.arrays import Ints
 from corpusmill._base.hashing import draws
@@ -35,23 +38,32 @@ class Masker:
         candidates = np.flatnonzero(is_text & self._is_maskable[ids])
         if not len(candidates):
             return labels
-        # Unless whole words are masked, each token counts as a word.
-        word_of = (
-            self._words.word_numbers(ids, candidates) if self._words else np.arange(len(candidates))
-        )
         order_draws, action_draws, id_draws = draws(3 * len(candidates), *key).reshape(3, -1)
-
-        # Words are taken in random order, for as long as that brings the count nearer its aim.
-        words = np.argsort(order_draws[: word_of[-1] + 1], kind="stable")
-        sizes = np.bincount(word_of)[words]
-        aim = len(candidates) * self._probability
-        word_count = max(1, int(np.sum(np.cumsum(sizes) - sizes / 2 <= aim)))
-        is_chosen = np.isin(word_of, words[:word_count])
-        chosen = candidates[is_chosen]
+        picks, words = self._choose(ids, candidates, order_draws)
+        chosen = candidates[picks]
         labels[chosen] = ids[chosen]
 
         # Each word draws a digit: 0 to 7 mask its tokens, 8 replaces them, and 9 leaves them.
-        digits = action_draws[word_of[is_chosen]] % 10
-        random_ids = self._ordinary_ids[id_draws[is_chosen] % np.uint64(len(self._ordinary_ids))]
-        ids[chosen] = np.select([digits < 8, digits == 8], [self._mask_id, random_ids], ids[chosen])
+        digits = action_draws[words] % 10
+        ids[chosen[digits < 8]] = self._mask_id
+        replaced = picks[digits == 8]
+        ids[candidates[replaced]] = self._ordinary_ids[id_draws[replaced] % len(self._ordinary_ids)]
         return labels
+
+    def _choose(self, ids: Ints, candidates: Ints, order: NDArray[np.uint64]) -> tuple[Ints, Ints]:
+        """Take words in random order, for as long as that brings the count nearer its aim.
+
+        Return the indices of the chosen candidates, and the number of each one's word.
+        """
+        aim = len(candidates) * self._probability
+        if not self._words:  # Each token counts as a word, so nothing has to be sorted or summed.
+            count = max(1, math.floor(aim - 0.5) + 1)
+            picks = order.argpartition(count - 1)[:count]
+            return picks, picks
+        word_of = self._words.word_numbers(ids, candidates)
+        words = np.argsort(order[: word_of[-1] + 1], kind="stable")
+        sizes = np.bincount(word_of)[words]
+        is_chosen = np.zeros(len(words), bool)
+        is_chosen[words[: max(1, np.count_nonzero(np.cumsum(sizes) - sizes / 2 <= aim))]] = True
+        picks = np.flatnonzero(is_chosen[word_of])
+        return picks, word_of[picks]
