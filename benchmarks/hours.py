@@ -11,11 +11,13 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 from harness import CORPUSMILL, HERE, row, run, scratch, table
 from recipes import Bench
 
 import corpusmill
+from corpusmill._train.starts import FreshStarter
 
 PEER_SECONDS = 150
 PEER_RATES = {"bert": (5e-4, 1.5e-3, 4e-3), "gpt2": (1e-3, 3e-3, 8e-3)}
@@ -28,14 +30,22 @@ def trainer(bench: Bench, model: str) -> None:
     corpus = bench.corpus(model)
 
     def ours(tokens: int) -> tuple[float, float]:
-        result = corpusmill.train(
-            corpus, model, f"{tokens}", size="tiny", tokens=tokens, quiet=True
-        )
+        """Finding the initial weights counts as training, since it reads the text."""
+        starting, start = [], FreshStarter.set_weights
+
+        def timed(*arguments: object) -> None:
+            began = time.perf_counter()
+            start(*arguments)
+            starting.append(time.perf_counter() - began)
+
+        with mock.patch.object(FreshStarter, "set_weights", timed):
+            options = {"size": "tiny", "tokens": tokens, "quiet": True}
+            result = corpusmill.train(corpus, model, f"{tokens}", **options)
         lines = list(map(json.loads, Path(f"{tokens}/metrics.jsonl").read_text().splitlines()))
         seconds = sum(lines[0]["tokens"] / line["tokens_per_second"] for line in lines)
-        return result["val_loss"], seconds
+        return result["val_loss"], seconds + sum(starting)
 
-    tokens = 25_000
+    tokens = 10_000
     loss, seconds = ours(tokens)
     table(model, "Tokens", "Seconds of steps", "Validation loss")
     peers = []

@@ -99,11 +99,9 @@ def with_trained_looking_adapters(model: Any) -> Iterator[None]:
     generator = torch.Generator().manual_seed(0)
     for matrix in matrices:
         matrix.copy_(torch.randn(matrix.shape, generator=generator) * 1e-3)
-    try:
-        yield
-    finally:
-        for matrix in matrices:
-            matrix.zero_()
+    yield  # After an error the model is given up, and its device may no longer work.
+    for matrix in matrices:
+        matrix.zero_()
 
 
 def save_adapters(model: Any, folder: Path, base: str, is_causal: bool) -> None:
