@@ -15,11 +15,12 @@ from training import pretrain_on_a_sample as pretrain
 import corpusmill
 from corpusmill._prepare.worker import ChunkBuilder
 from corpusmill._pretrain import sample_plan
+from corpusmill._run.checkpoints import Checkpoints
 from corpusmill._run.data import BatchLoader
 from corpusmill._run.folder import Run
 from corpusmill._store.prune import prune
 from corpusmill._store.settings import PruneSettings
-from corpusmill._train import callbacks
+from corpusmill._train import budget, callbacks
 from corpusmill._view.run_rows import RunRows
 
 pytestmark = pytest.mark.medium
@@ -240,6 +241,55 @@ def test_before_its_first_step_a_run_may_get_another_length(tokenized):
     assert sum(tokenized) == len(corpusmill.open("run/corpus")) == 3000
 
 
+def test_a_run_that_was_killed_in_its_first_save_trains_on_the_text_that_it_adds(monkeypatch):
+    def die(self, *arguments, **options):
+        self.run.checkpoint(1).mkdir(parents=True)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(Checkpoints, "save", die)
+        pretrain(4000)
+    assert pretrain(12_000)["sample"]["share"] < 0.5
+    assert len(state_of().additions) == 1
+    assert len(set(rows_of())) == len(rows_of())
+
+
+def test_a_run_whose_checkpoints_are_missing_for_a_while_keeps_its_text():
+    pretrain(4000)
+    pretrain(12_000, callback=lambda line: line["step"] < 8)
+    before = state_of()
+    Path("run/checkpoints").rename("away")
+    assert "checkpoint" in refusal(pretrain, 30_000)
+    assert (state_of().sample, state_of().additions) == (before.sample, before.additions)
+
+
+def test_a_sample_is_not_taken_for_all_the_text(monkeypatch, capfd):
+    pretrain(20_000, out="usual", time_limit="0s")
+    with monkeypatch.context() as patch:
+        patch.setattr(sample_plan, "likely_tokens", lambda *_: 3_000_000)
+        pretrain(20_000, callback=lambda line: False)
+    assert state_of().sample.shares[1:]
+    usual, grown = state_of("usual").recipe, state_of().recipe
+    assert (grown.model, grown.optimizer) == (usual.model, usual.optimizer)
+    assert grown.data.useful_passes == usual.data.useful_passes
+
+    write_jsonl("test.jsonl", TEXTS[:5])
+    pretrain(170_000, dry_run=True, exclude="test.jsonl", quiet=False)
+    said = " ".join(capfd.readouterr().err.split())
+    assert "is small for this run" not in said
+    assert "any more that it takes are chosen as those were" in said
+
+
+def test_a_budget_for_transferred_layers_is_guessed_from_their_size(monkeypatch):
+    pretrain(2000, out="source")
+    sizes = []
+    monkeypatch.setattr(budget, "rough_size", lambda *_: budget.LADDER[-1])
+    monkeypatch.setattr(budget, "rough_tokens", lambda *given: sizes.append(given[-1]) or 8000)
+    monkeypatch.setattr("corpusmill._pretrain.command.train_in", lambda *_: {"status": "stopped"})
+    pretrain(None, budget="1h", transfer="source", size=None)
+    assert [size.name for size in sizes] == [state_of("source").recipe.model.size]
+
+
 def test_a_run_that_began_on_all_its_input_goes_on_with_that():
     pretrain(None, steps=1, dry_run=True)
     state = json.loads(Path("run/corpusmill-run.json").read_text())
@@ -276,7 +326,7 @@ def test_a_run_from_a_model_draws_other_text_and_holds_out_nothing_that_was_adde
 
 def test_a_budget_keeps_its_guess_after_a_kill(monkeypatch):
     guesses = iter([8000, 30_000])
-    monkeypatch.setattr(sample_plan, "tokens_in_budget", lambda *_: next(guesses))
+    monkeypatch.setattr(budget, "rough_tokens", lambda *_: next(guesses))
     monkeypatch.setattr("corpusmill._pretrain.command.train_in", lambda *_: {"status": "stopped"})
     for _ in range(2):
         pretrain(None, budget="1h")

@@ -153,7 +153,7 @@ class _CorpusBuilder:
 
     def is_curated(self) -> bool:
         state = self.run.read_state()
-        if state.has_saved and state.corpus:
+        if self.run.has_saved(state) and state.corpus:
             return bool(state.corpus.curation)
         return bool(choices_of(self.options).as_flags() or self.helpers.functions)
 
@@ -174,7 +174,7 @@ class _CorpusBuilder:
         """
         state = self.call.state
         state.refuse_if_fine_tuned(self.run)
-        if state.recipe and state.has_saved:
+        if self.run.has_saved(state):
             self._check(state)
         else:
             self._build(state, ranks)
@@ -200,7 +200,7 @@ class _CorpusBuilder:
         inputs = input_files.without_tests(self.inputs, options.read, tests)
         tokenizer = self._given_tokenizer()
         source = self._source() if takes_layers and not tokenizer else None
-        in_budget = cache(partial(sample_plan.tokens_in_budget, options, ranks, likely or size))
+        in_budget = cache(partial(budget.rough_tokens, options, ranks, size))
         if not tokenizer:
             vocab_size = (likely or size).vocab_size
             # A measurement can come out otherwise after a kill, and no work must be lost to that.
@@ -261,7 +261,7 @@ class _CorpusBuilder:
     def take_more(self, shortage: TextShortageError) -> None:
         self.call.claim()
         state = self.run.read_state()
-        if state.has_saved or not self._text:
+        if self.run.has_saved(state) or not self._text:
             self._require_source_of_more(state)
             self._text = self._text_as_it_began(state)
         self._text.grow(state, shortage)
@@ -347,9 +347,10 @@ class _CorpusBuilder:
         if inputs is not None:
             refuse_edited_input(run, state, inputs, self.options, self.console)
         if late := stored_options.late_exclusions(stored, self.options):
+            more = ", and any more that it takes are chosen as those were" * (self.share() < 1)
             self.console.warn(
                 f"{run} began without --exclude {first_few(late)}, and goes on with the documents "
-                "that it has. `eval` tells whether it has trained on a file's text."
+                f"that it has{more}. `eval` tells whether it has trained on a file's text."
             )
 
     def find_damage(self) -> None:

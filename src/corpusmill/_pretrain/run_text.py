@@ -81,7 +81,8 @@ class RunText:
         # The input has been checked for edits, and a remount must not cost a pass for each slice.
         trusting = replace(self.spec, job=changed(self.spec.job, trust_sizes=True))
         whole = self._kept(self._prepare(plan, trusting)[-1])
-        if not shortage.position:
+        # A run that was killed in its first save is still at 0, and yet keeps its version.
+        if not (shortage.position or self.run.has_saved(state)):
             state.additions = []
         elif (added := whole.store_last_slice()) and _has_rows(added, shortage.recipe):
             added.pin(str(self.run.path))

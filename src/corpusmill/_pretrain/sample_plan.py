@@ -15,9 +15,6 @@ from corpusmill._base.hashing import digest, seed_of
 from corpusmill._base.ownership import find_run
 from corpusmill._base.units import MB
 from corpusmill._curate.settings import parse_amount
-from corpusmill._device.devices import choose_device, likely_precision, matrix_rate
-from corpusmill._model.sizes import Size
-from corpusmill._parallel.ranks import Ranks
 from corpusmill._prepare.command import likely_tokens
 from corpusmill._prepare.request import CorpusSpec
 from corpusmill._pretrain.settings import PretrainOptions, choices_of
@@ -43,17 +40,6 @@ def rounded_share(share: float) -> float:
         return 1.0
     digits = 1 - math.floor(math.log10(share))
     return round(math.ceil(share * 10.0**digits) / 10.0**digits, digits)
-
-
-def tokens_in_budget(options: PretrainOptions, ranks: Ranks, size: Size) -> float:
-    """Guess from the device's matrix rate. The head is left out, so this errs on the high side."""
-    call = options.call
-    assert call.budget
-    device = choose_device(call.device, ranks)
-    precision = likely_precision(device) if call.precision == "auto" else call.precision
-    # Training reaches about a quarter of that rate, and takes 6 operations a weight and token.
-    operations = 0.25 * ranks.world_size * call.budget * matrix_rate(device, precision)
-    return operations / (6 * 12 * size.layers * size.width**2)
 
 
 def tokenizer_defaults(

@@ -236,15 +236,24 @@ def _measure(
     return Candidate(recipe.model.size, parameters, speed, tokens)
 
 
-def rough_size(options: TrainOptions, ranks: Ranks, corpus_tokens: float) -> Size:
-    """Guess the size from the device's matrix rate and the amount of text, without any model."""
+def _weights_times_tokens(options: TrainOptions, ranks: Ranks) -> float:
+    """Guess how much training the budget buys, from the device's matrix rate."""
     call = options.call
     assert call.budget
     device = choose_device(call.device, ranks)
     precision = likely_precision(device) if call.precision == "auto" else call.precision
     # Training reaches about a quarter of that rate, and takes 6 operations a weight and token.
-    operations = 0.25 * ranks.world_size * call.budget * matrix_rate(device, precision)
-    by_time = math.sqrt(operations / _TOKENS_PER_WEIGHT / 6)
+    return 0.25 * ranks.world_size * call.budget * matrix_rate(device, precision) / 6
+
+
+def rough_tokens(options: TrainOptions, ranks: Ranks, size: Size) -> float:
+    """Guess how far a size gets. The head is left out, so this errs on the high side."""
+    return _weights_times_tokens(options, ranks) / _weights(size)
+
+
+def rough_size(options: TrainOptions, ranks: Ranks, corpus_tokens: float) -> Size:
+    """Guess the size from the device and the amount of text, without any model."""
+    by_time = math.sqrt(_weights_times_tokens(options, ranks) / _TOKENS_PER_WEIGHT)
     weights = min(by_time, _MOST_WEIGHTS_PER_TOKEN * max(1, corpus_tokens))
     return min(LADDER, key=lambda size: abs(math.log(weights / _weights(size))))
 

@@ -85,8 +85,9 @@ def train_in(
             _tell_of_finished_run(call, job)
             return _result(call, "finished", state.steps)
         ranks.on_rank0(lambda: _refuse_without_checkpoints(call, job.asked_steps))
-        if share < 1:
-            done = max(ranks.on_rank0(run.committed_steps), default=0)
+        done = max(ranks.on_rank0(run.committed_steps), default=0)
+        # A run whose checkpoints are missing cannot tell where it is, and `fit` will refuse it.
+        if share < 1 and (done or not state.has_saved):
             shortage = find_shortage(call, job.data, done, job.asked_steps)
             if shortage and not (settings.dry_run and done):  # A dry run leaves a run as it is.
                 raise shortage

@@ -88,10 +88,12 @@ class CorpusJob(Job):
 
     def announce(self, trainer: Trainer) -> None:
         if self.plan:
-            self.call.console.say(self.plan.describe(self.data.corpora.tokens))
+            self.call.console.say(self.plan.describe(round(self.data.corpora.tokens / self.share)))
         _announce(
             self.data, self.call.state.steps, self._ends_when_learnt, trainer, self.call.console
         )
+        if self.share == 1:  # Otherwise the run takes more text before it makes many passes.
+            warn_of_many_passes(self.data, self.call.state.steps, self.call.console)
         assert self.call.state.corpus
         for sample in self.call.state.corpus.samples:
             self.call.console.say(f"The text is {describe_sample(sample.share, sample.unsampled)}.")
@@ -288,7 +290,6 @@ def _announce(
         can_pack = recipe.data.attention.keeps_documents_apart
         if not recipe.data.unpadded_length and (padding := padding_warning(rows, can_pack)):
             console.warn(f"in {folder}, {padding}")
-    warn_of_many_passes(data, steps, console)
 
 
 def _describe_aim(data: RunData, ends_when_learnt: bool) -> str:
