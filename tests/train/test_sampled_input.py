@@ -186,6 +186,19 @@ def test_a_better_copy_in_a_later_slice_does_not_replace_a_document_that_the_run
     assert first <= set(texts_of(corpusmill.open("run/selection")))
 
 
+def test_curate_counts_the_near_copies_of_held_out_documents_across_slices():
+    write_jsonl("text/c.jsonl", [f"{text} quokka" for text in TEXTS if len(text.split()) > 25])
+    for tokens in (50_000, 1_000_000):
+        pretrain(tokens, dry_run=True)
+    assert state_of().sample.shares[1:] == [1]
+    prepare("text", "tokenizer")
+    sliced, plain = (
+        corpusmill.curate(c, workers=1)["validation"] for c in ("run/corpus", "corpus")
+    )
+    assert sliced == plain
+    assert plain["with_near_copy"] > 10
+
+
 @pytest.mark.kills
 def test_killed_at_any_change_while_it_takes_more_text_it_ends_with_the_unbroken_weights():
     pretrain(4000, near_duplicates=True, chunk_size="1MB")

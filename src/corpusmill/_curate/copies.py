@@ -43,15 +43,20 @@ class CopyFinder:
     """It can be asked again and again, as the viewer does while other choices change."""
 
     def __init__(
-        self, attributes: Attributes, clusters: Clusters, scores: NDArray[np.float32] | None
+        self,
+        attributes: Attributes,
+        clusters: Clusters,
+        scores: NDArray[np.float32] | None,
+        by_slice: bool = True,
     ) -> None:
-        """Without scores, the earlier document is the better one. An earlier slice always is,
-        since a run may have held out or learnt its documents before the next slice was there.
+        """Without scores, the earlier document is the better one. With `by_slice` an earlier
+        slice always is, since a run may have held out or learnt it before the next was there.
         """
         self._attributes, self._lock = attributes, threading.Lock()
         self.clusters = clusters
         if scores is not None:
-            self.clusters = _best_first(clusters, scores, _slice_borders(attributes))
+            borders = _slice_borders(attributes) if by_slice else []
+            self.clusters = _best_first(clusters, scores, borders)
 
     def among(self, is_left: Bools) -> Iterator[Copies]:
         """Yield the copies among some documents. `is_left` is read before the first is yielded."""

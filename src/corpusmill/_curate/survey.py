@@ -79,7 +79,7 @@ def _validation_leak(attributes: Attributes, clusters: Clusters) -> dict[str, in
     held_out = Share(0, usual_validation_fraction(len(corpus)))
     tables = corpus.tables(_DOCUMENTS_PER_READ)
     is_held_out = np.concatenate([held_out.holds(table.digests) for table in tables])
-    finder = CopyFinder(attributes, clusters, scores=(~is_held_out).astype(np.float32))
+    finder = CopyFinder(attributes, clusters, (~is_held_out).astype(np.float32), by_slice=False)
     found = finder.among(np.ones(len(corpus), bool))
     leaks = sum(np.count_nonzero(is_held_out[copy] & ~is_held_out[kept]) for copy, kept in found)
     return {"documents": int(is_held_out.sum()), "with_near_copy": int(leaks)}
