@@ -143,8 +143,10 @@ class BatchLoader:
         """Return about so many tokens from the start of the training order, with none masked."""
         parts = []
         for row in self.rows.shuffled(min(len(self.rows), math.ceil(tokens / self._seq_len))):
-            ids = np.where(row["labels"] == IGNORED, row["input_ids"], row["labels"])
-            parts.append(ids[row["attention_mask"] == 1])
+            for side in (key.removesuffix("labels") for key in row if key.endswith("labels")):
+                labels = row[f"{side}labels"]
+                ids = np.where(labels == IGNORED, row[f"{side}input_ids"], labels)
+                parts.append(ids[row[f"{side}attention_mask"] == 1])
         return np.concatenate(parts)
 
     def rows_to_sample(self) -> Batch:

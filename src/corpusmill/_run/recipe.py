@@ -428,7 +428,7 @@ class OptimizerSpec(msgspec.Struct, frozen=True, kw_only=True):
     def describe(self) -> str:
         name = "adamw" if (self.name, self.lr_scale) == ("adamw-fast-head", 1) else self.name
         title = OPTIMIZER_TITLES.get(name, name).format(**asdict(self))
-        if self.others_scale != 1:
+        if name == "muon" and self.others_scale != 1:
             title += f", {self.others_scale:g} times for norms, biases and the head"
         if self.table_scale != 1:
             title += f", {self.table_scale:g} times for token vectors"
