@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 from ranks import Job, configuration, exact, until
-from support import files_in, flip_a_byte, prepare, prose, refusal, write_jsonl
+from support import files_in, flip_a_byte, prepare, prose, refusal, sentences, write_jsonl
 from training import checkpoints, losses, metrics, weights
 
 import corpusmill
@@ -38,6 +38,29 @@ def test_a_branch_that_changes_nothing_ends_as_its_parent(short_corpus, family, 
     assert call()["steps"] == 20 - step
     assert weights("branch") == weights("parent")
     assert [line[1:] for line in losses("branch")] == [line[1:] for line in losses("parent")[step:]]
+
+
+def test_so_does_one_whose_softmax_is_sampled(wide_corpus):
+    exact(wide_corpus, configuration("gpt2"), "parent", steps=8)
+    branch(wide_corpus, "parent@4")
+    assert Run("branch").read_state().recipe.objective.sampled_logits
+    assert weights("branch") == weights("parent")
+
+
+def test_the_regularization_for_many_passes_stays_with_its_text(bpe, short_corpus):
+    few = prepare(write_jsonl("few.jsonl", sentences(20)), bpe, "few")
+    exact(few, "gpt2", "parent", size="2x64", steps=None, epochs=20, dropout=None)
+
+    def chosen(run):
+        recipe = Run(run).read_state().recipe
+        dropout = recipe.model.config["resid_pdrop"]
+        return dropout, recipe.optimizer.weight_decay, recipe.data.useful_passes
+
+    branch(few, "parent", "same", steps=1)
+    branch(short_corpus, "parent", "other", steps=1)
+    branch(short_corpus, "parent", "given", steps=1, weight_decay=0.5)
+    assert chosen("same") == chosen("parent") == (0.1, 3, 20)
+    assert (chosen("other"), chosen("given")) == ((0, 0.1, 4), (0, 0.5, 4))
 
 
 def test_a_lower_rate_holds_at_once_and_a_decayed_checkpoint_warms_up_again(parent, corpus_path):

@@ -11,6 +11,7 @@ import pytest
 from support import wait_for
 from training import metrics, steps_logged, train
 
+from corpusmill._base.errors import CorpusmillError
 from corpusmill._run.folder import Run
 from corpusmill._run.metrics import MetricsWriter
 
@@ -18,7 +19,7 @@ from corpusmill._run.metrics import MetricsWriter
 @pytest.fixture
 def writer():
     Path("run").mkdir()
-    writer = MetricsWriter(Run("run"), b"")
+    writer = MetricsWriter(Run("run"), b"", lambda: None)
     yield writer
     writer.close()
 
@@ -36,6 +37,20 @@ def on_append(monkeypatch, action):
 
 def steps():
     return [line["step"] for line in metrics()]
+
+
+def test_a_call_that_has_lost_its_run_leaves_the_new_owners_lines():
+    def check_owner():
+        if steps_logged():
+            raise CorpusmillError("Another call has taken over.")
+
+    Path("run").mkdir()
+    former = MetricsWriter(Run("run"), b"", check_owner)
+    Path("run/metrics.jsonl").write_text('{"step":1}\n{"step":2}\n')
+    former.add({"step": 1, "loss": 5.0})
+    with pytest.raises(CorpusmillError, match="taken over"):
+        former.close()
+    assert steps() == [1, 2]
 
 
 def test_an_hour_into_a_run_the_lines_of_some_seconds_are_one_write(writer, monkeypatch):

@@ -205,7 +205,8 @@ def test_another_family_or_width_takes_only_the_token_vectors(
     assert json.loads(Path("run/model/config.json").read_text())["model_type"] == becomes
     rows = table_of("run/model")
     alike = partial(torch.cosine_similarity, rows[new["Ġthe"]], dim=0)
-    assert alike(rows[new["Ġof"]]) > 0.6 > alike(rows[new["Ġis"]])
+    # Under the tuned recipe, half of each vector comes from the text.
+    assert alike(rows[new["Ġof"]]) > (0.45 if recipe == "tuned" else 0.6) > alike(rows[new["Ġis"]])
 
 
 def test_a_source_without_a_head_gets_one_before_its_layers_move(wordpiece, prose_file):

@@ -233,11 +233,12 @@ def set_dropout(config: Any, probability: float) -> None:
         setattr(config, name, float(probability))
 
 
-def raise_hidden_dropout(config: Any, least: float) -> None:
-    """Leave that of attention, which is slow on a CPU and which a T4's kernel does not take."""
-    for name, value in _dropouts(config).items():
-        if not name.startswith(("attn", "attention")):
-            setattr(config, name, max(value, least))
+def raise_hidden_dropout(config: Any, least: float) -> dict[str, float]:
+    """Return the former values. Attention's stays: it is slow, and a T4's kernel takes none."""
+    dropouts = _dropouts(config).items()
+    former = {n: x for n, x in dropouts if x < least and not n.startswith(("attn", "attention"))}
+    config.update(dict.fromkeys(former, least))
+    return former
 
 
 def _dropouts(config: Any) -> dict[str, float]:

@@ -109,7 +109,9 @@ class _SampledCrossEntropy(LossWithGradients):
         dtype: torch.dtype,
     ) -> Tensor:
         inputs, matrix, offset = (x.to(dtype) for x in (hidden, weight, bias))
-        count, size = len(log_chances), 2 * tokens_per_slice(hidden.device)
+        # In fp16 the summed gradient of more tokens might overflow.
+        size = tokens_per_slice(hidden.device) * (1 if dtype == torch.float16 else 2)
+        count = len(log_chances)
         log_sums, grad_hidden = torch.empty_like(own_logits), torch.empty_like(hidden)
         grad_weight, grad_bias = torch.zeros_like(weight), torch.zeros_like(bias)
         missed = torch.empty_like(own_logits)  # This is the probability of all but the target.

@@ -119,6 +119,7 @@ class BatchLoader:
         self.rows = mixed_rows(recipe, corpora, "train", additions)
         # What an addition holds out is not measured, so that the run's losses can be compared.
         self._held_out = mixed_rows(recipe, corpora[: len(corpora) - len(additions)], "validation")
+        self._first_parts = self.rows.parts[: len(corpora) - len(additions)]
         usual = usual_validation_rows(self._batch_size, self._seq_len)
         self._validation_rows = recipe.validation.rows or usual
         # Every evaluation gets the same rows and masks, so that the losses can be compared.
@@ -139,15 +140,15 @@ class BatchLoader:
         labels = np.concatenate([row[key] for row in rows for key in row if key.endswith("labels")])
         return np.bincount(labels[labels >= 0], minlength=vocab_size)
 
+    def count_tokens(self, vocab_size: int) -> NDArray[np.int64]:
+        """Count the tokens of each corpus's first rows. A branch and a longer run find the same."""
+        share = max(1, _COUNTED_TOKENS // self._seq_len // len(self._first_parts))
+        rows = (row for part in self._first_parts for row in part.shuffled(min(len(part), share)))
+        return np.bincount(_text_of(rows), minlength=vocab_size)
+
     def first_text(self, tokens: int) -> NDArray[np.int64]:
-        """Return about so many tokens from the start of the training order, with none masked."""
-        parts = []
-        for row in self.rows.shuffled(min(len(self.rows), math.ceil(tokens / self._seq_len))):
-            for side in (key.removesuffix("labels") for key in row if key.endswith("labels")):
-                labels = row[f"{side}labels"]
-                ids = np.where(labels == IGNORED, row[f"{side}input_ids"], labels)
-                parts.append(ids[row[f"{side}attention_mask"] == 1])
-        return np.concatenate(parts)
+        """Return about so many tokens from the start of the training order."""
+        return _text_of(self.rows.shuffled(min(len(self.rows), math.ceil(tokens / self._seq_len))))
 
     def rows_to_sample(self) -> Batch:
         """Return the same rows at every step. With none held out, they are the corpus's first."""
@@ -213,6 +214,17 @@ class RunData:
         # A branch may start with those passes behind it, and still gets one.
         one_pass = math.ceil(len(self.loader.rows) / data.batch_size)
         return max(one_pass, *self.steps_of_passes(data.useful_passes))
+
+
+def _text_of(rows: Iterable[Row]) -> NDArray[np.int64]:
+    """Join the rows' tokens, without padding and with none masked."""
+    parts = []
+    for row in rows:
+        for side in (key.removesuffix("labels") for key in row if key.endswith("labels")):
+            labels = row[f"{side}labels"]
+            ids = np.where(labels == IGNORED, row[f"{side}input_ids"], labels)
+            parts.append(ids[row[f"{side}attention_mask"] == 1])
+    return np.concatenate(parts)
 
 
 def _first_rows(rows: RowDataset | RowMixture, most: int) -> Batch | None:

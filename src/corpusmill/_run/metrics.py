@@ -11,12 +11,13 @@ import re
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import read_bytes, write_bytes
 from corpusmill._base.journal import Journal, whole_lines
 from corpusmill._run import migrations
@@ -117,9 +118,12 @@ class MetricsWriter:
     and no step waits for it.
     """
 
-    def __init__(self, run: Run, earlier: bytes) -> None:
-        """`earlier` holds the lines up to the restored step. They replace what the file has."""
-        self._run = run
+    def __init__(self, run: Run, earlier: bytes, check_owner: Callable[[], None]) -> None:
+        """`earlier` holds the lines up to the restored step. They replace what the file has.
+
+        `check_owner` raises if another call has taken the run over.
+        """
+        self._run, self._check_owner = run, check_owner
         self.data = bytearray(earlier)
         self._written: int | None = None  # The file holds so many bytes of `data`, if it is known.
         self._lock = threading.Lock()
@@ -168,7 +172,7 @@ class MetricsWriter:
         began = time.monotonic()
         while self._has_news.wait() and not self._is_closed.is_set():
             self._has_news.clear()
-            with suppress(OSError):
+            with suppress(OSError, CorpusmillError):  # The loop learns of a rival by itself.
                 self._write()
             pause = min(_LONGEST_PAUSE, _PAUSE_SHARE * (time.monotonic() - began))
             if self._is_closed.wait(pause):
@@ -182,6 +186,7 @@ class MetricsWriter:
                 return
             self._written = None
             if written is None or not self._append(self.data[written:size], written):
+                self._check_owner()
                 write_bytes(self._run.metrics, bytes(self.data[:size]))
             self._written = size
 

@@ -481,6 +481,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     optimizer: OptimizerSpec
     schedule: ScheduleSpec
     validation: ValidationSpec
+    # Many passes have raised these: "weight_decay", and values of the configuration. They were so.
+    unregularized: dict[str, float] = {}
 
     @property
     def max_length(self) -> int:

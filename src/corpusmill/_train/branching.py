@@ -135,9 +135,22 @@ def branch_recipe(
         schedule=replace(new.schedule, earlier_steps=earlier_steps),
         validation=replace(new.validation, start_competes=False),
     )
+    if old.unregularized and not is_same_data:
+        recipe = _without_regularization(recipe).with_options(changes)
     if old.learns_answers:
         recipe = _after_sheet(recipe, corpora, options)
     return recipe, tokenizer
+
+
+def _without_regularization(recipe: Recipe) -> Recipe:
+    """The parent's dropout and weight decay were for many passes over its own text."""
+    former, config = recipe.unregularized, recipe.model.config
+    return replace(
+        recipe.with_options(former),
+        model=replace(recipe.model, config={n: former.get(n, x) for n, x in config.items()}),
+        data=replace(recipe.data, useful_passes=useful_passes(recipe.objective.rows_like)),
+        unregularized={},
+    )
 
 
 def _after_sheet(recipe: Recipe, corpora: Corpora, options: TrainOptions) -> Recipe:

@@ -144,8 +144,11 @@ def new_recipe(
     name, model = given.recipe or "tuned", given.model or family.name or config.model_type
     facts = _Facts(options, corpora, config, size, trained, seq_len, sizing.tokens, ranks, is_sheet)
     defaults = _RECIPES[name](facts)
-    if defaults.dropout and given.dropout is None:
-        configs.raise_hidden_dropout(config.get_text_config(), defaults.dropout)
+    unregularized = {}
+    if given.dropout is None:
+        unregularized = configs.raise_hidden_dropout(config, defaults.dropout)
+    if given.weight_decay is None and defaults.optimizer.weight_decay > _WEIGHT_DECAY:
+        unregularized["weight_decay"] = _WEIGHT_DECAY
     recipe = Recipe(
         name=name,
         seed=options.rows.seed,
@@ -175,6 +178,7 @@ def new_recipe(
             best_margin=0.0 if trained else _BEST_MARGIN,
             start_competes=bool(trained),
         ),
+        unregularized=unregularized,
     )
     recipe = loss.adjust(recipe.with_options(defaults.objective), corpora, options, ranks)
     recipe = starter.begin(recipe, options, tokenizer, console)

@@ -140,6 +140,7 @@ class TrainingLoop:
 
     @contextmanager
     def _logging(self, restored: Restored) -> Iterator[None]:
+        call = self._call
         with ExitStack() as stack:
             with self._ranks.independently():
                 for callback in self._callbacks:
@@ -147,7 +148,9 @@ class TrainingLoop:
                     stack.callback(callback.close)
                 # This comes last, since a call that has written metrics counts against the budget.
                 if self._ranks.is_rank0:
-                    self._metrics = MetricsWriter(self._call.run, restored.metrics)
+                    self._metrics = MetricsWriter(
+                        call.run, restored.metrics, call.heartbeat.check_now
+                    )
                     stack.callback(self._metrics.close)
             try:
                 yield

@@ -93,7 +93,7 @@ class TokenPrediction(CorpusLoss):
 
     def prepare(self, call: Call, trainer: Trainer, data: RunData, steps: int) -> None:
         if self.spec.sampled_logits:
-            counts = data.loader.count_targets(trainer.model.config.vocab_size)
+            counts = data.loader.count_tokens(trainer.model.config.vocab_size)
             self.sample_by(trainer, torch.from_numpy(counts))
 
     def sample_by(self, trainer: Trainer, token_counts: Tensor) -> None:
