@@ -163,7 +163,7 @@ def test_more_time_buys_a_larger_model_and_a_dry_run_shows_its_neighbours(
     monkeypatch.setattr(budget, "time_a_step", seconds)
     # The text passes for an endless one, so that only the time decides.
     monkeypatch.setattr("corpusmill._run.corpora.Corpora.tokens", 10**12)
-    monkeypatch.setattr("corpusmill._train.defaults.useful_passes", lambda *_: 10**9)
+    monkeypatch.setattr("corpusmill._run.data.RunData.useful_steps", None)
     monkeypatch.setattr("corpusmill._train.estimate._TIMED_SECONDS", 1e-9)
     plan = partial(train, little, size=None, dry_run=True, quiet=False)
     for time_, sizes in (("6m", "2x96 tiny 3x160"), ("2h", "3x160 4x192 4x256")):

@@ -51,8 +51,11 @@ def count_written(rows, run="run"):
 
 
 @pytest.fixture(scope="module")
-def base(run_of):
-    return str(run_of("gpt2"))
+def base(tmp_path_factory, corpus_path):
+    """It has learnt a little, as anything does that is worth an --init."""
+    out = tmp_path_factory.mktemp("base")
+    train(corpus_path, "gpt2", out, steps=60, precision="fp32")
+    return str(out)
 
 
 def texts(count, length):

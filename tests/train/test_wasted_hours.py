@@ -25,7 +25,7 @@ from corpusmill._run.corpora import Corpora
 from corpusmill._train import budget
 from corpusmill._train.settings import TrainOptions
 
-PASSES = 4
+PASSES = 20
 STATE = Path("run/corpusmill-run.json")
 
 

@@ -114,7 +114,7 @@ class DpoLoss(Loss):
             model = replace(model, config=configs.config_to_dict(config))
         if "split_by" not in options.given:
             data = replace(data, per_document=changed(data.per_document, split_by="prompt"))
-        data = replace(data, unpadded_length=corpora.tokens // pairs)
+        data = replace(data, unpadded_length=sum(c.tokens for c in corpora.members) // pairs)
         if recipe.name == "tuned":
             every = math.ceil(steps / _MEASUREMENTS)
             validation = replace(validation, rows=_HELD_OUT_PAIRS, every=every)
