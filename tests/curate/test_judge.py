@@ -18,6 +18,7 @@ class Corpus(list):
     """The documents' lengths."""
 
     tokens = property(sum)
+    manifest = SimpleNamespace(file_groups=[], slice_starts=[])
 
 
 class DrawnColumns(Columns):

@@ -113,8 +113,10 @@ def _job(call: Call, corpora: Corpora, options: TrainOptions, share: float) -> C
     most = useful_steps_of(data, share)
     if ledger and not plan:
         steps = ranks.on_rank0(lambda: budget.steps_of_kept_run(run, state, ledger, most))
-    elif ledger and most:
-        steps = min(steps, most)
+    elif plan and most:
+        # The plan counts tokens, which give a few steps more or fewer than whole passes of rows.
+        useful = (data.recipe.data.useful_passes or 0) * whole.tokens_of_a_pass
+        steps = most if plan.chosen.tokens >= int(useful) else min(steps, most)
 
     names = ("parallel", "eval_every", "micro_batch_size", "dry_run")
     shared = {flag(name): getattr(call.settings, name) for name in names} | {"--steps": steps}
