@@ -151,9 +151,10 @@ class MuonWithAdamW(AdamW):
     def _groups(self, parameters: dict[str, nn.Parameter]) -> list[dict[str, Any]]:
         tables = {name: p for name, p in parameters.items() if _TABLE.search(name) and p.dim() == 2}
         others = {name: p for name, p in parameters.items() if name not in tables}
-        faster = [
-            group | {"lr_scale": self._spec.others_scale} for group in super()._groups(others)
-        ]
+        # A faster group needs a higher epsilon too, or its keys' biases drift with the rounding.
+        scale = self._spec.others_scale
+        rules = {"lr_scale": scale, "eps": self._EPSILON * scale**2}
+        faster = [group | rules for group in super()._groups(others)]
         return [super()._groups(tables)[0] | {"lr_scale": self._spec.lr_scale}, *faster]
 
     def state_bytes(self, name: str, parameter: nn.Parameter) -> float:
