@@ -66,11 +66,18 @@ def test_machines_with_a_folder_each_keep_the_best_model(overfit):
         alone = run(out="run")
         results = job.results()
     assert alone["best_step"] < alone["steps"]
-    expected = load_file("run/model/model.safetensors")
+
+    def stored(run):
+        """The keys' biases change no output, and AdamW moves them by rounding errors alone."""
+        tensors = load_file(f"{run}/model/model.safetensors")
+        for name, tensor in tensors.items():
+            if name.endswith("c_attn.bias"):
+                tensor.view(3, -1)[1] = 0
+        return tensors
+
     for name, (result, _) in zip(strategies, results, strict=True):
         assert result["best_step"] == alone["best_step"]
-        kept = load_file(f"a/{name}/model/model.safetensors")
-        torch.testing.assert_close(kept, expected, rtol=0, atol=1e-3)
+        torch.testing.assert_close(stored(f"a/{name}"), stored("run"), rtol=0, atol=1e-3)
 
 
 @pytest.mark.medium

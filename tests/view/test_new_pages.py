@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import socket
 import subprocess
 import sys
 from functools import partial
@@ -170,9 +171,15 @@ def test_the_page_inside_jupyter(browser, corpus_path):
     flags += ["--IdentityProvider.token=dummy", "--ServerApp.jpserver_extensions=jupyterlab=False"]
     folders = {f"JUPYTER_{kind}_DIR": os.path.abspath(kind) for kind in ("CONFIG", "RUNTIME")}
     command = [sys.executable, "-m", "notebook", *flags]
+
+    def is_listening():
+        """Jupyter writes its runtime files before it opens its port."""
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", port)) == 0
+
     with subprocess.Popen(command, env=os.environ | folders) as server, browser.new_page() as page:
         try:
-            assert wait_for(lambda: any(Path("RUNTIME").glob("*.html")), lambda: not server.poll())
+            assert wait_for(is_listening, lambda: not server.poll())
             page.goto(f"http://localhost:{port}/notebooks/view.ipynb?token=dummy")
             page.get_by_text("Python 3 (ipykernel)").wait_for()
             page.wait_for_selector(".jp-Notebook-ExecutionIndicator[data-status=idle]")
