@@ -248,3 +248,12 @@ def test_doctor(gpu, monkeypatch):
     assert (result["device_name"], result["precision"]) == (gpu.card.name, gpu.half)
     assert result["kernels"] == kernels_for(gpu, "llama")
     assert not [check for check in result["checks"] if check["outcome"] in ("wrong", "failed")]
+
+
+def test_the_stand_in_works_after_something_was_compiled_without_it():
+    for _ in range(2):
+        with stand_in_gpu.plugged_in(stand_in_gpu.T4):
+            torch.accelerator.synchronize()
+            assert torch.ones(2, device="cuda").sum().item() == 2
+        with torch._subclasses.FakeTensorMode():
+            torch.ones(2)

@@ -307,6 +307,8 @@ struct Hooks : at::CUDAHooksInterface {
 void plug_in(int64_t memory, bool bf16, at::Generator generator, int64_t on_wait) {
   capacity = memory, has_bf16 = bf16, default_generator = std::move(generator);
   note_wait = reinterpret_cast<decltype(note_wait)>(on_wait);
+  // Compiling puts a guard of its own in this place, if it finds no device there.
+  c10::impl::DeviceGuardImplRegistrar(c10::kCUDA, &guard);
   is_plugged_in = true;
 }
 
@@ -316,7 +318,6 @@ TORCH_LIBRARY(stand_in_gpu, library) {
   // Importing torch has made its hooks, which say that there is no CUDA. Ours take their place.
   static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
-  c10::impl::DeviceGuardImplRegistrar(c10::kCUDA, &guard);
   c10::SetAllocator(c10::kCUDA, &allocator);
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention);
 
