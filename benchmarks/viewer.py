@@ -1,11 +1,13 @@
 """The viewer in Chromium.
 
-    python benchmarks/viewer.py TEXT [rows] [run] [curation]
+    python benchmarks/viewer.py TEXT [rows] [run] [spike] [curation]
 
 `rows` turns rows of 8,192 tokens on 1 GB made of the text. `run` opens a run of a million steps.
+`spike` trains on 2 MB of it with a blob of base64 planted on line 100, and follows the spikes.
 `curation` moves thresholds on 11 million documents, which take some minutes to measure first.
 """
 
+import base64
 import json
 import os
 import random
@@ -16,11 +18,23 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 
 import synthetic
 from curation import random_documents
-from harness import CORPUSMILL, GPT2, prepare, repeated, row, run, scratch, table, write_texts
+from harness import (
+    CORPUSMILL,
+    GPT2,
+    prepare,
+    repeated,
+    row,
+    run,
+    scratch,
+    table,
+    texts_in,
+    write_texts,
+)
 from playwright.sync_api import Page, sync_playwright
 
 # This script times an action, until the frame after the change of an element has been painted.
@@ -99,6 +113,26 @@ def long_run(page: Page, text: Path) -> None:
     spread("A run of a million steps, in a new viewer", times)
 
 
+def spike(page: Page, text: Path) -> None:
+    texts, blob = texts_in(text), base64.b64encode(random.Random(0).randbytes(600)).decode()
+    write_texts("planted.jsonl", chain(islice(texts, 99), [blob], texts), 2e6)
+    flags = ["--model", "llama", "--size", "tiny", "--seq-len", "256", "--batch-size", "8"]
+    flags += ["--vocab-size", "4096", "--epochs", "1", "--validation-fraction", "0"]
+    run(*CORPUSMILL, "pretrain", "planted.jsonl", *flags, "--out", "run")
+    times = []
+    with viewing("run") as url:
+        for line in map(json.loads, Path("run/spikes.jsonl").read_text().splitlines()):
+            page.goto("about:blank")
+            seconds_until(page, f"{url}#step={line['step']}", ".row-loss")
+            title = f"Step {line['step']}: {line['loss']:.2f} after {line['level']:.2f}"
+            row(title, page.inner_text("a.entry small"))
+            for number in range(8):
+                page.wait_for_timeout(200)
+                address = f"page=rows&step={line['step']}&row={number}"
+                times.append(page.evaluate(TIMED, ["main", {"hash": address}]))
+    spread("A row of a spike", times)
+
+
 def curation(page: Page, text: Path) -> None:
     synthetic.write_corpus("corpus", GPT2, random_documents(11_000_000, 1_000_000))
     run(*CORPUSMILL, "curate", "corpus", "--near-duplicates", "--threshold", "min-words=1")
@@ -119,7 +153,7 @@ def curation(page: Page, text: Path) -> None:
         spread("Its threshold is moved", times)
 
 
-PARTS = {"rows": rows, "run": long_run, "curation": curation}
+PARTS = {"rows": rows, "run": long_run, "spike": spike, "curation": curation}
 
 if __name__ == "__main__":
     table("What", "Time")

@@ -653,7 +653,7 @@ ROUTES = {
         "/api/mixture": "table",
         "/api/image": 404,
         "/api/curves": "last loss scores settings speed status steps validation",
-        "/api/batch": "line rows size step",
+        "/api/batch": "line rows size spike step",
     },
 }
 

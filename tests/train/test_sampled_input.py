@@ -21,7 +21,8 @@ from corpusmill._run.folder import Run
 from corpusmill._store.prune import prune
 from corpusmill._store.settings import PruneSettings
 from corpusmill._train import budget, callbacks
-from corpusmill._view.run_rows import RunRows
+from corpusmill._view.run import RunView
+from corpusmill._view.server import Query
 
 pytestmark = pytest.mark.medium
 
@@ -157,8 +158,8 @@ def test_a_longer_run_takes_new_text_and_keeps_its_validation(curates, tokenized
         tests = prepare("test.jsonl", "tokenizer")._documents.table(0, 100).digests
         assert not set(tests.tolist()) & set(trained)
 
-    shown = RunRows(Run("run"), state_of(), ()).batch(state_of().steps)
-    assert all(", addition 2: " in source for source, _, _ in shown)
+    shown = RunView(Path("run"), ()).batch(Query(step="last"))["rows"]
+    assert all(", addition 2: " in each["source"] for row in shown for each in row["documents"])
 
     # Nothing that the run needs is pruned, and it goes on under `train` too.
     prune("run/corpus", PruneSettings())

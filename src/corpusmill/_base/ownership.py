@@ -25,7 +25,13 @@ _FOLDERS_OF_A_RUN = (
     "adapter",
     "evaluations",
 )
-_FILES_OF_A_RUN = ("metrics.jsonl", "references.jsonl", "samples.jsonl", "options.yaml")
+_FILES_OF_A_RUN = (
+    "metrics.jsonl",
+    "references.jsonl",
+    "samples.jsonl",
+    "spikes.jsonl",
+    "options.yaml",
+)
 _OPEN_FOLDERS = ("model", "adapter")  # A run keeps the files that the user adds to these.
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found"}
 

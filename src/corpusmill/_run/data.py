@@ -101,6 +101,15 @@ def mixed_rows(
     return RowMixture(datasets, weights or None, starts if split == "train" else None)
 
 
+def with_lone_spaces(row: Row, recipe: Recipe) -> Row:
+    """On a sheet, a lone space before an answer is trained on with it."""
+    for space in recipe.validation.sheet.spaces if recipe.validation.sheet else []:
+        precedes_target = (np.roll(row["labels"], -1) != IGNORED) & (row["position_ids"] > 0)
+        is_lone = precedes_target & (row["input_ids"] == space)
+        row = row | {"labels": np.where(is_lone, space, row["labels"])}
+    return row
+
+
 class BatchLoader:
     """Reads one rank's rows of each step, ahead of the model."""
 
@@ -115,7 +124,7 @@ class BatchLoader:
         self._batch_size = recipe.data.batch_size
         self._seq_len = recipe.data.seq_len
         self._local_rows = local_rows
-        self._spaces = recipe.validation.sheet.spaces if recipe.validation.sheet else []
+        self._recipe = recipe
         self.rows = mixed_rows(recipe, corpora, "train", additions)
         # What an addition holds out is not measured, so that the run's losses can be compared.
         self._held_out = mixed_rows(recipe, corpora[: len(corpora) - len(additions)], "validation")
@@ -157,13 +166,7 @@ class BatchLoader:
         return self.validation_batch or _stack(first)
 
     def stack(self, rows: Iterable[Row]) -> Batch:
-        """On a sheet, a lone space before an answer is trained on with it."""
-        batch = _stack(rows)
-        for space in self._spaces:
-            labels = batch["labels"]
-            precedes_target = (labels.roll(-1, dims=1) != IGNORED) & (batch["position_ids"] > 0)
-            labels[precedes_target & (batch["input_ids"] == space)] = space
-        return batch
+        return _stack(with_lone_spaces(row, self._recipe) for row in rows)
 
     def batch(self, step: int) -> Batch:
         start = (step - 1) * self._batch_size + self._local_rows.start

@@ -64,7 +64,8 @@ class SpikeFile(Journal[Spike]):
         self.append(spike)
         if self.path.stat().st_size <= _MOST_BYTES:
             return
-        kept, size = [], 0
+        kept: list[Spike] = []
+        size = 0
         for other in sorted(self.read(), key=lambda x: (x.step != spike.step, x.level - x.loss)):
             size += len(msgspec.json.encode(other)) + 1
             if kept and size > _MOST_BYTES // 2:

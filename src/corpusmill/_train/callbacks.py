@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from corpusmill._base.units import plural
+from corpusmill._model.families import Batch
 from corpusmill._run.checkpoints import Checkpoints, Restored
 from corpusmill._run.ledger import TimeLedger
 from corpusmill._run.metrics import Line, count_skipped, parse_metrics
@@ -21,12 +22,15 @@ _SHORTEST_DECAY = 0.02  # A run that is already late still takes this share of i
 
 
 class Callback:
-    """Only in `after_step` may a callback talk to other ranks, and then all must have it."""
+    """It may talk to other ranks only in `on_batch` and `after_step`, and if all have it."""
 
     ends_early = False  # It will end the run before its last step, at a time that nobody knows.
 
     def on_start(self, restored: Restored) -> None:
         """The loop is about to go on from here."""
+
+    def on_batch(self, step: int, loss: float, batch: Batch) -> None:
+        """The weights have just been trained on this batch, of which these are this rank's rows."""
 
     def on_evaluation(self, step: int, is_last: bool) -> None:
         """The model is in `eval` mode, without gradients. With `is_last` the call stops here."""

@@ -35,6 +35,7 @@ from corpusmill._train.fit import Job
 from corpusmill._train.objectives import CORPUS_LOSSES
 from corpusmill._train.sampling import Sampler, can_sample
 from corpusmill._train.shortage import StopForText
+from corpusmill._train.spikes import SpikeScorer
 from corpusmill._train.starts import starter_of
 from corpusmill._train.step import Trainer
 from corpusmill._train.training_state import restore_best
@@ -134,6 +135,7 @@ class CorpusJob(Job):
     ) -> list[Callback]:
         call = self.call
         callbacks: list[Callback] = [Diagnosis(self.data, trainer, validator, call.console)]
+        callbacks.append(SpikeScorer(call, trainer))
         if call.ranks.is_rank0 and can_sample(trainer):
             callbacks.append(Sampler(call.run, self.data, trainer, call.console))
         if self._answers and self._ends_when_learnt:

@@ -85,6 +85,8 @@ class TrainingLoop:
                 line = _metrics_line(step, result, lr, tokens, seconds)
                 if step == 1:
                     line |= {INITIAL + name: score for name, score in initial.items()}
+                for callback in self._callbacks:
+                    callback.on_batch(step, result.loss, batch)
 
                 # Evaluate.
                 if validator.is_due(step, state.steps):

@@ -98,15 +98,12 @@ class RunView:
         return {"table": self.rows.mixture(self._steps_done())}
 
     def batch(self, query: Query) -> dict[str, Any]:
-        step = query.number("step", self._steps(), first=1)
-        listed, line = self.rows.batch(step), self.metrics.line(step)
-        assert self.recipe
-        return {"step": step, "line": line, "size": self.recipe.data.batch_size, "rows": listed}
+        return self.rows.batch(query, self._steps(), self.metrics)
 
     def row(self, query: Query) -> dict[str, Any]:
         """Show a row of a step's batch, or without a step, a row of one of the corpora."""
         if "step" in query:
-            found = self.rows.row_of_batch(query, query.number("step", self._steps(), first=1))
+            found = self.rows.row_of_batch(query, self._steps(), self.metrics)
         else:
             found = self.rows.row_of_corpus(query, self._steps())
         return found | {"steps_done": self._steps_done()}

@@ -5,27 +5,31 @@ from itertools import accumulate, islice
 from pathlib import PurePath
 from typing import Any
 
-import msgspec
+import numpy as np
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path
 from corpusmill._corpus import open_documents
 from corpusmill._rows.dataset import RowDataset
+from corpusmill._rows.masking import IGNORED
 from corpusmill._rows.mixture import RowMixture
 from corpusmill._rows.source import PackedRow
-from corpusmill._run.data import mixed_rows, row_options
+from corpusmill._run.data import mixed_rows, row_options, with_lone_spaces
 from corpusmill._run.folder import Run, RunState
 from corpusmill._run.recipe import Recipe
+from corpusmill._run.spikes import Spike, mean_loss
 from corpusmill._store import inventory
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
 from corpusmill._view.corpus import CorpusView, find_in_rows, marked_in
+from corpusmill._view.curves import Metrics
 from corpusmill._view.figures import percentage
 from corpusmill._view.search import Hit
 from corpusmill._view.sequences import TokenSequence, sequences_of, source_of
 from corpusmill._view.server import Query
+from corpusmill._view.spikes import blame, describe, loss_of, spike_at
 
-_MAX_LISTED_ROWS = 512
+_LISTED_ROWS, _LISTED_DOCUMENTS = 32, 300  # An answer ends after so many, and the page asks on.
 _PREVIEW_TOKENS = 48
 _STEPS_OF_ROW, _STEPS_OF_HIT = 100, 10  # At most so many are listed.
 
@@ -47,6 +51,7 @@ def find_corpora(run: Run, state: RunState, moved: tuple[str, ...]) -> list[Corp
 class RunRows:
     def __init__(self, run: Run, state: RunState, moved: tuple[str, ...]) -> None:
         assert state.recipe
+        self._run = run
         self._recipe: Recipe = state.recipe
         self._attention = state.recipe.data.attention
         self._folders = find_corpora(run, state, moved)
@@ -101,35 +106,67 @@ class RunRows:
             table.append([self.names[index], *shares, *counts])
         return table
 
-    def batch(self, step: int) -> list[tuple[str, int, str]]:
-        """List the rows of a step, each with its first source, its pieces and its first words."""
-        size, listed = self._recipe.data.batch_size, []
-        for position in range((step - 1) * size, (step - 1) * size + min(size, _MAX_LISTED_ROWS)):
-            index, rows, (packed, *_), _ = self._packed_at(position)
-            ids = packed.ids[: min(_PREVIEW_TOKENS, packed.size)].tolist()
-            preview = "".join(self._views[0].token_texts(rows.added_tokens).texts(ids))
-            source = self._named(index, source_of(rows.documents, packed.pieces[0].document))
-            listed.append((source, len(packed.pieces), preview))
-        return listed
+    def batch(self, query: Query, steps: int, metrics: Metrics) -> dict[str, Any]:
+        """List some of a step's rows, `from` the given one on. A spike's come worst first."""
+        step, size = query.number("step", steps, first=1), self._recipe.data.batch_size
+        spike = spike_at(self._run, metrics, step)
+        order = list(range(size))
+        if spike and spike.rows:
+            order.sort(key=lambda row: -mean_loss(spike.rows[row]))
+        listed, documents = [], 0
+        for row in order[query.number("from", size) :][:_LISTED_ROWS]:
+            listed.append(self._listed(step, row, spike))
+            documents += len(listed[-1]["documents"])
+            if documents >= _LISTED_DOCUMENTS:
+                break
+        about = spike and describe(spike, is_pairs=self._recipe.objective.name == "dpo")
+        line = metrics.line(step)
+        return {"step": step, "line": line, "size": size, "rows": listed, "spike": about}
 
-    def row_of_batch(self, query: Query, step: int) -> dict[str, Any]:
-        size = self._recipe.data.batch_size
+    def _listed(self, step: int, row: int, spike: Spike | None) -> dict[str, Any]:
+        """Name a row's documents, and quote the first. That is the one most at fault in a spike."""
+        index, rows, (packed, *_), _ = self._packed_at(self._position_at(step, row))
+        pieces = packed.pieces
+        losses, order = blame(spike, row, len(pieces))
+        documents = []
+        for number in order:
+            source = self._named(index, source_of(rows.documents, pieces[number].document))
+            documents.append(
+                {"source": source, "token": pieces[number].start, "loss": losses[number]}
+            )
+        start = pieces[order[0]].start
+        ids = packed.ids[start : min(start + _PREVIEW_TOKENS, pieces[order[0]].stop)].tolist()
+        return {
+            "row": row,
+            "loss": loss_of(spike.rows[row]) if spike and spike.rows else None,
+            "documents": documents,
+            "text": "".join(self._views[0].token_texts(rows.added_tokens).texts(ids)),
+        }
+
+    def row_of_batch(self, query: Query, steps: int, metrics: Metrics) -> dict[str, Any]:
+        step, size = query.number("step", steps, first=1), self._recipe.data.batch_size
         number = query.number("row", size)
-        index, rows, packed, key = self._packed_at((step - 1) * size + number)
-        sequences = sequences_of(rows, packed, self._views[0].token_texts(rows.added_tokens), *key)
-        return {"row": number, "rows": size, "sequences": self._as_trained(index, sequences)}
+        sequences = self._sequences_at(self._position_at(step, number))
+        spike, pieces = spike_at(self._run, metrics, step), sequences[0].pieces
+        losses, _ = blame(spike, number, len(pieces))
+        for sequence in sequences:
+            sequence.piece_losses = losses
+        return {"row": number, "rows": size, "sequences": sequences}
 
     def row_of_corpus(self, query: Query, steps: int) -> dict[str, Any]:
         """`batches` says where the run has the row. It is None under another layout."""
         index, view = query.number("file", len(self.names)), self.chosen(query)
-        found, batches = view.row(query), None
-        if view.rows_for(query).source.plan.key == self._mixture.parts[index].source.plan.key:
-            positions = self._positions(index, found["row"], steps, _STEPS_OF_ROW)
-            batches = list(map(self._in_batch, positions))
-        return found | {
-            "sequences": self._as_trained(index, found["sequences"]),
-            "batches": batches,
-        }
+        found = view.row(query)
+        found |= {"sequences": self._as_trained(index, found["sequences"]), "batches": None}
+        shown, trained = view.rows_for(query), self._mixture.parts[index]
+        if (shown.source.plan.key, shown.settings) != (trained.source.plan.key, trained.settings):
+            return found
+        positions = self._positions(index, found["row"], steps, _STEPS_OF_ROW)
+        found["batches"] = list(map(self._in_batch, positions))
+        if trained.masker and positions:
+            (sequence,) = found["sequences"] = self._sequences_at(positions[0])
+            sequence.note = f"the masks of step {found['batches'][0]['step']:,}"
+        return found
 
     def search(self, query: Query, steps: int) -> dict[str, Any]:
         """Search one corpus after the other, or only that of `file`."""
@@ -172,6 +209,14 @@ class RunRows:
         earlier_steps, row = divmod(position, self._recipe.data.batch_size)
         return {"step": earlier_steps + 1, "row": row}
 
+    def _position_at(self, step: int, row: int) -> int:
+        return (step - 1) * self._recipe.data.batch_size + row
+
+    def _sequences_at(self, position: int) -> list[TokenSequence]:
+        index, rows, packed, key = self._packed_at(position)
+        texts = self._views[0].token_texts(rows.added_tokens)
+        return self._as_trained(index, sequences_of(rows, packed, texts, *key))
+
     def _packed_at(self, position: int) -> tuple[int, RowDataset, list[PackedRow], tuple[str, int]]:
         """Return the corpus's number, its rows, and the packed row with its masks' key."""
         index, position_in_corpus = self._mixture.locate(position)
@@ -182,8 +227,16 @@ class RunRows:
         return f"{self.names[index]}: {source}" if self._is_mixture else source
 
     def _as_trained(self, index: int, sequences: list[TokenSequence]) -> list[TokenSequence]:
-        """Give sequences the attention of the run's model, and name their corpus."""
+        """Give sequences the labels and the attention of the run, and name their corpus."""
         for piece in (piece for sequence in sequences for piece in sequence.pieces):
             piece.name = self._named(index, piece.name)
-        keeps_apart, gap = self._attention.keeps_documents_apart, self._attention.gap
-        return [msgspec.structs.replace(s, keeps_apart=keeps_apart, window=gap) for s in sequences]
+        attention = self._attention
+        for sequence in sequences:
+            row = {"input_ids": sequence.ids, "labels": sequence.labels}
+            row["position_ids"] = sequence.positions
+            labels = with_lone_spaces({n: np.array(row[n]) for n in row}, self._recipe)["labels"]
+            sequence.labels, sequence.loss = labels.tolist(), ((labels != IGNORED) * 1).tolist()
+            sequence.keeps_apart, sequence.window = attention.keeps_documents_apart, attention.gap
+            if attention.counts_on or (sequence.is_causal and not sequence.keeps_apart):
+                sequence.positions = list(range(len(labels)))
+        return sequences

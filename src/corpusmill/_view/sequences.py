@@ -26,6 +26,7 @@ class TokenSequence(msgspec.Struct, kw_only=True):
     """A row, or one side of a pair. The page's scripts read these fields by their names."""
 
     title: str = ""
+    note: str = ""  # Where training draws at random, this says whose draws these are.
     ids: list[int]
     texts: list[str]
     labels: list[int]
@@ -35,6 +36,7 @@ class TokenSequence(msgspec.Struct, kw_only=True):
     positions: list[int]
     special: list[int]  # These are the special ids that occur among the inputs and labels.
     pieces: list[NamedRange]
+    piece_losses: list[float | None] = []  # A run has measured these, if the row is in a spike.
     fields: list[NamedRange] = []
     images: list[NamedRange] = []
     is_shifted: bool = False  # Each label is the next token, and not the one at its position.
@@ -78,6 +80,7 @@ def _sequence(
     ids, labels = row["input_ids"].tolist(), row["labels"].tolist()
     return TokenSequence(
         title=title,
+        note=_note_on_example(rows) if key[0] == "row" else "",
         ids=ids,
         texts=decode_tokens(texts, ids, pieces),
         labels=labels,
@@ -91,6 +94,13 @@ def _sequence(
         images=[NamedRange(image.start, image.stop, image.path) for image in packed.images],
         is_causal=rows.masker is None,
     )
+
+
+def _note_on_example(rows: RowDataset) -> str:
+    """In corpus order, a row has random draws that no step has."""
+    if rows.masker:
+        return "example masks: each step draws its own"
+    return "example middles: each step draws its own" if rows.source.layout.fim else ""
 
 
 def source_of(documents: Documents, document: int) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from corpusmill._run.folder import Run
-from corpusmill._run.spikes import WINDOW, Spike, SpikeFile, mean_loss, spike_of
+from corpusmill._run.spikes import WINDOW, RowLosses, Spike, SpikeFile, mean_loss, spike_of
 from corpusmill._view.curves import NO_CURVE, Curve, Metrics
 
 _NOT_RECORDED = (
@@ -36,6 +36,23 @@ def spike_at(run: Run, metrics: Metrics, step: int) -> Spike | None:
 def _spike(losses: Curve, index: int) -> Spike | None:
     *earlier, loss = losses.values[max(0, index - WINDOW) : index + 1].tolist()
     return spike_of(int(losses.steps[index]), loss, earlier)
+
+
+def loss_of(losses: RowLosses) -> float | None:
+    """Return the mean, or None if nothing here is trained on."""
+    return mean_loss(losses) if any(targets for _, targets in losses) else None
+
+
+def blame(spike: Spike | None, row: int, pieces: int) -> tuple[list[float | None], list[int]]:
+    """Return the loss of each of a row's pieces, and their order by what they add to the spike.
+
+    A few tokens at a row's end often have a high loss, and yet add little.
+    """
+    if not spike or not spike.rows or len(spike.rows[row]) != pieces:
+        return [None] * pieces, list(range(pieces))
+    added = [(loss - spike.level) * targets for loss, targets in spike.rows[row]]
+    order = sorted(range(pieces), key=lambda number: -added[number])
+    return [loss_of([piece]) for piece in spike.rows[row]], order
 
 
 def describe(spike: Spike, is_pairs: bool) -> dict[str, Any]:

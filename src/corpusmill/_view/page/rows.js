@@ -88,6 +88,8 @@ function handleInput(area, views, inspector, signal) {
     inspector.index.value = token?.at ?? "";
     for (const view of views) view.select(view === token?.view ? token.at : null, until);
     token?.view.reveal(token.at, token.pane);
+    // In a narrow window, the sides of a pair lie one below the other.
+    if (!token?.pane) token?.view.root.scrollIntoView({ block: "nearest" });
     inspector.show(token);
     replaceState({ token: token?.at, until, side: token?.view.side || null });
   };

@@ -1,6 +1,7 @@
 // The page of a run: its state and curves, which follow it live, its samples, and the batch of any step.
 
-import { card, count, el, go, keepingFocus, link, message, oneLine, plural, scrolling, state, table, tiles, visible } from "./base.js";
+import { card, count, el, go, keepingFocus, scrolling, state, table, tiles, visible } from "./base.js";
+import { BatchCard } from "./batch.js";
 import { curves } from "./charts.js";
 import { ask, follow } from "./server.js";
 import { statusLine } from "./status.js";
@@ -34,32 +35,6 @@ function charts({ last, loss, speed, validation, extra = {} }, hasBatches) {
     chart("Speed", "", [{ points: speed }], (value) => `${count(value)} tokens a second`, true),
     ...Object.entries(extra).map(([title, points]) => chart(title, "", [{ points, ...(isOccasional(points) && { kind: "second", hasDots: true }) }])),
   ];
-}
-
-/** The card of one step's rows. Its box for the step is never drawn again, so typing is not disturbed. */
-class BatchCard {
-  constructor(signal) {
-    const box = el("input", { type: "number", min: 1, value: state().step ?? "", id: "step", onchange: () => go({ step: box.value }) });
-    Object.assign(this, { signal, facts: el("small"), body: el("div") });
-    this.root = card([el("label", {}, "Batch of step", box), this.facts], this.body);
-  }
-
-  async update() {
-    if (!state().step) return this.body.replaceChildren(el("p.muted", {}, "Type a step, or choose one on a curve."));
-    try {
-      const { line, size, rows } = await ask("batch", { step: state().step }, this.signal);
-      const listed = rows.length < size ? `, the first ${rows.length} listed` : "";
-      this.facts.textContent = `${line ? `loss ${decimals(line.loss)}` : "not reached yet"} · ${plural(size, "row")}${listed}`;
-      const entry = ([source, pieces, text], row) =>
-        el("li", {}, el("a.entry", { href: link({ page: "rows", row }) },
-          el("small", {}, `Row ${row} · ${oneLine(source)}${pieces > 1 ? ` and ${pieces - 1} more` : ""}`),
-          el("p.snippet", { dir: "auto" }, oneLine(text))));
-      if (!this.body.querySelector(".entry")) this.body.replaceChildren(el("ol.entries.scroll", {}, rows.map(entry)));
-    } catch (error) {
-      this.facts.textContent = "";
-      if (!this.signal.aborted) this.body.replaceChildren(el("p.warning", { role: "alert" }, message(error.message)));
-    }
-  }
 }
 
 /** The card of what the model made of one prompt, from the newest step back. */
@@ -122,7 +97,7 @@ export async function runPage(main, signal, { about }) {
       fill(mixture, rows, header);
     };
     // The curves must show even if the corpora are gone. The batch's card then says why.
-    await Promise.allSettled([batch.update(), samples.update(), about.files && updateMixture()]);
+    await Promise.allSettled([batch.update(found.spikes), samples.update(), about.files && updateMixture()]);
   }
 
   await show(await ask("curves", {}, signal));

@@ -40,8 +40,9 @@ export class SequenceView {
     const targets = sequence.loss.filter(Boolean).length;
     const unattended = sequence.attention.filter((on) => !on).length;
     const facts = `${plural(sequence.pieces.length, "document")} · ${count(targets)} trained on · ${count(unattended)} not attended`;
+    const note = sequence.note && el("small.draws", {}, sequence.note);
     this.root = el("section.card.sequence", {},
-      el("h2", {}, sequence.title || "Text", el("small", {}, facts)), this.text,
+      el("h2", {}, sequence.title || "Text", note, el("small", {}, facts)), this.text,
       el("h2", {}, "Tokens", el("small", {}, `input and its id, over ${sequence.is_shifted ? "the next token's label" : "label"} and its id`)),
       this.columns);
     this.root.dataset.side = side;
@@ -127,7 +128,7 @@ export class SequenceView {
     const { sequence } = this;
     const piece = this.pieceStartingAt.get(at);
     const isPadding = this.isPadding(at);
-    if (piece) this.undrawn.before(el("div.source", {}, el("bdi", {}, visible(piece.name))));
+    if (piece) this.undrawn.before(this.heading(piece));
     if (piece || !this.line || (this.lineSize > WORDS_PER_LINE && /\n$/.test(sequence.texts[at - 1]))) {
       this.undrawn.before((this.line = node("p", "line")));
       this.lineSize = 0;
@@ -152,6 +153,12 @@ export class SequenceView {
       last.dataset.at = at;
       this.line.append(last);
     }
+  }
+
+  heading(piece) {
+    const loss = this.sequence.piece_losses[this.sequence.pieces.indexOf(piece)];
+    const measured = loss != null && `${this.sequence.title ? "the pair's loss" : "loss"} ${loss.toFixed(3)} after this step`;
+    return el("div.source", {}, el("bdi", {}, visible(piece.name)), measured && el("strong", {}, measured));
   }
 
   padding(at) {
