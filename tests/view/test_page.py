@@ -74,7 +74,7 @@ def test_scripts_and_markup_are_text(open_page, bpe):
         line.removeprefix("<s>").partition("</s>")[0]
         for line in page.locator(".line").all_text_contents()
     ]
-    assert lines == [*texts[:2], "a⟨202E⟩b␛"]
+    assert lines == [*texts[:2], "a⟨202E⟩b⟨001B⟩"]
     page.hover(".cell >> nth=1")
     expect(page.locator("#inspector")).to_contain_text("<b onclick=alert(3)>.jsonl, line 1")
     page.fill("[type=search]", "<script>")

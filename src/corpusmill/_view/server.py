@@ -4,6 +4,7 @@ Of the user's files it serves only the images that rows name.
 """
 
 import errno
+import html
 import ipaddress
 import re
 import secrets
@@ -29,7 +30,7 @@ _PORTS = range(8600, 8700)
 _ROUTES = (
     *("about", "row", "image", "warnings", "summary", "search"),
     *("curves", "batch", "samples", "mixture", "compare"),
-    *("curation", "kept", "cluster"),
+    *("curation", "kept", "cluster", "document"),
 )
 _CONTENT_TYPES = {
     "html": "text/html",
@@ -42,6 +43,22 @@ _SECURITY_HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
 }
+# Without the token no style sheet is served, so this page has its own style.
+_REFUSAL_POLICY = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
+_REFUSAL_PAGE = """<!doctype html>
+<html lang="en" style="color-scheme: light dark; font: 16px/1.5 system-ui, sans-serif">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>corpusmill</title>
+<main style="max-width: 34em; margin: 15vh auto; padding: 0 20px">
+<h1>corpusmill</h1>
+<p role="alert">{}</p>
+</main>
+"""
+_NO_TOKEN = "This viewer needs its token. Open the whole address that it has printed."
+_OTHER_TOKEN = (
+    "The viewer has a new token each time it starts, and this address has another. "
+    "Open the new address that it has printed."
+)
 # Colab's proxy reaches a notebook's ports under host names with these endings.
 _COLAB_SUFFIXES = (
     ".colab.dev",
@@ -63,6 +80,14 @@ _IMAGE_MAGIC = {
 }
 
 
+class OutOfRangeError(CorpusmillError):
+    """A number in the address is too high or too low. The page goes to `nearest` instead."""
+
+    def __init__(self, name: str, given: int, first: int, last: int) -> None:
+        super().__init__(f"There is no {name} {given:,}. Choose from {first} to {last:,}.")
+        self.nearest = {name: min(max(given, first), last)}
+
+
 class Query(dict[str, str]):
     """A parsed query string."""
 
@@ -77,11 +102,12 @@ class Query(dict[str, str]):
         given = self.get(name) or str(first)
         if given == "last":
             return last
-        is_number = given.isascii() and given.isdecimal() and len(given) < 20
-        if not is_number or not first <= int(given) <= last:
+        if not re.fullmatch(r"-?[0-9]{1,19}", given):
             raise CorpusmillError(
                 f"There is no {name} {given[:40]}. Choose from {first} to {last:,}."
             )
+        if not first <= int(given) <= last:
+            raise OutOfRangeError(name, int(given), first, last)
         return int(given)
 
 
@@ -185,7 +211,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif not self.server.allows_host(self.headers.get("Host", "")):
             self._refuse(403, "The page is not served under this name. Add it with --allow-host.")
         elif token and not secrets.compare_digest(given.encode(), token.encode()):
-            self._refuse(403, "This viewer needs its token. Open the address that it has printed.")
+            self._refuse(403, _OTHER_TOKEN if "token" in query else _NO_TOKEN)
         elif file:
             self._send_file(file.name, file.read_bytes())
         elif route not in (*_ROUTES, "version"):
@@ -212,6 +238,8 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             with explain_os_errors("a file"):
                 answer = getattr(view, route)(query)
+        except OutOfRangeError as error:
+            self._refuse(400, str(error), nearest=error.nearest)
         except CorpusmillError as error:
             self._refuse(400, str(error))
         except Exception as error:
@@ -223,13 +251,21 @@ class _Handler(BaseHTTPRequestHandler):
             else:
                 self._send(200, "application/json", msgspec.json.encode(answer))
 
-    def _refuse(self, status: int, message: str) -> None:
+    def _refuse(self, status: int, message: str, **details: object) -> None:
+        """A person who has opened the address gets a page, and a script gets JSON."""
         message = message.encode(errors="replace").decode()  # A path may hold lone surrogates.
-        self._send(status, "application/json", msgspec.json.encode({"error": message}))
+        if "text/html" in self.headers.get("Accept", ""):
+            page = _REFUSAL_PAGE.format(html.escape(message)).encode()
+            self._send(status, "text/html; charset=utf-8", page, _REFUSAL_POLICY)
+        else:
+            body = msgspec.json.encode({"error": message} | details)
+            self._send(status, "application/json", body)
 
-    def _send(self, status: int, content_type: str, body: bytes) -> None:
+    def _send(
+        self, status: int, content_type: str, body: bytes, headers: dict[str, str] | None = None
+    ) -> None:
         self.send_response(status)
-        for name, value in _SECURITY_HEADERS.items():
+        for name, value in (_SECURITY_HEADERS | (headers or {})).items():
             self.send_header(name, value)
         if self._version:
             self.send_header("Corpusmill-Version", self._version)

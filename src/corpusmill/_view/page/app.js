@@ -1,6 +1,6 @@
 // The entry point. It draws the page that the address names, and handles the keys that work on every page.
 
-import { el, go, keepingFocus, link, message, replaceState, state, visible, warning } from "./base.js";
+import { el, go, keepingFocus, link, message, queryString, replaceState, state, visible, warning } from "./base.js";
 import { comparePage } from "./compare.js";
 import { curationPage } from "./curation.js";
 import { rowsPage } from "./rows.js";
@@ -14,14 +14,36 @@ const $ = (id) => document.getElementById(id);
 const PAGES = { compare: comparePage, run: runPage, rows: rowsPage, summary: summaryPage, curation: curationPage, search: searchPage };
 // Going to another page clears these keys of the state.
 const CLEARED = { step: null, token: null, until: null, side: null, text: null };
+const LAYOUT = ["seq_len", "packing", "objective"];
 const searchBox = $("search").firstElementChild;
 let drawing = new AbortController();
-let lastWorkingAddress = "#";
-let about, aboutRun, toolbar, lastPage, version, isUnreachable, dimming;
+let working = null; // This is the last state that could be drawn of the folder as it is now.
+let about, aboutRun, toolbar, lastPage, version, unreachable, dimming;
 
+/** Returns the names in which the address differs from a state. */
+const changedSince = (other, now = state()) => Object.keys({ ...other, ...now }).filter((name) => String(other[name]) !== String(now[name]));
+
+/** Returns a link to another page than the one that has failed, or else a button that asks again. */
+function wayOut() {
+  const first = { row: 0, file: 0, run: 0, page: about?.pages[0], ...usualLayout() };
+  const isAtStart = about ? !changedSince(first, { ...first, ...state() }).length : !state().run;
+  if (working) return el("a", { href: `#${queryString(working)}` }, "Go back");
+  return isAtStart ? el("button", { onclick: draw }, "Try again") : el("a", { href: "#" }, "Go to the start");
+}
+
+/** A layout that is refused gets a note at its field, and the page stays. Any other error takes its place. */
 function showError(error) {
-  const back = el("a", { href: lastWorkingAddress, onclick: () => setTimeout(draw) }, lastWorkingAddress === "#" ? "Go to the start" : "Go back");
-  $("main").replaceChildren(el("div.card.error", { role: "alert" }, el("p", {}, message(error.message)), back));
+  if (working && !changedSince(working).length) working = null;
+  const field = working && changedSince(working).find((name) => LAYOUT.includes(name) && state()[name]);
+  if (field && !$("toolbar").hidden && working.page === state().page) {
+    history.replaceState(null, "", `#${queryString(working)}`);
+    $("refusal").replaceChildren(...message(`${error.message} The page keeps ${working[field] ?? about.layout[field]}.`));
+    return draw();
+  }
+  toolbar?.setRows(0);
+  $("main").replaceChildren(el("div.card.error", { role: "alert" }, el("p", {}, message(error.message)), wayOut()));
+  $("warnings").replaceChildren();
+  setBusy(false);
 }
 
 /** Asks what is being viewed. Among several runs, that is the chosen one. */
@@ -39,12 +61,12 @@ async function start(signal) {
 /** A run decides its own layout. That of a corpus goes into the address, or a copy of it would open another row. */
 const usualLayout = () => (about?.kind === "corpus" ? { ...about.layout, options: about.options } : {});
 
-function linkTabs(current) {
+function linkTabs() {
   // With a step, the row is counted within that step's batch, and means nothing on another page.
   const clearedRow = state().step ? { row: null } : {};
   for (const tab of $("tabs").children) {
     tab.href = link({ ...CLEARED, ...clearedRow, page: tab.name });
-    tab.ariaCurrent = tab.name === current ? "page" : null;
+    tab.ariaCurrent = tab.name === lastPage ? "page" : null;
   }
 }
 
@@ -72,20 +94,17 @@ async function draw() {
     if (page !== lastPage) scrollTo(0, 0);
     lastPage = page;
     await keepingFocus(async () => {
-      linkTabs(page);
+      linkTabs();
       toolbar.show(page);
       if (document.activeElement !== searchBox) searchBox.value = state().text ?? "";
       await PAGES[page]($("main"), signal, { toolbar, about, version });
     });
-    lastWorkingAddress = location.hash || "#";
+    signal.throwIfAborted();
+    working = state();
     setBusy(false);
     await drawWarnings(page, signal).catch(() => signal.aborted || $("warnings").replaceChildren());
   } catch (error) {
-    if (signal.aborted) return;
-    toolbar?.setRows(0);
-    showError(error);
-    $("warnings").replaceChildren();
-    setBusy(false);
+    if (!signal.aborted) showError(error);
   }
 }
 
@@ -98,18 +117,27 @@ server.addEventListener("version", ({ detail }) => {
   // What the viewer chose may not suit the new content, and what the user chose stays.
   const usual = Object.entries(usualLayout()).filter(([name, value]) => state()[name] === String(value));
   replaceState({ ...Object.fromEntries(usual.map(([name]) => [name, null])), token: null, until: null });
-  about = null;
+  about = working = null;
   $("main").replaceChildren();
   draw();
 });
 
+server.addEventListener("nearest", ({ detail: { error, nearest } }) => {
+  if (!Object.entries(nearest).some(([name, value]) => name in state() && state()[name] !== String(value))) return;
+  replaceState({ ...nearest, token: null, until: null });
+  $("notice").append(el("p.notice", { role: "alert" }, `${error} This is the nearest.`));
+  draw();
+});
+
+// The reason may change while the viewer is away: it stops, and then starts with another token.
 server.addEventListener("look", ({ detail: error }) => {
-  if (error && !isUnreachable) $("notice").replaceChildren(el("p.notice.stopped", { role: "alert" }, message(error.message)));
-  if (!error && isUnreachable) {
+  if (error && error.message !== unreachable) $("notice").replaceChildren(el("p.notice.stopped", { role: "alert" }, message(error.message)));
+  if (!error && unreachable) {
     $("notice").querySelector(".stopped")?.remove();
     draw();
   }
-  isUnreachable = document.body.classList.toggle("unreachable", Boolean(error));
+  unreachable = error?.message;
+  document.body.classList.toggle("unreachable", Boolean(error));
 });
 
 $("search").onsubmit = (event) => {
@@ -128,8 +156,14 @@ addEventListener("keydown", (event) => {
   }
 });
 
+addEventListener("statechange", () => {
+  linkTabs();
+  if (document.body.ariaBusy === "false") working &&= state();
+});
+
 addEventListener("hashchange", () => {
-  if (!isUnreachable) $("notice").replaceChildren();
+  if (!unreachable) $("notice").replaceChildren();
+  $("refusal").replaceChildren();
   draw();
 });
 draw();

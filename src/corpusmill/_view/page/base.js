@@ -21,19 +21,19 @@ export const queryString = (values) =>
 /** Returns the address of the current state with these changes. A null value removes its key. */
 export const link = (changes) => "#" + queryString({ ...state(), ...changes });
 export const go = (changes) => (location.hash = link(changes));
-/** Changes the address without drawing the page again. */
-export const replaceState = (changes) => history.replaceState(null, "", link(changes));
+/** Changes the address without drawing the page again. Links that must carry the change listen for "statechange". */
+export function replaceState(changes) {
+  history.replaceState(null, "", link(changes));
+  dispatchEvent(new Event("statechange"));
+}
 
 // These characters would be invisible, pass for a space, or change the direction of the text around them.
 const HIDDEN = /(?![ \n\t])[\p{Cc}\p{Cf}\p{Z}\p{Default_Ignorable_Code_Point}\u2800]/gu;
 
-function symbolFor(character) {
-  const code = character.codePointAt(0);
-  if (code < 0x20) return String.fromCharCode(0x2400 + code);
-  return code === 0xa0 ? "⍽" : `⟨${code.toString(16).toUpperCase().padStart(4, "0")}⟩`;
-}
+// Unicode has pictures for some of them, but many fonts lack those.
+const codeOf = (character) => `⟨${character.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}⟩`;
 
-export const visible = (text) => text.replace(HIDDEN, symbolFor);
+export const visible = (text) => text.replace(HIDDEN, codeOf);
 export const oneLine = (text) => visible(text).replaceAll("\n", "↵").replaceAll("\t", "→");
 
 /** Returns the nodes of a message, with its `commands` set as code. */

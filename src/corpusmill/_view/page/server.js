@@ -6,7 +6,10 @@ const LOOK_EVERY = 2000; // milliseconds
 const PATIENCE = 10_000;
 const token = new URLSearchParams(location.search).get("token");
 
-/** It has the event "version" after each answer, and "look" at intervals, with any error as its detail. */
+/**
+ * It has the event "version" after each answer, and "look" at intervals, with any error as its detail.
+ * "nearest" comes when a number was out of range, such as a row of a corpus that has shrunk.
+ */
 export const server = new EventTarget();
 const announce = (name, detail) => server.dispatchEvent(new CustomEvent(name, { detail }));
 
@@ -22,9 +25,12 @@ export async function request(route, extra = {}, signal = undefined) {
     throw new Error("The viewer has stopped or cannot be reached, so this page may be out of date. Start it again with `corpusmill view`.");
   }
   if (response.headers.has("Corpusmill-Version")) announce("version", response.headers.get("Corpusmill-Version"));
+  if (response.ok) return response;
   // A proxy in between answers with a page of its own.
-  if (!response.ok) throw new Error((await response.json().catch(() => ({}))).error ?? `The viewer cannot be reached (status ${response.status}).`);
-  return response;
+  const { error, nearest } = await response.json().catch(() => ({}));
+  signal?.throwIfAborted();
+  if (nearest) announce("nearest", { error, nearest });
+  throw new Error(error ?? `The viewer has stopped or cannot be reached (status ${response.status}), so this page may be out of date.`);
 }
 
 export async function ask(route, extra, signal) {
