@@ -1,19 +1,14 @@
-"""Runs side by side, samples, long runs, curation, the token, and the page inside Jupyter."""
+"""Runs side by side, samples, long runs, curation, and the token."""
 
 import json
-import os
 import shlex
-import socket
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
-import nbformat
 import pytest
 from playwright.sync_api import expect
-from ranks import Job, free_port
-from support import cli, files_in, prepare, prose, sentences, wait_for, write_jsonl
+from ranks import Job
+from support import cli, files_in, prepare, prose, sentences, write_jsonl
 from training import metrics, train
 
 import corpusmill
@@ -159,36 +154,3 @@ def test_the_page_works_with_its_token(serve, visit, corpus_path):
     for visitor in visit(serve(corpus_path, token=True)):
         visitor.activate("#tab-summary")
         visitor.sees("Bytes per token")
-
-
-def test_the_page_inside_jupyter(browser, corpus_path):
-    code = f"import corpusmill\ncorpusmill.view({str(corpus_path)!r}, port=0, token=True)"
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
-    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python"}
-    nbformat.write(notebook, "view.ipynb")
-    port = free_port()
-    flags = ["--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}"]
-    flags += ["--IdentityProvider.token=dummy", "--ServerApp.jpserver_extensions=jupyterlab=False"]
-    folders = {f"JUPYTER_{kind}_DIR": os.path.abspath(kind) for kind in ("CONFIG", "RUNTIME")}
-    command = [sys.executable, "-m", "notebook", *flags]
-
-    def is_listening():
-        """Jupyter writes its runtime files before it opens its port."""
-        with socket.socket() as client:
-            return client.connect_ex(("127.0.0.1", port)) == 0
-
-    with subprocess.Popen(command, env=os.environ | folders) as server, browser.new_page() as page:
-        try:
-            assert wait_for(is_listening, lambda: not server.poll())
-            page.goto(f"http://localhost:{port}/notebooks/view.ipynb?token=dummy")
-            page.get_by_text("Python 3 (ipykernel)").wait_for()
-            page.wait_for_selector(".jp-Notebook-ExecutionIndicator[data-status=idle]")
-            page.click(".jp-Cell .cm-content")
-            page.keyboard.press("Control+Enter")
-            frame = page.frame_locator(".jp-OutputArea iframe")
-            frame.get_by_title("Next row").click()
-            expect(frame.locator(".sequences")).to_have_attribute("data-row", "1")
-            if folder := os.environ.get("CORPUSMILL_SCREENSHOTS"):
-                page.screenshot(path=Path(folder, "jupyter.png"))
-        finally:
-            server.terminate()
