@@ -640,7 +640,8 @@ ROUTES = {
         "/api/about": "kind layout name options pages unfit",
         "/api/curation": "attributes choices clusters documents has_rules has_rules_file "
         "languages notes sampled tokens",
-        "/api/kept": "command documents least_score shares tokens",
+        "/api/kept": "command cuts documents least_score problems shares tokens",
+        "/api/document": "shown text tokens",
         "/api/cluster": 400,
     },
     "hdf5": SHARED_ROUTES | {"/api/about": "files kind name pages"},

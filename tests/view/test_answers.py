@@ -14,7 +14,8 @@ import corpusmill
 from corpusmill._rows import order
 from corpusmill._run.folder import Run
 from corpusmill._view import curves
-from corpusmill._view.curation import CurationView, differences
+from corpusmill._view.curation import CurationView
+from corpusmill._view.differences import differences
 from corpusmill._view.server import Query
 
 

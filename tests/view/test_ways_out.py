@@ -69,7 +69,10 @@ def test_a_missing_token_and_an_old_one(serve, open_address, corpus_path):
     expect(page.locator("#notice")).to_contain_text("The viewer has stopped")
     again = serve(corpus_path, token=True, port=viewer.port)
     expect(page.locator("#notice")).to_contain_text("Open the new address")
-    for url, why in ((viewer.url, "new address"), (viewer.url.partition("?")[0], "needs its token")):
+    for url, why in (
+        (viewer.url, "new address"),
+        (viewer.url.partition("?")[0], "needs its token"),
+    ):
         assert page.goto(url).status == 403
         expect(page.locator("main [role=alert]")).to_contain_text(why)
         assert again.url.partition("=")[2] not in page.content()

@@ -83,6 +83,7 @@ class Preview(Columns):
         self._threshold_answer = lru_cache(len(RULES) + 1)(self._apply_threshold)
         self.language_counts = self.count_languages()
         self.signals: dict[str, Values] = {}  # These are the rules' values for `sampled`.
+        self.languages = np.zeros(0, np.uint8)  # These are their main languages, if measured.
         self._answers: dict[Filter, _Answer] = {}
         self._survey(self.filters(changed(settings, rules=True, threshold=(), language=())))
         self.clusters: int | None = None  # There are so many, if they have been looked for.
@@ -99,12 +100,17 @@ class Preview(Columns):
         if rules:
             signals = {GivenRule(0, rules, n): [] for n in RULES if n not in rules.unmeasurable}
         self._answers = {each: _Answer([], []) for each in filters}
-        for chunk in self.chunks(measure for each in filters for measure in each.measures):
+        measures = [measure for each in filters for measure in each.measures]
+        languages = [self.languages]
+        for chunk in self.chunks([*measures, *filter(None, [self.measures.languages])]):
+            if self.measures.languages:
+                languages.append(self._sample(chunk.span, chunk.languages))
             for each, answer in self._answers.items():
                 self._add(answer, chunk.span, each.objection(chunk).is_bad)
             for rule, parts in signals.items():
                 parts.append(self._sample(chunk.span, rule.values(chunk)))
         self.signals = {rule.name: np.concatenate(parts) for rule, parts in signals.items()}
+        self.languages = np.concatenate(languages)
 
     def _sample(self, span: ChunkSpan, values: NDArray[Any]) -> NDArray[Any]:
         return values[-span.documents.start % self._stride :: self._stride].copy()

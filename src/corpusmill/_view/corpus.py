@@ -215,6 +215,9 @@ class CorpusView:
     def cluster(self, query: Query) -> dict[str, Any]:
         return self._curation.cluster(query)
 
+    def document(self, query: Query) -> dict[str, Any]:
+        return self._curation.document(query)
+
 
 def _parse_others(text: str) -> dict[str, Any]:
     try:

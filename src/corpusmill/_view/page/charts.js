@@ -6,7 +6,7 @@ const [LEFT, RIGHT, TOP, BOTTOM] = [46, 16, 10, 26];
 export const short = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 4 }).format;
 const pointedAt = new Map(); // A chart that is drawn again keeps its pointer. The key is its label.
 
-function shape(tag, attributes, ...children) {
+export function shape(tag, attributes, ...children) {
   const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
   element.append(...children);
@@ -23,7 +23,7 @@ function ticks(low, high, least) {
 }
 
 /** Returns axes. On a phone they are narrower, so that their numbers are not scaled down. */
-function frame(label, [x0, x1], [y0, y1], { leastX = 1, leastY = 1, titleOf = short } = {}) {
+export function frame(label, [x0, x1], [y0, y1], { leastX = 1, leastY = 1, titleOf = short } = {}) {
   const [width, height] = [Math.max(260, Math.min(640, innerWidth - 60)), 240];
   const x = (value) => LEFT + ((value - x0) / (x1 - x0)) * (width - LEFT - RIGHT);
   const y = (value) => height - BOTTOM - ((value - y0) / (y1 - y0)) * (height - TOP - BOTTOM);
@@ -47,35 +47,6 @@ export function histogram({ counts, width, of, longest }) {
     const size = { x: x(bin * width) + 1, width: x(width) - x(0) - 2, y: y(n), height: y(0) - y(n) };
     svg.append(shape("rect", { class: "bar", rx: 2, ...size }, shape("title", {}, `${count(n)} of ${count(bin * width + 1)} to ${count(upTo)} tokens`)));
   });
-  return svg;
-}
-
-/** Returns how many bins lie below a value. The bins may differ in width, and are drawn alike. */
-export function binsBelow(edges, value) {
-  const bin = edges.findLastIndex((edge) => edge <= value);
-  return bin < 0 || bin === edges.length - 1 ? Math.max(bin, 0) : bin + (value - edges[bin]) / (edges[bin + 1] - edges[bin]);
-}
-
-/** Draws an attribute with a line at each of its `limits`. A small one has no axes. */
-export function thresholded({ name, edges, counts }, limits, isSmall) {
-  const most = Math.max(...counts, 1);
-  let chart;
-  if (isSmall) {
-    const [x, y] = [(bin) => (200 * bin) / counts.length, (n) => 44 - (42 * n) / most];
-    const svg = shape("svg", { viewBox: "-1 0 202 44", class: "chart", "aria-hidden": true });
-    chart = { svg, x, y, upright: (bin) => shape("line", { class: "chosen", x1: x(bin), x2: x(bin), y1: 0, y2: 44 }) };
-  } else {
-    chart = frame(`Documents by ${name}`, [0, counts.length], [0, most * 1.05], { titleOf: (bin) => short(edges[bin]) });
-  }
-  const { svg, x, y, upright } = chart;
-  const places = limits.map((limit) => binsBelow(edges, limit));
-  counts.forEach((n, bin) => {
-    const isDropped = places.length > 0 && places.every((place) => (name.startsWith("max-") ? bin >= place : bin + 1 <= place));
-    const height = n && Math.max(1.5, y(0) - y(n)); // A few documents beside many must still show.
-    const size = { x: x(bin), width: (x(1) - x(0)) * 0.88, y: y(0) - height, height };
-    svg.append(shape("rect", { class: isDropped ? "bar dropped" : "bar", ...size }, shape("title", {}, `${count(n)} from ${edges[bin]} to ${edges[bin + 1]}`)));
-  });
-  svg.append(...places.map(upright));
   return svg;
 }
 
