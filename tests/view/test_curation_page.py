@@ -4,6 +4,7 @@ import random
 import re
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -149,6 +150,9 @@ def test_the_command_replaces_no_selection_and_writes_in_no_run(open_page, bpe):
     enter(page, "7")
     expect(page.locator("#command")).to_contain_text("corpus-kept-2")
     assert files_in("run/selection") == before
+    again = partial(curate, "run/corpus", "run-kept", threshold="min-words=6")
+    assert "replaces what run-kept held" in again()["notes"][-1]
+    assert not again()["notes"]
 
 
 def test_a_document_opens_whole(open_page, corpus, monkeypatch):

@@ -99,7 +99,8 @@ def select(
         for warning in report.warnings:
             console.warn(warning)
         if out:
-            report.notes += [] if is_first_revision else _notes_on_earlier(out)
+            flags = "" if is_plain else choices.describe()
+            report.notes += [] if is_first_revision else _notes_on_earlier(out, flags)
             _write(out, corpus, choices, entries, report)
         del entries
         if is_plain:
@@ -126,10 +127,13 @@ def check_choices(
     SampleMemory.of(settings, read, dict.fromkeys(scored, TestSet([])))
 
 
-def _notes_on_earlier(out: CorpusFolder) -> list[str]:
+def _notes_on_earlier(out: CorpusFolder, flags: str) -> list[str]:
     with suppress(DamagedError):
-        if changes := changes_since(selected.read_selection(out).request):
+        earlier = selected.read_selection(out)
+        if changes := changes_since(earlier.request):
             return [f"{out} was made by an earlier release, and is judged again: {changes}."]
+        if (old := earlier.curation.choices) != flags:
+            return [f"This replaces what {out} held, which had the choices: {old or 'none'}."]
     return []
 
 

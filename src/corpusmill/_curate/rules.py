@@ -161,8 +161,9 @@ def parse_thresholds(given: tuple[str, ...]) -> dict[str, float]:
             scale = 100 if value.endswith("%") else 1
             limits[name] = OFF if value == "off" else float(value.removesuffix("%")) / scale
         except ValueError:
+            example = 0.5 if math.isnan(usual := RULES[name].english) else usual
             raise CorpusmillError(
-                f"--threshold {text} needs a number or off, as in {name}=0.5."
+                f"--threshold {text} needs a number or off, as in {name}={example}."
             ) from None
     return limits
 

@@ -13,7 +13,7 @@ export async function clusterCard(about, choices, signal) {
   const fate = ({ is_kept }) => (is_kept ? "kept" : "dropped");
   const marked = (each) => {
     const stretches = each.differences.map(([kind, text]) => el(TAGS[kind], {}, kind === "gap" ? `… ${text} …` : visible(text)));
-    return el("li.entry", {}, heading(each, `Copy, ${fate(each)}`), stretches.length ? el("p.prose", { dir: "auto" }, stretches) : el("p.muted", {}, "Every token is the same."));
+    return el("li.entry", {}, heading(each, `Copy, ${fate(each)}`), stretches.length ? el("p.prose", { dir: "auto" }, stretches) : el("p.prose.muted", {}, "Every token is the same."));
   };
   const button = (id, title, changes, isPossible) => el("button", { id, disabled: !isPossible, onclick: () => go(changes) }, title);
   const box = el("input", { type: "number", id: "cluster", min: 1, max: clusters, value: cluster, onchange: () => go({ cluster: box.value, copy: null }) });

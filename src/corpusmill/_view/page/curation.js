@@ -55,7 +55,8 @@ export async function curationPage(main, signal) {
       const { name } = attribute;
       const cut = kept.cuts[name];
       if (JSON.stringify(cut) === JSON.stringify(drawnCuts[name])) return;
-      const caption = cut.limits.length ? `${limitsText(cut.limits)} drops ${percent(kept.shares[name])}` : name === "keep" ? "drops nothing" : "off";
+      const isGiven = name in limits && !(name in others);
+      const caption = cut.limits.length ? `${limitsText(attribute, cut.limits, isGiven)} drops ${percent(kept.shares[name])}` : name === "keep" ? "drops nothing" : "off";
       grid.children[number].replaceChildren(el("strong", {}, name), thresholded(attribute, cut, true), el("small", {}, caption));
     });
     drawnCuts = kept.cuts;

@@ -15,7 +15,12 @@ function beside(value, limit = null) {
   return exact(rounded.find((each) => limit === null || Math.sign(each - limit) === Math.sign(value - limit)) ?? value);
 }
 
-export const limitsText = (limits) => limits.map(exact).join(" or ");
+/** Names an attribute's limits. Usual ones may be off for some languages, and that of `keep` is a score. */
+export function limitsText({ name, usual }, limits, isGiven) {
+  if (name === "keep") return `score ${beside(limits[0])}`;
+  const isPartlyOff = !isGiven && usual.some(([limit]) => limit === null);
+  return limits.map(exact).join(" or ") + (isPartlyOff ? " or off" : "");
+}
 
 /** A comma parts thousands in 1,000, and is the decimal sign in 4,5 and 0,125. */
 const typed = (text) => (/^[1-9]\d{0,2}(,\d{3})+(\.\d+)?$/.test(text) ? text.replaceAll(",", "") : text.replaceAll(",", "."));
