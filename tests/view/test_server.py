@@ -147,7 +147,8 @@ def test_every_token_is_found_in_its_row(bpe, monkeypatch, lengths, packing, min
     sheet = corpus.rows(12, packing=packing, min_tokens=min_tokens)._dataset.source
     rows = {int(place): row for row in range(len(sheet)) for place in sheet.pack(row).places}
     for document, end in enumerate(np.cumsum(lengths).tolist()):
-        assert sheet.plan.row_of(document, end - 1) == rows.get(end - 1)
+        places = np.arange(end - lengths[document], end)
+        assert sheet.plan.rows_of(document, places).tolist() == [rows.get(p, -1) for p in places]
 
 
 @pytest.mark.medium

@@ -18,6 +18,7 @@ from corpusmill._rows.dataset import SIDES, Row, RowDataset
 from corpusmill._rows.masking import IGNORED
 from corpusmill._rows.source import PackedRow, Placement
 from corpusmill._store.documents import Documents
+from corpusmill._store.lines import sources_of
 from corpusmill._store.manifest import describe_sample
 from corpusmill._tokenize.texts import TokenTexts
 
@@ -120,13 +121,16 @@ def _row_lines(rows: RowDataset, numbers: range, has_colour: bool) -> Iterator[T
         sequences = rows.pack(number)
         for index, packed in enumerate(sequences):
             title = f"Row {number} {SIDES[index]}" if len(sequences) > 1 else f"Row {number}"
-            yield Text(f"\n{title}: {_origins(packed, rows.documents)}", "bold")
+            yield Text(f"\n{title}: {_origins(packed, rows.documents, texts)}", "bold")
             yield _row_text(packed, rows.label([packed], "row", number), texts, has_colour)
 
 
-def _origins(packed: PackedRow, documents: Documents) -> str:
-    origins = [documents.origin(piece.document) for piece in packed.pieces[:_MAX_ORIGINS]]
-    text = "; ".join(f"{display_path(file)}, {unit} {number}" for file, unit, number in origins)
+def _origins(packed: PackedRow, documents: Documents, texts: TokenTexts) -> str:
+    origins = [
+        sources_of(documents, texts, document, packed.places[start:stop])[0].name
+        for document, start, stop, _ in packed.pieces[:_MAX_ORIGINS]
+    ]
+    text = "; ".join(origins)
     more = len(packed.pieces) - len(origins)
     return printable(f"{text} and {more:,} more" if more else text)
 

@@ -16,6 +16,9 @@ import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
+import numpy as np
+
+from corpusmill._base.arrays import Ints
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._rows.dataset import Row, RowDataset, ShuffledRows, checked_index
 from corpusmill._store.documents import Documents
@@ -127,13 +130,16 @@ class RowMixture:
             position = math.floor(position / (1 - share))
         return position
 
-    def positions_of(self, number: int, row: int, count: int) -> Iterator[int]:
-        """Yield each of the first `count` positions that has this row of this corpus."""
+    def positions_of(self, number: int, rows: int | Ints, count: int) -> Iterator[int]:
+        """Yield each of the first `count` positions that has one of these rows of this corpus."""
         order, start = self.parts[number].order, self.starts[number]
         stop = self.positions_after(count)[number]
         for epoch in range(start // order.rows, math.ceil(stop / order.rows)):
-            if start <= (position := order.position_of(row, epoch)) < stop:
-                yield self.position_of(number, position)
+            for position in order.positions_of(np.atleast_1d(rows), epoch):
+                if position >= stop:
+                    return
+                if position >= start:
+                    yield self.position_of(number, position)
 
     def shuffled(self, count: int | None = None, *, start: int = 0) -> "MixedRows":
         """Return the training order from position `start`, which is all that resuming needs."""

@@ -11,6 +11,7 @@ rows, windows of 2 blocks and the seed 0, the first epoch comes about like this:
 A position is found from its epoch and its window alone, so resuming needs no state.
 """
 
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -45,12 +46,14 @@ class Order(NamedTuple):
         window = int(np.searchsorted(starts, position, "right")) - 1
         return _shuffled_rows(self, epoch, window)[position - starts[window] :]
 
-    def position_of(self, row: int, epoch: int) -> int:
-        """Return the position at which an epoch has a row."""
+    def positions_of(self, rows: Ints, epoch: int) -> Iterator[int]:
+        """Yield the positions at which an epoch has these rows, in order."""
         blocks, starts = _windows(self, epoch)
-        window = next(n for n, numbers in enumerate(blocks) if row // self.block in numbers)
-        place = np.argmax(_shuffled_rows(self, epoch, window) == row)
-        return epoch * self.rows + int(starts[window] + place)
+        their_blocks = set((rows // self.block).tolist())
+        for window, numbers in enumerate(blocks):
+            if not their_blocks.isdisjoint(numbers.tolist()):
+                places = np.flatnonzero(np.isin(_shuffled_rows(self, epoch, window), rows))
+                yield from (epoch * self.rows + starts[window] + places).tolist()
 
     def rows_at(self, positions: range) -> Ints:
         """Return the rows at consecutive positions, which must lie in the first epoch."""

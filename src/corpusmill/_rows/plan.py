@@ -10,12 +10,14 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
+from itertools import zip_longest
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill._base.arrays import Ints
 from corpusmill._base.errors import DamagedError, explain_os_errors
 from corpusmill._base.files import Location, atomic_write, cache_folder, temporary_name, write_bytes
 from corpusmill._base.hashing import digest
@@ -65,26 +67,30 @@ class RowPlan:
             )
         return words.view(PIECE), (borders - borders[0]).tolist()
 
-    def row_of(self, document: int, place: int) -> int | None:
-        """Find the row that holds a document's token, given its place in the stream, if any does.
+    def rows_of(self, document: int, places: Ints) -> Ints:
+        """Find the row that holds each of a document's tokens, or -1, given their sorted places.
 
         Rows are in the order of their groups, but in any order within a group. So bisection lands
         in the document's group or beside it, and the search goes on from there in both directions,
         each time until it has passed two groups' worth of documents.
         """
+        found = np.full(len(places), -1)
         middle = bisect_left(range(len(self)), document, key=self._first_document)
-        for is_forward in (True, False):
-            seen_documents: set[int] = set()
-            for rows in self._ranges_from(middle, is_forward):
+        seen_documents: list[set[int]] = [set(), set()]
+        directions = self._ranges_from(middle, True), self._ranges_from(middle, False)
+        for both in zip_longest(*directions):
+            for rows, seen in zip(both, seen_documents, strict=True):
+                if rows is None or len(seen) > 2 * GROUP:
+                    continue
                 pieces, borders = self.pieces(rows.start, rows.stop)
-                offsets = place - pieces["start"]
-                hits = np.flatnonzero((offsets >= 0) & (offsets < pieces["length"]))
-                if len(hits):
-                    return rows.start + bisect_right(borders, hits[0]) - 1
-                seen_documents.update(np.unique(pieces["source"] >> FLAG_BITS).tolist())
-                if len(seen_documents) > 2 * GROUP:
-                    break
-        return None
+                lows = np.searchsorted(places, pieces["start"])
+                highs = np.searchsorted(places, pieces["start"] + pieces["length"])
+                for piece in np.flatnonzero(lows < highs).tolist():
+                    found[lows[piece] : highs[piece]] = rows[bisect_right(borders, piece) - 1]
+                seen.update(np.unique(pieces["source"] >> FLAG_BITS).tolist())
+            if found.min() >= 0 or min(map(len, seen_documents)) > 2 * GROUP:
+                break
+        return found
 
     def _first_document(self, row: int) -> int:
         pieces, _ = self.pieces(row, row + 1)

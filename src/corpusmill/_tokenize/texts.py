@@ -4,6 +4,8 @@ import codecs
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -42,6 +44,13 @@ class TokenTexts:
         # Other tokenizers drop the text's spaces, so the spaces shown between words are a guess.
         self.keeps_spaces = not (self._subword_prefix or self._word_suffix or self._is_word_level)
         self._decoded: dict[int, str] = {}
+
+    @cached_property
+    def reference(self) -> Any:
+        """The tokenizer as Hugging Face's library has it, for encoding a few words."""
+        from tokenizers import Tokenizer as Reference
+
+        return Reference.from_buffer(self.json)
 
     def bytes_of(self, id: int) -> bytes:
         """Return a token's bytes, with a space in front if it starts a word."""

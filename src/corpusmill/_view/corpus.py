@@ -19,12 +19,13 @@ from corpusmill._rows.account import LEFT_OUT
 from corpusmill._rows.dataset import RowDataset
 from corpusmill._rows.layout import with_usual_choices
 from corpusmill._rows.settings import DocumentSettings, RowOptions, RowSettings
-from corpusmill._rows.source import PackedRow
 from corpusmill._store.documents import Documents
+from corpusmill._store.lines import sources_of
 from corpusmill._tokenize.texts import TokenTexts
 from corpusmill._view.figures import histogram, percentage, settings_table
-from corpusmill._view.search import Hit, Stretch, searcher_of
-from corpusmill._view.sequences import sequences_of, source_of
+from corpusmill._view.places import Places
+from corpusmill._view.search import Hit, Result, Search, Stretch
+from corpusmill._view.sequences import sequences_of
 from corpusmill._view.server import Query, read_image
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ LAYOUT_SETTINGS = ("seq_len", "objective", "packing")
 _NO_OPTIONS = "usual"
 _MAX_SEQ_LEN = 1 << 17
 _MAX_SKIPS_LISTED = 200
+_MAX_ROWS_OF_HIT = 10
 _DOCUMENTS_PER_READ = 4096
 _SEARCH_TOKENS_PER_READ = 1 << 21
 _HISTOGRAM_READS = 50  # They are spread evenly over a large corpus.
@@ -148,7 +150,7 @@ class CorpusView:
         title = "Skipped records"
         if len(rows) == _MAX_SKIPS_LISTED:
             title += f", the first {_MAX_SKIPS_LISTED}"
-        return {"title": title, "rows": rows}
+        return {"title": title, "rows": rows, "is_list": True}
 
     def _origin_table(self, facts: dict[str, Any]) -> dict[str, Any]:
         manifest = self._documents.manifest
@@ -163,29 +165,33 @@ class CorpusView:
         return {"title": "How it was made", "rows": settings_table(origin)}
 
     def search(
-        self,
-        query: Query,
-        more_about: Callable[[Hit, dict[str, Any]], dict[str, Any]] = lambda hit, result: {},
+        self, query: Query, more_about: Callable[[Places, Result], Result] = lambda *_: {}
     ) -> dict[str, Any]:
         """Search the documents from the number `from` on, and say where the next request starts."""
-        count, text = len(self._documents), query.get("text", "")
-        searcher = searcher_of(self.token_texts(()))
-        notes = searcher.notes_on(text)
-        read = partial(self._read_documents, notes)
-        hits, next_document = searcher.search(text, read, query.number("from", count), count)
-        results = []
-        for hit in hits:
-            result = hit._asdict() | {
-                "source": source_of(self._documents, hit.item),
-                "target": None,
-            }
+        count, texts = len(self._documents), self.token_texts(())
+        search = Search(texts, query)
+
+        def shown(hit: Hit, match: int) -> Result:
+            place = self._documents.table(hit.item, hit.item + 1).starts + hit.matches[match, 0]
+            source = sources_of(self._documents, texts, hit.item, place)[0].name
+            return search.excerpt(hit, match) | {"source": source, "target": None, "others": []}
+
+        def describe(hit: Hit) -> Result:
             try:
-                result |= _place_of(hit, self.rows_for(query))
-                result |= more_about(hit, result)
+                places = Places(self.rows_for(query), hit)
+                result = shown(hit, places.best)
+                if targets := places.targets(_MAX_ROWS_OF_HIT):
+                    result["target"], *result["others"] = targets
+                    result["rows"] = len(places.rows)
+                else:
+                    result["why"] = places.why_in_no_row()
+                return result | more_about(places, result)
             except DamagedError:
-                result |= {"target": None, "why": "it needs a damaged chunk"}
-            results.append(result)
-        return {"hits": results, "next": next_document, "of": count, "notes": notes}
+                return shown(hit, 0) | {"why": "it needs a damaged chunk"}
+
+        read = partial(self._read_documents, search.notes)
+        hits, next_document = search.run(read, describe, query.number("from", count), count)
+        return {"hits": hits, "next": next_document, "of": count, "notes": search.notes}
 
     def _read_documents(self, notes: list[str], first: int) -> Stretch:
         """The rest of a damaged chunk is passed over, as if its documents were empty."""
@@ -224,34 +230,6 @@ def _parse_others(text: str) -> dict[str, Any]:
         return {} if text == _NO_OPTIONS else msgspec.json.decode(text, type=dict[str, Any])
     except ValueError:
         raise CorpusmillError("The options in this address are garbled. Copy it again.") from None
-
-
-def find_in_rows(rows: RowDataset, hit: Hit) -> tuple[int, int, range] | None:
-    """Return a hit's row, its side of a pair and its places, unless it is in no row."""
-    place = int(rows.documents.table(hit.item, hit.item + 1).starts[0]) + hit.token
-    packed_row = rows.source.plan.row_of(hit.item, place)
-    if packed_row is None:
-        return None
-    return *divmod(packed_row, rows.sequences), range(place, place + hit.size)
-
-
-def marked_in(packed: PackedRow, places: range) -> dict[str, int]:
-    """Return the first and the last index of a match, as far as it goes on unbroken in the row."""
-    first = int(np.argmax(packed.places == places.start))
-    following = packed.places[first : first + len(places)]
-    size = int(np.cumprod(following == places[: len(following)]).sum())
-    return {"token": first, "until": first + size - 1}
-
-
-def _place_of(hit: Hit, rows: RowDataset) -> dict[str, Any]:
-    """Return the `target` that shows a hit in its row, or `why` it is in none."""
-    if found := find_in_rows(rows, hit):
-        row, side, places = found
-        return {"target": {"row": row, "side": side} | marked_in(rows.pack(row)[side], places)}
-    table = rows.documents.table(hit.item, hit.item + 1)
-    if len(rows.source.layout.subset.in_split(table, rows.documents)):
-        return {"why": "cut or left out"}
-    return {"why": "held out for validation" if rows.settings.split == "train" else "in training"}
 
 
 def _tiles(facts: dict[str, Any], rows: RowDataset) -> list[tuple[str, str, str]]:

@@ -21,7 +21,7 @@ from corpusmill._tokenize.texts import TokenTexts
 from corpusmill._tokenize.tokenizer import load_tokenizer
 from corpusmill._view.figures import histogram, percentage, settings_table
 from corpusmill._view.hdf5_rows import RowDecoder, RowTexts, joined, read_rows
-from corpusmill._view.search import LONGEST_MATCH, Searcher, Stretch, searcher_of
+from corpusmill._view.search import LONGEST_MATCH, Hit, Result, Search, Stretch
 from corpusmill._view.sequences import TokenSequence
 from corpusmill._view.server import Query, read_image
 from corpusmill._view.settings import ViewSettings
@@ -94,6 +94,7 @@ class Hdf5View:
         self._settings = settings
         self._decoder = lru_cache(64)(self._make_decoder)
         self._sample = lru_cache(8)(self._read_sample)
+        self._row_count = lru_cache(8)(self._count_rows)
         self._load_texts = lru_cache(8)(_load_texts)
         self._decoder(files[0].parent)  # A missing data_params.json is reported before the start.
 
@@ -149,24 +150,41 @@ class Hdf5View:
         }
         return self._decoder(path.parent).sequences(arrays, f"{self._name(path)}, row {row:,}")
 
-    def _read_sample(self, folder: Path) -> tuple[list[TokenSequence], int]:
-        """Return rows from all over a folder, and an estimate of how many it has."""
-        files = [file for file in self._files if file.parent == folder]
+    def _files_in(self, folder: Path) -> list[Path]:
+        return [file for file in self._files if file.parent == folder]
+
+    def _read_sample(self, folder: Path) -> tuple[list[TokenSequence], dict[Path, str]]:
+        """Return rows from all over a folder, and what is wrong with the files that gave none."""
+        files = self._files_in(folder)
         sampled_files = files[:: math.ceil(len(files) / _SAMPLED_FILES)]
         sample: list[TokenSequence] = []
-        rows = 0
+        problems = {}
         for path in sampled_files:
-            with suppress(CorpusmillError), _open_hdf5(path) as file:
-                count, seq_len = len(file["data"]), file["data"].shape[-1]
-                rows_wanted = max(_MIN_SAMPLED_ROWS, _SAMPLED_TOKENS // seq_len)
-                numbers = range(0, count, math.ceil(count * len(sampled_files) / rows_wanted))
-                sample += [s for number in numbers for s in self._read_row(path, file, number)]
-                rows += count
+            try:
+                with _open_hdf5(path) as file:
+                    count, seq_len = len(file["data"]), file["data"].shape[-1]
+                    rows_wanted = max(_MIN_SAMPLED_ROWS, _SAMPLED_TOKENS // seq_len)
+                    stride = math.ceil(count * len(sampled_files) / rows_wanted)
+                    numbers = range(0, count, max(1, stride))
+                    sample += [s for number in numbers for s in self._read_row(path, file, number)]
+            except CorpusmillError as error:
+                problems[path] = str(error)
         if not sample:
             raise CorpusmillError(
                 f"No file in {display_path(folder)} can be read. Write them again."
             )
-        return sample, rows * len(files) // len(sampled_files)
+        return sample, problems
+
+    def _count_rows(self, folder: Path) -> tuple[int, dict[Path, str]]:
+        """Open every file. Return the rows of the sound ones, and what is wrong with the others."""
+        count, problems = 0, dict(self._sample(folder)[1])
+        for path in self._files_in(folder):
+            try:
+                with _open_hdf5(path) as file:
+                    count += 0 if path in problems else len(file["data"])
+            except DamagedError as error:
+                problems[path] = str(error)
+        return count, problems
 
     def about(self, query: Query) -> dict[str, Any]:
         files = [self._name(file) for file in self._files]
@@ -198,9 +216,8 @@ class Hdf5View:
     def summary(self, query: Query) -> dict[str, Any]:
         folder = self._chosen_file(query).parent
         decoder = self._decoder(folder)
-        sample, count = self._sample(folder)
-        if not self._path.is_file():  # The counter covers the whole folder, and not one file.
-            count = decoder.setting("post-process", "n_examples") or count
+        sample, _ = self._sample(folder)
+        count, problems = self._row_count(folder)
         seq_len = len(sample[0].ids)
         positions = len(sample) * seq_len
         sizes = np.array([sequence.pieces[-1].stop for sequence in sample])
@@ -208,18 +225,24 @@ class Hdf5View:
         basis = "of all positions"
         if len(sample) < count:
             basis = f"in {plural(len(sample), 'sampled row')}"
-        files = sum(file.parent == folder for file in self._files)
+        files = plural(len(self._files_in(folder)) - len(problems), "file")
+        if problems:
+            files += f", without {len(problems):,} damaged"
+        damaged = [(self._name(path), "", problem) for path, problem in problems.items()]
         return {
             "tiles": [
-                ("Rows", f"{count:,}", f"of {seq_len:,}, in {plural(files, 'file')}"),
+                ("Rows", f"{count:,}", f"of {seq_len:,}, in {files}"),
                 ("Trained on", percentage(trained, positions), basis),
                 ("Padding", percentage(positions - sizes.sum(), positions), basis),
             ],
             "histogram": histogram(sizes, "row", count),
             "accounts": [],
             "tables": [
-                {"title": title, "rows": settings_table(decoder.params.get(section) or {})}
-                for section, title in _SECTION_TITLES.items()
+                {"title": "Damaged files", "rows": damaged, "is_list": True},
+                *(
+                    {"title": title, "rows": settings_table(decoder.params.get(section) or {})}
+                    for section, title in _SECTION_TITLES.items()
+                ),
             ],
         }
 
@@ -234,20 +257,19 @@ class Hdf5View:
             return {"hits": [], "next": following, "of": end, "notes": [f"Not searched: {error}"]}
         if not texts:
             raise CorpusmillError(_NO_TOKENIZER)
-        searcher, text = searcher_of(texts), query.get("text", "")
-        notes = searcher.notes_on(text)
+        search = Search(texts, query)
         try:
-            hits, next_row = self._search_file(searcher, text, file_number, first_row)
+            hits, next_row = self._search_file(search, file_number, first_row)
         except DamagedError as error:
             hits, next_row = [], None
-            notes.append(f"Not searched: {error}")
+            search.notes.append(f"Not searched: {error}")
         position = (file_number + 1, 0) if next_row is None else (file_number, next_row)
         following = position[0] * _ROWS_PER_FILE + position[1]
-        return {"hits": hits, "next": following, "of": end, "notes": notes}
+        return {"hits": hits, "next": following, "of": end, "notes": search.notes}
 
     def _search_file(
-        self, searcher: Searcher, text: str, number: int, first_row: int
-    ) -> tuple[list[dict[str, Any]], int | None]:
+        self, search: Search, number: int, first_row: int
+    ) -> tuple[list[Result], int | None]:
         """Return some hits, and the row to go on from unless the file has ended."""
         path = self._files[number]
         decoder = self._decoder(path.parent)
@@ -262,13 +284,14 @@ class Hdf5View:
                     return joined(rows, read_rows(file, slice(stop, stop + lookahead), decoder))
                 return joined(rows, self._start_of_next_file(number, lookahead))
 
-            hits, next_row = searcher.search(text, read, first_row, count)
-            results = []
-            for hit in hits:
+            def describe(hit: Hit) -> Result:
+                match = int(np.argmax(hit.is_certain))
                 row = read_rows(file, slice(hit.item, hit.item + 1), decoder)
-                target = {"file": number, "row": hit.item} | row.place(0, hit.token, hit.size)
+                target = {"file": number, "row": hit.item} | row.place(*hit.matches[match])
                 source = f"{self._name(path)}, row {hit.item:,}"
-                results.append(hit._asdict() | {"source": source, "target": target})
+                return search.excerpt(hit, match) | {"source": source, "target": target}
+
+            results, next_row = search.run(read, describe, first_row, count)
         return results, next_row if next_row < count else None
 
     def _start_of_next_file(self, number: int, rows: int) -> RowTexts | None:

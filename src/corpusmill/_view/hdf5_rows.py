@@ -164,43 +164,58 @@ def _pieces(starts: list[int], size: int, source: str) -> list[NamedRange]:
 
 
 class RowTexts(NamedTuple):
-    """Some rows as the search reads them: side by side, with masks undone and without frames."""
+    """Some rows as the search reads them: side by side, with masks undone and without frames.
+
+    Each position has two columns, for its input and its label. A shifted label is text only where
+    it is not the next input, as at a row's end.
+    """
 
     ids: Array
     is_text: Bools
     side_starts: list[int]  # Each sequence starts in this column.
-    last_labels: Array  # A causal row's last label is among no inputs, or -1 stands here.
 
-    def place(self, row: int, token: int, size: int) -> dict[str, int]:
-        """Tell where some of a row's tokens of text are drawn."""
-        columns = np.flatnonzero(self.is_text[row])
-        first, last = columns[np.minimum([token, token + size - 1], len(columns) - 1)].tolist()
-        side = sum(start <= first for start in self.side_starts) - 1
-        start = self.side_starts[side]
-        return {"side": side, "token": first - start, "until": last - start}
+    def place(self, start: int, stop: int) -> dict[str, float]:
+        """Tell where some of the first row's tokens of text are drawn. 7.5 is the label of 7."""
+        columns = np.flatnonzero(self.is_text[0])
+        first, last = columns[np.minimum([start, stop - 1], len(columns) - 1)].tolist()
+        side = sum(column <= first for column in self.side_starts) - 1
+        column = self.side_starts[side]
+        return {"side": side, "token": (first - column) / 2, "until": (last - column) / 2}
 
 
 def read_rows(file: Any, rows: slice, decoder: RowDecoder) -> RowTexts:
     data = file["data"][rows]
-    sides, last_labels = [data[:, 0]], np.full(len(data), -1)
-    is_text = np.ones(data[:, 0].shape, bool)
     if "labels" in file and data.shape[1] in (2, 4):
         labels = np.array([decoder.masked_labels(x, data.shape[-1]) for x in file["labels"][rows]])
-        sides = [np.where(labels >= 0, labels, data[:, 0])]
+        ids = np.where(labels >= 0, labels, data[:, 0])
         assert decoder.texts
-        frames = decoder.texts.special - {decoder.texts.info.roles.get("unk")}
-        is_text = (data[:, 1] != 0) & ~np.isin(sides[0], list(frames))
+        is_text = (data[:, 1] != 0) & ~np.isin(ids, decoder.texts.info.markers)
+        sides = [_columns(np.where(is_text, ids, -1))]
     elif data.shape[1] == 6:
-        sides.append(data[:, 3])
+        sides = [_shifted(data[:, :3], decoder.pad_id), _shifted(data[:, 3:], decoder.pad_id)]
     elif "context_data" in file:
-        sides += list(file["context_data"][rows][:, 0].swapaxes(0, 1))
+        contexts = file["context_data"][rows][:, 0].swapaxes(0, 1)
+        sides = list(map(_columns, [data[:, 0], *contexts]))
     elif decoder.is_causal(data.shape[1]):
-        last_labels = np.where(data[:, 2, -1] == decoder.pad_id, -1, data[:, 2, -1])
+        sides = [_shifted(data, decoder.pad_id, decoder.setting("processing", "inverted_mask"))]
+    else:
+        sides = [_columns(data[:, 0])]
     ids = np.concatenate(sides, axis=1)
-    if len(sides) > 1:
-        is_text = np.ones(ids.shape, bool)
-    side_starts = [0, *accumulate(side.shape[1] for side in sides[:-1])]
-    return RowTexts(ids, is_text, side_starts, last_labels)
+    return RowTexts(ids, ids >= 0, [0, *accumulate(side.shape[1] for side in sides[:-1])])
+
+
+def _shifted(data: Array, pad: Any, is_inverted: bool = False) -> Array:
+    ids, loss, labels = data.swapaxes(0, 1)[:3]
+    is_own = (labels != np.roll(ids, -1, axis=1)) & ((loss != 0) != bool(is_inverted))
+    is_own[:, -1] = labels[:, -1] != pad
+    return _columns(ids, labels, is_own)
+
+
+def _columns(ids: Array, labels: Array | int = -1, is_own: Bools | bool = False) -> Array:
+    """Put each label after its input, and -1 in place of one that is no text of its own."""
+    columns = np.empty((len(ids), 2 * ids.shape[1]), np.int32)
+    columns[:, ::2], columns[:, 1::2] = ids, np.where(is_own, labels, np.int32(-1))
+    return columns
 
 
 def joined(rows: RowTexts, following: RowTexts | None) -> Stretch:
@@ -208,12 +223,8 @@ def joined(rows: RowTexts, following: RowTexts | None) -> Stretch:
     parts = [rows, following] if following else [rows]
     first_ids = np.concatenate([part.ids[:, 0] for part in parts])
     next_ids = np.split(np.append(first_ids[1:], -1), [len(rows.ids)])
-    streams: list[NDArray[Any]] = []
-    sizes = []
     for part, next_id in zip(parts, next_ids, strict=False):
         # Some writers start the next row with the last label, and others after it.
-        has_own_label = (part.last_labels >= 0) & (part.last_labels != next_id)
-        is_text = np.column_stack([part.is_text, has_own_label])
-        streams.append(np.column_stack([part.ids, part.last_labels])[is_text])
-        sizes.append(is_text.sum(axis=1))
-    return Stretch(np.concatenate(streams), offsets(sizes[0]), runs_on=True)
+        part.is_text[:, -1] &= part.ids[:, -1] != next_id
+    stream = np.concatenate([part.ids[part.is_text] for part in parts])
+    return Stretch(stream, offsets(rows.is_text.sum(axis=1)), runs_on=True)

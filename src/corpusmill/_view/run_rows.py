@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from corpusmill._base.arrays import Ints
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import display_path
 from corpusmill._corpus import open_documents
@@ -21,11 +22,12 @@ from corpusmill._run.spikes import Spike, mean_loss
 from corpusmill._store import inventory
 from corpusmill._store.documents import Documents
 from corpusmill._store.folder import CorpusFolder
-from corpusmill._view.corpus import CorpusView, find_in_rows, marked_in
+from corpusmill._store.lines import sources_of
+from corpusmill._view.corpus import CorpusView
 from corpusmill._view.curves import Metrics
 from corpusmill._view.figures import percentage
-from corpusmill._view.search import Hit
-from corpusmill._view.sequences import TokenSequence, sequences_of, source_of
+from corpusmill._view.places import Places
+from corpusmill._view.sequences import TokenSequence, sequences_of
 from corpusmill._view.server import Query
 from corpusmill._view.spikes import blame, describe, loss_of, spike_at
 
@@ -128,19 +130,19 @@ class RunRows:
         index, rows, (packed, *_), _ = self._packed_at(self._position_at(step, row))
         pieces = packed.pieces
         losses, order = blame(spike, row, len(pieces))
-        documents = []
+        documents, texts = [], self._views[0].token_texts(rows.added_tokens)
         for number in order:
-            source = self._named(index, source_of(rows.documents, pieces[number].document))
-            documents.append(
-                {"source": source, "token": pieces[number].start, "loss": losses[number]}
-            )
+            document, start, stop, _ = pieces[number]
+            first, *_ = sources_of(rows.documents, texts, document, packed.places[start:stop])
+            source = self._named(index, first.name)
+            documents.append({"source": source, "token": start, "loss": losses[number]})
         start = pieces[order[0]].start
         ids = packed.ids[start : min(start + _PREVIEW_TOKENS, pieces[order[0]].stop)].tolist()
         return {
             "row": row,
             "loss": loss_of(spike.rows[row]) if spike and spike.rows else None,
             "documents": documents,
-            "text": "".join(self._views[0].token_texts(rows.added_tokens).texts(ids)),
+            "text": "".join(texts.texts(ids)),
         }
 
     def row_of_batch(self, query: Query, steps: int, metrics: Metrics) -> dict[str, Any]:
@@ -177,9 +179,9 @@ class RunRows:
         number = sum(start <= first for start in starts) - 1
         index, start = indices[number], starts[number]
 
-        def more_about(hit: Hit, result: dict[str, Any]) -> dict[str, Any]:
+        def more_about(places: Places, result: dict[str, Any]) -> dict[str, Any]:
             target = result["target"] and result["target"] | {"file": index}
-            batches = self._batches_of(index, hit, steps)
+            batches = self._batches_of(index, places, steps)
             return {"source": self._named(index, result["source"]), "batches": batches} | (
                 {"target": target} if self._is_mixture else {}
             )
@@ -187,23 +189,14 @@ class RunRows:
         found = self._views[index].search(Query(query | {"from": str(first - start)}), more_about)
         return found | {"next": start + found["next"], "of": starts[-1]}
 
-    def _batches_of(self, index: int, hit: Hit, steps: int) -> list[dict[str, int]]:
-        rows = self._mixture.parts[index]
-        found = find_in_rows(rows, hit)
-        if not found:
-            return []
-        row, side, places = found
-        batches = []
-        for position in self._positions(index, row, steps, _STEPS_OF_HIT):
-            _, _, packed, _ = self._packed_at(position)
-            batches.append(
-                self._in_batch(position) | {"side": side} | marked_in(packed[side], places)
-            )
-        return batches
+    def _batches_of(self, index: int, places: Places, steps: int) -> list[dict[str, int]]:
+        places = places.under(self._mixture.parts[index])
+        positions = self._positions(index, places.rows, steps, _STEPS_OF_HIT)
+        return [self._in_batch(at) | places.marked_in(self._packed_at(at)[2]) for at in positions]
 
-    def _positions(self, index: int, row: int, steps: int, most: int) -> list[int]:
+    def _positions(self, index: int, rows: int | Ints, steps: int, most: int) -> list[int]:
         count = steps * self._recipe.data.batch_size
-        return list(islice(self._mixture.positions_of(index, row, count), most))
+        return list(islice(self._mixture.positions_of(index, rows, count), most))
 
     def _in_batch(self, position: int) -> dict[str, int]:
         earlier_steps, row = divmod(position, self._recipe.data.batch_size)
@@ -228,7 +221,7 @@ class RunRows:
 
     def _as_trained(self, index: int, sequences: list[TokenSequence]) -> list[TokenSequence]:
         """Give sequences the labels and the attention of the run, and name their corpus."""
-        for piece in (piece for sequence in sequences for piece in sequence.pieces):
+        for piece in (piece for s in sequences for piece in s.pieces + s.sources):
             piece.name = self._named(index, piece.name)
         attention = self._attention
         for sequence in sequences:

@@ -11,6 +11,7 @@ from corpusmill._rows.dataset import SIDES, RowDataset
 from corpusmill._rows.masking import IGNORED
 from corpusmill._rows.source import PackedRow
 from corpusmill._store.documents import Documents
+from corpusmill._store.lines import sources_of
 from corpusmill._tokenize.texts import TokenTexts
 
 
@@ -39,6 +40,7 @@ class TokenSequence(msgspec.Struct, kw_only=True):
     piece_losses: list[float | None] = []  # A run has measured these, if the row is in a spike.
     fields: list[NamedRange] = []
     images: list[NamedRange] = []
+    sources: list[NamedRange] = []  # A piece of a text file has one for each line.
     is_shifted: bool = False  # Each label is the next token, and not the one at its position.
     is_causal: bool = True
     keeps_apart: bool = True  # Attention stays within a piece.
@@ -74,9 +76,11 @@ def _sequence(
     rows: RowDataset, packed: PackedRow, title: str, texts: TokenTexts, key: tuple[object, ...]
 ) -> TokenSequence:
     row = rows.label([packed], *key)
-    pieces = [
-        NamedRange(p.start, p.stop, source_of(rows.documents, p.document)) for p in packed.pieces
-    ]
+    pieces, sources = [], []
+    for document, start, stop, _ in packed.pieces:
+        runs = sources_of(rows.documents, texts, document, packed.places[start:stop], start)
+        sources += [NamedRange(*run) for run in runs]
+        pieces.append(NamedRange(start, stop, runs[0].name))
     ids, labels = row["input_ids"].tolist(), row["labels"].tolist()
     return TokenSequence(
         title=title,
@@ -92,6 +96,7 @@ def _sequence(
         pieces=pieces,
         fields=_fields(packed.mark_column("name"), rows.documents.names) if packed.table else [],
         images=[NamedRange(image.start, image.stop, image.path) for image in packed.images],
+        sources=sources,
         is_causal=rows.masker is None,
     )
 

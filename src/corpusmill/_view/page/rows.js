@@ -28,6 +28,7 @@ function tokenTable(view, at) {
   const textAndId = (text, id) => el("span", {}, text !== null && quoted(text), el("span.muted", {}, ` ${id}`));
   const loss = !sequence.loss[at] ? "off" : sequence.loss[at] === 1 ? "on" : `weight ${sequence.loss[at]}`;
   const predictedAt = sequence.loss[at] && sequence.is_causal && !sequence.is_shifted ? `, predicted at index ${count(at - 1)}` : "";
+  const sources = [...sequence.sources, ...sequence.pieces];
   return table([
     ["Input", textAndId(sequence.texts[at], sequence.ids[at])],
     ["Label", textAndId(view.labelText(at), sequence.labels[at])],
@@ -36,7 +37,7 @@ function tokenTable(view, at) {
     ["Attends to", attended ? `${count(attended)}, in ${count(start)} to ${count(stop - 1)}` : "nothing: it is padding"],
     ["Field", sequence.fields[indexOfRange(sequence.fields, at)]?.name],
     ["Image", sequence.images[indexOfRange(sequence.images, at)]?.name],
-    ["Source", sequence.pieces[indexOfRange(sequence.pieces, at)]?.name],
+    ["Source", sources[indexOfRange(sources, at)]?.name],
   ].filter(([, value]) => value));
 }
 
@@ -83,15 +84,15 @@ function handleInput(area, views, inspector, signal) {
     token?.view.reveal(token.at, token.pane);
     inspector.show(token ?? selected);
   };
-  const select = (token, until = null) => {
+  const select = (token, until = null, first = token?.at) => {
     selected = token;
     inspector.index.value = token?.at ?? "";
-    for (const view of views) view.select(view === token?.view ? token.at : null, until);
+    for (const view of views) view.select(view === token?.view ? first : null, until);
     token?.view.reveal(token.at, token.pane);
     // In a narrow window, the sides of a pair lie one below the other.
     if (!token?.pane) token?.view.root.scrollIntoView({ block: "nearest" });
     inspector.show(token);
-    replaceState({ token: token?.at, until, side: token?.view.side || null });
+    replaceState({ token: first, until, side: token?.view.side || null });
   };
   const within = (view, at) => ({ view, at: Math.max(0, Math.min(view.sequence.ids.length - 1, at)) });
   inspector.index.onchange = () => select(inspector.index.value ? within(selected?.view ?? views[0], Math.round(inspector.index.value)) : null);
@@ -114,9 +115,11 @@ function handleInput(area, views, inspector, signal) {
     event.preventDefault();
   };
   addEventListener("keydown", (event) => area.isConnected && !event.target.matches("input, select") && area.onkey(event), { signal });
-  const [view, at] = [views[Number(state().side ?? 0)], Number(state().token)];
-  if (view && Number.isInteger(at) && at >= 0 && at < view.sequence.ids.length) {
-    select({ view, at }, Number(state().until) >= at ? within(view, Number(state().until)).at : null);
+  const [view, first, until] = [views[Number(state().side ?? 0)], Number(state().token), Number(state().until)];
+  if (view && Number.isInteger(2 * first) && first >= 0 && first < view.sequence.ids.length) {
+    const token = { view, at: Math.floor(first) };
+    if (until >= first) select(token, Math.min(until, view.sequence.ids.length - 0.5), first);
+    else select(token);
   }
 }
 

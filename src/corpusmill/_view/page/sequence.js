@@ -30,7 +30,7 @@ function watch(root, elements, onView) {
 
 export class SequenceView {
   constructor(sequence, side, showsSpaces) {
-    Object.assign(this, { sequence, side, showsSpaces, words: [], cells: [], drawn: 0, attended: null });
+    Object.assign(this, { sequence, side, showsSpaces, words: [], ghosts: [], cells: [], drawn: 0, attended: null });
     this.special = new Set(sequence.special);
     this.pieceStartingAt = new Map(sequence.pieces.map((piece) => [piece.start, piece]));
     this.isImage = new Uint8Array(sequence.ids.length);
@@ -151,7 +151,7 @@ export class SequenceView {
     if (sequence.is_shifted && sequence.loss[at] && (sequence.labels[at] !== sequence.ids[at + 1] || this.isPadding(at + 1))) {
       const last = node("span", "word loss ghost", oneLine(this.labelText(at) ?? ""));
       last.dataset.at = at;
-      this.line.append(last);
+      this.line.append((this.ghosts[at] = last));
     }
   }
 
@@ -212,14 +212,19 @@ export class SequenceView {
     this.mark("found", until === null ? null : at, until);
   }
 
-  /** Moves the class `name`, which is "hovered", "selected" or "found", to these tokens. Null removes it. */
+  /**
+   * Moves the class `name`, which is "hovered", "selected" or "found", to these tokens. Null removes it.
+   * An index such as 7.5 stands for the label of 7, where that is not the next input.
+   */
   mark(name, at, until = at) {
     for (const element of this[name] ?? []) element.classList.remove(name);
     this[name] = [];
-    for (let i = at; at !== null && i <= until; i++) {
-      this.drawUpTo(i + CELLS_PER_BLOCK);
-      this.drawBlock(Math.floor(i / CELLS_PER_BLOCK));
-      this[name].push(this.words[i], this.cells[i]);
+    for (let i = at; at !== null && i <= until; i += 0.5) {
+      const input = Math.floor(i);
+      this.drawUpTo(input + CELLS_PER_BLOCK);
+      this.drawBlock(Math.floor(input / CELLS_PER_BLOCK));
+      if (i === input) this[name].push(this.words[i], this.cells[i]);
+      else if (this.ghosts[input] || i === at) this[name].push(...[this.ghosts[input], this.cells[input].querySelector(".label")].filter(Boolean));
     }
     for (const element of this[name]) element.classList.add(name);
   }

@@ -1,6 +1,6 @@
 // The page that sums up a whole corpus, or a folder of HDF5 files.
 
-import { card, count, el, plural, scrolling, table, tiles } from "./base.js";
+import { card, count, el, oneLine, plural, scrolling, table, tiles } from "./base.js";
 import { histogram } from "./charts.js";
 import { ask } from "./server.js";
 
@@ -11,6 +11,10 @@ function account([title, lines]) {
   return [el("h2", {}, title, el("small", {}, count(total))), el("div.account", {}, table(rows))];
 }
 
+/** As columns, a long place would leave its reason no room in a narrow window. */
+const problems = (rows) => el("ol.entries", {}, rows.map(([place, reason, detail]) =>
+  el("li.entry", {}, el("small", {}, oneLine(place)), el("p.prose", {}, oneLine([reason, detail].filter(Boolean).join(": "))))));
+
 export async function summaryPage(main, signal) {
   const summary = await ask("summary", {}, signal);
   const { of, mean, deviation, median, longest, sampled } = summary.histogram;
@@ -19,5 +23,5 @@ export async function summaryPage(main, signal) {
   main.replaceChildren(tiles(summary.tiles), el("div.cards", {},
     card([`Tokens in a ${of}`, el("small", {}, figures + basis)], histogram(summary.histogram)),
     summary.accounts.length > 0 && el("section.card", {}, summary.accounts.flatMap(account)),
-    summary.tables.filter(({ rows }) => rows.length).map(({ title, rows }) => card(title, scrolling(title, table(rows))))));
+    summary.tables.filter(({ rows }) => rows.length).map(({ title, rows, is_list }) => card(title, scrolling(title, (is_list ? problems : table)(rows))))));
 }

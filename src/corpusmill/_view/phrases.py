@@ -1,0 +1,162 @@
+"""From a typed phrase to a pattern for decoded tokens, with notes on what the tokenizer has lost.
+
+The phrase is encoded and decoded again, so it loses what the corpus has lost. Then each of its
+characters becomes a choice among all that fold to the same.
+"""
+
+import re
+import string
+import unicodedata
+from collections import defaultdict
+from functools import cache, cached_property
+
+from corpusmill._base.errors import CorpusmillError
+from corpusmill._tokenize.texts import TokenTexts
+
+MAX_CHARACTERS = 200
+_QUOTES = "'\"‘’“”„«»‚‹›‛‟ʼ「」『』"
+# Turkish pairs the forms of i otherwise than English, and a keyboard has few kinds of quote.
+_ALIKE = str.maketrans(dict.fromkeys(_QUOTES, "'") | {"ı": "i"})
+_SPACE = rb"(?:[\s\x1c-\x1f]|\xc2[\x85\xa0]|\xe2\x80[\x80-\x8a\xa8\xa9\xaf]|\xe3\x80\x80)"
+_NO_ACCENT = rb"(?!\xcc|\xcd[\x80-\xaf])"  # With one after it, the last letter would be another.
+# These noncharacters mark where there may be a space, and the ends of what is an unknown token.
+_GAP, _OPEN, _CLOSE = _MARKS = "\ufdd0", "\ufdd1", "\ufdd2"
+_UNKNOWN_PART = re.compile(f"{_OPEN}(.*?){_CLOSE}")
+
+
+class Phrases:
+    """Makes the patterns for one tokenizer's tokens, as `bytes_of` spells them."""
+
+    def __init__(self, texts: TokenTexts) -> None:
+        self._texts = texts
+        unknown = texts.info.roles.get("unk")
+        # GPT-2 calls its EOS the unknown token, although it knows every byte.
+        self.unknown = None if texts.is_byte_level or unknown == texts.info.eos else unknown
+
+    def bytes_of(self, id: int) -> bytes:
+        """ASCII is in lower case. Where spaces are lost, an added token is a word of its own."""
+        space = b" " if id in self._texts.added and not self._texts.keeps_spaces else b""
+        return space + self._texts.bytes_of(id).lower() + space
+
+    def pattern(self, text: str) -> tuple[re.Pattern[bytes], list[str]]:
+        """Return the pattern, and a note for each way in which the ids cannot tell texts apart."""
+        text = " ".join(_unmarked(unicodedata.normalize("NFC", text)).split())
+        if not 0 < len(text) <= MAX_CHARACTERS:
+            raise CorpusmillError(f"Search for 1 to {MAX_CHARACTERS} characters.")
+        stored = self._stored(text)
+        notes = self._notes_on_changes(text, stored)
+        lost = _UNKNOWN_PART.findall(stored)
+        has_lost_quotes = "'" in _fold(text) and self._unknown_quotes
+        if has_lost_quotes and not lost:
+            lost = self._unknown_quotes[:4]
+
+        unknown = b"(?!)"
+        if lost and self.unknown is not None:
+            said = f"The tokenizer stores {' '.join(dict.fromkeys(lost))} as its unknown token"
+            # With nothing known beside it, every unknown token would match.
+            if _fold(_unmarked(_UNKNOWN_PART.sub("", stored))).strip("' "):
+                unknown = re.escape(self.bytes_of(self.unknown).strip())
+                notes.append(f"{said}, so any of those matches.")
+            else:
+                notes.append(f"{said}, so that spelling cannot be found.")
+        special = {
+            " ": _SPACE + b"+",
+            _GAP: _SPACE + b"*",
+            _OPEN: b"(?:",
+            _CLOSE: b"|%s)" % unknown,
+        }
+        if has_lost_quotes:
+            special["'"] = _any_of(_spellings_of("'") | {unknown})
+        folded = self._with_gaps(_fold(stored)) or _fold(text)
+        choices = zip(folded, _choices(folded), strict=True)
+        pattern = b"".join(special.get(character) or _any_of(its) for character, its in choices)
+        return re.compile(pattern + _NO_ACCENT), notes
+
+    def _stored(self, text: str) -> str:
+        """Return what the tokenizer makes of a text, with its unknown parts as they were typed."""
+        encoded, parts = self._texts.reference.encode(text, add_special_tokens=False), []
+        for id, (start, stop) in zip(encoded.ids, encoded.offsets, strict=True):
+            typed, part = text[start:stop].strip(), self._texts.bytes_of(id)
+            if id == self.unknown and typed.encode() != part:
+                part = self.bytes_of(id).replace(part.lower(), f"{_OPEN}{typed}{_CLOSE}".encode())
+            elif id in self._texts.added:  # It may have taken the space beside it.
+                part = _GAP.encode() + part + _GAP.encode()
+            parts.append(part)
+        return " ".join(b"".join(parts).decode(errors="replace").split())
+
+    def _with_gaps(self, folded: str) -> str:
+        """A tokenizer such as WordPiece forgets whether there was a space beside punctuation."""
+        folded = folded.replace(f"{_OPEN}'{_CLOSE}", "'")  # A quote has a pattern of its own.
+        if not self._texts.keeps_spaces:
+            folded = "".join(f"{_GAP}{c}{_GAP}" if _is_punctuation(c) else c for c in folded)
+        return re.sub(f" *{_GAP}[ {_GAP}]*", _GAP, folded).strip(_GAP)
+
+    @cached_property
+    def _unknown_quotes(self) -> list[str]:
+        return [quote for quote in _QUOTES if _OPEN in self._stored(quote)]
+
+    def _notes_on_changes(self, text: str, stored: str) -> list[str]:
+        notes, unspaced, stored = [], text.replace(" ", ""), _unmarked(stored)
+        if self._stored("é").strip() == "e":
+            notes.append("The tokenizer drops accents, so a letter matches with any or none.")
+        elif _fold(stored.replace(" ", "")) != _fold(unspaced):
+            notes.append(f"The tokenizer stores this as “{stored}”, so that is what matches.")
+        if not self._texts.keeps_spaces and " " in self._stored(unspaced):
+            notes.append(
+                "The tokenizer does not store whether there was a space beside punctuation or a "
+                "Chinese character, so either matches."
+            )
+        return notes
+
+
+def _unmarked(text: str) -> str:
+    return text.translate(dict.fromkeys(map(ord, _MARKS)))
+
+
+def _is_punctuation(character: str) -> bool:
+    """This is BERT's rule, by which all of ASCII's symbols count."""
+    return character in string.punctuation or unicodedata.category(character)[0] == "P"
+
+
+def _fold(text: str) -> str:
+    """Give the same for texts that differ in case, in their quotes, or in how accents are coded."""
+    folded = unicodedata.normalize("NFD", text).casefold().replace("i\u0307", "i")
+    return unicodedata.normalize("NFC", folded).translate(_ALIKE)
+
+
+@cache
+def _unfolded() -> dict[str, list[str]]:
+    """List the other characters that fold to each text. None beyond U+1F000 has a case."""
+    others = defaultdict(list)
+    for character in map(chr, range(0x1F000)):
+        may_fold = character.casefold() != character or unicodedata.decomposition(character)
+        if (may_fold or ord(character) in _ALIKE) and (folded := _fold(character)) != character:
+            others[folded].append(character)
+    return dict(others)
+
+
+def _spellings_of(folded: str) -> set[bytes]:
+    """Return patterns for a folded character in every case, whole or decomposed."""
+    cases = [folded, *_unfolded().get(folded, ())]
+    spellings = [*cases, *(unicodedata.normalize("NFD", case) for case in cases)]
+    return {re.escape(spelling.encode().lower()) for spelling in spellings}
+
+
+def _choices(folded: str) -> list[set[bytes]]:
+    """Return the patterns that may stand for each character.
+
+    A character that folds to several, as ß does to ss, lends some of its bytes to each of them.
+    """
+    choices = list(map(_spellings_of, folded))
+    for size in (2, 3):
+        for start in range(len(folded) - size + 1):
+            for code in map(str.encode, _unfolded().get(folded[start : start + size], ())):
+                choices[start].add(b"%s(?=%s)" % (code[:1], code[1:]))
+                if size == 3:
+                    choices[start + 1].add(code[1:2])
+                choices[start + size - 1].add(code[size - 1 :])
+    return choices
+
+
+def _any_of(choices: set[bytes]) -> bytes:
+    return b"(?:%s)" % b"|".join(sorted(choices, reverse=True))
