@@ -653,7 +653,8 @@ ROUTES = {
         "/api/samples": "steps",
         "/api/mixture": "table",
         "/api/image": 404,
-        "/api/curves": "last loss scores settings speed status steps validation",
+        "/api/curves": "caveats grad_norm last loss lr origin scores settings speed spikes status "
+        "steps validation",
         "/api/batch": "line rows size spike step",
     },
 }

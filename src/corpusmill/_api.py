@@ -11,6 +11,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Unpack
 
 from corpusmill._base.console import Console, printable
@@ -25,10 +26,11 @@ from corpusmill._finetune.settings import FinetuneOptions
 from corpusmill._generate.settings import ChatOptions, SampleOptions
 from corpusmill._inspect.settings import ShowOptions
 from corpusmill._integrations.modelzoo.settings import CerebrasOptions
+from corpusmill._parallel.launch import launch
 from corpusmill._prepare.settings import JobSettings, PrepareOptions
 from corpusmill._pretrain.settings import PretrainOptions
 from corpusmill._search.settings import SearchOptions
-from corpusmill._train.settings import CallSettings, DoctorOptions, TrainOptions
+from corpusmill._train.settings import FAMILY_NAMES, CallSettings, DoctorOptions, TrainOptions
 from corpusmill._view.settings import ViewOptions
 from corpusmill._vocabulary.settings import TokenizerOptions
 
@@ -141,10 +143,11 @@ def train(
     """
     began = time.monotonic()
     parsed = parse(TrainOptions, {**options, "model": _stored_config(model), "out": out})
-    check_training("Training", parsed.call)
-    from corpusmill._train import command
+    with _starting(parsed):
+        check_training("Training", parsed.call)
+        from corpusmill._train import command
 
-    return command.train(corpus, parsed, Console(quiet), began, _checked(callback))
+        return command.train(corpus, parsed, Console(quiet), began, _checked(callback))
 
 
 def mix(weights: Mapping[Rows, float]) -> Mixture:
@@ -307,10 +310,11 @@ def finetune(
     began = time.monotonic()
     parsed = parse(FinetuneOptions, {**options, "task": task, "out": out})
     model, file = _name_of(model, "MODEL"), _name_of(file, "FILE")
-    check_training("Fine-tuning", parsed.call)
-    from corpusmill._finetune import command
+    with _starting(parsed, model):
+        check_training("Fine-tuning", parsed.call)
+        from corpusmill._finetune import command
 
-    result, text = command.finetune(model, file, parsed, Console(quiet), began)
+        result, text = command.finetune(model, file, parsed, Console(quiet), began)
     if text and not quiet:
         print(text)
     return result
@@ -397,13 +401,14 @@ def pretrain(
         "out": out,
     }
     parsed = parse(PretrainOptions, {**options, **named})
-    check_training("Training", parsed.call)
-    from corpusmill._pretrain import command
-    from corpusmill._read.sources import inputs_of
+    with _starting(parsed):
+        check_training("Training", parsed.call)
+        from corpusmill._pretrain import command
+        from corpusmill._read.sources import inputs_of
 
-    console = Console(quiet)
-    helpers = command.Helpers(executor_for(parsed.job, console), functions, _checked(callback))
-    return command.pretrain(inputs_of(inputs), parsed, console, began, helpers)
+        console = Console(quiet)
+        helpers = command.Helpers(executor_for(parsed.job, console), functions, _checked(callback))
+        return command.pretrain(inputs_of(inputs), parsed, console, began, helpers)
 
 
 @show_options(PublishOptions)
@@ -439,6 +444,22 @@ def check_training(purpose: str, call: CallSettings) -> None:
     from corpusmill._train.dashboards import check_dashboards
 
     check_dashboards(call)
+
+
+def _starting(
+    options: TrainOptions | PretrainOptions | FinetuneOptions, *models: str
+) -> AbstractContextManager[None]:
+    """Let the run's folder exist from now on, so that it can be viewed while torch is imported."""
+    from corpusmill._run.folder import Run
+    from corpusmill._run.status import starting
+
+    if options.call.dry_run or ((process := launch()) and process.rank):
+        return nullcontext()
+    given = dict(options.written)
+    names = [given.get(key) for key in ("init", "transfer", "tokenizer")]
+    if given.get("model") not in FAMILY_NAMES:
+        names.append(given.get("model"))
+    return starting(Run(options.call.out), [*models, *filter(None, names)])
 
 
 def _export_model(

@@ -131,9 +131,12 @@ def test_with_no_whole_checkpoint_it_stops_and_never_restarts(little, monkeypatc
     stop_after(monkeypatch, 5, little, steps=20, checkpoint_every=2)
     for folder in checkpoints():
         flip_a_byte(folder / "state.bin", 500_000) if loss == "altered" else shutil.rmtree(folder)
-    before = files_in("run")
-    assert "No checkpoint in run/checkpoints is whole" in refusal(train, little, steps=20)
-    assert files_in("run") == before
+    before = files_in("run", but=["ending.json"])
+    said = refusal(train, little, steps=20)
+    assert "No checkpoint in run/checkpoints is whole" in said
+    after = files_in("run")
+    assert json.loads(after.pop("ending.json")) == {"state": "failed", "message": said}
+    assert after == before
 
 
 @pytest.mark.medium

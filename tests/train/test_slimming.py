@@ -57,7 +57,7 @@ def test_list_shows_runs_with_their_sizes(pretrain, cache, capsys):
     pretrain(steps=2)
     train("run/corpus", out="stopped", steps=9, callback=lambda line: False)
     stopped, finished = cache("list")["runs"]
-    assert (stopped["state"], stopped["step"], stopped["steps"]) == ("unfinished", 1, 9)
+    assert (stopped["state"], stopped["step"], stopped["steps"]) == ("stopped", 1, 9)
     assert (finished["state"], finished["size"]) == ("finished", size("run"))
     for part in ("model", "checkpoints", "corpus"):
         assert finished["sizes"][part] == size(f"run/{part}") > 0

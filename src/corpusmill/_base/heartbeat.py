@@ -9,8 +9,8 @@ import os
 import platform
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -45,6 +45,11 @@ def _process_token(pid: int) -> str | None:
     return None
 
 
+def _own_beat() -> _Beat:
+    pid = os.getpid()
+    return _Beat(platform.node(), pid, _process_token(pid) or str(pid), time.time())
+
+
 def is_beating(path: Path) -> bool | None:
     """Tell whether the call that claimed a folder lives, without writing. None: it has left."""
     beat = read_optional_json(path, _Beat)
@@ -54,6 +59,28 @@ def is_beating(path: Path) -> bool | None:
         return time.time() - (beat.time if beat else path.stat().st_mtime) < _STALE_SECONDS
     except FileNotFoundError:
         return None
+
+
+@contextmanager
+def beating(path: Path) -> Iterator[None]:
+    """Keep a beat that claims nothing, until the block ends or the file is deleted."""
+    ended = threading.Event()
+
+    def keep_beating() -> None:
+        while not ended.wait(_WRITE_SECONDS) and os.path.exists(path):
+            with suppress(OSError):
+                write_json(path, _own_beat())
+
+    write_json(path, _own_beat())
+    thread = threading.Thread(target=keep_beating, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        with suppress(OSError):
+            path.unlink()
 
 
 class Heartbeat:
@@ -67,7 +94,7 @@ class Heartbeat:
         self._path, self._knock, self._what = path, path.with_suffix(".knock"), what
         self._written_at = 0.0
         self._console = console
-        self._token = _process_token(os.getpid()) or str(os.getpid())
+        self._token = _own_beat().token
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._keep_beating, daemon=True)
         self._rival: _Beat | None = None

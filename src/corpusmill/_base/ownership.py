@@ -15,6 +15,8 @@ TOKENIZER_MARKER = "corpusmill-tokenizer.json"
 EXPORT_MARKER = ".corpusmill-export.jsonl"  # It is hidden, or `datasets` would read it as data.
 MODEL_MARKER = ".corpusmill-model.json"
 CHECKPOINT_MARKER = "state.bin"
+# A call is about to make a run here. It is hidden, so that it is never read as input.
+STARTING = ".corpusmill-starting.json"
 
 _FOLDERS_OF_A_RUN = (
     "tokenizer",
@@ -33,7 +35,7 @@ _FILES_OF_A_RUN = (
     "options.yaml",
 )
 _OPEN_FOLDERS = ("model", "adapter")  # A run keeps the files that the user adds to these.
-_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found"}
+_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found", STARTING}
 
 
 class RunFolder(NamedTuple):

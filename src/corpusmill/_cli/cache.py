@@ -52,7 +52,7 @@ def _describe_run(run: dict[str, Any]) -> str:
     state = run["state"]
     if run["steps"]:
         state += f", at step {run['step']:,} of {run['steps']:,}"
-    facts = {"run": state, "command": run["command"]}
+    facts = {"run": state, "ending": " ".join(run["message"].split()), "command": run["command"]}
     facts["size"] = f"{format_size(run['size'])}: {parts}"
     if run["state"] == "finished" and run["sizes"]["checkpoints"]:
         facts["to slim"] = shlex.join(["corpusmill", "cache", "prune", display_path(run["path"])])

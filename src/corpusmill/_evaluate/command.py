@@ -29,7 +29,7 @@ from corpusmill._evaluate.validation import validation_texts
 from corpusmill._model.building import silence_transformers
 from corpusmill._model.families import family_of
 from corpusmill._parallel.shards import count_parameters
-from corpusmill._read.sources import names_of
+from corpusmill._read.sources import names_of, storable
 from corpusmill._run.card_files import refresh_card
 from corpusmill._run.folder import parent_of
 from corpusmill._run.pretrained import (
@@ -216,7 +216,9 @@ class _ModelCall:
         found = [*text.caveats, *caveats.of_tokenizer(text.tokenizer, score.unknown_share, True)]
         key = digest([corpus.fingerprint for corpus in text.corpora], text.picked is None)
         amount, figures = format_size(score.text_bytes), report.text_figures(score)
-        self._keep(text.name, amount, step, figures, found + report.floor_caveats(score), key)
+        for_card = found + report.floor_caveats(score)
+        # The fingerprints differ with the tokenizer, so they cannot match two models' results.
+        self._keep(text.name, amount, step, figures, for_card, key, digest(text.key, amount))
         return ScoredText(text.name, text.key, score, found)
 
     def _scored_pairs(self, scorer: Scorer, listed: _Pairs, step: int | None) -> ScoredPairs:
@@ -264,12 +266,14 @@ class _ModelCall:
         scores: list[Score],
         found: list[str],
         key: str,
+        shared_key: str = "",
     ) -> None:
         """Keep a result in the run at once, so that a kill loses none that is finished."""
         source = self._source
         if not isinstance(source, RunModel) or not source.is_in_run or step is None:
             return
-        result = Result(names_of([file])[0], amount, step, source.state.steps, scores, found)
+        name, path, steps = names_of([file])[0], storable(file), source.state.steps
+        result = Result(name, amount, step, steps, scores, found, path, shared_key or key)
         try:
             keep_result(source.run, result, key)
             refresh_card(source.run, source.state, self._console)

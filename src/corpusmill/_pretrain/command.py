@@ -104,8 +104,8 @@ def pretrain(
                 gc.collect()  # The next trainer needs the memory of this one.
                 torch.cuda.empty_cache()
                 ranks.on_rank0(partial(builder.take_more, shortage))
-            call.release()  # While it is scored, the run is finished and must look so.
             if test_sets and result["status"] == "finished":
+                call.release()  # While it is scored, the run is finished and must look so.
                 result |= ranks.on_rank0(lambda: scoring.score(builder.run, test_sets, console))
             return result
 

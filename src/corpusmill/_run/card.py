@@ -25,10 +25,9 @@ from corpusmill._run.metrics import (
     tokens_trained,
 )
 from corpusmill._run.recipe import Embed, Init, Recipe, Task, Transfer, public_name
-from corpusmill._run.results import Result
+from corpusmill._run.results import Result, caveats_of, told_apart
 from corpusmill._shape.template import parse
 from corpusmill._store.manifest import describe_sample
-from corpusmill._store.selected import Curation
 
 _EXAMPLES = {
     "fill-mask": 'f"Some text with a {model.tokenizer.mask_token}."',
@@ -196,26 +195,21 @@ def _evaluation(results: list[Result], step: int, steps: int) -> str:
     if not results:
         return ""
     rows = ["| Data | Measure | Score | Baseline |", "| --- | --- | --- | --- |"]
-    for result in results:
-        data = f"{_file_name(result.data)}, {result.amount}"
+    names = told_apart([_file_name(result.data) for result in results])
+    for name, result in zip(names, results, strict=True):
+        data = f"{name}, {result.amount}"
         if (result.step, result.steps) != (step, steps):
             data += f"; measured at step {result.step:,} of {result.steps:,}"
         for score in result.scores:
-            floor = f"{score.format(score.floor)} ({score.floor_name})"
-            rows.append(f"| {data} | {score.metric} | {score.with_error()} | {floor} |")
+            rows.append(f"| {data} | {score.metric} | {score.with_error()} | {score.baseline()} |")
     note = "± is one standard error."
     if any("pseudo" in score.metric for result in results for score in result.scores):
         note += " Pseudo bits per byte are not comparable with a causal model's bits per byte."
-    return "\n".join(["\n## Evaluation\n", *rows, f"\n{note}\n"]) + _caveats(results)
+    return "\n".join(["\n## Evaluation\n", *rows, f"\n{note}\n"]) + _caveats(names, results)
 
 
-def _caveats(results: list[Result]) -> str:
-    """Give each caveat once, with the files that it holds for."""
-    files: dict[str, list[str]] = {}
-    for result in results:
-        for caveat in result.caveats:
-            files.setdefault(caveat, []).append(_file_name(result.data))
-    items = [f"- {', '.join(names)}: {_sentence(caveat)}\n" for caveat, names in files.items()]
+def _caveats(names: list[str], results: list[Result]) -> str:
+    items = [f"- {files}: {_sentence(caveat)}\n" for files, caveat in caveats_of(names, results)]
     return "".join(["\nBear in mind:\n\n", *items]) if items else ""
 
 
@@ -243,7 +237,7 @@ def _settings(state: RunState, step: int, lines: list[Line]) -> dict[str, str]:
         "Corpus": f"{corpus.documents:,} documents, {corpus.tokens:,} tokens",
         "Sample": "; ".join(describe_sample(x.share, x.unsampled) for x in corpus.samples),
         "Corpus fingerprint": ", ".join([*fingerprints, *added]),
-        "Curation": "; ".join(map(_curation, corpus.curation)),
+        "Curation": "; ".join(each.describe(_code, _plain) for each in corpus.curation),
         "Steps": f"{step:,} of {state.steps:,}",
         "Tokens seen": f"{tokens_trained(lines[-1], recipe):,}" if lines else "",
         "Time": f"{format_duration(seconds_trained(lines, recipe))} of steps" if lines else "",
@@ -261,15 +255,6 @@ def _settings(state: RunState, step: int, lines: list[Line]) -> dict[str, str]:
         epochs = "" if state.budget else f", in {plural(task.epochs, 'epoch')}"
         facts["Examples"] = f"{corpus.documents:,}{epochs}"
     return {name: value for name, value in facts.items() if value}
-
-
-def _curation(curation: Curation) -> str:
-    dropped = sum(curation.dropped.values())
-    reasons = ", ".join(f"{count:,} {_plain(why)}" for why, count in curation.dropped.items())
-    return (
-        f"{_code(curation.choices)} kept {curation.documents:,} of "
-        f"{plural(curation.documents + dropped, 'document')} (dropped: {reasons or 'none'})"
-    )
 
 
 def _scores(last: dict[str, Line], recipe: Recipe) -> dict[str, str]:

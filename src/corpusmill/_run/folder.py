@@ -22,6 +22,7 @@ from corpusmill._base.heartbeat import Heartbeat
 from corpusmill._base.ownership import (
     CHECKPOINT_MARKER,
     RUN_MARKER,
+    STARTING,
     find_run,
     refuse_foreign,
     refuse_part_of_run,
@@ -252,7 +253,9 @@ class Run:
         self.evaluations = self.path / "evaluations"
         self.options = self.path / "options.yaml"
         self.time = self.path / "time.json"
+        self.starting = self.path / STARTING
         self.beat = self.path / "heartbeat.json"
+        self.ending = self.path / "ending.json"
 
     def __str__(self) -> str:
         return display_path(self.path)

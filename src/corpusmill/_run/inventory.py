@@ -11,10 +11,10 @@ from typing import Any
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._base.files import cache_folder, read_optional_json, write_json
 from corpusmill._base.hashing import digest
-from corpusmill._base.heartbeat import is_beating
 from corpusmill._base.ownership import RUN_MARKER
 from corpusmill._read.sources import storable
 from corpusmill._run.folder import Run
+from corpusmill._run.status import status_of
 from corpusmill._store import inventory as corpora
 from corpusmill._store.inventory import LastUse, size_of
 
@@ -79,12 +79,13 @@ def _describe(run: Run) -> dict[str, Any]:
         "last_used": used.isoformat(timespec="seconds"),
     }
     try:
-        state = run.read_state()
-    except CorpusmillError:
-        return facts | {"state": "unreadable", "step": 0, "steps": 0, "command": None}
-    status = "running" if is_beating(run.beat) else "finished" if state.has_ended else "unfinished"
+        status, state = status_of(run), run.read_state()
+    except CorpusmillError as error:
+        unknown = {"step": 0, "steps": 0, "command": None}
+        return facts | {"state": "unreadable", "message": str(error)} | unknown
     return facts | {
-        "state": status,
+        "state": status.state,
+        "message": f"{status.message} {status.checkpoint}".strip(),
         "step": state.steps if state.has_ended else max(run.committed_steps(), default=0),
         "steps": state.steps,
         "command": state.commands.lines[0] if state.commands else None,

@@ -12,7 +12,7 @@ The kept documents are numbered from 0. Their tokens keep their places in the co
 import os
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,7 @@ from corpusmill._base.files import (
 )
 from corpusmill._base.hashing import digest
 from corpusmill._base.ownership import SELECTION_MARKER
+from corpusmill._base.units import plural
 from corpusmill._store import inventory
 from corpusmill._store.chunk import count_kinds
 from corpusmill._store.documents import Documents, ranges_around
@@ -57,6 +58,13 @@ class Curation(msgspec.Struct):
     choices: str  # These are the flags, with no file's folder.
     documents: int  # So many were kept.
     dropped: dict[str, int]
+
+    def describe(self, code: Callable[[str], str] = str, plain: Callable[[str], str] = str) -> str:
+        """The two functions make the flags and the reasons safe for a model's card."""
+        total = plural(self.documents + sum(self.dropped.values()), "document")
+        reasons = ", ".join(f"{count:,} {plain(why)}" for why, count in self.dropped.items())
+        kept = f"{code(self.choices)} kept {self.documents:,} of {total}"
+        return f"{kept} (dropped: {reasons or 'none'})"
 
 
 class CurateCall(msgspec.Struct):

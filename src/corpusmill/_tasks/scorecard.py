@@ -9,7 +9,7 @@ from corpusmill._base.console import printable
 from corpusmill._base.estimates import Estimate
 from corpusmill._base.redaction import redacted
 from corpusmill._base.text_tables import aligned
-from corpusmill._read.sources import names_of
+from corpusmill._read.sources import names_of, storable
 from corpusmill._run.results import Result, Score
 
 _LONGEST_NAME = 48
@@ -90,7 +90,8 @@ class Scorecard:
             caveats.append(f"That is not clearly better than {self.baseline.name}.")
         if self.is_worse_than_start:
             caveats.append("Training made it worse than the model that it began as.")
-        return Result(names_of([self.file])[0], self.amount, step, steps, figures, caveats)
+        name, path = names_of([self.file])[0], storable(self.file)
+        return Result(name, self.amount, step, steps, figures, caveats, path, self.key)
 
     def as_json(self) -> dict[str, Any]:
         def values(entry: Entry) -> dict[str, float]:

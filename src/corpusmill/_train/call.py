@@ -1,15 +1,17 @@
 """One call of `train`, `pretrain` or `finetune` on a run: its ranks, its claim and its time."""
 
 import math
+import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from types import FrameType
 
 from corpusmill._base.console import Console
-from corpusmill._base.errors import explain_os_errors
+from corpusmill._base.errors import CorpusmillError, explain_os_errors
+from corpusmill._base.files import write_json
 from corpusmill._base.heartbeat import Heartbeat
 from corpusmill._base.units import MB
 from corpusmill._device import accelerators, devices
@@ -19,6 +21,7 @@ from corpusmill._run import inventory
 from corpusmill._run.commands import Invocation, note_call, write_options
 from corpusmill._run.folder import Run, RunState
 from corpusmill._run.ledger import TimeLedger, open_ledger, refunding_mistakes
+from corpusmill._run.status import Ending, last_checkpoint
 from corpusmill._train.settings import CallSettings
 
 _SLOW_DRIVE = 20 * MB  # It writes this much a second.
@@ -37,6 +40,7 @@ class Clock:
         self._last_save = 1.0
         self._last_evaluation: float | None = None
         self.signal: int | None = None
+        self.has_run_out = False  # The time has been found to be up.
 
     def record_step(self, seconds: float) -> None:
         self._longest_step = max(self._longest_step, seconds)
@@ -75,7 +79,9 @@ class Clock:
     def is_time_up(self) -> bool:
         """Return whether another step, a save and a last measurement might overrun the limit."""
         needed = 1.2 * self._longest_step + self.seconds_to_stop()
-        return self._deadline is not None and time.monotonic() + needed > self._deadline
+        if self._deadline is not None and time.monotonic() + needed > self._deadline:
+            self.has_run_out = True
+        return self.has_run_out
 
     def is_stop_requested(self) -> bool:
         return self.signal is not None
@@ -148,6 +154,8 @@ class Call:
         stack = ExitStack()
         self.heartbeat = stack.enter_context(self._new_heartbeat())
         self._claim = stack
+        for sign in (self.run.starting, self.run.ending):
+            sign.unlink(missing_ok=True)
         self.run.remove_temporary_files()
         inventory.remember(self.run)
         if not self.run.has_saved(self.state):  # Otherwise this call may yet be refused.
@@ -164,10 +172,24 @@ class Call:
     def _new_heartbeat(self) -> Heartbeat:
         return self.run.heartbeat(self.console, self.ledger.write if self.ledger else None)
 
-    def release(self) -> None:
+    def release(self, ending: Ending | None = None) -> None:
+        """Give the run up, if this call has it. The state tells of one that is finished."""
         claim, self._claim = self._claim, None
-        if claim:
-            claim.close()
+        if not claim:
+            return
+        # The disk may be full, or the run may be another call's by now.
+        with claim, suppress(OSError, CorpusmillError):
+            if ending and not self.state.has_ended:
+                self.heartbeat.check_now()
+                write_json(self.run.ending, ending)
+
+    def end(self, error: BaseException | None) -> None:
+        """Record the error, as the terminal will show it."""
+        if error and self._claim and os.path.exists(self.run.metrics):
+            with suppress(OSError):
+                self.console.say(f"The run {self.run} ends here. {last_checkpoint(self.run)}")
+        # Without an error, only the dry run of `pretrain` still has its claim.
+        self.release(Ending.of_error(error) if error else Ending("stopped", "It was a dry run."))
 
 
 @contextmanager
@@ -183,6 +205,7 @@ def open_call(
     joining = join_ranks(settings.parallel, settings.rank_timeout, settings.out)
     with (
         refunding_mistakes(run, began),
+        ExitStack() as at_the_end,  # By then, the contexts below have put an error into words.
         explain_os_errors(run),
         nullcontext(Ranks()) if is_alone else joining as ranks,
         accelerators.explain_out_of_memory(),
@@ -190,9 +213,7 @@ def open_call(
         devices.keeping_generators(),
     ):
         call = Call(settings, ranks, console, began, invocation)
-        try:
-            yield call
-        finally:
-            call.release()
+        at_the_end.push(lambda kind, error, trace: call.end(error))
+        yield call
     if call.stopped_by:
         signal.raise_signal(call.stopped_by)  # Now that the run is safe, end as was asked.

@@ -4,6 +4,7 @@
 """
 
 import math
+import signal
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from functools import partial
@@ -22,6 +23,7 @@ from corpusmill._run.folder import CorpusInfo
 from corpusmill._run.recipe import Recipe
 from corpusmill._run.schedules import Scheduler
 from corpusmill._run.slimming import tell_of_large_checkpoints
+from corpusmill._run.status import Ending
 from corpusmill._tokenize.tokenizer import Tokenizer
 from corpusmill._train import estimate
 from corpusmill._train.autotune.workload import TrialBudget
@@ -139,15 +141,25 @@ def _fit(call: Call, job: Job, user_function: UserFunction | None) -> int:
         if step == state.steps:
             job.deliver(trainer, validator.best_step())
             ranks.on_rank0(lambda: tell_of_large_checkpoints(run, console))
-    call.release()
-    if step < state.steps:
-        call.stopped_by = max(ranks.all_gather(call.clock.signal or 0))
-        if not job.is_pausing():
-            console.say(
-                f"Stopped after step {step:,} of {state.steps:,}. "
-                "The same command goes on from there."
-            )
+    if step == state.steps:
+        call.release()
+        return step
+    call.stopped_by = max(ranks.all_gather(call.clock.signal or 0))
+    if not job.is_pausing():
+        ending = _why_stopped(call, step)
+        call.release(ending)
+        console.say(ending.message)
     return step
+
+
+def _why_stopped(call: Call, step: int) -> Ending:
+    is_late = call.ranks.any(call.clock.has_run_out) and not call.stopped_by
+    why = "at its --time-limit" if is_late else "as its callback asked"
+    if call.stopped_by:
+        why = "by Ctrl-C" if call.stopped_by == signal.SIGINT else "by SIGTERM"
+    where = f"after step {step:,} of {call.state.steps:,}" if step else "before its first step"
+    message = f"Stopped {where}, {why}. The same command goes on from there."
+    return Ending("time-limit" if is_late else "stopped", message)
 
 
 def resume(call: Call, job: Job) -> Resumed:

@@ -23,6 +23,7 @@ from corpusmill._run.recipe import LENGTHS, RecipeName
 
 BelowOne = Annotated[float, Meta(ge=0, lt=1)]
 
+FAMILY_NAMES = ("gpt2", "llama", "bert", "roberta", "modernbert", "longformer", "bigbird")
 _SHORTEST_ROW = 4
 
 
@@ -50,7 +51,7 @@ class RecipeSettings(Settings, frozen=True, kw_only=True):
     model: Annotated[
         str | None,
         about(
-            "gpt2, llama, bert, roberta, modernbert, longformer or bigbird; or a config.json, "
+            f"{', '.join(FAMILY_NAMES[:-1])} or {FAMILY_NAMES[-1]}; or a config.json, "
             "folder or Hub name whose configuration is used with fresh weights.",
             is_path=True,
         ),

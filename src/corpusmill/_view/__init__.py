@@ -4,7 +4,7 @@
 has one method for each route under /api/, which takes a `Query` and returns what is sent as JSON.
 
     corpus       The rows of a corpus, under a layout that the page may change, and its `curation`.
-    run          A run's `status`, its `curves` and samples, and through `run_rows` its batches.
+    run          A run's status, `curves`, samples and `run_tables`; through `run_rows` its batches.
     comparison   Several runs side by side.
     hdf5         ModelZoo's files or exported ones, whose rows `hdf5_rows` interprets.
 

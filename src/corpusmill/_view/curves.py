@@ -13,12 +13,11 @@ from numpy.typing import NDArray
 
 from corpusmill._base.files import read_bytes
 from corpusmill._run.folder import Run
-from corpusmill._run.metrics import INITIAL, Line, parse_metrics
+from corpusmill._run.metrics import COUNTERS, INITIAL, Line, parse_metrics
 
 Floats = NDArray[np.float64]
 MAX_POINTS = 1500
 _BLOCK_BYTES = 1 << 18
-_NOT_DRAWN = {"step", "time", "lr", "grad_norm"}
 
 
 class Curve(NamedTuple):
@@ -105,7 +104,7 @@ class Metrics:
         steps = columns["step"]
         for name, values in columns.items():
             is_there = np.isfinite(values)
-            if name in _NOT_DRAWN or not is_there.any():
+            if name in COUNTERS or not is_there.any():
                 continue
             if name.startswith(INITIAL):
                 initial = Curve(np.zeros(1, np.int32), values[is_there][:1])
@@ -132,7 +131,7 @@ class Metrics:
         return {"step": np.arange(first, last + 1)} | {
             name: np.fromiter(map(getter, lines), float, len(lines))
             for name, getter in getters.items()
-            if name not in _NOT_DRAWN and not name.startswith(INITIAL)
+            if name not in COUNTERS and not name.startswith(INITIAL)
         }
 
     def _any_columns(self, data: bytes) -> dict[str, Floats]:

@@ -7,34 +7,27 @@ from typing import Any
 import numpy as np
 
 from corpusmill._base.errors import CorpusmillError
-from corpusmill._base.files import display_path
-from corpusmill._base.heartbeat import is_beating
-from corpusmill._base.settings import non_defaults
 from corpusmill._run.folder import Run, RunState
 from corpusmill._run.ledger import seconds_of_calls
 from corpusmill._run.metrics import Line, is_extra, title_of
-from corpusmill._run.recipe import Task
-from corpusmill._run.results import results_up_to
 from corpusmill._run.samples import samples_of
+from corpusmill._run.status import status_of
+from corpusmill._view import run_tables
 from corpusmill._view.corpus import LAYOUT_SETTINGS
 from corpusmill._view.curves import NO_CURVE, Metrics
-from corpusmill._view.figures import settings_table
-from corpusmill._view.run_rows import RunRows, find_corpora
+from corpusmill._view.run_corpora import find_corpora, has_rows
+from corpusmill._view.run_rows import RunRows
 from corpusmill._view.server import Query
+from corpusmill._view.spikes import spikes_in
 
 _MAX_SAMPLES = 40
-
-
-def _has_rows(state: RunState) -> bool:
-    """A run that is preparing has none yet, and one of `finetune` has no corpus."""
-    return bool(state.recipe and state.corpus and not isinstance(state.recipe.objective, Task))
 
 
 def stamp_of_run(path: Path, moved: tuple[str, ...]) -> object:
     """Cover what decides the batches. All that changes with the steps is read at each request."""
     run = Run(path)
-    state = run.read_state()
-    folders = find_corpora(run, state, moved) if _has_rows(state) else []
+    state = run.read_state_or_new()
+    folders = find_corpora(run, state, moved) if has_rows(state) else []
     return [state.key, list(map(str, folders))]
 
 
@@ -44,9 +37,9 @@ class RunView:
     def __init__(self, path: Path, moved: tuple[str, ...]) -> None:
         self.run = Run(path)
         self.metrics = Metrics(self.run)
-        state = self.run.read_state()
+        state = self.run.read_state_or_new()
         self.recipe = state.recipe
-        self._rows = RunRows(self.run, state, moved) if _has_rows(state) else None
+        self._rows = RunRows(self.run, state, moved) if has_rows(state) else None
 
     @property
     def rows(self) -> RunRows:
@@ -71,16 +64,22 @@ class RunView:
         return about | {"layout": layout, "files": files, "pages": pages}
 
     def curves(self, query: Query) -> dict[str, Any]:
-        (series, last), state = self.metrics.read(), self.run.read_state()
+        (series, last), state = self.metrics.read(), self.run.read_state_or_new()
+        scores, caveats = run_tables.scores(self.run, state)
         curves = {
-            "status": status_of(self.run, state, last),
+            "status": self.status(state, last),
             "steps": state.steps,
             "last": last,
             "loss": series.get("loss", NO_CURVE).extremes(),
+            "spikes": spikes_in(series.get("loss", NO_CURVE)),
             "speed": series.get("tokens_per_second", NO_CURVE).extremes(),
             "validation": series.get("val_loss", NO_CURVE).extremes(),
-            "settings": self.settings(state),
-            "scores": self.scores(state),
+            "lr": series.get("lr", NO_CURVE).extremes(),
+            "grad_norm": series.get("grad_norm", NO_CURVE).extremes(),
+            "origin": run_tables.origin(state) + run_tables.commands(state),
+            "settings": run_tables.settings(state),
+            "scores": scores,
+            "caveats": caveats,
         }
         titles = {name: title_of(name) for name in series if is_extra(name)}
         extra = {t[0].upper() + t[1:]: series[name].extremes() for name, t in titles.items()}
@@ -123,73 +122,16 @@ class RunView:
     def _steps_done(self) -> int:
         return int((self.metrics.read()[1] or {}).get("step", 0))
 
-    def settings(self, state: RunState) -> list[tuple[str, str]]:
-        """List the recipe as options, without the settings of documents that are defaults."""
-        if not self.recipe or not state.corpus:
-            return settings_table(state.source_options or {})
-        recipe, per_document = self.recipe, self.recipe.data.per_document
-        shown = {
-            name: value
-            for name, value in recipe.options().items()
-            if name not in per_document.__struct_fields__ or name in non_defaults(per_document)
+    def status(self, state: RunState, last: Line | None) -> dict[str, Any]:
+        # A line may lack its time.
+        stepped_at = (last.get("time") or self.run.metrics.stat().st_mtime) if last else None
+        budget = state.budget and {
+            "seconds": state.budget.seconds,
+            "spent": sum(seconds_of_calls(self.run, state.budget).values()),
         }
-        shown |= {"optimizer": recipe.optimizer.name, "schedule": recipe.schedule.name}
-        shown["validation_fraction"] = recipe.validation.fraction  # It may be less than was asked.
-        if shown["branch"]:
-            shown["branch"] = recipe.start.source
-        entries = zip(state.corpus.paths, self.recipe.data.corpora, strict=True)
-        corpora = (
-            display_path(path) + (f":{e.weight:g}" if e.weight else "") for path, e in entries
-        )
-        tokenizer = state.corpus.tokenizer
-        first = {
-            "corpus": ", ".join(corpora),
-            "corpus version": " ".join(entry.fingerprint[:8] for entry in self.recipe.data.corpora),
-            "curation": "; ".join(c.choices for c in state.corpus.curation) or None,
-            "tokenizer": f"{tokenizer.kind} of {tokenizer.vocab_size:,} ({tokenizer.identity[:8]})",
-            "parameters": state.parameters,
-            "steps": state.steps,
-            "precision": state.execution and state.execution.precision,
+        return status_of(self.run)._asdict() | {
+            "stepped_at": stepped_at,
+            # The browser's clock may be another machine's.
+            "seconds_ago": stepped_at and max(0, round(time.time() - stepped_at)),
+            "budget": budget,
         }
-        return settings_table(first | shown)
-
-    def scores(self, state: RunState) -> list[tuple[str, str, str]]:
-        """Return what `eval` and `finetune` have measured: its title, its value and its floor."""
-        return [
-            (
-                f"{result.data} ({result.amount}): {score.metric}",
-                f"{score.with_error()} at step {result.step:,}",
-                f"{score.floor_name} {score.format(score.floor)}",
-            )
-            for result in results_up_to(self.run, state.steps)
-            for score in result.scores
-        ]
-
-
-def status_of(run: Run, state: RunState, last: Line | None) -> dict[str, Any]:
-    """`state` is one of preparing, training, stopped, killed and finished.
-
-    A call that ends in any orderly way takes its heartbeat with it, and a killed one leaves it.
-    """
-    is_alive = is_beating(run.beat)
-    if is_alive is None:
-        state = run.read_state()  # It may have finished since that was read.
-    if is_alive:
-        name = "training" if state.recipe else "preparing"
-    elif state.has_ended:
-        name = "finished"
-    else:
-        name = "stopped" if is_alive is None else "killed"
-    # A line may lack its time.
-    stepped_at = (last.get("time") or run.metrics.stat().st_mtime) if last else None
-    budget = state.budget and {
-        "seconds": state.budget.seconds,
-        "spent": sum(seconds_of_calls(run, state.budget).values()),
-    }
-    return {
-        "state": name,
-        "stepped_at": stepped_at,
-        # The browser's clock may be another machine's.
-        "seconds_ago": stepped_at and max(0, round(time.time() - stepped_at)),
-        "budget": budget,
-    }

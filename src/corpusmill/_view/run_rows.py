@@ -1,8 +1,8 @@
 """A run's corpora as the page shows them: each step's batch, and the steps that had a text."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import accumulate, islice
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -19,14 +19,13 @@ from corpusmill._run.data import mixed_rows, row_options, with_lone_spaces
 from corpusmill._run.folder import Run, RunState
 from corpusmill._run.recipe import Recipe
 from corpusmill._run.spikes import Spike, mean_loss
-from corpusmill._store import inventory
 from corpusmill._store.documents import Documents
-from corpusmill._store.folder import CorpusFolder
 from corpusmill._store.lines import sources_of
 from corpusmill._view.corpus import CorpusView
 from corpusmill._view.curves import Metrics
 from corpusmill._view.figures import percentage
 from corpusmill._view.places import Places
+from corpusmill._view.run_corpora import find_corpora
 from corpusmill._view.sequences import TokenSequence, sequences_of
 from corpusmill._view.server import Query
 from corpusmill._view.spikes import blame, describe, loss_of, spike_at
@@ -34,20 +33,6 @@ from corpusmill._view.spikes import blame, describe, loss_of, spike_at
 _LISTED_ROWS, _LISTED_DOCUMENTS = 32, 300  # An answer ends after so many, and the page asks on.
 _PREVIEW_TOKENS = 48
 _STEPS_OF_ROW, _STEPS_OF_HIT = 100, 10  # At most so many are listed.
-
-
-def find_corpora(run: Run, state: RunState, moved: tuple[str, ...]) -> list[CorpusFolder | None]:
-    """Look where --corpus says, where each was, beside the run, and in all that are known here."""
-
-    def find(path: str, fingerprint: str) -> CorpusFolder | None:
-        def first_of(folders: list[CorpusFolder]) -> CorpusFolder | None:
-            return next((f for f in folders if f.version(fingerprint).exists()), None)
-
-        beside = CorpusFolder(run.path.parent / PurePath(path).name)
-        likely = [*map(CorpusFolder, moved), run.corpus_folder(path, fingerprint), beside]
-        return first_of(likely) or first_of(inventory.known())
-
-    return [find(*version) for version in state.versions]
 
 
 class RunRows:
@@ -63,30 +48,41 @@ class RunRows:
         for number in range(1, 1 + len(self._additions)):
             self.names[number] += f", addition {number}"
         self._is_mixture = len(self.names) > 1
+        # Without one of its corpora, the others have their rows, but the run's order is unknown.
+        self._gone = {
+            index: f"The corpus that this run trains on is no longer in {self.names[index]}. If it "
+            "has moved, start the viewer with `--corpus NEW_PLACE`. If it is gone, prepare the "
+            "same text with the same tokenizer again."
+            for index, folder in enumerate(self._folders)
+            if not folder
+        }
 
     @cached_property
+    def _found(self) -> dict[int, Documents]:
+        places = enumerate(zip(self._folders, self._versions, strict=True))
+        return {
+            n: open_documents(folder, version) for n, (folder, (_, version)) in places if folder
+        }
+
+    def _require(self, indices: Iterable[int]) -> None:
+        if gone := self._gone.keys() & indices:
+            raise CorpusmillError(self._gone[min(gone)])
+
+    @property
     def corpora(self) -> list[Documents]:
         """The versions that the run trains on."""
-        corpora = []
-        for name, folder, (_, fingerprint) in zip(
-            self.names, self._folders, self._versions, strict=True
-        ):
-            if not folder:
-                raise CorpusmillError(
-                    f"The corpus that this run trains on is no longer in {name}. If it has moved, "
-                    "start the viewer with `--corpus NEW_PLACE`. If it is gone, prepare the same "
-                    "text with the same tokenizer again."
-                )
-            corpora.append(open_documents(folder, fingerprint))
-        return corpora
+        self._require(self._gone)
+        return list(self._found.values())
 
     @cached_property
-    def _views(self) -> list[CorpusView]:
-        views = []
-        for index, corpus in enumerate(self.corpora):
-            options = row_options(self._recipe, self.corpora, index, "train")
-            rules = {"needs_target": True, "careful_cuts": self._recipe.data.careful_cuts}
-            views.append(CorpusView(corpus, options.rows, options.per_document, None, **rules))
+    def _views(self) -> dict[int, CorpusView]:
+        views, recipe = {}, self._recipe
+        for index, corpus in self._found.items():
+            # Of the other corpora, only their fields count, so this one stands in for a lost one.
+            corpora = [self._found.get(other, corpus) for other in range(len(self.names))]
+            options = row_options(recipe, corpora, index, "train")
+            rules = {"needs_target": True, "careful_cuts": recipe.data.careful_cuts}
+            views[index] = CorpusView(corpus, options.rows, options.per_document, None, **rules)
         return views
 
     @cached_property
@@ -94,7 +90,8 @@ class RunRows:
         return mixed_rows(self._recipe, self.corpora, "train", self._additions)
 
     def chosen(self, query: Query) -> CorpusView:
-        return self._views[query.number("file", len(self.names))]
+        self._require([index := query.number("file", len(self.names))])
+        return self._views[index]
 
     def mixture(self, steps_done: int) -> list[list[str]]:
         """Return a table of each corpus's weight, and of how much of it has been trained on."""
@@ -160,6 +157,8 @@ class RunRows:
         index, view = query.number("file", len(self.names)), self.chosen(query)
         found = view.row(query)
         found |= {"sequences": self._as_trained(index, found["sequences"]), "batches": None}
+        if self._gone:
+            return found
         shown, trained = view.rows_for(query), self._mixture.parts[index]
         if (shown.source.plan.key, shown.settings) != (trained.source.plan.key, trained.settings):
             return found
@@ -173,20 +172,23 @@ class RunRows:
     def search(self, query: Query, steps: int) -> dict[str, Any]:
         """Search one corpus after the other, or only that of `file`."""
         indices = [query.number("file", len(self.names))] if "file" in query else None
-        indices = indices or list(range(len(self.names)))
-        starts = [0, *accumulate(len(self.corpora[index]) for index in indices)]
+        self._require(indices := indices or list(self._found) or [0])
+        starts = [0, *accumulate(len(self._found[index]) for index in indices)]
         first = query.number("from", starts[-1])
         number = sum(start <= first for start in starts) - 1
         index, start = indices[number], starts[number]
 
         def more_about(places: Places, result: dict[str, Any]) -> dict[str, Any]:
             target = result["target"] and result["target"] | {"file": index}
-            batches = self._batches_of(index, places, steps)
+            batches = None if self._gone else self._batches_of(index, places, steps)
             return {"source": self._named(index, result["source"]), "batches": batches} | (
                 {"target": target} if self._is_mixture else {}
             )
 
         found = self._views[index].search(Query(query | {"from": str(first - start)}), more_about)
+        found["notes"] += [
+            f"Not searched, and no steps are known: {x}" for x in self._gone.values()
+        ]
         return found | {"next": start + found["next"], "of": starts[-1]}
 
     def _batches_of(self, index: int, places: Places, steps: int) -> list[dict[str, int]]:

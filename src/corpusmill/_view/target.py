@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
-from corpusmill._base.files import display_path, location, stamp_of
+from corpusmill._base.files import children, display_path, is_temporary, location, stamp_of
 from corpusmill._base.hashing import digest
-from corpusmill._base.ownership import CORPUS_MARKER, state_files
+from corpusmill._base.ownership import CORPUS_MARKER, STARTING, state_files
 from corpusmill._base.settings import flag, non_defaults
 from corpusmill._corpus import Corpus, documents_of, open_documents
 from corpusmill._store.documents import Documents
@@ -22,6 +22,7 @@ from corpusmill._view.settings import ViewOptions
 
 # A bucket or a huge folder is looked at for no more than this share of the time.
 _TIME_SHARE = 0.05
+_PATIENCE = 3.0  # A command that was started just now makes its folder within so many seconds.
 
 
 class _Found(NamedTuple):
@@ -38,8 +39,16 @@ class Target:
         self._instance = os.urandom(8).hex()  # Another viewer on this port may have other options.
         self._next_look = 0.0
         self._current = Current("", None)
-        if problem := self.current().problem:
-            raise CorpusmillError(problem)
+        deadline = time.monotonic() + _PATIENCE
+        with explain_os_errors("The folder"):
+            while any(map(_is_not_there_yet, self._given)) and time.monotonic() < deadline:
+                time.sleep(0.05)
+            if problem := self.current().problem:
+                raise CorpusmillError(problem)
+            if moved := options.view.corpus:
+                from corpusmill._view.run_corpora import refuse_unused
+
+                refuse_unused(moved, list(filter(_is_run, self._given)))
 
     def current(self) -> Current:
         with self._lock:
@@ -71,7 +80,7 @@ class Target:
             return _Found(stamp, lambda: self._corpus_view(open_documents(folder)))
         if place.exists():
             self._refuse_row_options(place)
-        if state_files(place):
+        if _is_run(place):
             from corpusmill._view.run import RunView, stamp_of_run
 
             moved = self._options.view.corpus
@@ -101,7 +110,7 @@ class Target:
         if not 0 < len(self._given) <= MOST_RUNS:
             raise CorpusmillError(f"Name 1 to {MOST_RUNS} runs, not {len(self._given)}.")
         for place in self._given:
-            if not isinstance(place, Path) or not state_files(place):
+            if not _is_run(place):
                 name = place.folder if isinstance(place, Documents) else display_path(place)
                 raise CorpusmillError(
                     f"{name} is not a run, and only runs are compared. Check it, or view it alone."
@@ -116,6 +125,16 @@ class Target:
                 f"{flag(min(given))} is for a corpus, and {display_path(path)} is none. "
                 "Leave it out."
             )
+
+
+def _is_run(place: Any) -> bool:
+    # A call removes the first only once it has written the second.
+    return isinstance(place, Path) and bool((place / STARTING).exists() or state_files(place))
+
+
+def _is_not_there_yet(place: Any) -> bool:
+    is_folder = isinstance(place, Path) and not place.is_file()
+    return is_folder and all(map(is_temporary, children(place)))
 
 
 def _place_of(given: Any) -> Any:

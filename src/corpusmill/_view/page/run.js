@@ -1,12 +1,10 @@
 // The page of a run: its state and curves, which follow it live, its samples, and the batch of any step.
 
-import { card, count, el, go, keepingFocus, scrolling, state, table, tiles, visible } from "./base.js";
+import { card, count, el, go, keepingFocus, message, scrolling, state, table, tiles, visible } from "./base.js";
 import { BatchCard } from "./batch.js";
-import { curves } from "./charts.js";
+import { curves, decimals } from "./charts.js";
 import { ask, follow } from "./server.js";
-import { statusLine } from "./status.js";
-
-const decimals = (value) => value?.toFixed(3) ?? "–";
+import { explain, statusLine, unknown } from "./status.js";
 
 function headline({ last, steps, validation, status, extra = {} }) {
   const [measuredAt, measured] = validation.at(-1) ?? [];
@@ -19,21 +17,26 @@ function headline({ last, steps, validation, status, extra = {} }) {
   ]);
 }
 
-function charts({ last, loss, speed, validation, extra = {} }, hasBatches) {
-  const chart = (label, more, lines, format = decimals, fromZero = false) => {
+function charts({ last, loss, spikes, speed, validation, lr, grad_norm, extra = {} }, hasBatches) {
+  const chart = (label, lines, { legend = [], format = decimals, fromZero = false, rings = [] } = {}) => {
+    const isSpike = (step, line) => line.points === loss && rings.some(([at]) => at === step);
     const { svg, readout } = curves({
-      label, lines, fromZero, chosen: Number(state().step),
-      describe: ([step, value]) => `Step ${count(step)}: ${format(value)}`,
+      label, lines, rings, fromZero, chosen: Number(state().step),
+      describe: ([step, value], line) => `Step ${count(step)}: ${format(value)}${isSpike(step, line) ? ", a spike" : ""}`,
       hint: hasBatches ? "Click a step to see its batch" : "",
       pick: hasBatches ? (step) => go({ step: Math.max(1, step) }) : undefined,
     });
-    return card([el("span", {}, label, more), readout], svg);
+    return card([el("span", {}, label, legend), readout], svg);
   };
   const isOccasional = (points) => points[0][0] === 0 || points.length < Math.min(last.step, 1400) / 2; // Only an evaluator measures step 0.
+  const legend = [validation.length > 0 && el("span.second", {}, "● validation"), spikes.length > 0 && el("span.spike", {}, "○ spike")];
   return [
-    chart("Loss", validation.length > 0 && el("span.second", {}, "● validation"), [{ points: loss }, { points: validation, kind: "second", hasDots: true }]),
-    chart("Speed", "", [{ points: speed }], (value) => `${count(value)} tokens a second`, true),
-    ...Object.entries(extra).map(([title, points]) => chart(title, "", [{ points, ...(isOccasional(points) && { kind: "second", hasDots: true }) }])),
+    chart("Loss", [{ points: loss }, { points: validation, kind: "second", hasDots: true }], { legend, rings: spikes }),
+    ...Object.entries(extra).map(([title, points]) => chart(title, [{ points, ...(isOccasional(points) && { kind: "second", hasDots: true }) }])),
+    chart("Learning rate", [{ points: lr }], { format: (value) => value.toExponential(2), fromZero: true }),
+    // A step whose gradient has overflowed logs none.
+    ...(grad_norm.length ? [chart("Gradient norm", [{ points: grad_norm }], { legend: el("small", {}, " before clipping"), fromZero: true })] : []),
+    chart("Speed", [{ points: speed }], { format: (value) => `${count(value)} tokens a second`, fromZero: true }),
   ];
 }
 
@@ -71,24 +74,29 @@ class SamplesCard {
 
 export async function runPage(main, signal, { about }) {
   const hasBatches = about.pages.includes("rows");
-  const [status, figures, drawn] = [el("div"), el("div"), el("div.cards")];
-  const [mixture, scores, settings] = ["Mixture", "Scores", "Settings"].map((title) => card(title, scrolling(title)));
+  const [status, why, figures, drawn, caveats] = [el("div"), el("p.why"), el("div"), el("div.cards"), el("ul.caveats")];
+  const [mixture, scores, origin, settings] = ["Mixture", "Scores", "How it began", "Settings"].map((title) => card(title, scrolling(title)));
+  scores.classList.add("wide");
+  scores.append(caveats);
   const [batch, samples] = hasBatches ? [new BatchCard(signal), new SamplesCard(signal)] : [];
   const fill = (section, rows, header) => {
     section.hidden = !rows.length;
-    section.lastChild.replaceChildren(table(rows, header));
+    section.querySelector(".scroll").replaceChildren(table(rows, header));
   };
   mixture.hidden = true;
   let shown = {};
 
   async function show(found) {
-    found ??= { ...shown, status: { ...shown.status, state: "unknown" } };
+    found ??= { ...shown, status: unknown(shown.status) };
     const changed = (...names) => names.some((name) => JSON.stringify(found[name]) !== JSON.stringify(shown[name]));
     const [hasStepped, hasOtherState] = [changed("last", "steps"), found.status.state !== shown.status?.state];
     status.replaceChildren(statusLine(found.status));
-    if (hasStepped || hasOtherState) figures.replaceChildren(found.last ? headline(found) : card("Waiting for the first step"));
+    explain(why, found.status);
+    if (hasStepped || hasOtherState) figures.replaceChildren(found.last ? headline(found) : card("No step has been taken"));
     if (hasStepped) keepingFocus(() => drawn.replaceChildren(...(found.last ? charts(found, hasBatches) : [])));
-    if (changed("scores")) fill(scores, found.scores);
+    if (changed("scores")) fill(scores, found.scores, ["Data", "Measure", "Score", "Baseline", "Step"]);
+    if (changed("caveats")) caveats.replaceChildren(...found.caveats.map(([data, caveat]) => el("li", {}, message(visible(`${data}: ${caveat}`)))));
+    if (changed("origin")) fill(origin, found.origin);
     if (changed("settings")) fill(settings, found.settings);
     shown = found;
     if (!hasBatches || !(hasStepped || hasOtherState) || found.status.state === "unknown") return;
@@ -102,7 +110,7 @@ export async function runPage(main, signal, { about }) {
 
   await show(await ask("curves", {}, signal));
   signal.throwIfAborted();
-  main.replaceChildren(status, figures, drawn, el("div.cards", {}, batch?.root, samples?.root, mixture, scores, settings));
+  main.replaceChildren(status, why, figures, drawn, el("div.cards", {}, batch?.root, samples?.root, scores, origin, settings, mixture));
   batch?.root.querySelector(".entry, .warning")?.scrollIntoView({ block: "nearest" });
   follow("curves", signal, show);
 }
