@@ -27,7 +27,7 @@ _UNITS = {
     "classify": "nats per text",
     "multilabel": "nats per set of labels",
     "tag": "nats per word",
-    "regress": "squared error over the variance",
+    "regress": "squared standard deviations",
     "embed": "nats per query",
 }
 
@@ -173,7 +173,8 @@ def _scores(entries: list[_Entry]) -> list[list[Any]]:
 
 def _eval_command(members: list[_Entry]) -> str:
     option = "--test" if isinstance(members[0].recipe.objective, Task) else "--text"
-    names = (str(entry.view.run) for entry in members)
+    # A run that has never saved has no model to score.
+    names = [str(entry.view.run) for entry in members if entry.state.has_saved] or ["RUN"]
     return shlex.join(["corpusmill", "eval", *names, option, "FILE"])
 
 

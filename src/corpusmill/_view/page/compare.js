@@ -14,8 +14,8 @@ function updateLegend(list, runs) {
   runs.forEach((run, number) => {
     const item = list.children[number] ?? list.appendChild(el("li", {},
       el("a", { id: `run-${number}`, href: link({ ...cleared, page: "run", run: number }) }, name(run, number)),
-      el("strong.final"), el("small"), el("p"), el("p.why")));
-    const [, final, progress, status, why] = item.children;
+      el("div", {}, el("small"), el("p"), el("p.final"), el("p.why"))));
+    const [progress, status, final, why] = item.lastChild.children;
     final.textContent = run.final;
     progress.textContent = run.steps ? `step ${count(run.step)} of ${count(run.steps)}` : "";
     status.replaceWith(statusLine(run.status));

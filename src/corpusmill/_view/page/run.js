@@ -74,8 +74,10 @@ class SamplesCard {
 
 export async function runPage(main, signal, { about }) {
   const hasBatches = about.pages.includes("rows");
-  const [status, why, figures, drawn, caveats] = [el("div"), el("p.why"), el("div"), el("div.cards"), el("ul.caveats")];
+  const [status, why, figures, caveats] = [el("div"), el("p.why"), el("div"), el("ul.caveats")];
+  const [above, below] = [el("div.cards"), el("div.cards")]; // The batch stands between the charts, near the loss.
   const [mixture, scores, origin, settings] = ["Mixture", "Scores", "How it began", "Settings"].map((title) => card(title, scrolling(title)));
+  origin.classList.add("origin");
   scores.classList.add("wide");
   scores.append(caveats);
   const [batch, samples] = hasBatches ? [new BatchCard(signal), new SamplesCard(signal)] : [];
@@ -93,7 +95,13 @@ export async function runPage(main, signal, { about }) {
     status.replaceChildren(statusLine(found.status));
     explain(why, found.status);
     if (hasStepped || hasOtherState) figures.replaceChildren(found.last ? headline(found) : card("No step has been taken"));
-    if (hasStepped) keepingFocus(() => drawn.replaceChildren(...(found.last ? charts(found, hasBatches) : [])));
+    if (hasStepped) {
+      const drawn = found.last ? charts(found, hasBatches) : [];
+      keepingFocus(() => {
+        above.replaceChildren(...drawn.slice(0, 2));
+        below.replaceChildren(...drawn.slice(2));
+      });
+    }
     if (changed("scores")) fill(scores, found.scores, ["Data", "Measure", "Score", "Baseline", "Step"]);
     if (changed("caveats")) caveats.replaceChildren(...found.caveats.map(([data, caveat]) => el("li", {}, message(visible(`${data}: ${caveat}`)))));
     if (changed("origin")) fill(origin, found.origin);
@@ -110,7 +118,7 @@ export async function runPage(main, signal, { about }) {
 
   await show(await ask("curves", {}, signal));
   signal.throwIfAborted();
-  main.replaceChildren(status, why, figures, drawn, el("div.cards", {}, batch?.root, samples?.root, scores, origin, settings, mixture));
+  main.replaceChildren(status, why, figures, above, el("div.cards", {}, batch?.root, samples?.root, scores), below, el("div.cards", {}, origin, settings, mixture));
   batch?.root.querySelector(".entry, .warning")?.scrollIntoView({ block: "nearest" });
   follow("curves", signal, show);
 }
