@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 from endings import paused, train_after_a_slow_start, train_until
-from support import files_in, prepare, refusal, sentences, write_jsonl
+from support import files_in, refusal, sentences, write_jsonl
 from training import train
 
 import corpusmill
@@ -61,15 +61,16 @@ def test_a_folder_with_other_files_is_never_written_in(monkeypatch):
 
 
 @pytest.mark.medium
-def test_a_kill_at_the_start_blocks_no_command(little, bpe):
+def test_a_kill_at_the_start_blocks_no_command(little):
     for command in (
-        lambda: prepare([{"text": "a name"}], bpe, "run"),
+        lambda: corpusmill.export(little, "hdf5", "run", seq_len=16, workers=1, quiet=True),
         lambda: train(little, steps=1),
     ):
         with paused(train_after_a_slow_start, little):
             assert status().state == "starting"
         assert status()[::2] == ("killed", "It has no checkpoint.")
         command()
+        corpusmill.view("run", port=0, no_browser=True, quiet=True).close()
         Path("run").rename(f"done-{len(os.listdir())}")
 
 

@@ -96,7 +96,7 @@ def test_checkpoints_stay_while_they_are_the_runs_future_or_its_only_weights(run
 
     with Run("run").heartbeat(Console()):
         assert why() == "the run is in use"
-        assert cache("list")["runs"][0]["state"] == "running"
+        assert cache("list")["runs"][0]["state"] == "training"
     flip_a_byte("run/model/model.safetensors", -1)
     assert "the only copy of its weights" in why()
     train(little, steps=20, callback=lambda line: False)

@@ -144,7 +144,9 @@ def test_how_runs_began_with_four_in_view(open_page, run_of, corpus_path, short_
     expect(starts).to_contain_text(
         ["(from scratch)", f"(--init {base})", f"(--transfer {base})", f"(--branch {base})"]
     )
-    for box in page.locator("main .scroll").all():
+    for width in (375, 1280):
+        page.set_viewport_size({"width": width, "height": 800})
+        box = page.locator("[aria-label='Settings that differ']")
         assert box.evaluate("box => box.scrollWidth <= box.clientWidth")
     sees(page, "[aria-label=Scores]", "corpusmill eval scratch init transfer branch --text FILE")
     last = metrics("scratch")[-1]

@@ -128,8 +128,11 @@ class Target:
 
 
 def _is_run(place: Any) -> bool:
-    # A call removes the first only once it has written the second.
-    return isinstance(place, Path) and bool((place / STARTING).exists() or state_files(place))
+    if not isinstance(place, Path):
+        return False
+    # After a kill at the start, another command may have filled the folder.
+    is_empty = all(path.name.startswith(".") or is_temporary(path) for path in children(place))
+    return (is_empty and (place / STARTING).exists()) or bool(state_files(place))
 
 
 def _is_not_there_yet(place: Any) -> bool:
