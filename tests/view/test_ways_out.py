@@ -67,6 +67,8 @@ def test_a_missing_token_and_an_old_one(serve, open_address, corpus_path):
     page = open_address(viewer.url)
     viewer.close()
     expect(page.locator("#notice")).to_contain_text("The viewer has stopped")
+    page.click("[title='Next row']")
+    expect(page.locator(".error :is(a, button)")).to_have_text("Try again")
     again = serve(corpus_path, token=True, port=viewer.port)
     expect(page.locator("#notice")).to_contain_text("Open the new address")
     for url, why in (

@@ -6,7 +6,7 @@ import { curationPage } from "./curation.js";
 import { rowsPage } from "./rows.js";
 import { runPage } from "./run.js";
 import { searchPage } from "./search.js";
-import { ask, keepLooking, server } from "./server.js";
+import { UnreachableError, ask, keepLooking, server } from "./server.js";
 import { summaryPage } from "./summary.js";
 import { Toolbar } from "./toolbar.js";
 
@@ -24,16 +24,16 @@ let about, aboutRun, toolbar, lastPage, version, unreachable, dimming;
 const changedSince = (other, now = state()) => Object.keys({ ...other, ...now }).filter((name) => String(other[name]) !== String(now[name]));
 
 /** Returns a link to another page than the one that has failed, or else a button that asks again. */
-function wayOut() {
+function wayOut(error) {
+  if (working) return el("a", { href: `#${queryString(working)}` }, "Go back");
   const first = { row: 0, file: 0, run: 0, page: about?.pages[0], ...usualLayout() };
   const isAtStart = about ? !changedSince(first, { ...first, ...state() }).length : !state().run;
-  if (working) return el("a", { href: `#${queryString(working)}` }, "Go back");
-  return isAtStart ? el("button", { onclick: draw }, "Try again") : el("a", { href: "#" }, "Go to the start");
+  return isAtStart || error instanceof UnreachableError ? el("button", { onclick: draw }, "Try again") : el("a", { href: "#" }, "Go to the start");
 }
 
 /** A layout that is refused gets a note at its field, and the page stays. Any other error takes its place. */
 function showError(error) {
-  if (working && !changedSince(working).length) working = null;
+  if (error instanceof UnreachableError || (working && !changedSince(working).length)) working = null;
   const field = working && changedSince(working).find((name) => LAYOUT.includes(name) && state()[name]);
   if (field && !$("toolbar").hidden && working.page === state().page) {
     history.replaceState(null, "", `#${queryString(working)}`);
@@ -41,7 +41,7 @@ function showError(error) {
     return draw();
   }
   toolbar?.setRows(0);
-  $("main").replaceChildren(el("div.card.error", { role: "alert" }, el("p", {}, message(error.message)), wayOut()));
+  $("main").replaceChildren(el("div.card.error", { role: "alert" }, el("p", {}, message(error.message)), wayOut(error)));
   $("warnings").replaceChildren();
   setBusy(false);
 }

@@ -4,6 +4,7 @@ import { queryString, state } from "./base.js";
 
 const LOOK_EVERY = 2000; // milliseconds
 const PATIENCE = 10_000;
+const STOPPED = "The viewer has stopped or cannot be reached, so this page may be out of date. Start it again with `corpusmill view`.";
 const token = new URLSearchParams(location.search).get("token");
 
 /**
@@ -12,6 +13,9 @@ const token = new URLSearchParams(location.search).get("token");
  */
 export const server = new EventTarget();
 const announce = (name, detail) => server.dispatchEvent(new CustomEvent(name, { detail }));
+
+/** The viewer is gone or refuses this page, so no other address would fare better. */
+export class UnreachableError extends Error {}
 
 /** Requests a route with the current layout, and throws the server's message if it fails. */
 export async function request(route, extra = {}, signal = undefined) {
@@ -22,7 +26,7 @@ export async function request(route, extra = {}, signal = undefined) {
     response = await fetch(`api/${route}?${query}`, { signal });
   } catch (error) {
     if (error.name === "AbortError") throw error;
-    throw new Error("The viewer has stopped or cannot be reached, so this page may be out of date. Start it again with `corpusmill view`.");
+    throw new UnreachableError(STOPPED);
   }
   if (response.headers.has("Corpusmill-Version")) announce("version", response.headers.get("Corpusmill-Version"));
   if (response.ok) return response;
@@ -30,7 +34,7 @@ export async function request(route, extra = {}, signal = undefined) {
   const { error, nearest } = await response.json().catch(() => ({}));
   signal?.throwIfAborted();
   if (nearest) announce("nearest", { error, nearest });
-  throw new Error(error ?? `The viewer has stopped or cannot be reached (status ${response.status}), so this page may be out of date.`);
+  throw error && response.status !== 403 ? new Error(error) : new UnreachableError(error ?? `${STOPPED} (Status ${response.status}.)`);
 }
 
 export async function ask(route, extra, signal) {
