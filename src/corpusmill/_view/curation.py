@@ -138,9 +138,13 @@ class CurationView:
         """Say what the choices keep, and show the documents beside the threshold of `attribute`."""
         measured = self._current()
         preview, (settings, problems) = measured.preview, _settings(query, measured)
-        objections: list[Objection] = []
-        is_kept, least_score = judge(preview, settings, record=objections.append)
-        unlike = [each.is_bad for each in objections if each.reason == UNLIKE]
+        unlike: list[Bools] = []
+
+        def record(objection: Objection) -> None:
+            if objection.reason == UNLIKE:
+                unlike.append(objection.is_bad)
+
+        is_kept, least_score = judge(preview, settings, record=record)
         is_unlike = np.concatenate(unlike)[preview.sampled] if unlike else is_kept[:0]
         cuts = measured.thresholds.cuts(settings, least_score, is_unlike)
         found: dict[str, Any] = {
