@@ -3,11 +3,10 @@
     python benchmarks/viewer.py TEXT [rows] [run] [spike] [curation]
 
 `rows` turns rows of 8,192 tokens on 1 GB made of the text. `run` opens a run of a million steps.
-`spike` trains on 2 MB of it with a blob of base64 planted on line 100, and follows the spikes.
+`spike` trains on 2 MB of it with a document of noise planted on line 100, and follows the spikes.
 `curation` moves thresholds on 11 million documents, which take some minutes to measure first.
 """
 
-import base64
 import json
 import os
 import random
@@ -114,21 +113,21 @@ def long_run(page: Page, text: Path) -> None:
 
 
 def spike(page: Page, text: Path) -> None:
-    texts, blob = texts_in(text), base64.b64encode(random.Random(0).randbytes(600)).decode()
-    write_texts("planted.jsonl", chain(islice(texts, 99), [blob], texts), 2e6)
+    texts, noise = texts_in(text), random.Random(0).randbytes(600).decode("utf-16", "ignore")
+    write_texts("planted.jsonl", chain(islice(texts, 99), [noise], texts), 2e6)
     flags = ["--model", "llama", "--size", "tiny", "--seq-len", "256", "--batch-size", "8"]
     flags += ["--vocab-size", "4096", "--epochs", "1", "--validation-fraction", "0"]
     run(*CORPUSMILL, "pretrain", "planted.jsonl", *flags, "--out", "run")
     times = []
     with viewing("run") as url:
-        for line in map(json.loads, Path("run/spikes.jsonl").read_text().splitlines()):
+        for line in Path("run/spikes.jsonl").read_text().splitlines():
+            step = json.loads(line)["step"]
             page.goto("about:blank")
-            seconds_until(page, f"{url}#step={line['step']}", ".row-loss")
-            title = f"Step {line['step']}: {line['loss']:.2f} after {line['level']:.2f}"
-            row(title, page.inner_text("a.entry small"))
+            seconds_until(page, f"{url}#step={step}", ".row-loss")
+            row(f"The worst row of step {step}", page.inner_text("a.entry small"))
             for number in range(8):
                 page.wait_for_timeout(200)
-                address = f"page=rows&step={line['step']}&row={number}"
+                address = f"page=rows&step={step}&row={number}"
                 times.append(page.evaluate(TIMED, ["main", {"hash": address}]))
     spread("A row of a spike", times)
 

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from training import train
 
-from corpusmill._run.spikes import Spike
+from corpusmill._run.spikes import Jump, Spike
 from corpusmill._train import spikes
 from corpusmill._train.step import Trainer
 
@@ -43,8 +43,8 @@ def out_of_memory(*args):
 def spiking_at(steps, call):
     """Make the call as if these steps were spikes, and no others."""
 
-    def spike_of(step, loss, earlier):
-        return Spike(step, loss, 0.0) if step in steps else None
+    def spike_of(step, recent):
+        return Spike(step, {"loss": Jump(0, recent["loss"][-1])}) if step in steps else None
 
     with mock.patch.object(spikes, "spike_of", spike_of):
         return call()

@@ -1,4 +1,4 @@
-"""A run scores the rows of a step whose loss spikes, and trains just as it would without that."""
+"""A run scores the rows of a step that spikes, and trains just as it would without that."""
 
 import shutil
 import signal
@@ -24,7 +24,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from corpusmill._run import spikes as stored
 from corpusmill._run.folder import Run
-from corpusmill._run.spikes import Spike, SpikeFile, spike_of
+from corpusmill._run.spikes import Jump, Spike, SpikeFile, spike_of
 from corpusmill._train import spikes
 
 PLAIN = {"precision": "fp32", "validation_fraction": 0, "micro_batch_size": 3}
@@ -38,17 +38,13 @@ def packed(tmp_path_factory, bpe):
     return prepare(write_jsonl(folder / "in.jsonl", texts), bpe, folder / "corpus").path
 
 
-def spikes_among(values):
-    return [n for n, value in enumerate(values) if spike_of(n, value, values[:n])]
-
-
+@pytest.mark.parametrize("name", stored.WATCHED)
 @pytest.mark.parametrize("noise", [0, 0.02, 0.3])
-def test_the_rule_passes_over_noise_and_a_fall_but_not_a_jump(noise):
-    steps = np.arange(2000)
+def test_the_rule_passes_over_noise_and_a_fall_but_not_a_jump(name, noise):
+    steps = np.arange(1000)
     values = 3 + 6 * np.exp(-steps / 40) + np.random.default_rng(0).normal(0, noise, len(steps))
-    assert not spikes_among(values.tolist())
-    values[[300, 301, 1500]] += 0.1 + 12 * noise
-    assert spikes_among(values.tolist()) == [300, 301, 1500]
+    values[[300, 301, 700]] += 0.1 + 16 * noise
+    assert [n for n in steps if spike_of(n, {name: values[: n + 1].tolist()})] == [300, 301, 700]
 
 
 def test_a_full_file_keeps_the_newest_spike_and_the_highest(monkeypatch):
@@ -56,7 +52,8 @@ def test_a_full_file_keeps_the_newest_spike_and_the_highest(monkeypatch):
     Path("run").mkdir()
     file = SpikeFile(Run("run"))
     for step in range(1, 200):
-        file.add(Spike(step, 90.0 if step == 7 else 9 - step / 100, 3.0, [[(1.5, 9)] * 9]))
+        jump = Jump(3.0, 90.0 if step == 7 else 9 - step / 100)
+        file.add(Spike(step, {"loss": jump}, [[(1.5, 9)] * 9]))
         assert file.path.stat().st_size <= 2000
         assert {min(step, 7), step} <= {spike.step for spike in file.read()}
 

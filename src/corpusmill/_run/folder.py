@@ -243,6 +243,7 @@ class Run:
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
         self.samples = self.path / "samples.jsonl"
+        self.spikes = self.path / "spikes.jsonl"
         self.plot = self.path / "loss.svg"
         self.model = self.path / "model"
         self.adapter = self.path / "adapter"

@@ -1,9 +1,12 @@
-"""Spikes of the training loss: the rule that tells them, and a run's spikes.jsonl.
+"""Spikes: the rule that tells them, and a run's spikes.jsonl.
+
+A spike is a step at which the loss or the gradient's norm jumps. One bad row among good ones often
+hides in the noise of the loss, and yet doubles the norm.
 
 Old weights are not kept and the viewer has no torch, so the run scores a spike's rows itself.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from statistics import median
 
@@ -12,10 +15,11 @@ import msgspec
 from corpusmill._base.journal import Journal
 from corpusmill._run.folder import Run
 
+# A jump is so many times the median change from one step to the next. The norm has a longer tail.
+WATCHED = {"loss": 5, "grad_norm": 8}
 WINDOW = 50  # The rule looks back so many steps.
-_LEVEL_STEPS = 10  # The loss falls quickly at first, so its level is that of fewer.
-_LEAST_RISE = 0.05
-_CHANGES = 6  # A spike rises by so many times the median change from one step to the next.
+_LEVEL_STEPS = 10  # Both fall quickly at first, so their level is that of fewer.
+_LEAST_JUMP = 0.05
 _MOST_BYTES = 1 << 20
 
 # Each piece of a row has its mean loss and its number of targets. A row that was scored as a
@@ -23,25 +27,36 @@ _MOST_BYTES = 1 << 20
 RowLosses = list[tuple[float, int]]
 
 
+class Jump(msgspec.Struct):
+    level: float  # The metric was about this before.
+    value: float
+
+
 class Spike(msgspec.Struct, omit_defaults=True):
     """One line of the file."""
 
     step: int
-    loss: float  # This is the step's own, as in metrics.jsonl.
-    level: float  # The loss was about this before.
+    jumps: dict[str, Jump]  # They go by the metric's name.
     rows: list[RowLosses] = []  # They were measured after the step, without dropout.
     why_no_rows: str = ""
 
+    @property
+    def height(self) -> float:
+        return max(jump.value / max(jump.level, _LEAST_JUMP) for jump in self.jumps.values())
 
-def spike_of(step: int, loss: float, earlier: Sequence[float]) -> Spike | None:
-    """Judge a step by the losses that came before it."""
-    if len(earlier) < _LEVEL_STEPS:
-        return None
-    level = median(earlier[-_LEVEL_STEPS:])
-    if loss - level <= _LEAST_RISE:
-        return None
-    change = median(abs(after - before) for before, after in pairwise(earlier[-WINDOW:]))
-    return Spike(step, loss, level) if loss - level > _CHANGES * change else None
+
+def spike_of(step: int, recent: Mapping[str, Sequence[float]]) -> Spike | None:
+    """Judge a step by the values of some `WATCHED` metrics, each of which end with its own."""
+    jumps = {}
+    for name, values in recent.items():
+        *earlier, value = values[-WINDOW - 1 :]
+        if len(earlier) < _LEVEL_STEPS:
+            continue
+        level = median(earlier[-_LEVEL_STEPS:])
+        changes = (abs(after - before) for before, after in pairwise(earlier))
+        if value - level > _LEAST_JUMP and value - level > WATCHED[name] * median(changes):
+            jumps[name] = Jump(level, value)
+    return Spike(step, jumps) if jumps else None
 
 
 def mean_loss(losses: RowLosses) -> float:
@@ -51,7 +66,7 @@ def mean_loss(losses: RowLosses) -> float:
 
 class SpikeFile(Journal[Spike]):
     def __init__(self, run: Run) -> None:
-        super().__init__(run.path / "spikes.jsonl", Spike)
+        super().__init__(run.spikes, Spike)
 
     def go_back_to(self, step: int) -> None:
         """Forget the later steps, which are taken again."""
@@ -66,7 +81,7 @@ class SpikeFile(Journal[Spike]):
             return
         kept: list[Spike] = []
         size = 0
-        for other in sorted(self.read(), key=lambda x: (x.step != spike.step, x.level - x.loss)):
+        for other in sorted(self.read(), key=lambda x: (x.step != spike.step, -x.height)):
             size += len(msgspec.json.encode(other)) + 1
             if kept and size > _MOST_BYTES // 2:
                 break

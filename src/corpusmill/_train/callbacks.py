@@ -29,7 +29,7 @@ class Callback:
     def on_start(self, restored: Restored) -> None:
         """The loop is about to go on from here."""
 
-    def on_batch(self, step: int, loss: float, batch: Batch) -> None:
+    def on_batch(self, line: Line, batch: Batch) -> None:
         """The weights have just been trained on this batch, of which these are this rank's rows."""
 
     def on_evaluation(self, step: int, is_last: bool) -> None:

@@ -86,7 +86,7 @@ class TrainingLoop:
                 if step == 1:
                     line |= {INITIAL + name: score for name, score in initial.items()}
                 for callback in self._callbacks:
-                    callback.on_batch(step, result.loss, batch)
+                    callback.on_batch(line, batch)
 
                 # Evaluate.
                 if validator.is_due(step, state.steps):

@@ -1,6 +1,6 @@
-"""Scoring the rows of a step whose loss spikes, so that the viewer can name the document at fault.
+"""Scoring the rows of a step that spikes, so that the viewer can name the document at fault.
 
-Any other step costs a median of a few numbers on the host. Training cannot notice a scoring: it
+Any other step costs the medians of a few numbers on the host. Training cannot notice a scoring: it
 has no gradients, draws nothing at random, and leaves the micro-batch as it is if memory runs out.
 """
 
@@ -16,8 +16,8 @@ from corpusmill._base.errors import first_line
 from corpusmill._model.families import Batch
 from corpusmill._model.forward import target_losses
 from corpusmill._run.checkpoints import Restored
-from corpusmill._run.metrics import parse_metrics
-from corpusmill._run.spikes import WINDOW, RowLosses, Spike, SpikeFile, spike_of
+from corpusmill._run.metrics import Line, parse_metrics
+from corpusmill._run.spikes import WATCHED, WINDOW, RowLosses, Spike, SpikeFile, spike_of
 from corpusmill._train.call import Call
 from corpusmill._train.callbacks import Callback
 from corpusmill._train.micro_batches import StepCancelledError, count_rows, take_rows
@@ -30,23 +30,29 @@ _STOPPING = "the run was about to stop, and its checkpoint came first"
 
 
 class SpikeScorer(Callback):
-    """All ranks have one. They see the same losses, and so agree on a spike without talking."""
+    """All ranks have one. They see the same metrics, and so agree on a spike without talking."""
 
     def __init__(self, call: Call, trainer: Trainer) -> None:
         self._call, self._trainer = call, trainer
         self._file = SpikeFile(call.run)
-        self._losses: list[float] = []
+        self._recent: dict[str, list[float]] = {name: [] for name in WATCHED}
         self._began, self._spent = time.monotonic(), 0.0
 
     def on_start(self, restored: Restored) -> None:
-        last_lines = b"\n".join(restored.metrics.rsplit(b"\n", WINDOW + 1)[-WINDOW - 1 :])
-        self._losses = [line["loss"] for line in parse_metrics(last_lines)]
+        count = 4 * WINDOW  # A step that fp16 has skipped has no norm.
+        for line in parse_metrics(b"\n".join(restored.metrics.rsplit(b"\n", count)[-count:])):
+            self._note(line)
         if self._call.ranks.is_rank0:
             self._file.go_back_to(restored.step)
 
-    def on_batch(self, step: int, loss: float, batch: Batch) -> None:
-        spike = spike_of(step, loss, self._losses)
-        self._losses = [*self._losses[-WINDOW:], loss]
+    def _note(self, line: Line) -> dict[str, list[float]]:
+        """Return the recent values of the metrics that this line has."""
+        noted = {n: [*old[-WINDOW:], line[n]] for n, old in self._recent.items() if n in line}
+        self._recent |= noted
+        return noted
+
+    def on_batch(self, line: Line, batch: Batch) -> None:
+        spike = spike_of(line["step"], self._note(line))
         if not spike:
             return
         ranks, began = self._call.ranks, time.monotonic()

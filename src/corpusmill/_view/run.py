@@ -71,7 +71,7 @@ class RunView:
             "steps": state.steps,
             "last": last,
             "loss": series.get("loss", NO_CURVE).extremes(),
-            "spikes": spikes_in(series.get("loss", NO_CURVE)),
+            "spikes": spikes_in(series),
             "speed": series.get("tokens_per_second", NO_CURVE).extremes(),
             "validation": series.get("val_loss", NO_CURVE).extremes(),
             "lr": series.get("lr", NO_CURVE).extremes(),

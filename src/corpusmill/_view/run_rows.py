@@ -118,7 +118,7 @@ class RunRows:
             documents += len(listed[-1]["documents"])
             if documents >= _LISTED_DOCUMENTS:
                 break
-        about = spike and describe(spike, is_pairs=self._recipe.objective.name == "dpo")
+        about = spike and describe(spike, self._recipe.objective)
         line = metrics.line(step)
         return {"step": step, "line": line, "size": size, "rows": listed, "spike": about}
 

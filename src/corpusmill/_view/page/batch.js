@@ -30,10 +30,11 @@ export class BatchCard {
     this.root = card([el("label", {}, "Batch of step", box), this.facts], this.spikes, this.body);
   }
 
-  /** `spikes` are those that the curve marks, each a step and its loss. */
-  async update(spikes = []) {
+  /** `marked` has the spikes of each curve, each a step and a value. */
+  async update(marked) {
+    const spikes = [...new Set(Object.values(marked).flat().map(([step]) => step))].sort((a, b) => a - b);
     const latest = spikes.slice(-LINKED_SPIKES);
-    const links = latest.flatMap(([step]) => [" ", el("a", { id: `spike-${step}`, href: link({ step }) }, count(step))]);
+    const links = latest.flatMap((step) => [" ", el("a", { id: `spike-${step}`, href: link({ step }) }, count(step))]);
     const title = latest.length < spikes.length ? "The latest spikes:" : spikes.length > 1 ? "Spikes:" : "Spike:";
     this.spikes.hidden = !spikes.length;
     keepingFocus(() => this.spikes.replaceChildren(el("span", {}, title, links)));

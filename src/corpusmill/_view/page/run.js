@@ -19,23 +19,23 @@ function headline({ last, steps, validation, status, extra = {} }) {
 
 function charts({ last, loss, spikes, speed, validation, lr, grad_norm, extra = {} }, hasBatches) {
   const chart = (label, lines, { legend = [], format = decimals, fromZero = false, rings = [] } = {}) => {
-    const isSpike = (step, line) => line.points === loss && rings.some(([at]) => at === step);
+    const isSpike = (step, line) => line.points === lines[0].points && rings.some(([at]) => at === step);
     const { svg, readout } = curves({
       label, lines, rings, fromZero, chosen: Number(state().step),
       describe: ([step, value], line) => `Step ${count(step)}: ${format(value)}${isSpike(step, line) ? ", a spike" : ""}`,
       hint: hasBatches ? "Click a step to see its batch" : "",
       pick: hasBatches ? (step) => go({ step: Math.max(1, step) }) : undefined,
     });
-    return card([el("span", {}, label, legend), readout], svg);
+    return card([el("span", {}, label, legend, rings.length > 0 && el("span.spike", {}, "○ spike")), readout], svg);
   };
   const isOccasional = (points) => points[0][0] === 0 || points.length < Math.min(last.step, 1400) / 2; // Only an evaluator measures step 0.
-  const legend = [validation.length > 0 && el("span.second", {}, "● validation"), spikes.length > 0 && el("span.spike", {}, "○ spike")];
+  const legend = validation.length > 0 && el("span.second", {}, "● validation");
   return [
-    chart("Loss", [{ points: loss }, { points: validation, kind: "second", hasDots: true }], { legend, rings: spikes }),
+    chart("Loss", [{ points: loss }, { points: validation, kind: "second", hasDots: true }], { legend, rings: spikes.loss }),
     ...Object.entries(extra).map(([title, points]) => chart(title, [{ points, ...(isOccasional(points) && { kind: "second", hasDots: true }) }])),
     chart("Learning rate", [{ points: lr }], { format: (value) => value.toExponential(2), fromZero: true }),
     // A step whose gradient has overflowed logs none.
-    ...(grad_norm.length ? [chart("Gradient norm", [{ points: grad_norm }], { legend: el("small", {}, " before clipping"), fromZero: true })] : []),
+    ...(grad_norm.length ? [chart("Gradient norm", [{ points: grad_norm }], { legend: el("small", {}, " before clipping"), fromZero: true, rings: spikes.grad_norm })] : []),
     chart("Speed", [{ points: speed }], { format: (value) => `${count(value)} tokens a second`, fromZero: true }),
   ];
 }
