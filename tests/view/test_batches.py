@@ -72,7 +72,7 @@ def test_a_spike_without_losses_says_why(open_page, spiked):
     skipped = {name: spike[name] for name in ("step", "jumps")} | {"why_no_rows": "it snowed"}
     of_another_time = spike | {"jumps": {"loss": {"level": 1, "value": 9}}}
     for line, why in ((skipped, "as it snowed"), (of_another_time, "has no record of them")):
-        Path("run/spikes.jsonl").write_text(json.dumps(line) + "\n")
+        Path("run/spikes.jsonl").write_text(json.dumps(line, separators=",:") + "\n")
         page = open_page("run", f"step={spike['step']}")
         expect(page.locator(".about-spike")).to_contain_text(why)
         expect(page.locator("a.entry small")).to_contain_text([f"Row {n} ·" for n in range(4)])

@@ -6,13 +6,15 @@ hides in the noise of the loss, and yet doubles the norm.
 Old weights are not kept and the viewer has no torch, so the run scores a spike's rows itself.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from statistics import median
 
 import msgspec
 
-from corpusmill._base.journal import Journal
+from corpusmill._base.files import read_bytes
+from corpusmill._base.journal import Journal, whole_lines
 from corpusmill._run.folder import Run
 
 # A jump is so many times the median change from one step to the next. The norm has a longer tail.
@@ -67,6 +69,13 @@ def mean_loss(losses: RowLosses) -> float:
 class SpikeFile(Journal[Spike]):
     def __init__(self, run: Run) -> None:
         super().__init__(run.spikes, Spike)
+
+    def of_step(self, step: int) -> Iterator[Spike]:
+        """Parse no other step's rows, since the page asks for every row that it shows."""
+        with suppress(FileNotFoundError):
+            for line in read_bytes(self.path).splitlines():
+                if line.startswith(b'{"step":%d,' % step):
+                    yield from whole_lines(line, Spike)
 
     def go_back_to(self, step: int) -> None:
         """Forget the later steps, which are taken again."""

@@ -41,9 +41,7 @@ def spike_at(run: Run, metrics: Metrics, step: int) -> Spike | None:
         return None
     spike.why_no_rows = _NOT_RECORDED
     # A record with other values is of a step that has since been taken again.
-    return next(
-        (x for x in SpikeFile(run).read() if (x.step, x.jumps) == (step, spike.jumps)), spike
-    )
+    return next((x for x in SpikeFile(run).of_step(step) if x.jumps == spike.jumps), spike)
 
 
 def _up_to(curve: Curve, index: int) -> list[float]:
