@@ -176,6 +176,9 @@ def test_a_phone_scrolls_to_a_hit_on_the_rejected_side(serve, open_address, bpe)
     corpus = prepare([{"prompt": "0:", "chosen": words, "rejected": f"{words} a needle"}], bpe)
     page = open_address(f"{serve(corpus, seq_len=900).url}#page=search&text=needle", 375)
     page.click("a.entry")
+    page.wait_for_selector(".found")
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    assert not page.locator(".hovered").count()
     for found in (".word.found", ".cell.found"):
         expect(page.locator(f"[data-side='1'] {found}").first).to_be_in_viewport(ratio=0.9)
 

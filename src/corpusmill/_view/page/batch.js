@@ -17,7 +17,7 @@ function entry({ row, loss, documents, text }) {
   };
   return el("li", {},
     el("a.entry", opening(documents[0]),
-      el("small", {}, loss !== null && el("strong.row-loss", {}, decimals(loss)), `Row ${row} · `, named(documents[0], 0)),
+      el("small", {}, loss !== null && el("strong.row-loss", {}, decimals(loss)), ` Row ${row} · `, named(documents[0], 0)),
       el("p.snippet", { dir: "auto" }, oneLine(text))),
     documents.length > 1 && el("p.documents", {}, "Also", documents.slice(1).map((document, n) => el("a", opening(document), named(document, n + 1)))));
 }

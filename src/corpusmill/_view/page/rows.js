@@ -96,7 +96,12 @@ function handleInput(area, views, inspector, signal) {
   };
   const within = (view, at) => ({ view, at: Math.max(0, Math.min(view.sequence.ids.length - 1, at)) });
   inspector.index.onchange = () => select(inspector.index.value ? within(selected?.view ?? views[0], Math.round(inspector.index.value)) : null);
-  area.onmouseover = (event) => hover(tokenOf(event));
+  // A pointer that merely rests where a link was must not scroll the found token out of view.
+  const onPointer = (event) => hover(tokenOf(event));
+  area.onmousemove = (event) => {
+    Object.assign(area, { onmousemove: null, onmouseover: onPointer });
+    onPointer(event);
+  };
   area.onmouseleave = () => hover(null);
   area.onclick = (event) => {
     const token = tokenOf(event);
