@@ -230,11 +230,11 @@ def test_the_same_documents_lines_rows_and_steps_as_a_plain_search(truth, seed):
 @settings(max_examples=300)
 @given(*[st.text("sSßẞſfFﬀﬁﬃﬆtİıσςΣKk", min_size=1, max_size=size) for size in (4, 9)])
 def test_case_is_folded_in_full(bpe, phrase, text):
-    pattern, _ = Phrases(texts_of_tokens(bpe)).pattern(phrase)
+    pattern, ending, _ = Phrases(texts_of_tokens(bpe)).phrase(phrase)
     data = text.encode().lower()
     starts = {len(text[:start].encode()) for start, _ in plain_search(phrase, text, True)}
     assert {at for at in range(len(data)) if pattern.match(data, at)} >= starts
-    assert bool(pattern.search(data)) == bool(starts)
+    assert bool(pattern.search(data) and ending.search(data)) == bool(starts)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import string
 import unicodedata
 from collections import defaultdict
 from functools import cache, cached_property
+from typing import NamedTuple
 
 from corpusmill._base.errors import CorpusmillError
 from corpusmill._tokenize.texts import TokenTexts
@@ -21,7 +22,14 @@ _SPACE = rb"(?:[\s\x1c-\x1f]|\xc2[\x85\xa0]|\xe2\x80[\x80-\x8a\xa8\xa9\xaf]|\xe3
 _NO_ACCENT = rb"(?!\xcc|\xcd[\x80-\xaf])"  # With one after it, the last letter would be another.
 # These noncharacters mark where there may be a space, and the ends of what is an unknown token.
 _GAP, _OPEN, _CLOSE = _MARKS = "\ufdd0", "\ufdd1", "\ufdd2"
+_PATTERN_OF = {" ": _SPACE + b"+", _GAP: _SPACE + b"*", _OPEN: b"(?:"}
 _UNKNOWN_PART = re.compile(f"{_OPEN}(.*?){_CLOSE}")
+
+
+class Phrase(NamedTuple):
+    pattern: re.Pattern[bytes]
+    ending: re.Pattern[bytes]  # Every match ends in one of this, which is quicker to rule out.
+    notes: list[str]  # Each tells of a way in which the ids cannot tell texts apart.
 
 
 class Phrases:
@@ -38,39 +46,28 @@ class Phrases:
         space = b" " if id in self._texts.added and not self._texts.keeps_spaces else b""
         return space + self._texts.bytes_of(id).lower() + space
 
-    def pattern(self, text: str) -> tuple[re.Pattern[bytes], list[str]]:
-        """Return the pattern, and a note for each way in which the ids cannot tell texts apart."""
+    def phrase(self, text: str) -> Phrase:
         text = " ".join(_unmarked(unicodedata.normalize("NFC", text)).split())
         if not 0 < len(text) <= MAX_CHARACTERS:
             raise CorpusmillError(f"Search for 1 to {MAX_CHARACTERS} characters.")
         stored = self._stored(text)
         notes = self._notes_on_changes(text, stored)
-        lost = _UNKNOWN_PART.findall(stored)
-        has_lost_quotes = "'" in _fold(text) and self._unknown_quotes
-        if has_lost_quotes and not lost:
-            lost = self._unknown_quotes[:4]
+        lost_quotes = self._unknown_quotes[:4] if "'" in _fold(text) else []
+        lost = dict.fromkeys(_UNKNOWN_PART.findall(stored) or lost_quotes)
 
         unknown = b"(?!)"
         if lost and self.unknown is not None:
-            said = f"The tokenizer stores {' '.join(dict.fromkeys(lost))} as its unknown token"
+            said = f"The tokenizer stores {' '.join(lost)} as its unknown token"
             # With nothing known beside it, every unknown token would match.
             if _fold(_unmarked(_UNKNOWN_PART.sub("", stored))).strip("' "):
                 unknown = re.escape(self.bytes_of(self.unknown).strip())
                 notes.append(f"{said}, so any of those matches.")
             else:
                 notes.append(f"{said}, so that spelling cannot be found.")
-        special = {
-            " ": _SPACE + b"+",
-            _GAP: _SPACE + b"*",
-            _OPEN: b"(?:",
-            _CLOSE: b"|%s)" % unknown,
-        }
-        if has_lost_quotes:
+        special = _PATTERN_OF | {_CLOSE: b"|%s)" % unknown}
+        if lost_quotes:
             special["'"] = _any_of(_spellings_of("'") | {unknown})
-        folded = self._with_gaps(_fold(stored)) or _fold(text)
-        choices = zip(folded, _choices(folded), strict=True)
-        pattern = b"".join(special.get(character) or _any_of(its) for character, its in choices)
-        return re.compile(pattern + _NO_ACCENT), notes
+        return Phrase(*_compiled(self._with_gaps(_fold(stored)) or _fold(text), special), notes)
 
     def _stored(self, text: str) -> str:
         """Return what the tokenizer makes of a text, with its unknown parts as they were typed."""
@@ -156,6 +153,20 @@ def _choices(folded: str) -> list[set[bytes]]:
                     choices[start + 1].add(code[1:2])
                 choices[start + size - 1].add(code[size - 1 :])
     return choices
+
+
+def _compiled(
+    folded: str, special: dict[str, bytes]
+) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
+    """Return a pattern, and its part from the first character on that has only one spelling.
+
+    Python's `re` scans for such a character several times as fast as for a choice.
+    """
+    choices = _choices(folded)
+    parts = [special.get(c) or _any_of(its) for c, its in zip(folded, choices, strict=True)]
+    known = enumerate(folded.partition(_OPEN)[0])
+    first = next((n for n, c in known if len(choices[n]) == 1 and c not in special), 0)
+    return re.compile(b"".join(parts) + _NO_ACCENT), re.compile(b"".join(parts[first:]))
 
 
 def _any_of(choices: set[bytes]) -> bytes:

@@ -66,7 +66,7 @@ class Search:
         self._texts = texts
         phrases, self._token_bytes = _vocabulary(texts)
         self._unknown = -1 if phrases.unknown is None else phrases.unknown
-        self._pattern, self.notes = phrases.pattern(query.get("text", ""))
+        self._pattern, self._ending, self.notes = phrases.phrase(query.get("text", ""))
         self._wanted = _MAX_HITS - query.number("listed", _MAX_HITS)
 
     def run(
@@ -83,8 +83,8 @@ class Search:
         deadline, results = time.monotonic() + _MAX_SECONDS, []
         while item < stop:
             stretch = read(item)
-            if self._unknown >= 0 and _HAS_UNKNOWN not in self.notes:
-                self.notes += [_HAS_UNKNOWN] if self._unknown in stretch.ids else []
+            if _HAS_UNKNOWN not in self.notes and self._unknown in stretch.ids:
+                self.notes.append(_HAS_UNKNOWN)
             for hit in self._hits(stretch, item):
                 results.append(describe(hit))
                 if len(results) == self._wanted or time.monotonic() > deadline:
@@ -118,6 +118,8 @@ class Search:
         indices = np.minimum(ids.astype(np.uint32), len(self._token_bytes) - 1)
         _, offset_buffer, data = self._token_bytes.take(indices).buffers()
         starts = np.frombuffer(offset_buffer, np.int64, len(ids) + 1)
+        if not self._ending.search(data, 0, starts[-1]):
+            return
         item_starts, find, position = starts[borders], self._pattern.search, 0
         while (found := find(data, position, starts[-1])) and found.start() < item_starts[-1]:
             item = int(np.searchsorted(item_starts, found.start(), "right")) - 1
