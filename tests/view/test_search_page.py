@@ -65,6 +65,13 @@ def test_quotes_and_case(open_page, bpe):
         expect(page.locator(".notes")).to_be_empty()
 
 
+def test_a_special_token_is_found_by_its_whole_name_only(open_page, bpe):
+    page = open_page(prepare([{"instruction": "Q", "output": "A"}], bpe, chat_template="chatml"))
+    search(page, "start", "Nothing found")
+    search(page, "A<|im_end|>", "1 result")
+    expect(page.locator("mark")).to_have_text("A<|im_end|>")
+
+
 def test_a_phrase_that_is_cut_from_the_prompt_is_found_in_the_answer(open_page, bpe):
     prompt = f"a needle, lost {' '.join(sentences(9))}"
     corpus = prepare([{"prompt": prompt, "completion": " or a needle"}], bpe)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import prepare, reference, write_jsonl
 from training import train
@@ -206,9 +206,13 @@ def draw_phrase(rng, documents):
 
 @pytest.mark.medium
 @settings(max_examples=120)
-@given(seed=st.integers(0, 1 << 32))
-def test_the_same_documents_lines_rows_and_steps_as_a_plain_search(truth, seed):
-    phrase = draw_phrase(random.Random(seed), truth.documents)
+@given(phrase=st.integers(0, 1 << 32))
+@example("n")  # It is in the name of the unknown token.
+@example("İstanbul".lower())
+@example("FILE")  # A ligature stands for its first two letters, of which one may be unknown.
+def test_the_same_documents_lines_rows_and_steps_as_a_plain_search(truth, phrase):
+    if isinstance(phrase, int):
+        phrase = draw_phrase(random.Random(phrase), truth.documents)
     results, notes = truth.search(phrase)
     is_loose = "so any of those matches" in notes
     if not truth.keeps_spaces and len(phrase) > 1 and any(map(stands_alone, phrase)):

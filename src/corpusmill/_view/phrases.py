@@ -18,12 +18,16 @@ MAX_CHARACTERS = 200
 _QUOTES = "'\"‘’“”„«»‚‹›‛‟ʼ「」『』"
 # Turkish pairs the forms of i otherwise than English, and a keyboard has few kinds of quote.
 _ALIKE = str.maketrans(dict.fromkeys(_QUOTES, "'") | {"ı": "i"})
+_DOTTED_I = "i\u0307"  # This is İ in lower case, by any rule but the Turkish one.
 _SPACE = rb"(?:[\s\x1c-\x1f]|\xc2[\x85\xa0]|\xe2\x80[\x80-\x8a\xa8\xa9\xaf]|\xe3\x80\x80)"
 _NO_ACCENT = rb"(?!\xcc|\xcd[\x80-\xaf])"  # With one after it, the last letter would be another.
-# These noncharacters mark where there may be a space, and the ends of what is an unknown token.
-_GAP, _OPEN, _CLOSE = _MARKS = "\ufdd0", "\ufdd1", "\ufdd2"
-_PATTERN_OF = {" ": _SPACE + b"+", _GAP: _SPACE + b"*", _OPEN: b"(?:"}
-_UNKNOWN_PART = re.compile(f"{_OPEN}(.*?){_CLOSE}")
+# Noncharacters mark where there may be a space, a choice of two spellings, and any unknown token.
+_GAP, _OPEN, _OR, _CLOSE, _UNKNOWN = map(chr, range(0xFDD0, 0xFDD5))
+_PATTERN_OF = {" ": _SPACE + b"+", _GAP: _SPACE + b"*", _OPEN: b"(?:", _OR: b"|", _CLOSE: b")"}
+_UNKNOWN_PART = re.compile(f"{_OPEN}([^{_OR}]*){_OR}{_UNKNOWN}{_CLOSE}")
+# A special token is one private character, so that "n" is not found in [UNK].
+_FIRST_SPECIAL = 0x100000
+_MARK = re.compile(f"[{_GAP}-{_UNKNOWN}{chr(_FIRST_SPECIAL)}-\U0010ffff]")
 
 
 class Phrase(NamedTuple):
@@ -37,34 +41,42 @@ class Phrases:
 
     def __init__(self, texts: TokenTexts) -> None:
         self._texts = texts
-        unknown = texts.info.roles.get("unk")
-        # GPT-2 calls its EOS the unknown token, although it knows every byte.
-        self.unknown = None if texts.is_byte_level or unknown == texts.info.eos else unknown
+        unknown = texts.info.roles.get("unk", -1)
+        # GPT-2 calls its EOS the unknown token, although it knows every byte. -1 stands for none.
+        self.unknown = -1 if texts.is_byte_level or unknown == texts.info.eos else unknown
+        special = sorted({*texts.special, self.unknown})
+        self._signs = {id: chr(code) for code, id in enumerate(special, start=_FIRST_SPECIAL)}
 
     def bytes_of(self, id: int) -> bytes:
-        """ASCII is in lower case. Where spaces are lost, an added token is a word of its own."""
-        space = b" " if id in self._texts.added and not self._texts.keeps_spaces else b""
-        return space + self._texts.bytes_of(id).lower() + space
+        """Spell a token for the search, with ASCII in lower case."""
+        if id in self._signs:
+            return self._spaced(self._signs[id]).encode()
+        token = self._texts.bytes_of(id).lower()
+        return self._spaced(token.decode()).encode() if id in self._texts.added else token
+
+    def _spaced(self, token: str) -> str:
+        """Where spaces are lost, an added token is a word of its own."""
+        return token if self._texts.keeps_spaces else f" {token} "
 
     def phrase(self, text: str) -> Phrase:
         text = " ".join(_unmarked(unicodedata.normalize("NFC", text)).split())
         if not 0 < len(text) <= MAX_CHARACTERS:
             raise CorpusmillError(f"Search for 1 to {MAX_CHARACTERS} characters.")
-        stored = self._stored(text)
+        stored = self._stored(text.replace(_DOTTED_I, "i"))
         notes = self._notes_on_changes(text, stored)
         lost_quotes = self._unknown_quotes[:4] if "'" in _fold(text) else []
         lost = dict.fromkeys(_UNKNOWN_PART.findall(stored) or lost_quotes)
 
         unknown = b"(?!)"
-        if lost and self.unknown is not None:
+        if lost:
             said = f"The tokenizer stores {' '.join(lost)} as its unknown token"
             # With nothing known beside it, every unknown token would match.
             if _fold(_unmarked(_UNKNOWN_PART.sub("", stored))).strip("' "):
-                unknown = re.escape(self.bytes_of(self.unknown).strip())
+                unknown = self._signs[self.unknown].encode()
                 notes.append(f"{said}, so any of those matches.")
             else:
                 notes.append(f"{said}, so that spelling cannot be found.")
-        special = _PATTERN_OF | {_CLOSE: b"|%s)" % unknown}
+        special = _PATTERN_OF | {_UNKNOWN: unknown}
         if lost_quotes:
             special["'"] = _any_of(_spellings_of("'") | {unknown})
         return Phrase(*_compiled(self._with_gaps(_fold(stored)) or _fold(text), special), notes)
@@ -75,17 +87,22 @@ class Phrases:
         for id, (start, stop) in zip(encoded.ids, encoded.offsets, strict=True):
             typed, part = text[start:stop].strip(), self._texts.bytes_of(id)
             if id == self.unknown and typed.encode() != part:
-                part = self.bytes_of(id).replace(part.lower(), f"{_OPEN}{typed}{_CLOSE}".encode())
-            elif id in self._texts.added:  # It may have taken the space beside it.
-                part = _GAP.encode() + part + _GAP.encode()
+                part = self._spaced(f"{_OPEN}{typed}{_OR}{_UNKNOWN}{_CLOSE}").encode()
+            elif id in self._texts.added:
+                # It may have taken the space beside it. In a record, a special one's name is text.
+                name, sign = part.decode(), self._signs.get(id)
+                either = f"{_OPEN}{name}{_OR}{sign}{_CLOSE}" if sign else name
+                part = f"{_GAP}{either}{_GAP}".encode()
             parts.append(part)
         return " ".join(b"".join(parts).decode(errors="replace").split())
 
     def _with_gaps(self, folded: str) -> str:
         """A tokenizer such as WordPiece forgets whether there was a space beside punctuation."""
-        folded = folded.replace(f"{_OPEN}'{_CLOSE}", "'")  # A quote has a pattern of its own.
+        # A quote has a pattern of its own.
+        folded = folded.replace(f"{_OPEN}'{_OR}{_UNKNOWN}{_CLOSE}", "'")
         if not self._texts.keeps_spaces:
             folded = "".join(f"{_GAP}{c}{_GAP}" if _is_punctuation(c) else c for c in folded)
+            folded = folded.replace(_OPEN + _GAP, _OPEN).replace(_GAP + _OR, _OR)
         return re.sub(f" *{_GAP}[ {_GAP}]*", _GAP, folded).strip(_GAP)
 
     @cached_property
@@ -107,7 +124,7 @@ class Phrases:
 
 
 def _unmarked(text: str) -> str:
-    return text.translate(dict.fromkeys(map(ord, _MARKS)))
+    return _MARK.sub("", text)
 
 
 def _is_punctuation(character: str) -> bool:
@@ -117,7 +134,7 @@ def _is_punctuation(character: str) -> bool:
 
 def _fold(text: str) -> str:
     """Give the same for texts that differ in case, in their quotes, or in how accents are coded."""
-    folded = unicodedata.normalize("NFD", text).casefold().replace("i\u0307", "i")
+    folded = unicodedata.normalize("NFD", text).casefold().replace(_DOTTED_I, "i")
     return unicodedata.normalize("NFC", folded).translate(_ALIKE)
 
 
@@ -162,7 +179,8 @@ def _compiled(
 
     Python's `re` scans for such a character several times as fast as for a choice.
     """
-    choices = _choices(folded)
+    spellings = iter(_choices(_unmarked(folded)))
+    choices = [{c.encode()} if _MARK.match(c) else next(spellings) for c in folded]
     parts = [special.get(c) or _any_of(its) for c, its in zip(folded, choices, strict=True)]
     known = enumerate(folded.partition(_OPEN)[0])
     first = next((n for n, c in known if len(choices[n]) == 1 and c not in special), 0)

@@ -65,7 +65,7 @@ class Search:
     def __init__(self, texts: TokenTexts, query: Query) -> None:
         self._texts = texts
         phrases, self._token_bytes = _vocabulary(texts)
-        self._unknown = -1 if phrases.unknown is None else phrases.unknown
+        self._unknown = phrases.unknown
         self._pattern, self._ending, self.notes = phrases.phrase(query.get("text", ""))
         self._wanted = _MAX_HITS - query.number("listed", _MAX_HITS)
 
