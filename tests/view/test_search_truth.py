@@ -214,7 +214,7 @@ def test_the_same_documents_lines_rows_and_steps_as_a_plain_search(truth, phrase
     if isinstance(phrase, int):
         phrase = draw_phrase(random.Random(phrase), truth.documents)
     results, notes = truth.search(phrase)
-    is_loose = "so any of those matches" in notes
+    is_loose = "so any such token matches" in notes
     if not truth.keeps_spaces and len(phrase) > 1 and any(map(stands_alone, phrase)):
         assert "whether there was a space" in notes
     for number in range(len(truth.documents)):

@@ -73,7 +73,7 @@ class Phrases:
             # With nothing known beside it, every unknown token would match.
             if _fold(_unmarked(_UNKNOWN_PART.sub("", stored))).strip("' "):
                 unknown = self._signs[self.unknown].encode()
-                notes.append(f"{said}, so any of those matches.")
+                notes.append(f"{said}, so any such token matches.")
             else:
                 notes.append(f"{said}, so that spelling cannot be found.")
         special = _PATTERN_OF | {_UNKNOWN: unknown}
@@ -107,7 +107,7 @@ class Phrases:
 
     @cached_property
     def _unknown_quotes(self) -> list[str]:
-        return [quote for quote in _QUOTES if _OPEN in self._stored(quote)]
+        return [quote for quote in _QUOTES if _UNKNOWN in self._stored(quote)]
 
     def _notes_on_changes(self, text: str, stored: str) -> list[str]:
         notes, unspaced, stored = [], text.replace(" ", ""), _unmarked(stored)

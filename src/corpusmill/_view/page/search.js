@@ -25,7 +25,7 @@ function result(hit, stepsDone, isHdf5) {
     matches > 1 && `one of ${count(matches)} matches`, !hit.is_certain && "may be another text"];
   return el("li", {},
     el("a.entry", target ? linkTo(target) : {}, el("small", {}, oneLine(label.filter(Boolean).join(" · "))), text),
-    otherRows(hit), target && batches && stepLinks(batches, stepsDone, 10));
+    otherRows(hit), batches && (target || batches.length > 0) && stepLinks(batches, stepsDone, 10));
 }
 
 export async function searchPage(main, signal, { about, version }) {
