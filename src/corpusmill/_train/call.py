@@ -187,7 +187,7 @@ class Call:
         """Record the error, as the terminal will show it."""
         if error and self._claim and os.path.exists(self.run.metrics):
             with suppress(OSError):
-                self.console.say(f"The run {self.run} ends here. {last_checkpoint(self.run)}")
+                self.console.say(f"This call ends here. {last_checkpoint(self.run)}")
         # Without an error, only the dry run of `pretrain` still has its claim.
         self.release(Ending.of_error(error) if error else Ending("stopped", "It was a dry run."))
 
