@@ -9,6 +9,7 @@ import itertools
 import math
 import shlex
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -262,13 +263,18 @@ def _options(limits: dict[str, str]) -> dict[str, Any]:
     return {"keep": limits.get(KEEP), "language_share": limits.get(SHARE), "threshold": rules}
 
 
-def _new_folder(beside: Location, name: str) -> Path:
-    """Name a selection that replaces none, and lies outside any run.
-
-    It is a local one, since a bucket would have to be asked at every move of a slider.
-    """
-    parent = beside.parent if isinstance(beside, Path) else Path.cwd()
-    if state_files(parent):
+def _new_folder(beside: Location, name: str) -> Location:
+    """Name a selection that replaces none, and lies outside any run."""
+    parent = beside.parent
+    if isinstance(parent, Path) and state_files(parent):
         parent, name = parent.parent, parent.name
+    elif str(parent).endswith(":/"):  # Beside a whole bucket there are only other buckets.
+        parent = Path.cwd()
     names = (f"{name}-kept-{number}".removesuffix("-1") for number in itertools.count(1))
-    return next(parent / each for each in names if not (parent / each).exists())
+    return next(parent / each for each in names if not _is_taken(parent / each))
+
+
+def _is_taken(folder: Location) -> bool:
+    with suppress(PermissionError):  # What cannot be looked at cannot be replaced either.
+        return folder.exists()
+    return False
