@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from ranks import rank
 from training import train
 
 from corpusmill._run.spikes import Jump, Spike
@@ -48,6 +49,10 @@ def spiking_at(steps, call):
 
     with mock.patch.object(spikes, "spike_of", spike_of):
         return call()
+
+
+def spiking_on_rank(number, steps, call):
+    return spiking_at(steps if rank() == number else [], call)
 
 
 def recorded(run="run"):

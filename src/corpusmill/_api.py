@@ -143,7 +143,7 @@ def train(
     """
     began = time.monotonic()
     parsed = parse(TrainOptions, {**options, "model": _stored_config(model), "out": out})
-    with _starting(parsed):
+    with _starting(parsed, corpus):
         check_training("Training", parsed.call)
         from corpusmill._train import command
 
@@ -401,7 +401,7 @@ def pretrain(
         "out": out,
     }
     parsed = parse(PretrainOptions, {**options, **named})
-    with _starting(parsed):
+    with _starting(parsed, inputs):
         check_training("Training", parsed.call)
         from corpusmill._pretrain import command
         from corpusmill._read.sources import inputs_of
@@ -447,7 +447,7 @@ def check_training(purpose: str, call: CallSettings) -> None:
 
 
 def _starting(
-    options: TrainOptions | PretrainOptions | FinetuneOptions, *models: str
+    options: TrainOptions | PretrainOptions | FinetuneOptions, inputs: object
 ) -> AbstractContextManager[None]:
     """Let the run's folder exist from now on, so that it can be viewed while torch is imported."""
     from corpusmill._run.folder import Run
@@ -459,7 +459,8 @@ def _starting(
     names = [given.get(key) for key in ("init", "transfer", "tokenizer")]
     if given.get("model") not in FAMILY_NAMES:
         names.append(given.get("model"))
-    return starting(Run(options.call.out), [*models, *filter(None, names)])
+    names += inputs if isinstance(inputs, list | tuple | dict) else [inputs]
+    return starting(Run(options.call.out), [x for x in names if isinstance(x, str | os.PathLike)])
 
 
 def _export_model(

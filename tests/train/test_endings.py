@@ -15,7 +15,7 @@ from corpusmill import _api
 from corpusmill._model.families import FAMILIES
 from corpusmill._run.folder import Run
 from corpusmill._run.inventory import list_runs
-from corpusmill._run.status import status_of
+from corpusmill._run.status import Ending, status_of
 from corpusmill._train.settings import FAMILY_NAMES
 from corpusmill._train.step import Trainer
 
@@ -50,6 +50,28 @@ def test_the_new_folder_hides_no_model_of_the_hub(model, is_made, monkeypatch):
     monkeypatch.setattr(_api, "check_training", look)
     assert refusal(corpusmill.train, "corpus", model, f"{model}/run") == str(is_made)
     assert set(FAMILY_NAMES) == set(FAMILIES)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda out: corpusmill.train("typo", "gpt2", out),
+        lambda out: corpusmill.train({"typo": 2}, "gpt2", out),
+        lambda out: corpusmill.pretrain([Path("typo")], "gpt2", out),
+    ],
+)
+def test_the_new_folder_is_not_taken_for_a_missing_input(call):
+    assert refusal(call, "typo/run") == refusal(call, "run")
+
+
+def test_no_secret_of_a_callback_or_of_a_long_error_is_stored(little):
+    def report(line):
+        raise OSError("Max retries exceeded with url: /bot1:secret/sendMessage")
+
+    assert "Max retries" in refusal(train, little, steps=2, callback=report)
+    assert status()[:2] == ("failed", "Its callback raised OSError.")
+    long = ValueError(f"{'x' * 270} https://me:{'secret' * 9}@example.org")
+    assert "secret" not in Ending.of_error(long).message
 
 
 def test_a_folder_with_other_files_is_never_written_in(monkeypatch):

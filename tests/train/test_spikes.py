@@ -15,6 +15,7 @@ from spiking import (
     out_of_memory,
     recorded,
     spiking_at,
+    spiking_on_rank,
     train_on_a_bad_text,
     with_a_bad_text,
 )
@@ -166,7 +167,11 @@ def test_several_ranks_record_what_one_does(packed):
     # A failure on one rank must not leave the other waiting.
     target = "corpusmill._train.spikes.target_losses"
     failing = partial(patched, call("ddp", "failing"), target, out_of_memory, on=1)
-    Job(*(call(name, name) for name in ("ddp", "fsdp", "tensor")), failing).results()
+    # Unlike devices round the norm differently, so a spike may show on only some of them.
+    unlike = partial(exact, packed, configuration("gpt2"), "unlike", steps=2, parallel="ddp")
+    unlike = partial(spiking_on_rank, 0, [1], unlike)
+    Job(*(call(name, name) for name in ("ddp", "fsdp", "tensor")), failing, unlike).results()
+    assert [len(spike["rows"]) for spike in recorded("unlike")] == [5]
     expected = recorded("one")[0]["rows"]
     for name in ("ddp", "fsdp"):
         for found, row in zip(recorded(name)[0]["rows"], expected, strict=True):
@@ -175,6 +180,16 @@ def test_several_ranks_record_what_one_does(packed):
     assert np.array(recorded("tensor")[0]["rows"]) == pytest.approx(np.array(wholes), abs=1e-3)
     assert "out of memory" in recorded("failing")[0]["why_no_rows"]
     assert weights("failing") == weights("ddp")
+
+
+@pytest.mark.ranks
+def test_a_rank_that_leaves_a_shared_pass_says_why_instead_of_waiting(packed):
+    options = {"steps": 2, "parallel": "fsdp", "kernels": "reference", "rank_timeout": "30s"}
+    call = partial(spiking_at, [1], partial(exact, packed, configuration("gpt2"), "run", **options))
+    target = "corpusmill._train.spikes.target_losses"
+    with Job(partial(patched, call, target, out_of_memory, on=1)) as job:
+        assert job.status(0) == job.status(1) == 1
+        assert "--micro-batch-size 1 goes on" in job.said(1)
 
 
 @pytest.mark.stand_in_gpu

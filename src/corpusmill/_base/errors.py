@@ -109,7 +109,7 @@ def require(module: str, extra: str, purpose: str, least: tuple[int, ...] = ()) 
 
 def first_line(error: BaseException) -> str:
     """Shorten a library's error, so that it can be quoted inside one of ours."""
-    lines = str(error).strip().splitlines()
+    lines = redacted(str(error)).strip().splitlines()  # A URL that was cut would keep its login.
     return lines[0].rstrip(".")[:300] if lines else type(error).__name__
 
 

@@ -21,7 +21,6 @@ import msgspec
 from corpusmill._base.errors import CorpusmillError, first_line
 from corpusmill._base.files import read_optional_json
 from corpusmill._base.heartbeat import beating, is_beating
-from corpusmill._base.redaction import redacted
 from corpusmill._run.folder import Run, RunState
 
 
@@ -37,7 +36,7 @@ class Ending(msgspec.Struct):
             return cls("stopped", "Stopped by Ctrl-C.")
         text = str(error)
         if not isinstance(error, CorpusmillError):
-            text = redacted(f"{type(error).__name__}: {first_line(error)}.")
+            text = f"{type(error).__name__}: {first_line(error)}."
         # A path may hold bytes that are not UTF-8.
         return cls("failed", text.encode(errors="backslashreplace").decode())
 
@@ -79,17 +78,17 @@ def last_checkpoint(run: Run) -> str:
 
 
 @contextmanager
-def starting(run: Run, names: Iterable[str]) -> Iterator[None]:
+def starting(run: Run, names: Iterable[str | os.PathLike[str]]) -> Iterator[None]:
     """Make a run's folder before the slow imports, and remove it if the call never claims it.
 
-    `names` may be of models on the Hub, which a new folder of the same name would hide.
+    `names` are those of its inputs. No new folder must pass for one, be it missing or on the Hub.
     """
     new = list(takewhile(lambda path: not os.path.exists(path), (run.path, *run.path.parents)))
     with ExitStack() as stack:
         with suppress(CorpusmillError, OSError):  # The call meets it again, and reports it.
             run.read_state_or_new()  # This refuses a folder that is not ours to write in.
             is_in_use = is_beating(run.starting) or is_beating(run.beat)
-            if not is_in_use and not any(Path(os.path.abspath(name)) in new for name in names):
+            if not is_in_use and not any(Run(name).path in new for name in names):
                 stack.callback(_remove_if_empty, new)
                 stack.enter_context(beating(run.starting))
         yield

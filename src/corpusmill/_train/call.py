@@ -136,6 +136,7 @@ class Call:
                 self.ledger = open_ledger(self.run, self.state, settings.budget, began)
         self.heartbeat = self._new_heartbeat()  # It beats only while the run is claimed.
         self.stopped_by = 0  # This is the signal that training has stopped for, if any.
+        self.failure: Ending | None = None  # This is recorded in place of the error.
         self._claim: ExitStack | None = None
 
     def read_state(self) -> None:
@@ -189,7 +190,8 @@ class Call:
             with suppress(OSError):
                 self.console.say(f"This call ends here. {last_checkpoint(self.run)}")
         # Without an error, only the dry run of `pretrain` still has its claim.
-        self.release(Ending.of_error(error) if error else Ending("stopped", "It was a dry run."))
+        ending = Ending.of_error(error) if error else Ending("stopped", "It was a dry run.")
+        self.release(self.failure or ending)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from corpusmill._model.families import Batch
 from corpusmill._run.checkpoints import Checkpoints, Restored
 from corpusmill._run.ledger import TimeLedger
 from corpusmill._run.metrics import Line, count_skipped, parse_metrics
+from corpusmill._run.status import Ending
 from corpusmill._train.call import Call
 from corpusmill._train.step import Fp16OverflowError
 
@@ -52,11 +53,16 @@ class Callback:
 class UserCallback(Callback):
     """Gives a user's function a copy of each line. Only rank 0 has one."""
 
-    def __init__(self, function: UserFunction) -> None:
-        self._function = function
+    def __init__(self, call: Call, function: UserFunction) -> None:
+        self._call, self._function = call, function
 
     def on_log(self, line: Line) -> bool:
-        return self._function(dict(line)) is False
+        try:
+            return self._function(dict(line)) is False
+        except Exception as error:
+            # Its words stay out of the run's folder, since they may quote a webhook or a key.
+            self._call.failure = Ending("failed", f"Its callback raised {type(error).__name__}.")
+            raise
 
 
 class OverflowCount(Callback):

@@ -133,7 +133,7 @@ def _fit(call: Call, job: Job, user_function: UserFunction | None) -> int:
         callbacks.append(KeepToBudget(call, call.ledger, checkpoints, job.useful_steps))
     if ranks.is_rank0:
         callbacks += dashboards_for(run, state, call.settings)
-        callbacks += [UserCallback(user_function)] if user_function else []
+        callbacks += [UserCallback(call, user_function)] if user_function else []
 
     loop = TrainingLoop(call, trainer, checkpoints, validator, callbacks)
     with call.clock.catch_signals(has_launcher=call.settings.parallel is not None):

@@ -123,10 +123,13 @@ class MicroBatcher:
                 raise
             if not self._strategy.shards_weights:
                 return None
-        # The other ranks are inside the pass, waiting for this one, so they cannot be told.
+        raise self.error_in_shared_pass()
+
+    def error_in_shared_pass(self) -> CorpusmillError:
+        """Memory has run out while the other ranks wait inside the pass, and cannot be told."""
         size = self.execution.micro_batch_size
         remedy = f"--micro-batch-size {size // 2}" if size > 1 else "more ranks"
-        raise self._strategy.ranks.local_error(
+        return self._strategy.ranks.local_error(
             f"{self._device} ran out of memory with a micro-batch of {size}. "
             f"The same command with {remedy} goes on from the last checkpoint."
         )

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from corpusmill._base.errors import first_line
+from corpusmill._device.devices import is_out_of_memory
 from corpusmill._model.families import Batch
 from corpusmill._model.forward import target_losses
 from corpusmill._run.checkpoints import Restored
@@ -30,7 +31,7 @@ _STOPPING = "the run was about to stop, and its checkpoint came first"
 
 
 class SpikeScorer(Callback):
-    """All ranks have one. They see the same metrics, and so agree on a spike without talking."""
+    """All ranks have one. Rank 0 tells a spike, since unlike devices round the norm differently."""
 
     def __init__(self, call: Call, trainer: Trainer) -> None:
         self._call, self._trainer = call, trainer
@@ -52,10 +53,11 @@ class SpikeScorer(Callback):
         return noted
 
     def on_batch(self, line: Line, batch: Batch) -> None:
-        spike = spike_of(line["step"], self._note(line))
+        ranks = self._call.ranks
+        spike = ranks.all_gather(spike_of(line["step"], self._note(line)), Spike | None)[0]
         if not spike:
             return
-        ranks, began = self._call.ranks, time.monotonic()
+        began = time.monotonic()
         spike.why_no_rows = max(ranks.all_gather(self._why_not()))
         if not spike.why_no_rows:
             self._score(spike, batch)
@@ -84,6 +86,8 @@ class SpikeScorer(Callback):
                 try:
                     scored += _losses_of(trainer, rows)
                 except Exception as error:  # No scoring is worth a run, and the ranks keep in step.
+                    if is_out_of_memory(error) and trainer.strategy.shards_weights:
+                        raise trainer.micro_batcher.error_in_shared_pass() from None
                     failure = f"scoring them failed ({first_line(error)})"
         except StepCancelledError:
             failure = _STOPPING
