@@ -65,6 +65,15 @@ def test_quotes_and_case(open_page, bpe):
         expect(page.locator(".notes")).to_be_empty()
 
 
+def test_neither_a_match_nor_its_context_leaves_its_side_of_a_pair(open_page, bpe):
+    pairs = [{"prompt": "Q", "chosen": f" {'a' * n} Z", "rejected": " b"} for n in (1, 9)]
+    page = open_page(prepare(pairs, bpe))
+    search(page, "Z</s><s>Q", "Nothing found")
+    for typed, snippet in (("aaa Z", "Q aaaaaaaaa Z"), ("Q b", "Q b")):
+        search(page, typed, re.compile("results?"))
+        expect(page.locator(".snippet").last).to_have_text(f"<s>{snippet}</s>")
+
+
 def test_a_special_token_is_found_by_its_whole_name_only(open_page, bpe):
     page = open_page(prepare([{"instruction": "Q", "output": "A"}], bpe, chat_template="chatml"))
     search(page, "start", "Nothing found")

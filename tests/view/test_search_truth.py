@@ -63,7 +63,9 @@ def letters_of(text, keeps_spaces):
     for found in re.finditer(r"\s+|.[\u0300-\u036f]*", text):
         letter = decomposed(found[0]).casefold()
         alike = " " if letter.isspace() else "'" if letter in QUOTES else letter
-        letters.append(("i" if alike in ("ı", "i\u0307") else alike, *found.span()))
+        # ß is two letters with one span.
+        for each in re.findall(r".[\u0300-\u036f]*", alike):
+            letters.append(("i" if each in ("ı", "i\u0307") else each, *found.span()))
     beside = ["a", *(letter for letter, _, _ in letters), "a"]
     return [
         letter
@@ -76,12 +78,13 @@ def plain_search(phrase, text, keeps_spaces):
     """Yield the start and the stop of each match among the text's characters."""
     wanted = "".join(letter for letter, _, _ in letters_of(phrase, keeps_spaces))
     letters = letters_of(text, keeps_spaces)
+    last_start = None
     for first, (_, start, _) in enumerate(letters):
         said = ""
         for letter, _, stop in letters[first:]:
             said += letter
-            if said == wanted:
-                yield start, stop
+            if said == wanted and start != last_start:
+                yield (last_start := start), stop
             if not wanted.startswith(said):
                 break
 
@@ -207,6 +210,8 @@ def draw_phrase(rng, documents):
 @pytest.mark.medium
 @settings(max_examples=120)
 @given(phrase=st.integers(0, 1 << 32))
+@example("stras")
+@example("se")
 @example("n")  # It is in the name of the unknown token.
 @example("İstanbul".lower())
 @example("FILE")  # A ligature stands for its first two letters, of which one may be unknown.

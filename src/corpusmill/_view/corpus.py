@@ -204,7 +204,10 @@ class CorpusView:
         except DamagedError as error:
             notes.append(f"Not searched: {error}")
             return Stretch(np.empty(0), np.zeros(stop - first + 1, np.int64))
-        return Stretch(ids, offsets(table.lengths[:count]))
+        seams, marks = None, table.marks
+        if documents.holds["pairs"] and len(marks):
+            seams = np.add.reduceat(marks["length"] * (marks["sequence"] == 0), table.first_marks)
+        return Stretch(ids, offsets(table.lengths[:count]), seams=seams)
 
     @cached_property
     def _curation(self) -> "CurationView":

@@ -9,6 +9,7 @@ import string
 import unicodedata
 from collections import defaultdict
 from functools import cache, cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from corpusmill._base.errors import CorpusmillError
@@ -160,15 +161,17 @@ def _choices(folded: str) -> list[set[bytes]]:
     """Return the patterns that may stand for each character.
 
     A character that folds to several, as ß does to ss, lends some of its bytes to each of them.
+    The phrase may begin or end among those several, and then it has the whole character.
     """
     choices = list(map(_spellings_of, folded))
-    for size in (2, 3):
-        for start in range(len(folded) - size + 1):
-            for code in map(str.encode, _unfolded().get(folded[start : start + size], ())):
-                choices[start].add(b"%s(?=%s)" % (code[:1], code[1:]))
-                if size == 3:
-                    choices[start + 1].add(code[1:2])
-                choices[start + size - 1].add(code[size - 1 :])
+    for several, characters in _unfolded().items():
+        for start in range(1 - len(several), len(folded)) if len(several) > 1 else ():
+            first, stop = max(0, start), min(len(folded), start + len(several))
+            if several.startswith(folded[first:stop], first - start):
+                for code in map(str.encode, characters):
+                    cuts = [0, *range(first - start + 1, stop - start), len(code)]
+                    for at, (left, right) in enumerate(pairwise(cuts), start=first):
+                        choices[at].add(b"%s(?=%s)" % (code[left:right], code[right:]))
     return choices
 
 

@@ -34,6 +34,7 @@ class Hit(NamedTuple):
     ids: NDArray[Any]  # These are the item's, and those that a match runs on into.
     matches: Ints  # Each has the index of its first token, and that after its last.
     is_certain: Bools  # The match has no unknown token, which may have stood for another text.
+    seam: int  # A pair's rejected side begins at this token. Other items have 0.
 
 
 class Stretch(NamedTuple):
@@ -42,6 +43,7 @@ class Stretch(NamedTuple):
     ids: NDArray[Any]
     borders: Ints  # Each item starts at one of these, and the last one ends.
     runs_on: bool = False  # A match may end beyond its item, even beyond the last.
+    seams: Ints | None = None  # These are each item's `Hit.seam`, if the items are pairs.
 
 
 def count_in(matches: Ints, flags: Bools) -> Ints:
@@ -97,8 +99,9 @@ class Search:
     def excerpt(self, hit: Hit, number: int) -> Result:
         """Describe a hit by one of its matches, with the text around that."""
         start, stop = hit.matches[number].tolist()
-        left = max(0, start - _CONTEXT_TOKENS)
-        texts = self._texts.texts(hit.ids[left : stop + _CONTEXT_TOKENS].tolist())
+        low, high = (0, hit.seam) if start < hit.seam else (hit.seam, None)
+        left = max(low, start - _CONTEXT_TOKENS)
+        texts = self._texts.texts(hit.ids[:high][left : stop + _CONTEXT_TOKENS].tolist())
         return {
             "item": hit.item,
             "token": start,
@@ -111,7 +114,7 @@ class Search:
         }
 
     def _hits(self, stretch: Stretch, first: int) -> Iterator[Hit]:
-        ids, borders, runs_on = stretch
+        ids, borders, runs_on, seams = stretch
         if not len(ids):
             return
         # Arrow decodes all ids in one call, to one buffer of bytes and each token's offset in it.
@@ -137,5 +140,8 @@ class Search:
             last = int(tokens[1].max())
             its_ids = ids[start : min(reach, last + _CONTEXT_TOKENS) if last > stop else stop]
             matches = np.column_stack(tokens) - start
-            unknowns = count_in(matches, its_ids == self._unknown)
-            yield Hit(first + item, its_ids, matches, unknowns == 0)
+            seam = 0 if seams is None else int(seams[item])
+            matches = matches[(matches[:, 1] <= seam) | (seam <= matches[:, 0])]
+            if len(matches):
+                unknowns = count_in(matches, its_ids == self._unknown)
+                yield Hit(first + item, its_ids, matches, unknowns == 0, seam)
