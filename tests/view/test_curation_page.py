@@ -197,9 +197,11 @@ def test_a_bad_threshold_gets_a_note_at_its_field(open_page, corpus):
     page.uncheck("#near_duplicates")
     expect(page.locator("#command")).not_to_contain_text("--near-duplicates")
     expect(page.locator("#problem")).to_contain_text("min-words=2k needs a number")
-    enter(page, "20")
-    expect(page.locator("#command")).to_contain_text("min-words=20")
-    expect(page.locator("#problem")).to_be_empty()
+    for limit, caption in (("inf", "drops 100.0%"), ("-inf", "off"), ("20", "20 drops")):
+        enter(page, limit)
+        expect(page.locator("#attribute-min-words small")).to_contain_text(caption)
+        expect(page.locator("#command")).to_contain_text(f"min-words={limit}")
+        expect(page.locator("#problem")).to_be_empty()
 
 
 def test_a_rules_file_that_has_moved_gets_a_note(open_page, corpus):

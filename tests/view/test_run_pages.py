@@ -54,14 +54,17 @@ def test_a_failure_has_the_terminals_error(open_page, short_corpus):
     expect(page.locator(".why")).to_have_text(said.replace("`", ""))
     sees(page, ".checkpoint", f"Its last checkpoint is of step {metrics()[-1]['step']}.")
 
-    path = write_jsonl("in.jsonl", sentences(50))
+    path = write_jsonl("Ali`nin <b>'.jsonl", sentences(50))
     path.write_text(path.read_text() + '{"text": "broken\n')
     said = refusal(corpusmill.pretrain, path, "gpt2", "broken", **options_for("gpt2", workers=1))
     assert "line 51" in said
     page = open_page(["broken", "run"])
     expect(page.locator(".state")).to_have_text(["Failed", "Failed"])
-    expect(page.locator(".why").first).to_have_text(said.replace("`", ""))
+    expect(page.locator(".why").first).to_have_text(said)
     sees(page, ".checkpoint", "It has no checkpoint.")
+    page.click("#run-0")
+    expect(cells(page, "Settings", "inputs")).to_have_text(str(path))
+    expect(cells(page, "Settings", "revision")).to_have_count(0)
 
 
 def test_a_run_is_viewed_before_its_command_has_started(

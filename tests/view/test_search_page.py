@@ -74,6 +74,12 @@ def test_neither_a_match_nor_its_context_leaves_its_side_of_a_pair(open_page, bp
         expect(page.locator(".snippet").last).to_have_text(f"<s>{snippet}</s>")
 
 
+def test_the_text_around_a_match_has_no_broken_character(open_page, bpe):
+    page = open_page(prepare([{"text": f"{'☃' * 9}QQQ{'☃' * 9}"}], bpe))
+    search(page, "QQQ", "1 result")
+    expect(page.locator(".snippet")).to_have_text(re.compile("^☃+QQQ☃+$"))
+
+
 def test_a_special_token_is_found_by_its_whole_name_only(open_page, bpe):
     page = open_page(prepare([{"instruction": "Q", "output": "A"}], bpe, chat_template="chatml"))
     search(page, "start", "Nothing found")

@@ -52,5 +52,6 @@ def settings_table(values: dict[str, Any], prefix: str = "") -> list[tuple[str, 
         if isinstance(value, dict) and value:
             rows += settings_table(value, f"{prefix}{name}.")
         elif value not in (None, {}, []):
-            rows.append((prefix + name, f"{value:,}" if type(value) is int else str(value)[:2000]))
+            text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+            rows.append((prefix + name, f"{value:,}" if type(value) is int else text[:2000]))
     return rows

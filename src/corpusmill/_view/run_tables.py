@@ -45,7 +45,7 @@ def settings(state: RunState) -> Table:
     """List the recipe as options, without the settings of documents that are defaults."""
     recipe, corpus = state.recipe, state.corpus
     if not recipe or not corpus:
-        return settings_table(state.source_options or {})
+        return settings_table((state.source_options or {}) | {"revision": None})
     per_document, is_task = recipe.data.per_document, isinstance(recipe.objective, Task)
     hidden = set(per_document.__struct_fields__) - set(non_defaults(per_document))
     hidden.update(_NOT_OF_A_TASK if is_task else ())

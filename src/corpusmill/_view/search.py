@@ -22,6 +22,7 @@ _MAX_HITS = 30  # The page lists so many at a time.
 _MAX_SECONDS = 0.4  # A request returns after this long, and the page then asks for more.
 LONGEST_MATCH = 4 * MAX_CHARACTERS  # It counts tokens, each of which may be a byte.
 _CONTEXT_TOKENS = 16
+_CUT_CHARACTER = "\ufffd"  # The context may begin or end among the bytes of a character.
 _HAS_UNKNOWN = "Some of the text is stored as the unknown token, and what it said is lost."
 
 Result = dict[str, Any]  # The page reads its fields by their names.
@@ -108,9 +109,9 @@ class Search:
             "size": stop - start,
             "matches": len(hit.matches),
             "is_certain": bool(hit.is_certain[number]),
-            "before": "".join(texts[: start - left]),
+            "before": "".join(texts[: start - left]).lstrip(_CUT_CHARACTER),
             "match": "".join(texts[start - left : stop - left]),
-            "after": "".join(texts[stop - left :]),
+            "after": "".join(texts[stop - left :]).rstrip(_CUT_CHARACTER),
         }
 
     def _hits(self, stretch: Stretch, first: int) -> Iterator[Hit]:

@@ -55,7 +55,7 @@ class Cut(NamedTuple):
     """What one threshold does to the sample, whatever the other choices do."""
 
     histogram: Histogram
-    limits: list[float]  # A usual rule may have several, and one that is off has none.
+    limits: list[float]  # A usual rule may have several, and one that is off or infinite has none.
     is_dropped: Bools
     bars: list[int]  # So many of each bin are dropped.
     usual_rule: UsualRule | None = None
@@ -117,7 +117,8 @@ class Thresholds:
         bars = histogram.count(is_dropped)
         if isinstance(rule, UsualRule):
             return Cut(histogram, histogram.usual_limits, is_dropped, bars, rule)
-        return Cut(histogram, [rule.limit] if isinstance(rule, Threshold) else [], is_dropped, bars)
+        limits = [rule.limit] if isinstance(rule, Threshold) and math.isfinite(rule.limit) else []
+        return Cut(histogram, limits, is_dropped, bars)
 
     def neighbours(self, cut: Cut) -> dict[str, list[dict[str, Any]]]:
         """Return the documents that are nearest to their own limits, beyond them and within.

@@ -36,8 +36,8 @@ const codeOf = (character) => `⟨${character.codePointAt(0).toString(16).toUppe
 export const visible = (text) => text.replace(HIDDEN, codeOf);
 export const oneLine = (text) => visible(text).replaceAll("\n", "↵").replaceAll("\t", "→");
 
-/** Returns the nodes of a message, with its `commands` set as code. */
-export const message = (text) => text.split("`").map((part, n) => (n % 2 ? el("code", {}, part) : part));
+/** Returns the nodes of a message, with its `commands` set as code. A backtick inside a name stays. */
+export const message = (text) => text.split(/(?<![^\s(])`([^`]+)`/).map((part, n) => (n % 2 ? el("code", {}, part) : part));
 
 export const card = (title, ...children) => el("section.card", {}, el("h2", {}, title), ...children);
 

@@ -1,10 +1,10 @@
 // The card of one step's rows, each with all its documents. A spike's rows have their losses, and come worst first.
 
 import { card, count, el, go, keepingFocus, link, message, oneLine, plural, state } from "./base.js";
+import { decimals } from "./charts.js";
 import { ask } from "./server.js";
 
 const LINKED_SPIKES = 10;
-const decimals = (value) => value?.toFixed(3) ?? "–";
 const fileOf = (source) => source.slice(0, source.lastIndexOf(", ") + 2);
 
 /** A row's own link opens its first document, and the others follow with a link each. */

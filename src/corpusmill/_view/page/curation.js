@@ -56,7 +56,7 @@ export async function curationPage(main, signal) {
       const cut = kept.cuts[name];
       if (JSON.stringify(cut) === JSON.stringify(drawnCuts[name])) return;
       const isGiven = name in limits && !(name in others);
-      const caption = cut.limits.length ? `${limitsText(attribute, cut.limits, isGiven)} drops ${percent(kept.shares[name])}` : name === "keep" ? "drops nothing" : "off";
+      const caption = cut.limits.length || kept.shares[name] ? `${limitsText(attribute, cut.limits, isGiven)} drops ${percent(kept.shares[name])}` : name === "keep" ? "drops nothing" : "off";
       grid.children[number].replaceChildren(el("strong", {}, name), thresholded(attribute, cut, true), el("small", {}, caption));
     });
     drawnCuts = kept.cuts;

@@ -11,7 +11,7 @@ function headline({ last, steps, validation, status, extra = {} }) {
   return tiles([
     ["Step", count(last.step), `of ${count(steps)}`],
     ["Loss", decimals(last.loss), `learning rate ${last.lr.toExponential(1)}`],
-    ["Validation loss", decimals(measured), validation.length ? `at step ${count(measuredAt)}` : "not measured yet"],
+    ["Validation loss", decimals(measured), validation.length ? `at step ${count(measuredAt)}` : "not measured"],
     status.state === "training" ? ["Speed", count(last.tokens_per_second), "tokens a second"] : ["Speed", "–", status.state === "unknown" ? "not known" : "no step is being taken"],
     ...Object.entries(extra).map(([title, points]) => [title, decimals(points.at(-1)[1]), `at step ${count(points.at(-1)[0])}`]),
   ]);

@@ -17,7 +17,7 @@ function beside(value, limit = null) {
 
 /** Names an attribute's limits. Usual ones may be off for some languages, and that of `keep` is a score. */
 export function limitsText({ name, usual }, limits, isGiven) {
-  if (name === "keep") return `score ${beside(limits[0])}`;
+  if (name === "keep" && limits.length) return `score ${beside(limits[0])}`;
   const isPartlyOff = !isGiven && usual.some(([limit]) => limit === null);
   return limits.map(exact).join(" or ") + (isPartlyOff ? " or off" : "");
 }
