@@ -45,8 +45,9 @@ def mean_length(values: list[Any]) -> float:
 def holds_sentences(values: list[Any]) -> bool:
     """Tell whether these are texts, and not labels, dates or names that happen to have spaces."""
     strings = strings_in(values)
-    with_words = [text for text in strings if sum(map(str.isdigit, text)) * 5 < len(text)]
-    is_long = sum(len(text.split()) >= 4 or len(text) > 40 for text in with_words) * 2
+    starts = (text[:1000] for text in strings)  # Counting in whole books would delay every start.
+    with_words = [text for text in starts if sum(map(str.isdigit, text)) * 5 < len(text)]
+    is_long = sum(len(text) > 40 or len(text.split()) >= 4 for text in with_words) * 2
     return is_prose(strings) and is_long > len(strings) and len(set(strings)) * 2 > len(strings)
 
 

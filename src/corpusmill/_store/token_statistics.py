@@ -58,23 +58,22 @@ def unknown_share(documents: Documents) -> float:
         return 0.0
     # The middle of a long document stands for all of it.
     weights = np.repeat(table.lengths / np.maximum(lengths, 1), lengths)
-    is_counted = _counted_tokens(documents)[ids] | (ids == unknown)
+    is_counted = _are_counted(ids, documents) | (ids == unknown)
     return float(weights[ids == unknown].sum() / weights[is_counted].sum())
 
 
 def _even_sample(documents: Documents) -> DocumentTable:
-    borders = np.unique(np.arange(_STRETCHES + 1) * len(documents) // _STRETCHES).tolist()
+    borders = sorted({index * len(documents) // _STRETCHES for index in range(_STRETCHES + 1)})
     return DocumentTable.joined(
         [documents.table(a, min(b, a + _DOCUMENTS_PER_STRETCH)) for a, b in pairwise(borders)]
     )
 
 
-def _counted_tokens(documents: Documents) -> Bools:
+def _are_counted(ids: NDArray[Any], documents: Documents) -> Bools:
     info, texts = documents.tokenizer, TokenTexts(documents.load_tokenizer())
-    spellings = map(texts.bytes_of, range(info.vocab_size))
-    if info.kind == "WordPiece":
-        is_counted = np.array([spelling.startswith(b" ") for spelling in spellings])
-    else:
-        is_counted = np.array([not spelling.isspace() for spelling in spellings])
+    is_counted, is_wordpiece = np.zeros(info.vocab_size, bool), info.kind == "WordPiece"
+    for id in np.flatnonzero(np.bincount(ids)).tolist():
+        spelling = texts.bytes_of(id)
+        is_counted[id] = spelling.startswith(b" ") if is_wordpiece else not spelling.isspace()
     is_counted[info.markers] = False
-    return is_counted
+    return is_counted.take(ids)
