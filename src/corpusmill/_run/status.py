@@ -58,7 +58,8 @@ def status_of(run: Run) -> Status:
     if is_starting:
         return Status("starting")
     if is_starting is False or is_claimed is False:
-        why = "Its process was killed, or its machine went away. The same command goes on."
+        again = "goes on" if run.committed_steps() else "starts the training again"
+        why = f"Its process was killed, or its machine went away. The same command {again}."
         return Status("killed", why, last_checkpoint(run))
     ending = ending or Ending("stopped", "It has not recorded why it ended.")
     return Status(ending.state, ending.message, last_checkpoint(run))
