@@ -46,7 +46,6 @@ def tests(file, word, **traits):
 
 def parts_for(device):
     commands = ("sample", "eval", "finetune", "lora", "large", "transfer", "dpo")
-    speeds = ("bert", "llama", "gpt2", "recipes", "longformer", "bigbird")
     script = str(ROOT / "benchmarks" / "gpu_speed.py")
     return {
         "budget": tests("test_commands.py", "test_budget", is_timed=True),
@@ -54,7 +53,7 @@ def parts_for(device):
         "survival": tests("test_gpu.py", "survival"),
         **{name: tests("test_commands.py", f"test_{name}") for name in commands},
         "bf16": tests("test_gpu.py", "bf16", compiles=True),
-        **{name: Part((script, device, name), is_timed=True) for name in speeds},
+        **{name: Part((script, device, name), is_timed=True) for name in ("speed", "recipes")},
     }
 
 

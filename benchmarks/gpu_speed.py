@@ -1,24 +1,25 @@
-"""`gpu_speed.py DEVICE MODEL|recipes`: the parts of `gpu.py` that measure training.
+"""`gpu_speed.py DEVICE recipes|speed [MODEL...]`: the parts of `gpu.py` that measure training.
 
 The text is the source code of Python, torch and transformers.
 """
 
+import gc
 import json
 import statistics
 import subprocess
 import sys
 import sysconfig
-import time
-from contextlib import suppress
 from pathlib import Path
 
 import torch
 import transformers
 from harness import CORPUSMILL, HERE, in_empty_folder, row, run, table, write_texts
 
+import corpusmill
 from corpusmill._device.devices import matrix_rate
 from corpusmill._model.building import fresh_model
 from corpusmill._model.configs import config_from_dict
+from corpusmill._model.families import FAMILIES
 from corpusmill._model.operations import operations_per_token
 from corpusmill._run.corpora import Corpora
 from corpusmill._run.data import BatchLoader
@@ -28,71 +29,80 @@ from corpusmill._train.objectives import loss_of
 # The speed beside `Trainer` should be at least this, and the share of the matrix rate 45%.
 TARGETS = {"gpt2": 1.2, "llama": 1.2, "bert": 1.5, "longformer": 3, "bigbird": 3}
 STEPS, UNTIMED_STEPS = 10, 4
+PEER_BYTES = 25_000_000_000  # A peer takes up to so much of a GPU while it compiles.
 
 
 def prepare(device):
     folders = [Path(module.__file__).parent for module in (torch, transformers)]
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     files += sorted(path for folder in folders for path in folder.rglob("*.py"))
-    size, vocab_size = (2e6, 2000) if device == "cpu" else (2e8, 32000)
+    size, vocab_size = (2e6, 2000) if device == "cpu" else (5e7, 32000)
     text = write_texts("text.jsonl", (path.read_text("utf-8", "replace") for path in files), size)
     flags = ("--vocab-size", vocab_size, "--sample-size", "20MB", "--out", "tokenizer")
     run(*CORPUSMILL, "tokenizer", text, *flags)
     run(*CORPUSMILL, "prepare", text, "--tokenizer", "tokenizer", "--out", "corpus")
 
 
-def lines_of(folder):
-    path = Path(folder, "metrics.jsonl")
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+def our_run(device, model, size):
+    """Start a run of days, so that it compiles. Return its speed and its state."""
+    speeds = []
 
+    def note(line):
+        speeds.append(line["tokens_per_second"])
+        return len(speeds) < STEPS
 
-def our_speed(device, model):
-    """Start a run of days, so that it compiles, and end it after a few steps."""
-    command = ("train", "corpus", "--model", model, "--device", device, "--out", "run")
-    command += ("--size", "tiny" if device == "cpu" else "base", "--steps", "100000")
     # The classic recipe has the peer's optimizer and mask rate.
-    with subprocess.Popen([*CORPUSMILL, *command, "--recipe", "classic"]) as process:
-        while len(lines_of("run")) < STEPS:
-            if process.poll() is not None:
-                sys.exit("The run has failed.")
-            time.sleep(0.2)
-        process.kill()
-    return statistics.median(x["tokens_per_second"] for x in lines_of("run")[UNTIMED_STEPS:])
+    options = {"size": size, "steps": 100_000, "recipe": "classic", "validation_fraction": 0}
+    corpusmill.train("corpus", model, model, device=device, callback=note, **options)
+    gc.collect()
+    torch.cuda.empty_cache()
+    return statistics.median(speeds[UNTIMED_STEPS:]), Run(model).read_state()
 
 
-def peers_speed(device, precision):
-    """Give `Trainer` its best way. Not all models compile, and BigBird fails under autocast."""
+def peers_speeds(device, models, size):
+    """Return `Trainer`'s best way for each model, and its speed. Only compiling overlaps."""
+    room = 1 if device == "cpu" else max(1, torch.cuda.mem_get_info()[1] // PEER_BYTES)
+    # Those that do not compile take no memory while they wait.
+    long = [model for model in models if FAMILIES[model].has_long_rows]
+    short = [model for model in models if model not in long]
+    groups = [short[start : start + room] for start in range(0, len(short), room)] or [[]]
+    groups[-1] += long
     found = {}
-    for way in ((precision, "compiled"), (precision, "eager"), ("fp32", "eager")):
-        if way[0] != precision and found:
-            break
-        command = [sys.executable, HERE / "trainer_speed.py", "corpus", "run", device, *way]
-        with suppress(subprocess.SubprocessError):
-            seconds = 170 if "compiled" in way else 80
-            printed = subprocess.check_output([*command, f"{STEPS}"], timeout=seconds)
-            found[", ".join(way)] = float(printed.split()[-1])
-    return max(found.items(), key=lambda item: item[1])
+    for group in groups:
+        command = [sys.executable, HERE / "trainer_speed.py", "corpus"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        peers = {x: subprocess.Popen([*command, x, size, device], **pipes) for x in group}
+        for peer in peers.values():
+            next(line for line in peer.stdout if line == "ready\n")
+        for model, peer in peers.items():
+            speeds = json.loads(peer.communicate("\n")[0].splitlines()[-1])
+            print(f"`Trainer`, {model}: {speeds}")
+            found[model] = max(speeds.items(), key=lambda item: item[1])
+    return found
 
 
-def speed(device, model):
-    prepare(device)
-    ours, state = our_speed(device, model), Run("run").read_state()
-    recipe, execution = state.recipe, state.execution
-    way, theirs = peers_speed(device, execution.precision)
+def share_of_matrix_rate(device, state, tokens_per_second):
+    recipe = state.recipe
     with torch.device("meta"):
         built = fresh_model(config_from_dict(recipe.model.config), 0)
-    rows = BatchLoader(recipe, Corpora.open("corpus").members, range(recipe.data.batch_size)).batch(
-        1
-    )
-    operations = ours * operations_per_token(
-        built, rows, loss_of(recipe.objective, recipe.data).target_share()
-    )
-    share = operations / matrix_rate(torch.device(device), execution.precision, is_peak=True)
+    loader = BatchLoader(recipe, Corpora.open("corpus").members, range(recipe.data.batch_size))
+    target_share = loss_of(recipe.objective, recipe.data).target_share()
+    operations = tokens_per_second * operations_per_token(built, loader.batch(1), target_share)
+    return operations / matrix_rate(torch.device(device), state.execution.precision, is_peak=True)
+
+
+def speed(device, *models):
+    prepare(device)
+    size, models = "tiny" if device == "cpu" else "base", models or tuple(TARGETS)
+    peers = peers_speeds(device, models, size)
     table("Model", "Computed as", "Tokens/s", "`Trainer`", "Times", "Target", "Of the matrix rate")
-    row(
-        *(f"{model}, {recipe.model.size}", execution.describe(), f"{ours:,.0f}"),
-        *(f"{theirs:,.0f} ({way})", f"{ours / theirs:.2f}", TARGETS[model], f"{share:.0%}"),
-    )
+    for model in models:
+        (ours, state), (way, theirs) = our_run(device, model, size), peers[model]
+        row(
+            *(f"{model}, {size}", state.execution.describe(), f"{ours:,.0f}"),
+            *(f"{theirs:,.0f} ({way})", f"{ours / theirs:.2f}", TARGETS[model]),
+            f"{share_of_matrix_rate(device, state, ours):.0%}",
+        )
 
 
 def recipes(device):
@@ -109,9 +119,9 @@ def recipes(device):
             row(f"{model}, {size}", recipe, tokens, *figures)
 
 
-def main(device, part):
+def main(device, part, *models):
     with in_empty_folder():
-        recipes(device) if part == "recipes" else speed(device, part)
+        recipes(device) if part == "recipes" else speed(device, *models)
 
 
 if __name__ == "__main__":
