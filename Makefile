@@ -53,7 +53,7 @@ test-colab: $(COLAB)/.dev
 test-xla:
 	tests/xla/run.sh
 
-# The tests and figures that need a GPU, or some: make gpu PARTS="t4 bert" MINUTES=9.
+# The tests and figures that need a GPU, or some: make gpu PARTS="t4 speed" MINUTES=9.
 gpu:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py $(DEVICE) $(PARTS)
 
