@@ -198,7 +198,7 @@ def test_the_viewers_clusters_are_those_of_the_command(bpe):
     count = view.cluster(Query())["clusters"]
     for rank in range(1, count + 1):
         found = view.cluster(Query(cluster=str(rank)))
-        if found["first"]["is_sound"]:
+        if found["first"]["is_kept"]:
             pages = (Query(cluster=str(rank), copy=str(n)) for n in range(0, found["size"] - 1, 5))
             copies = [copy for page in pages for copy in view.cluster(page)["copies"]]
             shown[line_of(found["first"])] = list(map(line_of, copies))
