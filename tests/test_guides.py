@@ -21,32 +21,15 @@ import corpusmill
 from corpusmill._cli.main import app
 from corpusmill._model.families import FAMILIES
 
-GUIDES = (
-    "adapting",
-    "cerebras",
-    "colab",
-    "curation",
-    "evaluation",
-    "examples",
-    "finetuning",
-    "from-transformers",
-    "gaudi",
-    "gguf",
-    "parallel",
-    "sagemaker",
-    "scaling",
-    "search",
-    "sheets",
-    "shipping",
-    "transfer",
-    "tutorial",
-)
-# Each block of these pages builds on those before it.
-PAGES = ["README.md", *(f"docs/{name}.md" for name in GUIDES)]
+# Each block of a page builds on those before it.
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+# A block in one of these languages shows what a file holds or what a command prints.
+SHOWN = ("", "text", "console", "csv", "json", "yaml")
 # This maps the start of a command, or of a block in another language, to why it is not run here.
 NOT_RUN = {
     "make demo": "It makes an environment. The thorough test below runs its script.",
     "make test": "This is it.",
+    "make gpu": "It needs a GPU. tests/gpu holds what it runs.",
     "pip install": "It would change this environment. tests/release installs into fresh ones.",
     "corpusmill chat": "It waits for a line. tests/generate pipes some in.",
     "llama-": "The group gguf installs and runs llama.cpp.",
@@ -70,7 +53,7 @@ def blocks_of(page):
         if language == "sh":
             lines = map(str.strip, block.replace("\\\n", " ").splitlines())
             yield language, [line for line in lines if line and not line.startswith("#")]
-        elif language not in ("", "text"):  # Those blocks show what a command prints.
+        elif language not in SHOWN:
             yield language, [block]
 
 
@@ -161,11 +144,11 @@ def run_command(line, variables):
 
 
 @pytest.mark.guides
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [page for page in PAGES if any(blocks_of(page))])
 def test_a_page_runs(page, inputs, s3, tmp_path, monkeypatch):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     local = LOOPBACK | {"PATH": path, "PET_MASTER_PORT": str(free_port())}
-    names, done = {}, 0
+    names, done = {"corpusmill": corpusmill}, 0
     monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "page"))
     with stand_in_hub(tmp_path / "hf") as hub:
         for language, steps in blocks_of(page):
