@@ -78,9 +78,10 @@ keywords: $(VENV)/.dev
 # TEXT is a JSON Lines file with a "text" field, of about 100 MB once decompressed.
 bench: $(VENV)/.dev
 	$(if $(TEXT),,$(error Name the text: make bench TEXT=english.jsonl.zst))
-	$(BIN)/python benchmarks/speed.py "$(TEXT)" $(TOKENIZERS) --bare 1
-	for name in examples loading planning cerebras viewer scale cluster memory training; do \
-	    $(BIN)/python benchmarks/$$name.py "$(TEXT)" || exit; done
+	$(BIN)/python -m benchmarks.preparing.speed "$(TEXT)" $(TOKENIZERS) --bare 1
+	for name in preparing.examples preparing.scale preparing.cluster preparing.memory \
+	    corpora.loading corpora.planning corpora.cerebras corpora.viewer training.speed; do \
+	    $(BIN)/python -m benchmarks.$$name "$(TEXT)" || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

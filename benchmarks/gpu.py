@@ -46,14 +46,14 @@ def tests(file, word, **traits):
 
 def parts_for(device):
     commands = ("sample", "eval", "finetune", "lora", "large", "transfer", "dpo")
-    script = str(ROOT / "benchmarks" / "gpu_speed.py")
+    script = ("-m", "benchmarks.training.gpu_speed")
     return {
         "budget": tests("test_commands.py", "test_budget", is_timed=True),
         "t4": tests("test_gpu.py", "t4", compiles=True),
         "survival": tests("test_gpu.py", "survival"),
         **{name: tests("test_commands.py", f"test_{name}") for name in commands},
         "bf16": tests("test_gpu.py", "bf16", compiles=True),
-        **{name: Part((script, device, name), is_timed=True) for name in ("speed", "recipes")},
+        **{name: Part((*script, device, name), is_timed=True) for name in ("speed", "recipes")},
     }
 
 

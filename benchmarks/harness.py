@@ -18,7 +18,7 @@ from typing import NamedTuple
 import psutil
 from backports import zstd
 
-HERE = Path(__file__).parent.absolute()
+ROOT = Path(__file__).absolute().parent.parent
 CORPUSMILL = [sys.executable, "-m", "corpusmill"]
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
 
@@ -34,7 +34,7 @@ class Measured(NamedTuple):
 def in_empty_folder() -> Iterator[None]:
     """Work in an empty folder with an empty cache."""
     # As pip does on installing; an editable install may have been told to keep no bytecode.
-    compileall.compile_dir(HERE.parent / "src", quiet=1)
+    compileall.compile_dir(ROOT / "src", quiet=1)
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         os.environ |= {"CORPUSMILL_CACHE": f"{folder}/cache", "HF_DATASETS_CACHE": f"{folder}/hf"}
         os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
@@ -50,6 +50,12 @@ def scratch(source: str) -> Iterator[Path]:
         with opener(path, "rb") as packed, open("text.jsonl", "wb") as plain:
             shutil.copyfileobj(packed, plain)
         yield Path("text.jsonl")
+
+
+def program(name: str, python: str = sys.executable) -> list[str]:
+    """Return the command that runs another benchmark, such as "jobs.search", from any folder."""
+    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    return ["env", f"PYTHONPATH={paths}", python, "-m", f"benchmarks.{name}"]
 
 
 def forget() -> None:

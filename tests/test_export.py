@@ -110,8 +110,8 @@ def test_megatron(corpus, bpe):
 @pytest.mark.filterwarnings("ignore")
 def test_megatron_offsets_beyond_two_to_the_31(bpe, monkeypatch):
     """The index is really written, and a sparse file stands in for the ids."""
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    from synthetic import write_index
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.corpora.synthetic import write_index
 
     write_index("large", str(bpe), documents=3000, median=10**6, per_chunk=1000)
     monkeypatch.setattr(streams.DocumentStream, "blocks", lambda *args: iter(()))

@@ -99,7 +99,7 @@ def test_hard_strings_stay_text(name):
 @pytest.mark.medium
 @pytest.mark.parametrize("name", ENGINES)
 def test_the_start_of_each_shared_corpus(name, shared):
-    """benchmarks/exact.py compares them in full."""
+    """benchmarks/checks/exact.py compares them in full."""
     oracle = tokenizers.Tokenizer.from_file(str(hub_tokenizer(name)))
     texts = []
     for language in ("english", "turkish", "mixed"):

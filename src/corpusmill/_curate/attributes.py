@@ -44,7 +44,7 @@ _VERSION = 1  # Raise this when the same ids would give other attributes.
 _CHUNKS_AHEAD = 8
 _DOCUMENTS_PER_READ = 1 << 16
 
-# benchmarks/curation.py checks these allowances.
+# benchmarks/corpora/curation.py checks these allowances.
 _PROCESS = 170 * MB
 _PER_TOKEN_OF_VOCABULARY = 1000
 _PER_DOCUMENT_MEASURED = 1200  # A chunk's attributes are copied a few times on their way.

@@ -18,7 +18,7 @@ from corpusmill._read.settings import ReadSettings
 from corpusmill._read.sources import Source
 from corpusmill._read.tables import Record, record_blocks
 
-# These are bytes. `benchmarks/curation.py memory` checks them.
+# These are bytes. `benchmarks/corpora/curation.py memory` checks them.
 _PER_RECORD = 300
 _PER_LINE = 250
 _PER_PHRASE_BUILT, _PER_PHRASE_HELD = 50, 50

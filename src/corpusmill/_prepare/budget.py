@@ -1,4 +1,4 @@
-"""Dividing --memory among the processes. benchmarks/memory.py checks these allowances."""
+"""Dividing --memory among the processes. benchmarks/preparing/memory.py checks these allowances."""
 
 from corpusmill._base import machine
 from corpusmill._base.errors import CorpusmillError

@@ -36,7 +36,7 @@ _MAX_HELD_OUT = 1 * MB
 _MOST_READERS = 4
 _SAMPLE_FILE = ".sample.bin"  # It lies in the folder until the tokenizer does.
 
-# benchmarks/memory.py checks these allowances.
+# benchmarks/preparing/memory.py checks these allowances.
 _PROCESS_MEMORY = 150 * MB
 _MIN_WORK_MEMORY = 100 * MB  # The sample gets a quarter of the work memory, the trainer the rest.
 # A trainer takes so many bytes of memory for each byte of the distinct words.

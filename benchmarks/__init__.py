@@ -1,0 +1,1 @@
+"""Run each from the root of the checkout, as `python -m benchmarks.STAGE.NAME`."""

@@ -1,0 +1,1 @@
+"""Curating, loading, packing, exporting and viewing a corpus."""
