@@ -1,66 +1,121 @@
-"""Write docs/options.md from the command line's own help, so that the two cannot differ."""
+"""Write the commands and options in docs/options.md from the command line's own help.
 
+Only what stands between a pair of markers is replaced. The rest of the page is written by hand.
+"""
+
+import inspect
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import click
 
+import corpusmill
+from corpusmill._base.settings import Settings, flag
+from corpusmill._cli.help_pages import STAGES, SectionedCommand, summary
 from corpusmill._cli.main import app
 
-Row = tuple[str, str]
+TARGET = Path(__file__).parent.parent / "docs" / "options.md"
+FUNCTIONS = {"tokenizer": "train_tokenizer"}
 
-HEAD = """# All options
-
-`make keywords` writes this page from the code, and `corpusmill COMMAND --help` prints the same.
-In Python and in a `--config` file the options [have the same names](reference.md#options).
-"""
+# It maps the name of a setting to its option, for one group in one command.
+Taken = dict[str, click.Option]
 
 
-def commands(group: click.Group, prefix: str = "") -> Iterator[tuple[str, click.Command]]:
-    for name, command in group.commands.items():
+def commands() -> Iterator[tuple[str, click.Command]]:
+    for name in (name for stage in STAGES.values() for name in stage):
+        command = app.commands[name]
         if isinstance(command, click.Group):
-            yield from commands(command, f"{prefix}{name} ")
+            yield from ((f"{name} {word}", below) for word, below in command.commands.items())
         else:
-            yield prefix + name, command
+            yield name, command
 
 
-def groups_of(command: click.Command) -> dict[str, tuple[Row, ...]]:
-    groups: dict[str, tuple[Row, ...]] = defaultdict(tuple)
-    for option in command.params:
-        if isinstance(option, click.Option):
-            title = getattr(command, "titles", {}).get(option.name, "General")
-            value = "" if option.is_flag else f" {option.metavar or 'TEXT'}"
-            groups[title] += ((", ".join(option.opts) + value, option.help or ""),)
-    return groups
+def row(*cells: str) -> str:
+    return " | ".join(cell.replace("|", r"\|") for cell in cells).rstrip()
 
 
 def as_text(text: str) -> str:
-    """Markdown would take these for a cell's end, a tag or an escape."""
-    return re.sub(r"[\\|<*]", r"\\\g<0>", text)
+    """Markdown would take these for a tag, emphasis or an escape."""
+    return re.sub(r"[\\<*]", r"\\\g<0>", text)
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def call_of(command: str) -> str:
+    name = FUNCTIONS.get(command, command)
+    if name not in corpusmill.__all__:
+        return "None"
+    parameters = inspect.signature(getattr(corpusmill, name)).parameters.values()
+    positional = (p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+    return f"`{name}({', '.join(positional)})`"
+
+
+def table_of_commands() -> Iterator[str]:
+    yield from (row("Command", "What it does", "Python"), row("---", "---", "---"))
+    for name, command in commands():
+        usage = " ".join([name, *command.collect_usage_pieces(click.Context(command))[1:]])
+        yield row(f"`{usage}`", as_text(summary(command)), call_of(name))
+
+
+def groups() -> dict[type[Settings], dict[str, Taken]]:
+    """Return, for each group of settings, what each command takes of it."""
+    found: dict[type[Settings], dict[str, Taken]] = defaultdict(lambda: defaultdict(dict))
+    for name, command in commands():
+        options = {p.name: p for p in command.params if isinstance(p, click.Option)}
+        for setting in command.settings if isinstance(command, SectionedCommand) else ():
+            found[setting.group][name][setting.name] = options[setting.name]
+    return found
+
+
+def with_defaults(group: type[Settings], takers: dict[str, Taken]) -> Taken:
+    """Return each option as the commands have it that do not choose its default themselves."""
+    return {
+        name: max(versions, key=lambda option: len(option.help or ""))
+        for name in group.__struct_fields__
+        if (versions := [taken[name] for taken in takers.values() if name in taken])
+    }
+
+
+def difference(taken: Taken, whole: Taken) -> str:
+    """Say how a command's part of a group differs from the whole, in the fewest words."""
+    lacking = [name for name in whole if name not in taken]
+    own = [name for name in taken if taken[name].help != whole[name].help]
+    parts = []
+    if len(taken) < len(lacking):
+        parts.append(f"only {listed(map(flag, taken))}")
+    elif lacking:
+        parts.append(f"without {listed(map(flag, lacking))}")
+    if own:
+        parts.append(f"other defaults for {listed(map(flag, own))}")
+    return f" ({'; '.join(parts)})" if parts else ""
+
+
+def list_of_options() -> Iterator[str]:
+    for group, takers in groups().items():
+        whole, alike = with_defaults(group, takers), defaultdict(list)
+        for name, taken in takers.items():
+            alike[difference(taken, whole)].append(name)
+        users = "; ".join(listed(alike[how]) + how for how in sorted(alike, key=len))
+        yield from (f"### {group.title()}", "", f"For {users}.", "")
+        for option in whole.values():
+            value = "" if option.is_flag else f" {option.metavar}"
+            yield f"- `{', '.join(option.opts)}{value}`: {as_text(option.help or '')}"
+        yield ""
 
 
 def page() -> str:
-    """A group of options stands under the first command that has it, and the others link there."""
-    lines, first_with = [HEAD], {}
-    for name, command in commands(app):
-        usage = command.collect_usage_pieces(click.Context(command))[1:]
-        lines += [f"## {name}", "", f"`{' '.join(['corpusmill', name, *usage])}`", ""]
-        lines += [as_text(" ".join((command.help or "").split())), ""]
-        shared = defaultdict(list)
-        for title, rows in groups_of(command).items():
-            if first_with.setdefault((title, rows), name) != name:
-                shared[first_with[title, rows]].append(f"*{title}*")
-                continue
-            lines += [f"| {title} | |", "| --- | --- |"]
-            for flags, description in rows:
-                lines.append("| `" + flags.replace("|", r"\|") + f"` | {as_text(description)} |")
-            lines.append("")
-        for other, titles in shared.items():
-            lines += [f"As for [{other}](#{other.replace(' ', '-')}): {'; '.join(titles)}.", ""]
-    return "\n".join(lines)
+    text = TARGET.read_text("utf-8")
+    for name, lines in (("commands", table_of_commands()), ("options", list_of_options())):
+        start, end = f"<!--generated:{name}-->", f"<!--end:{name}-->"
+        before, rest = text.split(start)
+        body = "\n".join(lines).strip()
+        text = f"{before}{start}\n\n{body}\n\n{rest[rest.index(end) :]}"
+    return text
 
 
 if __name__ == "__main__":
-    (Path(__file__).parent.parent / "docs" / "options.md").write_text(page(), "utf-8")
+    TARGET.write_text(page(), "utf-8")

@@ -13,7 +13,9 @@ A `Settings` class declares a group of related settings, beside the code that th
     options = parse(ShowOptions, {"count": "5", "seq_len": 512})
     options.show.count, options.rows.seq_len, options.given  # 5, 512, {"count", "seq_len"}
 
-The public functions call `parse` once, and everything below them takes its result.
+The public functions call `parse` once, and everything below them takes its result. Settings
+use msgspec, which parsing JSON needs anyway, and the command line uses click: pydantic and typer
+would add 0.2 s to every command.
 """
 
 import inspect
@@ -39,6 +41,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """A group of settings. The first sentence of its docstring is its title in `--help`."""
+
+    @classmethod
+    def title(cls) -> str:
+        return (cls.__doc__ or "Options").split(".")[0]
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
@@ -147,7 +153,7 @@ def _fields(group: type[Settings]) -> tuple[msgspec.structs.FieldInfo, ...]:
 
 @cache
 def settings_of(kind: type[Options]) -> tuple[Setting, ...]:
-    """List the settings that a command takes, in the order of its `--help`."""
+    """List the settings that a command takes, group by group."""
     found = []
     for group, part in _groups(kind).values():
         for field in _fields(group):

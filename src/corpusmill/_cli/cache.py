@@ -16,12 +16,12 @@ from corpusmill._base.units import first_few, format_size, plural
 from corpusmill._cli.options import Keywords, command
 from corpusmill._store.settings import PruneOptions
 
-app = click.Group("cache", help="List, verify and prune the corpora and runs on this machine.")
+app = click.Group("cache", help="List, verify and prune this machine's corpora and runs.")
 
 
 @command(app, "")
 def list_(options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Show each corpus with its inputs, size and last use, and each run with its sizes."""
+    """List the corpora and runs, with their sizes and last use."""
     from corpusmill._run.inventory import list_runs
     from corpusmill._store.inventory import list_corpora
 
@@ -67,7 +67,7 @@ def _entry(item: dict[str, Any], facts: dict[str, Any]) -> str:
 
 @command(app, "[CORPUS]")
 def verify(corpus: str | None, options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Check every chunk against its checksums, in one corpus or in all."""
+    """Check the checksums of one corpus, or of all."""
     from corpusmill._store import inventory
 
     console = Console()
@@ -93,9 +93,10 @@ def verify(corpus: str | None, options: Keywords, as_json: bool) -> dict[str, An
 
 @command(app, "corpus=[CORPUS|RUN]", PruneOptions)
 def prune(corpus: str | None, options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Delete old versions that no run uses; with a limit, also whole corpora in the cache.
+    """Delete unused versions, or a finished run's checkpoints.
 
-    A finished RUN loses its checkpoints and keeps its model. Only a run that is named is touched.
+    With a limit, whole corpora in the cache are deleted too. A RUN keeps its model, and only a run
+    that is named is touched.
     """
     from corpusmill._run import slimming
     from corpusmill._store.prune import prune

@@ -18,6 +18,7 @@ from corpusmill._base.console import Console, printable
 from corpusmill._base.machine import spare_full_collections, tune_this_process
 from corpusmill._base.redaction import redacted
 from corpusmill._cli import cache
+from corpusmill._cli.help_pages import Program
 from corpusmill._cli.options import Keywords, command, takes_one_value
 from corpusmill._curate.settings import CurateOptions
 from corpusmill._evaluate.settings import EvalOptions
@@ -35,12 +36,18 @@ from corpusmill._view.settings import ViewOptions
 from corpusmill._vocabulary.settings import TokenizerOptions
 
 _REPORT_WAIT = 3.0  # The other ranks wait so many seconds for the first to print an error.
+_USUAL_FOR_PREPARING = "tokenizer out text_key template on_error memory"
 
 
-@click.group(context_settings={"max_content_width": 100, "help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=Program, context_settings={"max_content_width": 100, "help_option_names": ["-h", "--help"]}
+)
 @click.version_option(corpusmill.__version__, message="%(version)s")
 def app() -> None:
-    """From raw text to a pretrained transformer. Any command can be killed and run again."""
+    """From raw text to a pretrained transformer. Any command can be killed and run again.
+
+    `corpusmill COMMAND --help` shows a command's usual options first.
+    """
 
 
 app.add_command(cache.app)
@@ -73,24 +80,30 @@ def _only_json_on_stdout(as_json: bool) -> AbstractContextManager[object]:
     return redirect_stdout(sys.stderr) if as_json else nullcontext()
 
 
-@command(app, "inputs=INPUT...", PretrainOptions)
+@command(
+    app,
+    "inputs=INPUT...",
+    PretrainOptions,
+    usual="model out budget transfer size language time_limit dry_run",
+)
 def pretrain(inputs: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Go from text to a scored model: tokenizer, corpus, curation, training and evaluation.
+    """Make the tokenizer, the corpus and the model in one go.
 
-    An INPUT is a file, a folder, a pattern or a URL. The same command again goes on.
+    It can also curate the corpus and score the model. An INPUT is a file, a folder, a pattern or a
+    URL. The same command again resumes.
     """
     return _only_on_rank0(corpusmill.pretrain(inputs, **options), options)
 
 
-@command(app, "inputs=INPUT...", TokenizerOptions)
+@command(app, "inputs=INPUT...", TokenizerOptions, usual="out kind vocab_size lowercase language")
 def tokenizer(inputs: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
     """Train a tokenizer on a sample of the text."""
     return corpusmill.train_tokenizer(inputs, options.pop("out", None), **options)
 
 
-@command(app, "inputs=INPUT...", PrepareOptions)
+@command(app, "inputs=INPUT...", PrepareOptions, usual=_USUAL_FOR_PREPARING)
 def prepare(inputs: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Tokenize text into a corpus, doing only what is not done yet.
+    """Tokenize text into a corpus, reusing earlier work.
 
     An INPUT is a file, a folder, a pattern, a URL or hf://owner/data-set.
     """
@@ -98,15 +111,15 @@ def prepare(inputs: Sequence[str], options: Keywords, as_json: bool) -> dict[str
     return corpusmill.prepare(inputs, options.pop("tokenizer", None), **options).report or {}
 
 
-@command(app, "inputs=INPUT...", PrepareOptions)
+@command(app, "inputs=INPUT...", PrepareOptions, usual=_USUAL_FOR_PREPARING)
 def explain(inputs: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
     """Say what `prepare` would reuse or redo, and why. Nothing is written."""
     return corpusmill.explain(inputs, options.pop("tokenizer", None), **options)
 
 
-@command(app, "CORPUS", CurateOptions)
+@command(app, "CORPUS", CurateOptions, usual="out near_duplicates language rules exclude")
 def curate(corpus: str, options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Say what is in a corpus, or select its best documents. No token is copied.
+    """Report on a corpus, or deduplicate and filter it. No token is copied.
 
     A selection opens wherever a corpus does. Another threshold measures nothing again.
     """
@@ -115,15 +128,15 @@ def curate(corpus: str, options: Keywords, as_json: bool) -> dict[str, Any]:
         return corpusmill.curate(corpus, **options)
 
 
-@command(app, "CORPUS", ShowOptions)
+@command(app, "CORPUS", ShowOptions, usual="seq_len rows objective")
 def show(corpus: str, options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Print a corpus's counts and some of its rows, with the trained tokens coloured."""
+    """Print a corpus's counts and rows. The trained tokens are coloured."""
     return corpusmill.show(corpus, quiet=as_json, **options)
 
 
-@command(app, "TARGET...", ViewOptions)
+@command(app, "TARGET...", ViewOptions, usual="port no_browser seq_len")
 def view(target: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
-    """See exactly what the model sees, in the browser. Ctrl-C ends it.
+    """See rows, loss curves and samples in the browser. Ctrl-C ends it.
 
     TARGET is a corpus, a run, or a folder or file of Cerebras HDF5. Several runs are compared.
     """
@@ -136,32 +149,40 @@ def view(target: Sequence[str], options: Keywords, as_json: bool) -> dict[str, A
     sys.exit(0)
 
 
-@command(app, "corpus=CORPUS|RUN", ExportOptions)
+@command(app, "corpus=CORPUS|RUN", ExportOptions, usual="format out quantize seq_len")
 def export(corpus: str, options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Write a corpus for another trainer, or a run's model as a folder or a GGUF file."""
+    """Write a corpus for another trainer, or a model as GGUF.
+
+    A model can also become a Hugging Face folder.
+    """
     return corpusmill.export(
         corpus, options.pop("format", None), options.pop("out", None), **options
     )
 
 
-@command(app, "", CerebrasOptions)
+@command(app, "", CerebrasOptions, usual="config")
 def cerebras(options: Keywords, as_json: bool) -> dict[str, Any]:
     """Write the HDF5 files of a Cerebras ModelZoo configuration."""
     return corpusmill.cerebras(options.pop("config", None), **options)
 
 
-@command(app, "CORPUS...", TrainOptions)
+@command(
+    app,
+    "CORPUS...",
+    TrainOptions,
+    usual="model out size budget steps init transfer time_limit dry_run",
+)
 def train(corpus: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Train a model on a corpus. The same command again goes on from the last checkpoint.
+    """Train a model on a corpus. The same command again resumes from the last checkpoint.
 
     Several corpora are mixed by their shares of the tokens, as in web:0.7 books:0.3.
     """
     return _only_on_rank0(corpusmill.train(corpus, **options), options)
 
 
-@command(app, "models=MODEL...", EvalOptions)
+@command(app, "models=MODEL...", EvalOptions, usual="text pairs test")
 def eval_(models: Sequence[str], options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Score models side by side: on their job, on text and on minimal pairs.
+    """Score models on a test set, on text or on minimal pairs.
 
     A MODEL is a run, finished or not, a checkpoint, a Hugging Face folder or a Hub name.
     """
@@ -169,9 +190,9 @@ def eval_(models: Sequence[str], options: Keywords, as_json: bool) -> dict[str, 
         return corpusmill.eval(models, **options)
 
 
-@command(app, "MODEL FILE", FinetuneOptions)
+@command(app, "MODEL FILE", FinetuneOptions, usual="out task test text_key label_key")
 def finetune(model: str, file: str, options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Teach a model labels, tags, numbers or search. The same command again goes on.
+    """Teach a model labels, tags, numbers or search. The same command again resumes.
 
     MODEL is a run, finished or not, a checkpoint, a Hugging Face folder or a Hub name. FILE has
     the labelled examples; for --task embed, queries with their passages, or any text.
@@ -185,7 +206,7 @@ def finetune(model: str, file: str, options: Keywords, as_json: bool) -> dict[st
     return result
 
 
-@command(app, "MODEL FILE QUERY", SearchOptions)
+@command(app, "MODEL FILE QUERY", SearchOptions, usual="top text_key")
 def search(model: str, file: str, query: str, options: Keywords, as_json: bool) -> dict[str, Any]:
     """Find the records that are nearest to a query. Each record is embedded only once.
 
@@ -198,14 +219,14 @@ def search(model: str, file: str, query: str, options: Keywords, as_json: bool) 
 
 @command(app, "", DoctorOptions)
 def doctor(options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Say which kernels are right on this machine, and how fast it trains."""
+    """Check this machine's kernels and training speed."""
     with _only_json_on_stdout(as_json):
         return corpusmill.doctor(**options)
 
 
-@command(app, "run=MODEL [PROMPT]", SampleOptions)
+@command(app, "run=MODEL [PROMPT]", SampleOptions, usual="tokens temperature input out")
 def sample(run: str, prompt: str | None, options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Continue a prompt, fill in its [MASK]s or label it; or write a template's field.
+    """Generate text, fill in masks or predict labels. It can also write a template's field.
 
     MODEL is a run, finished or not, a checkpoint, a Hugging Face folder or a Hub name.
     """
@@ -229,7 +250,7 @@ def sample(run: str, prompt: str | None, options: Keywords, as_json: bool) -> di
     return result
 
 
-@command(app, "MODEL", ChatOptions)
+@command(app, "MODEL", ChatOptions, usual="system temperature")
 def chat(model: str, options: Keywords, as_json: bool) -> dict[str, Any]:
     """Talk to a model. Each line that is typed or piped in gets an answer.
 
@@ -241,7 +262,7 @@ def chat(model: str, options: Keywords, as_json: bool) -> dict[str, Any]:
 
 @command(app, "RUN REPO", PublishOptions)
 def publish(run: str, repo: str, options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Upload a run's model to the Hugging Face Hub, as REPO: owner/name."""
+    """Upload a model to the Hugging Face Hub. REPO is owner/name."""
     return corpusmill.publish(run, repo, **options)
 
 

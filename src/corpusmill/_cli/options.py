@@ -2,7 +2,6 @@
 
 import json
 import types
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -20,6 +19,7 @@ from corpusmill._base.settings import (
     refuse_unknown,
     settings_of,
 )
+from corpusmill._cli.help_pages import SectionedCommand
 from corpusmill._run.recipe import LENGTHS
 
 # The options as they were typed. The Python function that a handler calls parses them.
@@ -40,11 +40,13 @@ def _option(setting: Setting) -> click.Option:
     flags, description = [*map(flag, setting.names), setting.name], setting.description
     if kind is bool:
         return click.Option(flags, is_flag=True, help=description)
+    is_many = get_origin(kind) is tuple
+    if is_many:
+        description += " Repeatable."
     if setting.default not in (None, ()):
         description += f" Default: {setting.written_default}."
     choices = "|".join(get_args(kind)) if get_origin(kind) is Literal else None
     metavar = choices or {int: "N", float: "X"}.get(kind, "TEXT")
-    is_many = get_origin(kind) is tuple
     return click.Option(flags, metavar=metavar, multiple=is_many, help=description)
 
 
@@ -52,10 +54,8 @@ def takes_one_value(parameter: click.Parameter) -> bool:
     return isinstance(parameter, click.Option) and not (parameter.is_flag or parameter.multiple)
 
 
-class _Command(click.Command):
-    """A command whose help lists the options under the titles of their groups."""
-
-    titles: dict[str | None, str]
+class _Command(SectionedCommand):
+    """A command that refuses two values for an option that takes one."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Click keeps an option's last value, so a copy in which all may be repeated reads too."""
@@ -72,20 +72,14 @@ class _Command(click.Command):
                 refuse_two_values(option.opts[0], values)
         return rest
 
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        sections = defaultdict(list)
-        for parameter in self.get_params(ctx):
-            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
-                sections[self.titles.get(parameter.name, "General")].append(row)
-        for title, rows in sections.items():
-            with formatter.section(title):
-                formatter.write_dl(rows, col_max=24)
-
 
 def command(
-    group: click.Group, usage: str, kind: type[Options] = Options
+    group: click.Group, usage: str, kind: type[Options] = Options, usual: str = ""
 ) -> Callable[[Handler], Handler]:
-    """Register a handler as a command. `usage` gives its arguments, such as `RUN [PROMPT]`."""
+    """Register a handler as a command. `usage` gives its arguments, such as `RUN [PROMPT]`.
+
+    `usual` names the few settings that its help shows first.
+    """
     arguments = dict(map(_name_and_word, usage.split()))
     settings = settings_of(kind)
     lengths = {setting.name for setting in settings}.intersection(LENGTHS)
@@ -115,7 +109,7 @@ def command(
 
         name, parameters = handler.__name__.rstrip("_"), _parameters(arguments, settings)
         made = _Command(name, callback=run, params=parameters, help=handler.__doc__)
-        made.titles = {s.name: (s.group.__doc__ or "Options").split(".")[0] for s in settings}
+        made.settings, made.usual = settings, usual.split()
         group.add_command(made)
         return handler
 

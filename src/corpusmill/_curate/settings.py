@@ -46,47 +46,44 @@ def parse_amount(value: Any, option: str) -> Amount:
 
 
 class CurateSettings(Settings, frozen=True, kw_only=True):
-    """Which documents are kept. Without any of these, all are."""
+    """Curation. Without any of these, all are."""
 
-    near_duplicates: Annotated[bool, about("Drop the near-copies of documents that are kept.")] = (
-        False
-    )
+    near_duplicates: Annotated[bool, about("Drop near-duplicates, found by MinHash.")] = False
     similarity: Annotated[
         float,
-        about("The share of their word 5-grams that near-copies have in common.", ge=0.5, le=1),
+        about("The share of word 5-grams that near-duplicates have in common.", ge=0.5, le=1),
     ] = 0.7
-    language: Annotated[
-        tuple[str, ...], about("Keep documents in this language, such as tr. May be repeated.")
-    ] = ()
+    language: Annotated[tuple[str, ...], about("Keep documents in this language, such as tr.")] = ()
     language_share: Annotated[
-        float, about("The share of a document that must be in those languages.", gt=0, le=1)
+        float, about("The share of a document that must be in a --language.", gt=0, le=1)
     ] = 0.5
     rules: Annotated[
-        bool, about("Drop lists, repetition and noise, by rules after Gopher's and FineWeb's.")
+        bool,
+        about("Drop lists, repetition and noise, by quality rules after Gopher's and FineWeb's."),
     ] = False
     threshold: Annotated[
         tuple[str, ...],
-        about("Set one rule, as in min-words=20 or max-hashes=off. May be repeated."),
+        about("Set one rule, as in min-words=20 or max-hashes=off."),
     ] = ()
     rules_file: Annotated[
         str | None, about("Take the thresholds from a FineWeb-2 configuration.", is_local=True)
     ] = None
     like: Annotated[
         tuple[str, ...],
-        about("A sample of good text, to rank documents by. May be repeated.", is_path=True),
+        about("Rank documents by this sample of good text.", is_path=True),
     ] = ()
     keep: Annotated[
         str | float | None,
-        about("With --like, how much of the corpus's tokens to keep: 30%, or a number like 2B."),
+        about("With --like, the tokens to keep, such as 30% or 2B."),
     ] = None
     exclude: Annotated[
         tuple[str, ...],
-        about("Drop documents that overlap this test set. May be repeated.", is_path=True),
+        about("Decontaminate: drop documents that overlap this test set.", is_path=True),
     ] = ()
     exclude_words: Annotated[int, about("An overlap is N equal words in a row.", ge=4, le=32)] = 8
     where: Annotated[
         tuple[str, ...],
-        about("A condition on a field of --keep-field, as in year>=2020. May be repeated."),
+        about("A condition on a --keep-field, as in year>=2020."),
     ] = ()
 
     def __post_init__(self) -> None:
@@ -127,7 +124,7 @@ class CurateSettings(Settings, frozen=True, kw_only=True):
 
 
 class SelectionSettings(Settings, frozen=True, kw_only=True):
-    """The result."""
+    """The selection."""
 
     out: Annotated[
         str | None,

@@ -9,48 +9,45 @@ from corpusmill._shape.settings import ShapeSettings
 
 
 class EvalSettings(Settings, frozen=True, kw_only=True):
-    """What is measured."""
+    """What to score."""
 
     text: Annotated[
         tuple[str, ...],
         about(
-            "Text to score: anything that `prepare` reads. May be repeated. Without --text, "
-            "--pairs and --test, a run's own validation documents.",
+            "Any text that `prepare` reads. Without --text, --pairs and --test, a run's validation "
+            "documents.",
             is_path=True,
         ),
     ] = ()
     pairs: Annotated[
         tuple[str, ...],
         about(
-            "A file or folder of minimal pairs: BLiMP's, TurBLiMP's, or two columns with the good "
-            "sentence first. May be repeated.",
+            "Minimal pairs: BLiMP's, TurBLiMP's, or two columns with the good sentence first.",
             is_path=True,
         ),
     ] = ()
     test: Annotated[
         tuple[str, ...],
         about(
-            "Examples of the model's job, with their true labels, numbers, answers or passages. "
-            "They are read as its training data was. May be repeated.",
+            "Test examples with their true labels, numbers, answers or passages, read like the "
+            "training data.",
             is_path=True,
         ),
     ] = ()
     label_key: Annotated[
-        str | None, about("The column of --test with the labels or passages, if it is not obvious.")
+        str | None, about("The column of --test with labels or passages. Detected if obvious.")
     ] = None
     limit: Annotated[
         PositiveInt | None,
-        about("Score only the first N examples of --test, and N pairs of each paradigm."),
+        about("Score only N examples of --test, and N pairs of each paradigm."),
     ] = None
-    sample: Annotated[PositiveInt, about("The tokens of a text that a masked model predicts.")] = (
-        2000
-    )
-    seed: Annotated[int, about("Decides which tokens --sample takes.")] = 0
+    sample: Annotated[PositiveInt, about("Tokens of a text that a masked model predicts.")] = 2000
+    seed: Annotated[int, about("Seeds --sample.")] = 0
     seq_len: Annotated[
         int | None,
         about(
-            "The tokens that a model sees at once. By default as many as it knows, up to 4,096; "
-            "up to 128 for a masked model on a text."
+            "Context length. By default the model's, up to 4,096, or 128 for a masked model on "
+            "text."
         ),
     ] = None
     details: Annotated[
@@ -60,16 +57,14 @@ class EvalSettings(Settings, frozen=True, kw_only=True):
 
 
 class ComputeSettings(Settings, frozen=True, kw_only=True):
-    """Computing."""
+    """Hardware for scoring."""
 
     device: Annotated[str, about("auto, cpu, cuda, cuda:1 or mps.")] = "auto"
     precision: Annotated[
         Literal["auto", "fp32", "bf16", "fp16"],
-        about("Half precision is faster on a GPU, and less exact. auto is fp32 if the model fits."),
+        about("auto is fp32 if the model fits. Half precision is faster on a GPU, and less exact."),
     ] = "auto"
-    batch_size: Annotated[
-        PositiveInt | None, about("The most sequences that are computed at once.")
-    ] = None
+    batch_size: Annotated[PositiveInt | None, about("The most sequences computed at once.")] = None
 
 
 class EvalOptions(Options, frozen=True, kw_only=True):

@@ -10,22 +10,20 @@ GgufType = Literal["f16", "q8_0", "f32"]
 
 
 class ExportSettings(Settings, frozen=True, kw_only=True):
-    """The export."""
+    """Exporting."""
 
-    format: Annotated[
-        ExportFormat, about("The trainer's format for a corpus; hf and gguf write a run's model.")
-    ]
+    format: Annotated[ExportFormat, about("hf and gguf write a model, the others a corpus.")]
     out: Annotated[
         str,
         about("The folder, or a .gguf file. An earlier export there is replaced.", is_local=True),
     ]
     quantize: Annotated[
-        GgufType, about("The type of a GGUF file's weights. q8_0 is about half the size of f16.")
+        GgufType, about("GGUF's weight type. q8_0 is about half the size of f16.")
     ] = "f16"
     shuffle: Annotated[bool, about("Write in the training order of --seed.")] = False
     shard_tokens: Annotated[
         PositiveInt | None,
-        about("About how many tokens a file holds. megatron and nanogpt have one file."),
+        about("Approximate tokens in a file. megatron and nanogpt have one file."),
     ] = None
     workers: Annotated[
         PositiveInt | None, about("Files written at once. By default one a core.")
@@ -39,13 +37,13 @@ class ExportOptions(Options, frozen=True, kw_only=True):
 
 
 class PublishSettings(Settings, frozen=True, kw_only=True):
-    private: Annotated[bool, about("Create the repository as a private one.")] = False
-    language: Annotated[
-        str | None, about("The model's languages for its card, such as tr or tr,en.")
-    ] = None
+    """Publishing."""
+
+    private: Annotated[bool, about("Create a private repository.")] = False
+    language: Annotated[str | None, about("The model card's languages, such as tr,en.")] = None
     license: Annotated[
         str | None,
-        about("Its licence for the card, such as apache-2.0. By default its base model's."),
+        about("Its licence, such as apache-2.0. By default the base model's."),
     ] = None
 
 

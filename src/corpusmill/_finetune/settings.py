@@ -26,18 +26,18 @@ _CALL_SETTINGS = (
 
 
 class ExampleSettings(Settings, frozen=True, kw_only=True):
-    """The examples."""
+    """Labelled examples."""
 
     task: Annotated[
         Literal[TaskName, "multiclass"] | None,
         about(
-            "classify: a label for a text or two, or several if the table has them; multiclass "
-            "and multilabel insist on either. regress: a number. tag: a label for each word. "
-            "embed: vectors for search. By default the file tells which of the others."
+            "classify: one label or several for a text or pair; multiclass and multilabel insist "
+            "on either. tag: a label for each word. regress: a number. embed: embeddings for "
+            "search. All but embed are detected."
         ),
     ] = None
     test: Annotated[
-        str | None, about("The examples to report on; by default those held out.", is_path=True)
+        str | None, about("The test set; by default the held-out examples.", is_path=True)
     ] = None
     validation: Annotated[
         str | None,
@@ -46,21 +46,20 @@ class ExampleSettings(Settings, frozen=True, kw_only=True):
     text_key: Annotated[
         tuple[str, ...],
         about(
-            "The column of the text or the words, by name or from 0. Twice for two texts, or for a "
-            "query and its passage; a third has hard negatives."
+            "The column of the text or words, by name or from 0. A second is a paired text or "
+            "passage, a third hard negatives."
         ),
     ] = ()
     label_key: Annotated[
         str | None,
         about(
-            "The column of the label, or several with commas between them. In CoNLL-U: upos, xpos, "
-            "feats or deprel."
+            "The label's column, or several with commas. In CoNLL-U: upos, xpos, feats or deprel."
         ),
     ] = None
 
 
 class TuningSettings(Settings, frozen=True, kw_only=True):
-    """What is trained. By default these suit the model's width and the number of examples."""
+    """Fine-tuning. By default these suit the model's width and the number of examples."""
 
     epochs: Annotated[PositiveInt | None, about("Passes over the examples.")] = None
     batch_size: Annotated[PositiveInt | None, about("Examples in a step.")] = None
@@ -68,12 +67,12 @@ class TuningSettings(Settings, frozen=True, kw_only=True):
     dropout: Annotated[BelowOne | None, about("By default the model's own.")] = None
     seq_len: Annotated[
         Annotated[int, Meta(ge=8)] | None,
-        about("The most tokens of a text that are read; by default as many as the model knows."),
+        about("Truncate texts to N tokens; by default the model's limit."),
     ] = None
     validation_fraction: Annotated[
         BelowOne | None, about("The share held out; by default a tenth, up to 2,000 examples.")
     ] = None
-    seed: Annotated[int, about("Decides what is held out, the order, the head and dropout.")] = 0
+    seed: Annotated[int, about("Seeds the split, order, head and dropout.")] = 0
 
 
 class FinetuneOptions(Options, frozen=True, kw_only=True):

@@ -10,28 +10,28 @@ from corpusmill._read.settings import ReadSettings
 
 
 class WritingSettings(Settings, frozen=True, kw_only=True):
-    """How the model writes."""
+    """Generation."""
 
     tokens: Annotated[
         PositiveInt | None,
-        about("The most tokens to generate. By default 100, or for a field or in `chat` 1,000."),
+        about("The most new tokens. By default 100, or 1,000 for a field or in `chat`."),
     ] = None
     temperature: Annotated[
         Annotated[float, Meta(ge=0)] | None,
-        about("0 always takes the likeliest token. By default 0.8, or 0 for a learnt sheet."),
+        about("0 is greedy decoding. By default 0.8, or 0 for a learnt sheet."),
     ] = None
-    top_k: Annotated[PositiveInt, about("Draw from this many of the likeliest tokens.")] = 40
+    top_k: Annotated[PositiveInt, about("Sample from the N likeliest tokens.")] = 40
     top_p: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
-        about("And only from the fewest that have this much probability together, such as 0.9."),
+        about("Nucleus sampling's probability, such as 0.9."),
     ] = None
     repetition_penalty: Annotated[
         Annotated[float, Meta(gt=0, le=100)] | None,
-        about("Above 1, such as 1.2, a token that is in the text already gets less likely."),
+        about("Above 1, such as 1.2, repeated tokens get less likely."),
     ] = None
-    seed: Annotated[int, about("Decides the draws.")] = 0
-    no_chat: Annotated[bool, about("Continue the prompt, without a chat template.")] = False
-    system: Annotated[str | None, about("A system message for a chat model.")] = None
+    seed: Annotated[int, about("Seeds the sampling.")] = 0
+    no_chat: Annotated[bool, about("Continue the prompt without a chat template.")] = False
+    system: Annotated[str | None, about("A chat's system message.")] = None
     device: Annotated[str, about("auto, cpu, cuda, cuda:1 or mps.")] = "auto"
 
 
@@ -40,19 +40,15 @@ class RecordSettings(Settings, frozen=True, kw_only=True):
 
     field: Annotated[
         tuple[str, ...],
-        about("NAME=TEXT for a field of the model's template. May be repeated."),
+        about("NAME=TEXT for a field of the model's template."),
     ] = ()
-    input: Annotated[
-        str | None, about("A table with a prompt, or the fields, in each record.", is_path=True)
-    ] = None
+    input: Annotated[str | None, about("A table of prompts or fields.", is_path=True)] = None
     out: Annotated[
         str | None,
-        about("A .csv, .xlsx or .jsonl file for those records, with the results.", is_local=True),
+        about("A .csv, .xlsx or .jsonl file for the results.", is_local=True),
     ] = None
-    text_key: Annotated[
-        str | None, about("The column of --input that holds the prompt. Found if obvious.")
-    ] = None
-    batch_size: Annotated[PositiveInt, about("Records of --input at a time.")] = 16
+    text_key: Annotated[str | None, about("The prompt's column. Detected if obvious.")] = None
+    batch_size: Annotated[PositiveInt, about("Records at a time.")] = 16
 
     def check(self) -> None:
         if bool(self.input) != bool(self.out):

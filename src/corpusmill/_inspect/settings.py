@@ -7,10 +7,10 @@ from corpusmill._rows.settings import DocumentSettings, RowSettings
 
 
 class ShowSettings(Settings, frozen=True, kw_only=True):
-    """What is printed."""
+    """Printing rows."""
 
-    row: Annotated[int, about("The first row to print, from 0.")] = 0
-    rows: Annotated[int, about("How many rows to print.", ge=0)] = 2
+    row: Annotated[int, about("The first row, from 0.")] = 0
+    rows: Annotated[int, about("How many rows.", ge=0)] = 2
     color: Annotated[
         Literal["auto", "always", "never"],
         about("Without colour, trained text is «in these quotes»."),

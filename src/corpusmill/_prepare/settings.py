@@ -10,41 +10,39 @@ from corpusmill._tokenize.settings import TokenizeSettings
 
 
 class JobSettings(Settings, frozen=True, kw_only=True):
-    """The job. None of it changes the documents of a corpus."""
+    """Workers, memory and reuse. None of it changes the documents of a corpus."""
 
     out: Annotated[
         str | None,
         about(
-            "The corpus folder or URL. By default, a folder under $CORPUSMILL_CACHE.",
+            "The corpus folder or URL. By default under $CORPUSMILL_CACHE.",
             is_path=True,
         ),
     ] = None
     on_error: Annotated[
-        Literal["stop", "skip"], about("Stop at a bad record, or count it, list it and go on.")
+        Literal["stop", "skip"], about("Stop at a bad record, or list it and go on.")
     ] = "stop"
     workers: Annotated[
         PositiveInt | None,
-        about("Tokenizing processes. By default one a core, as far as --memory allows."),
+        about("Processes. By default one a core, as --memory allows."),
     ] = None
     memory: Annotated[
         int | None,
         about(
-            "Memory for all processes together. By default a quarter of the machine's.",
+            "For all processes together. By default a quarter of the machine's.",
             quantity=BYTES,
         ),
     ] = None
     ray: Annotated[
         str | None,
-        about("Spread the work over a Ray cluster: its address, auto, or local to start one."),
+        about("A Ray cluster's address, auto, or local to start one."),
     ] = None
     trust_sizes: Annotated[
-        bool, about("Take files of unchanged size as unchanged, as after mounting a drive again.")
+        bool, about("Take files of unchanged size as unchanged, as after remounting a drive.")
     ] = False
     chunk_size: Annotated[
         int,
-        about(
-            "The least text in a chunk. A chunk holds up to three times as much.", quantity=BYTES
-        ),
+        about("A chunk holds one to three times this much text.", quantity=BYTES),
     ] = 16 * MB
 
 

@@ -16,18 +16,18 @@ _Curate = Annotated[CurateSettings, Part(without=("language",))]
 
 
 class ScoringSettings(Settings, frozen=True, kw_only=True):
-    """Scoring the finished model, as `eval` does."""
+    """Scoring the finished model."""
 
     text: Annotated[
         tuple[str, ...],
         about(
-            "Text to keep out of the training, and score the finished model on. May be repeated.",
+            "Text to keep out of training, and to score as `eval` does.",
             is_path=True,
         ),
     ] = ()
     pairs: Annotated[
         tuple[str, ...],
-        about("Minimal pairs for the same, such as TurBLiMP's. May be repeated.", is_path=True),
+        about("Minimal pairs, likewise.", is_path=True),
     ] = ()
 
     @property

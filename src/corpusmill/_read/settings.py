@@ -15,39 +15,35 @@ else:
 class ReadSettings(Settings, frozen=True, kw_only=True):
     """Reading files."""
 
-    format: Annotated[
-        FormatOption, about("The files' format, where their names do not tell it.")
-    ] = "auto"
+    format: Annotated[FormatOption, about("For files whose names do not tell it.")] = "auto"
     encoding: Annotated[
-        str | None, about("The encoding of files that are not Unicode, such as windows-1254.")
+        str | None, about("For files that are not Unicode, such as windows-1254.")
     ] = None
     document_per: Annotated[
         Literal["auto", "file", "paragraph", "line"],
         about(
-            "What a document is in a text file. auto: the file up to 1 MB; "
-            "above that, its paragraphs or lines joined to about 12 kB."
+            "In text files. auto: a file up to 1 MB, else paragraphs or lines joined to about 12 "
+            "kB."
         ),
     ] = "auto"
     separator: Annotated[
-        str | None, about("A string that ends each document in a text file; \\n is a new line.")
+        str | None, about("Ends each document in a text file; \\n is a new line.")
     ] = None
     delimiter: Annotated[
-        str | None, about("The character between a CSV's cells. Found by itself if not given.")
+        str | None, about("The character between CSV cells. Detected by default.")
     ] = None
     quoting: Annotated[
         Literal["auto", "doubled", "backslash", "none"],
-        about("How a quote inside a quoted cell is written. With none, quotes are only text."),
+        about("How a quoted cell escapes quotes. With none, quotes are text."),
     ] = "auto"
     no_header: Annotated[
-        bool, about("A CSV's first row is a record. Its columns are then called 0, 1, 2 and so on.")
+        bool, about("The CSV has no header, so its columns are 0, 1, 2 and so on.")
     ] = False
     hf_split: Annotated[str, about("The split of hf:// data sets.")] = "train"
-    hf_config: Annotated[str | None, about("The configuration of hf:// data sets.")] = None
-    hf_revision: Annotated[str | None, about("The revision of hf:// data sets.")] = None
+    hf_config: Annotated[str | None, about("Their configuration.")] = None
+    hf_revision: Annotated[str | None, about("Their revision.")] = None
     # Manifests store it as it was written, so it stays text.
-    max_record_size: Annotated[
-        str | int, about("The largest record that is read. A larger limit needs more --memory.")
-    ] = "16MB"
+    max_record_size: Annotated[str | int, about("A larger limit needs more --memory.")] = "16MB"
 
     @property
     def record_limit(self) -> int:

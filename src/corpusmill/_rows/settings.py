@@ -15,56 +15,54 @@ Chance = Annotated[float, Meta(ge=0, le=1)]
 
 
 class DocumentSettings(Settings, frozen=True, kw_only=True):
-    """Which documents are used, and how they are made to fit."""
+    """Filtering, truncation and fill-in-the-middle."""
 
     too_long: Annotated[
         TooLong,
         about(
-            "What happens to a document that is longer than a row. auto shortens one that has a "
-            "prompt, and continues any other in the next row."
+            "For a document longer than a row. auto truncates one with a prompt, and splits others."
         ),
     ] = "auto"
-    cut_side: Annotated[Side, about("Which end of a prompt or a --cut-field is cut off.")] = "start"
+    cut_side: Annotated[Side, about("Which end of a prompt or --cut-field is truncated.")] = "start"
     cut_field: Annotated[
-        tuple[str, ...], about("Cut this field or role, not the prompt. May be repeated.")
+        tuple[str, ...], about("Truncate this field or role, not the prompt.")
     ] = ()
     split_by: Annotated[
         Literal["document", "prompt"],
-        about("Hold out single documents, or all that share a prompt, as is the default for dpo."),
+        about("Hold out single documents, or all that share a prompt, as dpo does."),
     ] = "document"
     # The next settings switch on the filters in `filters.py` that have fields of the same names.
     min_tokens: Annotated[int, about("Leave out documents with fewer tokens.", ge=0)] = 0
-    dedupe: Annotated[bool, about("Leave out every exact copy of an earlier document.")] = False
+    dedupe: Annotated[bool, about("Leave out exact duplicates.")] = False
     # The rest are for fill-in-the-middle.
     fim_rate: Annotated[Chance, about("Under fim, the share of documents rearranged.")] = 0.5
-    fim_spm_rate: Annotated[Chance, about("The share of those that put the suffix first.")] = 0.5
+    fim_spm_rate: Annotated[Chance, about("The share of those with the suffix first.")] = 0.5
     fim_token: Annotated[
         tuple[str, ...],
-        about("Give it three times: the tokens that begin prefix, suffix and middle."),
+        about("The three tokens that begin prefix, suffix and middle."),
     ] = ()
 
 
 class RowSettings(Settings, frozen=True, kw_only=True):
-    """Rows."""
+    """Rows and objective."""
 
-    seq_len: Annotated[int, about("Tokens in a row.", ge=1, le=1 << 24)] = 1024
+    seq_len: Annotated[int, about("Sequence length: the tokens in a row.", ge=1, le=1 << 24)] = 1024
     objective: Annotated[
         ObjectiveName | None,
         about(
-            "What the model predicts; by default what suits the model or tokenizer. "
-            "fim teaches a causal model to fill in a text's middle too, and dpo is for "
-            "preference pairs."
+            "Next token, masked tokens, fill-in-the-middle or preference pairs. By default what "
+            "suits the model or tokenizer."
         ),
     ] = None
     packing: Annotated[
         Packing | None,
         about(
-            "How documents share rows: end to end (concat), whole where they fit (best-fit), or "
-            "not at all. By default what suits the model and the corpus."
+            "Documents lie end to end, whole where they fit, or one to a row. By default what "
+            "suits model and corpus."
         ),
     ] = None
-    seed: Annotated[int, about("Decides order and masks, and in training weights and dropout.")] = 0
-    split: Annotated[Split, about("Which documents to make rows of.")] = "all"
+    seed: Annotated[int, about("Seeds order, masks, initial weights and dropout.")] = 0
+    split: Annotated[Split, about("Which documents to use.")] = "all"
     validation_fraction: Annotated[float, about("The share of documents held out.", ge=0, lt=1)] = (
         0.01
     )
@@ -72,11 +70,9 @@ class RowSettings(Settings, frozen=True, kw_only=True):
         float, about("Under mlm, the share of tokens to predict.", gt=0, le=1)
     ] = 0.15
     whole_word: Annotated[
-        bool, about("Mask all the tokens of a word together.", alias="whole_word_masking")
+        bool, about("Mask all of a word's tokens together.", alias="whole_word_masking")
     ] = False
-    gap: Annotated[
-        int, about("Padding between the documents in a row, for local attention.", ge=0)
-    ] = 0
+    gap: Annotated[int, about("Padding between a row's documents, for local attention.", ge=0)] = 0
 
 
 class RowOptions(Options, frozen=True, kw_only=True):

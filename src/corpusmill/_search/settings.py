@@ -9,9 +9,9 @@ from corpusmill._shape.settings import ShapeSettings
 
 
 class SearchSettings(Settings, frozen=True, kw_only=True):
-    """The search."""
+    """Searching."""
 
-    top: Annotated[PositiveInt, about("The number of records to give.")] = 5
+    top: Annotated[PositiveInt, about("How many records to give.")] = 5
     device: Annotated[str, about("auto, cpu, cuda, cuda:1 or mps.")] = "auto"
 
 

@@ -15,24 +15,24 @@ _EXAMPLE_OPTIONS = ("examples", "chat", "chat_template", *_FIELD_OPTIONS, *_IMAG
 
 
 class ShapeSettings(Settings, frozen=True, kw_only=True):
-    """From a record to a document."""
+    """Fields, templates, chats and cleaning."""
 
     text_key: Annotated[
         str | None,
-        about("The field or column that holds the text, such as meta.body. Found if obvious."),
+        about("The text's field or column, such as meta.body. Detected if obvious."),
     ] = None
     template: Annotated[
-        str | None, about('Builds the text from several fields, such as "{title}\\n{body}".')
+        str | None, about('Build the text from fields, as in "{title}\\n{body}".')
     ] = None
     train_on: Annotated[
         tuple[str, ...],
-        about("Put the loss only on this field of a template, or this role. May be repeated."),
+        about("Compute the loss only on this template field or role."),
     ] = ()
     examples: Annotated[
         bool,
         about(
-            "The records are chats, preference pairs or prompts with completions. "
-            "Found by itself; if they also have a field called text, give this or --text-key."
+            "The records are chats, preference pairs or completions. Detected unless they also "
+            "have a field called text."
         ),
     ] = False
     chat: Annotated[bool, about("Treat each prompt and its answer as a chat.")] = False
@@ -40,41 +40,37 @@ class ShapeSettings(Settings, frozen=True, kw_only=True):
         str | None,
         about("chatml, plain or a Jinja file, in place of the tokenizer's own.", is_path=True),
     ] = None
-    messages_key: Annotated[str | None, about("The field that holds a chat's messages.")] = None
-    prompt_key: Annotated[str | None, about("The field that holds the prompt.")] = None
-    completion_key: Annotated[str | None, about("The field that holds its completion.")] = None
-    chosen_key: Annotated[str | None, about("The field that holds the better answer.")] = None
-    rejected_key: Annotated[str | None, about("The field that holds the worse answer.")] = None
-    image_key: Annotated[str | None, about("The field that holds the images' paths.")] = None
-    caption_key: Annotated[str | None, about("The field that holds an image's caption.")] = None
+    messages_key: Annotated[str | None, about("The field with a chat's messages.")] = None
+    prompt_key: Annotated[str | None, about("The prompt's field.")] = None
+    completion_key: Annotated[str | None, about("The completion's field.")] = None
+    chosen_key: Annotated[str | None, about("The better answer's field.")] = None
+    rejected_key: Annotated[str | None, about("The worse answer's field.")] = None
+    image_key: Annotated[str | None, about("The field with image paths.")] = None
+    caption_key: Annotated[str | None, about("The caption's field.")] = None
     image_dir: Annotated[
         str | None,
-        about("The folder of the images; by default the first input's.", is_path=True),
+        about("The images' folder; by default the first input's.", is_path=True),
     ] = None
-    image_token: Annotated[
-        str, about("Stands for an image in a text, and is added to the tokenizer.")
-    ] = "<image>"
+    image_token: Annotated[str, about("An image's placeholder, added to the tokenizer.")] = (
+        "<image>"
+    )
     image_positions: Annotated[
-        Annotated[int, Meta(ge=1, le=1 << 20)], about("The positions that an image takes.")
+        Annotated[int, Meta(ge=1, le=1 << 20)], about("Positions that an image takes.")
     ] = 576
     hook: Annotated[
         str | None,
-        about("module:function or file.py:function, which makes each record a text or spans."),
+        about("module:function or file.py:function, which turns a record into text or spans."),
     ] = None
-    hook_arg: Annotated[
-        tuple[str, ...], about("name=value, passed to the hook as a string. May be repeated.")
-    ] = ()
-    ids_key: Annotated[
-        str | None, about("The field that holds token ids, for data that is already tokenized.")
-    ] = None
+    hook_arg: Annotated[tuple[str, ...], about("name=value, passed to the hook as a string.")] = ()
+    ids_key: Annotated[str | None, about("The field with token ids, for pretokenized data.")] = None
     keep_field: Annotated[
         tuple[str, ...],
-        about("Store this field beside the text, for `curate --where`. May be repeated."),
+        about("Store this field for `curate --where`."),
     ] = ()
     normalize: Annotated[
-        Literal["none", "NFC", "NFKC", "NFD", "NFKD"], about("Unicode normalization of the text.")
+        Literal["none", "NFC", "NFKC", "NFD", "NFKD"], about("Unicode normalization.")
     ] = "none"
-    ftfy: Annotated[bool, about("Repair garbled text with ftfy. This is slow.")] = False
+    ftfy: Annotated[bool, about("Repair garbled text with ftfy, which is slow.")] = False
     wikitext_detokenize: Annotated[
         bool, about("Undo WikiText's spaces around punctuation and its @-@ marks.")
     ] = False

@@ -46,7 +46,7 @@ _INTERVAL = Quantity(_parse_interval, lambda interval: SECONDS.format(interval.s
 
 
 class RecipeSettings(Settings, frozen=True, kw_only=True):
-    """What is trained. A run keeps these from its first call, so None means "as before"."""
+    """Model and optimizer. A run keeps these from its first call, so None means "as before"."""
 
     model: Annotated[
         str | None,
@@ -65,44 +65,42 @@ class RecipeSettings(Settings, frozen=True, kw_only=True):
     ] = None
     init: Annotated[
         str | None,
-        about(
-            "Start from the weights of a run, a checkpoint, a folder or a Hub name.", is_path=True
-        ),
+        about("Start from this trained model's weights.", is_path=True),
     ] = None
     transfer: Annotated[
         str | None,
         about(
-            "Start from whatever fits of a trained model, under any tokenizer: its lowest layers "
-            "if the family and the width allow it, and else its token vectors.",
+            "Start from what fits of a trained model, under any tokenizer: its lowest layers if "
+            "family and width allow, else its embeddings.",
             is_path=True,
         ),
     ] = None
     branch: Annotated[
         str | None,
         about(
-            "Start from a run's checkpoint, optimizer included, with another mixture, length or "
-            "rate. Write RUN for its newest, or RUN@STEP.",
+            "Start from the checkpoint RUN or RUN@STEP, optimizer included, with another mixture, "
+            "length or learning rate.",
             is_local=True,
         ),
     ] = None
     recipe: Annotated[
         RecipeName | None,
-        about("The defaults: tuned, or classic for plain AdamW and transformers' initial weights."),
+        about("The defaults: tuned, or classic for plain AdamW and transformers' initialization."),
     ] = None
     lora: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        about("Freeze --init, and train adapters of this rank, such as 16, in far less memory."),
+        about("Freeze --init and train LoRA adapters of this rank, such as 16."),
     ] = None
     beta: Annotated[
         Annotated[float, Meta(gt=0, le=100)] | None,
-        about("Under dpo, how closely the model is held to --init; 0.1 if not given."),
+        about("DPO's beta: how closely the model is held to --init. By default 0.1."),
     ] = None
-    batch_size: Annotated[PositiveInt | None, about("Rows in a step.")] = None
+    batch_size: Annotated[PositiveInt | None, about("Rows in a step, over all devices.")] = None
     lr: Annotated[Annotated[float, Meta(gt=0)] | None, about("The peak learning rate.")] = None
-    warmup_steps: Annotated[PositiveInt | None, about("Steps until the peak learning rate.")] = None
-    weight_decay: Annotated[
-        BelowOne | None, about("The weight decay of matrices; 0.1 if not given.")
-    ] = None
+    warmup_steps: Annotated[PositiveInt | None, about("Steps of learning rate warm-up.")] = None
+    weight_decay: Annotated[BelowOne | None, about("Weight decay of matrices. By default 0.1.")] = (
+        None
+    )
     dropout: Annotated[
         BelowOne | None, about("By default 0 for a named family, else the configuration's own.")
     ] = None
@@ -118,74 +116,73 @@ class RecipeSettings(Settings, frozen=True, kw_only=True):
 
 
 class CallSettings(Settings, frozen=True, kw_only=True):
-    """Length, saving and hardware. All of these may differ from one call on a run to the next."""
+    """Length, checkpoints and hardware. These may differ from one call on a run to the next."""
 
     out: Annotated[str, about("The run folder.", is_local=True)]
     steps: Annotated[
         PositiveInt | None,
-        about("Steps in all; by default one pass over the corpus. Raise it to extend a run."),
+        about("Steps in all; usually one epoch by default. Raise it to extend a run."),
     ] = None
     tokens: Annotated[
         int | None,
         about(
-            "Train on this many tokens, such as 20M or 2B, in place of --steps.",
+            "The length in tokens, such as 20M or 2B.",
             quantity=Quantity(parse_count, format_count),
         ),
     ] = None
     epochs: Annotated[
         Annotated[float, Meta(gt=0, le=1e6)] | None,
-        about("Make this many passes over the corpus, in place of --steps."),
+        about("The length in passes over the corpus."),
     ] = None
     budget: Annotated[
         float | None,
         about(
-            "The time for the whole run, counted over all restarts, such as 12h. It chooses the "
-            "number of steps, and a new model's size.",
+            "The run's time over all restarts, such as 12h. It chooses the steps, and a new "
+            "model's size.",
             quantity=SECONDS,
         ),
     ] = None
     finish: Annotated[bool, about("Decay the learning rate now, and end the run.")] = False
     checkpoint_every: Annotated[
-        Interval, about("A number of steps such as 200, or a time such as 10m.", quantity=_INTERVAL)
+        Interval, about("Steps such as 200, or a time.", quantity=_INTERVAL)
     ] = Interval(seconds=600)
-    eval_every: Annotated[
-        PositiveInt, about("Steps between measurements of the validation loss.")
-    ] = 200
+    eval_every: Annotated[PositiveInt, about("Steps between validations.")] = 200
     time_limit: Annotated[
         float | None,
-        about("Save and stop before this much time has passed, such as 3h.", quantity=SECONDS),
+        about("Save and stop within this time, such as 3h.", quantity=SECONDS),
     ] = None
     device: Annotated[str, about("auto, cpu, cuda, cuda:1, mps, xla (TPU) or hpu (Gaudi).")] = (
         "auto"
     )
     parallel: Annotated[
         Literal["ddp", "fsdp", "tensor"] | None,
-        about(
-            "How torchrun's processes share the work: by rows, by rows and weights, or by matrices."
-        ),
+        about("Under torchrun: data, fully sharded or tensor parallelism."),
     ] = None
     rank_timeout: Annotated[
-        float, about("End the job once a process has not answered for this long.", quantity=SECONDS)
+        float, about("End the job if a rank is silent this long.", quantity=SECONDS)
     ] = 600
     precision: Annotated[
         Literal["auto", "fp32", "bf16", "fp16"],
-        about("The precision of the computation. Weights stay in fp32."),
+        about("Mixed precision. Weights stay in fp32."),
     ] = "auto"
     kernels: Annotated[
         Literal["auto", "reference"],
-        about("auto uses the fast kernels that prove right and quicker here; reference uses none."),
+        about("auto uses fast kernels that pass a trial; reference uses none."),
     ] = "auto"
     micro_batch_size: Annotated[
-        PositiveInt | None, about("Rows that a device computes at once; by default as many as fit.")
+        PositiveInt | None,
+        about(
+            "Rows a device computes at once, with gradient accumulation. By default as many as fit."
+        ),
     ] = None
     device_memory: Annotated[
-        int | None, about("Memory that a device may use; by default what is free.", quantity=BYTES)
+        int | None, about("Memory a device may use; by default what is free.", quantity=BYTES)
     ] = None
-    tensorboard: Annotated[bool, about("Also write the metrics for TensorBoard.")] = False
-    wandb: Annotated[bool, about("Also send the metrics to Weights & Biases.")] = False
+    tensorboard: Annotated[bool, about("Also log to TensorBoard.")] = False
+    wandb: Annotated[bool, about("Also log to Weights & Biases.")] = False
     dry_run: Annotated[
         bool,
-        about("Print parameters, memory, disk and the measured time to finish; train nothing."),
+        about("Only print parameters, memory, disk and the measured time to finish."),
     ] = False
 
     @property
@@ -245,20 +242,16 @@ class TrainOptions(Options, frozen=True, kw_only=True):
 
 
 class DoctorSettings(Settings, frozen=True, kw_only=True):
-    """The model that is tried."""
+    """The model to try."""
 
-    model: Annotated[
-        str, about("A family, or a config.json, folder or Hub name, as for train.", is_path=True)
-    ] = "gpt2"
-    size: Annotated[
-        str | None, about("As for train. By default small on a GPU, and 4x256 on a CPU.")
-    ] = None
+    model: Annotated[str, about("As for `train`.", is_path=True)] = "gpt2"
+    size: Annotated[str | None, about("By default small on a GPU, 4x256 on a CPU.")] = None
     seq_len: Annotated[
-        Annotated[int, Meta(ge=16)] | None, about("Tokens in a row; by default the size's own.")
+        Annotated[int, Meta(ge=16)] | None, about("Sequence length; by default the size's own.")
     ] = None
     device: Annotated[str, about("auto, cpu, cuda, cuda:1 or mps.")] = "auto"
     precision: Annotated[
-        Literal["auto", "fp32", "bf16", "fp16"], about("Try the kernels in this one only.")
+        Literal["auto", "fp32", "bf16", "fp16"], about("Try only this precision.")
     ] = "auto"
 
 

@@ -9,7 +9,7 @@ from corpusmill._rows.settings import DocumentSettings, RowSettings
 
 
 class ViewSettings(Settings, frozen=True, kw_only=True):
-    """The page."""
+    """The viewer."""
 
     port: Annotated[
         Annotated[int, Meta(ge=0, le=65535)] | None,
@@ -17,27 +17,23 @@ class ViewSettings(Settings, frozen=True, kw_only=True):
     ] = None
     host: Annotated[
         str,
-        about("The address to listen on. Beyond this machine, the page has a --token."),
+        about("The address to listen on. Beyond this machine, it implies --token."),
     ] = "127.0.0.1"
     allow_host: Annotated[
-        tuple[str, ...], about("Another name for the page, as behind a proxy. It brings a --token.")
+        tuple[str, ...], about("Another host name, as behind a proxy. Implies --token.")
     ] = ()
-    token: Annotated[
-        bool, about("Put a random token in the address, and refuse requests without it.")
-    ] = False
+    token: Annotated[bool, about("Require a random token in the address.")] = False
     no_browser: Annotated[bool, about("Only print the address.")] = False
-    image_dir: Annotated[
-        str | None, about("Where the images are, if they have moved.", is_path=True)
-    ] = None
+    image_dir: Annotated[str | None, about("Where the images have moved.", is_path=True)] = None
     corpus: Annotated[
         tuple[str, ...],
-        about("Where a run's corpus is, if it has moved. May be repeated.", is_path=True),
+        about("Where a run's corpus has moved.", is_path=True),
     ] = ()
     tokenizer: Annotated[
         str | None, about("For HDF5 files, if theirs cannot be found.", is_path=True)
     ] = None
     data_params: Annotated[
-        str | None, about("For HDF5 files, if data_params.json is not beside them.", is_path=True)
+        str | None, about("For HDF5 files without data_params.json beside them.", is_path=True)
     ] = None
 
 

@@ -14,33 +14,33 @@ Kind = Literal["bpe", "wordpiece", "unigram"]
 
 
 class VocabularySettings(Settings, frozen=True, kw_only=True):
-    """The tokenizer to train."""
+    """Training a tokenizer."""
 
     kind: Annotated[
-        Kind | None, about("Byte-level BPE if not given; `pretrain` picks what suits the model.")
+        Kind | None, about("By default byte-level BPE; `pretrain` suits it to the model.")
     ] = None
     vocab_size: Annotated[
         Annotated[int, Meta(ge=16, le=1 << 20)] | None,
-        about("Tokens in all. 32,000 if not given; `pretrain` picks what suits the size."),
+        about("By default 32,000; `pretrain` suits it to the size."),
     ] = None
-    lowercase: Annotated[bool, about("Lower-case the text. Accents are always kept.")] = False
+    lowercase: Annotated[bool, about("Lower-case the text, keeping accents.")] = False
     prefix_space: Annotated[
         bool,
         about(
-            "Under BPE, tokenize a text's first word like the others, as taggers need. `pretrain` "
-            "does so for a masked model."
+            "Under BPE, tokenize a first word like the others, as taggers need. `pretrain` does so "
+            "for masked models."
         ),
     ] = False
     language: Annotated[
         str | None,
         about(
-            "The text's language. --lowercase follows its rules: tr keeps ı and i apart. "
-            "`pretrain` drops the documents in other languages, and takes a list such as tr,en."
+            "The language whose rules --lowercase follows: tr keeps ı and i apart. `pretrain` "
+            "drops other languages, and takes a list such as tr,en."
         ),
     ] = None
     # A trained tokenizer's key holds it as it was written, so it stays text.
     sample_size: Annotated[
-        str | int, about("The most text to learn from, drawn from all of the input.")
+        str | int, about("The most text to learn from, drawn from all the input.")
     ] = "250MB"
 
     @property
@@ -53,12 +53,12 @@ class TokenizerSettings(Settings, frozen=True, kw_only=True):
     """The tokenizer's folder and sample."""
 
     out: Annotated[str, about("The tokenizer's folder.", is_local=True)]
-    seed: Annotated[int, about("Decides the sample.")] = 0
+    seed: Annotated[int, about("Seeds the sample.")] = 0
     trim: Annotated[
         str | None,
         about(
-            "In place of training one, trim this tokenizer to what the text uses, or to "
-            "--vocab-size. `train --transfer` then keeps what its model knows of each token.",
+            "Trim this tokenizer to what the text uses, or to --vocab-size. `train --transfer` "
+            "then keeps its tokens' embeddings.",
             is_path=True,
         ),
     ] = None

@@ -9,7 +9,7 @@ from corpusmill._tokenize.settings import TokenizeSettings
 
 
 class CerebrasSettings(Settings, frozen=True, kw_only=True):
-    """The configuration."""
+    """Cerebras ModelZoo."""
 
     config: Annotated[
         str, about("A ModelZoo YAML file with setup, processing and dataset.", is_path=True)
