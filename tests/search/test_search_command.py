@@ -18,8 +18,9 @@ import corpusmill
 from corpusmill._base.console import SilentConsole
 from corpusmill._prepare.settings import JobSettings
 from corpusmill._read.settings import ReadSettings
-from corpusmill._search import command, records
+from corpusmill._search import command, records, vectors
 from corpusmill._shape.settings import ShapeSettings
+from corpusmill._tasks.embedder import Embedder, PassageVectors
 
 TEXTS = list(dict.fromkeys(text[:40].strip() for text in sentences(60)))
 
@@ -94,6 +95,39 @@ def test_a_kill_keeps_what_is_done(published, search, monkeypatch):
     assert 0 < resumed["embedded"] < resumed["records"]
     monkeypatch.setenv("CORPUSMILL_CACHE", os.path.abspath("other-cache"))
     assert search(file, "a class")["results"] == resumed["results"]
+
+
+def test_a_stopped_search_goes_on_in_the_same_batches(search, monkeypatch):
+    """A vector's last bits depend on its batch."""
+    monkeypatch.setattr(vectors, "_CPU_BYTES", 100)
+    monkeypatch.setattr(vectors, "_SORTED_RECORDS", 20)
+    write_jsonl("a.jsonl", TEXTS)
+    passages, batches, stops_at = Embedder.passages, [], None
+
+    def noted(embedder, texts):
+        if len(batches) == stops_at:
+            raise ZeroDivisionError
+        batches.append(texts)
+        return passages(embedder, texts)
+
+    monkeypatch.setattr(Embedder, "passages", noted)
+    unbroken = search("a.jsonl", "a class", top=99)["results"]
+    expected, batches, stops_at = batches, [], 3
+    monkeypatch.setenv("CORPUSMILL_CACHE", os.path.abspath("other-cache"))
+    with pytest.raises(ZeroDivisionError):
+        search("a.jsonl", "a class")
+    stops_at = None
+    assert search("a.jsonl", "a class", top=99)["results"] == unbroken
+    assert batches == expected
+
+
+def test_a_score_does_not_depend_on_the_file_that_holds_its_vector():
+    def scores(some):
+        found = PassageVectors(some, np.ones(len(some), int), np.zeros((len(some), 2), int))
+        return found.nearest(rows[0])[0].tolist()
+
+    rows = np.random.default_rng(0).standard_normal((999, 64), dtype=np.float32)
+    assert [score for some in np.split(rows, 27) for score in scores(some)] == scores(rows)
 
 
 def test_the_end_of_a_long_file_is_found_with_its_line(search):

@@ -111,14 +111,20 @@ class VectorStore:
                     self._save(pending)
 
     def _groups(self, missing: Ints) -> Iterator[Ints]:
+        """A vector's last bits depend on its group, so a killed call's other groups stay whole."""
         documents = self._records.documents
         size = _CPU_BYTES if self._embedder.model.device.type == "cpu" else _GPU_BYTES
         tokens = max(1, size * documents.tokens // max(1, documents.text_bytes or documents.tokens))
         missing = missing[np.argsort(self._firsts[missing])]
-        for block in np.split(missing, range(_SORTED_RECORDS, len(missing), _SORTED_RECORDS)):
+        block_numbers = self._firsts[missing] // _SORTED_RECORDS
+        for block in np.split(missing, np.flatnonzero(np.diff(block_numbers)) + 1):
             block = block[np.argsort(-self._lengths[block], kind="stable")]
             before = np.cumsum(self._lengths[block]) - self._lengths[block]
-            yield from np.split(block, np.flatnonzero(np.diff(before // tokens)) + 1)
+            start = 0
+            while start < len(block):
+                stop = int(np.searchsorted(before, before[start] + tokens))
+                yield block[start:stop]
+                start = stop
 
     def _save(self, parts: Sequence[tuple[Keys, PassageVectors]]) -> None:
         keys = np.concatenate([own for own, _ in parts])

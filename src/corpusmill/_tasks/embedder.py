@@ -140,7 +140,9 @@ class PassageVectors(NamedTuple):
 
     def nearest(self, query: Vectors) -> tuple[Vectors, NDArray[np.int64]]:
         """Return each passage's highest cosine with one vector, and the span of that window."""
-        scores, firsts = self.vectors @ query, np.cumsum(self.counts) - self.counts
+        # With `@`, a row's last bits would depend on its place in the matrix.
+        scores = np.einsum("ij,j->i", self.vectors, query)
+        firsts = np.cumsum(self.counts) - self.counts
         best = np.lexsort((-scores, np.repeat(firsts, self.counts)))[firsts]
         return scores[best], self.spans[best]
 
