@@ -1,6 +1,17 @@
 """A pytest plugin that sorts the tests into tiers, and in CI fails those that skip.
 
 A test's marker gives its tier: `medium`, a slow group's name, or `thorough`. The rest are `quick`.
+It may be on the test, or on the whole file as `pytestmark`.
+
+    quick       starts no process, browser or server, and takes a second or so
+    medium      starts one of those, or takes longer
+    slow        needs Ray, S3 or SageMaker's toolkit, runs a guide, kills a job over and over, takes
+                several ranks, trains until a model has learnt, compiles every family, visits the
+                viewer by mouse, keyboard and phone, installs llama.cpp and Ollama, tries all of
+                TRL's templates, or takes the stand-in GPU; it is marked with one of `GROUPS`
+    thorough    is needed only before a release
+
+Outside CI a test may skip for want of Chromium, llama.cpp, Ollama, the Hub or the shared corpora.
 """
 
 import os

@@ -36,7 +36,10 @@ class Estimate(NamedTuple):
 
     @classmethod
     def jackknife(cls, statistic: Callable[[NDArray[np.bool_]], float], count: int) -> "Estimate":
-        """Estimate any statistic, which is given a mask of the `count` items to go by."""
+        """Estimate any statistic, which is given a mask of the `count` items to go by.
+
+        The groups are the same for every model, so that differences are paired.
+        """
         groups = min(count, _JACKKNIFE_GROUPS)
         group_of = np.arange(count) % groups
         without = np.array([statistic(group_of != group) for group in range(groups)])

@@ -2,6 +2,16 @@
 
 Their runtimes come from the vendors and are imported only when --device names them.
 A step reaches them through the strategy `CompilingDevice`.
+
+So that every pass has the same shapes:
+
+- A short last micro-batch, in training and validation, is filled with rows that have no target.
+- A masked model's head runs on a fixed number of positions, found on the host. If whole-word
+  masking overshoots it, the rows pass again for the rest.
+- The learning rate, the step's number and the count of targets are data, and not constants.
+
+A step waits for the device once, for its loss. Longformer also asks in each pass whether a token is
+global. Attention is the plain kind, and the logits of a micro-batch exist at once.
 """
 
 import importlib

@@ -1,4 +1,7 @@
-"""Minimal pairs: two sentences that differ in one point of grammar, of which one is right."""
+"""Minimal pairs: two sentences that differ in one point of grammar, of which one is right.
+
+A paradigm is a set of pairs of one pattern, and a phenomenon has one or more paradigms.
+"""
 
 import os
 from collections import Counter, defaultdict

@@ -1,6 +1,7 @@
 """How several ranks share a step: by rows (ddp), or by rows and weights (fsdp).
 
-`tensor_parallel` has the third way.
+`tensor_parallel` has the third way. Gradients always travel in fp32. All ranks take the micro-batch
+that fits the one with least memory.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -8,6 +8,10 @@ Nothing is drawn on `meta`, so the stream would be at another place for every ma
 So every rank lets `transformers` build the whole model on the CPU, but only the parameter that an
 operation is touching has memory. When the next operation touches another, the rank copies out its
 shard of the first and frees it. A rank needs room on the host for the largest matrix, and no more.
+
+No other stage holds the whole model either. The files of --init are memory-mapped, and each rank
+copies its part. Each writes its own shard of a checkpoint, and reads what overlaps its part. The
+first rank collects the finished model and writes it, 1 GiB at a time.
 """
 
 from collections.abc import Callable, Iterator

@@ -3,6 +3,9 @@
 Each slice gives the corpus a version, which has the documents of the earlier slices and then its
 own. A run that has saved nothing simply takes the newest. A run that has trained stays on its
 version, and gets the new documents as an `Addition`: see `_rows/growing.py`.
+
+All slices are curated together, and of two near-duplicates the one in the earlier slice stays. So
+nothing that resembles a validation document is added.
 """
 
 import tempfile

@@ -3,6 +3,9 @@
 A record's draw is a seeded hash of its bytes, read as a number from 0 to 1. So the slice from 0 to
 0.2 is an even fifth of every file, and of every part of one, whatever their names and their order.
 The slice from 0.2 to 0.3 has a tenth more, and none of the same records. No record is parsed.
+
+Whole blocks could be skipped unread, but they would make the sample uneven, and a compressed file
+must be unpacked whole anyway.
 """
 
 from itertools import pairwise

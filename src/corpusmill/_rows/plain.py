@@ -1,8 +1,8 @@
 """A fast path for the commonest rows: causal ones, of documents without marks.
 
-It builds a whole batch at once, and its rows equal those of `RowDataset.label`. A row block is kept
-as lists of array views, so a token is copied only once, into its batch. The row "< a b c > < d _"
-(BOS, EOS and padding) is kept as
+It builds a whole batch at once, and a property test holds its rows equal to `RowDataset.label`'s.
+A row block is kept as lists of array views, so a token is copied only once, into its batch. The row
+"< a b c > < d _" (BOS, EOS and padding) is kept as
 
     ids          [<] [a b c] [>] [<] [d] [_]
     positions    [0 1 2 3 4] [0 1] [-1]

@@ -54,7 +54,9 @@ from corpusmill._rows.units import UNIT, Units, units_of
 from corpusmill._store.documents import Documents
 from corpusmill._store.table import Bools, DocumentTable
 
-GROUP = 4096  # This many documents are packed together, which bounds the memory.
+# This many documents are packed together, which bounds the memory. Groups ignore the chunks, so
+# rows do not depend on how the input was split.
+GROUP = 4096
 
 # A plan stores each piece in this form.
 PIECE = np.dtype(

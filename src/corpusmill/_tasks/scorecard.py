@@ -1,4 +1,8 @@
-"""A model's scores on one file, beside those of the simple alternatives, and what they mean."""
+"""A model's scores on one file, beside those of the simple alternatives, and what they mean.
+
+The baseline is the best simple alternative, such as counting words. The floor is the score of a
+model that knows next to nothing, such as chance or the commonest label.
+"""
 
 import shlex
 from collections.abc import Iterator, Sequence

@@ -6,7 +6,7 @@ r"""Running a fast engine while checking its ids against the reference's, in thr
 2. Every other character is checked when it is first met, because the engines know newer Unicode
    tables than the reference. For example, gigatoken knows that U+088F is a letter and the reference
    does not, so under GPT-2 they split "a\u088f's" differently. Every text with that character then
-   goes to the reference, and all other texts stay with gigatoken.
+   goes to the reference, and all other texts stay with gigatoken. Over 4,000 characters differ so.
 3. A thousandth of all text is encoded again by the reference, and at least one text of each chunk.
    Of 1,000 texts with 3,000 bytes each, that is one. A difference raises `EngineMismatchError`,
    and `prepare` then has the reference redo all of this engine's chunks.

@@ -8,6 +8,12 @@ text. For the texts "a cat" and "a cat sat":
 
 Only the three new words are encoded: " cat" and " sat" by `Viterbi`, and "^a" by the reference,
 which knows what a tokenizer does at the start of a text. All ids are then gathered by number.
+Text without spaces has few repeated words, and gains only from the search.
+
+The reference also encodes, once, a word with an added token, of over 2 kB, or with two splits that
+nearly tie. It encodes each new word of a tokenizer with `Strip`, normalized added tokens or further
+splitting steps. It takes the whole text if `WordSplitter` refuses the tokenizer, or if --memory
+has no room for the words.
 """
 
 import re

@@ -1,4 +1,8 @@
-"""The loop around the training step: it evaluates, logs, saves and decides when to stop."""
+"""The loop around the training step: it evaluates, logs, saves and decides when to stop.
+
+`transformers.Trainer` would not do. It cannot resume from a kill during a save, does not resume
+masking exactly, and scales the gradient of BERT-like models wrongly under gradient accumulation.
+"""
 
 import math
 import time

@@ -227,7 +227,8 @@ class Muon(torch.optim.Optimizer):
     by side on its longer side.
 
     `torch.optim.Muon` would not do. It knows neither sharded nor fused matrices, and it computes in
-    bf16, which a T4 and most CPUs only emulate.
+    bf16, which a T4 and most CPUs only emulate. The update needs whole matrices, so where they are
+    sharded every rank gathers a few at a time, computes their update, and keeps its own part.
     """
 
     # fp16's scaler then hands over `found_inf`, instead of waiting for the device to read it.

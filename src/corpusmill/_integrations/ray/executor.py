@@ -1,4 +1,8 @@
-"""The executor whose workers are Ray's. A task always gives one result, so Ray may repeat it."""
+"""The executor whose workers are Ray's. A task always gives one result, so Ray may repeat it.
+
+The records that a node reads stay in Ray's object store, and reading is as deterministic as
+tokenizing. So recovery from a lost node is left to Ray.
+"""
 
 import logging
 import os

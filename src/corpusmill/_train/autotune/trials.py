@@ -3,6 +3,9 @@
 A trial takes forward and backward passes on made-up rows, and changes no weight. So its verdict
 holds for any corpus. It is stored in the cache folder, under the device, the libraries, the model
 and the rows' shape.
+
+The loss and each weight's gradient are compared with `transformers`' in fp32, with fresh weights
+and without dropout. The new way then takes turns with the best so far, and the best times decide.
 """
 
 import math
