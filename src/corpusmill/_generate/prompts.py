@@ -1,4 +1,7 @@
-"""Prompts in the form that a model was trained on: plain text, a chat, or a template's fields."""
+"""Prompts in the form that a model was trained on: plain text, a chat, or a template's fields.
+
+A field is taken as it is typed: cleaning such as --ftfy is not applied to it.
+"""
 
 from collections.abc import Mapping
 from functools import cache, cached_property, partial

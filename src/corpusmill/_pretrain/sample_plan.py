@@ -2,6 +2,10 @@
 
 The first slice is sized by a guess, which need not be right: if the run finds that it has too
 little after curation, or is made longer, a further slice follows.
+
+Of any part of the input with n records, a share p is off by more than 5 sqrt(p (1 - p) / n) less
+than once in a million. Identical records count as one. The size, the length and the guard against
+many passes are all chosen for the whole input, and not for the sample.
 """
 
 import math

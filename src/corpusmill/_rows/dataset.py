@@ -115,7 +115,7 @@ class RowDataset:
 
     @property
     def account(self) -> dict[str, Any]:
-        """Where the documents' tokens went. docs/rows.md explains each count."""
+        """Where the documents' tokens went. docs/recipes.md explains each count."""
         account = self.source.plan.account
         counts: dict[str, Any] = msgspec.to_builtins(account)
         padding = account.rows * self.settings.seq_len - account.filled

@@ -2,6 +2,10 @@
 
 The state holds both, so every checkpoint has a copy, and the file is only written from that. It has
 the options that were given and not the defaults that followed, since other data wants other ones.
+
+The options are the first call's, with paths as they were typed. The length is the last that was
+asked for. If that has changed, other than from --steps to --steps, the file also has the batch size
+and the warm-up that the first length chose, and the validation rows of a repeat may differ.
 """
 
 import re

@@ -5,6 +5,8 @@ are called extra metrics here, and everything that shows a run shows them under 
 
 Steps count from 1, so the scores of step 0 stand in the first line, with `initial_` before their
 names. A slash in a name sets off the corpus that it was measured on, as in `val_loss/books`.
+`tokens` counts from the run's start, and `time` in seconds since 1970. A step that fp16 has skipped
+has no `grad_norm`.
 """
 
 import re

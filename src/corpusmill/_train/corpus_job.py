@@ -42,7 +42,7 @@ from corpusmill._train.training_state import restore_best
 
 _LEAST_STEPS_BETWEEN_MEASUREMENTS = 20
 _TRANSFER_HINT = (
-    "This run starts from scratch. --transfer MODEL is usually far better: see docs/transfer.md."
+    "This run starts from scratch. --transfer MODEL is usually far better: see docs/choosing.md."
 )
 
 

@@ -2,7 +2,7 @@
 
 A style is judged on examples that the model has not seen, so some are held out and the lowest
 validation loss is kept. No answer on a sheet follows from the others. There each row is trained on,
-in many small steps, until the model gives the answers back. docs/sheets.md states the rule.
+in many small steps, until the model gives the answers back. docs/recipes.md states the rule.
 """
 
 import math

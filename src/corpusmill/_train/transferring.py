@@ -1,6 +1,6 @@
 """--transfer: what of a trained model fits a new run, and how that is trained on.
 
-docs/transfer.md states these rules, and benchmarks/README.md has the measurements.
+docs/recipes.md states these rules, and benchmarks/README.md has the measurements.
 """
 
 from collections import Counter
@@ -55,9 +55,11 @@ class _Rates(NamedTuple):
 
 
 _WHOLE = _Rates(layers=5e-5, head=5e-5, table=5e-5, frozen_warmups=0)
+# XLM-R's lowest layers learnt faster at 3e-4 than at 5e-5, and were as good at topics and tags.
 _OTHER_DEPTH = _Rates(layers=2e-4, head=1e-3, table=2e-4, frozen_warmups=1)
 # Such a source was trained for something else, which predicting tokens wears away.
 _NO_HEAD = _Rates(layers=2e-5, head=1e-3, table=2e-5, frozen_warmups=4)
+# DistilGPT2 learnt a new tokenizer faster at these rates than at a third of them or less.
 _NEW_TOKENS = _Rates(layers=6e-4, head=3e-3, table=5e-3, frozen_warmups=0)
 
 
