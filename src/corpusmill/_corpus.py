@@ -141,7 +141,7 @@ class Rows:
 
     @property
     def account(self) -> dict[str, Any]:
-        """Where the documents' tokens went. docs/rows.md explains each count."""
+        """Where the documents' tokens went. docs/recipes.md explains each count."""
         return self._dataset.account
 
     def shuffled(self, count: int | None = None, *, start: int = 0) -> ShuffledRows:

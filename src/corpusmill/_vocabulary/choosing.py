@@ -1,6 +1,6 @@
 """What becomes of a trained model's tokenizer: it is kept, trimmed to the text, or replaced.
 
-docs/transfer.md states these rules, and benchmarks/README.md has the measurements.
+docs/recipes.md states these rules, and benchmarks/README.md has the measurements.
 """
 
 from collections import Counter
