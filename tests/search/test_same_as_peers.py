@@ -208,7 +208,7 @@ def test_bm25_is_lucenes_formula():
         return rarity * count / (count + 1.2 * (0.25 + 0.75 * len(words) / mean))
 
     expected = [sum(term(word, passage.split()) for word in query.split()) for passage in passages]
-    assert Bm25(passages).scores([query])[0].tolist() == pytest.approx(expected)
+    assert Bm25.of([query], passages, None).scores(slice(1))[0].tolist() == pytest.approx(expected)
 
 
 def test_bm25_finds_the_words_of_any_script():

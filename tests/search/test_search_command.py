@@ -19,6 +19,8 @@ from corpusmill._base.console import SilentConsole
 from corpusmill._prepare.settings import JobSettings
 from corpusmill._read.settings import ReadSettings
 from corpusmill._search import command, records, vectors
+from corpusmill._search.bm25 import STEM, Bm25
+from corpusmill._search.hybrid import hybrid_scores
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._tasks.embedder import Embedder, PassageVectors
 
@@ -43,20 +45,47 @@ def vector_files():
 
 
 @pytest.mark.medium
-def test_it_gives_the_nearest_records_with_their_lines(published):
+def test_it_gives_the_best_records_with_their_lines(published):
     folder, peer = published
-    texts = [" ".join(text.split()[:3]) for text in TEXTS]
+    texts = list(dict.fromkeys(" ".join(text.split()[:3]) for text in TEXTS))
     write_jsonl("a.jsonl", texts)
-    scores = peer.similarity(peer.encode(["a class"]), peer.encode(texts))[0].numpy()
+    cosines = peer.similarity(peer.encode(["a class"]), peer.encode(texts)).double().numpy()
+    shares = Bm25.of(["a class"], texts, STEM).shares(slice(1))
+    assert 0 == shares.min() < shares.max() < 1
+    scores = hybrid_scores(cosines, shares)[0]
     done = cli("search", folder, "a.jsonl", "a class", "--top", 3, "--json")
     results = json.loads(done.stdout)["results"]
     assert [x["score"] for x in results] == pytest.approx(np.sort(scores)[::-1][:3], abs=1e-5)
     for found in results:
         assert (found["file"], found["text"]) == ("a.jsonl", texts[found["line"] - 1])
         assert found["score"] == pytest.approx(scores[found["line"] - 1], abs=1e-5)
+        assert found["cosine"] == pytest.approx(cosines[0, found["line"] - 1], abs=1e-5)
 
 
-def test_a_second_query_an_edit_and_a_new_name_repeat_nothing(search, run_of):
+def test_a_rare_word_is_found_where_the_vectors_miss_it(search):
+    write_jsonl("a.jsonl", [*TEXTS, f"{TEXTS[3]} Kızılırmak'ın {TEXTS[4]}"])
+    results = search("a.jsonl", "KIZILIRMAK", top=99)["results"]
+    assert results[0]["line"] == len(TEXTS) + 1
+    assert results[0]["cosine"] < results[1]["cosine"]
+    assert all(found["score"] == found["cosine"] for found in results[1:])
+
+
+def test_eval_scores_the_ranking_that_search_gives(published, search):
+    passages = list(dict.fromkeys(text[:600].strip() for text in prose()[:12]))
+    pairs = [(" ".join(text.split()[-4::2]), text) for text in passages]
+    pairs = list(dict(pairs).items())
+    write_pairs("test.csv", pairs)
+    write_jsonl("a.jsonl", [text for _, text in pairs])
+    ranks = [
+        [found["text"] for found in search("a.jsonl", query, top=99)["results"]].index(text) + 1
+        for query, text in pairs
+    ]
+    [scored] = corpusmill.eval(published[0], test="test.csv", quiet=True)["models"][0]["test"]
+    assert scored["hybrid_mrr"] == pytest.approx(np.mean(1 / np.array(ranks)))
+    assert scored["hybrid_mrr"] > scored["mrr"]
+
+
+def test_a_second_query_an_edit_and_a_new_name_repeat_nothing(search, run_of, monkeypatch):
     write_jsonl("a.jsonl", [*TEXTS, TEXTS[0]])
     first = search("a.jsonl", "a class", top=99)
     assert (first["records"], first["embedded"]) == (len(TEXTS) + 1, len(TEXTS))
@@ -66,6 +95,11 @@ def test_a_second_query_an_edit_and_a_new_name_repeat_nothing(search, run_of):
     edited = search("a.jsonl", "quite new", top=99)
     assert (edited["embedded"], edited["results"][0]["line"]) == (1, 1)
     assert TEXTS[0] not in [found["text"] for found in edited["results"]]
+    with monkeypatch.context() as patch:  # The record that is gone has left no trace in the scores.
+        patch.setenv("CORPUSMILL_CACHE", os.path.abspath("other-cache"))
+        fresh = search("a.jsonl", "a class", top=99)["results"]
+    kept = search("a.jsonl", "a class", top=99)["results"]
+    assert [x["score"] for x in kept] == pytest.approx([x["score"] for x in fresh], abs=1e-5)
     shutil.move("a.jsonl", "b.jsonl")
     assert search("b.jsonl", "a list")["embedded"] == 0
     assert corpusmill.search(run_of("gpt2"), "b.jsonl", "a", quiet=True)["embedded"] == len(TEXTS)
@@ -124,7 +158,7 @@ def test_a_stopped_search_goes_on_in_the_same_batches(search, monkeypatch):
 def test_a_score_does_not_depend_on_the_file_that_holds_its_vector():
     def scores(some):
         found = PassageVectors(some, np.ones(len(some), int), np.zeros((len(some), 2), int))
-        return found.nearest(rows[0])[0].tolist()
+        return found.cosines(rows[0]).tolist()
 
     rows = np.random.default_rng(0).standard_normal((999, 64), dtype=np.float32)
     assert [score for some in np.split(rows, 27) for score in scores(some)] == scores(rows)

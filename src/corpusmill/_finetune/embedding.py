@@ -155,5 +155,6 @@ class _HeldOutRanks(Evaluator):
     def evaluate(self, trainer: Trainer) -> dict[str, float]:
         with autocast(trainer.device, trainer.precision):
             embedder = Embedder(trainer.model, self._splitter)
-            found = self._pairs.of_model(embedder, SilentConsole(), self._scale)
+            vectors = self._pairs.embed(embedder, SilentConsole())
+        found = self._pairs.by_cosine(vectors, self._scale)
         return {f"val_{key}": found[key].value for key in ("loss", "mrr", "recall_at_1")}

@@ -1,14 +1,17 @@
-"""One call of `search`: embed the records that have no vectors yet, and give the nearest."""
+"""One call of `search`: embed the records that have no vectors yet, and give the best."""
 
 import textwrap
 import time
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from corpusmill._base.arrays import Ints
 from corpusmill._base.console import Console, printable
 from corpusmill._base.errors import CorpusmillError, explain_os_errors
+from corpusmill._base.estimates import Floats
 from corpusmill._base.files import display_path
 from corpusmill._base.redaction import redacted_url
 from corpusmill._device.devices import choose_eager_device, keeping_generators
@@ -17,6 +20,8 @@ from corpusmill._read.formats import FORMATS, expected_format
 from corpusmill._read.records import without_surrogates
 from corpusmill._run.pretrained import open_pretrained
 from corpusmill._run.serving import explain_full_device
+from corpusmill._search.bm25 import Bm25, Terms
+from corpusmill._search.hybrid import hybrid_scores
 from corpusmill._search.records import MOST_TEXT, Records, TooMuchTextError, is_corpus, open_records
 from corpusmill._search.settings import SearchOptions
 from corpusmill._search.vectors import VectorStore
@@ -48,8 +53,8 @@ def search(
         opened = time.monotonic()
         if not was_made_to_embed(source):
             console.warn(
-                f"{model} was not trained for search, so it finds little. "
-                "`corpusmill finetune --task embed` trains it."
+                f"{model} was not trained for search, so mostly the query's own words are "
+                "found. `corpusmill finetune --task embed` trains it."
             )
         embedder = Embedder.load(source, device, console)
         loaded = time.monotonic()
@@ -61,12 +66,12 @@ def search(
                 f"The tokenizer of {model} cannot write the query. Use other words, or a model "
                 "that knows their script."
             )
-        numbers, scores, spans = _rank(store, embedder.queries([query])[0], console)
+        ranked = _rank(store, query, embedder.queries([query])[0], console)
         is_text = not is_corpus(file)  # Decoding may have lost the line breaks.
         results = [
-            {"score": round(float(scores[index]), 6)}
-            | _describe(records, int(numbers[index]), slice(*spans[index]), is_text, options)
-            for index in np.argsort(-scores, kind="stable")[: options.search.top]
+            {"score": round(score, 6), "cosine": round(cosine, 6)}
+            | _describe(records, number, slice(*span), is_text, options)
+            for number, score, cosine, span in ranked.first(options.search.top)
         ]
     seconds = round(time.monotonic() - loaded + opened - began, 3)
     facts = {"records": len(store.numbers), "embedded": store.embedded, "seconds": seconds}
@@ -88,18 +93,36 @@ def _open(file: str, options: SearchOptions, console: Console) -> Records:
     return records
 
 
-def _rank(store: VectorStore, query: Vectors, console: Console) -> tuple[Ints, Vectors, Ints]:
-    """Return the number, score and best span of each record. An only record gives each window."""
+class _Ranked(NamedTuple):
+    """Records by their numbers, each with what its best window has."""
+
+    numbers: Ints
+    scores: Floats
+    cosines: Floats
+    spans: Ints
+
+    def first(self, count: int) -> Iterator[tuple[Any, ...]]:
+        order = np.argsort(-self.scores, kind="stable")[:count]
+        return zip(*(column[order].tolist() for column in self), strict=True)
+
+
+def _rank(store: VectorStore, query: str, vector: Vectors, console: Console) -> _Ranked:
+    """An only record gives each of its windows."""
+    bm25, parts, counts = Bm25(Terms.of([query])), [], []
+    for texts, found, terms in store.stream(console):
+        owners = np.repeat(texts, found.counts)
+        parts.append((owners, found.cosines(vector), found.spans, terms.counts))
+        counts.append(bm25.count(terms))
+    # Windows are put in their texts' order, so that no sum depends on which files hold them.
+    columns = list(map(np.concatenate, zip(*parts, strict=True)))
+    order = np.argsort(columns[0], kind="stable")[(columns[0] < 0).sum() :]
+    owners, cosines, spans, lengths = (column[order] for column in columns)
+    shares = bm25.fit(sparse.vstack(counts, "csr")[order], lengths).shares(slice(1))
+    scores = hybrid_scores(cosines[None], shares)[0]
     if len(store.numbers) == 1:
-        ((texts, found),) = store.stream(console)
-        own = np.repeat(texts == 0, found.counts)
-        return store.numbers.repeat(own.sum()), found.vectors[own] @ query, found.spans[own]
-    # What is not wanted has the index -1, and lands in one more row at the end.
-    scores = np.zeros(len(store.numbers) + 1, np.float32)
-    spans = np.zeros((len(scores), 2), np.int64)
-    for texts, found in store.stream(console):
-        scores[texts], spans[texts] = found.nearest(query)
-    return store.numbers, scores[store.text_of], spans[store.text_of]
+        return _Ranked(store.numbers.repeat(len(scores)), scores, cosines, spans)
+    best = np.lexsort((-scores, owners))[np.searchsorted(owners, store.text_of)]
+    return _Ranked(store.numbers, scores[best], cosines[best], spans[best])
 
 
 def _describe(

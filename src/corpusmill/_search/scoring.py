@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +17,10 @@ from corpusmill._base.units import plural
 from corpusmill._run.folder import RunState
 from corpusmill._run.pretrained import RunModel, open_pretrained
 from corpusmill._run.recipe import Embed, public_name
+from corpusmill._search.bm25 import STEM, Bm25
+from corpusmill._search.hybrid import hybrid_scores
 from corpusmill._search.pairs import plain
-from corpusmill._tasks.embedder import Embedder, PassageVectors
+from corpusmill._tasks.embedder import Embedder, PassageVectors, Vectors
 from corpusmill._tasks.examples import Example
 from corpusmill._tasks.judging import HELD_OUT, Known
 from corpusmill._tasks.scorecard import Entry, Metric, Scorecard
@@ -27,10 +30,18 @@ METRICS = (
     Metric("recall_at_1", "recall at 1"),
     Metric("recall_at_10", "recall at 10"),
 )
-_STEM = 5
 _SCORES_AT_ONCE = 4_000_000
 _PASSAGES_AT_ONCE = 256
 _FEW_PASSAGES = 100
+
+
+class Embedded(NamedTuple):
+    queries: Vectors
+    passages: PassageVectors
+
+    def cosines(self, some: slice) -> Floats:
+        """Give some of the queries a row each, with a column for each window."""
+        return (self.queries[some] @ self.passages.vectors.T).astype(float)
 
 
 class Retrieval:
@@ -74,28 +85,33 @@ class Retrieval:
             values[f"recall_at_{k}"] = ((k + 1 - best) / (worst + 1 - best)).clip(0, 1)
         return {key: Estimate.mean(own) for key, own in values.items()}
 
-    def of_model(
-        self, embedder: Embedder, console: Console, scale: float = 0
-    ) -> dict[str, Estimate]:
+    def embed(self, embedder: Embedder, console: Console) -> Embedded:
         parts, count = [], len(self.passages)
         with console.progress("Embedding", count) as update:
             for start in range(0, count, _PASSAGES_AT_ONCE):
                 update(start, f"{start:,} of {count:,} passages")
                 parts.append(embedder.passages(self.passages[start : start + _PASSAGES_AT_ONCE]))
         passages = PassageVectors(*map(np.concatenate, zip(*parts, strict=True)))
-        queries = embedder.queries(self.queries)
-        return self.measure(lambda some: passages.scores(queries[some]).astype(float), scale)
+        return Embedded(embedder.queries(self.queries), passages)
+
+    def by_cosine(self, found: Embedded, scale: float = 0) -> dict[str, Estimate]:
+        return self.measure(lambda some: found.passages.by_passage(found.cosines(some)), scale)
+
+    def by_hybrid(self, found: Embedded) -> dict[str, Estimate]:
+        """Rank as `search` does."""
+        bm25 = Bm25.of(self.queries, found.passages.windows_of(self.passages), STEM)
+
+        def scores_of(some: slice) -> Floats:
+            return found.passages.by_passage(hybrid_scores(found.cosines(some), bm25.shares(some)))
+
+        return self.measure(scores_of)
 
     @cached_property
     def by_words(self) -> list[Entry]:
-        from corpusmill._search.bm25 import Bm25
-
-        def entry(name: str, bm25: Bm25) -> Entry:
-            return Entry(name, self.measure(lambda some: bm25.scores(self.queries[some])))
-
+        kinds = {"BM25": None, f"BM25 on the first {STEM} letters of words": STEM}
         return [
-            entry("BM25", Bm25(self.passages)),
-            entry(f"BM25 on the first {_STEM} letters of words", Bm25(self.passages, _STEM)),
+            Entry(name, self.measure(Bm25.of(self.queries, self.passages, letters).scores))
+            for name, letters in kinds.items()
         ]
 
     @property
@@ -113,13 +129,14 @@ class SearchJudge:
 
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._found: dict[tuple[str, str], dict[str, Estimate]] = {}
+        self._found: dict[tuple[str, str], tuple[dict[str, Estimate], ...]] = {}
 
     def scorecard(
         self, name: str, embedder: Embedder, test: Retrieval, run: RunModel | None
     ) -> Scorecard:
         queries, passages = len(test.queries), len(test.passages)
         asked = "1 query" if queries == 1 else f"{queries:,} queries"
+        alone, hybrid = self._scores(embedder, test)
         card = Scorecard(
             file=test.name,
             key=test.key,
@@ -127,7 +144,8 @@ class SearchJudge:
             amount=f"{asked} among {plural(passages, 'passage')}",
             metrics=METRICS,
             deciding=METRICS[0],
-            model=Entry(name, self._scores(embedder, test)),
+            model=Entry(name, alone),
+            hybrid=Entry(f"{name} with BM25, as in `search`", hybrid),
             alternatives=list(test.by_words),
             floor=test.floor,
             caveats=list(_caveats(test, run)),
@@ -135,13 +153,14 @@ class SearchJudge:
         )
         if passages < _FEW_PASSAGES:
             card.notes.append("Among so few passages the scores are high for any method.")
-        add_start(card, run, embedder.model.device, lambda start: self._scores(start, test))
+        add_start(card, run, embedder.model.device, lambda start: self._scores(start, test)[0])
         return card
 
-    def _scores(self, embedder: Embedder, test: Retrieval) -> dict[str, Estimate]:
+    def _scores(self, embedder: Embedder, test: Retrieval) -> tuple[dict[str, Estimate], ...]:
         key = embedder.key, test.key
         if key not in self._found:
-            self._found[key] = test.of_model(embedder, self._console)
+            found = test.embed(embedder, self._console)
+            self._found[key] = test.by_cosine(found), test.by_hybrid(found)
         return self._found[key]
 
 

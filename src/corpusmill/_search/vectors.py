@@ -1,33 +1,41 @@
 """The vectors of a corpus's records under one embedder, kept in the corpus folder.
 
-A file there holds some records' keys, and their windows' spans and vectors, and is
-never changed. A key is of a record's content, so an edited or renamed input finds what is done.
+A file there holds some records' keys, and their windows' spans, vectors and terms. It is never
+changed. A key is of a record's content, so an edited or renamed input finds what is done.
 """
 
 import time
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from corpusmill._base.arrays import Ints
 from corpusmill._base.console import Console
 from corpusmill._base.errors import DamagedError
 from corpusmill._base.files import Location, atomic_write, children, is_temporary
 from corpusmill._base.hashing import digest, seed_of
+from corpusmill._search.bm25 import Terms
 from corpusmill._search.records import Records
 from corpusmill._store import inventory
 from corpusmill._store.container import Container, ContainerWriter
 from corpusmill._store.table import Bools
 from corpusmill._tasks.embedder import Embedder, PassageVectors
 
-Keys = NDArray[np.uint64]
-
+_ARRAYS = ("vectors", "counts", "spans", "terms", "term_counts")
 _CPU_BYTES, _GPU_BYTES = 1 << 14, 1 << 20  # So much text is embedded between looks at the clock.
 _SORTED_RECORDS = 8192  # Among so many, those of one length go together, which spares padding.
 # A file is written after a second, and after this share of the time so far. A kill loses no more.
 _SHARE_AT_RISK = 0.02
 _MOST_IN_A_FILE = 1 << 25
+
+
+class Part(NamedTuple):
+    """Some records, as a file or a batch has them."""
+
+    texts: Ints  # Each has its index among the distinct texts, or -1 if it is not wanted.
+    found: PassageVectors
+    terms: Terms  # These are by window.
 
 
 class VectorStore:
@@ -47,11 +55,8 @@ class VectorStore:
         self._lengths = lengths[self._firsts]
         self.embedded = 0  # This counts the records that this call has had to embed.
 
-    def stream(self, console: Console) -> Iterator[tuple[Ints, PassageVectors]]:
-        """Yield all the vectors, a file's at a time, and embed the records that have none.
-
-        Each passage comes with its index among the distinct texts, or with -1 if it is not wanted.
-        """
+    def stream(self, console: Console) -> Iterator[Part]:
+        """Yield all the vectors, a file's at a time, and embed the records that have none."""
         is_missing = np.ones(len(self._keys), bool)
         for path in self._files():
             try:
@@ -60,7 +65,7 @@ class VectorStore:
                 path.unlink(missing_ok=True)
                 continue
             if stored:
-                is_missing[stored[0][stored[0] >= 0]] = False
+                is_missing[stored.texts[stored.texts >= 0]] = False
                 yield stored
             if not is_missing.any():
                 return
@@ -78,7 +83,9 @@ class VectorStore:
             if other.path / "vectors" != self._folder:
                 yield from files_in(other.path / "vectors")
 
-    def _read(self, file: Container, is_missing: Bools) -> tuple[Ints, PassageVectors] | None:
+    def _read(self, file: Container, is_missing: Bools) -> Part | None:
+        if "terms" not in file:
+            raise file.damaged("has no terms")
         keys = file.read("keys")
         indices = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
         is_wanted = (self._keys[indices] == keys) & is_missing[indices]
@@ -86,26 +93,30 @@ class VectorStore:
             return None
         spans = file.read("spans").reshape(-1, 2)
         vectors = file.read("vectors", cache_long=False).reshape(len(spans), -1)
-        return np.where(is_wanted, indices, -1), PassageVectors(vectors, file.read("counts"), spans)
+        found = PassageVectors(vectors, file.read("counts"), spans)
+        terms = Terms(file.read("terms", cache_long=False), file.read("term_counts"))
+        return Part(np.where(is_wanted, indices, -1), found, terms)
 
-    def _embed(self, missing: Ints, console: Console) -> Iterator[tuple[Ints, PassageVectors]]:
-        pending: list[tuple[Keys, PassageVectors]] = []
+    def _embed(self, missing: Ints, console: Console) -> Iterator[Part]:
+        pending: list[Part] = []
         began = saved = time.monotonic()
         done = 0
         with console.progress("Embedding", int(self._lengths[missing].sum())) as update:
             try:
                 for indices in self._groups(missing):
-                    texts = map(self._records.text, self.numbers[self._firsts[indices]].tolist())
-                    found = self._embedder.passages(list(texts))
-                    pending.append((self._keys[indices], found))
-                    now, size = time.monotonic(), sum(x.vectors.nbytes for _, x in pending)
+                    numbers = self.numbers[self._firsts[indices]].tolist()
+                    texts = list(map(self._records.text, numbers))
+                    found = self._embedder.passages(texts)
+                    part = Part(indices, found, Terms.of(found.windows_of(texts)))
+                    pending.append(part)
+                    now, size = time.monotonic(), sum(x.found.vectors.nbytes for x in pending)
                     if now - saved > 1 + _SHARE_AT_RISK * (now - began) or size > _MOST_IN_A_FILE:
                         self._save(pending)
                         pending, saved = [], now
                     self.embedded += len(indices)
                     done += int(self._lengths[indices].sum())
                     update(done, f"{self.embedded:,} of {len(missing):,} records")
-                    yield indices, found
+                    yield part
             finally:
                 if pending:
                     self._save(pending)
@@ -126,12 +137,12 @@ class VectorStore:
                 yield block[start:stop]
                 start = stop
 
-    def _save(self, parts: Sequence[tuple[Keys, PassageVectors]]) -> None:
-        keys = np.concatenate([own for own, _ in parts])
+    def _save(self, parts: Sequence[Part]) -> None:
+        keys = self._keys[np.concatenate([part.texts for part in parts])]
+        columns = zip(*((*part.found, *part.terms) for part in parts), strict=True)
         with atomic_write(self._folder / f"{self._prefix}{digest(keys.tolist())}.bin") as pending:
             writer = ContainerWriter(pending.file)
             writer.append("keys", keys)
-            writer.append("counts", np.concatenate([found.counts for _, found in parts]))
-            writer.append("spans", np.concatenate([found.spans for _, found in parts]))
-            writer.append("vectors", np.concatenate([found.vectors for _, found in parts]))
+            for name, column in zip(_ARRAYS, columns, strict=True):
+                writer.append(name, np.concatenate(column))
             writer.finish({})

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
+from corpusmill._base.estimates import Floats
 from corpusmill._base.hashing import digest
 from corpusmill._model.building import weights_digest
 from corpusmill._model.forward import to_device
@@ -138,18 +139,17 @@ class PassageVectors(NamedTuple):
     counts: NDArray[np.int64]
     spans: NDArray[np.int64]  # Each window has a row: its first character, and its end.
 
-    def nearest(self, query: Vectors) -> tuple[Vectors, NDArray[np.int64]]:
-        """Return each passage's highest cosine with one vector, and the span of that window."""
+    def cosines(self, query: Vectors) -> Floats:
         # With `@`, a row's last bits would depend on its place in the matrix.
-        scores = np.einsum("ij,j->i", self.vectors, query)
-        firsts = np.cumsum(self.counts) - self.counts
-        best = np.lexsort((-scores, np.repeat(firsts, self.counts)))[firsts]
-        return scores[best], self.spans[best]
+        return np.asarray(np.einsum("ij,j->i", self.vectors, query), float)
 
-    def scores(self, queries: Vectors) -> Vectors:
-        """Give each query a row, in which a passage has the cosine of its nearest window."""
-        firsts = np.cumsum(self.counts) - self.counts
-        return np.maximum.reduceat(queries @ self.vectors.T, firsts, axis=1)
+    def windows_of(self, passages: Sequence[str]) -> list[str]:
+        owners = np.repeat(np.arange(len(passages)), self.counts).tolist()
+        return [passages[own][a:b] for own, (a, b) in zip(owners, self.spans, strict=True)]
+
+    def by_passage(self, scores: Floats) -> Floats:
+        """Turn columns of windows into columns of passages. A passage scores as its best window."""
+        return np.maximum.reduceat(scores, np.cumsum(self.counts) - self.counts, axis=1)
 
 
 class Embedder:

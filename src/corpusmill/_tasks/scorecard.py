@@ -50,6 +50,7 @@ class Scorecard:
     details: dict[str, Any] = field(default_factory=dict)  # These are further keys of the JSON.
     advice: str = ""  # This is what to try if the model does not beat the baseline.
     start: Entry | None = None  # This alternative is the model that the run began as.
+    hybrid: Entry | None = None  # This is an embedder together with BM25.
 
     def add_start(self, start: Entry) -> None:
         self.start = start
@@ -107,6 +108,8 @@ class Scorecard:
         for role, entry in (("baseline", self.baseline), ("floor", self.floor)):
             for key, value in values(entry).items():
                 result[role if key == first else f"{role}_{key}"] = value
+        if self.hybrid:
+            result |= {f"hybrid_{key}": value for key, value in values(self.hybrid).items()}
         return result | {
             "baseline_name": self.baseline.name,
             "beats_baseline": self.beats_baseline,
@@ -151,7 +154,7 @@ def _table(cards: list[Scorecard]) -> list[str]:
     def row(title: str, entry: Entry) -> tuple[str, ...]:
         return (f"  {title}", *(first.figure(m, entry).with_error() for m in first.metrics))
 
-    rows = [row(_shortened(card.model.name), card.model) for card in cards]
+    rows = [row(_shortened(x.name), x) for card in cards for x in (card.model, card.hybrid) if x]
     # Models that were trained on the same examples have the same alternatives.
     others = [row(f"baseline ({_shortened(x.name)})", x) for c in cards for x in c.alternatives]
     others += [row(f"floor ({card.floor.name})", card.floor) for card in cards]
@@ -175,6 +178,8 @@ def _sentences(cards: list[Scorecard]) -> Iterator[str]:
         yield _comparison(card, card.model, card.baseline)
         if card.start and card.start is not card.baseline:
             yield _comparison(card, card.model, card.start)
+        if card.hybrid:
+            yield _comparison(card, card.hybrid, card.baseline)
         if not card.beats_baseline and card.advice not in advised:
             advised.add(card.advice)
             yield card.advice
