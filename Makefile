@@ -10,6 +10,9 @@ AREAS = $(foreach name,$(AREA),$(or $(wildcard tests/$(name) tests/test_$(name).
     $(error There is no area $(name). Name a folder of tests/, or a file without test_ and .py)))
 TOKENIZERS ?= openai-community/gpt2 google-bert/bert-base-uncased HuggingFaceTB/SmolLM2-135M-Instruct \
     answerdotai/ModernBERT-base FacebookAI/xlm-roberta-base google-t5/t5-small unigram
+# These need nothing but a text.
+BENCHMARKS ?= $(addprefix preparing.,examples scale cluster memory) \
+    $(addprefix corpora.,loading planning cerebras viewer) training.speed
 COLAB ?= .venv-colab
 DEVICE ?= cuda
 # What `make gpu` needs, and a machine that has torch and transformers may still lack.
@@ -27,7 +30,7 @@ demo: $(VENV)/.train
 bytecode: $(VENV)/.dev
 	$(BIN)/python -m compileall -q src
 
-# The tests that start no process and take little time. docs/contributing.md explains the tiers.
+# The tests that start no process and take little time. docs/architecture.md explains the tiers.
 quick: $(VENV)/.dev
 	$(BIN)/$(PYTEST) -m quick $(AREAS)
 
@@ -79,9 +82,7 @@ keywords: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(if $(TEXT),,$(error Name the text: make bench TEXT=english.jsonl.zst))
 	$(BIN)/python -m benchmarks.preparing.speed "$(TEXT)" $(TOKENIZERS) --bare 1
-	for name in preparing.examples preparing.scale preparing.cluster preparing.memory \
-	    corpora.loading corpora.planning corpora.cerebras corpora.viewer training.speed; do \
-	    $(BIN)/python -m benchmarks.$$name "$(TEXT)" || exit; done
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name "$(TEXT)" || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

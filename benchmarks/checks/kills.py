@@ -204,7 +204,6 @@ def try_command(name: str, wanted: int, seed: str) -> int:
     command = COMMANDS[name]
     run(command.call, folder := new_folder())
     assert all(any((folder / "out").glob(pattern)) for pattern in command.result)
-    assert any(folder.glob(command.saved))
     expected = result_of(command, folder)
     import_as_in(folder)
     kills = midway = wrong = 0

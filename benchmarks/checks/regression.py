@@ -17,7 +17,6 @@ from benchmarks.harness import BERT, CORPUSMILL, GPT2, ROOT, forget, run, scratc
 
 ROUNDS, TRAINING_ROUNDS = 7, 3
 TRAIN = ("--size", "tiny", "--steps", 20, "--precision", "fp32", "--out", "out", "--json")
-CLASSIC = ("--recipe", "classic", "--kernels", "reference")
 
 
 def corpusmill(checkout, *arguments):
@@ -48,7 +47,7 @@ def report(title, times):
     print(f"{title}: {ours:.3f} s beside {theirs:.3f} s, ratio {ours / theirs:.2f}", flush=True)
 
 
-def compare(title, checkouts, *arguments, rounds=ROUNDS, only_here=(), fresh=()):
+def compare(title, checkouts, *arguments, rounds=ROUNDS, fresh=()):
     """The folders in `fresh` are caches, which every run must fill again."""
     times, steps, results = [[], []], [[], []], set()
     for turn in range(rounds):
@@ -56,9 +55,9 @@ def compare(title, checkouts, *arguments, rounds=ROUNDS, only_here=(), fresh=())
             for folder in fresh:
                 shutil.rmtree(folder, ignore_errors=True)
             forget()
-            measured = corpusmill(checkouts[side], *arguments, *(() if side else only_here))
+            measured = corpusmill(checkouts[side], *arguments)
             times[side].append(measured.seconds)
-            steps[side] += [] if only_here else step_seconds()
+            steps[side] += step_seconds()
             results.add(result_of(measured.out))
     if len(results) > 1:
         sys.exit(f"{title}: the results differ: {results}")
@@ -77,12 +76,9 @@ def main(source, other, *flags):
             compare(f"prepare, {family}", checkouts, *prepare, "out")
             corpusmill(checkouts[1], *prepare, family)
             compare(f"prepare again, {family}", checkouts, *prepare, family)
-        # A checkout without --recipe trains as the classic one does, and has no `curate`.
-        has_recipes = "--recipe" in corpusmill(checkouts[1], "train", "--help").out
         to_out = ("--json", "--out", "out")
-        if has_recipes:
-            curate = ("curate", "gpt2", "--near-duplicates", "--rules", *to_out)
-            compare("curate", checkouts, *curate, fresh=["gpt2/attributes", "gpt2/curation"])
+        curate = ("curate", "gpt2", "--near-duplicates", "--rules", *to_out)
+        compare("curate", checkouts, *curate, fresh=["gpt2/attributes", "gpt2/curation"])
         compare("export, megatron", checkouts, "export", "gpt2", "--format", "megatron", *to_out)
         export = ("export", "gpt2", "--format", "hdf5", *to_out[1:])
         compare("export, hdf5", checkouts, *export, fresh=["gpt2/plans"])
@@ -91,12 +87,11 @@ def main(source, other, *flags):
         # With a small vocabulary, the time goes to the whole step and not just the output matrix.
         corpusmill(checkouts[1], "tokenizer", text, "--vocab-size", 8192, "--out", "own")
         corpusmill(checkouts[1], "prepare", text, "--tokenizer", "own", "--out", "corpus")
-        alike = {"rounds": TRAINING_ROUNDS, "only_here": () if has_recipes else CLASSIC}
         for family in ("gpt2", "bert"):
             train = ("train", "corpus", "--model", family, *TRAIN)
-            compare(f"train, {family}", checkouts, *train, **alike)
+            compare(f"train, {family}", checkouts, *train, rounds=TRAINING_ROUNDS)
         pretrain = ("pretrain", text, "--model", "bert", *TRAIN)
-        compare("pretrain, bert", checkouts, *pretrain, **alike)
+        compare("pretrain, bert", checkouts, *pretrain, rounds=TRAINING_ROUNDS)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """`baselines.py DATA WORK [baselines|numbers|labels|growth]...`: models beside their baselines.
 
-DATA is the folder of public data that README.md here describes. The runs stay in WORK, so a second
-call only scores them. Each model is scored again in a `pipeline`, with SciPy or scikit-learn.
+DATA is the folder of public data that benchmarks/README.md lists. The runs stay in WORK, so a
+second call only scores them. Each is scored again in a `pipeline`, with SciPy or scikit-learn.
 """
 
 import csv

@@ -1,6 +1,6 @@
 """`evaluation.py DATA TEXT LM_EVAL [PART...]`: check `eval` by references, time and weigh it.
 
-DATA is the folder of public data that README.md here describes, TEXT a JSON Lines file of
+DATA is the folder of public data that benchmarks/README.md lists, TEXT a JSON Lines file of
 10 MB or more, and LM_EVAL the `lm_eval` program. The parts are references, speed and memory.
 """
 

@@ -1,6 +1,6 @@
 """`finetuning.py DATA [CASE...]`: fine-tune with defaults, beside a plain `Trainer` script.
 
-DATA is the folder of public data that README.md here describes. The peer gets the epochs,
+DATA is the folder of public data that benchmarks/README.md lists. The peer gets the epochs,
 batch size, rate and precision that we chose. Our model is then scored again, in a `pipeline`.
 """
 

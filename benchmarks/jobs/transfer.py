@@ -2,7 +2,7 @@
 
     python -m benchmarks.jobs.transfer TURKISH ENGLISH DATA WORK [PATTERN]...
 
-Each job has one core. DATA is the folder of public data that README.md in this folder lists.
+Each job has one core. DATA is the folder of public data that benchmarks/README.md lists.
 Finished jobs are kept in WORK. With patterns such as "minilm*", only those jobs are run, and the
 tables show what there is so far.
 """

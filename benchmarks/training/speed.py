@@ -1,4 +1,8 @@
-"""`speed.py TEXT [MODEL...]`: train beside Trainer, on the same model, batch and precision."""
+"""`speed.py TEXT [trainer|kernels|memory]... [MODEL...]`: the speed and memory of a step on a CPU.
+
+Each model has 4 layers of width 256. The recipe is the classic one, which has the optimizer and the
+mask rate of `Trainer`.
+"""
 
 import json
 import statistics
@@ -7,29 +11,34 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.harness import (
-    BERT,
-    CORPUSMILL,
-    GPT2,
-    forget,
-    program,
-    row,
-    run,
-    scratch,
-    table,
-)
+from benchmarks.harness import BERT, CORPUSMILL, GPT2, forget, program, row, run, scratch, table
 
+ROBERTA = "FacebookAI/roberta-base"
 SHAPE = {"num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 4}
-ENCODER = SHAPE | {"intermediate_size": 1024, "max_position_embeddings": 2064}
-# Each model has a tokenizer, a batch size, a row length, and its changes to the default config.
-MODELS = {
-    "bert": (BERT, 16, 256, ENCODER),
-    "gpt2": (GPT2, 16, 256, SHAPE),
-    "longformer": ("FacebookAI/roberta-base", 2, 2048, ENCODER),
-    "big_bird": ("FacebookAI/roberta-base", 2, 2048, ENCODER),
-}
-STEPS = 6
-UNTIMED_STEPS = 2
+LONG = ("longformer", "big_bird")
+MODELS = ("gpt2", "llama", "bert", "roberta", "modernbert", *LONG)
+PEER_TOKENIZERS = {"bert": BERT, "gpt2": GPT2} | dict.fromkeys(LONG, ROBERTA)
+STEPS, PEER_STEPS, UNTIMED_STEPS, TOKENS_A_STEP = 8, 6, 2, 4096
+
+
+def row_length(kind: str) -> int:
+    return 2048 if kind in LONG else 256
+
+
+def train(text, tokenizer, kind, seq_len, steps, *flags, positions=256, weigh=False):
+    forget()
+    run(*CORPUSMILL, "prepare", text, "--tokenizer", tokenizer, "--out", "corpus")
+    shape = SHAPE | {"intermediate_size": 1024, "max_position_embeddings": positions}
+    Path("config.json").write_text(json.dumps({"model_type": kind} | shape))
+    flags += ("--model", "config.json", "--recipe", "classic", "--validation-fraction", 0)
+    flags += ("--seq-len", seq_len, "--batch-size", max(1, TOKENS_A_STEP // seq_len))
+    flags += ("--steps", steps, "--packing", "concat", "--out", "out")
+    return run(*CORPUSMILL, "train", "corpus", *flags, weigh=weigh)
+
+
+def last_speed() -> float:
+    lines = Path("out/metrics.jsonl").read_text().splitlines()[UNTIMED_STEPS:]
+    return statistics.median(json.loads(line)["tokens_per_second"] for line in lines)
 
 
 def with_trainer(kind: str) -> None:
@@ -38,13 +47,14 @@ def with_trainer(kind: str) -> None:
 
     import corpusmill
 
-    _, batch_size, seq_len, _ = MODELS[kind]
+    seq_len = row_length(kind)
+    batch_size = TOKENS_A_STEP // seq_len
     config = transformers.AutoConfig.from_pretrained("out/model")
     is_causal = kind == "gpt2"
     auto = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForMaskedLM
     rows = corpusmill.open("corpus").rows(seq_len, "causal" if is_causal else "mlm")
     dataset = [
-        {k: r[k] for k in ("input_ids", "labels")} for r in rows.shuffled(STEPS * batch_size)
+        {k: r[k] for k in ("input_ids", "labels")} for r in rows.shuffled(PEER_STEPS * batch_size)
     ]
     ends = []
 
@@ -55,7 +65,7 @@ def with_trainer(kind: str) -> None:
     arguments = transformers.TrainingArguments(
         "hf",
         per_device_train_batch_size=batch_size,
-        max_steps=STEPS,
+        max_steps=PEER_STEPS,
         save_strategy="no",
         report_to=[],
     )
@@ -65,45 +75,43 @@ def with_trainer(kind: str) -> None:
     Path("speed").write_text(str(batch_size * seq_len / step))
 
 
-def compare(text: Path, kind: str) -> None:
-    """Print one model's row of the table: both loops' speed and peak memory."""
-    tokenizer, batch_size, seq_len, shape = MODELS[kind]
-    forget()
-    run(*CORPUSMILL, "prepare", text, "--tokenizer", tokenizer, "--out", "corpus")
-    Path("config.json").write_text(json.dumps({"model_type": kind} | shape))
-    flags = (
-        "--batch-size",
-        batch_size,
-        "--seq-len",
-        seq_len,
-        "--steps",
-        STEPS,
-        "--packing",
-        "concat",
-    )
-    # The classic recipe has the peer's optimizer and mask rate.
-    fixed = ("--recipe", "classic", "--precision", "fp32", "--validation-fraction", 0)
-    fixed += ("--out", "out")
-    ours = run(*CORPUSMILL, "train", "corpus", "--model", "config.json", *flags, *fixed, weigh=True)
-    lines = Path("out/metrics.jsonl").read_text().splitlines()[UNTIMED_STEPS:]
-    speed = statistics.median(json.loads(line)["tokens_per_second"] for line in lines)
-    theirs = run(*program("training.speed"), "--trainer", kind, weigh=True)
-    their_speed = float(Path("speed").read_text())
-    speeds = f"{speed:,.0f}", f"{their_speed:,.0f}", f"{speed / their_speed:.2f}"
-    peaks = (
-        f"{ours.peak / 1e9:.2f} GB",
-        f"{theirs.peak / 1e9:.2f} GB",
-        f"{ours.peak / theirs.peak:.0%}",
-    )
-    row(kind, f"{batch_size} × {seq_len:,}", *speeds, *peaks)
+def trainer(text: Path, kinds: list[str]) -> None:
+    table("Model", "Tokens/s", "`Trainer`", "Times faster", "Peak", "`Trainer`")
+    flags = ("--precision", "fp32", "--kernels", "reference")
+    for kind in filter(PEER_TOKENIZERS.get, kinds):
+        case = text, PEER_TOKENIZERS[kind], kind, row_length(kind), PEER_STEPS
+        ours = train(*case, *flags, positions=1024 if kind == "gpt2" else 2064, weigh=True)
+        theirs = run(*program("training.speed"), "--peer", kind, weigh=True)
+        speed, their_speed = last_speed(), float(Path("speed").read_text())
+        peaks = (f"{each.peak / 1e9:.2f} GB" for each in (ours, theirs))
+        row(kind, f"{speed:,.0f}", f"{their_speed:,.0f}", f"{speed / their_speed:.2f}", *peaks)
 
 
-if sys.argv[1] == "--trainer":
-    with_trainer(sys.argv[2])
-else:
-    with scratch(sys.argv[1]) as text:
-        table(
-            "Model", "Batch", "Tokens/s", "`Trainer`", "Times faster", "Peak", "`Trainer`", "Share"
-        )
-        for kind in sys.argv[2:] or MODELS:
-            compare(text, kind)
+def kernels(text: Path, kinds: list[str]) -> None:
+    table("Model", "fp32", "bf16")
+    for kind in kinds:
+        speeds = []
+        for precision in ("fp32", "bf16"):
+            flags = ("--dropout", 0, "--precision", precision)
+            train(text, ROBERTA, kind, row_length(kind), STEPS, *flags)
+            speeds.append(f"{last_speed():,.0f}")
+        row(kind, *speeds)
+
+
+def memory(text: Path, kinds: list[str]) -> None:
+    table("Model", "Row", "Peak")
+    for kind in (kind for kind in kinds if kind in LONG):
+        for seq_len in (4096, 16384):
+            peak = train(text, ROBERTA, kind, seq_len, 2, "--dropout", 0, weigh=True).peak
+            row(kind, f"{seq_len:,}", f"{peak / 1e9:.2f} GB")
+
+
+def main(source: str, *names: str) -> None:
+    parts = (trainer, kernels, memory)
+    with scratch(source) as text:
+        for part in [part for part in parts if part.__name__ in names] or parts:
+            part(text, [kind for kind in MODELS if kind in names] or list(MODELS))
+
+
+if __name__ == "__main__":
+    with_trainer(sys.argv[2]) if sys.argv[1] == "--peer" else main(*sys.argv[1:])

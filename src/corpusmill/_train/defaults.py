@@ -55,6 +55,7 @@ _LONGEST_GROWN_ROW, _MOST_EXAMPLES_CUT, _EXAMPLES_LOOKED_AT = 2048, 0.05, 1 << 1
 _LR = 4e-3  # This is for 2 layers of width 128.
 _MUON = OptimizerSpec(name="muon", weight_decay=_WEIGHT_DECAY, lr_scale=1.5, others_scale=2.5)
 _RANDOM_VECTORS_LR_SCALE = 2.5  # Token vectors that start at random have further to go.
+# With counted token vectors and a sampled softmax, small models took 0.4 to 0.6 of the time.
 _COUNTED_STEPS, _MOST_COUNTED_TOKENS = 1024, 1 << 22  # The token vectors come from this much text.
 # So many sampled logits, for each channel of each layer, cost a sixth as much as the layers.
 _LOGITS_PER_CHANNEL, _LEAST_SAMPLED_LOGITS, _LEAST_SAMPLED_SHARE = 2, 1024, 1 / 8

@@ -1,6 +1,7 @@
 """Many passes over a small corpus: how many still help, and what keeps them from doing harm.
 
-benchmarks/README.md has the measurements, under "Passes".
+benchmarks/README.md has the measurements, under "Passes". Without regularization, a tiny GPT-2's
+loss rose after 4 passes, and a tiny BERT gained only 1.5% beyond 26.
 """
 
 import math

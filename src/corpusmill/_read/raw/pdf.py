@@ -1,4 +1,8 @@
-"""The text of a PDF, by PDFium. Each page is judged by itself: it has text, or is counted."""
+"""The text of a PDF, by PDFium. Each page is judged by itself: it has text, or is counted.
+
+Of six libraries, PDFium kept the most of `pdftotext`'s words, and in the least time. pypdf and
+docling-parse kept nearly as many, in 6 and 36 times as long.
+"""
 
 import math
 import re
