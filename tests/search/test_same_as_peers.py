@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from searching import embed, pairs, publish_embedder, write_pairs
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import evaluation, losses, modules
-from support import prose, refusal, sentences
+from support import prose, refusal, sentences, write_jsonl
 from training import FAMILIES
 
 import corpusmill
@@ -74,6 +75,23 @@ def test_a_published_embedder_keeps_its_pooling_and_prompts(run_of, pooling, inc
         assert (tuned.prompts, tuned.max_seq_length, len(tuned)) == (prompts, 24, 2)
         assert (tuned[1].pooling_mode, tuned[1].include_prompt) == (pooling, include_prompt)
         assert_same_vectors(name, tuned, TEXTS[::2])
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("start", ["init", "transfer"])
+def test_pretraining_an_embedder_further_keeps_its_pooling_prompts_and_window(run_of, start):
+    prompts = {"query": "ask: ", "document": "it is: "}
+    publish_embedder(run_of("bert"), "published", "cls", prompts=prompts)
+    text = write_jsonl("text.jsonl", prose()[:40])
+    options = {"steps": 2, "batch_size": 2, "quiet": True}
+    corpusmill.pretrain(text, out="first", **{start: "published"}, **options)
+    shutil.rmtree("published")
+    corpusmill.train("first/corpus", init="first", out="second", **options)
+    for name in ("first", "second"):
+        peer = SentenceTransformer(f"{name}/model", device="cpu")
+        assert (peer.prompts, peer.max_seq_length, peer[1].pooling_mode) == (prompts, 24, "cls")
+        assert_same_vectors(name, peer, TEXTS[::2])
+    assert corpusmill.sample("second", "A class", quiet=True)["masks"]
 
 
 @pytest.mark.medium

@@ -1,6 +1,6 @@
-"""What a new run inherits for its card: its source's licence, and the model that this was made of.
+"""What a new run inherits from its source: the licence, the ancestor, and a way of embedding.
 
-Both go into the recipe, since the source may be gone or out of reach when the card is written.
+They go into the recipe, since the source may be gone or out of reach when the model is saved.
 """
 
 import os
@@ -11,9 +11,11 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 from msgspec.structs import replace
 
+from corpusmill._base.errors import CorpusmillError
 from corpusmill._run.card_files import LICENSE_KEYS, read_text, split_card
+from corpusmill._run.embedder_files import read_embedding
 from corpusmill._run.folder import CARD, Run, parent_of
-from corpusmill._run.recipe import Init, Recipe, Transfer
+from corpusmill._run.recipe import EmbedderSpec, Init, Recipe, Transfer
 
 
 def with_lineage(recipe: Recipe) -> Recipe:
@@ -28,7 +30,21 @@ def with_lineage(recipe: Recipe) -> Recipe:
             ancestor, license = origin.ancestor or origin.source, license or origin.license
     elif "corpusmill" in str(metadata.get("tags")) and isinstance(metadata.get("base_model"), str):
         ancestor = metadata["base_model"]
-    return replace(recipe, start=replace(start, license=license, ancestor=ancestor))
+    start = replace(start, license=license, ancestor=ancestor, embedder=_embedder_of(recipe))
+    return replace(recipe, start=start)
+
+
+def _embedder_of(recipe: Recipe) -> EmbedderSpec | None:
+    """Under another pooling, prompt or window, an embedder's layers find far less."""
+    start, parent = recipe.start, parent_of(recipe)
+    has_new_tokens = isinstance(start, Transfer) and start.vocabulary == "replaced"
+    if recipe.objective.name != "mlm" or not start.init or has_new_tokens:
+        return None
+    with suppress(CorpusmillError):  # A source with a further layer is no embedder without it.
+        if found := read_embedding(str(Run(parent).model) if parent else start.init):
+            return EmbedderSpec(found[0], min(found[1] or recipe.max_length, recipe.max_length))
+    earlier = Run(parent).read_state().recipe if parent else None
+    return earlier.embedder if earlier else None
 
 
 def _metadata_of(source: str) -> dict[str, Any]:

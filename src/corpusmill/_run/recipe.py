@@ -49,6 +49,36 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     dropout: float | None = None  # This is --dropout, which `config` holds too.
 
 
+class Embedding(msgspec.Struct, frozen=True, kw_only=True):
+    """How a model makes a text's vector, in the terms of sentence-transformers."""
+
+    pooling: Pooling = "mean"
+    pools_prompt: bool = True
+    normalizes: bool = True
+    lowercases: bool = False
+    prompts: dict[str, str] = {}
+    default_prompt: str | None = None  # This is the name of the one for texts that have no other.
+
+    def _prompt(self, *names: str) -> str:
+        found = (self.prompts.get(name or "") for name in (*names, self.default_prompt))
+        return next(filter(None, found), "")
+
+    @property
+    def query_prompt(self) -> str:
+        return self._prompt("query")
+
+    @property
+    def passage_prompt(self) -> str:
+        return self._prompt("document", "passage", "corpus")
+
+
+class EmbedderSpec(msgspec.Struct, frozen=True):
+    """What makes an embedder of an encoder's weights."""
+
+    embedding: Embedding
+    max_length: int  # A window has so many tokens.
+
+
 class _Start(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
     """Where the weights come from. Each kind also has these three:
 
@@ -84,6 +114,7 @@ class _Trained(_Start, frozen=True, kw_only=True):
 
     license: dict[str, str] = {}  # These are the keys of the source's card that state it.
     ancestor: str = ""  # If the source was trained here from another model, this is that one.
+    embedder: EmbedderSpec | None = None  # A masked model goes on embedding as its source did.
 
     def _lineage(self, source: str, quote: Quote) -> Facts:
         names = {"Started from": source, "Goes back to": self.ancestor}
@@ -361,29 +392,6 @@ class Tag(Task, frozen=True, kw_only=True, tag="tag"):
     any_scheme: bool = False  # Tags such as M-LOC or PER_B mark entities too, and not only B-LOC.
 
 
-class Embedding(msgspec.Struct, frozen=True, kw_only=True):
-    """How a model makes a text's vector, in the terms of sentence-transformers."""
-
-    pooling: Pooling = "mean"
-    pools_prompt: bool = True
-    normalizes: bool = True
-    lowercases: bool = False
-    prompts: dict[str, str] = {}
-    default_prompt: str | None = None  # This is the name of the one for texts that have no other.
-
-    def _prompt(self, *names: str) -> str:
-        found = (self.prompts.get(name or "") for name in (*names, self.default_prompt))
-        return next(filter(None, found), "")
-
-    @property
-    def query_prompt(self) -> str:
-        return self._prompt("query")
-
-    @property
-    def passage_prompt(self) -> str:
-        return self._prompt("document", "passage", "corpus")
-
-
 class Embed(Task, frozen=True, kw_only=True, tag="embed"):
     """Its `text_keys` are of the query, the passage and any hard negatives. It has no labels."""
 
@@ -491,6 +499,13 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
             return self.objective.max_length
         sheet = self.validation.sheet
         return max(self.data.seq_len, sheet.context if sheet else 0)
+
+    @property
+    def embedder(self) -> EmbedderSpec | None:
+        if isinstance(self.objective, Embed):
+            return EmbedderSpec(self.objective.embedding, self.objective.max_length)
+        origin = self.start.origin
+        return origin.embedder if isinstance(origin, _Trained) else None
 
     @property
     def learns_answers(self) -> bool:

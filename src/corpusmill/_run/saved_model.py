@@ -39,7 +39,7 @@ from corpusmill._run.model_folders import (
     staging,
 )
 from corpusmill._run.pretrained import load_to_adapt
-from corpusmill._run.recipe import Embed, Lora
+from corpusmill._run.recipe import Lora
 from corpusmill._run.saved_tokenizer import (
     chat_stop_ids,
     chat_template_of,
@@ -172,8 +172,8 @@ def write_model(
     else:
         ranks.on_rank0(lambda: _save_whole(folder, model))
     ranks.on_rank0(lambda: save_tokenizer(folder, model.config, tokenizer, recipe, console))
-    if isinstance(task := recipe.objective, Embed):
-        write_embedding(folder, task.embedding, model.config.hidden_size, task.max_length)
+    if embedder := recipe.embedder:
+        write_embedding(folder, embedder.embedding, model.config.hidden_size, embedder.max_length)
 
 
 def _save_whole(folder: Path, model: Any) -> None:

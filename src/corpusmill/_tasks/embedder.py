@@ -20,7 +20,7 @@ from corpusmill._model.inference import tune_for_inference
 from corpusmill._model.text_vectors import Window, collate, groups_by_length, text_vectors
 from corpusmill._run.embedder_files import is_embedder, read_embedding
 from corpusmill._run.pretrained import HfModel, Pretrained, RunModel
-from corpusmill._run.recipe import Embed, Embedding
+from corpusmill._run.recipe import Embedding
 from corpusmill._run.serving import load_for_use
 from corpusmill._tasks.predicting import LONGEST_ROW
 from corpusmill._tokenize.tokenizer import Tokenizer
@@ -35,7 +35,7 @@ _PART, _PART_OVERLAP = 100_000, 100  # `tokenizers` needs a hundred bytes for ea
 
 def was_made_to_embed(source: Pretrained) -> bool:
     if isinstance(source, RunModel):
-        return isinstance(source.recipe.objective, Embed)
+        return bool(source.recipe.embedder)
     assert isinstance(source, HfModel)
     return is_embedder(source.path)
 
@@ -43,9 +43,9 @@ def was_made_to_embed(source: Pretrained) -> bool:
 def embedding_of(source: Pretrained) -> tuple[Embedding, int]:
     """Return a model's own pooling and prompts, or else the mean; and the tokens of a window."""
     folder = source.path if isinstance(source, HfModel) else None
-    if isinstance(source, RunModel) and isinstance(task := source.recipe.objective, Embed):
+    if isinstance(source, RunModel) and (own := source.recipe.embedder):
         if not source.is_finished:
-            return task.embedding, task.max_length
+            return own.embedding, own.max_length
         folder = str(source.run.model)  # Its user may have added prompts there.
     known = source.seq_len or math.inf
     if folder and (found := read_embedding(folder)):
