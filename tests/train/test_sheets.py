@@ -155,6 +155,16 @@ def test_stops_change_neither_the_end_nor_the_weights(base, bpe):
 
 
 @pytest.mark.medium
+def test_every_record_comes_round_twice_in_the_decay_however_soon_that_starts(base, bpe):
+    corpus = prepare(records(SHEET), bpe, **KEYS)
+    corpusmill.train(corpus, init=base, out="taught", lr=3e-3, quiet=True, **EXACT)
+    one_a_step = {"packing": "none", "batch_size": 1, "lr": 1e-5, "quiet": True}
+    result = corpusmill.train(corpus, init="taught", out="run", **one_a_step, **EXACT)
+    assert Run("run").read_state().decay.start == 20
+    assert result["steps"] == 20 + 2 * len(SHEET)
+
+
+@pytest.mark.medium
 def test_answers_that_cannot_be_learnt_are_counted_and_do_not_hold_up_the_end(base, bpe, capsys):
     rows = [*SHEET, (SHEET[0][0], "no"), ("What is long?", texts(1, 300)[0])]
     corpus = prepare(records(rows), bpe, **KEYS)

@@ -155,9 +155,9 @@ class Scheduler(NamedTuple):
             return plain
         return plain._replace(decay=Decay(min(step, self.decay_start), step, self.lr(step)))
 
-    def finishing(self, step: int) -> "Scheduler":
+    def finishing(self, step: int, least_steps: int = 1) -> "Scheduler":
         """Return the scheduler of a run that decays from `step` on, for a fifth as long again."""
-        return self.moved(step, min(self.steps, step + max(1, step // 5)))
+        return self.moved(step, min(self.steps, step + max(least_steps, step // 5)))
 
     def describe(self) -> str:
         text = self.schedule.describe()

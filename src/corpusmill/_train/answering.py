@@ -27,6 +27,7 @@ from corpusmill._train.step import Sums, Trainer
 
 METRIC = "answers_as_written"  # It is a share of the records.
 _ENOUGH = 0.95  # The decay of the learning rate brings the rest.
+_PASSES_OF_THE_DECAY = 2  # In fewer, a missed answer may not come round again.
 _PASSES_BETWEEN_COUNTS, _LEAST_STEPS_BETWEEN_COUNTS = 2, 20
 _ROWS_AT_ONCE = 256
 _EVERY_WHOLE_RECORD = {"too_long": "drop", "cut_field": (), "dedupe": False, "min_tokens": 0}
@@ -120,14 +121,17 @@ class EndWhenLearnt(Callback):
 
     ends_early = True
 
-    def __init__(self, call: Call, checkpoints: Checkpoints, share_within_reach: float) -> None:
+    def __init__(
+        self, call: Call, checkpoints: Checkpoints, share_within_reach: float, steps_of_a_pass: int
+    ) -> None:
         self._call, self._checkpoints = call, checkpoints
         self._enough = _ENOUGH * share_within_reach
+        self._least_steps = _PASSES_OF_THE_DECAY * steps_of_a_pass
 
     def after_step(self, line: Line) -> None:
         scheduler, step = self._call.state.scheduler, line["step"]
         if not scheduler.decay and METRIC in line and line[METRIC] >= self._enough:
-            self._checkpoints.move_end(scheduler.finishing(step))
+            self._checkpoints.move_end(scheduler.finishing(step, self._least_steps))
 
 
 def answers_in(lines: list[Line], sheet: SheetSpec) -> dict[str, int] | None:

@@ -139,7 +139,9 @@ class CorpusJob(Job):
         if call.ranks.is_rank0 and can_sample(trainer):
             callbacks.append(Sampler(call.run, self.data, trainer, call.console))
         if self._answers and self._ends_when_learnt:
-            callbacks.append(answering.EndWhenLearnt(call, checkpoints, self._answers.within_reach))
+            one_pass = math.ceil(len(self.data.loader.rows) / self.data.recipe.data.batch_size)
+            reach = self._answers.within_reach
+            callbacks.append(answering.EndWhenLearnt(call, checkpoints, reach, one_pass))
         if call.ledger and self.share < 1:
             callbacks.append(self.stop_for_text)
         # A further machine may have its own disk, even if it began with a copy of the folder.
