@@ -1,14 +1,19 @@
 """The cells of the Colab notebook, run again and again as a student would."""
 
 import json
+import shutil
 from pathlib import Path
 
+import pytest
 import torch
 from curating import paragraphs
 from support import ROOT, refusal, write_jsonl
 
+from corpusmill._run.folder import Run
+
 OPTIONS = {"steps": 2, "batch_size": 2, "seq_len": 48, "vocab_size": 300, "precision": "fp32"}
 SETTINGS = {"TEXT": "text", "RUN": "run", "SIZE": "1x64", "BUDGET": None, "LANGUAGE": "en"}
+SETTINGS |= {"START": None}
 
 
 def run_all(**settings):
@@ -29,6 +34,19 @@ def test_a_test_file_and_a_labelled_one_may_be_filled_in_later():
     run_all(TEST_TEXT="test.jsonl", LABELLED="text/labelled.jsonl")
     assert "that the model has trained on" in Path("run/model/README.md").read_text()
     assert Path("run-classifier/model/model.safetensors").exists()
+
+
+@pytest.mark.medium
+def test_it_starts_from_a_published_model_and_learns_a_sheet(run_of, small_gpt2):
+    chat_model = shutil.copytree(small_gpt2, Path("chat-model"))
+    turns = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_token }}{% endfor %}"
+    asking = "{% if add_generation_prompt %}assistant:\n{% endif %}"
+    (chat_model / "chat_template.jinja").write_text(turns + asking)
+    Path("faq.csv").write_text("Question,Answer\nIs it a class?,No.\nWhat is it?,A name.\n")
+    start = {"START": run_of("bert"), "SIZE": None, "OPTIONS": OPTIONS | {"vocab_size": None}}
+    run_all(**start, SHEET="faq.csv", CHAT_MODEL="chat-model")
+    assert Run("run").read_state().recipe.start.layers == 2
+    assert Run("run-bot").read_state().recipe.learns_answers
 
 
 def test_in_colab_it_insists_on_a_gpu(monkeypatch):

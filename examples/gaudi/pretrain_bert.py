@@ -1,6 +1,6 @@
 """Pretrain BERT from a configuration on a corpus's rows, with optimum-habana's GaudiTrainer.
 
-docs/gaudi.md has the commands. Besides the three options below it takes those of
+docs/scaling.md has the commands. Besides the three options below it takes those of
 GaudiTrainingArguments. The same command again goes on from the last checkpoint.
 """
 
