@@ -12,6 +12,7 @@ import openpyxl
 import options_page
 import pytest
 from backports import zstd
+from manual import PAGES, output_of, pattern_of, steps_of, unprinted
 from modelzoo import configure
 from ranks import LOOPBACK, free_port
 from stand_in_hub import stand_in_hub
@@ -21,10 +22,6 @@ import corpusmill
 from corpusmill._cli.main import app
 from corpusmill._model.families import FAMILIES
 
-# Each block of a page builds on those before it.
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
-# A block in one of these languages shows what a file holds or what a command prints.
-SHOWN = ("", "text", "console", "csv", "json", "yaml")
 # This maps the start of a command, or of a block in another language, to why it is not run here.
 NOT_RUN = {
     "make demo": "It makes an environment. The thorough test below runs its script.",
@@ -35,7 +32,7 @@ NOT_RUN = {
     "llama-": "The group gguf installs and runs llama.cpp.",
     "ollama": "The group gguf installs and runs it.",
     "import onnxruntime": "It needs three packages that nothing else does.",
-    "lm_eval": "It downloads its tasks. benchmarks/evaluation.py runs it on local files.",
+    "lm_eval": "It downloads its tasks. benchmarks/jobs/evaluation.py runs it offline.",
     "hf auth login": "It asks for a token. The stand-in for the Hub is given its own.",
     "PT_HPU_LAZY_MODE=0 python": "It needs a Gaudi. tests/release/test_gaudi.py runs the rest.",
     "python examples/sagemaker/launch.py": "It needs AWS. tests/release runs it against moto.",
@@ -43,18 +40,11 @@ NOT_RUN = {
     "corpusmill train corpus --model bert --out run --device xla": "tests/xla has the runtime.",
     "torchrun --nnodes": "It needs a second machine. tests/train gives each rank a folder.",
 }
+# The stand-ins do not lead to these messages, so each is looked for in the source instead.
+NOT_PRINTED = {
+    "… beats … by": "Which model wins depends on the data.",
+}
 ELSEWHERE = {"/content/drive/MyDrive/": "", "your-name/": "me/", "-per-node 8": "-per-node 2"}
-
-
-def blocks_of(page):
-    """Yield each block's language and steps: a shell block's commands, or any other block whole."""
-    text = (ROOT / page).read_text("utf-8")
-    for language, block in re.findall(r"^ *```(\w*)\n(.*?)^ *```$", text, re.DOTALL | re.MULTILINE):
-        if language == "sh":
-            lines = map(str.strip, block.replace("\\\n", " ").splitlines())
-            yield language, [line for line in lines if line and not line.startswith("#")]
-        elif language not in SHOWN:
-            yield language, [block]
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +78,11 @@ def inputs(tmp_path_factory, bpe, wordpiece, small_gpt2, run_of):
         shutil.copytree("bert-run/model", "google-bert/bert-base-multilingual-cased")
         shutil.copytree("bert-run/model", "FacebookAI/xlm-roberta-base")
         shutil.copytree("other-run/model", "HuggingFaceTB/SmolLM2-135M")
+        shutil.copytree("other-run/model", "distilbert/distilgpt2")
+        shutil.copytree(
+            "bert-run/model", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+        )
+        write_jsonl("news.jsonl", texts[:8])
         Path("news.txt").write_text(texts[0])
         Path("questions.csv").write_text("question,passage\nWhat is it?,A name.\nWhere?,Here.\n")
         Path("faq.csv").write_text("Question,Answer\n" + "Is it a class?,It is a name.\n" * 9)
@@ -96,9 +91,13 @@ def inputs(tmp_path_factory, bpe, wordpiece, small_gpt2, run_of):
         Path("good.txt").write_text("\n".join(texts[:20]))
         minimal = {"good_sentence": "Sen eve geldin.", "bad_sentence": "Sen eve geldik."}
         write_jsonl("turblimp/a.jsonl", [minimal])
+        pair = {"sentence_good": "It is a name.", "sentence_bad": "It are a name."}
+        write_jsonl("blimp/a.jsonl", [pair | {"UID": uid} for uid in ("wh_island", "npi_present")])
         words = sorted({word for text in texts for word in text.split() if word.isalpha()})
-        rows = (f"{word},{n % 2}\n" for n, word in enumerate(words[:20]))
-        Path("reviews.csv").write_text("text,label\n" + "".join(rows))
+        rows = [f"{word},{n % 2}\n" for n, word in enumerate(words[:30])]
+        for name in ("reviews.csv", "topics.csv"):
+            Path(name).write_text("text,label\n" + "".join(rows[:20]))
+        Path("topics-test.csv").write_text("text,label\n" + "".join(rows[20:]))
         for name, numbers in (("train.conllu", range(20)), ("test.conllu", range(20, 30))):
             lines = (f"1\t{n}\t_\t{'XY'[n % 2]}" + "\t_" * 6 + "\n\n" for n in numbers)
             Path(name).write_text("".join(lines))
@@ -143,29 +142,68 @@ def run_command(line, variables):
             subprocess.run(["env", *words], env=variables, check=True, timeout=300)
 
 
+def is_one_of(line, texts):
+    return any(re.match(pattern_of(text), line.strip()) for text in texts)
+
+
 @pytest.mark.guides
-@pytest.mark.parametrize("page", [page for page in PAGES if any(blocks_of(page))])
-def test_a_page_runs(page, inputs, s3, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", [page for page in PAGES if [*steps_of(page), *output_of(page)]])
+def test_a_page_runs_and_prints_what_it_shows(page, inputs, s3, tmp_path, monkeypatch, capfd):
+    """Each block of a page builds on those before it."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     local = LOOPBACK | {"PATH": path, "PET_MASTER_PORT": str(free_port())}
-    names, done = {"corpusmill": corpusmill}, 0
+    names = {"corpusmill": corpusmill}
     monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "page"))
+    capfd.readouterr()  # The stand-ins' own messages do not count.
     with stand_in_hub(tmp_path / "hf") as hub:
-        for language, steps in blocks_of(page):
-            for step in (step for step in steps if not step.startswith(tuple(NOT_RUN))):
-                print(step)
+        for language, step in steps_of(page):
+            if step.startswith(tuple(NOT_RUN)):
+                continue
+            try:
                 if language == "python":
                     exec(compile(step, page, "exec"), names)
                 else:
                     assert language == "sh", "Run this block, or give the reason in NOT_RUN."
                     run_command(step, os.environ | hub.env | local)
-                done += 1
-    assert done
+            except Exception as error:
+                error.add_note(f"In {page}: {step}")
+                raise
+    printed = "".join(capfd.readouterr())
+    print(printed)  # A failure's report shows it.
+    shown = [line for line in output_of(page) if not is_one_of(line, NOT_PRINTED)]
+    missing = unprinted(shown, printed)
+    assert not missing, "\n".join(["No command printed these lines:", *missing])
 
 
-def test_each_reason_not_to_run_something_is_still_needed():
-    texts = [step for page in PAGES for _, steps in blocks_of(page) for step in steps]
-    assert [start for start in NOT_RUN if not any(t.startswith(start) for t in texts)] == []
+def test_only_a_change_of_wording_makes_a_line_unprinted():
+    printed = "Prepared a/corpus: 1 document, 900 bytes on disk.\nThe first is 'Hi' (2 passes)."
+    same = [
+        "Prepared run/corpus: 5,061 documents, 13.4 MB on disk.",
+        'The first is "Türkiye\'nin denizleri" (1 pass).',
+        "Prepared a/corpus: … on disk.",
+    ]
+    other = [
+        "Made a/corpus: 1 document, 900 bytes on disk.",
+        "Prepared a/corpus: 1 document, 900 bytes.",
+        "Prepared a/corpus: 1 document, 7 tokens, 900 bytes on disk.",
+        "Prepared a/corpus: … in memory.",
+        "Finished.",
+    ]
+    assert unprinted(same + other, printed) == other
+
+
+def test_each_message_that_is_not_printed_is_in_the_source():
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("src/**/*.py"))
+    assert [
+        text for text in NOT_PRINTED if not re.search(pattern_of(text.strip("…")), source)
+    ] == []
+
+
+def test_each_reason_is_still_needed():
+    steps = [step for page in PAGES for _, step in steps_of(page)]
+    assert [start for start in NOT_RUN if not any(s.startswith(start) for s in steps)] == []
+    lines = [line for page in PAGES for line in output_of(page)]
+    assert [x for x in NOT_PRINTED if not any(is_one_of(a, [x]) for a in lines)] == []
 
 
 def test_the_reference_of_options_is_up_to_date():
@@ -173,7 +211,7 @@ def test_the_reference_of_options_is_up_to_date():
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
-    for page in [ROOT / "README.md", ROOT / "benchmarks" / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), ROOT / "benchmarks" / "README.md", *ROOT.glob("docs/*.md")]:
         for name, anchor in re.findall(
             r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text("utf-8")
         ):
@@ -187,7 +225,8 @@ def test_every_link_leads_to_a_file_and_a_heading():
 
 def test_the_flags_in_the_table_for_transformers_exist():
     flags = {flag for option in app.commands["pretrain"].params for flag in option.opts}
-    table = (ROOT / "docs" / "from-transformers.md").read_text("utf-8").split("## Flags")[1]
+    table = (ROOT / "docs" / "other-trainers.md").read_text("utf-8").split("# Flags")[1]
+    table = table.split("\n#")[0]
     ours = [line.split(" | ")[1] for line in table.splitlines() if line.startswith("| ")]
     named = set(re.findall(r"--[\w-]*\w", " ".join(ours)))
     assert len(named) > 20
@@ -196,9 +235,7 @@ def test_the_flags_in_the_table_for_transformers_exist():
 
 @pytest.mark.thorough
 def test_the_demo():
-    done = subprocess.check_output([sys.executable, ROOT / "examples" / "demo.py"], text=True)
-    assert done.startswith("A class")
-    score, floor = (
-        float(re.search(rf"{name} +([\d.]+)", done)[1]) for name in ("per byte", "model")
-    )
-    assert score < floor
+    command = [sys.executable, ROOT / "examples" / "demo.py"]
+    done = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT)
+    assert "classifier beats counting words" in done
+    assert done.endswith("How long can I keep a book? -> For three weeks.\n")

@@ -282,6 +282,12 @@ def test_a_function_sees_only_what_the_other_choices_keep(bpe):
     assert dropped()[2]["condition"] == "is_not_third"
 
 
+def test_a_function_that_drops_nothing_is_told_from_a_condition_that_does(bpe, capsys):
+    prepare(save("jsonl"), bpe, keep_field="site")
+    assert curate(where=["site!=a.com", lambda _: True], quiet=False)["dropped"] == {"where": 2}
+    assert "\nA function in `where` drops nothing." in capsys.readouterr().out
+
+
 def test_a_field_that_no_record_has_is_warned_of(bpe, capsys):
     prepare(save("csv"), bpe, keep_field="yaer")
     assert "no record has a value in the field yaer" in capsys.readouterr().err

@@ -208,7 +208,7 @@ def finetune(model: str, file: str, options: Keywords, as_json: bool) -> dict[st
 
 @command(app, "MODEL FILE QUERY", SearchOptions, usual="top text_key")
 def search(model: str, file: str, query: str, options: Keywords, as_json: bool) -> dict[str, Any]:
-    """Find the records that are nearest to a query. Each record is embedded only once.
+    """Find records by the meaning and words of a query. Each record is embedded only once.
 
     MODEL is an embedder from `finetune --task embed`, or a published one. FILE is anything that
     `prepare` reads, or a corpus.

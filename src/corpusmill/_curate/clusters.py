@@ -5,7 +5,8 @@ with the one before it, so a bucket of a million copies costs two million compar
 pair is confirmed if enough of all its bins agree, and a cluster is what confirmed pairs connect.
 `copies` then decides which of a cluster's members resemble one that is kept.
 
-The signatures wait in a temporary file, and only one band is in memory at a time.
+The signatures wait in a temporary file, and only one band is in memory at a time. The file has 168
+bytes for each document: twice that for examples, and three times for preference pairs.
 """
 
 import math

@@ -5,6 +5,9 @@ down, and one is dropped only if it resembles a member that has been kept before
 
 Most members are settled against their cluster's best by their `distances` alone. For the others,
 the signatures wait in a temporary file and are compared in batches.
+
+Only a cluster's latest kept documents are remembered. So in a chain that keeps over about 100,000,
+a copy of one that lies further back may stay.
 """
 
 import tempfile

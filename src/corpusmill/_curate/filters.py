@@ -41,7 +41,7 @@ DROP_REASONS = {
         "--exclude", "overlaps a test set", "Check the files, or raise --exclude-words."
     ),
     FUNCTION: DropReason(
-        "`where`", "the function refused it", "It must return True for what is kept."
+        "A function in `where`", "the function refused it", "It must return True for what is kept."
     ),
     NEAR_DUPLICATE: DropReason("--near-duplicates", "a near-copy is kept", "Look at the examples."),
     UNLIKE: DropReason("--like", "least like the sample", ""),

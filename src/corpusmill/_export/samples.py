@@ -1,7 +1,7 @@
 """Turning packed rows into the arrays that Cerebras's trainers read.
 
 A sample is one entry of an HDF5 file: an array for each of the file's datasets. The main one,
-`data`, stacks several features of `seq_len` positions each. docs/cerebras.md lists them.
+`data`, stacks several features of `seq_len` positions each. docs/other-trainers.md lists them.
 
 Fields are named after ModelZoo's keys where it has one. VSL (variable sequence length) is its name
 for packing several sequences into a row, with two more features that keep them apart.

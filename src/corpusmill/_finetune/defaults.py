@@ -1,4 +1,4 @@
-"""The recipe of a new fine-tuning run. docs/finetuning.md and docs/search.md state these rules."""
+"""The recipe of a new fine-tuning run. docs/recipes.md states these rules."""
 
 import copy
 import math

@@ -1,4 +1,8 @@
-"""From the user's arguments to an ordered list of sources: files, URLs and Hub data sets."""
+"""From the user's arguments to an ordered list of sources: files, URLs and Hub data sets.
+
+A file that links reach by several names is read once, and corpora and runs inside a folder are not
+read. A folder is refused if most of its documents are in formats that are not read, such as .doc.
+"""
 
 import errno
 import glob

@@ -1,4 +1,10 @@
-"""Deciding which field of a file holds its text, or refusing where a guess might leave text out."""
+"""Deciding which field of a file holds its text, or refusing where a guess might leave text out.
+
+It refuses questions with answers, a field called text beside an example, and a second field of
+sentences that is no title, summary or the like. Beside a usual name, that second field must be
+`_MUCH_LONGER`. A named field is found whatever its case and the spaces around it. A number there
+becomes its digits, and null is empty.
+"""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,10 @@
-"""Reading a conversation's messages from any of the usual layouts, and making them a document."""
+"""Reading a conversation's messages from any of the usual layouts, and making them a document.
+
+ShareGPT's `from` and `value` are `role` and `content`, its `human` and `gpt` are `user` and
+`assistant`, and its `function_call` turn becomes a tool call in the template's own syntax. A call's
+arguments take the form that the template wants, an object or a string of JSON. Content in parts is
+joined. Messages in a CSV's cell are read as JSON, or as pandas writes them.
+"""
 
 import ast
 import json

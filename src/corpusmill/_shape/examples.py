@@ -1,6 +1,10 @@
 """Examples for fine-tuning: chats, prompts with completions, preference pairs and captions.
 
 A record's field names tell which of these it is. `_read.examples` lists the usual names.
+
+Alpaca's question is the instruction, a blank line and the input. A pair without a prompt has what
+both sides begin with as one, and its loss is on the last answer. OpenAI's pairs have theirs in
+`input.messages` and `input.tools`. A `context` beside a prompt is counted but not used.
 """
 
 import os

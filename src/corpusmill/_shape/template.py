@@ -1,4 +1,7 @@
-"""The shape for --template, which has fixed text, fields in braces, and special tokens."""
+"""The shape for --template, which has fixed text, fields in braces, and special tokens.
+
+A special token after the last field is trained on if that field is.
+"""
 
 import re
 from typing import Any

@@ -7,13 +7,14 @@
     plans/FINGERPRINT-KEY.plan      a plan for each version and layout
     attributes/0/ to attributes/f/  what `curate` has measured of each chunk
     curation/FINGERPRINT-KEY.bin    what it has worked out for a whole version
+    vectors/MODEL-KEY.bin           the vectors of `search` for some records, by their content
     runs/KEY.json                   a `Pin` for each run or selection that uses the corpus
     ledger.json                     the `Ledger`
     skipped.jsonl                   the records that became no document
     omitted.jsonl                   the parts of records and files that were left out
     progress.json                   how far an unfinished `prepare` has come
 
-A hidden marker file says that the folder is a corpus.
+corpusmill-corpus.txt says that the folder is a corpus.
 """
 
 import os

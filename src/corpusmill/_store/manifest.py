@@ -95,7 +95,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     arguments: list[str]  # These are the inputs that `prepare` was given.
     reading: dict[str, Any]  # These two hold the settings that decided the documents.
     shaping: dict[str, Any]
-    file_groups: list[FileGroup] = msgspec.field(name="stretches")  # docs/formats.md calls it so.
+    file_groups: list[FileGroup] = msgspec.field(name="stretches")  # Its name in format 1.
     image_dir: str | None = None  # The paths of the corpus's images are relative to this folder.
     made_by: int = 0  # This is the `REVISION` of the code that wrote the manifest.
     shape_revision: int = 0  # For examples and hooks, the documents are those of this `REVISION`.

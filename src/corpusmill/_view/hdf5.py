@@ -1,4 +1,7 @@
-"""The view of a folder of HDF5 files, whether corpusmill or ModelZoo wrote them."""
+"""The view of a folder of HDF5 files, whether corpusmill or ModelZoo wrote them.
+
+The summary counts the rows of every file, but its shares and warnings come from a sample.
+"""
 
 import math
 import re

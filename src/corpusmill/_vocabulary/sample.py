@@ -5,6 +5,8 @@ depend on the order of the input, and an excerpt that occurs twice is in it once
 
 Decoding tens of gigabytes would take minutes, so of a huge input only some records are looked at.
 Reading it still takes long, so the sample is saved on the way, with how far each file has come.
+
+The bad records among those that are not looked at are found only by `prepare`.
 """
 
 import time

@@ -1,4 +1,8 @@
-"""A document's languages, judged by eldc on short windows from its start, middle and end."""
+"""A document's languages, judged by eldc on short windows from its start, middle and end.
+
+An example is judged without its system prompt and its template's words. Serbian in Latin letters
+cannot be told from Croatian and Bosnian, so `sr` and `sr-Latn` keep those too.
+"""
 
 import unicodedata
 from collections.abc import Iterator

@@ -6,7 +6,11 @@ agree in a bin as often as their Jaccard similarity says. A signature keeps a by
 An example has a signature for each of several parts, and is like another only if all of them are:
 its answers, a preference pair's rejected answer, and its questions together with its answers. A
 short answer such as "yes" says nothing by itself, so its signature also has a hash of all that
-leads up to it.
+leads up to it. The answers are the text that is trained on, which is every field of a template
+without --train-on.
+
+A document is never taken for a copy if its ids do not tell its text: if over `MOST_UNKNOWN` of a
+part's tokens are unknown, or a short answer follows an image or an unknown token.
 """
 
 from collections import Counter

@@ -7,12 +7,12 @@ But not every phrase is evidence:
   count only where they make 50 words, most of a line of a text file, or most of a document.
 - Stock phrases, which many documents have, count only where they are most of a document.
   But a test's long record that some dozens of documents quote has leaked, and is no stock phrase.
-- Boilerplate, such as a system prompt that many test texts have too, never counts.
-
-The phrases of test texts, and finding them in passages.
+- Boilerplate, such as a system prompt, never counts. It is a stock phrase that several test texts
+  have too, or half of the corpus.
 
 A phrase is 8 words in a row, or all of a shorter text. Case, accents and punctuation do not count.
-Two Han characters, or four Thai letters, count as a word.
+Two Han characters, or four Thai letters, count as a word. If the scored files have n times
+`MAX_CHARACTERS`, only every nth phrase is looked for, so an overlap must be that much longer.
 """
 
 import math

@@ -2,6 +2,10 @@
 
 Every character of a shown text goes into a line. Inline tags add nothing and take nothing away,
 but that raised and lowered digits stay so: 10<sup>3</sup> is 10³, and not 103.
+
+Items keep their bullets or numbers, a table's cells are parted by tabs, and <pre> keeps its spaces.
+Ruby gives the word without its reading. Text is left out if `hidden` or `style` hides it, or a lone
+class or id in the page's own <style>.
 """
 
 import re

@@ -1,4 +1,9 @@
-"""From a page's bytes to its tree, as a browser makes it, unless that would take too long."""
+"""From a page's bytes to its tree, as a browser makes it, unless that would take too long.
+
+The encoding is that of a byte-order mark, or else UTF-8 if the text plainly is that, or else the
+server's label or --encoding, and lastly the page's own label. A label means what it does to a
+browser: Shift_JIS is cp932, and iso-8859-1 is windows-1252.
+"""
 
 import codecs
 import re

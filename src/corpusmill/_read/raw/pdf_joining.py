@@ -1,4 +1,7 @@
-"""Joining a PDF's lines and pages, and the words that are broken at their ends."""
+"""Joining a PDF's lines and pages, and the words that are broken at their ends.
+
+A word keeps its hyphen if the file spells it so elsewhere, or its halves show it to be a compound.
+"""
 
 import re
 from collections import Counter

@@ -1,4 +1,8 @@
-"""The text of a Word file, as it reads with all changes accepted: a line for each paragraph."""
+"""The text of a Word file, as it reads with all changes accepted: a line for each paragraph.
+
+A table's row is a line too. A text box follows its paragraph, an imported part stands in its place,
+and footnotes and endnotes follow the body, with marks such as ¹. Bullets are not written.
+"""
 
 import email
 import io
