@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import openpyxl
 import options_page
@@ -26,7 +27,6 @@ from corpusmill._model.families import FAMILIES
 NOT_RUN = {
     "make demo": "It makes an environment. The thorough test below runs its script.",
     "make test": "This is it.",
-    "make gpu": "It needs a GPU. tests/gpu holds what it runs.",
     "pip install": "It would change this environment. tests/release installs into fresh ones.",
     "corpusmill chat": "It waits for a line. tests/generate pipes some in.",
     "llama-": "The group gguf installs and runs llama.cpp.",
@@ -43,6 +43,7 @@ NOT_RUN = {
 # The stand-ins do not lead to these messages, so each is looked for in the source instead.
 NOT_PRINTED = {
     "… beats … by": "Which model wins depends on the data.",
+    "It answers … of … as written": "After two steps, advice follows on the same line.",
 }
 ELSEWHERE = {"/content/drive/MyDrive/": "", "your-name/": "me/", "-per-node 8": "-per-node 2"}
 
@@ -94,7 +95,7 @@ def inputs(tmp_path_factory, bpe, wordpiece, small_gpt2, run_of):
         pair = {"sentence_good": "It is a name.", "sentence_bad": "It are a name."}
         write_jsonl("blimp/a.jsonl", [pair | {"UID": uid} for uid in ("wh_island", "npi_present")])
         words = sorted({word for text in texts for word in text.split() if word.isalpha()})
-        rows = [f"{word},{n % 2}\n" for n, word in enumerate(words[:30])]
+        rows = [f"{word} is here,{n % 2}\n" for n, word in enumerate(words[:30])]
         for name in ("reviews.csv", "topics.csv"):
             Path(name).write_text("text,label\n" + "".join(rows[:20]))
         Path("topics-test.csv").write_text("text,label\n" + "".join(rows[20:]))
@@ -127,6 +128,18 @@ def shortened(words):
     yield [*words, "--steps", "2"]
 
 
+def open_and_end(words, variables):
+    """`view` serves until it is ended, so this fetches its page and then ends it."""
+    command = ["env", *words, "--no-browser", "--json"]
+    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE) as process:
+        try:
+            url = json.loads(process.stdout.readline())["url"]
+            with build_opener(ProxyHandler({})).open(url, timeout=60) as page:
+                assert b"<title>" in page.read()
+        finally:
+            process.terminate()
+
+
 def run_command(line, variables):
     for there, here in ELSEWHERE.items():
         line = line.replace(there, here)
@@ -135,8 +148,10 @@ def run_command(line, variables):
     )
     assert (split.returncode, split.stderr) == (0, ""), line
     for words in shortened(split.stdout.split("\0")[:-1]):
+        if words[:2] == ["corpusmill", "view"]:
+            open_and_end(words, variables)
         # Here torch is imported already. But the Hub's client and Ray read their settings once.
-        if words[0] == "corpusmill" and not {"publish", "--ray"} & set(words):
+        elif words[0] == "corpusmill" and not {"publish", "--ray"} & set(words):
             assert not app.main(words[1:], "corpusmill", standalone_mode=False), line
         else:
             subprocess.run(["env", *words], env=variables, check=True, timeout=300)
@@ -154,6 +169,7 @@ def test_a_page_runs_and_prints_what_it_shows(page, inputs, s3, tmp_path, monkey
     local = LOOPBACK | {"PATH": path, "PET_MASTER_PORT": str(free_port())}
     names = {"corpusmill": corpusmill}
     monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "page"))
+    monkeypatch.setattr("webbrowser.open", lambda url: True)
     capfd.readouterr()  # The stand-ins' own messages do not count.
     with stand_in_hub(tmp_path / "hf") as hub:
         for language, step in steps_of(page):

@@ -84,7 +84,8 @@ def test_pretraining_an_embedder_further_keeps_its_pooling_prompts_and_window(ru
     publish_embedder(run_of("bert"), "published", "cls", prompts=prompts)
     text = write_jsonl("text.jsonl", prose()[:40])
     options = {"steps": 2, "batch_size": 2, "quiet": True}
-    corpusmill.pretrain(text, out="first", **{start: "published"}, **options)
+    result = corpusmill.pretrain(text, out="first", **{start: "published"}, **options)
+    assert json.loads(json.dumps(result)) == result
     shutil.rmtree("published")
     corpusmill.train("first/corpus", init="first", out="second", **options)
     for name in ("first", "second"):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec import to_builtins
 
 from corpusmill._base.console import Console
 from corpusmill._base.errors import CorpusmillError
@@ -192,7 +192,7 @@ def _read_result(run: Run, state: RunState, status: str, step: int) -> dict[str,
     result["skipped_steps"] = count_skipped(lines)
     result |= {"recipe": state.recipe.name, "size": state.recipe.model.size}
     if state.corpus and state.corpus.samples and not state.corpus.other_paths:
-        result["sample"] = asdict(state.corpus.samples[0])
+        result["sample"] = to_builtins(state.corpus.samples[0])
     best_step = state.finished.step if status == "finished" and state.finished else None
     if best_step is not None:
         result["best_step"] = best_step
@@ -204,7 +204,7 @@ def _read_result(run: Run, state: RunState, status: str, step: int) -> dict[str,
     if sheet := state.recipe.validation.sheet:
         result["answers"] = answering.answers_in(lines, sheet)
     if isinstance(state.recipe.start, Transfer):
-        result["transfer"] = asdict(state.recipe.start)
+        result["transfer"] = to_builtins(state.recipe.start)
         # Its first weights may have been better, and yet not be the ones delivered.
         if "improved" in result and result["val_loss"] and result.get(f"{INITIAL}val_loss"):
             result["improved"] &= result["val_loss"] <= result[f"{INITIAL}val_loss"]
