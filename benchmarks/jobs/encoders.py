@@ -128,7 +128,7 @@ def speed(model: str, file: str) -> None:
     """Print how many sentences a second the model reads in fp32, below any head."""
     with open(file, encoding="utf-8") as rows:
         texts = sorted((record["text"] for record in csv.DictReader(rows)), key=len)
-    folder = f"{model}/model" if os.path.isdir(model) else model
+    folder = f"{model}/model" if os.path.isdir(f"{model}/model") else model
     encoder = transformers.AutoModel.from_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     encoder(**tokenizer(texts[:8], padding=True, return_tensors="pt"))

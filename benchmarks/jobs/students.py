@@ -45,7 +45,8 @@ def print_table() -> None:
         search = scores(f"{name}-search", "test")
         ranks = (cell(search, key, ".3f") for key in ("mrr", "hybrid_mrr"))
         row(name, cell(found(name), "seconds", ".0f"), *encoders.cells_of(name), *ranks)
-    counted = (cell(found(f"scratch-{job}"), "baseline", ".1f", 100) for job in ("sib0", "ner"))
+    keys = {"scratch-sib0": "baseline", "scratch-ner": "baseline_f1"}
+    counted = (cell(found(job), key, ".1f", 100) for job, key in keys.items())
     unigram = cell(scores("scratch-eval", "text"), "unigram_bits_per_byte", ".2f")
     bm25 = cell(scores("scratch-search", "test"), "baseline", ".3f")
     row("counting words", *[""] * 4, unigram, "", *counted, bm25, "")
