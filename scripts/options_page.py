@@ -57,7 +57,9 @@ def call_of(command: str) -> str:
 def table_of_commands() -> Iterator[str]:
     yield from (row("Command", "What it does", "Python"), row("---", "---", "---"))
     for name, command in commands():
-        usage = " ".join([name, *command.collect_usage_pieces(click.Context(command))[1:]])
+        # A command keeps the help option of its first context, so this has the program's settings.
+        context = click.Context(command, **app.context_settings)
+        usage = " ".join([name, *command.collect_usage_pieces(context)[1:]])
         yield row(f"`{usage}`", as_text(summary(command)), call_of(name))
 
 
