@@ -183,7 +183,7 @@ def test_the_colab_notebook_goes_from_text_to_the_hub(hub, tmp_path, monkeypatch
         "\nTEXT, RUN, SIZE, BUDGET, REPO = 'text', 'my run', 'tiny', None, 'me/model'"
         "\nOPTIONS = dict(steps=2, batch_size=2, vocab_size=500)"
         "\nTEST_TEXT, TEST_PAIRS, LABELLED = 'test.jsonl', 'pairs.jsonl', 'labelled.jsonl'"
-        "\nLANGUAGE = 'en'"
+        "\nLANGUAGE, START = 'en', None"
     )
     for name, value in hub.env.items():
         monkeypatch.setenv(name, value)
