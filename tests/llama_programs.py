@@ -31,7 +31,7 @@ def run(name, *arguments, env=None):
     command = [program(name), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, input=b"", env=env, check=False)
     assert done.returncode == 0, done.stderr.decode(errors="replace")
-    return done.stdout.decode()
+    return done.stdout.decode(errors="replace")  # An output may be cut within a character.
 
 
 @contextmanager
