@@ -45,7 +45,7 @@ NOT_PRINTED = {
     "… beats … by": "Which model wins depends on the data.",
     "It answers … of … as written": "After two steps, advice follows on the same line.",
 }
-ELSEWHERE = {"/content/drive/MyDrive/": "", "your-name/": "me/", "-per-node 8": "-per-node 2"}
+ELSEWHERE = {"your-name/": "me/", "-per-node 8": "-per-node 2"}
 
 
 @pytest.fixture(scope="module")
@@ -96,8 +96,7 @@ def inputs(tmp_path_factory, bpe, wordpiece, small_gpt2, run_of):
         write_jsonl("blimp/a.jsonl", [pair | {"UID": uid} for uid in ("wh_island", "npi_present")])
         words = sorted({word for text in texts for word in text.split() if word.isalpha()})
         rows = [f"{word} is here,{n % 2}\n" for n, word in enumerate(words[:30])]
-        for name in ("reviews.csv", "topics.csv"):
-            Path(name).write_text("text,label\n" + "".join(rows[:20]))
+        Path("topics.csv").write_text("text,label\n" + "".join(rows[:20]))
         Path("topics-test.csv").write_text("text,label\n" + "".join(rows[20:]))
         for name, numbers in (("train.conllu", range(20)), ("test.conllu", range(20, 30))):
             lines = (f"1\t{n}\t_\t{'XY'[n % 2]}" + "\t_" * 6 + "\n\n" for n in numbers)

@@ -22,28 +22,30 @@ def with_lineage(recipe: Recipe) -> Recipe:
     """A licence in the source's card comes first, as its owner may have written it there."""
     start, parent = recipe.start, parent_of(recipe)
     assert isinstance(start, Init | Transfer)
-    metadata = _metadata_of(str(Run(parent).model) if parent else start.source)
+    source = str(Run(parent).model) if parent else start.source
+    earlier = Run(parent).read_state().recipe if parent else None
+    metadata = _metadata_of(source)
     license = {key: metadata[key] for key in LICENSE_KEYS if isinstance(metadata.get(key), str)}
     ancestor = ""
-    if parent and (earlier := Run(parent).read_state().recipe):
+    if earlier:
         if isinstance(origin := earlier.start.origin, Init | Transfer):
             ancestor, license = origin.ancestor or origin.source, license or origin.license
     elif "corpusmill" in str(metadata.get("tags")) and isinstance(metadata.get("base_model"), str):
         ancestor = metadata["base_model"]
-    start = replace(start, license=license, ancestor=ancestor, embedder=_embedder_of(recipe))
+    embedder = _embedder_of(recipe, source, earlier)
+    start = replace(start, license=license, ancestor=ancestor, embedder=embedder)
     return replace(recipe, start=start)
 
 
-def _embedder_of(recipe: Recipe) -> EmbedderSpec | None:
+def _embedder_of(recipe: Recipe, source: str, earlier: Recipe | None) -> EmbedderSpec | None:
     """Under another pooling, prompt or window, an embedder's layers find far less."""
-    start, parent = recipe.start, parent_of(recipe)
+    start = recipe.start
     has_new_tokens = isinstance(start, Transfer) and start.vocabulary == "replaced"
     if recipe.objective.name != "mlm" or not start.init or has_new_tokens:
         return None
     with suppress(CorpusmillError):  # A source with a further layer is no embedder without it.
-        if found := read_embedding(str(Run(parent).model) if parent else start.init):
+        if found := read_embedding(source):
             return EmbedderSpec(found[0], min(found[1] or recipe.max_length, recipe.max_length))
-    earlier = Run(parent).read_state().recipe if parent else None
     return earlier.embedder if earlier else None
 
 
