@@ -20,7 +20,6 @@ from corpusmill._prepare.settings import JobSettings
 from corpusmill._read.settings import ReadSettings
 from corpusmill._search import command, records, vectors
 from corpusmill._search.bm25 import STEM, Bm25
-from corpusmill._search.hybrid import hybrid_scores
 from corpusmill._shape.settings import ShapeSettings
 from corpusmill._tasks.embedder import Embedder, PassageVectors
 
@@ -52,7 +51,9 @@ def test_it_gives_the_best_records_with_their_lines(published):
     cosines = peer.similarity(peer.encode(["a class"]), peer.encode(texts)).double().numpy()
     shares = Bm25.of(["a class"], texts, STEM).shares(slice(1))
     assert 0 == shares.min() < shares.max() < 1
-    scores = hybrid_scores(cosines, shares)[0]
+    # The manual's formula, for texts of one window each.
+    peaks = [(x.max() - x.mean()) / x.std() for x in (shares, cosines)]
+    scores = (cosines + 40 * cosines.std() * peaks[0] / peaks[1] * shares**2)[0]
     done = cli("search", folder, "a.jsonl", "a class", "--top", 3, "--json")
     results = json.loads(done.stdout)["results"]
     assert [x["score"] for x in results] == pytest.approx(np.sort(scores)[::-1][:3], abs=1e-5)

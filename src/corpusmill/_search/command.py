@@ -21,11 +21,11 @@ from corpusmill._read.records import without_surrogates
 from corpusmill._run.pretrained import open_pretrained
 from corpusmill._run.serving import explain_full_device
 from corpusmill._search.bm25 import Bm25, Terms
-from corpusmill._search.hybrid import hybrid_scores
+from corpusmill._search.hybrid import Hybrid
 from corpusmill._search.records import MOST_TEXT, Records, TooMuchTextError, is_corpus, open_records
 from corpusmill._search.settings import SearchOptions
 from corpusmill._search.vectors import VectorStore
-from corpusmill._tasks.embedder import Embedder, Vectors, was_made_to_embed
+from corpusmill._tasks.embedder import Embedder, was_made_to_embed
 from corpusmill._tasks.rows import refuse_unknown_text
 
 _MOST_RECORDS = 1_000_000
@@ -66,7 +66,7 @@ def search(
                 f"The tokenizer of {model} cannot write the query. Use other words, or a model "
                 "that knows their script."
             )
-        ranked = _rank(store, query, embedder.queries([query])[0], console)
+        ranked = _rank(store, query, embedder, console)
         is_text = not is_corpus(file)  # Decoding may have lost the line breaks.
         results = [
             {"score": round(score, 6), "cosine": round(cosine, 6)}
@@ -106,9 +106,10 @@ class _Ranked(NamedTuple):
         return zip(*(column[order].tolist() for column in self), strict=True)
 
 
-def _rank(store: VectorStore, query: str, vector: Vectors, console: Console) -> _Ranked:
+def _rank(store: VectorStore, query: str, embedder: Embedder, console: Console) -> _Ranked:
     """An only record gives each of its windows."""
-    bm25, parts, counts = Bm25(Terms.of([query])), [], []
+    vector, words = embedder.queries([query])[0], Terms.of([query])
+    bm25, parts, counts = Bm25(words), [], []
     for texts, found, terms in store.stream(console):
         owners = np.repeat(texts, found.counts)
         parts.append((owners, found.cosines(vector), found.spans, terms.counts))
@@ -117,8 +118,9 @@ def _rank(store: VectorStore, query: str, vector: Vectors, console: Console) -> 
     columns = list(map(np.concatenate, zip(*parts, strict=True)))
     order = np.argsort(columns[0], kind="stable")[(columns[0] < 0).sum() :]
     owners, cosines, spans, lengths = (column[order] for column in columns)
-    shares = bm25.fit(sparse.vstack(counts, "csr")[order], lengths).shares(slice(1))
-    scores = hybrid_scores(cosines[None], shares)[0]
+    counted = sparse.vstack(counts, "csr")[order]
+    hybrid = Hybrid(words, counted, lengths, owners, embedder.is_trained)
+    scores = hybrid.scores(cosines[None], slice(1))[0]
     if len(store.numbers) == 1:
         return _Ranked(store.numbers.repeat(len(scores)), scores, cosines, spans)
     best = np.lexsort((-scores, owners))[np.searchsorted(owners, store.text_of)]

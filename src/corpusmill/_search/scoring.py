@@ -17,8 +17,8 @@ from corpusmill._base.units import plural
 from corpusmill._run.folder import RunState
 from corpusmill._run.pretrained import RunModel, open_pretrained
 from corpusmill._run.recipe import Embed, public_name
-from corpusmill._search.bm25 import STEM, Bm25
-from corpusmill._search.hybrid import hybrid_scores
+from corpusmill._search.bm25 import STEM, Bm25, Terms
+from corpusmill._search.hybrid import Hybrid
 from corpusmill._search.pairs import plain
 from corpusmill._tasks.embedder import Embedder, PassageVectors, Vectors
 from corpusmill._tasks.examples import Example
@@ -97,14 +97,14 @@ class Retrieval:
     def by_cosine(self, found: Embedded, scale: float = 0) -> dict[str, Estimate]:
         return self.measure(lambda some: found.passages.by_passage(found.cosines(some)), scale)
 
-    def by_hybrid(self, found: Embedded) -> dict[str, Estimate]:
+    def by_hybrid(self, found: Embedded, is_trained: bool) -> dict[str, Estimate]:
         """Rank as `search` does."""
-        bm25 = Bm25.of(self.queries, found.passages.windows_of(self.passages), STEM)
-
-        def scores_of(some: slice) -> Floats:
-            return found.passages.by_passage(hybrid_scores(found.cosines(some), bm25.shares(some)))
-
-        return self.measure(scores_of)
+        passages, words = found.passages, Terms.of(self.queries)
+        terms = Terms.of(passages.windows_of(self.passages))
+        hybrid = Hybrid(words, Bm25(words).count(terms), terms.counts, passages.owners, is_trained)
+        return self.measure(
+            lambda some: passages.by_passage(hybrid.scores(found.cosines(some), some))
+        )
 
     @cached_property
     def by_words(self) -> list[Entry]:
@@ -129,7 +129,7 @@ class SearchJudge:
 
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._found: dict[tuple[str, str], tuple[dict[str, Estimate], ...]] = {}
+        self._found: dict[tuple[str, bool, str], tuple[dict[str, Estimate], ...]] = {}
 
     def scorecard(
         self, name: str, embedder: Embedder, test: Retrieval, run: RunModel | None
@@ -157,10 +157,10 @@ class SearchJudge:
         return card
 
     def _scores(self, embedder: Embedder, test: Retrieval) -> tuple[dict[str, Estimate], ...]:
-        key = embedder.key, test.key
+        key = embedder.key, embedder.is_trained, test.key
         if key not in self._found:
             found = test.embed(embedder, self._console)
-            self._found[key] = test.by_cosine(found), test.by_hybrid(found)
+            self._found[key] = test.by_cosine(found), test.by_hybrid(found, embedder.is_trained)
         return self._found[key]
 
 

@@ -143,9 +143,14 @@ class PassageVectors(NamedTuple):
         # With `@`, a row's last bits would depend on its place in the matrix.
         return np.asarray(np.einsum("ij,j->i", self.vectors, query), float)
 
+    @property
+    def owners(self) -> NDArray[np.int64]:
+        """The index of each window's passage."""
+        return np.repeat(np.arange(len(self.counts)), self.counts)
+
     def windows_of(self, passages: Sequence[str]) -> list[str]:
-        owners = np.repeat(np.arange(len(passages)), self.counts).tolist()
-        return [passages[own][a:b] for own, (a, b) in zip(owners, self.spans, strict=True)]
+        windows = zip(self.owners.tolist(), self.spans, strict=True)
+        return [passages[own][start:stop] for own, (start, stop) in windows]
 
     def by_passage(self, scores: Floats) -> Floats:
         """Turn columns of windows into columns of passages. A passage scores as its best window."""
@@ -155,8 +160,11 @@ class PassageVectors(NamedTuple):
 class Embedder:
     """A model with its splitter. Its vectors have unit length."""
 
-    def __init__(self, model: Any, splitter: Splitter, step: int | None = None) -> None:
+    def __init__(
+        self, model: Any, splitter: Splitter, step: int | None = None, is_trained: bool = True
+    ) -> None:
         self.model, self.splitter, self.step = model, splitter, step
+        self.is_trained = is_trained  # It has learnt to embed, and is not just any model.
 
     @classmethod
     def load(
@@ -168,7 +176,7 @@ class Embedder:
         if getattr(body, "pooler", None):  # It is not used, and may have random weights.
             body.pooler = None
         tune_for_inference(body.eval(), "fp32")
-        return cls(body, splitter, step)
+        return cls(body, splitter, step, was_made_to_embed(source))
 
     @property
     def key(self) -> str:
