@@ -21,6 +21,7 @@ from training import FAMILIES, losses, metrics, train, weights
 import corpusmill
 from corpusmill._model.kernels.attention import BLOCKWISE, EFFICIENT, FLASH
 from corpusmill._model.kernels.switching import COMPILED, FUSED_LOSS, TARGETS_ONLY, TF32
+from corpusmill._run.folder import Run
 from corpusmill._train import doctor, loop
 
 pytestmark = pytest.mark.stand_in_gpu
@@ -194,6 +195,14 @@ def test_finetune_and_its_uses(gpu, run_of, family, task):
     assert found.keys() == expected.keys()
     found, expected = on_both(gpu, corpusmill.eval, "run", test=file)
     assert found["models"][0]["test"][0].keys() == expected["models"][0]["test"][0].keys()
+
+
+def test_more_labels_than_tokens_do_not_cost_half_precision(gpu, run_of):
+    rows = [{"text": f"{n} is", "labels": [f"l{n % 30}", f"l{n % 7}"]} for n in range(90)]
+    corpusmill.finetune(
+        run_of("bert"), write_jsonl("a.jsonl", rows), out="run", epochs=1, quiet=True
+    )
+    assert Run("run").read_state().execution.precision == gpu.half
 
 
 @pytest.mark.parametrize(("family", "rows"), [("bert", None), ("llama", 4)])

@@ -230,10 +230,13 @@ class Autotuner:
     def _with_own_labels(self, model: Any, ids: Tensor) -> tuple[Batch, _MeanLoss]:
         """Give made-up tokens the rest of the objective's example row."""
         objective, (rows, length) = self._workload.objective(False), ids.shape
-        batch = {
-            name: (x[:, :length] if x.dim() == 2 else x).repeat_interleave(rows, dim=0)
-            for name, x in objective.example_row(0).items()
-        } | {"input_ids": ids}
+        row = objective.example_row(0)
+        row["attention_mask"][:, length:] = 0
+        row |= next(
+            objective.make_inputs(row)
+        )  # Only the objective knows which columns are tokens.
+        batch = {name: x.repeat_interleave(rows, dim=0) for name, x in row.items()}
+        batch["input_ids"] = ids
         count = objective.count(batch)
         return batch, lambda inputs: objective.loss(model, inputs)["loss"] / count
 
