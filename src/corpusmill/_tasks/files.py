@@ -70,7 +70,8 @@ def check_classes(data: LabelledFile, unit: str) -> None:
             f"{column}: {len(data.examples):,} texts have {len(counts):,} different labels, such "
             f"as {listed(list(counts))}. A classifier needs several examples of each class. "
             "Name the column of classes with --label-key. If these are answers to write, leave "
-            "that out, and you get the command that learns them."
+            "that out, and you get the command that learns them. If each cell joins several "
+            "labels, give --task multilabel."
         )
 
 
