@@ -7,6 +7,7 @@ import json
 import os
 import random
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -64,6 +65,12 @@ def write_jsonl(path, texts, mode="w"):
             record = {"text": text} if isinstance(text, str) else text
             file.write(json.dumps(record, ensure_ascii=False) + "\n")
     return path
+
+
+def copy_as_chat_model(model, folder):
+    turns = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_token }}{% endfor %}"
+    asking = "{% if add_generation_prompt %}assistant:\n{% endif %}"
+    Path(shutil.copytree(model, folder), "chat_template.jinja").write_text(turns + asking)
 
 
 def settle():

@@ -17,7 +17,7 @@ from manual import PAGES, output_of, pattern_of, steps_of, unprinted
 from modelzoo import configure
 from ranks import LOOPBACK, free_port
 from stand_in_hub import stand_in_hub
-from support import ROOT, prose, write_jsonl
+from support import ROOT, copy_as_chat_model, prose, write_jsonl
 
 import corpusmill
 from corpusmill._cli.main import app
@@ -64,10 +64,7 @@ def inputs(tmp_path_factory, bpe, wordpiece, small_gpt2, run_of):
         Path("llava.json").write_text(json.dumps([{"image": "a.png", "caption": "A red door."}]))
         Path(configure("openai-community/gpt2", texts)).rename("preprocess.yaml")
         shutil.copytree(small_gpt2, "openai-community/gpt2")
-        instruct = shutil.copytree(small_gpt2, Path("HuggingFaceTB/SmolLM2-135M-Instruct"))
-        turns = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_token }}{% endfor %}"
-        asking = "{% if add_generation_prompt %}assistant:\n{% endif %}"
-        (instruct / "chat_template.jinja").write_text(turns + asking)
+        copy_as_chat_model(small_gpt2, "HuggingFaceTB/SmolLM2-135M-Instruct")
         book = openpyxl.Workbook()
         for row in (("Question", "Answer"), ("Is it a class?", "No."), ("What is it?", "A name.")):
             book.active.append(row)

@@ -1,13 +1,12 @@
 """The cells of the Colab notebook, run again and again as a student would."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from curating import paragraphs
-from support import ROOT, refusal, write_jsonl
+from support import ROOT, copy_as_chat_model, refusal, write_jsonl
 
 from corpusmill._run.folder import Run
 
@@ -38,10 +37,7 @@ def test_a_test_file_and_a_labelled_one_may_be_filled_in_later():
 
 @pytest.mark.medium
 def test_it_starts_from_a_published_model_and_learns_a_sheet(run_of, small_gpt2):
-    chat_model = shutil.copytree(small_gpt2, Path("chat-model"))
-    turns = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_token }}{% endfor %}"
-    asking = "{% if add_generation_prompt %}assistant:\n{% endif %}"
-    (chat_model / "chat_template.jinja").write_text(turns + asking)
+    copy_as_chat_model(small_gpt2, "chat-model")
     Path("faq.csv").write_text("Question,Answer\nIs it a class?,No.\nWhat is it?,A name.\n")
     start = {"START": run_of("bert"), "SIZE": None, "OPTIONS": OPTIONS | {"vocab_size": None}}
     run_all(**start, SHEET="faq.csv", CHAT_MODEL="chat-model")

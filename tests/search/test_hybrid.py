@@ -45,7 +45,7 @@ def test_the_better_method_is_nearly_matched_where_the_other_is_useless(
     test = retrieval(rng, own_words)
     found = embedded(rng, test, likeness)
     worse, better = sorted(x["mrr"].value for x in (test.by_cosine(found), test.by_words[1].scores))
-    assert worse < 0.1 and better > 0.7
+    assert better - worse > 0.7
     assert test.by_hybrid(found, is_trained)["mrr"].value > better - most_lost
 
 
