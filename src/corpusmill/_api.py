@@ -404,10 +404,11 @@ def pretrain(
     with _starting(parsed, inputs):
         check_training("Training", parsed.call)
         from corpusmill._pretrain import command
+        from corpusmill._pretrain.corpus_builder import Helpers
         from corpusmill._read.sources import inputs_of
 
         console = Console(quiet)
-        helpers = command.Helpers(executor_for(parsed.job, console), functions, _checked(callback))
+        helpers = Helpers(executor_for(parsed.job, console), functions, _checked(callback))
         return command.pretrain(inputs_of(inputs), parsed, console, began, helpers)
 
 

@@ -109,7 +109,8 @@ def _train(task: RankTask) -> dict[str, Any]:
     options = parse(PretrainOptions, task.options)
     _api.check_training("Training", options.call)
     from corpusmill._integrations.sagemaker.sharing import send_corpus
-    from corpusmill._pretrain.command import Helpers, pretrain
+    from corpusmill._pretrain.command import pretrain
+    from corpusmill._pretrain.corpus_builder import Helpers
     from corpusmill._read.sources import inputs_of
 
     helpers = Helpers(_api.executor_for(options.job, Console()))
