@@ -214,6 +214,17 @@ def test_a_changed_template(first):
     )
 
 
+@pytest.mark.parametrize(
+    "options", [{"keep_field": ["id"]}, {"prompt_key": "id", "completion_key": "text"}]
+)
+def test_other_fields_of_the_same_file_are_no_change_of_it(bpe, options):
+    Path("a.csv").write_text("id,text\nfirst,A class.\nsecond,A name.\n")
+    prepare("a.csv", bpe)
+    reasons = prepare("a.csv", bpe, **options).report["reasons"]
+    assert reasons
+    assert [reason for reason in reasons if "differs" not in reason] == []
+
+
 def test_a_changed_hook(first):
     for ending in "!?":
         Path("hook.py").write_text(f"def text(record):\n    return record['text'] + '{ending}'\n")

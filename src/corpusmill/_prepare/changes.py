@@ -19,6 +19,7 @@ from corpusmill._tokenize.canonical import differences
 from corpusmill._tokenize.tokenizer import load_stored
 
 _NAMED = 5  # So many changed files get a sentence each.
+_CHOOSE_FIELDS = ("template", "hook", "chat_template", "keep_field")
 
 
 class Changes:
@@ -91,7 +92,8 @@ class Changes:
         # Read another way, the same file gives other records.
         is_comparable = earlier.reading == request.reading and all(
             earlier.shaping.get(way) == request.shaping.get(way)
-            for way in ("template", "hook", "ids_key", "chat_template")
+            for way in earlier.shaping | request.shaping
+            if way in _CHOOSE_FIELDS or way.endswith("_key")
         )
         old, new = (
             {file: tuple(s.digest for s in segments) for file, segments in side.items()}
