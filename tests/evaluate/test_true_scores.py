@@ -3,12 +3,14 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from curating import CHINESE, paragraphs
-from support import prepare, prose, write_jsonl
+from support import prepare, prose, refusal, write_jsonl
 from training import train
 
 import corpusmill
+from corpusmill._base.estimates import Estimate, shortfall
 
 TEXTS = paragraphs(120, 15)
 
@@ -113,3 +115,16 @@ def test_runs_are_compared_on_what_none_has_trained_on(wordpiece, capsys):
     table = capsys.readouterr().out
     assert "validation documents for c: " in table
     assert "those scores do not compare" in table
+
+
+@pytest.mark.parametrize(
+    ("gap", "caveats"),
+    [(1, []), (0, ["That is not clearly better than it."]), (-1, ["That is worse than it."])],
+)
+def test_a_card_tells_a_clear_loss_from_a_tie(gap, caveats):
+    assert shortfall(Estimate.mean(gap + np.linspace(-1, 1, 20)), "it") == caveats
+
+
+def test_a_corpus_and_a_missing_folder_are_named_as_such(corpus_path):
+    assert "is a corpus, and not a model" in refusal(corpusmill.sample, corpus_path, "A")
+    assert "is no folder here" in refusal(corpusmill.sample, "./a/b/gone", "A")

@@ -65,3 +65,10 @@ class Estimate(NamedTuple):
     def minus(self, other: "Estimate") -> "Estimate":
         """Both must be of the same units."""
         return Estimate(self.value - other.value, self.residuals - other.residuals)
+
+
+def shortfall(gap: Estimate, other: str) -> list[str]:
+    """Return a caveat for a score that does not clearly beat the other one by this gap."""
+    if gap.is_clear:
+        return []
+    return [f"That is {'worse' if gap.times(-1).is_clear else 'not clearly better'} than {other}."]

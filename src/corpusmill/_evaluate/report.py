@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from corpusmill._base.console import printable
-from corpusmill._base.estimates import Estimate
+from corpusmill._base.estimates import Estimate, shortfall
 from corpusmill._base.units import first_few, format_size, plural
 from corpusmill._evaluate.pairs import Pair, PairScores
 from corpusmill._evaluate.text_scores import TextScore
@@ -240,7 +240,7 @@ def _pairs_entry(model: str, scores: PairScores) -> _Entry:
 def floor_caveats(score: TextScore | PairScores) -> list[str]:
     """Say for a card what `notes` says of a score that does not beat its floor."""
     entry = _text_entry("", score) if isinstance(score, TextScore) else _pairs_entry("", score)
-    return [] if entry.over_floor.is_clear else ["That is not clearly better than the floor."]
+    return shortfall(entry.over_floor, "the floor")
 
 
 def notes(reports: Sequence[ModelReport]) -> Iterator[str]:

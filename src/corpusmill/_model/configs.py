@@ -44,9 +44,11 @@ def load_config(name: str, option: str) -> Any:
                 "a model. Name one whose architecture `transformers` has."
             ) from None
         choices = f"one of {', '.join(FAMILIES)}, or " if option == "--model" else "a run, "
+        absent = "" if os.path.exists(path) else "is no folder here, and the Hub "
         raise CorpusmillError(
-            f"{option} {name} gives no configuration ({first_line(error)}). Name {choices}a folder "
-            f"with a config.json or a model on the Hub.{suggestion(name.lower(), FAMILIES)}"
+            f"{option} {name} {absent}gives no configuration ({first_line(error)}). "
+            f"Name {choices}a folder with a config.json or a model on the Hub."
+            f"{suggestion(name.lower(), FAMILIES)}"
         ) from None
 
 

@@ -18,7 +18,7 @@ from corpusmill._base.console import Console, SilentConsole
 from corpusmill._base.errors import CorpusmillError, DamagedError
 from corpusmill._base.files import display_path
 from corpusmill._base.hashing import digest
-from corpusmill._base.ownership import RunFolder, find_run
+from corpusmill._base.ownership import CORPUS_MARKER, SELECTION_MARKER, RunFolder, find_run
 from corpusmill._base.units import first_few
 from corpusmill._corpus import open_documents
 from corpusmill._model.building import convert_weights, fresh_model, load_weights
@@ -261,6 +261,8 @@ def open_pretrained(name: str, option: str = "The model") -> Pretrained:
     path = os.path.expanduser(name)
     if os.path.isfile(path):
         raise CorpusmillError(f"{option} {name} is a file. {MODEL_FORMS}")
+    if any(Path(path, marker).exists() for marker in (CORPUS_MARKER, SELECTION_MARKER)):
+        raise CorpusmillError(f"{option} {name} is a corpus, and not a model. {MODEL_FORMS}")
     return HfModel(name, option)
 
 

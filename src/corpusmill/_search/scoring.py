@@ -152,7 +152,7 @@ class SearchJudge:
             details={"passages": passages},
         )
         if passages < _FEW_PASSAGES:
-            card.notes.append("Among so few passages the scores are high for any method.")
+            card.notes.append("Among so few passages any method scores higher than among many.")
         add_start(card, run, embedder.model.device, lambda start: self._scores(start, test)[0])
         return card
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from corpusmill._base.console import printable
-from corpusmill._base.estimates import Estimate
+from corpusmill._base.estimates import Estimate, shortfall
 from corpusmill._base.redaction import redacted
 from corpusmill._base.text_tables import aligned
 from corpusmill._read.sources import names_of, storable
@@ -90,9 +90,8 @@ class Scorecard:
     def as_result(self, step: int, steps: int) -> Result:
         """Return it as a run keeps it, for its card."""
         figures = [self.figure(metric, self.model) for metric in self.metrics]
-        caveats = list(self.caveats)
-        if not self.beats_baseline:
-            caveats.append(f"That is not clearly better than {self.baseline.name}.")
+        gap = self.gap(self.model, self.baseline)
+        caveats = [*self.caveats, *shortfall(gap, self.baseline.name)]
         if self.is_worse_than_start:
             caveats.append("Training made it worse than the model that it began as.")
         name, path = names_of([self.file])[0], storable(self.file)

@@ -126,7 +126,7 @@ def _trim(source: Source, texts: list[bytes], subject: str) -> Choice:
     return Choice(
         trimmer.trimmed(kept),
         f"{subject} is trimmed from {whole:,} tokens to {len(kept):,}, which hold {share:.2%} of "
-        "the text's tokens. The others are written in shorter pieces.",
+        "the text's tokens. A dropped token is written in shorter ones.",
     )
 
 
