@@ -14,7 +14,6 @@ import options_page
 import pytest
 from backports import zstd
 from manual import PAGES, output_of, pattern_of, steps_of, unprinted
-from modelzoo import configure
 from ranks import LOOPBACK, free_port
 from stand_in_hub import stand_in_hub
 from support import ROOT, copy_as_chat_model, prose, write_jsonl
@@ -62,7 +61,7 @@ def inputs(tmp_path_factory, bpe, wordpiece, small_gpt2, run_of):
         Path("images").mkdir()
         Path("images/a.png").touch()
         Path("llava.json").write_text(json.dumps([{"image": "a.png", "caption": "A red door."}]))
-        Path(configure("openai-community/gpt2", texts)).rename("preprocess.yaml")
+        shutil.copy(ROOT / "examples" / "preprocess.yaml", ".")
         shutil.copytree(small_gpt2, "openai-community/gpt2")
         copy_as_chat_model(small_gpt2, "HuggingFaceTB/SmolLM2-135M-Instruct")
         book = openpyxl.Workbook()
@@ -163,7 +162,7 @@ def test_a_page_runs_and_prints_what_it_shows(page, inputs, s3, tmp_path, monkey
     """Each block of a page builds on those before it."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     local = LOOPBACK | {"PATH": path, "PET_MASTER_PORT": str(free_port())}
-    names = {"corpusmill": corpusmill}
+    names = {}
     monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "page"))
     monkeypatch.setattr("webbrowser.open", lambda url: True)
     capfd.readouterr()  # The stand-ins' own messages do not count.
