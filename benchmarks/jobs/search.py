@@ -82,15 +82,14 @@ def quality() -> None:
             job(name, "finetune", start, file, "--task", "embed", "--out", name)
             models.append(name)
     scored = job("scores", "eval", *models, MINILM, "--test", "thquad.csv", "--test", "xquad.csv")
-    table("Model", "THQuAD: MRR", "recall at 1", "XQuAD: MRR", "recall at 1")
-    for both in zip(*(x["alternatives"] for x in scored["models"][0]["test"]), strict=True):
-        row(both[0]["name"], *(f"{x[key]:.3f}" for x in both for key in ("mrr", "recall_at_1")))
+    table("Model", "THQuAD", "With BM25", "XQuAD", "With BM25")
+    for thquad, xquad in zip(
+        *(x["alternatives"] for x in scored["models"][0]["test"]), strict=True
+    ):
+        row(thquad["name"], f"{thquad['mrr']:.3f}", "", f"{xquad['mrr']:.3f}", "")
     for model in scored["models"]:
-        cells = [
-            (f"{x['mrr']:.3f} ± {x['standard_error']:.3f}", f"{x['recall_at_1']:.3f}")
-            for x in model["test"]
-        ]
-        row(model["model"], *cells[0], *cells[1])
+        cells = (f"{x[key]:.3f}" for x in model["test"] for key in ("mrr", "hybrid_mrr"))
+        row(model["model"], *cells)
 
 
 def seconds_of(work) -> float:
