@@ -232,9 +232,8 @@ class Autotuner:
         objective, (rows, length) = self._workload.objective(False), ids.shape
         row = objective.example_row(0)
         row["attention_mask"][:, length:] = 0
-        row |= next(
-            objective.make_inputs(row)
-        )  # Only the objective knows which columns are tokens.
+        # Only the objective knows which of its tensors have a column for each token.
+        row |= next(objective.make_inputs(row))
         batch = {name: x.repeat_interleave(rows, dim=0) for name, x in row.items()}
         batch["input_ids"] = ids
         count = objective.count(batch)
