@@ -25,7 +25,7 @@ from corpusmill._search.hybrid import Hybrid
 from corpusmill._search.records import MOST_TEXT, Records, TooMuchTextError, is_corpus, open_records
 from corpusmill._search.settings import SearchOptions
 from corpusmill._search.vectors import VectorStore
-from corpusmill._tasks.embedder import Embedder, was_made_to_embed
+from corpusmill._tasks.embedder import Embedder
 from corpusmill._tasks.rows import refuse_unknown_text
 
 _MOST_RECORDS = 1_000_000
@@ -51,12 +51,12 @@ def search(
         source, began = open_pretrained(model), time.monotonic()
         records = _open(file, options, console)
         opened = time.monotonic()
-        if not was_made_to_embed(source):
+        embedder = Embedder.load(source, device, console)
+        if not embedder.is_trained:
             console.warn(
                 f"{model} was not trained for search, so mostly the query's own words are "
                 "found. `corpusmill finetune --task embed` trains it."
             )
-        embedder = Embedder.load(source, device, console)
         loaded = time.monotonic()
         store = VectorStore(records, embedder)
         some = map(records.text, store.numbers[:: -(-len(store.numbers) // _SAMPLE)].tolist())
